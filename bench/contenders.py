@@ -1,0 +1,154 @@
+"""Each contender takes a workload and its data, and yields the mean loss after each epoch.
+
+An epoch includes shuffling. Imports are local, since each contender has a process to itself.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from workloads import Workload, initial_weights
+
+Epochs = Iterator[float]
+
+
+def fusemlp_epochs(job: Workload, X: np.ndarray, y: np.ndarray, dtype: str = "float32") -> Epochs:
+    """One `fit` call an epoch, so that its checks and fixed costs count every time."""
+    import fusemlp as fm
+
+    output = fm.Categorical(job.classes) if job.classes > 1 else fm.Bernoulli()
+    hidden = [fm.Dense(units, job.activation) for units in job.hidden]
+    net = fm.MLP(job.inputs, hidden, output, seed=0, dtype=dtype)
+    net.weights = initial_weights(job)
+    optimizer = (fm.SGD if job.optimizer == "sgd" else fm.Adam)(job.rate)
+    X = X.astype(dtype, copy=False)
+    while True:
+        yield net.fit(X, y, epochs=1, batch_size=job.batch, optimizer=optimizer).loss[0]
+
+
+def jax_trainer(
+    loss: Callable[..., Any], parameters: Any, X: Any, y: Any, batch: int, adam: bool, rate: float
+) -> Epochs:
+    """A whole epoch is one jitted scan. loss(parameters, X, y, step) is a batch's mean."""
+    import jax
+    import jax.numpy as jnp
+
+    tree_map = jax.tree.map
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def epoch(state: Any, X: Any, y: Any, order: Any) -> Any:
+        def step(state: Any, rows: Any) -> Any:
+            parameters, mean, square, count = state
+            value, slopes = jax.value_and_grad(loss)(parameters, X[rows], y[rows], count)
+            count += 1
+            if not adam:
+                return (
+                    tree_map(lambda p, g: p - rate * g, parameters, slopes),
+                    (),
+                    (),
+                    count,
+                ), value
+            mean = tree_map(lambda m, g: 0.9 * m + 0.1 * g, mean, slopes)
+            square = tree_map(lambda v, g: 0.999 * v + 0.001 * g * g, square, slopes)
+            root = jnp.sqrt(1 - 0.999**count)
+            size = rate * root / (1 - 0.9**count)
+            parameters = tree_map(
+                lambda p, m, v: p - size * m / (jnp.sqrt(v) + 1e-8 * root), parameters, mean, square
+            )
+            return (parameters, mean, square, count), value
+
+        state, losses = jax.lax.scan(step, state, order)
+        return state, losses.mean()
+
+    parameters, X, y = tree_map(jnp.array, (parameters, X, y))
+    moments = [tree_map(jnp.zeros_like, parameters) if adam else () for _ in range(2)]
+    state = (parameters, *moments, jnp.float32(0))
+    rng = np.random.default_rng(0)
+    while True:
+        order = rng.permutation(len(X)).astype(np.int32).reshape(-1, batch)
+        state, value = epoch(state, X, y, order)
+        yield float(value)
+
+
+def jax_epochs(job: Workload, X: np.ndarray, y: np.ndarray) -> Epochs:
+    import jax
+
+    activation = getattr(jax.nn, job.activation)
+
+    def loss(layers: Any, x: Any, labels: Any, _: Any) -> Any:
+        for weight, bias in layers[:-1]:
+            x = activation(x @ weight + bias)
+        z = x @ layers[-1][0] + layers[-1][1]
+        if job.classes == 1:
+            return jax.nn.softplus((1 - 2 * labels) * z[:, 0]).mean()
+        return -(jax.nn.one_hot(labels, job.classes) * jax.nn.log_softmax(z)).sum(axis=1).mean()
+
+    layers = [(weight, np.zeros_like(weight[0])) for weight in initial_weights(job)]
+    return jax_trainer(loss, layers, X, y, job.batch, job.optimizer == "adam", job.rate)
+
+
+def torch_epochs(job: Workload, X: np.ndarray, y: np.ndarray) -> Epochs:
+    import torch
+    from torch import nn
+
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
+    torch.set_flush_denormal(True)
+    activations = {"relu": nn.ReLU, "tanh": nn.Tanh, "sigmoid": nn.Sigmoid, "identity": nn.Identity}
+    layers: list[nn.Module] = []
+    for weight in initial_weights(job):
+        linear = nn.Linear(*weight.shape)
+        linear.load_state_dict({"weight": torch.tensor(weight.T), "bias": 0 * linear.bias})
+        layers += [linear, activations[job.activation]()]
+    model = nn.Sequential(*layers[:-1])
+    kind = torch.optim.SGD if job.optimizer == "sgd" else torch.optim.Adam
+    optimizer = kind(model.parameters(), lr=job.rate, fused=True)
+    inputs, labels, cost = torch.tensor(X), torch.tensor(y), nn.CrossEntropyLoss()
+    if job.classes == 1:
+        labels, cost = labels.float()[:, None], nn.BCEWithLogitsLoss()
+    while True:
+        losses = []
+        for rows in torch.randperm(len(inputs)).split(job.batch):
+            optimizer.zero_grad()
+            loss = cost(model(inputs.index_select(0, rows)), labels.index_select(0, rows))
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+        yield float(np.mean(losses))
+
+
+def estimator_settings(job: Workload) -> dict[str, Any]:
+    return {
+        "hidden_layer_sizes": job.hidden,
+        "activation": job.activation.replace("sigmoid", "logistic"),
+        "solver": job.optimizer,
+        "batch_size": job.batch,
+        "learning_rate_init": job.rate,
+        "momentum": 0,
+        "nesterovs_momentum": False,
+        "random_state": 0,
+    }
+
+
+def sklearn_epochs(job: Workload, X: np.ndarray, y: np.ndarray) -> Epochs:
+    """It draws its own initial weights, and gives two classes one output."""
+    from sklearn.neural_network import MLPClassifier
+
+    warnings.simplefilter("ignore")
+    settings = estimator_settings(job) | {"random_state": np.random.RandomState(0)}
+    model = MLPClassifier(**settings, alpha=0)
+    while True:
+        yield model.partial_fit(X, y, classes=np.arange(max(job.classes, 2))).loss_
+
+
+CONTENDERS: dict[str, Callable[..., Epochs]] = {
+    "fusemlp": fusemlp_epochs,
+    "fusemlp64": functools.partial(fusemlp_epochs, dtype="float64"),
+    "jax": jax_epochs,
+    "torch": torch_epochs,
+    "sklearn": sklearn_epochs,
+}

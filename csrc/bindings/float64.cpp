@@ -1,0 +1,3 @@
+#include "bindings/engine.hpp"
+
+template void fusemlp::bind_engine<double>(pybind11::module_);

@@ -1,0 +1,205 @@
+// Runs rows through a model without changing it. Any number of threads may call at once.
+#pragma once
+
+#include <pthread.h>
+
+#include <mutex>
+
+#include "engine/network.hpp"
+
+namespace fusemlp {
+
+enum class Answer : std::uint8_t { kNode, kProbabilities, kCosts, kInputGradients };
+
+template <class T>
+class Evaluator {
+ public:
+  // For Answer::kNode, `node` counts from the input, which is 0.
+  Evaluator(const Model<T>& model, CostSpec cost, Answer answer, Index node)
+      : model_(model), cost_(std::move(cost)), answer_(answer), node_(node) {
+    Index widest = 0;
+    for (const StageSpec& stage : model.stages) widest = std::max(widest, stage.width);
+    // A block's rows share each pass over the weights, but should stay in L2 between stages.
+    const Index fitting = KNOB(EVALBYTES, 1 << 18) / Index{sizeof(T)} / std::max(widest, model.inputs);
+    block_rows_ = std::clamp<Index>(fitting / 48, KNOB(EVALMIN, 2), KNOB(EVALMAX, 4)) * 48;
+    if (node < 0 || node > std::ssize(model.stages)) throw std::out_of_range("No such node.");
+    if (answer == Answer::kProbabilities && !Head<T>(cost_, model.outputs(), 1).has_link()) {
+      throw std::invalid_argument("This output has no probabilities.");
+    }
+  }
+
+  [[nodiscard]] const Model<T>& model() const { return model_; }
+  [[nodiscard]] bool needs_targets() const { return answer_ >= Answer::kCosts; }
+  [[nodiscard]] Index target_width() const { return cost_.target_width; }
+
+  [[nodiscard]] Index width() const {
+    if (answer_ == Answer::kCosts) return 1;
+    if (answer_ == Answer::kProbabilities) return model_.outputs();
+    return answer_ == Answer::kInputGradients || node_ == 0 ? model_.inputs
+                                                            : model_.stages[node_ - 1].width;
+  }
+
+  // Fills `result`, which is packed. Returns whether the input was finite.
+  bool run(const Source& inputs, const Source& targets, const Threads& threads, T* result) {
+    const Index rows = inputs.rows;
+    Lease first(*this, inputs, rows);
+    // Starting a team takes a few microseconds.
+    const Index cycles = (rows + 2) * first.desk->row_cycles;
+    const Index team = threads.for_work(cycles, KNOB(EVALGRAIN, 16000));
+    const Request request{inputs, targets, result};
+    if (team == 1) {
+      bool finite = true;
+      run_team(1, [&](Worker& /*worker*/) {
+        for (Index row = 0; row < rows; row += block_rows_) {
+          finite &= run_alone(*first.desk, request, Range{0, rows}.block(row, block_rows_));
+        }
+      });
+      return finite;
+    }
+    std::deque<Lease> others;
+    for (Index rank = 1; rank < team; ++rank) others.emplace_back(*this, inputs, rows);
+    const auto desk = [&](Index rank) -> Desk& { return *(rank == 0 ? first : others[rank - 1]).desk; };
+    std::atomic<bool> finite = true;
+    // Few rows and many weights: the team shares one desk, and each thread reads a part of them.
+    const bool few = rows <= block_rows_ && model_.size * Index{sizeof(T)} > KNOB(EVALSHARE, 1 << 20);
+    const auto plan = first.desk->network.plan(rows, team, few ? 1 : 0);
+    const Index size = std::min(block_rows_, ceil_div(rows, team));
+    std::atomic<Index> next = 0;
+    run_team(team, [&](Worker& worker) {
+      if (few && worker.size == team) {
+        if (!run_block(*first.desk, desk(worker.rank), request, {0, rows}, &plan, worker)) {
+          finite = false;
+        }
+        return;
+      }
+      // Each thread has a block of its own to start with, so that a repeated call finds warm caches.
+      for (Index block = worker.rank; block * size < rows; block = worker.size + next++) {
+        if (!run_alone(desk(worker.rank), request, Range{0, rows}.block(block * size, size))) {
+          finite = false;
+        }
+      }
+    });
+    return finite;
+  }
+
+ private:
+  // The buffers for one block of rows, and one thread's scratch.
+  struct Desk {
+    Desk(const Evaluator& owner, Index rows, bool sparse)
+        : rows(rows),
+          sparse(sparse),
+          network(owner.model_, rows,
+                  owner.answer_ == Answer::kInputGradients ? Backward::kInputs : Backward::kNone,
+                  sparse),
+          row_cycles(network.row_cycles()),
+          workspace(network.make_workspace()),
+          head(owner.cost_, owner.model_.outputs(), kHeadRows),
+          targets(owner.needs_targets() ? rows : 0, owner.cost_.target_width),
+          results(rows, owner.model_.outputs()),
+          weights(rows + kLanes<T>, 1),
+          costs(rows) {}
+
+    static constexpr Index kHeadRows = 16;
+    Index rows;
+    bool sparse;
+    Network<T> network;
+    Index row_cycles;
+    std::unique_ptr<Workspace<T>> workspace;
+    Head<T> head;
+    Buffer<T> targets;
+    Buffer<T> results;
+    Aligned<T> weights;
+    Aligned<T> costs;
+  };
+
+  // Takes a desk from the pool, or makes one, and puts it back at the end.
+  struct Lease {
+    Lease(Evaluator& owner, const Source& inputs, Index rows) : owner(owner) {
+      rows = std::min(std::bit_ceil<std::size_t>(rows), static_cast<std::size_t>(owner.block_rows_));
+      {
+        const std::lock_guard lock(pool_mutex());
+        if (!owner.pool_.empty()) {
+          desk = std::move(owner.pool_.front());
+          owner.pool_.erase(owner.pool_.begin());
+        }
+      }
+      if (!desk || desk->rows < rows || desk->sparse != inputs.is_sparse()) {
+        desk = std::make_unique<Desk>(owner, rows, inputs.is_sparse());
+      }
+    }
+    ~Lease() {
+      const std::lock_guard lock(pool_mutex());
+      owner.pool_.insert(owner.pool_.begin(), std::move(desk));
+    }
+    Lease(const Lease&) = delete;
+    Lease& operator=(const Lease&) = delete;
+
+    Evaluator& owner;
+    std::unique_ptr<Desk> desk;
+  };
+
+  // Held across a fork, so that a child never inherits it locked.
+  static std::mutex& pool_mutex() {
+    static std::mutex mutex;
+    [[maybe_unused]] static const int handler =
+        pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
+    return mutex;
+  }
+
+  struct Request {
+    const Source& inputs;
+    const Source& targets;
+    T* result;
+  };
+
+  bool run_alone(Desk& desk, const Request& request, Range block) const {
+    std::atomic<Index> unused;
+    Worker alone({}, unused);
+    return run_block(desk, desk, request, block, nullptr, alone);
+  }
+
+  // The buffers are those of `shared`, and the scratch is that of `own`.
+  bool run_block(Desk& shared, Desk& own, const Request& request, Range block,
+                 const typename Network<T>::Plan* plan, Worker& worker) const {
+    Network<T>& network = shared.network;
+    const Step step{.rows = block.size()};
+    const Range rows = share_of(worker, step.rows, 1).rows;
+    const Selection selection{nullptr, block.begin};
+    const bool finite = network.gather_input(request.inputs, selection, rows);
+    network.forward(step, rows, plan, worker, *own.workspace);
+    Node<T>& output = network.output();
+    const HeadBatch<T> batch{output.value,
+                             shared.targets,
+                             output.has_gradient ? output.gradient : shared.results,
+                             shared.weights.data(),
+                             shared.costs.data(),
+                             1};
+    Matrix<T> answer = network.node(node_).value;
+    if (answer_ == Answer::kProbabilities) {
+      own.head.link(batch, rows);
+      answer = batch.results;
+    } else if (needs_targets()) {
+      gather<T>(request.targets, selection, rows, shared.targets);
+      own.head.cost(batch, rows);
+      answer = {shared.costs.data(), 1};
+    }
+    if (answer_ == Answer::kInputGradients) {
+      network.backward(step, rows, nullptr, worker, *own.workspace);
+      answer = network.input().gradient;
+    }
+    const Index count = width();
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      std::copy_n(answer.at(row), count, request.result + (block.begin + row) * count);
+    }
+    return finite;
+  }
+
+  const Model<T>& model_;
+  CostSpec cost_;
+  Answer answer_;
+  Index node_;
+  Index block_rows_;
+  std::vector<std::unique_ptr<Desk>> pool_;
+};
+
+}  // namespace fusemlp

@@ -1,0 +1,166 @@
+// Activation functions with their derivatives. Each passes a NaN on.
+#pragma once
+
+#include <numbers>
+
+#include "kernels/registry.hpp"
+#include "kernels/vector.hpp"
+
+namespace fusemlp {
+
+template <class V>
+struct ValueAndSlope {
+  V value;
+  V slope;
+};
+
+// A constant of any precision, in every lane.
+template <class V>
+[[gnu::always_inline]] inline V splat(double value) {
+  return V(static_cast<typename V::value_type>(value));
+}
+
+// In all of these, `setting` is the one number that the activation may have.
+
+struct Identity {
+  static constexpr std::string_view name = "identity";
+  template <class V>
+  static ValueAndSlope<V> apply(V x, V /*setting*/) {
+    return {x, V(1)};
+  }
+};
+
+struct Relu {
+  static constexpr std::string_view name = "relu";
+  template <class V>
+  static ValueAndSlope<V> apply(V x, V /*setting*/) {
+    return {select(x < 0, V(0), x), select(x > 0, V(1), V(0))};
+  }
+};
+
+// max(0, x) + setting * min(0, x)
+struct LeakyRelu {
+  static constexpr std::string_view name = "leaky_relu";
+  template <class V>
+  static ValueAndSlope<V> apply(V x, V setting) {
+    const V slope = select(x > 0, V(1), setting);
+    return {x * slope, slope};
+  }
+};
+
+struct Abs {
+  static constexpr std::string_view name = "abs";
+  template <class V>
+  static ValueAndSlope<V> apply(V x, V /*setting*/) {
+    return LeakyRelu::apply(x, V(-1));
+  }
+};
+
+struct Tanh {
+  static constexpr std::string_view name = "tanh";
+  template <class V>
+  static ValueAndSlope<V> apply(V x, V /*setting*/) {
+    const V y = tanh(x);
+    return {y, fnma(y, y, V(1))};
+  }
+};
+
+struct HardTanh {
+  static constexpr std::string_view name = "hard_tanh";
+  template <class V>
+  static ValueAndSlope<V> apply(V x, V /*setting*/) {
+    return {select(x > 1, V(1), select(x < -1, V(-1), x)), select(abs(x) < 1, V(1), V(0))};
+  }
+};
+
+// 1 / (1 + exp(-x)), from exp(-|x|), which cannot overflow.
+struct Sigmoid {
+  static constexpr std::string_view name = "sigmoid";
+  template <class V>
+  static ValueAndSlope<V> apply(V x, V /*setting*/ = V(0)) {
+    const V small = exp(-abs(x));
+    const V large = 1 / (1 + small);
+    return {select(x < 0, small * large, large), small * large * large};
+  }
+};
+
+// log(1 + exp(x))
+struct Softplus {
+  static constexpr std::string_view name = "softplus";
+  template <class V>
+  static ValueAndSlope<V> apply(V x, V /*setting*/ = V(0)) {
+    const V small = exp(-abs(x));
+    return {select(x < 0, V(0), x) + log1p(small), select(x < 0, small, V(1)) / (1 + small)};
+  }
+};
+
+// x above zero, setting * (exp(x) - 1) below.
+struct Elu {
+  static constexpr std::string_view name = "elu";
+  template <class V>
+  static ValueAndSlope<V> apply(V x, V setting) {
+    const V below = setting * expm1(min(x, V(0)));
+    return {select(x <= 0, below, x), select(x <= 0, below + setting, V(1))};
+  }
+};
+
+// Klambauer and others (2017): these constants keep a mean of 0 and a variance of 1.
+struct Selu {
+  static constexpr std::string_view name = "selu";
+  template <class V>
+  static ValueAndSlope<V> apply(V x, V /*setting*/) {
+    const V scale = splat<V>(1.0507009873554805);
+    const auto [value, slope] = Elu::apply(x, splat<V>(1.6732632423543772));
+    return {scale * value, scale * slope};
+  }
+};
+
+// x * Phi(x), with the exact normal distribution function.
+struct Gelu {
+  static constexpr std::string_view name = "gelu";
+  template <class V>
+  static ValueAndSlope<V> apply(V x, V /*setting*/) {
+    const V scaled = x * splat<V>(1 / std::numbers::sqrt2);
+    const V gate = fma(erf(scaled), V(0.5), V(0.5));
+    const V bump = exp(-scaled * scaled) * splat<V>(std::numbers::inv_sqrtpi);
+    return {x * gate, fma(scaled, bump, gate)};
+  }
+};
+
+// x * sigmoid(x)
+struct Silu {
+  static constexpr std::string_view name = "silu";
+  template <class V>
+  static ValueAndSlope<V> apply(V x, V /*setting*/) {
+    const auto [gate, gate_slope] = Sigmoid::apply(x);
+    return {x * gate, fma(x, gate_slope, gate)};
+  }
+};
+
+// x * tanh(softplus(x)). With e = exp(x) and n = e (e + 2), the gate is n / (n + 2).
+struct Mish {
+  static constexpr std::string_view name = "mish";
+  template <class V>
+  static ValueAndSlope<V> apply(V x, V /*setting*/) {
+    const V capped = min(x, V(22));  // from here up the gate is 1 in double precision
+    const V e = exp(capped);
+    const V n = e * (e + 2);
+    const V inverse = 1 / (n + 2);
+    const V gate = n * inverse;
+    return {x * gate, fma(capped, 4 * e * (e + 1) * inverse * inverse, gate)};
+  }
+};
+
+struct Sin {
+  static constexpr std::string_view name = "sin";
+  template <class V>
+  static ValueAndSlope<V> apply(V x, V /*setting*/) {
+    const auto [sine, cosine] = sincos(x);
+    return {sine, cosine};
+  }
+};
+
+using Activations = Registry<Identity, Relu, LeakyRelu, Abs, Tanh, HardTanh, Sigmoid, Softplus, Elu,
+                             Selu, Gelu, Silu, Mish, Sin>;
+
+}  // namespace fusemlp

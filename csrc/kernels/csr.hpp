@@ -1,0 +1,127 @@
+// Products whose left operand is a batch of compressed sparse rows.
+//
+// Each adds its terms in the order of the dense kernel that it stands in for, so a sparse matrix
+// and its dense copy give the same bits.
+#pragma once
+
+#include "kernels/product.hpp"
+#include "kernels/random.hpp"
+
+namespace fusemlp {
+
+template <class T>
+struct SparseRow {
+  const std::int32_t* columns = nullptr;  // ascending
+  const T* values = nullptr;
+  Index count = 0;
+  DropoutRow<T> dropout;
+
+  [[nodiscard]] T value(Index entry) const {
+    return values[entry] * dropout.factor(columns[entry]);
+  }
+};
+
+template <class T>
+void add_scaled(T factor, const T* from, Index count, T* to) {
+  for (Index i = 0; i < count; i += kLanes<T>) {
+    store(to + i, fma(Vec<T>(factor), load(from + i), load(to + i)));
+  }
+}
+
+// Rows and columns of X W, for W as it is stored: like multiply(), or multiply_by_dots().
+template <class T>
+void multiply_sparse(std::span<const SparseRow<T>> x, const Operand<T>& w, Range rows,
+                     Range all_columns, const Deferred<T>& epilogue) {
+  alignas(kCacheLine) std::array<T, 32 * kLanes<T>> sums;
+  for (Index first = all_columns.begin; first < all_columns.end; first += std::ssize(sums)) {
+    const Range columns = all_columns.block(first, std::ssize(sums));
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      const SparseRow<T>& entries = x[row];
+      std::fill_n(sums.begin(), vectors_for<T>(columns.size()) * kLanes<T>, T{0});
+      if (w.transposed) {
+        for (Index unit = columns.begin; unit < columns.end; ++unit) {
+          std::array<T, kLanes<T>> lanes{};
+          for (Index entry = 0; entry < entries.count; ++entry) {
+            const Index input = entries.columns[entry];
+            T& lane = lanes[input % kLanes<T>];
+            lane = lane_fma(entries.value(entry), *w.stored.at(unit, input), lane);
+          }
+          sums[unit - first] = reduce_add(load(lanes.data()));
+        }
+      } else {
+        for (Index entry = 0; entry < entries.count; ++entry) {
+          add_scaled(entries.value(entry), w.stored.at(entries.columns[entry], first),
+                     columns.size(), sums.data());
+        }
+      }
+      epilogue({{sums.data(), 0}, {row, row + 1}, columns});
+    }
+  }
+}
+
+// One thread's working memory for multiply_sparse_transposed().
+template <class T>
+struct SparseScratch {
+  // A block of the gradient takes about 128 KB of L2.
+  SparseScratch(Index rows, Index units, bool transposed)
+      : inputs(ceil_div((Index{1} << 17U) / sizeof(T) /
+                                (transposed ? units : padded_stride<T>(units)) + 1,
+                        kLineItems<T>) * kLineItems<T>),
+        sums(transposed ? units : inputs, transposed ? inputs : units),
+        zeros(padded_stride<T>(units)),
+        touched(inputs),
+        next_entry(rows) {}
+
+  Index inputs;
+  Buffer<T> sums;  // all zeros between calls
+  Aligned<T> zeros;
+  std::vector<char> touched;
+  std::vector<Index> next_entry;
+};
+
+// X^T D for the given inputs (columns of X), or its transpose, block after block of inputs.
+template <class T>
+void multiply_sparse_transposed(std::span<const SparseRow<T>> x, Matrix<T> d, Index units,
+                                Range all_inputs, bool transposed, const Deferred<T>& epilogue,
+                                SparseScratch<T>& scratch) {
+  const Matrix<T> sums = scratch.sums;
+  for (std::size_t row = 0; row < x.size(); ++row) {
+    const std::int32_t* columns = x[row].columns;
+    scratch.next_entry[row] =
+        std::lower_bound(columns, columns + x[row].count, all_inputs.begin) - columns;
+  }
+  for (Index first = all_inputs.begin; first < all_inputs.end; first += scratch.inputs) {
+    const Range inputs = all_inputs.block(first, scratch.inputs);
+    for (Index row = 0; row < std::ssize(x); ++row) {
+      Index& entry = scratch.next_entry[row];
+      for (; entry < x[row].count && x[row].columns[entry] < inputs.end; ++entry) {
+        const Index input = x[row].columns[entry] - first;
+        const T value = x[row].value(entry);
+        if (transposed) {
+          for (Index unit = 0; unit < units; ++unit) {
+            *sums.at(unit, input) = lane_fma(*d.at(row, unit), value, *sums.at(unit, input));
+          }
+        } else {
+          add_scaled(value, d.at(row), units, sums.at(input));
+          scratch.touched[input] = 1;
+        }
+      }
+    }
+    if (transposed) {
+      epilogue({sums, {0, units}, inputs});
+      std::fill(sums.data, sums.at(units), T{0});
+      continue;
+    }
+    for (Index input = 0; input < inputs.size(); ++input) {
+      const Range row{first + input, first + input + 1};
+      if (std::exchange(scratch.touched[input], 0) != 0) {
+        epilogue({sums.from(input, 0), row, {0, units}});
+        std::fill_n(sums.at(input), sums.stride, T{0});
+      } else if (!epilogue.footprint.ignores_zero) {
+        epilogue({{scratch.zeros.data(), 0}, row, {0, units}});
+      }
+    }
+  }
+}
+
+}  // namespace fusemlp

@@ -1,0 +1,49 @@
+// An epilogue receives each finished vector of a product: epilogue(row, column, sum).
+//
+// A cheap one is a template argument of the tile and runs in registers. Any other is wrapped in
+// Deferred and runs on the tile's sums in L1, so that it costs one instantiation in all.
+#pragma once
+
+#include "kernels/matrix.hpp"
+
+namespace fusemlp {
+
+// Finished sums, and their place in the whole product.
+template <class T>
+struct Block {
+  Matrix<T> sums;
+  Range rows;
+  Range columns;
+};
+
+// What a product may know of an epilogue.
+template <class T>
+struct Footprint {
+  std::array<const T*, 3> arrays{};  // matrices that it reads at (row, column); worth prefetching
+  Index stride = 0;
+  bool ignores_zero = false;  // a sum of zero changes nothing
+};
+
+template <class T>
+using BlockFunction = void (*)(const void* context, const Block<T>& block);
+
+// Runs the Epilogue made from `context` on a block.
+template <class T, class Epilogue>
+void run_on_block(const void* context, const Block<T>& block) {
+  const Epilogue epilogue(*static_cast<const typename Epilogue::Context*>(context));
+  const auto [sums, rows, columns] = block;
+  for_each_vector<T>({0, rows.size()}, columns.size(), [&](Index row, Index column) {
+    epilogue(rows.begin + row, columns.begin + column, load(sums.at(row, column)));
+  });
+}
+
+template <class T>
+struct Deferred {
+  BlockFunction<T> function;
+  const void* context;
+  Footprint<T> footprint{};
+
+  void operator()(const Block<T>& block) const { function(context, block); }
+};
+
+}  // namespace fusemlp

@@ -1,0 +1,65 @@
+// Finds the entries of a matrix that are not zero. A NaN counts as not zero.
+#pragma once
+
+#include "kernels/tile.hpp"
+
+namespace fusemlp {
+
+// The share of nonzeros in a few evenly spaced rows.
+template <class T>
+float sampled_density(Matrix<T> matrix, Range rows, Range columns) {
+  const Index samples = std::min<Index>(rows.size(), 4);
+  Vec<T> count(0);
+  for (Index sample = 0; sample < samples; ++sample) {
+    const T* row = matrix.at(rows.begin + rows.size() * sample / 4);
+    for (Index column = columns.begin; column < columns.end; column += kLanes<T>) {
+      count += select(load(row + column) != 0, Vec<T>(1), Vec<T>(0));
+    }
+  }
+  return static_cast<float>(reduce_add(count)) / static_cast<float>(samples * columns.size());
+}
+
+// masks[slice][row]: the nonzeros in each 64 columns of each row.
+template <class T>
+void mask_rows(Matrix<T> matrix, Range rows, Index columns, Matrix<Mask> masks) {
+  for (Index row = 0; row < rows.size(); ++row) {
+    for (Index first = 0; first < columns; first += kMaskDepth) {
+      const T* items = matrix.at(rows.begin + row, first);
+      Mask mask = 0;
+#pragma GCC unroll 32
+      for (Index bit = 0; bit < kMaskDepth; bit += kLanes<T>) {
+        if (first + bit >= columns) break;
+        mask |= static_cast<Mask>((load(items + bit) != 0).mask()) << bit;
+      }
+      *masks.at(first / kMaskDepth, row) = mask;
+    }
+  }
+}
+
+// masks[slice][column]: the nonzeros in each 64 rows of each column. A lane collects the bits of
+// its column, as many rows at a time as it has bits. Writes whole vectors of masks.
+template <class T>
+void mask_columns(Matrix<T> matrix, Index rows, Range columns, Matrix<Mask> masks) {
+  using Lane = xsimd::as_unsigned_integer_t<T>;
+  constexpr Index kLaneBits = sizeof(Lane) * 8;
+  for (Index first = 0; first < rows; first += kLaneBits) {
+    const Index last = std::min(first + kLaneBits, rows);
+    const Index shift = first % kMaskDepth;
+    for (Index column = 0; column < columns.size(); column += kLanes<T>) {
+      Vec<Lane> bits(0);
+      Vec<Lane> bit(1);
+      for (Index row = first; row < last; ++row, bit += bit) {
+        const auto nonzero = load(matrix.at(row, columns.begin + column)) != 0;
+        bits = select(xsimd::batch_bool_cast<Lane>(nonzero), bits | bit, bits);
+      }
+      std::array<Lane, kLanes<T>> lanes;
+      store(lanes.data(), bits);
+      Mask* out = masks.at(first / kMaskDepth, column);
+      for (Index lane = 0; lane < kLanes<T>; ++lane) {
+        out[lane] = (shift == 0 ? 0 : out[lane]) | static_cast<Mask>(lanes[lane]) << shift;
+      }
+    }
+  }
+}
+
+}  // namespace fusemlp

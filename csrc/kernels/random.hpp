@@ -1,0 +1,44 @@
+// Counter-based random numbers: a draw depends on its coordinates alone, never on a thread.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "kernels/vector.hpp"
+
+namespace fusemlp {
+
+// Number `counter` of the SplitMix64 sequence that starts at `seed` (Steele, Lea and Flood, 2014).
+constexpr std::uint64_t draw(std::uint64_t seed, std::uint64_t counter) {
+  std::uint64_t bits = seed + (counter + 1) * 0x9E3779B97F4A7C15U;
+  bits = (bits ^ (bits >> 30U)) * 0xBF58476D1CE4E5B9U;
+  bits = (bits ^ (bits >> 27U)) * 0x94D049BB133111EBU;
+  return bits ^ (bits >> 31U);
+}
+
+// A uniform permutation of 0, 1, ..., by the inside-out Fisher-Yates shuffle.
+inline void permute(std::span<std::int64_t> order, std::uint64_t seed) {
+  for (std::size_t i = 0; i < order.size(); ++i) {
+    const auto other = static_cast<std::size_t>(__uint128_t{draw(seed, i)} * (i + 1) >> 64U);
+    order[i] = order[other];
+    order[other] = static_cast<std::int64_t>(i);
+  }
+}
+
+// The factors by which dropout multiplies one row: 0 or `kept`. The default keeps everything.
+template <class T>
+struct DropoutRow {
+  std::uint64_t key = 0;
+  std::uint32_t threshold = 0;  // the rate, in units of 2^-32
+  T kept = 1;
+
+  // MurmurHash3's 32-bit finaliser, which vectorises, with half of the key before each round.
+  [[nodiscard]] T factor(std::uint32_t column) const {
+    std::uint32_t bits = column + static_cast<std::uint32_t>(key);
+    bits = (bits ^ (bits >> 16U)) * 0x85EBCA6BU + static_cast<std::uint32_t>(key >> 32U);
+    bits = (bits ^ (bits >> 13U)) * 0xC2B2AE35U;
+    return bits >= threshold ? kept : T{0};
+  }
+};
+
+}  // namespace fusemlp

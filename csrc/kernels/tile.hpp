@@ -1,0 +1,149 @@
+// The two micro-kernels of C = A B: a dense register tile, and one row that skips A's zeros.
+//
+// Both add a sum's terms one by one in order of depth. A term whose factor from A is zero changes
+// nothing, so the two kernels, at any tile size, give the same bits.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+
+#include "kernels/epilogue.hpp"
+
+namespace fusemlp {
+
+// The part of a product that one kernel call covers: some rows, a few vectors, a slice of depth.
+template <class T>
+struct Panel {
+  const T* a;  // A at the first row and depth
+  Index row_step;
+  Index depth_step;
+  Matrix<T> b;  // B at the first depth and column
+  Index depth;
+  Range rows;
+  Index column;
+  T* partial;   // sums that wait between slices of depth, packed row after row
+  bool resume;  // an earlier slice has left sums there
+  bool finish;  // this slice is the last
+};
+
+template <class T, int Rows, int Vectors>
+class Sums {
+ public:
+  [[gnu::always_inline]] Sums(const Panel<T>& panel, Index row)
+      : partial_(panel.partial + (row - panel.rows.begin) * kWidth), row_(row) {
+    if (panel.resume) {
+#pragma GCC unroll 32
+      for (int i = 0; i < kCount; ++i) sums_[i] = load(partial_ + i * kLanes<T>);
+    } else {
+#pragma GCC unroll 32
+      for (int i = 0; i < kCount; ++i) sums_[i] = Vec<T>(0);
+    }
+  }
+
+  // Adds the outer product of a column of A and a row of B.
+  [[gnu::always_inline]] void add(const T* a, Index row_step, const T* b) {
+    std::array<Vec<T>, Vectors> right;
+#pragma GCC unroll 8
+    for (int v = 0; v < Vectors; ++v) right[v] = load(b + v * kLanes<T>);
+#pragma GCC unroll 8
+    for (int r = 0; r < Rows; ++r) {
+      const Vec<T> left(a[r * row_step]);
+#pragma GCC unroll 8
+      for (int v = 0; v < Vectors; ++v) {
+        sums_[r * Vectors + v] = fma(left, right[v], sums_[r * Vectors + v]);
+      }
+    }
+  }
+
+  // Starts to fetch what the epilogue reads, so that it arrives while the sums are made.
+  [[gnu::always_inline]] void prefetch(const Footprint<T>& footprint, Index column) const {
+    for (const T* array : footprint.arrays) {
+      if (array == nullptr) return;
+      for (int r = 0; r < Rows; ++r) {
+        const T* start = array + (row_ + r) * footprint.stride + column;
+        for (Index i = 0; i < kWidth; i += kLineItems<T>) __builtin_prefetch(start + i);
+      }
+    }
+  }
+
+  template <class Epilogue>
+  [[gnu::always_inline]] void leave(const Panel<T>& panel, const Epilogue& epilogue) const {
+    if (!panel.finish) {
+      spill(partial_);
+    } else if constexpr (std::is_same_v<Epilogue, Deferred<T>>) {
+      alignas(kCacheLine) std::array<T, Rows * kWidth> block;
+      spill(block.data());
+      epilogue(
+          {{block.data(), kWidth}, {row_, row_ + Rows}, {panel.column, panel.column + kWidth}});
+    } else {
+#pragma GCC unroll 32
+      for (int i = 0; i < kCount; ++i) {
+        epilogue(row_ + i / Vectors, panel.column + i % Vectors * kLanes<T>, sums_[i]);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kCount = Rows * Vectors;
+  static constexpr Index kWidth = Vectors * kLanes<T>;
+
+  [[gnu::always_inline]] void spill(T* to) const {
+#pragma GCC unroll 32
+    for (int i = 0; i < kCount; ++i) store(to + i * kLanes<T>, sums_[i]);
+  }
+
+  std::array<Vec<T>, kCount> sums_;
+  T* partial_;
+  Index row_;
+};
+
+// Covers the panel's rows from `row` on with tiles of Rows, and what is left with shorter ones.
+// The arguments are copied because a vector store may alias anything that has an address.
+template <int Rows, int Vectors, class T, class Epilogue>
+[[gnu::noinline]] void dense_tiles(const Panel<T>& shared, Index row, const Epilogue& original) {
+  const Panel<T> panel = shared;
+  const Epilogue epilogue = original;
+  for (; row + Rows <= panel.rows.end; row += Rows) {
+    Sums<T, Rows, Vectors> sums(panel, row);
+    if (panel.finish) sums.prefetch(epilogue.footprint, panel.column);
+    const T* a = panel.a + (row - panel.rows.begin) * panel.row_step;
+    const T* b = panel.b.data;
+    for (Index left = panel.depth; left > 0; --left) {
+      sums.add(a, panel.row_step, b);
+      a += panel.depth_step;
+      b += panel.b.stride;
+    }
+    sums.leave(panel, epilogue);
+  }
+  if constexpr (Rows > 1) {
+    constexpr int kShorter = std::bit_floor(Rows - 1U);
+    if (row < panel.rows.end) dense_tiles<kShorter, Vectors>(shared, row, original);
+  }
+}
+
+// Bit k of a row's mask is set where A is not zero at depth k of the slice.
+using Mask = std::uint64_t;
+constexpr Index kMaskDepth = 64;
+
+template <int Vectors, class T, class Epilogue>
+[[gnu::noinline]] void skipping_rows(const Panel<T>& shared, const Mask* masks,
+                                     const Epilogue& original) {
+  const Panel<T> panel = shared;
+  const Epilogue epilogue = original;
+  const bool may_pass = panel.finish ? !panel.resume && epilogue.footprint.ignores_zero  //
+                                     : panel.resume;
+  const T* a = panel.a;
+  for (Index row = panel.rows.begin; row < panel.rows.end; ++row, a += panel.row_step) {
+    Mask mask = *masks++;
+    if (may_pass && mask == 0) continue;
+    Sums<T, 1, Vectors> sums(panel, row);
+    if (panel.finish) sums.prefetch(epilogue.footprint, panel.column);
+    for (; mask != 0; mask &= mask - 1) {
+      const Index depth = std::countr_zero(mask);
+      sums.add(a + depth * panel.depth_step, 0, panel.b.at(depth));
+    }
+    sums.leave(panel, epilogue);
+  }
+}
+
+}  // namespace fusemlp

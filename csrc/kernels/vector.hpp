@@ -1,0 +1,93 @@
+// The SIMD vector type, and the one table of sizes that depends on the instruction set.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstddef>
+#include <type_traits>
+#include <utility>
+#include <xsimd/xsimd.hpp>
+
+namespace fusemlp {
+
+using Index = std::ptrdiff_t;
+
+#ifdef FUSEMLP_EMULATED_BITS
+using Arch = xsimd::emulated<FUSEMLP_EMULATED_BITS>;
+#else
+using Arch = xsimd::default_arch;
+#endif
+
+template <class T>
+using Vec = xsimd::batch<T, Arch>;
+
+template <class T>
+constexpr Index kLanes = Vec<T>::size;
+
+constexpr Index kCacheLine = 64;
+constexpr Index kVectorBytes = kLanes<float> * sizeof(float);
+constexpr bool kHas32Registers = kVectorBytes == 64 || std::is_base_of_v<xsimd::neon64, Arch>;
+
+// Rows of a dense tile that is 1, 2, ... vectors wide. 6 x 4 sums, 4 weight vectors and 1 broadcast
+// fill 29 of 32 registers; 6 x 2 sums fill 15 of 16. Narrower tiles are taller, because two
+// multiply-add units with a latency of 4 cycles need 8 independent sums.
+constexpr std::array<int, 4> kTileRows =
+    kHas32Registers ? std::array{8, 8, 8, 6} : std::array{8, 6, 0, 0};
+constexpr int kTileVectors = kHas32Registers ? 4 : 2;
+
+// The kernel that skips zeros works on one row, so all 8 independent sums lie side by side.
+constexpr int kRowVectors = 8;
+
+// A tile of dot products holds rows x columns sums and one vector for each column.
+constexpr int kDotRows = kHas32Registers ? 4 : 2;
+constexpr int kDotColumns = 4;
+
+constexpr Index ceil_div(Index count, Index size) { return (count + size - 1) / size; }
+
+template <class T>
+constexpr Index vectors_for(Index width) {
+  return ceil_div(width, kLanes<T>);
+}
+
+template <class T>
+[[gnu::always_inline]] inline Vec<T> load(const T* from) {
+  return Vec<T>::load_unaligned(from);
+}
+
+template <class T>
+[[gnu::always_inline]] inline void store(T* to, Vec<T> value) {
+  value.store_unaligned(to);
+}
+
+// 0, 1, 2, ... across the lanes.
+template <class T>
+[[gnu::always_inline]] inline Vec<T> lane_numbers() {
+  return []<std::size_t... Lane>(std::index_sequence<Lane...>) {
+    return Vec<T>(static_cast<T>(Lane)...);
+  }(std::make_index_sequence<kLanes<T>>{});
+}
+
+// The first `count` lanes of `value`, and `fill` in the rest.
+template <class T>
+[[gnu::always_inline]] inline Vec<T> first_lanes(Vec<T> value, Index count, T fill = 0) {
+  if (count >= kLanes<T>) return value;
+  return select(lane_numbers<T>() < static_cast<T>(count), value, Vec<T>(fill));
+}
+
+// a * b + c, rounded as one lane of a vector multiply-add is.
+template <class T>
+T lane_fma(T a, T b, T c) {
+  return fma(Vec<T>(a), Vec<T>(b), Vec<T>(c)).first();
+}
+
+// Calls body(std::integral_constant<int, count>) for a run-time count in 1..Most.
+template <int Most, class Body>
+[[gnu::always_inline]] inline void with_constant(Index count, const Body& body) {
+  if constexpr (Most > 1) {
+    if (count < Most) return with_constant<Most - 1>(count, body);
+  }
+  body(std::integral_constant<int, Most>{});
+}
+
+}  // namespace fusemlp

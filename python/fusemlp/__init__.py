@@ -1,0 +1,63 @@
+"""Fast multilayer perceptrons on a CPU."""
+
+from ._config import __version__, show_config
+from ._parameters import Gradients
+from ._stepper import DivergenceError
+from .activations import ELU, LeakyReLU, PReLU
+from .callbacks import Checkpoint, EarlyStopping
+from .distributions import Distribution
+from .history import History
+from .initializers import Normal, Uniform
+from .layers import Dense, Dropout, LayerNorm, Maxout, Residual
+from .network import MLP
+from .optimizers import SGD, Adam
+from .outputs import (
+    Bernoulli,
+    Categorical,
+    CustomCost,
+    Gaussian,
+    Huber,
+    Laplace,
+    Mixture,
+    Poisson,
+    Quantile,
+)
+from .schedules import Cosine, Exponential, OnPlateau, Ramp, StepDecay
+
+__all__ = [
+    "ELU",
+    "MLP",
+    "SGD",
+    "Adam",
+    "Bernoulli",
+    "Categorical",
+    "Checkpoint",
+    "Cosine",
+    "CustomCost",
+    "Dense",
+    "Distribution",
+    "DivergenceError",
+    "Dropout",
+    "EarlyStopping",
+    "Exponential",
+    "Gaussian",
+    "Gradients",
+    "History",
+    "Huber",
+    "Laplace",
+    "LayerNorm",
+    "LeakyReLU",
+    "Maxout",
+    "Mixture",
+    "Normal",
+    "OnPlateau",
+    "PReLU",
+    "Poisson",
+    "Quantile",
+    "Ramp",
+    "Residual",
+    "StepDecay",
+    "Uniform",
+    "__version__",
+    "show_config",
+]

@@ -1,0 +1,73 @@
+"""Checks of single settings. Each returns a plain Python value or raises an error that names it."""
+
+from __future__ import annotations
+
+import importlib
+import math
+from numbers import Integral, Real
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+# Labels travel as floats, and float32 counts exactly up to here.
+MAX_WIDTH = 2**24
+
+
+def whole(name: str, value: object, least: int = 1, most: int = 2**62) -> int:
+    if type(value) is not int:
+        if isinstance(value, bool) or not isinstance(value, Integral):
+            raise TypeError(f"{name} must be a whole number, not {value!r}.")
+        value = int(value)
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}.")
+    if value > most:
+        raise ValueError(f"{name} must be at most {most:,}, not {value:,}.")
+    return value
+
+
+def width(name: str, value: object) -> int:
+    return whole(name, value, most=MAX_WIDTH)
+
+
+def number(
+    name: str,
+    value: object,
+    *,
+    least: float = -math.inf,
+    above: float = -math.inf,
+    below: float = math.inf,
+    most: float = math.inf,
+) -> float:
+    if type(value) is not float:
+        if isinstance(value, bool) or not isinstance(value, Real):
+            raise TypeError(f"{name} must be a number, not {value!r}.")
+        value = float(value)
+    if not (least <= value <= most and above < value < below):
+        bounds = {"at least": least, "above": above, "below": below, "at most": most}
+        wanted = [f"{word} {bound:g}" for word, bound in bounds.items() if math.isfinite(bound)]
+        raise ValueError(f"{name} must be {' and '.join(['finite', *wanted])}, not {value}.")
+    return value
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def settle(frozen: object, **values: Any) -> None:
+    """Stores checked values in the fields of a frozen dataclass."""
+    for name, value in values.items():
+        object.__setattr__(frozen, name, value)
+
+
+def optional_module(name: str, extra: str) -> ModuleType:
+    """Imports a package that one of fusemlp's extras installs."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ImportError(
+            f"This feature needs {name.partition('.')[0]}. Install fusemlp with its '{extra}' "
+            f"extra: pip install 'fusemlp[{extra}]'."
+        ) from error

@@ -1,0 +1,1 @@
+instruction_sets: tuple[str, ...]

@@ -1,0 +1,50 @@
+"""The progress bar."""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import Any
+
+# By default a fit that ends sooner than this shows nothing, and never imports tqdm.
+_DELAY_SECONDS = 1.0
+
+
+def _has_viewer() -> bool:
+    """Whether a person is watching: in a terminal or a notebook, and not through a log."""
+    return type(sys.stderr).__module__.startswith("ipykernel") or (
+        hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
+    )
+
+
+class Progress:
+    def __init__(self, wanted: bool | None, total: float, unit: str = "epoch") -> None:
+        self._wanted = wanted
+        self._total = total
+        self._unit = unit
+        self._start = time.monotonic()
+        self._bar: Any = None
+
+    def show(self, done: float, **latest: float) -> None:
+        if self._wanted is None and time.monotonic() - self._start > _DELAY_SECONDS:
+            self._wanted = _has_viewer()
+        if not self._wanted:
+            return
+        if self._bar is None:
+            from tqdm.auto import tqdm
+
+            counts = "{n:.1f}/{total:.0f} {unit}s [{elapsed}<{remaining}{postfix}]"
+            self._bar = tqdm(
+                total=self._total,
+                initial=done,
+                unit=self._unit,
+                bar_format="{l_bar}{bar}| " + counts,
+                miniters=0,
+            )
+        if latest:
+            self._bar.set_postfix(latest, refresh=False)
+        self._bar.update(min(done, self._total) - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

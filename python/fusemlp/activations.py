@@ -1,0 +1,64 @@
+"""Activations that carry a setting. All others are given by name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar, TypeAlias
+
+from . import _checks
+from ._core import engine
+
+
+@dataclass(frozen=True)
+class LeakyReLU:
+    """max(0, z) + slope * min(0, z), with a fixed slope."""
+
+    name: ClassVar[str] = "leaky_relu"
+    slope: float = 0.01
+
+    def __post_init__(self) -> None:
+        _checks.settle(self, slope=_checks.number("slope", self.slope))
+
+
+@dataclass(frozen=True)
+class PReLU:
+    """max(0, z) + a * min(0, z), where each unit learns its own a, starting at `slope`.
+
+    He, Zhang, Ren and Sun (2015).
+    """
+
+    name: ClassVar[str] = "prelu"
+    slope: float = 0.25
+
+    def __post_init__(self) -> None:
+        _checks.settle(self, slope=_checks.number("slope", self.slope))
+
+
+@dataclass(frozen=True)
+class ELU:
+    """z above zero and alpha * (exp(z) - 1) below. Clevert, Unterthiner and Hochreiter (2016)."""
+
+    name: ClassVar[str] = "elu"
+    alpha: float = 1.0
+
+    def __post_init__(self) -> None:
+        _checks.settle(self, alpha=_checks.number("alpha", self.alpha))
+
+
+Activation: TypeAlias = str | LeakyReLU | PReLU | ELU
+
+NAMES = (*engine.activations, "prelu", "softmax")
+_DEFAULTS: dict[str, Activation] = {kind.name: kind() for kind in (LeakyReLU, PReLU, ELU)}
+
+
+def name_and_setting(activation: Activation) -> tuple[str, float]:
+    """The activation's name, and its one number, which is 0 if it has none."""
+    if isinstance(activation, str):
+        activation = _DEFAULTS.get(activation, activation)
+    if isinstance(activation, ELU):
+        return activation.name, activation.alpha
+    if isinstance(activation, LeakyReLU | PReLU):
+        return activation.name, activation.slope
+    if not isinstance(activation, str) or activation not in NAMES:
+        raise ValueError(f"Unknown activation {activation!r}. Choose from {', '.join(NAMES)}.")
+    return activation, 0.0

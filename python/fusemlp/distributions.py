@@ -1,0 +1,369 @@
+"""What `MLP.predict_distribution` returns: p(y | x) for each row.
+
+Results have shape (rows, outputs), or (rows,) with one output.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from . import _checks
+from ._core import Array, engine
+from ._matrix import real_array
+from ._targets import as_labels, as_table, check_support, squeeze
+
+if TYPE_CHECKING:
+    from numpy.random import Generator
+
+_ROOT_TWO_PI = math.sqrt(2 * math.pi)
+
+
+def _normal_cdf(x: Any) -> Array:
+    return engine.erfc(-x / math.sqrt(2)) / 2
+
+
+def _bisect(cdf: Callable[[Array], Array], level: Any, low: Array, high: Array) -> Array:
+    """Where an increasing function reaches `level`. 64 halvings exhaust a double."""
+    for _ in range(64):
+        middle = (low + high) / 2
+        under = cdf(middle) < level
+        low, high = np.where(under, middle, low), np.where(under, high, middle)
+    return high
+
+
+def _normal_quantile(level: Any) -> Array:
+    return _bisect(_normal_cdf, level, np.array(-40.0), np.array(40.0))
+
+
+def _log_softmax(logits: Array) -> Array:
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+def _choose(log_probabilities: Array, rng: Generator, count: int) -> Array:
+    """(count, rows) draws of a column."""
+    edges = np.exp(log_probabilities.astype(np.float64)).cumsum(axis=1)[:, :-1]
+    return np.array([(rng.random((len(edges), 1)) >= edges).sum(axis=1) for _ in range(count)])
+
+
+class Distribution:
+    """The base of all predicted distributions. What one lacks raises TypeError."""
+
+    _shape: tuple[int, ...]  # (rows, outputs)
+
+    @property
+    def parameters(self) -> dict[str, Array]:
+        """The distribution's parameters, by name."""
+        raise NotImplementedError
+
+    def mean(self) -> Array:
+        return squeeze(self._mean())
+
+    def std(self) -> Array:
+        """The standard deviation."""
+        return squeeze(self._std())
+
+    def quantile(self, levels: float | Sequence[float]) -> Array:
+        """The quantile of each output. A list of levels adds an axis after the rows."""
+        values = [
+            self._quantile(_checks.number("A quantile level", level, above=0, below=1))
+            for level in np.atleast_1d(levels).tolist()
+        ]
+        return squeeze(np.stack(values, axis=1) if np.ndim(levels) else values[0])
+
+    def log_prob(self, y: Any) -> Array:
+        """The log of the probability, or density, of each row's targets together: (rows,)."""
+        y = real_array("y", y)
+        if y.shape[:1] != self._shape[:1]:
+            raise ValueError(f"The distribution has {self._shape[0]} rows; y has shape {y.shape}.")
+        return self._log_prob(self._targets(y)).sum(axis=1)
+
+    def sample(self, count: int | None = None, seed: Any = None) -> Array:
+        """A draw for each row, or `count` of them along a new first axis."""
+        draws = 1 if count is None else _checks.whole("count", count)
+        values = squeeze(self._sample(np.random.default_rng(seed), (draws, *self._shape)))
+        return values[0] if count is None else values
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} distribution for {self._shape[0]:,} rows>"
+
+    def _lacks(self, what: str) -> NoReturn:
+        raise TypeError(f"A {type(self).__name__} distribution has no {what}.")
+
+    def _targets(self, y: Array) -> Array:
+        return as_table("y", y, self._shape[1], np.dtype(np.float64)).array.astype(np.float64)
+
+    def _mean(self) -> Array:
+        self._lacks("mean")
+
+    def _std(self) -> Array:
+        self._lacks("standard deviation")
+
+    def _quantile(self, level: float) -> Array:
+        self._lacks("quantiles")
+
+    def _log_prob(self, y: Array) -> Array:
+        self._lacks("density")
+
+    def _sample(self, rng: Generator, shape: tuple[int, ...]) -> Array:
+        self._lacks("samples")
+
+
+class Categorical(Distribution):
+    """Parameters: `logits` and `probabilities`. Labels have no order, so it has no mean."""
+
+    def __init__(self, logits: Array) -> None:
+        self._logits = logits
+        self._log = _log_softmax(logits)
+        self._shape = (len(logits), 1)
+
+    @property
+    def parameters(self) -> dict[str, Array]:
+        return {"logits": self._logits, "probabilities": np.exp(self._log)}
+
+    def _targets(self, y: Array) -> Array:
+        classes = self._log.shape[1]
+        if y.shape[1:] == (classes,) and classes > 1:
+            return as_table("y", y, classes, np.dtype(np.float64)).array
+        return as_labels("y", y, classes)
+
+    def _log_prob(self, y: Array) -> Array:
+        return y * self._log if y.ndim == 2 else np.take_along_axis(self._log, y[:, None], 1)
+
+    def _sample(self, rng: Generator, shape: tuple[int, ...]) -> Array:
+        return _choose(self._log, rng, shape[0])[..., None]
+
+
+class Bernoulli(Distribution):
+    """Parameters: `logits` and `probabilities`."""
+
+    def __init__(self, logits: Array) -> None:
+        self._logits = logits
+        self._log_yes, self._log_no = -np.logaddexp(0, -logits), -np.logaddexp(0, logits)
+        self._shape = logits.shape
+
+    @property
+    def parameters(self) -> dict[str, Array]:
+        return {"logits": squeeze(self._logits), "probabilities": self.mean()}
+
+    def _mean(self) -> Array:
+        return np.exp(self._log_yes)
+
+    def _std(self) -> Array:
+        return np.exp((self._log_yes + self._log_no) / 2)
+
+    def _quantile(self, level: float) -> Array:
+        return (np.exp(self._log_no) < level).astype(np.int64)
+
+    def _log_prob(self, y: Array) -> Array:
+        check_support("y", y, lambda y: (y >= 0) & (y <= 1), "Bernoulli targets lie in [0, 1]")
+        return y * self._log_yes + (1 - y) * self._log_no
+
+    def _sample(self, rng: Generator, shape: tuple[int, ...]) -> Array:
+        return (rng.random(shape) < self._mean()).astype(np.int64)
+
+
+class _Centred(Distribution):
+    """location + scale * noise, for a symmetric noise whose negative log-density is known."""
+
+    _noise_std: float
+
+    def __init__(self, location: Array, scale: Array | None = None) -> None:
+        self._location = location
+        self._scale = np.ones_like(location) if scale is None else scale
+        self._shape = location.shape
+
+    @property
+    def parameters(self) -> dict[str, Array]:
+        return {"location": squeeze(self._location), "scale": squeeze(self._scale)}
+
+    def _noise_cost(self, noise: Array) -> Array:
+        raise NotImplementedError
+
+    def _noise_quantile(self, level: Any) -> Array:
+        raise NotImplementedError
+
+    def _noise(self, rng: Generator, shape: tuple[int, ...]) -> Array:
+        raise NotImplementedError
+
+    def _mean(self) -> Array:
+        return self._location
+
+    def _std(self) -> Array:
+        return self._scale * self._noise_std
+
+    def _quantile(self, level: float) -> Array:
+        return self._location + self._scale * float(self._noise_quantile(level))
+
+    def _log_prob(self, y: Array) -> Array:
+        noise = (y - self._location) / self._scale
+        return -self._noise_cost(noise) - np.log(self._scale)
+
+    def _sample(self, rng: Generator, shape: tuple[int, ...]) -> Array:
+        return self._location + self._scale * self._noise(rng, shape)
+
+
+class Gaussian(_Centred):
+    """Parameters: `location` and `scale`, which is 1 unless it is learned."""
+
+    _noise_std = 1.0
+
+    def _noise_cost(self, noise: Array) -> Array:
+        return noise**2 / 2 + math.log(_ROOT_TWO_PI)
+
+    def _noise_quantile(self, level: Any) -> Array:
+        return _normal_quantile(level)
+
+    def _noise(self, rng: Generator, shape: tuple[int, ...]) -> Array:
+        return rng.standard_normal(shape)
+
+
+class Laplace(_Centred):
+    """Parameters: `location` and `scale`, which is 1."""
+
+    _noise_std = math.sqrt(2)
+
+    def _noise_cost(self, noise: Array) -> Array:
+        return abs(noise) + math.log(2)
+
+    def _noise_quantile(self, level: Any) -> Array:
+        return np.sign(0.5 - level) * np.log(2 * min(level, 1 - level))
+
+    def _noise(self, rng: Generator, shape: tuple[int, ...]) -> Array:
+        return rng.laplace(size=shape)
+
+
+class Huber(_Centred):
+    """The density proportional to exp(-Huber's cost): a normal middle and exponential tails.
+
+    Parameters: `location` and `scale`, which is 1.
+    """
+
+    def __init__(self, location: Array, delta: float) -> None:
+        super().__init__(location)
+        self._delta = delta
+        edge = math.exp(-(delta**2) / 2)
+        middle = _ROOT_TWO_PI * math.erf(delta / math.sqrt(2))
+        self._tail = edge / delta  # the area under each, before dividing by the total
+        self._total = middle + 2 * self._tail
+        self._noise_std = math.sqrt((middle + 4 * self._tail * (1 + delta**-2)) / self._total)
+
+    def _noise_cost(self, noise: Array) -> Array:
+        slope = np.clip(noise, -self._delta, self._delta)
+        return slope * (noise - slope / 2) + math.log(self._total)
+
+    def _noise_quantile(self, level: Any) -> Array:
+        area = np.minimum(level, 1 - level) * self._total
+        in_tail = (np.log(area * self._delta) - self._delta**2 / 2) / self._delta
+        in_middle = _normal_quantile((area - self._tail) / _ROOT_TWO_PI + _normal_cdf(-self._delta))
+        return np.sign(0.5 - level) * np.where(area < self._tail, in_tail, in_middle)
+
+    def _noise(self, rng: Generator, shape: tuple[int, ...]) -> Array:
+        return self._noise_quantile(rng.uniform(np.finfo(float).tiny, 1, shape))
+
+
+class Poisson(Distribution):
+    """Parameters: `rate`."""
+
+    def __init__(self, log_rate: Array) -> None:
+        self._log_rate = log_rate
+        self._shape = log_rate.shape
+
+    @property
+    def parameters(self) -> dict[str, Array]:
+        return {"rate": self.mean()}
+
+    def _mean(self) -> Array:
+        return np.exp(self._log_rate)
+
+    def _std(self) -> Array:
+        return np.exp(self._log_rate / 2)
+
+    def _quantile(self, level: float) -> Array:
+        """Adds up the probabilities, from 9 standard deviations under the mean.
+
+        Above a rate of 100,000 it takes the Cornish-Fisher expansion, which is within a count.
+        """
+        rate = np.exp(self._log_rate.astype(np.float64))
+        score = float(_normal_quantile(level))
+        expansion = np.ceil(rate + score * np.sqrt(rate) + (score**2 - 1) / 6 - 0.5)
+        large = rate > 1e5
+        rate = np.where(large, 1, np.maximum(rate, np.finfo(float).tiny))
+        count = np.floor(np.maximum(rate - 9 * np.sqrt(rate), 0))
+        term = np.exp(count * np.log(rate) - rate - engine.lgamma(count + 1))
+        total = term.copy()
+        while (short := (total < level) & (total + term > total)).any():
+            count += short
+            term = np.where(short, term * rate / np.maximum(count, 1), 0)
+            total += term
+        return np.where(large, expansion, count)
+
+    def _log_prob(self, y: Array) -> Array:
+        check_support("y", y, lambda y: y >= 0, "Poisson targets cannot be negative")
+        log_rate = self._log_rate.astype(np.float64)
+        return y * log_rate - np.exp(log_rate) - engine.lgamma(y + 1)
+
+    def _sample(self, rng: Generator, shape: tuple[int, ...]) -> Array:
+        return rng.poisson(self._mean(), shape)
+
+
+class Mixture(Distribution):
+    """Parameters: `weights`, (rows, components), and each component's `location` and `scale`."""
+
+    def __init__(self, logits: Array, locations: Array, scales: Array) -> None:
+        self._log_weights = _log_softmax(logits)
+        self._parts = Gaussian(locations, scales)  # (rows, components, outputs)
+        self._shape = (len(logits), locations.shape[2])
+
+    @property
+    def parameters(self) -> dict[str, Array]:
+        return {"weights": np.exp(self._log_weights), **self._parts.parameters}
+
+    def _blend(self, values: Array) -> Array:
+        return (np.exp(self._log_weights)[..., None] * values).sum(axis=1)
+
+    def _mean(self) -> Array:
+        return self._blend(self._parts._mean())
+
+    def _std(self) -> Array:
+        offsets = self._parts._mean() - self._mean()[:, None]
+        return np.sqrt(self._blend(offsets**2 + self._parts._std() ** 2))
+
+    def _quantile(self, level: float) -> Array:
+        def cdf(y: Array) -> Array:
+            return self._blend(_normal_cdf((y[:, None] - self._parts._mean()) / self._parts._std()))
+
+        each = self._parts._quantile(level).astype(np.float64)
+        return _bisect(cdf, level, each.min(axis=1), each.max(axis=1))
+
+    def _log_prob(self, y: Array) -> Array:
+        joint = self._log_weights + self._parts._log_prob(y[:, None]).sum(axis=2)
+        return np.logaddexp.reduce(joint, axis=1, keepdims=True)
+
+    def _sample(self, rng: Generator, shape: tuple[int, ...]) -> Array:
+        chosen = np.arange(shape[1]), _choose(self._log_weights, rng, shape[0])
+        return rng.normal(self._parts._mean()[chosen], self._parts._std()[chosen])
+
+
+class Quantiles(Distribution):
+    """Parameters: `levels` and their `values`. Between two levels, `quantile` is linear."""
+
+    def __init__(self, levels: Sequence[float], values: Array) -> None:
+        self.levels = levels
+        self.values = values  # (rows, levels, outputs)
+        self._shape = (len(values), values.shape[2])
+
+    @property
+    def parameters(self) -> dict[str, Array]:
+        return {"levels": np.array(self.levels), "values": squeeze(self.values)}
+
+    def _quantile(self, level: float) -> Array:
+        if not self.levels[0] <= level <= self.levels[-1]:
+            raise ValueError(f"Level {level} lies outside the trained levels, {self.levels}.")
+        place = float(np.interp(level, self.levels, range(len(self.levels))))
+        low, high = self.values[:, math.floor(place)], self.values[:, math.ceil(place)]
+        return low + place % 1 * (high - low)

@@ -1,0 +1,79 @@
+"""Initial values of weights and biases."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from . import _checks
+from ._core import Array
+
+if TYPE_CHECKING:
+    from numpy.random import Generator
+
+Shape: TypeAlias = tuple[int, ...]
+# A name, a constant, an array, or a function of a random generator and a shape.
+Initializer: TypeAlias = "str | float | Array | list[Any] | Callable[[Generator, Shape], Any]"
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """Uniform between -limit and limit."""
+
+    limit: float
+
+    def __post_init__(self) -> None:
+        _checks.number("limit", self.limit, least=0)
+
+    def __call__(self, rng: Generator, shape: Shape) -> Array:
+        return rng.uniform(-self.limit, self.limit, shape)
+
+
+@dataclass(frozen=True)
+class Normal:
+    """Normal, with mean zero."""
+
+    std: float
+
+    def __post_init__(self) -> None:
+        _checks.number("std", self.std, least=0)
+
+    def __call__(self, rng: Generator, shape: Shape) -> Array:
+        return rng.normal(0, self.std, shape)
+
+
+# From fan_in and fan_out.
+_NAMED: dict[str, Callable[[int, int], Initializer]] = {
+    "glorot": lambda fan_in, fan_out: Uniform(math.sqrt(6 / (fan_in + fan_out))),
+    "glorot_sigmoid": lambda fan_in, fan_out: Uniform(4 * math.sqrt(6 / (fan_in + fan_out))),
+    "he": lambda fan_in, _: Normal(math.sqrt(2 / fan_in)),
+    "lecun": lambda fan_in, _: Normal(math.sqrt(1 / fan_in)),
+    "zeros": lambda _, __: 0.0,
+}
+
+
+def default_for(activation: str) -> str:
+    """The initial weights that keep a signal's size through layers of this activation."""
+    if activation in ("tanh", "hard_tanh", "identity", "softmax", "sin"):
+        return "glorot"
+    if activation in ("selu", "abs"):
+        return "lecun"
+    return "glorot_sigmoid" if activation == "sigmoid" else "he"
+
+
+def initial_values(name: str, init: Initializer, shape: Shape, rng: Generator, dtype: Any) -> Array:
+    if isinstance(init, str):
+        if init not in _NAMED:
+            raise ValueError(f"Unknown init {init!r} for {name}. Choose from {', '.join(_NAMED)}.")
+        init = _NAMED[init](shape[0], shape[-1])
+    with np.errstate(over="ignore"):
+        values = np.asarray(init(rng, shape) if callable(init) else init, dtype=dtype)
+    if values.ndim and values.shape != shape:
+        raise ValueError(f"The init of {name} has shape {values.shape}, but needs {shape}.")
+    if not np.isfinite(values).all():
+        raise ValueError(f"The init of {name} has a NaN or an infinite value.")
+    return values

@@ -1,0 +1,163 @@
+"""Hidden layers. Each is an immutable description; the network owns the parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from numbers import Integral
+from typing import Any
+
+from . import _checks
+from ._core import Stage
+from ._layout import MAX_NESTING, Layout
+from .activations import Activation, name_and_setting
+from .initializers import Initializer, default_for
+
+
+def initial(default: Any) -> Any:
+    """A field that only sets initial values, so is neither shown, compared nor saved."""
+    return field(default=default, repr=False, compare=False)
+
+
+class Layer:
+    """The base of all hidden layers."""
+
+    def _build(self, layout: Layout, name: str) -> None:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Dense(Layer):
+    """activation(x W + b).
+
+    Parameters
+    ----------
+    units : int
+    activation : str or LeakyReLU or PReLU or ELU
+    init : str, number, array or function, optional
+        The initial weights: "glorot", "glorot_sigmoid", "he", "lecun", "zeros", `Uniform`,
+        `Normal`, a constant, an array of shape (fan_in, units), or a function of a NumPy generator
+        and that shape. The default suits the activation.
+    bias : number, array or function
+        The initial biases.
+    """
+
+    units: int
+    activation: Activation = "relu"
+    _: KW_ONLY
+    init: Initializer | None = initial(None)
+    bias: Initializer = initial(0.0)
+
+    def __post_init__(self) -> None:
+        _checks.settle(self, units=_checks.width("units", self.units))
+        name_and_setting(self.activation)
+
+    def _build(self, layout: Layout, name: str) -> None:
+        kind, setting = name_and_setting(self.activation)
+        init = default_for(kind) if self.init is None else self.init
+        if kind not in ("prelu", "softmax"):
+            layout.add_affine(name, self.units, init, self.bias, (kind, setting))
+            return
+        layout.add_affine(name, self.units, init, self.bias)
+        learned = ["slope"] if kind == "prelu" else []
+        tensors = (layout.add_parameter(f"{name}.{x}", (self.units,), setting) for x in learned)
+        layout.add_stage(Stage(kind, self.units, tuple(tensors)))
+
+
+@dataclass(frozen=True)
+class Maxout(Layer):
+    """The largest of `pieces` affine functions for each unit (Goodfellow and others, 2013).
+
+    The weights are (fan_in, pieces * units): piece p of unit u is column p * units + u.
+    `init` and `bias` are as for `Dense`.
+    """
+
+    units: int
+    pieces: int = 2
+    _: KW_ONLY
+    init: Initializer = initial("glorot")
+    bias: Initializer = initial(0.0)
+
+    def __post_init__(self) -> None:
+        units, pieces = _checks.width("units", self.units), _checks.width("pieces", self.pieces)
+        _checks.width("units * pieces", units * pieces)
+        _checks.settle(self, units=units, pieces=pieces)
+
+    def _build(self, layout: Layout, name: str) -> None:
+        layout.add_affine(name, self.units * self.pieces, self.init, self.bias)
+        layout.add_stage(Stage("maxout", self.units))
+
+
+@dataclass(frozen=True)
+class Dropout(Layer):
+    """Sets each value to zero with probability `rate` in training (Srivastava and others, 2014).
+
+    With `rescale`, training divides the values that it keeps by 1 - rate. Without it, training
+    leaves them alone, and prediction multiplies all values by 1 - rate.
+    """
+
+    rate: float
+    rescale: bool = True
+
+    def __post_init__(self) -> None:
+        rate = _checks.number("The dropout rate", self.rate, least=0, below=1)
+        _checks.settle(self, rate=rate, rescale=_checks.flag("rescale", self.rescale))
+
+    def _build(self, layout: Layout, name: str) -> None:
+        layout.add_stage(Stage("dropout", layout.width, settings=(self.rate, self.rescale)))
+
+
+@dataclass(frozen=True)
+class LayerNorm(Layer):
+    """gain * (x - mean) / sqrt(variance + epsilon) + shift, over each row (Ba and others, 2016)."""
+
+    epsilon: float = 1e-5
+
+    def __post_init__(self) -> None:
+        _checks.settle(self, epsilon=_checks.number("epsilon", self.epsilon, least=1e-30))
+
+    def _build(self, layout: Layout, name: str) -> None:
+        gain = layout.add_parameter(f"{name}.gain", (layout.width,), 1.0)
+        shift = layout.add_parameter(f"{name}.shift", (layout.width,), 0.0)
+        layout.add_stage(Stage("layer_norm", layout.width, (gain, shift), "", (self.epsilon,)))
+
+
+@dataclass(frozen=True)
+class Residual(Layer):
+    """x + f(x), where f is the given layers, which must end at the width of x."""
+
+    layers: Sequence[Layer | int]
+
+    def __post_init__(self) -> None:
+        _checks.settle(self, layers=as_layers(self.layers))
+        if not self.layers:
+            raise ValueError("Residual needs at least one layer.")
+        if self._nesting() > MAX_NESTING:
+            raise ValueError(f"Residual layers are nested more than {MAX_NESTING} deep.")
+
+    def _nesting(self) -> int:
+        return 1 + max((x._nesting() for x in self.layers if isinstance(x, Residual)), default=0)
+
+    def _build(self, layout: Layout, name: str) -> None:
+        width = layout.width
+        layout.add_stage(Stage("fork", width))
+        for index, layer in enumerate(as_layers(self.layers)):
+            layer._build(layout, f"{name}.{index}")
+        if layout.width != width:
+            raise ValueError(
+                f"The Residual at {name} takes {width} values but its layers give {layout.width}. "
+                f"End it with a layer of {width} units."
+            )
+        layout.add_stage(Stage("join", width))
+
+
+def as_layers(layers: Iterable[Layer | int]) -> tuple[Layer, ...]:
+    """Checks a list of layers, in which a whole number stands for a ReLU layer."""
+    if isinstance(layers, str) or not isinstance(layers, Iterable):
+        raise TypeError(f"The layers must be a list, such as [100] or [], not {layers!r}.")
+    checked = []
+    for layer in layers:
+        if not isinstance(layer, Layer | Integral):
+            raise TypeError(f"A hidden layer must be a layer or a number of units, not {layer!r}.")
+        checked.append(layer if isinstance(layer, Layer) else Dense(layer))
+    return tuple(checked)

@@ -1,0 +1,93 @@
+"""Optimizers: immutable settings. Their state lives with the network."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from . import _checks
+from ._core import Rule
+from .schedules import Setting, checked
+
+# The numbers that each of the engine's rules keeps for each parameter.
+SLOTS = {
+    "sgd": (),
+    "momentum": ("velocity",),
+    "nesterov": ("velocity",),
+    "adam": ("mean", "square"),
+}
+
+
+class Optimizer:
+    """The base of all optimizers."""
+
+    lr: Setting
+
+    @property
+    def _rule(self) -> Rule:
+        raise NotImplementedError
+
+    @property
+    def _momentum(self) -> Setting:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    """Stochastic gradient descent: v = momentum * v - lr * g, then w += v.
+
+    With `nesterov`, w += momentum * v - lr * g instead (Sutskever and others, 2013).
+    `lr` and `momentum` may be schedules.
+    """
+
+    lr: Setting
+    momentum: Setting = 0.0
+    nesterov: bool = False
+
+    def __post_init__(self) -> None:
+        _checks.settle(
+            self,
+            lr=checked("The learning rate lr", self.lr, above=0),
+            momentum=checked("momentum", self.momentum, least=0, below=1),
+            nesterov=_checks.flag("nesterov", self.nesterov),
+        )
+        if self.nesterov and self.momentum == 0:
+            raise ValueError("nesterov=True needs a momentum above 0.")
+
+    @property
+    def _rule(self) -> Rule:
+        return Rule("sgd" if self.momentum == 0 else "nesterov" if self.nesterov else "momentum")
+
+    @property
+    def _momentum(self) -> Setting:
+        return self.momentum
+
+
+@dataclass(frozen=True)
+class Adam(Optimizer):
+    """Adam (Kingma and Ba, 2015): w -= lr * m / (sqrt(v) + epsilon).
+
+    m and v are moving averages of the gradient and its square, corrected for their start at zero.
+    `lr` and `beta1` may be schedules. With `fit`'s `weight_decay`, this is AdamW.
+    """
+
+    lr: Setting = 1e-3
+    beta1: Setting = 0.9
+    beta2: float = 0.999
+    epsilon: float = 1e-8
+
+    def __post_init__(self) -> None:
+        _checks.settle(
+            self,
+            lr=checked("The learning rate lr", self.lr, above=0),
+            beta1=checked("beta1", self.beta1, least=0, below=1),
+            beta2=_checks.number("beta2", self.beta2, least=0, below=1),
+            epsilon=_checks.number("epsilon", self.epsilon, above=0),
+        )
+
+    @property
+    def _rule(self) -> Rule:
+        return Rule("adam", self.beta2, self.epsilon)
+
+    @property
+    def _momentum(self) -> Setting:
+        return self.beta1

@@ -1,0 +1,122 @@
+"""Each layer maps a batch to its values and a function that takes a gradient back through it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import singledispatch
+
+import numpy as np
+
+from .._core import Array
+from ..activations import name_and_setting
+from ..layers import Dense, Dropout, Layer, LayerNorm, Maxout, Residual, as_layers
+from .activations import ACTIVATIONS, log_softmax, rectifier
+from .random import draw, dropout_keeps
+
+Result = tuple[Array, Callable[[Array], Array]]
+
+
+@dataclass
+class Pass:
+    """One batch's way through a network."""
+
+    parameters: dict[str, Array]
+    dropout_key: int | None = None  # None in prediction
+    gradients: dict[str, Array] = field(default_factory=dict)
+    stages: int = 0  # so far; the engine's dropout masks depend on the stage's number
+
+
+def affine(x: Array, name: str, run: Pass) -> Result:
+    run.stages += 1
+    weight = run.parameters[f"{name}.weight"]
+
+    def back(gradient: Array) -> Array:
+        run.gradients[f"{name}.weight"] = x.T @ gradient
+        run.gradients[f"{name}.bias"] = gradient.sum(axis=0)
+        return gradient @ weight.T
+
+    return x @ weight + run.parameters[f"{name}.bias"], back
+
+
+def chain(layers: Iterable[Layer | int], x: Array, name: str, run: Pass) -> Result:
+    backs = []
+    for index, layer in enumerate(as_layers(layers)):
+        x, layer_back = apply(layer, x, f"{name}.{index}", run)
+        backs.append(layer_back)
+
+    def back(gradient: Array) -> Array:
+        for layer_back in reversed(backs):
+            gradient = layer_back(gradient)
+        return gradient
+
+    return x, back
+
+
+@singledispatch
+def apply(layer: Layer, x: Array, name: str, run: Pass) -> Result:
+    raise NotImplementedError(f"{type(layer).__name__} has no reference.")
+
+
+@apply.register
+def dense(layer: Dense, x: Array, name: str, run: Pass) -> Result:
+    z, affine_back = affine(x, name, run)
+    kind, setting = name_and_setting(layer.activation)
+    if kind in ACTIVATIONS:
+        value, slope = ACTIVATIONS[kind](z, setting)
+        return value, lambda gradient: affine_back(gradient * slope)
+    run.stages += 1
+    if kind == "softmax":
+        p = np.exp(log_softmax(z))
+        return p, lambda g: affine_back(p * (g - (p * g).sum(axis=1, keepdims=True)))
+    value, slope = rectifier(z, run.parameters[f"{name}.slope"])
+
+    def back(gradient: Array) -> Array:
+        run.gradients[f"{name}.slope"] = (gradient * np.minimum(z, 0)).sum(axis=0)
+        return affine_back(gradient * slope)
+
+    return value, back
+
+
+@apply.register
+def maxout(layer: Maxout, x: Array, name: str, run: Pass) -> Result:
+    z, affine_back = affine(x, name, run)
+    run.stages += 1
+    pieces = z.reshape(len(z), layer.pieces, layer.units)
+    won = pieces.argmax(axis=1, keepdims=True) == np.arange(layer.pieces)[:, None]
+    return pieces.max(axis=1), lambda g: affine_back((won * g[:, None]).reshape(z.shape))
+
+
+@apply.register
+def dropout(layer: Dropout, x: Array, name: str, run: Pass) -> Result:
+    factor: Array | float = 1 if layer.rescale else 1 - layer.rate
+    if run.dropout_key is not None:
+        keeps = dropout_keeps(draw(run.dropout_key, run.stages), x.shape, layer.rate)
+        factor = keeps / (1 - layer.rate if layer.rescale else 1)
+    run.stages += 1
+    return x * factor, lambda gradient: gradient * factor
+
+
+@apply.register
+def layer_norm(layer: LayerNorm, x: Array, name: str, run: Pass) -> Result:
+    run.stages += 1
+    gain = run.parameters[f"{name}.gain"]
+    deviation = np.sqrt(x.var(axis=1, keepdims=True) + layer.epsilon)
+    standard = (x - x.mean(axis=1, keepdims=True)) / deviation
+
+    def back(gradient: Array) -> Array:
+        run.gradients[f"{name}.gain"] = (gradient * standard).sum(axis=0)
+        run.gradients[f"{name}.shift"] = gradient.sum(axis=0)
+        scaled = gradient * gain
+        tilt = (scaled * standard).mean(axis=1, keepdims=True)
+        return (scaled - scaled.mean(axis=1, keepdims=True) - standard * tilt) / deviation
+
+    return gain * standard + run.parameters[f"{name}.shift"], back
+
+
+@apply.register
+def residual(layer: Residual, x: Array, name: str, run: Pass) -> Result:
+    run.stages += 1
+    value, back = chain(layer.layers, x, name, run)
+    run.stages += 1
+    return x + value, lambda gradient: gradient + back(gradient)

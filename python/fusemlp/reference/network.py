@@ -1,0 +1,139 @@
+"""A whole network: outputs, gradients and training."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._core import Array
+from .._fit import DROPOUT_STREAM
+from ..network import MLP
+from ..optimizers import Optimizer
+from ..outputs import Categorical, CustomCost
+from .activations import log_softmax, sigmoid
+from .costs import COSTS
+from .layers import Pass, Result, affine, chain
+from .optimizers import RULES, State, Step
+from .random import draw, permutation
+
+
+def _at(setting: Any, step: int) -> float:
+    return float(setting(step) if callable(setting) else setting)
+
+
+class Network:
+    """A float64 copy of a model that has not been trained yet, or whose training will not go on."""
+
+    def __init__(self, net: MLP) -> None:
+        self.hidden, self.output, self.seed = net.hidden, net.output, net.seed
+        self.parameters = {name: x.astype(np.float64) for name, x in net.parameters.items()}
+        self.rate_factors = {x.name: x.tensor.rate_factor for x in net._layout.parameters}
+        self.weight_names = [weight.name for weight, _ in net._layout.affines]
+        self.states: dict[str, State] = defaultdict(dict)
+        self.steps = self.shuffles = 0
+
+    def _forward(self, X: Any, run: Pass) -> Result:
+        hidden, hidden_back = chain(self.hidden, np.asarray(X, np.float64), "hidden", run)
+        z, output_back = affine(hidden, "output", run)
+        return z, lambda gradient: hidden_back(output_back(gradient))
+
+    def _targets(self, y: Any, sample_weight: Any) -> tuple[Array, Array, Callable[..., Any]]:
+        """The targets as a table, the rows' weights with a mean of 1, and cost(z, y)."""
+        y = np.asarray(y, np.float64)
+        targets, cost, weights = self.output._encode("y", y, y.dtype)
+        weights = np.ones(len(y)) * (1 if weights is None else weights)
+        weights *= 1 if sample_weight is None else sample_weight
+
+        def function(z: Array, y: Array) -> Any:
+            if isinstance(self.output, CustomCost):
+                return self.output._evaluate(z, y)
+            return COSTS[cost.name](z, y, cost.settings)
+
+        return targets.array, weights / weights.mean(), function
+
+    def _batch(
+        self, X: Any, y: Array, weights: Array, cost: Callable[..., Any], key: int | None = None
+    ) -> tuple[float, dict[str, Array], Array]:
+        """The mean weighted cost, and its gradients by the parameters and by X."""
+        run = Pass(self.parameters, key)
+        z, back = self._forward(X, run)
+        costs, gradient = cost(z, y)
+        by_input = back(gradient * weights[:, None] / len(z))
+        return float(np.mean(costs.ravel() * weights)), run.gradients, by_input
+
+    def linear_outputs(self, X: Any) -> Array:
+        return self._forward(X, Pass(self.parameters))[0]
+
+    def predict_proba(self, X: Any) -> Array:
+        z = self.linear_outputs(X)
+        return np.exp(log_softmax(z)) if isinstance(self.output, Categorical) else sigmoid(z)
+
+    def loss(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        return self._batch(X, *self._targets(y, sample_weight))[0]
+
+    def gradients(self, X: Any, y: Any, sample_weight: Any = None) -> dict[str, Array]:
+        """Of `loss`, for each parameter by name."""
+        return self._batch(X, *self._targets(y, sample_weight))[1]
+
+    def input_gradients(self, X: Any, y: Any) -> Array:
+        """Of each row's own cost."""
+        targets, _, cost = self._targets(y, None)
+        return self._batch(X, targets, np.full(len(targets), len(targets)), cost)[2]
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        epochs: int,
+        batch_size: int,
+        optimizer: Optimizer,
+        l1: float = 0.0,
+        l2: float = 0.0,
+        weight_decay: Any = 0.0,
+        clip_norm: float = np.inf,
+        max_norm: float = np.inf,
+        average: float = 0.0,
+        shuffle: bool = True,
+        sample_weight: Any = None,
+    ) -> list[float]:
+        """Trains as `MLP.fit` does and returns each epoch's loss. Schedules must be functions."""
+        X = np.asarray(X)
+        y, weights, cost = self._targets(y, sample_weight)
+        sums: dict[str, Any] = defaultdict(float)  # of the parameters, for their moving average
+        losses = []
+        for _ in range(epochs):
+            order = permutation(len(X), self.seed, self.shuffles) if shuffle else np.arange(len(X))
+            self.shuffles += shuffle
+            losses.append(0.0)
+            for rows in np.split(order, range(batch_size, len(X), batch_size)):
+                key = draw(self.seed ^ DROPOUT_STREAM, self.steps)
+                loss, gradients, _ = self._batch(X[rows], y[rows], weights[rows], cost, key)
+                losses[-1] += loss * len(rows) / len(X)
+                norm = np.sqrt(sum((gradient**2).sum() for gradient in gradients.values()))
+                clipped = clip_norm / norm if norm > clip_norm else 1
+                for name, gradient in gradients.items():
+                    self._update(name, clipped * gradient, optimizer, (l1, l2, weight_decay))
+                for name in self.weight_names:
+                    norms = np.linalg.norm(self.parameters[name], axis=0)
+                    self.parameters[name] /= np.maximum(norms / max_norm, 1)
+                self.steps += 1
+                for name, value in self.parameters.items():
+                    sums[name] = average * sums[name] + (1 - average) * value
+        if average:
+            self.parameters = {name: x / (1 - average**self.steps) for name, x in sums.items()}
+        return losses
+
+    def _update(
+        self, name: str, gradient: Array, optimizer: Optimizer, penalties: tuple[Any, ...]
+    ) -> None:
+        value = self.parameters[name]
+        l1, l2, decay = (_at(x, self.steps) * (name in self.weight_names) for x in penalties)
+        rate, momentum = _at(optimizer.lr, self.steps), _at(optimizer._momentum, self.steps)
+        step = Step(optimizer._rule, rate * self.rate_factors[name], momentum, self.steps + 1)
+        gradient = gradient + l1 * np.sign(value) + 2 * l2 * value
+        change = RULES[step.rule.name](gradient, self.states[name], step)
+        self.parameters[name] = value + change - rate * decay * value

@@ -1,0 +1,160 @@
+"""Settings that change in training: the rate, the momentum or the weight decay.
+
+Wherever a schedule is taken, so is any function of the step, which counts from 0 over all of a
+model's fits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, TypeAlias
+
+import numpy as np
+
+from . import _checks
+from ._core import Array
+
+
+class Clock(NamedTuple):
+    """Where each of a run of steps stands."""
+
+    step: Array  # over all of the model's fits
+    epoch: int  # likewise
+    progress: Array  # the share of this call's steps that came before
+    step_share: float  # the share that one step is
+    plateaus: int  # how often OnPlateau has cut
+
+
+class Schedule:
+    """The base of the built-in schedules."""
+
+    # Whether it spans the `epochs` of one call, and so must know the number of steps.
+    is_sized: ClassVar[bool] = False
+
+    def values(self, clock: Clock) -> Array | float:
+        raise NotImplementedError
+
+    def _check(self, **bounds: dict[str, float]) -> None:
+        for name, bound in bounds.items():
+            _checks.number(name, getattr(self, name), **bound)
+
+
+Setting: TypeAlias = float | Schedule | Callable[[int], float]
+
+
+@dataclass(frozen=True)
+class Cosine(Schedule):
+    """Rises in a line to `peak`, then falls along half a cosine to `final`, over one `fit` call.
+
+    `warmup` is the share of the steps that the rise takes.
+    """
+
+    peak: float
+    warmup: float = 0.0
+    final: float = 0.0
+
+    is_sized: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        self._check(peak={"least": 0}, warmup={"least": 0, "below": 1}, final={"least": 0})
+
+    def values(self, clock: Clock) -> Array:
+        fall = np.maximum(clock.progress - self.warmup, 0) / (1 - self.warmup)
+        rise = np.minimum((clock.progress + clock.step_share) / (self.warmup or 1e-300), 1)
+        return rise * (self.final + (self.peak - self.final) * (1 + np.cos(np.pi * fall)) / 2)
+
+
+@dataclass(frozen=True)
+class StepDecay(Schedule):
+    """Starts at `initial`, and is multiplied by `factor` after each `every` epochs."""
+
+    initial: float
+    factor: float = 0.1
+    every: int = 10
+
+    def __post_init__(self) -> None:
+        self._check(initial={"least": 0}, factor={"above": 0, "most": 1})
+        _checks.whole("every", self.every)
+
+    def values(self, clock: Clock) -> float:
+        return self.initial * self.factor ** (clock.epoch // self.every)
+
+
+@dataclass(frozen=True)
+class Exponential(Schedule):
+    """initial * factor ** (step / steps): it shrinks smoothly by `factor` in each `steps` steps."""
+
+    initial: float
+    factor: float
+    steps: int = 1
+
+    def __post_init__(self) -> None:
+        self._check(initial={"least": 0}, factor={"above": 0, "most": 1})
+        _checks.whole("steps", self.steps)
+
+    def values(self, clock: Clock) -> Array:
+        return self.initial * self.factor ** (clock.step / self.steps)
+
+
+@dataclass(frozen=True)
+class Ramp(Schedule):
+    """Goes in a line from `initial` to `final` over the model's first `epochs`, then stays."""
+
+    initial: float
+    final: float
+    epochs: int
+
+    def __post_init__(self) -> None:
+        self._check(initial={"least": 0}, final={"least": 0})
+        _checks.whole("epochs", self.epochs)
+
+    def values(self, clock: Clock) -> float:
+        return self.initial + (self.final - self.initial) * min(clock.epoch / self.epochs, 1)
+
+
+@dataclass(frozen=True)
+class OnPlateau(Schedule):
+    """Starts at `initial`, and is multiplied by `factor` whenever progress stalls.
+
+    It stalls when `patience` epochs in a row fail to better `monitor` by more than `min_delta`.
+    `monitor` is as for `EarlyStopping`. The value never falls below `least`.
+    """
+
+    initial: float
+    factor: float = 0.5
+    patience: int = 5
+    monitor: str = "loss"
+    min_delta: float = 0.0
+    least: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._check(
+            initial={"least": 0},
+            factor={"above": 0, "below": 1},
+            min_delta={"least": 0},
+            least={"least": 0},
+        )
+        _checks.whole("patience", self.patience)
+
+    def values(self, clock: Clock) -> float:
+        return max(self.initial * self.factor**clock.plateaus, self.least)
+
+
+def checked(name: str, setting: Setting, **bounds: float) -> Setting:
+    if isinstance(setting, Schedule) or callable(setting):
+        return setting
+    return _checks.number(name, setting, **bounds)
+
+
+def values_of(name: str, setting: Setting, clock: Clock, below: float = np.inf) -> Array | float:
+    """The setting at each step of the clock."""
+    if isinstance(setting, Schedule):
+        values = np.asarray(setting.values(clock))
+    elif callable(setting):
+        values = np.array([setting(step) for step in clock.step.tolist()], dtype=float)
+    else:
+        return setting
+    for extreme in (values.min(), values.max()):
+        _checks.number(f"The schedule of {name}", float(extreme), least=0, below=below)
+    return values

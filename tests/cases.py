@@ -1,0 +1,85 @@
+"""Models and data that several test files use."""
+
+import numpy as np
+
+import fusemlp as fm
+from fusemlp import activations
+
+
+def quartic(z, y):
+    return ((z - y) ** 4).sum(axis=1) / 40, (z - y) ** 3 / 10
+
+
+LAYERS = {
+    **{name: [fm.Dense(19, name), fm.Dense(7, name)] for name in activations.NAMES},
+    "settings": [
+        fm.Dense(9, fm.LeakyReLU(0.3)),
+        fm.Dense(9, fm.ELU(0.5)),
+        fm.Dense(5, fm.PReLU(-1)),
+    ],
+    "linear": [],
+    "maxout": [fm.Maxout(17, 3), fm.Maxout(5, 2), fm.Maxout(16, 1)],
+    "dropout": [fm.Dropout(0.2, rescale=False), 21, fm.Dropout(0.4), fm.Dense(9, "tanh")],
+    "layer_norm": [fm.LayerNorm(), fm.Dense(18, "tanh"), fm.LayerNorm(1e-3)],
+    "residual": [
+        fm.Residual([fm.Dropout(0.1)]),
+        fm.Dense(20, "silu"),
+        fm.Residual([fm.LayerNorm(), 33, fm.Residual([fm.Dense(33, "tanh")]), 20]),
+    ],
+}
+
+OUTPUTS = {
+    "categorical": fm.Categorical(5),
+    "one_class": fm.Categorical(1),
+    "many_classes": fm.Categorical(67, label_smoothing=0.1),
+    "class_weight": fm.Categorical(3, class_weight=[0.5, 0, 3]),
+    "bernoulli": fm.Bernoulli(),
+    "multilabel": fm.Bernoulli(35),
+    "gaussian": fm.Gaussian(),
+    "many_gaussians": fm.Gaussian(37),
+    "learned_scale": fm.Gaussian(3, learn_scale=True, min_scale=0.3),
+    "laplace": fm.Laplace(2),
+    "huber": fm.Huber(2, delta=0.7),
+    "poisson": fm.Poisson(2),
+    "mixture": fm.Mixture(3, 2, min_scale=0.3),
+    "quantile": fm.Quantile([0.1, 0.5, 0.8], 2),
+    "custom": fm.CustomCost(quartic, 2),
+}
+
+
+def targets_for(output, rows, rng):
+    if isinstance(output, fm.Categorical):
+        return (rng.permutation(rows) + 2) % output.classes
+    shape = (rows, output.outputs)
+    if isinstance(output, fm.Bernoulli):
+        return rng.integers(2, size=shape)
+    if isinstance(output, fm.Poisson):
+        return rng.poisson(2, shape) * rng.integers(1, 4, shape)
+    return rng.normal(size=shape)
+
+
+def problem(hidden=(9,), output=None, rows=37, inputs=11, density=1.0, seed=0, **settings):
+    """A network whose every parameter is away from its special initial value, with data."""
+    rng = np.random.default_rng(seed)
+    net = fm.MLP(inputs, hidden, output or fm.Categorical(5), seed=seed, **settings)
+    for values in net.parameters.values():
+        values += rng.normal(0, 0.1 / np.sqrt(len(values)), values.shape)
+    X = rng.normal(size=(rows, inputs)) * (rng.random((rows, inputs)) < density)
+    return net, X.astype(np.float32), targets_for(net.output, rows, rng)
+
+
+def assert_close(found, wanted, dtype, slack=1):
+    """To a few hundred roundings of the largest entry."""
+    tolerance = slack * {"float32": 2e-5, "float64": 1e-11}[str(dtype)]
+    scale = max(np.abs(wanted).max(), 1e-2)
+    np.testing.assert_allclose(found, wanted, rtol=0, atol=tolerance * scale, equal_nan=False)
+
+
+def assert_all_close(found, wanted, dtype, slack=1):
+    assert found.keys() == wanted.keys()
+    for name in wanted:
+        assert_close(found[name], wanted[name], dtype, slack)
+
+
+def bits(net):
+    return {name: values.tobytes() for name, values in net.parameters.items()}

@@ -1,0 +1,64 @@
+"""The reference against finite differences, and against the engine's list of names."""
+
+import numpy as np
+import pytest
+from cases import LAYERS, OUTPUTS, problem
+from scipy import stats
+
+import fusemlp as fm
+from fusemlp import _core, layers, optimizers, reference
+
+
+def test_everything_in_the_engine_has_a_reference():
+    assert set(reference.ACTIVATIONS) == set(_core.engine.activations)
+    assert set(reference.COSTS) == set(_core.engine.costs)
+    assert set(reference.RULES) == set(_core.engine.optimizers) == set(optimizers.SLOTS)
+    assert set(layers.Layer.__subclasses__()) <= set(reference.layers.apply.registry)
+
+
+def assert_gradients_match_differences(net, X, y):
+    model = reference.Network(net)
+    X = X.astype(np.float64)
+    rng = np.random.default_rng(1)
+    weights = rng.random(len(X))
+
+    def slope(values, direction, weights):
+        losses = []
+        for step in (1e-6, -2e-6, 1e-6):
+            values += step * direction
+            losses.append(model.loss(X, y, weights))
+        return pytest.approx((losses[0] - losses[1]) / 2e-6, rel=1e-5, abs=1e-8)
+
+    for name, gradient in model.gradients(X, y, weights).items():
+        direction = rng.normal(size=gradient.shape)
+        assert (gradient * direction).sum() == slope(model.parameters[name], direction, weights)
+    if getattr(net.output, "class_weight", None) is None:
+        direction = rng.normal(size=X.shape)
+        found = (model.input_gradients(X, y) * direction).sum() / len(X)
+        assert found == slope(X, direction, None)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_layer_gradients_match_finite_differences(name):
+    assert_gradients_match_differences(*problem(LAYERS[name]))
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_cost_gradients_match_finite_differences(name):
+    assert_gradients_match_differences(*problem([fm.Dense(6, "tanh")], OUTPUTS[name]))
+
+
+def test_permutations_are_uniform():
+    seen = [tuple(reference.random.permutation(4, 7, counter)) for counter in range(4800)]
+    counts = np.unique(seen, axis=0, return_counts=True)[1]
+    assert len(counts) == 24
+    assert stats.chisquare(counts).pvalue > 1e-3
+
+
+def test_dropout_masks_have_the_rate_and_no_pattern():
+    keeps = reference.random.dropout_keeps(3, (2000, 300), 0.3)
+    assert keeps.mean() == pytest.approx(0.7, abs=0.002)
+    between_columns = np.corrcoef(keeps.T) - np.eye(300)
+    assert abs(between_columns).max() < 5.5 / np.sqrt(2000)
+    between_rows = np.corrcoef(keeps[:300]) - np.eye(300)
+    assert abs(between_rows).max() < 5.5 / np.sqrt(300)
