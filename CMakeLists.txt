@@ -28,7 +28,7 @@ endif()
 set(FUSEMLP_ENGINES "${default_engines}" CACHE STRING "The instruction sets to build")
 
 set(flags_baseline "")
-set(flags_avx2 -mavx2 -mfma -mbmi -mbmi2)
+set(flags_avx2 -mavx2 -mfma -mbmi -mbmi2 -mprfchw)
 set(flags_avx512 ${flags_avx2} -mavx512f -mavx512cd -mavx512dq -mavx512bw -mavx512vl
                  -mprefer-vector-width=512)
 # AVX-512's tile sizes on plain C++ vectors, to test them on any processor.

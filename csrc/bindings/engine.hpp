@@ -67,7 +67,7 @@ auto own_cost_from(py::handle cost, Index width, Index target_width) {
 // Reads a fusemlp._core.Method, which must outlive the result.
 template <class T>
 Method<T> method_from(const Trainer<T>& trainer, py::handle given) {
-  const Index size = trainer.model().size;
+  const Index size = trainer.model.size;
   Method<T> method;
   if (!given.attr("rule").is_none()) {
     const auto [name, beta2, epsilon, corrects_epsilon] =
@@ -89,7 +89,7 @@ Method<T> method_from(const Trainer<T>& trainer, py::handle given) {
   method.average_decay = field<double>(given, "average_decay");
   method.reports_squares = field<bool>(given, "reports_squares");
   if (const py::handle cost = given.attr("own_cost").ptr(); !cost.is_none()) {
-    method.own_cost = own_cost_from<T>(cost, trainer.model().outputs(), trainer.target_width());
+    method.own_cost = own_cost_from<T>(cost, trainer.model.outputs(), trainer.target_width);
   }
   if (const py::handle share = given.attr("share_gradient").ptr(); !share.is_none()) {
     method.share_gradient = [share] {
@@ -105,8 +105,8 @@ std::pair<Index, int> train(Trainer<T>& trainer, const Method<T>& method, py::ha
                             py::handle targets, py::handle weights, py::handle order,
                             const py::array& bounds, const py::array& settings,
                             const py::array& reports, Index threads, double seconds) {
-  Job<T> job{.inputs = source_of<T>(inputs, trainer.model().inputs),
-             .targets = source_of<T>(targets, trainer.target_width()),
+  Job<T> job{.inputs = source_of<T>(inputs, trainer.model.inputs),
+             .targets = source_of<T>(targets, trainer.target_width),
              .bounds = items_of<const std::int64_t>(bounds, 2),
              .steps = bounds.size() - 1,
              .threads = threads_from(threads),
@@ -119,10 +119,10 @@ std::pair<Index, int> train(Trainer<T>& trainer, const Method<T>& method, py::ha
       items_of<const double>(settings, job.steps * Index{sizeof(StepSettings) / sizeof(double)}));
   job.reports = reinterpret_cast<StepReport*>(items_of<double>(reports, 2 * job.steps));
   bool fits = job.targets.rows == rows && places.begin >= 0 &&
-              job.inputs.is_sparse() == trainer.takes_sparse();
+              job.inputs.is_sparse() == trainer.takes_sparse;
   for (Index step = 0; step < job.steps; ++step) {
     const Index batch = job.bounds[step + 1] - job.bounds[step];
-    fits = fits && batch >= 0 && batch <= trainer.rows();
+    fits = fits && batch >= 0 && batch <= trainer.rows;
   }
   require(fits && (job.order != nullptr || places.end <= rows), "The batches do not fit the data.");
   const py::gil_scoped_release no_gil;

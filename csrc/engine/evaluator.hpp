@@ -5,7 +5,7 @@
 
 #include <mutex>
 
-#include "engine/network.hpp"
+#include "engine/batch.hpp"
 
 namespace fusemlp {
 
@@ -61,8 +61,8 @@ class Evaluator {
     const auto desk = [&](Index rank) -> Desk& { return *(rank == 0 ? first : others[rank - 1]).desk; };
     std::atomic<bool> finite = true;
     // Few rows and many weights: the team shares one desk, and each thread reads a part of them.
-    const bool few = rows <= block_rows_ && model_.size * Index{sizeof(T)} > KNOB(EVALSHARE, 1 << 20);
-    const auto plan = first.desk->network.plan(rows, team, few ? 1 : 0);
+    const bool few = answer_ != Answer::kInputGradients && rows <= block_rows_ && model_.size * Index{sizeof(T)} > KNOB(EVALSHARE, 1 << 20);
+    const auto plan = first.desk->batch.network.plan(rows, team, few ? 1 : 0);
     const Index size = std::min(block_rows_, ceil_div(rows, team));
     std::atomic<Index> next = 0;
     run_team(team, [&](Worker& worker) {
@@ -88,28 +88,20 @@ class Evaluator {
     Desk(const Evaluator& owner, Index rows, bool sparse)
         : rows(rows),
           sparse(sparse),
-          network(owner.model_, rows,
-                  owner.answer_ == Answer::kInputGradients ? Backward::kInputs : Backward::kNone,
-                  sparse),
-          row_cycles(network.row_cycles()),
-          workspace(network.make_workspace()),
-          head(owner.cost_, owner.model_.outputs(), kHeadRows),
-          targets(owner.needs_targets() ? rows : 0, owner.cost_.target_width),
+          batch(owner.model_, rows, owner.needs_targets() ? owner.cost_.target_width : 0,
+                owner.answer_ == Answer::kInputGradients ? Backward::kInputs : Backward::kNone,
+                sparse),
+          hand(batch.network, owner.cost_, owner.model_.outputs(), kHeadRows),
           results(rows, owner.model_.outputs()),
-          weights(rows + kLanes<T>, 1),
-          costs(rows) {}
+          row_cycles(batch.network.row_cycles()) {}
 
     static constexpr Index kHeadRows = 16;
     Index rows;
     bool sparse;
-    Network<T> network;
-    Index row_cycles;
-    std::unique_ptr<Workspace<T>> workspace;
-    Head<T> head;
-    Buffer<T> targets;
+    Batch<T> batch;
+    Hand<T> hand;
     Buffer<T> results;
-    Aligned<T> weights;
-    Aligned<T> costs;
+    Index row_cycles;
   };
 
   // Takes a desk from the pool, or makes one, and puts it back at the end.
@@ -161,30 +153,25 @@ class Evaluator {
   // The buffers are those of `shared`, and the scratch is that of `own`.
   bool run_block(Desk& shared, Desk& own, const Request& request, Range block,
                  const typename Network<T>::Plan* plan, Worker& worker) const {
-    Network<T>& network = shared.network;
+    Network<T>& network = shared.batch.network;
     const Step step{.rows = block.size()};
-    const Range rows = share_of(worker, step.rows, 1).rows;
+    const Range rows = share_of(worker, {0, step.rows}).rows;
     const Selection selection{nullptr, block.begin};
-    const bool finite = network.gather_input(request.inputs, selection, rows);
-    network.forward(step, rows, plan, worker, *own.workspace);
+    const bool finite = network.forward(request.inputs, selection, step, rows, plan, worker, *own.hand.workspace);
     Node<T>& output = network.output();
-    const HeadBatch<T> batch{output.value,
-                             shared.targets,
-                             output.has_gradient ? output.gradient : shared.results,
-                             shared.weights.data(),
-                             shared.costs.data(),
-                             1};
+    const HeadBatch<T> batch =
+        shared.batch.for_head(output.has_gradient ? output.gradient : shared.results, 1);
     Matrix<T> answer = network.node(node_).value;
     if (answer_ == Answer::kProbabilities) {
-      own.head.link(batch, rows);
+      own.hand.head.link(batch, rows);
       answer = batch.results;
     } else if (needs_targets()) {
-      gather<T>(request.targets, selection, rows, shared.targets);
-      own.head.cost(batch, rows);
-      answer = {shared.costs.data(), 1};
+      gather<T>(request.targets, selection, rows, batch.targets);
+      own.hand.head.cost(batch, rows);
+      answer = {batch.costs, 1};
     }
     if (answer_ == Answer::kInputGradients) {
-      network.backward(step, rows, nullptr, worker, *own.workspace);
+      network.backward(step, rows, nullptr, worker, *own.hand.workspace);
       answer = network.input().gradient;
     }
     const Index count = width();

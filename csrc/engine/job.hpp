@@ -15,6 +15,12 @@ struct Counters {
   std::int64_t steps;    // since the model was made; dropout draws from it
   std::int64_t updates;  // by the optimizer that owns the state
   std::int64_t blends;   // into the average
+
+  void advance(Index count, bool averaging) {
+    steps += count;
+    updates += count;
+    if (averaging) blends += count;
+  }
 };
 
 // How gradients change the model. It holds for a whole fit.

@@ -32,12 +32,7 @@ enum class Backward : std::uint8_t { kNone, kParameters, kInputs };
 template <class T>
 class Network {
  public:
-  // How a team of some size cuts each stage: into that many pieces of columns.
-  struct Plan {
-    std::vector<Index> forward;
-    std::vector<Index> backward;
-    bool operator==(const Plan&) const = default;
-  };
+  using Plan = std::vector<Cut>;  // of each stage, for a team of one size
 
   Network(const Model<T>& model, Index rows, Backward backward, bool sparse_input) : rows_(rows) {
     // Sparse rows reach the first affine stage as they are, through at most one dropout.
@@ -93,46 +88,56 @@ class Network {
 
   [[nodiscard]] Plan plan(Index rows, Index team, double eagerness) const {
     Plan plan;
-    for (const auto& stage : stages_) {
-      plan.forward.push_back(stage->column_parts(false, rows, team, eagerness));
-      plan.backward.push_back(stage->column_parts(true, rows, team, eagerness));
-    }
+    for (const auto& stage : stages_) plan.push_back(stage->best_cut(rows, team, eagerness));
     return plan;
   }
 
-  // Returns whether the rows were all finite.
-  bool gather_input(const Source& source, Selection selection, Range rows) {
-    if (input().sparse.empty()) return gather<T>(source, selection, rows, input().value);
-    for (Index row = rows.begin; row < rows.end; ++row) {
-      input().sparse[row] = sparse_row<T>(source, selection[row]);
+  // Makes the room that a plan needs.
+  void equip(Workspace<T>& workspace, const Plan& plan) const {
+    if (plan.front().own_input && !workspace.own_half) {
+      workspace.own_half.emplace(rows_, nodes_.front().width / 2 + kLineItems<T>);
     }
-    return true;
   }
 
-  // Each of these two starts and ends with every worker holding its own rows. Without a plan, a
-  // worker runs `rows` alone.
-  void forward(const Step& step, Range rows, const Plan* plan, Worker& worker,
-               Workspace<T>& workspace) {
+  // Gathers the input and runs every stage. It ends with each worker holding its own `rows`, and
+  // returns whether what it gathered was finite. Without a plan, no worker waits for another.
+  bool forward(const Source& source, Selection selection, const Step& step, Range rows,
+               const Plan* plan, Worker& worker, Workspace<T>& workspace) {
+    bool finite = true;
+    if (plan != nullptr && plan->front().own_input) {
+      const Range half = share_of(worker, {}, plan->front()).template half_of<T>(input().width);
+      finite = gather<T>(source.slice(half), selection, {0, step.rows}, *workspace.own_half);
+    } else if (input().sparse.empty()) {
+      finite = gather<T>(source, selection, rows, input().value);
+    } else {
+      for (Index row = rows.begin; row < rows.end; ++row) {
+        input().sparse[row] = sparse_row<T>(source, selection[row]);
+      }
+    }
     Handover handover(step, rows, worker);
     for (std::size_t i = 0; i < stages_.size(); ++i) {
-      stages_[i]->forward(step, handover.next(plan != nullptr ? plan->forward[i] : 1), workspace);
+      const Cut cut = plan != nullptr ? (*plan)[i] : Cut{};
+      stages_[i]->forward(step, handover.next(cut), workspace);
+      if (cut.halves == 2) stages_[i]->join_halves(handover.next({}).rows);
     }
-    handover.next(1);
+    handover.next({});
+    return finite;
   }
 
   void backward(const Step& step, Range rows, const Plan* plan, Worker& worker,
                 Workspace<T>& workspace) {
     Handover handover(step, rows, worker);
     for (std::size_t i = stages_.size(); i-- > 0;) {
-      stages_[i]->backward(step, handover.next(plan != nullptr ? plan->backward[i] : 1), workspace);
+      if (!stages_[i]->has_backward()) continue;
+      stages_[i]->backward(step, handover.next(plan != nullptr ? (*plan)[i] : Cut{}), workspace);
     }
   }
 
   // The last stage comes first: its operands are the most likely to be in cache.
-  void update(const Step& step, const Updater<T>& updater, const Plan* plan, Member member,
+  void update(Range rows, const Updater<T>& updater, const Plan* plan, Member member,
               Workspace<T>& workspace) {
     for (std::size_t i = stages_.size(); i-- > 0;) {
-      stages_[i]->update(step, updater, member, plan != nullptr ? plan->forward[i] : 1, workspace);
+      stages_[i]->update(rows, updater, member, plan != nullptr ? (*plan)[i] : Cut{}, workspace);
     }
   }
 
@@ -143,16 +148,17 @@ class Network {
     Handover(const Step& step, Range rows, Worker& worker)
         : all_rows_(step.rows), rows_(rows), worker_(worker) {}
 
-    Share next(Index parts) {
-      if (std::exchange(parts_, parts) > 1 || parts > 1) worker_.wait();
-      return parts > 1 ? share_of(worker_, all_rows_, parts) : Share{rows_};
+    Share next(Cut cut) {
+      const bool alone = std::exchange(by_rows_, cut.by_rows_alone()) && cut.by_rows_alone();
+      if (!alone && !cut.own_input) worker_.wait();
+      return by_rows_ ? Share{rows_} : share_of(worker_, {0, all_rows_}, cut);
     }
 
    private:
     Index all_rows_;
     Range rows_;
     Worker& worker_;
-    Index parts_ = 1;
+    bool by_rows_ = true;
   };
 
   Node<T>& add_node(Index width, bool has_gradient, bool sparse) {

@@ -19,6 +19,18 @@ struct Source {
   const std::int32_t* indices = nullptr;
 
   [[nodiscard]] bool is_sparse() const { return starts != nullptr; }
+
+  [[nodiscard]] Index item_bytes() const {
+    return element == Element::kUint8 ? 1 : element == Element::kFloat32 ? 4 : 8;
+  }
+
+  // Some of the columns of a dense source.
+  [[nodiscard]] Source slice(Range wanted) const {
+    Source slice = *this;
+    slice.data = static_cast<const char*>(data) + wanted.begin * column_step * item_bytes();
+    slice.columns = wanted.size();
+    return slice;
+  }
 };
 
 // The rows of the data that make a batch: order[first], order[first + 1], ..., or first, ...
@@ -47,12 +59,11 @@ bool gather_from(const Source& source, Selection selection, Range rows, Matrix<T
   // Shuffled rows defeat the hardware's prefetcher. This keeps about 4 KB on its way.
   const Index ahead = ceil_div(KNOB(AHEAD, 4096), ceil_div(count, kLineItems<From>) * kCacheLine);
   const bool prefetches = selection.order != nullptr && source.column_step == 1;
-  // A row's last vector may read on into later rows, but not past the end of a packed array.
+  // A row's last vector may read on towards later rows, but not past the end of the last.
   const Index whole = vectors_for<T>(count) * kLanes<T>;
-  const bool packed = source.row_step == count;
-  const Index safe_rows = whole == count ? source.rows
-                          : packed       ? source.rows - ceil_div(whole - count, count)
-                                         : 0;
+  const Index safe_rows = whole == count       ? source.rows
+                          : source.row_step > 0 ? source.rows - ceil_div(whole - count, source.row_step)
+                                                : 0;
   Vec<T> check(0);  // x - x has no bit set unless x is NaN or infinite
   for (Index row = rows.begin; row < rows.end; ++row) {
     if (prefetches && row + ahead < rows.end) {

@@ -35,14 +35,20 @@ class Sweeps {
     return std::accumulate(squares_.begin(), squares_.end(), 0.0);
   }
 
-  // Applies a stored gradient, times `factor`.
-  void apply(T* gradient, T factor, const Updater<T>& updater, Member member) const {
+  // Applies `factor` times the sum of the stored gradients, which are the first `count` rows.
+  void apply(Matrix<T> gradients, Index count, T factor, const Updater<T>& updater,
+             Member member) const {
+    T* sum = gradients.at(member.rank * count / member.size);  // a row that this thread wrote
     for_each_chunk(member, [&](const Chunk& chunk, Index /*which*/) {
-      T* items = gradient + chunk.offset();
-      if (factor != 1) std::for_each_n(items, chunk.size(), [=](T& item) { item *= factor; });
+      const Index end = count == 1 && factor == 1 ? 0 : chunk.offset() + chunk.size();
+      for (Index at = chunk.offset(); at < end; at += kLanes<T>) {
+        Vec<T> total = load(gradients.at(0, at));
+        for (Index row = 1; row < count; ++row) total += load(gradients.at(row, at));
+        store(sum + at, total * factor);
+      }
       const UpdateTarget<T> target = updater.target(*chunk.tensor);
       updater.deferred(target)(
-          {{items, chunk.tensor->stride}, chunk.rows, {0, chunk.tensor->columns}});
+          {{sum + chunk.offset(), chunk.tensor->stride}, chunk.rows, {0, chunk.tensor->columns}});
     });
   }
 
@@ -77,7 +83,7 @@ class Sweeps {
 
  private:
   // Chunks are fixed, so that sums over them do not depend on the team.
-  static constexpr Index kChunkItems = 4096;
+  static constexpr Index kChunkItems = 1024;
   struct Chunk {
     const Tensor* tensor;
     Range rows;

@@ -124,8 +124,7 @@ struct Threads {
 
   // A thread earns its place with `grain` cycles of work.
   [[nodiscard]] Index for_work(Index cycles, Index grain) const {
-    if (exact) return most;
-    const Index useful = std::clamp<Index>(cycles / grain, 1, most);
+    const Index useful = exact ? most : std::clamp<Index>(cycles / grain, 1, most);
     return useful > 1 && capped ? std::min(useful, available_threads()) : useful;
   }
 };

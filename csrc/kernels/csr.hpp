@@ -16,6 +16,10 @@ struct SparseRow {
   Index count = 0;
   DropoutRow<T> dropout;
 
+  [[nodiscard]] Index first_from(Index column) const {
+    return std::lower_bound(columns, columns + count, column) - columns;
+  }
+
   [[nodiscard]] T value(Index entry) const {
     return values[entry] * dropout.factor(columns[entry]);
   }
@@ -28,20 +32,22 @@ void add_scaled(T factor, const T* from, Index count, T* to) {
   }
 }
 
-// Rows and columns of X W, for W as it is stored: like multiply(), or multiply_by_dots().
+// Rows and columns of X W over some inputs: like multiply(), or multiply_by_dots() for a
+// transposed W.
 template <class T>
 void multiply_sparse(std::span<const SparseRow<T>> x, const Operand<T>& w, Range rows,
-                     Range all_columns, const Deferred<T>& epilogue) {
+                     Range inputs, Range all_columns, const Deferred<T>& epilogue) {
   alignas(kCacheLine) std::array<T, 32 * kLanes<T>> sums;
   for (Index first = all_columns.begin; first < all_columns.end; first += std::ssize(sums)) {
     const Range columns = all_columns.block(first, std::ssize(sums));
     for (Index row = rows.begin; row < rows.end; ++row) {
       const SparseRow<T>& entries = x[row];
+      const Range wanted{entries.first_from(inputs.begin), entries.first_from(inputs.end)};
       std::fill_n(sums.begin(), vectors_for<T>(columns.size()) * kLanes<T>, T{0});
       if (w.transposed) {
         for (Index unit = columns.begin; unit < columns.end; ++unit) {
           std::array<T, kLanes<T>> lanes{};
-          for (Index entry = 0; entry < entries.count; ++entry) {
+          for (Index entry = wanted.begin; entry < wanted.end; ++entry) {
             const Index input = entries.columns[entry];
             T& lane = lanes[input % kLanes<T>];
             lane = lane_fma(entries.value(entry), *w.stored.at(unit, input), lane);
@@ -49,7 +55,7 @@ void multiply_sparse(std::span<const SparseRow<T>> x, const Operand<T>& w, Range
           sums[unit - first] = reduce_add(load(lanes.data()));
         }
       } else {
-        for (Index entry = 0; entry < entries.count; ++entry) {
+        for (Index entry = wanted.begin; entry < wanted.end; ++entry) {
           add_scaled(entries.value(entry), w.stored.at(entries.columns[entry], first),
                      columns.size(), sums.data());
         }
@@ -86,9 +92,7 @@ void multiply_sparse_transposed(std::span<const SparseRow<T>> x, Matrix<T> d, In
                                 SparseScratch<T>& scratch) {
   const Matrix<T> sums = scratch.sums;
   for (std::size_t row = 0; row < x.size(); ++row) {
-    const std::int32_t* columns = x[row].columns;
-    scratch.next_entry[row] =
-        std::lower_bound(columns, columns + x[row].count, all_inputs.begin) - columns;
+    scratch.next_entry[row] = x[row].first_from(all_inputs.begin);
   }
   for (Index first = all_inputs.begin; first < all_inputs.end; first += scratch.inputs) {
     const Range inputs = all_inputs.block(first, scratch.inputs);

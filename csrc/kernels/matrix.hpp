@@ -67,6 +67,11 @@ class Buffer : public Matrix<T> {
   Aligned<T> items_;
 };
 
+template <bool ToWrite, class T>
+[[gnu::always_inline]] inline void prefetch(const T* items, Index count) {
+  for (Index at = 0; at < count; at += kLineItems<T>) __builtin_prefetch(items + at, ToWrite ? 1 : 0);
+}
+
 // Calls body(row, column) for each vector of the given rows.
 template <class T, class Body>
 [[gnu::always_inline]] inline void for_each_vector(Range rows, Index width, const Body& body) {

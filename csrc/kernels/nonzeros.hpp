@@ -49,6 +49,7 @@ void mask_columns(Matrix<T> matrix, Index rows, Range columns, Matrix<Mask> mask
       Vec<Lane> bits(0);
       Vec<Lane> bit(1);
       for (Index row = first; row < last; ++row, bit += bit) {
+        __builtin_prefetch(matrix.at(row, columns.begin + column + 2 * kLineItems<T>));
         const auto nonzero = load(matrix.at(row, columns.begin + column)) != 0;
         bits = select(xsimd::batch_bool_cast<Lane>(nonzero), bits | bit, bits);
       }

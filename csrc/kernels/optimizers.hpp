@@ -1,6 +1,8 @@
 // Update rules, as epilogues of the product that makes a gradient.
 #pragma once
 
+#include <limits>
+
 #include "kernels/epilogue.hpp"
 #include "kernels/registry.hpp"
 
@@ -51,6 +53,18 @@ struct Nesterov {
   }
 };
 
+// On x86 the square root and the division of a float share one slow unit. One Newton step on the
+// processor's estimate of 1 / sqrt(x) keeps 22 bits, and leaves that unit to the division.
+template <class V>
+[[gnu::always_inline]] inline V quick_sqrt(V x) {
+  if constexpr (std::is_same_v<V, Vec<float>> && kHasGoodEstimates) {
+    const V inverse = rsqrt(max(x, V(std::numeric_limits<float>::min())));
+    const V root = x * inverse;
+    return root * fnma(root, inverse * V(0.5F), V(1.5F));
+  }
+  return sqrt(x);
+}
+
 // Kingma and Ba (2015).
 struct Adam {
   static constexpr std::string_view name = "adam";
@@ -60,7 +74,7 @@ struct Adam {
     auto& [mean, square] = state;
     mean = fma(c.momentum, mean, c.momentum_gap * gradient);
     square = fma(c.beta2, square, c.beta2_gap * gradient * gradient);
-    return -c.rate * mean / (sqrt(square) + c.epsilon);
+    return -c.rate * mean / (quick_sqrt(square) + c.epsilon);
   }
 };
 

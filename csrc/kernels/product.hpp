@@ -53,7 +53,7 @@ bool skipping_pays(const Product<T>& product, bool ignores_zero) {
   // Two multiply-adds start each cycle, and a sum can take its next term after 4 cycles.
   const float latency = 4 * real(ceil_div(vectors, kTileVectors)) / real(product.rows.size());
   const float dense = depth * std::max(real(vectors) / 2, latency);
-  const float terms = depth * std::max(real(vectors) / 2 + panels, 4 * panels) * KNOB(TERM, 100) / 100;
+  const float terms = depth * std::max(real(vectors) / 2 + panels, 4 * panels) * KNOB(TERMS, 100) / 100;
   // Each slice moves its sums and ends on a branch that cannot be predicted.
   const float slices = real(ceil_div(product.depth, kMaskDepth));
   const float fixed = slices * panels * KNOB(FIXED, 20) + 2 * depth / real(kLanes<T>);
@@ -76,7 +76,7 @@ Matrix<T> panel_of_b(const Operand<T>& b, Range depths, Range columns, Index row
     return packed;
   }
   const Matrix<T> in_place = b.stored.from(depths.begin, columns.begin);
-  if (rows < KNOB(PACKROWS, 48) || depths.size() * in_place.stride * Index{sizeof(T)} <= KNOB(PACKBYTES, 65536)) return in_place;
+  if (rows < KNOB(PACKROWS, 128) || in_place.stride * Index{sizeof(T)} <= KNOB(PACKBYTES, 2048)) return in_place;
   copy_rows(in_place, {0, depths.size()}, columns.size(), packed);
   return packed;
 }

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "kernels/epilogue.hpp"
+#include "kernels/knob.hpp"
 
 namespace fusemlp {
 
@@ -55,13 +56,15 @@ class Sums {
     }
   }
 
-  // Starts to fetch what the epilogue reads, so that it arrives while the sums are made.
-  [[gnu::always_inline]] void prefetch(const Footprint<T>& footprint, Index column) const {
+  // Starts to claim what the epilogue of a later tile writes, while this one's sums are made.
+  [[gnu::always_inline]] void claim(const Panel<T>& panel, const Footprint<T>& footprint) const {
+    if (!panel.finish) return;
+    const Index row = row_ + std::max<Index>(Rows, 4);
+    if (row + Rows > panel.rows.end) return;
     for (const T* array : footprint.arrays) {
       if (array == nullptr) return;
       for (int r = 0; r < Rows; ++r) {
-        const T* start = array + (row_ + r) * footprint.stride + column;
-        for (Index i = 0; i < kWidth; i += kLineItems<T>) __builtin_prefetch(start + i);
+        prefetch<true>(array + (row + r) * footprint.stride + panel.column, kWidth);
       }
     }
   }
@@ -105,7 +108,7 @@ template <int Rows, int Vectors, class T, class Epilogue>
   const Epilogue epilogue = original;
   for (; row + Rows <= panel.rows.end; row += Rows) {
     Sums<T, Rows, Vectors> sums(panel, row);
-    if (panel.finish) sums.prefetch(epilogue.footprint, panel.column);
+    sums.claim(panel, epilogue.footprint);
     const T* a = panel.a + (row - panel.rows.begin) * panel.row_step;
     const T* b = panel.b.data;
     for (Index left = panel.depth; left > 0; --left) {
@@ -137,7 +140,7 @@ template <int Vectors, class T, class Epilogue>
     Mask mask = *masks++;
     if (may_pass && mask == 0) continue;
     Sums<T, 1, Vectors> sums(panel, row);
-    if (panel.finish) sums.prefetch(epilogue.footprint, panel.column);
+    sums.claim(panel, epilogue.footprint);
     for (; mask != 0; mask &= mask - 1) {
       const Index depth = std::countr_zero(mask);
       sums.add(a + depth * panel.depth_step, 0, panel.b.at(depth));

@@ -29,6 +29,9 @@ constexpr Index kCacheLine = 64;
 constexpr Index kVectorBytes = kLanes<float> * sizeof(float);
 constexpr bool kHas32Registers = kVectorBytes == 64 || std::is_base_of_v<xsimd::neon64, Arch>;
 
+constexpr bool kHasGoodEstimates =
+    std::is_base_of_v<xsimd::avx, Arch> || std::is_base_of_v<xsimd::avx512f, Arch>;
+
 // Rows of a dense tile that is 1, 2, ... vectors wide. 6 x 4 sums, 4 weight vectors and 1 broadcast
 // fill 29 of 32 registers; 6 x 2 sums fill 15 of 16. Narrower tiles are taller, because two
 // multiply-add units with a latency of 4 cycles need 8 independent sums.

@@ -22,7 +22,14 @@ class Affine : public Stage<T> {
               : spec_.activation == Relu::name   ? Kind::kRelu
                                                  : Kind::kSlope),
         slope_(kind_ == Kind::kSlope ? site.backward_rows() : 0, out_.width),
-        target_{site.tensor(1).data, out_.value, slope_, out_.width,
+        // Only training shares single steps between threads often enough for halves to pay.
+        halved_(out_.has_gradient && !weights_.transposed && in_.width >= KNOB(HALF, 256)),
+        is_first_(site.index == 0 && !in_.has_gradient),
+        halves_{Buffer<T>(halved_ ? site.rows : 0, out_.width),
+                Buffer<T>(halved_ ? site.rows : 0, out_.width)},
+        zeros_(1, halved_ ? out_.width : 0),
+        bias_{site.tensor(1).data, 0},
+        target_{halved_ ? halves_[0] : bias_, out_.value, slope_, out_.width,
                 static_cast<T>(spec_.settings.at(0))},
         in_gate_{in_.gradient} {
     Activations::find(spec_.activation, [&]<class Activation>(Activation) {
@@ -40,27 +47,37 @@ class Affine : public Stage<T> {
   // Runs the gate of the stage before as the epilogue of the backward product.
   void fuse(const Gate<T>& gate) { in_gate_ = gate; }
 
-  // (rows x fan_in) (fan_in x units)
+  // (rows x fan_in) (fan_in x units). A halved stage sums each half of its inputs apart and then
+  // adds the two, whether one thread does so or several.
   void forward(const Step& /*step*/, const Share& share, Workspace<T>& workspace) override {
-    const Range units = columns(out_.width, share);
+    const Range units = share.part_of<T>({0, out_.width});
+    Range inputs{0, in_.width};
+    if (halved_) {
+      const Index half = share.half;
+      inputs = Share{{}, {.halves = 2}, half}.half_of<T>(in_.width);
+      const Matrix<T> addend = half == 0 ? bias_ : Matrix<T>{zeros_.data, 0};
+      sum(share, inputs, units, Rectify<T>{addend, halves_[half], kNoFloor}, workspace);
+      if (share.cut.halves == 2) return;
+      inputs = {inputs.end, in_.width};
+    }
     const Deferred<T> activate{activate_, &target_};
-    const Product<T> product{{in_.value}, weights_, share.rows, units, in_.width};
-    if (!in_.sparse.empty()) {
-      multiply_sparse<T>(in_.sparse, weights_, share.rows, units, activate);
-    } else if (weights_.transposed) {
+    if (weights_.transposed && in_.sparse.empty()) {
       multiply_by_dots<T>(in_.value, weights_.stored, share.rows, units, in_.width, activate);
     } else if (kind_ == Kind::kSlope) {
-      multiply(product, activate, workspace.dense);
+      sum(share, inputs, units, activate, workspace);
     } else {
-      const T floor = kind_ == Kind::kRelu ? 0 : -std::numeric_limits<T>::infinity();
-      multiply(product, Rectify<T>{target_.bias, out_.value, floor}, workspace.dense);
+      const T floor = kind_ == Kind::kRelu ? 0 : kNoFloor;
+      sum(share, inputs, units, Rectify<T>{target_.addend, out_.value, floor}, workspace);
     }
+  }
+
+  void join_halves(Range rows) override {
+    activate_(&target_, {halves_[1].from(rows.begin, 0), rows, {0, out_.width}});
   }
 
   // (rows x units) (units x fan_in)
   void backward(const Step& step, const Share& share, Workspace<T>& workspace) override {
-    if (!in_.has_gradient) return;
-    const Range inputs = columns(in_.width, share);
+    const Range inputs = share.part_of<T>(share.half_of<T>(in_.width));
     if (!weights_.transposed && dots_pay(step.rows)) {
       multiply_by_dots<T>(out_.gradient, weights_.stored, share.rows, inputs, out_.width,
                           {run_on_block<T, Gate<T>>, &in_gate_});
@@ -71,27 +88,31 @@ class Affine : public Stage<T> {
     }
   }
 
+  [[nodiscard]] bool has_backward() const override { return in_.has_gradient; }
+
   // (fan_in x rows) (rows x units), or its transpose
-  void update(const Step& step, const Updater<T>& updater, Member member, Index parts,
+  void update(Range rows, const Updater<T>& updater, Member member, Cut cut,
               Workspace<T>& workspace) override {
-    this->update_vector(1, out_.gradient, step, updater, member);
+    this->update_vector(1, out_.gradient, rows, updater, member);
     const Tensor& tensor = spec_.tensors[0];
     const UpdateTarget<T> target = updater.target(tensor);
     if (workspace.sparse && !in_.sparse.empty()) {
       const Range inputs = Range{0, in_.width}.part(member.rank, member.size, kLineItems<T>);
-      multiply_sparse_transposed<T>(std::span(in_.sparse).first(step.rows), out_.gradient,
+      multiply_sparse_transposed<T>(std::span(in_.sparse).subspan(rows.begin, rows.size()), out_.gradient.from(rows.begin, 0),
                                     out_.width, inputs, weights_.transposed,
                                     updater.deferred(target), *workspace.sparse);
       return;
     }
-    // A thread updates the columns that it reads in the forward pass. Failing that, it cuts the
-    // longer side, so that it reads less of what other threads wrote.
-    if (parts == 1 && tensor.columns > KNOB(LONGER, 2) * tensor.rows) parts = most_parts(tensor.columns, member.size);
-    const Share share = share_of(member, tensor.rows, parts);
-    const Matrix<T> left = weights_.transposed ? out_.gradient : in_.value;
+    // A thread updates the weights that it reads in the forward pass. If it reads them all, it cuts
+    // the longer side, so that it needs less of what other threads wrote.
+    if (cut.by_rows_alone() && member.size > 1 && tensor.columns > 2 * tensor.rows) {
+      cut.parts = most_parts(tensor.columns, member.size);
+    }
+    const Share share = share_of(member, share_of(member, {}, cut).half_of<T>(tensor.rows), cut);
+    const Matrix<T> left = weights_.transposed ? out_.gradient : input(share, workspace);
     const Matrix<T> right = weights_.transposed ? in_.value : out_.gradient;
     const Product<T> product{
-        {left, true}, {right}, share.rows, columns(tensor.columns, share), step.rows};
+        {left.from(rows.begin, 0), true}, {right.from(rows.begin, 0)}, share.rows, share.part_of<T>({0, tensor.columns}), rows.size()};
     if (updater.fits_in_registers()) {
       multiply(product, typename Updater<T>::InRegisters(target), workspace.dense);
     } else {
@@ -99,16 +120,23 @@ class Affine : public Stage<T> {
     }
   }
 
-  // Cut by rows, each thread reads all the weights that the others have just updated. Cut by
-  // columns, it reads their activations, after a barrier. The smaller traffic wins.
-  [[nodiscard]] Index column_parts(bool backward, Index rows, Index team,
-                                   double eagerness) const override {
-    if (weights_.transposed || !in_.sparse.empty() || (backward && !in_.has_gradient)) return 1;
-    constexpr Index kBarrierItems = 4096;  // as many could cross between cores in a barrier's time
-    const Index by_rows = in_.width * out_.width;
-    const Index by_columns = rows * (in_.width + out_.width) + kBarrierItems;
-    if (eagerness * static_cast<double>(by_rows) <= static_cast<double>(by_columns)) return 1;
-    return most_parts(backward ? in_.width : out_.width, team);
+  // What one core wrote is slow for another to read, so the cut that moves the least wins. These
+  // are the items that each of two threads reads from the other in a step.
+  [[nodiscard]] Cut best_cut(Index rows, Index team, double eagerness) const override {
+    if (weights_.transposed || !in_.sparse.empty()) return {};
+    const Index barrier = KNOB(BARRIER, 1024);  // as many could cross in a barrier's time
+    const Index weights = in_.width * out_.width;
+    const Index in = rows * in_.width;
+    const Index out = rows * out_.width;
+    const bool is_hidden = in_.has_gradient;
+    const Index by_rows = weights / 2 + in / 4 + out / 2;
+    const Index by_units =
+        in / 2 + out / 2 + 2 * barrier + (is_hidden ? (weights + in + out) / 4 + barrier : 0);
+    const Index by_halves = out + barrier + (is_hidden ? in / 2 + 2 * barrier : 0);
+    const bool halve = halved_ && team % 2 == 0 && by_halves < by_units && KNOB(HALVE, 1);
+    if (eagerness * static_cast<double>(by_rows) <= static_cast<double>(halve ? by_halves : by_units)) return {};
+    const Index halves = halve ? 2 : 1;
+    return {halves, most_parts(out_.width, team / halves), halve && team == 2 && is_first_};
   }
 
   [[nodiscard]] Index cycles() const override {
@@ -118,8 +146,27 @@ class Affine : public Stage<T> {
   }
 
  private:
-  static Range columns(Index width, const Share& share) {
-    return Range{0, width}.part(share.part, share.parts, kLineItems<T>);
+  static constexpr T kNoFloor = -std::numeric_limits<T>::infinity();
+
+  [[nodiscard]] Matrix<T> input(const Share& share, const Workspace<T>& workspace) const {
+    if (!share.cut.own_input) return in_.value;
+    return workspace.own_half->from(0, -share.half_of<T>(in_.width).begin);
+  }
+
+  // The forward product over some of the inputs.
+  template <class Epilogue>
+  void sum(const Share& share, Range inputs, Range units, const Epilogue& epilogue,
+           Workspace<T>& workspace) const {
+    const Range rows = share.rows;
+    if (in_.sparse.empty()) {
+      const Operand<T> left{input(share, workspace).from(0, inputs.begin)};
+      const Operand<T> right{weights_.stored.from(inputs.begin, 0)};
+      multiply(Product<T>{left, right, rows, units, inputs.size()}, epilogue, workspace.dense);
+    } else if constexpr (std::is_same_v<Epilogue, Deferred<T>>) {
+      multiply_sparse<T>(in_.sparse, weights_, rows, inputs, units, epilogue);
+    } else {
+      sum(share, inputs, units, Deferred<T>{run_on_block<T, Epilogue>, &epilogue}, workspace);
+    }
   }
 
   // The largest divisor of the team that leaves each thread two cache lines of a row.
@@ -139,6 +186,11 @@ class Affine : public Stage<T> {
   Operand<T> weights_;
   Kind kind_;
   Buffer<T> slope_;
+  bool halved_;
+  bool is_first_;
+  std::array<Buffer<T>, 2> halves_;  // the first has the bias in it
+  Buffer<T> zeros_;
+  Matrix<T> bias_;
   ForwardTarget<T> target_;
   BlockFunction<T> activate_ = nullptr;
   Gate<T> in_gate_;

@@ -10,7 +10,7 @@ template <class T>
 class DropoutMasks {
  public:
   DropoutMasks(const StageSpec& spec, Index stage, const Step& step)
-      : key_(draw(step.dropout_key, stage)) {
+      : key_(draw(step.dropout_key, stage)), first_row_(step.first_row) {
     const double rate = spec.settings[0] * (step.drops ? step.dropout_factor : 1);
     const bool rescales = spec.settings[1] != 0;
     if (step.drops) threshold_ = static_cast<std::uint32_t>(rate * 0x1p32);
@@ -18,10 +18,11 @@ class DropoutMasks {
     if (!step.drops && !rescales) kept_ = static_cast<T>(1 - rate);
   }
 
-  [[nodiscard]] DropoutRow<T> row(Index row) const { return {draw(key_, row), threshold_, kept_}; }
+  [[nodiscard]] DropoutRow<T> row(Index row) const { return {draw(key_, first_row_ + row), threshold_, kept_}; }
 
  private:
   std::uint64_t key_;
+  Index first_row_;
   std::uint32_t threshold_ = 0;
   T kept_ = 1;
 };
@@ -44,7 +45,7 @@ class Dropout : public Stage<T> {
   }
 
   void backward(const Step& step, const Share& share, Workspace<T>& /*workspace*/) override {
-    if (in_.has_gradient) apply(step, share.rows, out_.gradient, in_.gradient);
+    apply(step, share.rows, out_.gradient, in_.gradient);
   }
 
  private:

@@ -63,10 +63,10 @@ class LayerNorm : public Stage<T> {
     }
   }
 
-  void update(const Step& step, const Updater<T>& updater, Member member, Index /*parts*/,
+  void update(Range rows, const Updater<T>& updater, Member member, Cut /*cut*/,
               Workspace<T>& /*workspace*/) override {
-    this->update_vector(0, standard_, step, updater, member);
-    this->update_vector(1, out_.gradient, step, updater, member);
+    this->update_vector(0, standard_, rows, updater, member);
+    this->update_vector(1, out_.gradient, rows, updater, member);
   }
 
   [[nodiscard]] Index cycles() const override { return 30 + 6 * vectors_for<T>(in_.width); }

@@ -31,7 +31,7 @@ class Fork : public Stage<T> {
   }
 
   void backward(const Step& /*step*/, const Share& share, Workspace<T>& /*workspace*/) override {
-    if (in_.has_gradient) add_rows<T>(out_.gradient, joined_, share.rows, in_.width, in_.gradient);
+    add_rows<T>(out_.gradient, joined_, share.rows, in_.width, in_.gradient);
   }
 
  private:
@@ -51,7 +51,7 @@ class Join : public Stage<T> {
   }
 
   void backward(const Step& /*step*/, const Share& share, Workspace<T>& /*workspace*/) override {
-    if (in_.has_gradient) copy_rows<T>(out_.gradient, share.rows, in_.width, in_.gradient);
+    copy_rows<T>(out_.gradient, share.rows, in_.width, in_.gradient);
   }
 
  private:

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "kernels/csr.hpp"
+#include "layers/cut.hpp"
 #include "layers/updater.hpp"
 
 namespace fusemlp {
@@ -36,36 +37,20 @@ struct Node {
 
 struct Step {
   Index rows = 0;
+  Index first_row = 0;  // the place of these rows in the whole batch
   bool drops = false;  // dropout is on
   std::uint64_t dropout_key = 0;
   double dropout_factor = 1;  // multiplies every dropout rate
 };
-
-// One thread of a team.
-struct Member {
-  Index rank = 0;
-  Index size = 1;
-};
-
-// A thread's piece of a pass: these rows, and one of `parts` pieces of their columns.
-struct Share {
-  Range rows;
-  Index part = 0;
-  Index parts = 1;
-};
-
-// Lays a team out as a grid, `parts` threads across.
-inline Share share_of(Member member, Index rows, Index parts) {
-  if (member.size == 1) return {.rows = {0, rows}};
-  return {Range{0, rows}.part(member.rank / parts, member.size / parts), member.rank % parts,
-          parts};
-}
 
 template <class T>
 struct Workspace {
   Workspace(Index rows, Index depth) : dense(rows, depth) {}
   Scratch<T> dense;
   std::optional<SparseScratch<T>> sparse;
+  // Its half of the input's columns, when two threads share the first stage by halves. In one
+  // matrix, each core's prefetcher would run on into the other's half and take its lines away.
+  std::optional<Buffer<T>> own_half;
 };
 
 // All that a stage is built from.
@@ -96,18 +81,21 @@ class Stage {
   // in.value -> out.value
   virtual void forward(const Step& step, const Share& share, Workspace<T>& workspace) = 0;
 
-  // out.gradient -> in.gradient, if the input has one.
+  // out.gradient -> in.gradient. It runs only if has_backward().
   virtual void backward(const Step& step, const Share& share, Workspace<T>& workspace) = 0;
 
-  // Sums this member's piece of each parameter's gradient over the batch, and applies it.
-  // `parts` is what the forward pass used.
-  virtual void update(const Step& /*step*/, const Updater<T>& /*updater*/, Member /*member*/,
-                      Index /*parts*/, Workspace<T>& /*workspace*/) {}
+  [[nodiscard]] virtual bool has_backward() const { return in_.has_gradient || !spec_.tensors.empty(); }
 
-  // Into how many pieces a team should cut the columns of a pass. With 1 it cuts the rows alone.
-  [[nodiscard]] virtual Index column_parts(bool /*backward*/, Index /*rows*/, Index /*team*/,
-                                           double /*eagerness*/) const {
-    return 1;
+  // Ends a forward pass that was cut into halves, after a barrier.
+  virtual void join_halves(Range /*rows*/) {}
+
+  // Sums this member's piece of each parameter's gradient over the rows, and applies it.
+  virtual void update(Range /*rows*/, const Updater<T>& /*updater*/, Member /*member*/,
+                      Cut /*cut*/, Workspace<T>& /*workspace*/) {}
+
+  // The cut that suits a team. More `eagerness` leans further from cutting by rows alone.
+  [[nodiscard]] virtual Cut best_cut(Index /*rows*/, Index /*team*/, double /*eagerness*/) const {
+    return {};
   }
 
   // Roughly the cycles that one row's forward pass takes.
@@ -115,13 +103,13 @@ class Stage {
 
  protected:
   // Updates a tensor of one row, whose gradient is the sum of the rows of `terms`.
-  void update_vector(std::size_t which, Matrix<T> terms, const Step& step,
+  void update_vector(std::size_t which, Matrix<T> terms, Range rows,
                      const Updater<T>& updater, Member member) const {
     const Tensor& tensor = spec_.tensors[which];
     const Range columns = Range{0, tensor.columns}.part(member.rank, member.size, kLineItems<T>);
     if (columns.empty()) return;
     const UpdateTarget<T> target = updater.target(tensor);
-    sum_columns(terms, step.rows, columns, updater.deferred(target));
+    sum_columns(terms.from(rows.begin, 0), rows.size(), columns, updater.deferred(target));
   }
 
   const StageSpec& spec_;

@@ -34,9 +34,9 @@ class Prelu : public Stage<T> {
     });
   }
 
-  void update(const Step& step, const Updater<T>& updater, Member member, Index /*parts*/,
+  void update(Range rows, const Updater<T>& updater, Member member, Cut /*cut*/,
               Workspace<T>& /*workspace*/) override {
-    this->update_vector(0, terms_, step, updater, member);
+    this->update_vector(0, terms_, rows, updater, member);
   }
 
  private:
