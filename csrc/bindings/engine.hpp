@@ -30,9 +30,12 @@ template <class T>
 Model<T> model_from(Index inputs, const py::iterable& stages, const py::array& parameters) {
   Model<T> model{inputs, {}, items_of<T>(parameters, 0), parameters.size()};
   for (const py::handle stage : stages) {
-    StageSpec& spec = model.stages.emplace_back(StageSpec{
-        field<std::string>(stage, "kind"), field<Index>(stage, "width"), {},
-        field<std::string>(stage, "activation"), field<std::vector<double>>(stage, "settings")});
+    StageSpec& spec =
+        model.stages.emplace_back(StageSpec{field<std::string>(stage, "kind"),
+                                            field<Index>(stage, "width"),
+                                            {},
+                                            field<std::string>(stage, "activation"),
+                                            field<std::vector<double>>(stage, "settings")});
     for (const py::handle item : stage.attr("tensors")) {
       const Tensor& tensor = spec.tensors.emplace_back(Tensor{
           field<Index>(item, "offset"), field<Index>(item, "rows"), field<Index>(item, "columns"),
@@ -78,7 +81,8 @@ Method<T> method_from(const Trainer<T>& trainer, py::handle given) {
     rule.corrects_epsilon = corrects_epsilon;
     method.rule = rule;
     method.state = items_of<T>(given.attr("state"), rule.slots * size);
-    method.counters = reinterpret_cast<Counters*>(items_of<std::int64_t>(given.attr("counters"), 3));
+    method.counters =
+        reinterpret_cast<Counters*>(items_of<std::int64_t>(given.attr("counters"), 3));
     require(method.state != nullptr && method.counters != nullptr, "A rule needs its state.");
   }
   method.dropout_seed = field<std::uint64_t>(given, "dropout_seed");

@@ -20,7 +20,6 @@ PYBIND11_MODULE(FUSEMLP_MODULE, module) {
   module.def("erfc", py::vectorize([](double x) { return std::erfc(x); }));
   module.def("lgamma", py::vectorize([](double x) { return std::lgamma(x); }));
 
-  module.def("reknob", &reknob);
   module.def("available_threads", &available_threads);
   module.def("set_exact_threads", [](bool exact) { exact_threads = exact; });
   module.def("permutation", [](Index size, std::uint64_t seed, std::uint64_t counter) {

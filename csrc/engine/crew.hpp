@@ -133,7 +133,7 @@ class Crew {
  private:
   static constexpr Index kGrain = 8;  // rows, of the tallest tile
 
-  // Shards of at least 128 rows, or two, while their gradients are far smaller than the batch.
+  // Shards of at least 256 rows, or two, while their gradients are far smaller than the batch.
   [[nodiscard]] Index count_shards() const {
     constexpr Index kMostShards = 16;
     constexpr Index kMostBytes = Index{1} << 18U;
@@ -141,9 +141,9 @@ class Crew {
     if (is_own_cost || rows_ < 32 || model_.size * Index{sizeof(T)} > kMostBytes) return 1;
     Index batch_items = rows_ * model_.inputs;
     for (const StageSpec& stage : model_.stages) batch_items += 2 * rows_ * stage.width;
-    Index shards = std::clamp<Index>(rows_ / KNOB(SHARDROWS, 128), 2, kMostShards);
+    Index shards = std::clamp<Index>(rows_ / 256, 2, kMostShards);
     shards = static_cast<Index>(std::bit_floor<std::size_t>(shards));
-    while (shards > 1 && KNOB(SHARD, 200) * shards * model_.size > 100 * batch_items) shards /= 2;
+    while (shards > 1 && 2 * shards * model_.size > batch_items) shards /= 2;
     return shards;
   }
 

@@ -20,8 +20,8 @@ class Evaluator {
     Index widest = 0;
     for (const StageSpec& stage : model.stages) widest = std::max(widest, stage.width);
     // A block's rows share each pass over the weights, but should stay in L2 between stages.
-    const Index fitting = KNOB(EVALBYTES, 1 << 18) / Index{sizeof(T)} / std::max(widest, model.inputs);
-    block_rows_ = std::clamp<Index>(fitting / 48, KNOB(EVALMIN, 2), KNOB(EVALMAX, 4)) * 48;
+    const Index fitting = (Index{1} << 18U) / Index{sizeof(T)} / std::max(widest, model.inputs);
+    block_rows_ = std::clamp<Index>(fitting / 48, 2, 4) * 48;
     if (node < 0 || node > std::ssize(model.stages)) throw std::out_of_range("No such node.");
     if (answer == Answer::kProbabilities && !Head<T>(cost_, model.outputs(), 1).has_link()) {
       throw std::invalid_argument("This output has no probabilities.");
@@ -43,9 +43,12 @@ class Evaluator {
   bool run(const Source& inputs, const Source& targets, const Threads& threads, T* result) {
     const Index rows = inputs.rows;
     Lease first(*this, inputs, rows);
+    // Weights that overflow one core's L2 cost about 4 cycles a cache line to fetch.
+    const Index bytes = model_.size * Index{sizeof(T)};
+    const bool is_large = bytes > Index{768} * 1024;
+    const Index cycles = (rows + 2) * first.desk->row_cycles + (is_large ? bytes / 16 : 0);
     // Starting a team takes a few microseconds.
-    const Index cycles = (rows + 2) * first.desk->row_cycles;
-    const Index team = threads.for_work(cycles, KNOB(EVALGRAIN, 16000));
+    const Index team = threads.for_work(cycles, 16000);
     const Request request{inputs, targets, result};
     if (team == 1) {
       bool finite = true;
@@ -58,10 +61,12 @@ class Evaluator {
     }
     std::deque<Lease> others;
     for (Index rank = 1; rank < team; ++rank) others.emplace_back(*this, inputs, rows);
-    const auto desk = [&](Index rank) -> Desk& { return *(rank == 0 ? first : others[rank - 1]).desk; };
+    const auto desk = [&](Index rank) -> Desk& {
+      return *(rank == 0 ? first : others[rank - 1]).desk;
+    };
     std::atomic<bool> finite = true;
     // Few rows and many weights: the team shares one desk, and each thread reads a part of them.
-    const bool few = answer_ != Answer::kInputGradients && rows <= block_rows_ && model_.size * Index{sizeof(T)} > KNOB(EVALSHARE, 1 << 20);
+    const bool few = answer_ != Answer::kInputGradients && rows <= block_rows_ && is_large;
     const auto plan = first.desk->batch.network.plan(rows, team, few ? 1 : 0);
     const Index size = std::min(block_rows_, ceil_div(rows, team));
     std::atomic<Index> next = 0;
@@ -72,7 +77,8 @@ class Evaluator {
         }
         return;
       }
-      // Each thread has a block of its own to start with, so that a repeated call finds warm caches.
+      // Each thread has a block of its own to start with, so that a repeated call finds warm
+      // caches.
       for (Index block = worker.rank; block * size < rows; block = worker.size + next++) {
         if (!run_alone(desk(worker.rank), request, Range{0, rows}.block(block * size, size))) {
           finite = false;
@@ -95,7 +101,7 @@ class Evaluator {
           results(rows, owner.model_.outputs()),
           row_cycles(batch.network.row_cycles()) {}
 
-    static constexpr Index kHeadRows = 16;
+    static constexpr Index kHeadRows = 4;  // a middle way between one row and many
     Index rows;
     bool sparse;
     Batch<T> batch;
@@ -107,7 +113,8 @@ class Evaluator {
   // Takes a desk from the pool, or makes one, and puts it back at the end.
   struct Lease {
     Lease(Evaluator& owner, const Source& inputs, Index rows) : owner(owner) {
-      rows = std::min(std::bit_ceil<std::size_t>(rows), static_cast<std::size_t>(owner.block_rows_));
+      rows =
+          std::min(std::bit_ceil<std::size_t>(rows), static_cast<std::size_t>(owner.block_rows_));
       {
         const std::lock_guard lock(pool_mutex());
         if (!owner.pool_.empty()) {
@@ -157,7 +164,8 @@ class Evaluator {
     const Step step{.rows = block.size()};
     const Range rows = share_of(worker, {0, step.rows}).rows;
     const Selection selection{nullptr, block.begin};
-    const bool finite = network.forward(request.inputs, selection, step, rows, plan, worker, *own.hand.workspace);
+    const bool finite =
+        network.forward(request.inputs, selection, step, rows, plan, worker, *own.hand.workspace);
     Node<T>& output = network.output();
     const HeadBatch<T> batch =
         shared.batch.for_head(output.has_gradient ? output.gradient : shared.results, 1);

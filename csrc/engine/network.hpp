@@ -78,8 +78,8 @@ class Network {
     for (const Node<T>& node : nodes_) {
       if (node.sparse.empty()) longest = std::max(longest, node.width);
     }
-    auto workspace = std::make_unique<Workspace<T>>(nodes_.back().has_gradient ? longest : rows_,
-                                                    longest);
+    auto workspace =
+        std::make_unique<Workspace<T>>(nodes_.back().has_gradient ? longest : rows_, longest);
     if (sparse_stage_ != nullptr) {
       workspace->sparse.emplace(rows_, sparse_stage_->width, sparse_stage_->tensors[0].transposed);
     }

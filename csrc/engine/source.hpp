@@ -57,13 +57,14 @@ bool gather_from(const Source& source, Selection selection, Range rows, Matrix<T
   };
   const Index count = source.columns;
   // Shuffled rows defeat the hardware's prefetcher. This keeps about 4 KB on its way.
-  const Index ahead = ceil_div(KNOB(AHEAD, 4096), ceil_div(count, kLineItems<From>) * kCacheLine);
+  const Index ahead = ceil_div(4096, ceil_div(count, kLineItems<From>) * kCacheLine);
   const bool prefetches = selection.order != nullptr && source.column_step == 1;
   // A row's last vector may read on towards later rows, but not past the end of the last.
   const Index whole = vectors_for<T>(count) * kLanes<T>;
-  const Index safe_rows = whole == count       ? source.rows
-                          : source.row_step > 0 ? source.rows - ceil_div(whole - count, source.row_step)
-                                                : 0;
+  const Index safe_rows = whole == count ? source.rows
+                          : source.row_step > 0
+                              ? source.rows - ceil_div(whole - count, source.row_step)
+                              : 0;
   Vec<T> check(0);  // x - x has no bit set unless x is NaN or infinite
   for (Index row = rows.begin; row < rows.end; ++row) {
     if (prefetches && row + ahead < rows.end) {
@@ -73,7 +74,7 @@ bool gather_from(const Source& source, Selection selection, Range rows, Matrix<T
     }
     const From* from = start(row);
     T* into = to.at(row);
-    const Index by_vectors = source.column_step != 1     ? 0
+    const Index by_vectors = source.column_step != 1      ? 0
                              : selection[row] < safe_rows ? whole
                                                           : whole - kLanes<T>;
     Index at = 0;
@@ -91,8 +92,10 @@ bool gather_from(const Source& source, Selection selection, Range rows, Matrix<T
 template <class T>
 SparseRow<T> sparse_row(const Source& source, Index row) {
   const Index first = source.starts[row];
-  return {source.indices + first, static_cast<const T*>(source.data) + first,
-          source.starts[row + 1] - first, {}};
+  return {source.indices + first,
+          static_cast<const T*>(source.data) + first,
+          source.starts[row + 1] - first,
+          {}};
 }
 
 // Fills the rows of `to` from the selected rows. Returns whether all that it read was finite.

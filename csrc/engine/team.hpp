@@ -119,7 +119,7 @@ void run_team(Index threads, const Body& body) {
 // How many threads a call may use.
 struct Threads {
   Index most = 1;
-  bool exact = false;  // use them all, however small the work; for tests and measurements
+  bool exact = false;   // use them all, however small the work; for tests and measurements
   bool capped = false;  // `most` is a default, which the runtime may lower
 
   // A thread earns its place with `grain` cycles of work.

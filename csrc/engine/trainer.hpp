@@ -65,7 +65,7 @@ class Trainer {
   // Lists the ways to run a step, with the likeliest first.
   void list_ways(const Threads& threads) {
     // A thread needs about 2 us of work in a step to be worth its barriers.
-    const Index team = threads.for_work(step_cycles_, KNOB(GRAIN, 8000));
+    const Index team = threads.for_work(step_cycles_, 8000);
     if (!ways_.empty() && team == ways_.front().team && threads.exact == exact_) return;
     crew_.grow(team);
     std::vector<Way> ways;
@@ -73,7 +73,7 @@ class Trainer {
       const Way way{size, crew_.plan(size, eagerness)};
       if (std::ranges::find(ways, way) == ways.end()) ways.push_back(way);
     };
-    offer(team, KNOB(EAGER, 100) / 100.);
+    offer(team, 1);
     if (!threads.exact) {
       for (Index size = team / 2; size > 1; size /= 2) offer(size, 1);
       offer(1, 0);

@@ -20,7 +20,8 @@ template <class V>
   return V(static_cast<typename V::value_type>(value));
 }
 
-// In all of these, `setting` is the one number that the activation may have.
+// In all of these, `setting` is the one number that the activation may have. One whose slope is
+// a + b y - y^2 at the value y gives {a, b} as `slope_by_value`, and its slopes are not stored.
 
 struct Identity {
   static constexpr std::string_view name = "identity";
@@ -58,6 +59,7 @@ struct Abs {
 
 struct Tanh {
   static constexpr std::string_view name = "tanh";
+  static constexpr std::array slope_by_value{1, 0};
   template <class V>
   static ValueAndSlope<V> apply(V x, V /*setting*/) {
     const V y = tanh(x);
@@ -76,6 +78,7 @@ struct HardTanh {
 // 1 / (1 + exp(-x)), from exp(-|x|), which cannot overflow.
 struct Sigmoid {
   static constexpr std::string_view name = "sigmoid";
+  static constexpr std::array slope_by_value{0, 1};
   template <class V>
   static ValueAndSlope<V> apply(V x, V /*setting*/ = V(0)) {
     const V small = exp(-abs(x));

@@ -97,12 +97,14 @@ struct Huber : Independent<Huber> {
   }
 };
 
-// exp(z) - y z + log(y!). With Stirling's series for log(y!) the large terms cancel before rounding.
+// exp(z) - y z + log(y!). With Stirling's series for log(y!) the large terms cancel before
+// rounding.
 struct Poisson : Independent<Poisson> {
   static constexpr std::string_view name = "poisson";
   template <class V>
   static ValueAndSlope<V> of(V z, V y, auto /*settings*/) {
-    // The series is good to 1e-13 from 8 up. Below, log(y!) = log((y + 8)!) - log((y + 1)...(y + 8)).
+    // The series is good to 1e-13 from 8 up. Below, log(y!) = log((y + 8)!) - log((y + 1)...(y +
+    // 8)).
     const auto small = y < 8;
     const V n = select(small, y + 8, y);
     V rising(1);

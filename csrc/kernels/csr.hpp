@@ -35,8 +35,8 @@ void add_scaled(T factor, const T* from, Index count, T* to) {
 // Rows and columns of X W over some inputs: like multiply(), or multiply_by_dots() for a
 // transposed W.
 template <class T>
-void multiply_sparse(std::span<const SparseRow<T>> x, const Operand<T>& w, Range rows,
-                     Range inputs, Range all_columns, const Deferred<T>& epilogue) {
+void multiply_sparse(std::span<const SparseRow<T>> x, const Operand<T>& w, Range rows, Range inputs,
+                     Range all_columns, const Deferred<T>& epilogue) {
   alignas(kCacheLine) std::array<T, 32 * kLanes<T>> sums;
   for (Index first = all_columns.begin; first < all_columns.end; first += std::ssize(sums)) {
     const Range columns = all_columns.block(first, std::ssize(sums));
@@ -70,9 +70,11 @@ template <class T>
 struct SparseScratch {
   // A block of the gradient takes about 128 KB of L2.
   SparseScratch(Index rows, Index units, bool transposed)
-      : inputs(ceil_div((Index{1} << 17U) / sizeof(T) /
-                                (transposed ? units : padded_stride<T>(units)) + 1,
-                        kLineItems<T>) * kLineItems<T>),
+      : inputs(
+            ceil_div(
+                (Index{1} << 17U) / sizeof(T) / (transposed ? units : padded_stride<T>(units)) + 1,
+                kLineItems<T>) *
+            kLineItems<T>),
         sums(transposed ? units : inputs, transposed ? inputs : units),
         zeros(padded_stride<T>(units)),
         touched(inputs),

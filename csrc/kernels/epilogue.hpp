@@ -19,7 +19,8 @@ struct Block {
 // What a product may know of an epilogue.
 template <class T>
 struct Footprint {
-  std::array<const T*, 3> arrays{};  // matrices that it reads at (row, column); worth prefetching
+  std::array<const T*, 3> written{};  // matrices that it touches at (row, column)
+  const T* read = nullptr;
   Index stride = 0;
   bool ignores_zero = false;  // a sum of zero changes nothing
 };

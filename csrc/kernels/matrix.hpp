@@ -69,7 +69,8 @@ class Buffer : public Matrix<T> {
 
 template <bool ToWrite, class T>
 [[gnu::always_inline]] inline void prefetch(const T* items, Index count) {
-  for (Index at = 0; at < count; at += kLineItems<T>) __builtin_prefetch(items + at, ToWrite ? 1 : 0);
+  for (Index at = 0; at < count; at += kLineItems<T>)
+    __builtin_prefetch(items + at, ToWrite ? 1 : 0);
 }
 
 // Calls body(row, column) for each vector of the given rows.

@@ -1,7 +1,6 @@
 // C = A B with an epilogue: cuts the product into panels that suit the caches, and picks a kernel.
 #pragma once
 
-#include "kernels/knob.hpp"
 #include "kernels/nonzeros.hpp"
 #include "kernels/transpose.hpp"
 
@@ -46,17 +45,17 @@ template <class T>
 bool skipping_pays(const Product<T>& product, bool ignores_zero) {
   const Index vectors = vectors_for<T>(product.columns.size());
   if (product.rows.size() * product.depth * vectors < 256) return false;
-  if (KNOB(SKIP, -1) >= 0 && (KNOB(SKIP, -1) == 0 || vectors > 3)) return KNOB(SKIP, -1);
   const auto real = [](Index count) { return static_cast<float>(count); };
   const float depth = real(product.depth);
   const float panels = real(ceil_div(vectors, kRowVectors));
-  // Two multiply-adds start each cycle, and a sum can take its next term after 4 cycles.
+  // Two multiply-adds start each cycle, and a sum can take its next term after 4 cycles. Skipping
+  // loads a vector for each one, and the processor overlaps its rows only a little.
   const float latency = 4 * real(ceil_div(vectors, kTileVectors)) / real(product.rows.size());
-  const float dense = depth * std::max(real(vectors) / 2, latency);
-  const float terms = depth * std::max(real(vectors) / 2 + panels, 4 * panels) * KNOB(TERMS, 100) / 100;
+  const float dense = depth * std::max(0.54F * real(vectors), latency);
+  const float terms = depth * std::max(real(vectors) / 2 + 0.8F * panels, 3.5F * panels);
   // Each slice moves its sums and ends on a branch that cannot be predicted.
   const float slices = real(ceil_div(product.depth, kMaskDepth));
-  const float fixed = slices * panels * KNOB(FIXED, 20) + 2 * depth / real(kLanes<T>);
+  const float fixed = slices * panels * 20 + 2 * depth / real(kLanes<T>);
   // A row that is all zeros needs no epilogue either, which costs about 2 cycles a vector.
   const float epilogue = ignores_zero ? 2 * real(vectors) : 0;
   if (fixed >= dense + epilogue) return false;
@@ -67,16 +66,16 @@ bool skipping_pays(const Product<T>& product, bool ignores_zero) {
   return fixed + density * terms + std::min(density * depth, 1.F) * epilogue < dense + epilogue;
 }
 
-// B's panel as rows of vectors: transposed if need be, and packed if enough rows will read it.
+// B's panel as rows of vectors: transposed if need be, and packed if `crowded`.
 template <class T>
-Matrix<T> panel_of_b(const Operand<T>& b, Range depths, Range columns, Index rows, T* room) {
+Matrix<T> panel_of_b(const Operand<T>& b, Range depths, Range columns, bool crowded, T* room) {
   const Matrix<T> packed{room, vectors_for<T>(columns.size()) * kLanes<T>};
   if (b.transposed) {
     transpose(b.stored.from(columns.begin, depths.begin), columns.size(), depths.size(), packed);
     return packed;
   }
   const Matrix<T> in_place = b.stored.from(depths.begin, columns.begin);
-  if (rows < KNOB(PACKROWS, 128) || in_place.stride * Index{sizeof(T)} <= KNOB(PACKBYTES, 2048)) return in_place;
+  if (!crowded) return in_place;
   copy_rows(in_place, {0, depths.size()}, columns.size(), packed);
   return packed;
 }
@@ -89,6 +88,11 @@ void for_each_panel(const Product<T>& product, Range rows, Index slice_depth, Sc
   const Index row_step = product.a.transposed ? 1 : a.stride;
   const Index depth_step = product.a.transposed ? a.stride : 1;
   const Index panels = ceil_div(vectors_for<T>(product.columns.size()), Vectors);
+  // Rows of B that lie pages apart overrun the TLB unless a kernel reads many vectors of each, in
+  // order. Packing them pays once enough rows of A share the copy.
+  const bool is_scattered = slice_depth == kMaskDepth || Vectors * kVectorBytes < 4 * kCacheLine;
+  const bool packs =
+      is_scattered && rows.size() >= 96 && product.b.stored.stride * Index{sizeof(T)} > 2048;
   for (Index which = 0; which < panels; ++which) {
     const Range columns = product.columns.part(which, panels, kLanes<T>);
     Index slice = 0;
@@ -99,13 +103,14 @@ void for_each_panel(const Product<T>& product, Range rows, Index slice_depth, Sc
           .a = a.data + rows.begin * row_step + depths.begin * depth_step,
           .row_step = row_step,
           .depth_step = depth_step,
-          .b = panel_of_b(product.b, depths, columns, rows.size(), scratch.packed.data()),
+          .b = panel_of_b(product.b, depths, columns, packs, scratch.packed.data()),
           .depth = depths.size(),
           .rows = rows,
           .column = columns.begin,
           .partial = scratch.partial.data(),
           .resume = depths.begin > 0,
-          .finish = depths.end == product.depth};
+          .finish = depths.end == product.depth,
+          .is_large = product.rows.size() * product.columns.size() > 4096};
       with_constant<Vectors>(vectors_for<T>(columns.size()),
                              [&](auto vectors) { kernel(panel, vectors, slice); });
       ++slice;
@@ -117,10 +122,8 @@ template <class T, class Epilogue>
 void multiply(const Product<T>& product, const Epilogue& epilogue, Scratch<T>& scratch) {
   if (product.rows.empty() || product.columns.empty()) return;
   const bool skip = skipping_pays(product, epilogue.footprint.ignores_zero);
-  Index block_rows = KNOB(MC, kBlockRows);
-  if (!product.b.transposed && product.depth * product.columns.size() * Index{sizeof(T)} <= KNOB(SMALLB, 0)) block_rows = KNOB(SMALLMC, 24);
   for (Range rows{0, product.rows.begin}; rows.end < product.rows.end;) {
-    rows = product.rows.block(rows.end, block_rows);
+    rows = product.rows.block(rows.end, kBlockRows);
     if (skip) {
       if (product.a.transposed) {
         mask_columns(product.a.stored, product.depth, rows, scratch.masks);
@@ -133,7 +136,7 @@ void multiply(const Product<T>& product, const Epilogue& epilogue, Scratch<T>& s
           });
     } else {
       for_each_panel<kTileVectors>(
-          product, rows, KNOB(KC, kDenseDepth), scratch, [&](const auto& panel, auto vectors, Index) {
+          product, rows, kDenseDepth, scratch, [&](const auto& panel, auto vectors, Index) {
             dense_tiles<kTileRows[vectors() - 1], vectors()>(panel, rows.begin, epilogue);
           });
     }

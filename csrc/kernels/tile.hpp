@@ -8,7 +8,6 @@
 #include <cstdint>
 
 #include "kernels/epilogue.hpp"
-#include "kernels/knob.hpp"
 
 namespace fusemlp {
 
@@ -22,9 +21,10 @@ struct Panel {
   Index depth;
   Range rows;
   Index column;
-  T* partial;   // sums that wait between slices of depth, packed row after row
-  bool resume;  // an earlier slice has left sums there
-  bool finish;  // this slice is the last
+  T* partial;     // sums that wait between slices of depth, packed row after row
+  bool resume;    // an earlier slice has left sums there
+  bool finish;    // this slice is the last
+  bool is_large;  // the result is too large to stay in this core's cache, or is shared
 };
 
 template <class T, int Rows, int Vectors>
@@ -58,13 +58,14 @@ class Sums {
 
   // Starts to claim what the epilogue of a later tile writes, while this one's sums are made.
   [[gnu::always_inline]] void claim(const Panel<T>& panel, const Footprint<T>& footprint) const {
-    if (!panel.finish) return;
+    if (!panel.finish || !panel.is_large) return;
     const Index row = row_ + std::max<Index>(Rows, 4);
     if (row + Rows > panel.rows.end) return;
-    for (const T* array : footprint.arrays) {
-      if (array == nullptr) return;
-      for (int r = 0; r < Rows; ++r) {
-        prefetch<true>(array + (row + r) * footprint.stride + panel.column, kWidth);
+    const Index first = row * footprint.stride + panel.column;
+    for (Index at = first; at < first + Rows * footprint.stride; at += footprint.stride) {
+      if (footprint.read != nullptr) prefetch<false>(footprint.read + at, kWidth);
+      for (const T* array : footprint.written) {
+        if (array != nullptr) prefetch<true>(array + at, kWidth);
       }
     }
   }
@@ -112,6 +113,8 @@ template <int Rows, int Vectors, class T, class Epilogue>
     const T* a = panel.a + (row - panel.rows.begin) * panel.row_step;
     const T* b = panel.b.data;
     for (Index left = panel.depth; left > 0; --left) {
+      // A transposed A gives each line to only two tiles, and its stride defeats the hardware.
+      if constexpr (Vectors <= 2) __builtin_prefetch(a + 2 * kLineItems<T>, 0, 2);
       sums.add(a, panel.row_step, b);
       a += panel.depth_step;
       b += panel.b.stride;

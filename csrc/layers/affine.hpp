@@ -18,12 +18,10 @@ class Affine : public Stage<T> {
   explicit Affine(const Site<T>& site)
       : Stage<T>(site),
         weights_{site.tensor(0), site.spec.tensors[0].transposed},
-        kind_(spec_.activation == Identity::name ? Kind::kOpen
-              : spec_.activation == Relu::name   ? Kind::kRelu
-                                                 : Kind::kSlope),
-        slope_(kind_ == Kind::kSlope ? site.backward_rows() : 0, out_.width),
+        kind_(gate_of<T>(spec_.activation).kind),
+        slope_(kind_ == Kind::kStored ? site.backward_rows() : 0, out_.width),
         // Only training shares single steps between threads often enough for halves to pay.
-        halved_(out_.has_gradient && !weights_.transposed && in_.width >= KNOB(HALF, 256)),
+        halved_(out_.has_gradient && !weights_.transposed && in_.width >= 256),
         is_first_(site.index == 0 && !in_.has_gradient),
         halves_{Buffer<T>(halved_ ? site.rows : 0, out_.width),
                 Buffer<T>(halved_ ? site.rows : 0, out_.width)},
@@ -33,7 +31,7 @@ class Affine : public Stage<T> {
                 static_cast<T>(spec_.settings.at(0))},
         in_gate_{in_.gradient} {
     Activations::find(spec_.activation, [&]<class Activation>(Activation) {
-      activate_ = kind_ == Kind::kSlope && out_.has_gradient
+      activate_ = kind_ == Kind::kStored && out_.has_gradient
                       ? run_on_block<T, Activate<T, Activation, true>>
                       : run_on_block<T, Activate<T, Activation, false>>;
     });
@@ -41,7 +39,8 @@ class Affine : public Stage<T> {
 
   // Takes a gradient with respect to the output back to the linear part, in place.
   [[nodiscard]] Gate<T> gate() const {
-    return {out_.gradient, kind_, kind_ == Kind::kRelu ? out_.value.data : slope_.data};
+    return {out_.gradient, kind_, kind_ == Kind::kStored ? slope_.data : out_.value.data,
+            gate_of<T>(spec_.activation).slope_by_value};
   }
 
   // Runs the gate of the stage before as the epilogue of the backward product.
@@ -60,10 +59,15 @@ class Affine : public Stage<T> {
       if (share.cut.halves == 2) return;
       inputs = {inputs.end, in_.width};
     }
-    const Deferred<T> activate{activate_, &target_};
+    const Deferred<T> activate{
+        activate_,
+        &target_,
+        {.written = {out_.value.data,
+                     kind_ == Kind::kStored && out_.has_gradient ? slope_.data : nullptr},
+         .stride = out_.value.stride}};
     if (weights_.transposed && in_.sparse.empty()) {
       multiply_by_dots<T>(in_.value, weights_.stored, share.rows, units, in_.width, activate);
-    } else if (kind_ == Kind::kSlope) {
+    } else if (kind_ > Kind::kRelu) {
       sum(share, inputs, units, activate, workspace);
     } else {
       const T floor = kind_ == Kind::kRelu ? 0 : kNoFloor;
@@ -98,9 +102,9 @@ class Affine : public Stage<T> {
     const UpdateTarget<T> target = updater.target(tensor);
     if (workspace.sparse && !in_.sparse.empty()) {
       const Range inputs = Range{0, in_.width}.part(member.rank, member.size, kLineItems<T>);
-      multiply_sparse_transposed<T>(std::span(in_.sparse).subspan(rows.begin, rows.size()), out_.gradient.from(rows.begin, 0),
-                                    out_.width, inputs, weights_.transposed,
-                                    updater.deferred(target), *workspace.sparse);
+      multiply_sparse_transposed<T>(
+          std::span(in_.sparse).subspan(rows.begin, rows.size()), out_.gradient.from(rows.begin, 0),
+          out_.width, inputs, weights_.transposed, updater.deferred(target), *workspace.sparse);
       return;
     }
     // A thread updates the weights that it reads in the forward pass. If it reads them all, it cuts
@@ -111,8 +115,11 @@ class Affine : public Stage<T> {
     const Share share = share_of(member, share_of(member, {}, cut).half_of<T>(tensor.rows), cut);
     const Matrix<T> left = weights_.transposed ? out_.gradient : input(share, workspace);
     const Matrix<T> right = weights_.transposed ? in_.value : out_.gradient;
-    const Product<T> product{
-        {left.from(rows.begin, 0), true}, {right.from(rows.begin, 0)}, share.rows, share.part_of<T>({0, tensor.columns}), rows.size()};
+    const Product<T> product{{left.from(rows.begin, 0), true},
+                             {right.from(rows.begin, 0)},
+                             share.rows,
+                             share.part_of<T>({0, tensor.columns}),
+                             rows.size()};
     if (updater.fits_in_registers()) {
       multiply(product, typename Updater<T>::InRegisters(target), workspace.dense);
     } else {
@@ -124,7 +131,7 @@ class Affine : public Stage<T> {
   // are the items that each of two threads reads from the other in a step.
   [[nodiscard]] Cut best_cut(Index rows, Index team, double eagerness) const override {
     if (weights_.transposed || !in_.sparse.empty()) return {};
-    const Index barrier = KNOB(BARRIER, 1024);  // as many could cross in a barrier's time
+    const Index barrier = 1024;  // as many could cross in a barrier's time
     const Index weights = in_.width * out_.width;
     const Index in = rows * in_.width;
     const Index out = rows * out_.width;
@@ -133,15 +140,17 @@ class Affine : public Stage<T> {
     const Index by_units =
         in / 2 + out / 2 + 2 * barrier + (is_hidden ? (weights + in + out) / 4 + barrier : 0);
     const Index by_halves = out + barrier + (is_hidden ? in / 2 + 2 * barrier : 0);
-    const bool halve = halved_ && team % 2 == 0 && by_halves < by_units && KNOB(HALVE, 1);
-    if (eagerness * static_cast<double>(by_rows) <= static_cast<double>(halve ? by_halves : by_units)) return {};
+    const bool halve = halved_ && team % 2 == 0 && by_halves < by_units;
+    if (eagerness * static_cast<double>(by_rows) <=
+        static_cast<double>(halve ? by_halves : by_units))
+      return {};
     const Index halves = halve ? 2 : 1;
     return {halves, most_parts(out_.width, team / halves), halve && team == 2 && is_first_};
   }
 
   [[nodiscard]] Index cycles() const override {
     const Tensor& tensor = spec_.tensors[0];
-    const Index activation = (kind_ == Kind::kSlope ? 20 : 2) * vectors_for<T>(out_.width);
+    const Index activation = (kind_ > Kind::kRelu ? 20 : 2) * vectors_for<T>(out_.width);
     return tensor.rows * vectors_for<T>(tensor.columns) / 2 + activation;
   }
 
@@ -180,7 +189,7 @@ class Affine : public Stage<T> {
   // 8, and the transposition is worth about 6 for each vector.
   [[nodiscard]] bool dots_pay(Index rows) const {
     const Index vectors = vectors_for<T>(out_.width);
-    return rows * (vectors + 8) < (rows + KNOB(DOTS, 6)) * vectors + 4;
+    return rows * (vectors + 8) < (rows + 6) * vectors + 4;
   }
 
   Operand<T> weights_;
@@ -202,7 +211,8 @@ class GateStage : public Stage<T> {
  public:
   GateStage(const Site<T>& site, const Gate<T>& gate) : Stage<T>(site), gate_(gate) {}
 
-  void forward(const Step& /*step*/, const Share& /*share*/, Workspace<T>& /*workspace*/) override {}
+  void forward(const Step& /*step*/, const Share& /*share*/, Workspace<T>& /*workspace*/) override {
+  }
 
   void backward(const Step& /*step*/, const Share& share, Workspace<T>& /*workspace*/) override {
     run_on_block<T, Gate<T>>(

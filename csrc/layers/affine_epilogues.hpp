@@ -5,7 +5,6 @@
 
 #include "kernels/activations.hpp"
 #include "kernels/epilogue.hpp"
-#include "kernels/knob.hpp"
 
 namespace fusemlp {
 
@@ -25,7 +24,8 @@ struct Activate {
   Context to;
 
   [[gnu::always_inline]] void operator()(Index row, Index column, Vec<T> sum) const {
-    const auto [value, slope] = Activation::apply(sum + load(to.addend.at(row, column)), Vec<T>(to.setting));
+    const auto [value, slope] =
+        Activation::apply(sum + load(to.addend.at(row, column)), Vec<T>(to.setting));
     store(to.value.at(row, column), first_lanes(value, to.width - column));
     if constexpr (KeepSlope) store(to.slope.at(row, column), slope);
   }
@@ -38,7 +38,7 @@ struct Rectify {
   Matrix<T> addend;
   Matrix<T> value;
   T floor;
-  static constexpr Footprint<T> footprint{};
+  Footprint<T> footprint{.written = {value.data}, .stride = value.stride};
 
   [[gnu::always_inline]] void operator()(Index row, Index column, Vec<T> sum) const {
     const Vec<T> x = sum + load(addend.at(row, column));
@@ -46,23 +46,46 @@ struct Rectify {
   }
 };
 
-// Takes a gradient back through an activation. A ReLU's slope is read from its value.
+// Takes a gradient back through an activation, whose slope is stored or follows from its value.
 template <class T>
 struct Gate {
   using Context = Gate;
-  enum class Kind : std::uint8_t { kOpen, kRelu, kSlope };
+  enum class Kind : std::uint8_t { kOpen, kRelu, kByValue, kStored };
 
   Matrix<T> gradient;
   Kind kind = Kind::kOpen;
   const T* source = nullptr;  // values or slopes, with the gradient's stride
-  static constexpr Footprint<T> footprint{};
+  std::array<T, 2> slope_by_value{};
+  Footprint<T> footprint{.written = {gradient.data}, .read = source, .stride = gradient.stride};
 
   [[gnu::always_inline]] void operator()(Index row, Index column, Vec<T> sum) const {
     const Index at = row * gradient.stride + column;
-    if (kind == Kind::kRelu) sum = select(load(source + at) > 0, sum, Vec<T>(0));
-    if (kind == Kind::kSlope) sum *= load(source + at);
+    if (kind == Kind::kRelu) {
+      sum = select(load(source + at) > 0, sum, Vec<T>(0));
+    } else if (kind == Kind::kByValue) {
+      const Vec<T> y = load(source + at);
+      sum *= fma(y, slope_by_value[1] - y, Vec<T>(slope_by_value[0]));
+    } else if (kind == Kind::kStored) {
+      sum *= load(source + at);
+    }
     store(gradient.data + at, sum);
   }
 };
+
+// The gate of an activation, without its matrices.
+template <class T>
+Gate<T> gate_of(std::string_view name) {
+  using Kind = typename Gate<T>::Kind;
+  Gate<T> gate{{}, Kind::kStored};
+  Activations::find(name, [&]<class Activation>(Activation) {
+    if constexpr (std::is_same_v<Activation, Identity>) gate.kind = Kind::kOpen;
+    if constexpr (std::is_same_v<Activation, Relu>) gate.kind = Kind::kRelu;
+    if constexpr (requires { Activation::slope_by_value; }) {
+      gate.kind = Kind::kByValue;
+      std::ranges::copy(Activation::slope_by_value, gate.slope_by_value.begin());
+    }
+  });
+  return gate;
+}
 
 }  // namespace fusemlp

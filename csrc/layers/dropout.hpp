@@ -18,7 +18,9 @@ class DropoutMasks {
     if (!step.drops && !rescales) kept_ = static_cast<T>(1 - rate);
   }
 
-  [[nodiscard]] DropoutRow<T> row(Index row) const { return {draw(key_, first_row_ + row), threshold_, kept_}; }
+  [[nodiscard]] DropoutRow<T> row(Index row) const {
+    return {draw(key_, first_row_ + row), threshold_, kept_};
+  }
 
  private:
   std::uint64_t key_;

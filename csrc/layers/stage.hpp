@@ -38,7 +38,7 @@ struct Node {
 struct Step {
   Index rows = 0;
   Index first_row = 0;  // the place of these rows in the whole batch
-  bool drops = false;  // dropout is on
+  bool drops = false;   // dropout is on
   std::uint64_t dropout_key = 0;
   double dropout_factor = 1;  // multiplies every dropout rate
 };
@@ -84,14 +84,16 @@ class Stage {
   // out.gradient -> in.gradient. It runs only if has_backward().
   virtual void backward(const Step& step, const Share& share, Workspace<T>& workspace) = 0;
 
-  [[nodiscard]] virtual bool has_backward() const { return in_.has_gradient || !spec_.tensors.empty(); }
+  [[nodiscard]] virtual bool has_backward() const {
+    return in_.has_gradient || !spec_.tensors.empty();
+  }
 
   // Ends a forward pass that was cut into halves, after a barrier.
   virtual void join_halves(Range /*rows*/) {}
 
   // Sums this member's piece of each parameter's gradient over the rows, and applies it.
-  virtual void update(Range /*rows*/, const Updater<T>& /*updater*/, Member /*member*/,
-                      Cut /*cut*/, Workspace<T>& /*workspace*/) {}
+  virtual void update(Range /*rows*/, const Updater<T>& /*updater*/, Member /*member*/, Cut /*cut*/,
+                      Workspace<T>& /*workspace*/) {}
 
   // The cut that suits a team. More `eagerness` leans further from cutting by rows alone.
   [[nodiscard]] virtual Cut best_cut(Index /*rows*/, Index /*team*/, double /*eagerness*/) const {
@@ -103,8 +105,8 @@ class Stage {
 
  protected:
   // Updates a tensor of one row, whose gradient is the sum of the rows of `terms`.
-  void update_vector(std::size_t which, Matrix<T> terms, Range rows,
-                     const Updater<T>& updater, Member member) const {
+  void update_vector(std::size_t which, Matrix<T> terms, Range rows, const Updater<T>& updater,
+                     Member member) const {
     const Tensor& tensor = spec_.tensors[which];
     const Range columns = Range{0, tensor.columns}.part(member.rank, member.size, kLineItems<T>);
     if (columns.empty()) return;

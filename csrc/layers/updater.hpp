@@ -1,7 +1,6 @@
 // Where a tensor lies in the flat parameter array, and what one step does with its gradient.
 #pragma once
 
-#include "kernels/knob.hpp"
 #include "kernels/optimizers.hpp"
 #include "kernels/reductions.hpp"
 
@@ -101,20 +100,17 @@ class Updater {
         ignores_zero_(add) {}
 
   [[nodiscard]] UpdateTarget<T> target(const Tensor& tensor) const {
-    UpdateTarget<T> target{
-        .weights = tensor.in(flat_),
-        .state = slots_ > 0 ? state_ + tensor.offset : nullptr,
-        .slot_step = size_,
-        .coefficients = coefficients_,
-        .footprint = {.stride = tensor.stride, .ignores_zero = ignores_zero_}};
+    UpdateTarget<T> target{.weights = tensor.in(flat_),
+                           .state = slots_ > 0 ? state_ + tensor.offset : nullptr,
+                           .slot_step = size_,
+                           .coefficients = coefficients_,
+                           .footprint = {.stride = tensor.stride, .ignores_zero = ignores_zero_}};
     Coefficients<T>& c = target.coefficients;
     c.rate *= static_cast<T>(tensor.rate_factor);
     if (!tensor.is_weight) c.l1 = c.twice_l2 = c.decay = 0;
-    if (KNOB(PREFETCH, 1)) {
-    target.footprint.arrays[0] = target.weights.data;
+    target.footprint.written[0] = target.weights.data;
     for (int slot = 0; slot < slots_; ++slot) {
-      target.footprint.arrays[slot + 1] = target.state + slot * size_;
-    }
+      target.footprint.written[slot + 1] = target.state + slot * size_;
     }
     return target;
   }

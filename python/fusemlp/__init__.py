@@ -1,6 +1,8 @@
 """Fast multilayer perceptrons on a CPU."""
 
 from ._config import __version__, show_config
+from ._container import ModelFileError
+from ._load import load
 from ._parameters import Gradients
 from ._stepper import DivergenceError
 from .activations import ELU, LeakyReLU, PReLU
@@ -49,6 +51,7 @@ __all__ = [
     "LeakyReLU",
     "Maxout",
     "Mixture",
+    "ModelFileError",
     "Normal",
     "OnPlateau",
     "PReLU",
@@ -59,5 +62,6 @@ __all__ = [
     "StepDecay",
     "Uniform",
     "__version__",
+    "load",
     "show_config",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 import os
 import threading
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _checks
+from . import _checks, _container
 from ._core import Answer, Array
 from ._dataset import as_dataset
 from ._feed import as_feed
@@ -21,6 +22,7 @@ from ._layout import Layout, aligned_zeros
 from ._matrix import Matrix, as_inputs
 from ._options import Options
 from ._parameters import Gradients, LiveArrays, assign
+from ._records import from_record, to_record
 from ._runtime import Runtime
 from ._state import STEPS, State
 from ._stepper import DivergenceError, sum_gradients
@@ -338,6 +340,34 @@ class MLP:
             raise ValueError("Pass either y, for the cost's gradient, or the number of an output.")
         output = _checks.whole("output", output or 0, least=0, most=self._output.width - 1)
         return self._runtime.input_gradients(self._matrix(X), self._inputs, output)
+
+    def save(self, path: _container.Path, *, optimizer: bool = True) -> None:
+        """Writes a safetensors file, atomically, for `fusemlp.load`.
+
+        With the `optimizer`'s state, training resumes to the bit. Without, the file is smaller.
+        """
+        document, arrays = to_record(self, _checks.flag("optimizer", optimizer))
+        _container.write(path, {"model": "MLP", "network": document}, arrays)
+
+    def to_onnx(self, path: _container.Path) -> None:
+        """Writes a float32 ONNX model with the input `X`, of any number of rows.
+
+        Its output `prediction` matches `predict`. A classifier's first is `probabilities`.
+        """
+        from ._onnx import export
+
+        export(self, path)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return *to_record(self), getattr(self._output, "function", None)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        from_record(self, *state)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> MLP:
+        twin = copy.copy(self)
+        twin.threads = self._threads
+        return twin
 
     def __repr__(self) -> str:
         names = [*(f"hidden.{index}." for index in range(len(self._hidden))), "output."]
