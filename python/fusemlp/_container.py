@@ -37,15 +37,25 @@ def _checksum(document: Document, arrays: Mapping[str, Array]) -> str:
     return digest.hexdigest()
 
 
-def write_atomically(path: Path, contents: bytes) -> None:
-    """Whatever happens, `path` holds either its old contents or all of the new."""
+def destination(path: Path) -> str:
+    """The file that saving to `path` would make or replace."""
     path = os.path.realpath(os.fsdecode(path))
     folder = os.path.dirname(path)
     if not os.path.isdir(folder):
         raise FileNotFoundError(f"Cannot save to {path}: the folder {folder} does not exist.")
+    if os.path.isdir(path):
+        raise IsADirectoryError(f"Cannot save to {path}: it is a folder. Add a file name.")
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ValueError(f"Cannot save to {path}: saving would replace a device or a pipe.")
+    return path
+
+
+def write_atomically(path: Path, contents: bytes) -> None:
+    """Whatever happens, `path` holds either its old contents or all of the new."""
+    path = destination(path)
     # The umask applies to this, and a file that was private stays so.
     mode = os.stat(path).st_mode & 0o666 if os.path.exists(path) else 0o666
-    draft = os.path.join(folder, f".fusemlp-{os.urandom(8).hex()}.tmp")
+    draft = os.path.join(os.path.dirname(path), f".fusemlp-{os.urandom(8).hex()}.tmp")
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(contents)
@@ -103,7 +113,7 @@ def read(path: Path) -> tuple[Document, dict[str, Array]]:
                 f"it is not a safetensors file, or its header is over {MAX_HEADER_BYTES:,} bytes."
             )
     try:
-        with safe_open(path, "numpy") as file:  # type: ignore[no-untyped-call]
+        with safe_open(path, "numpy") as file:
             text = (file.metadata() or {}).get(_KEY)
             if text is None:
                 raise ModelFileError("it is a safetensors file, but fusemlp did not write it.")

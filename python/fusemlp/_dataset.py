@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ._core import Array, Cost, engine
-from ._matrix import DenseMatrix, Matrix, as_inputs, real_array, refuse_value
+from ._matrix import DenseMatrix, Matrix, as_inputs, cast, real_array, refuse_value
 
 if TYPE_CHECKING:
     from .network import MLP
@@ -95,5 +95,7 @@ def as_dataset(
                 raise ValueError(f"{prefix}sample_weight or class_weight is zero for every row.")
             weights = weights / weights.max()
             weights /= weights.mean()
-        weights = np.ascontiguousarray(weights, net.dtype)
+        elif weights.max(initial=0) > float(np.finfo(net.dtype).max):
+            raise ValueError(f"{prefix}sample_weight is too large for {net.dtype}. Rescale it.")
+        weights = cast(weights, net.dtype)
     return Dataset(inputs, given, targets, cost, sample_weight, weights)

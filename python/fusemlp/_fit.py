@@ -36,7 +36,9 @@ DROPOUT_STREAM = 0x5DEECE66D
 class Fit:
     """One call of `MLP.fit`."""
 
-    def __init__(self, net: MLP, data: Dataset | Chunks, held: Dataset | None, options: Options):
+    def __init__(
+        self, net: MLP, data: Dataset | Chunks, held: Dataset | None, options: Options
+    ) -> None:
         self.net = net
         self.state = net._state
         self.data = data
@@ -75,27 +77,20 @@ class Fit:
         )
 
     def run(self) -> History:
-        """Bad data and divergence leave the model as it was. Other exceptions keep the progress."""
         before = Snapshot(self.state)
         try:
-            self.method = self._make_method()
-            for _ in range(self.options.epochs):
+            for epoch in range(self.options.epochs):
                 try:
+                    if epoch == 0:
+                        self.method = self._make_method()
                     with self._averaging():
                         loss = self._train_epoch()
-                except (ValueError, TypeError, DivergenceError, MemoryError):
-                    before.restore()
+                except BaseException as error:
+                    self._recover(error, before)
                     raise
                 if reason := self._end_epoch(loss):
                     self.history.stopped_by = reason
                     break
-        except DivergenceError as error:
-            kept = self.history.best_epoch is not None
-            raise DivergenceError(
-                f"Training diverged in epoch {self.history.epochs + 1}: {error}. Lower the "
-                "learning rate, scale the inputs and targets, or set clip_norm. The model "
-                + ("has its best epoch's weights." if kept else "is as it was before this call.")
-            ) from None
         finally:
             if self.best is not None:
                 self.best.restore()
@@ -103,6 +98,20 @@ class Fit:
                 self._stepper.__exit__()
             self.progress.close()
         return self.history
+
+    def _recover(self, error: BaseException, before: Snapshot) -> None:
+        """Bad data and divergence leave the model as it was. Other exceptions keep the progress."""
+        is_refusal = isinstance(error, ValueError | TypeError | DivergenceError | MemoryError)
+        # Ctrl-C may come between a step that diverges and the error that reports it.
+        if is_refusal or not np.isfinite(self.state.parameters).all():
+            before.restore()
+        if isinstance(error, DivergenceError):
+            kept = self.history.best_epoch is not None
+            raise DivergenceError(
+                f"Training diverged in epoch {self.history.epochs + 1}: {error}. Lower the "
+                "learning rate, scale the inputs and targets, or set clip_norm. The model "
+                + ("has its best epoch's weights." if kept else "is as it was before this call.")
+            ) from None
 
     def _make_method(self) -> Method:
         options, state = self.options, self.state
@@ -214,8 +223,7 @@ class Fit:
 
     def _goes_on(self, steps: int) -> bool:
         self.steps_done += steps
-        if self.epoch_steps:
-            self.progress.show(self.steps_done / self.epoch_steps)
+        self._show_progress()
         self.is_late = time.monotonic() >= self.deadline
         return not self.is_late
 
@@ -236,16 +244,17 @@ class Fit:
         if self.held is not None:
             latest["validation_loss"] = self._mean_cost(self.held)
             history.validation_loss.append(latest["validation_loss"])
-            for name, value in (
-                self._measure(self.held, self.watched) if self.watched else {}
-            ).items():
+        if self.held is not None and self.watched:
+            for name, value in self._measure(self.held, self.watched).items():
                 history.validation_metrics.setdefault(name, []).append(value)
         history.loss.append(loss)
         history.learning_rate.append(self._rate)
         history.seconds.append(time.monotonic() - self.start)
-        self.progress.show(
-            self.steps_done / self.epoch_steps if self.epoch_steps else history.epochs, **latest
-        )
+        self._show_progress(**latest)
+
+    def _show_progress(self, **latest: float) -> None:
+        done = self.steps_done / self.epoch_steps if self.epoch_steps else self.history.epochs
+        self.progress.show(done, **latest)
 
     def _watch_plateau(self) -> None:
         rule, memory = self.options.plateau, self.state.plateau

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,7 @@ def load(path: Path, *, cost: Callable[..., Any] | None = None) -> Any:
     """
     if cost is not None and not callable(cost):
         raise TypeError(f"cost must be a function, not {cost!r}.")
+    path = os.fsdecode(path)
     with blaming(path):
         document, arrays = read(path)
         kind = document["model"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import Any, NoReturn
+from typing import Any, Final, NoReturn
 
 import numpy as np
 
@@ -11,12 +11,13 @@ from ._core import Array
 
 # An input that the engine cannot read in place is converted in pieces of this size.
 BLOCK_BYTES = 2**22
+_PACKED: Final = ("C", "A")
 _READABLE = (np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.uint8))
 
 
 def real_array(name: str, given: Any) -> Array:
     """An array of booleans, integers or floats, which shares memory with `given` if it can."""
-    if isinstance(given, np.ndarray) and np.any(getattr(given, "_mask", False)):
+    if isinstance(given, np.ndarray) and hasattr(given, "_mask") and np.any(given._mask):
         raise ValueError(f"{name} has masked values. Fill them first.")
     try:
         array = np.asarray(given)
@@ -35,9 +36,9 @@ def real_array(name: str, given: Any) -> Array:
 def cast(array: Array, dtype: np.dtype[Any]) -> Array:
     """A packed copy if one is needed. What overflows becomes infinite, for checks to find."""
     if array.dtype.itemsize <= dtype.itemsize:
-        return np.require(array, dtype, "CA")
-    with np.errstate(over="ignore"):
-        return np.require(array, dtype, "CA")
+        return np.require(array, dtype, _PACKED)
+    with np.errstate(over="ignore", under="ignore"):
+        return np.require(array, dtype, _PACKED)
 
 
 def refuse_value(name: str, value: Any, place: str, dtype: np.dtype[Any]) -> NoReturn:
@@ -93,15 +94,15 @@ class SparseMatrix:
         self.csr = _canonical(name, given)
         self.dtype = dtype
         self.rows = given.shape[0]
-        self.block_rows = max(1, BLOCK_BYTES // 8 * self.rows // max(self.csr.nnz, self.rows))
+        self.block_rows = max(1, BLOCK_BYTES // 8 * self.rows // max(self.csr.nnz, self.rows, 1))
         self.whole = self._parts(self.csr)
         self.check_finite()
 
     def _parts(self, csr: Any) -> tuple[Array, Array, Array]:
         return (
             cast(csr.data[: csr.nnz], self.dtype),
-            np.require(csr.indices, np.int32, "CA"),
-            np.require(csr.indptr, np.int64, "CA"),
+            np.require(csr.indices, np.int32, _PACKED),
+            np.require(csr.indptr, np.int64, _PACKED),
         )
 
     def take(self, rows: slice | Array) -> Any:
@@ -122,6 +123,10 @@ class SparseMatrix:
 def _canonical(name: str, given: Any) -> Any:
     """Checks the indices before SciPy's own compiled code follows them, and never edits `given`."""
     try:
+        if given.format == "lil":
+            if list(map(len, given.rows)) != list(map(len, given.data)):
+                raise ValueError("rows and data must have the same lengths")
+            given = given.tocsr()
         if given.format in ("csr", "csc", "bsr"):
             given = type(given)((given.data, given.indices, given.indptr), shape=given.shape)
             given.check_format(full_check=True)

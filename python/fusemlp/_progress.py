@@ -12,9 +12,10 @@ _DELAY_SECONDS = 1.0
 
 def _has_viewer() -> bool:
     """Whether a person is watching: in a terminal or a notebook, and not through a log."""
-    return type(sys.stderr).__module__.startswith("ipykernel") or (
-        hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
-    )
+    try:
+        return type(sys.stderr).__module__.startswith("ipykernel") or sys.stderr.isatty()
+    except (AttributeError, ValueError):  # a daemon's stderr may be None, or closed
+        return False
 
 
 class Progress:

@@ -29,7 +29,9 @@ def batch_bounds(first: int, last: int, batch_rows: int) -> Array:
 class Stepper:
     """Holds a trainer for batches of at most `rows`, and hands it back on exit."""
 
-    def __init__(self, runtime: Runtime, cost: Cost, rows: int, sparse: bool, method: Method):
+    def __init__(
+        self, runtime: Runtime, cost: Cost, rows: int, sparse: bool, method: Method
+    ) -> None:
         self.key = (cost, rows, sparse)
         self._runtime = runtime
         if isinstance(runtime.output, CustomCost):

@@ -16,15 +16,29 @@ def _read(path: str) -> list[str]:
         return file.read().split()
 
 
+def _groups(listing: str) -> set[str]:
+    """The control groups that hold this process, with all their parents."""
+    groups = {""}
+    with contextlib.suppress(OSError, ValueError), open(listing, encoding="utf-8") as file:
+        for line in file:
+            _, controllers, path = line.rstrip("\n").split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                parts = path.split("/")
+                groups.update("/".join(parts[: end + 1]) for end in range(len(parts)))
+    return groups
+
+
 @functools.cache
-def _quota(root: str = "/sys/fs/cgroup") -> int:
-    """The whole cores that a container's CPU quota pays for, under either version of cgroups."""
+def _quota(root: str = "/sys/fs/cgroup", listing: str = "/proc/self/cgroup") -> int:
+    """The whole cores that the tightest CPU quota pays for, under either version of cgroups."""
     cores = os.cpu_count() or 1
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):
-            quota, period = (int(word) for file in files for word in _read(f"{root}/{file}"))
-            if quota > 0:
-                cores = min(cores, max(1, quota // period))
+    for group in _groups(listing):
+        version_1 = [f"{root}/cpu{group}/cpu.cfs_{name}_us" for name in ("quota", "period")]
+        for files in ([f"{root}{group}/cpu.max"], version_1):
+            with contextlib.suppress(OSError, ValueError):
+                quota, period = (int(word) for file in files for word in _read(file))
+                if quota > 0:
+                    cores = min(cores, max(1, quota // period))
     return cores
 
 

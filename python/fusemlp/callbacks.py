@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
 from . import _checks
+from ._container import destination
+from ._core import Array
 from .history import History
 from .metrics import HIGHER_IS_BETTER, Metric, name_of
 
@@ -31,7 +33,7 @@ class EarlyStopping:
         The epochs in a row that may fail to better the best value by more than `min_delta`.
     min_delta : float
     higher_is_better : bool, optional
-        Known for the built-in metrics. For a function, the default is False.
+        Known for the built-in metrics. A function needs it.
     """
 
     monitor: Metric = "loss"
@@ -44,6 +46,8 @@ class EarlyStopping:
         _checks.number("min_delta", self.min_delta, least=0)
         if self.higher_is_better is not None:
             _checks.flag("higher_is_better", self.higher_is_better)
+        elif callable(self.monitor):
+            raise ValueError("To monitor a function, set higher_is_better to True or False.")
 
 
 def badness(history: History, monitor: Metric, higher_is_better: bool | None = None) -> float:
@@ -62,12 +66,14 @@ class BestWeights:
         self._state = net._state
         self._best = self._to_beat = math.inf
         self._waited = 0
-        self._kept = None
+        self._kept: Array | None = None
+        self._kept_lead: Array | None = None
 
     def is_stalled(self, history: History) -> bool:
         value = badness(history, self._rule.monitor, self._rule.higher_is_better)
         if value < self._best:
             self._best, self._kept = value, self._state.parameters.copy()
+            self._kept_lead = self._state.lead
             history.best_epoch = history.epochs - 1
         self._waited += 1
         if value < self._to_beat:
@@ -78,22 +84,24 @@ class BestWeights:
         """Returns whether there was an epoch to go back to."""
         if self._kept is not None:
             self._state.parameters[:] = self._kept
+            self._state.lead = self._kept_lead
         return self._kept is not None
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A callback that saves the model, with its optimizer's state, after each `every` epochs."""
+    """A callback that saves the model, with its optimizer's state, after each `every` epochs.
+
+    Epochs are counted over all of the model's fits.
+    """
 
     path: str | os.PathLike[str]
     every: int = 1
 
     def __post_init__(self) -> None:
         _checks.whole("every", self.every)
-        folder = os.path.dirname(os.path.abspath(self.path))
-        if not os.path.isdir(folder):
-            raise FileNotFoundError(f"The checkpoint's folder, {folder}, does not exist.")
+        destination(self.path)
 
     def __call__(self, net: MLP, history: History) -> None:
-        if history.epochs % self.every == 0:
+        if net.epochs_trained % self.every == 0:
             net.save(self.path)

@@ -6,7 +6,7 @@ Results have shape (rows, outputs), or (rows,) with one output.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -14,40 +14,13 @@ import numpy as np
 from . import _checks
 from ._core import Array, engine
 from ._matrix import real_array
+from ._probability import bisect, choose, log_softmax, normal_cdf, normal_quantile
 from ._targets import as_labels, as_table, check_support, squeeze
 
 if TYPE_CHECKING:
     from numpy.random import Generator
 
 _ROOT_TWO_PI = math.sqrt(2 * math.pi)
-
-
-def _normal_cdf(x: Any) -> Array:
-    return engine.erfc(-x / math.sqrt(2)) / 2
-
-
-def _bisect(cdf: Callable[[Array], Array], level: Any, low: Array, high: Array) -> Array:
-    """Where an increasing function reaches `level`. 64 halvings exhaust a double."""
-    for _ in range(64):
-        middle = (low + high) / 2
-        under = cdf(middle) < level
-        low, high = np.where(under, middle, low), np.where(under, high, middle)
-    return high
-
-
-def _normal_quantile(level: Any) -> Array:
-    return _bisect(_normal_cdf, level, np.array(-40.0), np.array(40.0))
-
-
-def _log_softmax(logits: Array) -> Array:
-    shifted = logits - logits.max(axis=1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-
-
-def _choose(log_probabilities: Array, rng: Generator, count: int) -> Array:
-    """(count, rows) draws of a column."""
-    edges = np.exp(log_probabilities.astype(np.float64)).cumsum(axis=1)[:, :-1]
-    return np.array([(rng.random((len(edges), 1)) >= edges).sum(axis=1) for _ in range(count)])
 
 
 class Distribution:
@@ -69,6 +42,8 @@ class Distribution:
 
     def quantile(self, levels: float | Sequence[float]) -> Array:
         """The quantile of each output. A list of levels adds an axis after the rows."""
+        if np.size(levels) == 0:
+            raise ValueError("levels is empty. Pass a level between 0 and 1, or a list of them.")
         values = [
             self._quantile(_checks.number("A quantile level", level, above=0, below=1))
             for level in np.atleast_1d(levels).tolist()
@@ -118,7 +93,7 @@ class Categorical(Distribution):
 
     def __init__(self, logits: Array) -> None:
         self._logits = logits
-        self._log = _log_softmax(logits)
+        self._log = log_softmax(logits)
         self._shape = (len(logits), 1)
 
     @property
@@ -135,7 +110,7 @@ class Categorical(Distribution):
         return y * self._log if y.ndim == 2 else np.take_along_axis(self._log, y[:, None], 1)
 
     def _sample(self, rng: Generator, shape: tuple[int, ...]) -> Array:
-        return _choose(self._log, rng, shape[0])[..., None]
+        return choose(self._log, rng, shape[0])[..., None]
 
 
 class Bernoulli(Distribution):
@@ -216,7 +191,7 @@ class Gaussian(_Centred):
         return noise**2 / 2 + math.log(_ROOT_TWO_PI)
 
     def _noise_quantile(self, level: Any) -> Array:
-        return _normal_quantile(level)
+        return normal_quantile(level)
 
     def _noise(self, rng: Generator, shape: tuple[int, ...]) -> Array:
         return rng.standard_normal(shape)
@@ -259,7 +234,7 @@ class Huber(_Centred):
     def _noise_quantile(self, level: Any) -> Array:
         area = np.minimum(level, 1 - level) * self._total
         in_tail = (np.log(area * self._delta) - self._delta**2 / 2) / self._delta
-        in_middle = _normal_quantile((area - self._tail) / _ROOT_TWO_PI + _normal_cdf(-self._delta))
+        in_middle = normal_quantile((area - self._tail) / _ROOT_TWO_PI + normal_cdf(-self._delta))
         return np.sign(0.5 - level) * np.where(area < self._tail, in_tail, in_middle)
 
     def _noise(self, rng: Generator, shape: tuple[int, ...]) -> Array:
@@ -289,7 +264,7 @@ class Poisson(Distribution):
         Above a rate of 100,000 it takes the Cornish-Fisher expansion, which is within a count.
         """
         rate = np.exp(self._log_rate.astype(np.float64))
-        score = float(_normal_quantile(level))
+        score = float(normal_quantile(level))
         expansion = np.ceil(rate + score * np.sqrt(rate) + (score**2 - 1) / 6 - 0.5)
         large = rate > 1e5
         rate = np.where(large, 1, np.maximum(rate, np.finfo(float).tiny))
@@ -315,7 +290,7 @@ class Mixture(Distribution):
     """Parameters: `weights`, (rows, components), and each component's `location` and `scale`."""
 
     def __init__(self, logits: Array, locations: Array, scales: Array) -> None:
-        self._log_weights = _log_softmax(logits)
+        self._log_weights = log_softmax(logits)
         self._parts = Gaussian(locations, scales)  # (rows, components, outputs)
         self._shape = (len(logits), locations.shape[2])
 
@@ -335,17 +310,17 @@ class Mixture(Distribution):
 
     def _quantile(self, level: float) -> Array:
         def cdf(y: Array) -> Array:
-            return self._blend(_normal_cdf((y[:, None] - self._parts._mean()) / self._parts._std()))
+            return self._blend(normal_cdf((y[:, None] - self._parts._mean()) / self._parts._std()))
 
         each = self._parts._quantile(level).astype(np.float64)
-        return _bisect(cdf, level, each.min(axis=1), each.max(axis=1))
+        return bisect(cdf, level, each.min(axis=1), each.max(axis=1))
 
     def _log_prob(self, y: Array) -> Array:
         joint = self._log_weights + self._parts._log_prob(y[:, None]).sum(axis=2)
         return np.logaddexp.reduce(joint, axis=1, keepdims=True)
 
     def _sample(self, rng: Generator, shape: tuple[int, ...]) -> Array:
-        chosen = np.arange(shape[1]), _choose(self._log_weights, rng, shape[0])
+        chosen = np.arange(shape[1]), choose(self._log_weights, rng, shape[0])
         return rng.normal(self._parts._mean()[chosen], self._parts._std()[chosen])
 
 

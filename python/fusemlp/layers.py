@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
-from typing import Any
 
 from . import _checks
 from ._core import Stage
@@ -14,13 +13,11 @@ from .activations import Activation, name_and_setting
 from .initializers import Initializer, default_for
 
 
-def initial(default: Any) -> Any:
-    """A field that only sets initial values, so is neither shown, compared nor saved."""
-    return field(default=default, repr=False, compare=False)
-
-
 class Layer:
-    """The base of all hidden layers."""
+    """The base of all hidden layers.
+
+    A field with compare=False only sets initial values, so is not saved.
+    """
 
     def _build(self, layout: Layout, name: str) -> None:
         raise NotImplementedError
@@ -45,8 +42,8 @@ class Dense(Layer):
     units: int
     activation: Activation = "relu"
     _: KW_ONLY
-    init: Initializer | None = initial(None)
-    bias: Initializer = initial(0.0)
+    init: Initializer | None = field(default=None, repr=False, compare=False)
+    bias: Initializer = field(default=0.0, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         _checks.settle(self, units=_checks.width("units", self.units))
@@ -75,8 +72,8 @@ class Maxout(Layer):
     units: int
     pieces: int = 2
     _: KW_ONLY
-    init: Initializer = initial("glorot")
-    bias: Initializer = initial(0.0)
+    init: Initializer = field(default="glorot", repr=False, compare=False)
+    bias: Initializer = field(default=0.0, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         units, pieces = _checks.width("units", self.units), _checks.width("pieces", self.pieces)

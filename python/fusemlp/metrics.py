@@ -29,6 +29,7 @@ def by_name(metrics: Iterable[Metric], output: Output) -> dict[str, Metric]:
     known = [*(_FOR_CLASSES if output.is_classifier else _FOR_NUMBERS)]
     if not isinstance(output, Quantile | CustomCost | Huber):
         known.append("log_loss")
+    is_lopsided = isinstance(output, CustomCost) and output.targets != output.outputs
     named: dict[str, Metric] = {}
     for metric in metrics:
         if not callable(metric) and metric not in known:
@@ -36,6 +37,8 @@ def by_name(metrics: Iterable[Metric], output: Output) -> dict[str, Metric]:
                 f"The metric {metric!r} is not one for a {type(output).__name__} output. Choose "
                 f"from {', '.join(known)}, or pass a function of (y, predictions)."
             )
+        if not callable(metric) and is_lopsided:
+            raise ValueError(f"The metric {metric!r} needs as many outputs as y has columns.")
         name = name_of(metric)
         if name == "loss" or named.setdefault(name, metric) != metric:
             raise ValueError(f"Two metrics are called {name!r}. Give each function its own name.")
@@ -110,6 +113,7 @@ class Scorer:
     def _r2(self) -> Any:
         """The mean over the outputs. A constant one scores 1 if it is met exactly, and else 0."""
         y = self._table.astype(np.float64)
+        y -= y[0].copy()  # the mean of a constant is then exact
         missed, spread = self._mean(self._errors**2), self._mean((y - self._mean(y)) ** 2)
         return np.where(
             spread > 0, 1 - missed / np.where(spread > 0, spread, 1), missed == 0

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import math
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,14 +16,14 @@ from ._core import Answer, Array
 from ._dataset import as_dataset
 from ._feed import as_feed
 from ._fit import Fit
+from ._inspection import gradients_of, summary_of
 from ._layout import Layout, aligned_zeros
 from ._matrix import Matrix, as_inputs
 from ._options import Options
-from ._parameters import Gradients, LiveArrays, assign
+from ._parameters import Gradients, LiveArrays, LiveParameters, assign
 from ._records import from_record, to_record
 from ._runtime import Runtime
 from ._state import STEPS, State
-from ._stepper import DivergenceError, sum_gradients
 from ._targets import squeeze
 from ._threads import MAX_THREADS, default_threads, thread_code
 from .callbacks import Callback, EarlyStopping
@@ -55,7 +53,8 @@ class MLP:
         The number of columns of X.
     hidden : list of layers
         A whole number stands for a ReLU layer. An empty list gives a linear model.
-    output : Categorical, Bernoulli, Gaussian, Mixture, Poisson, Laplace, Huber, Quantile or CustomCost
+    output : Output
+        Categorical, Bernoulli, Gaussian, Mixture, Poisson, Laplace, Huber, Quantile or CustomCost.
     seed : int, optional
         Fixes the initial weights, the shuffling and dropout.
     dtype : "float32" or "float64"
@@ -151,9 +150,9 @@ class MLP:
         self._runtime.threads = thread_code(self._threads)
 
     @property
-    def parameters(self) -> Mapping[str, Array]:
+    def parameters(self) -> LiveParameters:
         """A live view of every parameter, by a name such as "hidden.0.weight" or "output.bias"."""
-        return MappingProxyType(self._views)
+        return LiveParameters(self._views)
 
     @property
     def weights(self) -> list[Array]:
@@ -232,7 +231,7 @@ class MLP:
             The model gets a moving average of the weights, with this decay a step, such as 0.999.
         shuffle : bool
         sample_weight : array, optional
-            Not negative. Only the ratios matter.
+            Not negative. Only the ratios matter, except in chunks, which are not rescaled.
         validation : (X, y), (X, y, sample_weight) or float, optional
             A float holds out that share of the rows, the same ones in each call.
         metrics : list of str or function
@@ -256,21 +255,13 @@ class MLP:
     def _matrix(self, X: Any) -> Matrix:
         return as_inputs(X, self._inputs, self.dtype)
 
-    def _point(self, outputs: Array) -> Array:
-        # A NaN among the logits would otherwise pass for a label.
-        if self._output.is_classifier and math.isnan(outputs.max()):
-            raise FloatingPointError(
-                "The network's outputs are NaN: a weight is NaN or infinite, or X is far too large."
-            )
-        return self._output._point(outputs)
-
     def predict(self, X: Any) -> Array:
         """The output's point estimate for each row: a label, a mean, a median and so on."""
         if type(X) is np.ndarray:
             outputs = self._try_outputs(X, self._quick_rows, self._runtime.threads)
             if outputs is not None:
-                return self._point(outputs)
-        return self._runtime.values(self._matrix(X), finish=self._point)
+                return self._output._point(outputs)
+        return self._runtime.values(self._matrix(X), finish=self._output._point)
 
     def predict_proba(self, X: Any) -> Array:
         """Each class's probability for a Categorical output, and each label's for a Bernoulli."""
@@ -314,19 +305,7 @@ class MLP:
     ) -> Gradients:
         """The gradient of `loss`, plus the penalties, with respect to every parameter."""
         l1, l2 = _checks.number("l1", l1, least=0), _checks.number("l2", l2, least=0)
-        flat = self._state.zeros()
-        try:
-            objective = sum_gradients(self._runtime, as_dataset(self, X, y, sample_weight), flat)
-        except DivergenceError:
-            raise FloatingPointError("The loss is NaN or infinite, so has no gradient.") from None
-        found = self._layout.views(flat)
-        weights, biases = (
-            [found[x.name] for x in each] for each in zip(*self._layout.affines, strict=True)
-        )
-        for gradient, weight in zip(weights, self.weights, strict=True) if l1 or l2 else ():
-            gradient += l1 * np.sign(weight) + 2 * l2 * weight
-            objective += float((l1 * abs(weight) + l2 * weight**2).sum(dtype=np.float64))
-        return Gradients(weights, biases, found, objective)
+        return gradients_of(self, as_dataset(self, X, y, sample_weight), l1, l2)
 
     def input_gradients(self, X: Any, y: Any = None, *, output: int | None = None) -> Array:
         """(rows, inputs): the gradient, with respect to each row of X, of that row's cost.
@@ -370,17 +349,4 @@ class MLP:
         return twin
 
     def __repr__(self) -> str:
-        names = [*(f"hidden.{index}." for index in range(len(self._hidden))), "output."]
-        counts = dict.fromkeys(names, 0)
-        for name, view in self._views.items():
-            counts[".".join(name.split(".")[: 1 if name.startswith("output") else 2]) + "."] += (
-                view.size
-            )
-        parts = [repr(part) for part in (*self._hidden, self._output)]
-        room = min(max(map(len, parts)), 72)
-        lines = [
-            f"  {part:{room}}  {count:>11,} parameters"
-            for part, count in zip(parts, counts.values(), strict=True)
-        ]
-        title = f"MLP: {self._inputs:,} inputs, {self._layout.count:,} parameters, {self.dtype}"
-        return "\n".join([title, *lines])
+        return summary_of(self)

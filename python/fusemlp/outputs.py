@@ -2,62 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 
 from . import _checks
 from . import distributions as law
 from ._core import Array, Cost
+from ._custom_cost import CustomCost
 from ._matrix import DenseMatrix
+from ._output import Encoded, Output
 from ._targets import as_labels, as_table, check_support, squeeze
-from .initializers import Initializer
-from .layers import initial
+
+__all__ = [
+    "Bernoulli",
+    "Categorical",
+    "CustomCost",
+    "Gaussian",
+    "Huber",
+    "Laplace",
+    "Mixture",
+    "Output",
+    "Poisson",
+    "Quantile",
+]
 
 
-class Encoded(NamedTuple):
-    targets: DenseMatrix
-    cost: Cost
-    weights: Array | None = None
-
-
-@dataclass(frozen=True)
-class Output:
-    """The base of all outputs. `init` and `bias` are those of the last layer, as for `Dense`."""
-
-    _: KW_ONLY
-    init: Initializer = initial("glorot")
-    bias: Initializer = initial(0.0)
-
-    is_classifier: ClassVar[bool] = False
-
-    @property
-    def width(self) -> int:
-        """The number of linear outputs."""
-        return self._cost.target_width
-
-    @property
-    def _cost(self) -> Cost:
-        raise NotImplementedError
-
-    def _encode(self, name: str, y: Array, dtype: np.dtype[Any]) -> Encoded:
-        cost = self._cost
-        targets = as_table(name, y, cost.target_width, dtype)
-        self._check_support(name, targets.array)
-        return Encoded(targets, cost)
-
-    def _check_support(self, name: str, y: Array) -> None:
-        """Refuses targets that the distribution cannot produce."""
-
-    def _distribution(self, z: Array) -> law.Distribution:
-        raise NotImplementedError
-
-    def _point(self, z: Array) -> Array:
-        """The point estimate, from the linear outputs."""
-        return squeeze(z[:, : self._cost.target_width])
+def _without_nan(logits: Array) -> Array:
+    """A NaN among the logits would otherwise pass for a label."""
+    if math.isnan(logits.max()):
+        raise FloatingPointError(
+            "The network's outputs are NaN: a weight is NaN or infinite, or X is far too large."
+        )
+    return logits
 
 
 @dataclass(frozen=True)
@@ -93,6 +74,8 @@ class Categorical(Output):
             if np.shape(weights) != (classes,):
                 raise ValueError(f"class_weight must have a number for each of {classes} classes.")
             weights = tuple(_checks.number("class_weight", x, least=0) for x in weights)
+            if not any(weights):
+                raise ValueError("class_weight is zero for every class.")
         _checks.settle(self, classes=classes, label_smoothing=smoothing, class_weight=weights)
 
     @property
@@ -127,7 +110,7 @@ class Categorical(Output):
         return law.Categorical(z)
 
     def _point(self, z: Array) -> Array:
-        return z.argmax(axis=1)
+        return _without_nan(z).argmax(axis=1)
 
 
 @dataclass(frozen=True)
@@ -157,7 +140,7 @@ class Bernoulli(_Independent):
         return law.Bernoulli(z)
 
     def _point(self, z: Array) -> Array:
-        return squeeze(z > 0).astype(np.int64)
+        return squeeze(_without_nan(z) > 0).astype(np.int64)
 
 
 @dataclass(frozen=True)
@@ -306,73 +289,3 @@ class Quantile(Output):
     def _point(self, z: Array) -> Array:
         values = self._distribution(z).values
         return squeeze(values[:, 0] if values.shape[1] == 1 else values)
-
-
-@dataclass(frozen=True)
-class CustomCost(Output):
-    """Linear outputs, which `predict` gives, trained by a NumPy function.
-
-    Parameters
-    ----------
-    function : callable or None
-        function(z, y) takes a batch's outputs (rows, outputs) and targets (rows, targets). It
-        returns each row's cost, (rows,), and that cost's gradient with respect to z,
-        (rows, outputs). A model that was loaded from a file has None here.
-    outputs : int
-    targets : int, optional
-        The number of columns of y. The default is `outputs`.
-    """
-
-    function: Callable[[Array, Array], tuple[Any, Any]] | None
-    outputs: int = 1
-    targets: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.function is not None and not callable(self.function):
-            raise TypeError(f"CustomCost needs a function, not {self.function!r}.")
-        outputs = _checks.width("outputs", self.outputs)
-        targets = outputs if self.targets is None else _checks.width("targets", self.targets)
-        _checks.settle(self, outputs=outputs, targets=targets)
-
-    @property
-    def width(self) -> int:
-        return self.outputs
-
-    @property
-    def _cost(self) -> Cost:
-        return Cost("linear", self.targets or self.outputs)
-
-    def _encode(self, name: str, y: Array, dtype: np.dtype[Any]) -> Encoded:
-        if self.function is None:
-            raise ValueError(
-                "This model's cost is a Python function, which a file cannot hold. To train or "
-                "score it, load it with fusemlp.load(path, cost=your_function)."
-            )
-        return super()._encode(name, y, dtype)
-
-    def _evaluate(self, z: Array, y: Array) -> tuple[Array, Array]:
-        assert self.function is not None
-        costs, gradient = map(np.asarray, self.function(np.array(z), np.array(y, z.dtype)))
-        if costs.shape not in ((len(z),), (len(z), 1)) or squeeze(z).shape != (
-            squeeze(gradient).shape if gradient.ndim == 2 else gradient.shape
-        ):
-            raise ValueError(
-                f"The cost function must return each row's cost, of shape ({len(z)},), and a "
-                f"gradient of shape {z.shape}, not {costs.shape} and {gradient.shape}."
-            )
-        return costs.reshape(-1, 1), gradient.reshape(z.shape)
-
-    def _fill(
-        self, z: Array, y: Array, weights: Array, scale: float, gradient: Array, costs: Array
-    ) -> None:
-        """What the engine calls for each batch."""
-        if len(z):
-            values, slopes = self._evaluate(z, y)
-            costs[:] = np.where(weights > 0, values, 0) * weights
-            gradient[:] = np.where(weights > 0, slopes, 0) * (weights * scale)
-
-    def _distribution(self, z: Array) -> law.Distribution:
-        raise TypeError("A CustomCost output has no distribution. Use predict for its values.")
-
-    def _point(self, z: Array) -> Array:
-        return squeeze(z)

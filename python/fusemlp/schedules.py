@@ -118,7 +118,8 @@ class OnPlateau(Schedule):
     """Starts at `initial`, and is multiplied by `factor` whenever progress stalls.
 
     It stalls when `patience` epochs in a row fail to better `monitor` by more than `min_delta`.
-    `monitor` is as for `EarlyStopping`. The value never falls below `least`.
+    `monitor` is "loss" or a built-in metric, on the validation set if there is one. The value
+    never falls below `least`.
     """
 
     initial: float
@@ -136,12 +137,16 @@ class OnPlateau(Schedule):
             least={"least": 0},
         )
         _checks.whole("patience", self.patience)
+        if not isinstance(self.monitor, str):
+            raise TypeError(f"monitor must be 'loss' or a metric's name, not {self.monitor!r}.")
 
     def values(self, clock: Clock) -> float:
         return max(self.initial * self.factor**clock.plateaus, self.least)
 
 
 def checked(name: str, setting: Setting, **bounds: float) -> Setting:
+    if isinstance(setting, type):
+        raise TypeError(f"{name} needs a schedule with its settings: {setting.__name__}(...).")
     if isinstance(setting, Schedule) or callable(setting):
         return setting
     return _checks.number(name, setting, **bounds)
