@@ -1,0 +1,255 @@
+"""What MLPClassifier and MLPRegressor share: the course of a fit, and of a prediction."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from operator import is_
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import check_random_state
+
+from .._container import Document, Path
+from .._core import Array
+from .._state import Snapshot
+from .._stepper import DivergenceError
+from ..network import MLP
+from . import _files, _inputs, _lbfgs, _networks
+from ._constraints import Constraint, check_parameters
+from ._descent import Descent
+from ._objective import Examples, Objective
+from ._validation import Validation, split
+from ._weights import NetworkHolder
+
+_OUT_ACTIVATIONS = {"categorical": "softmax", "bernoulli": "logistic", "poisson": "exp"}
+_CURVES = ("loss_curve_", "validation_scores_", "validation_loss_curve_")
+# X, y and sample_weight, as the user gave them.
+Given = tuple[Any, Any, Any]
+
+
+class _Checkpoint:
+    """All that a fit can change, to go back to."""
+
+    def __init__(self, model: BaseMLP, net: MLP | None) -> None:
+        self._model = model
+        self._attributes = known = dict(vars(model))
+        self._lengths = [(known[x], len(known[x])) for x in _CURVES if known.get(x) is not None]
+        self._snapshot = None if net is None else Snapshot(net._state)
+
+    def restore(self) -> None:
+        self._model.__dict__.clear()
+        self._model.__dict__.update(self._attributes)
+        for curve, length in self._lengths:
+            del curve[length:]
+        if self._snapshot is not None:
+            self._snapshot.restore()
+
+
+class BaseMLP(NetworkHolder):
+    _constraints: ClassVar[Mapping[str, Constraint]]
+    _has_numeric_targets: ClassVar[bool]
+
+    _checked: list[Any] | None = None  # the parameters' values when they last passed
+    _generator: np.random.RandomState | None = None
+    _rates: tuple[float, float] | None = None
+    _stalls = 0
+
+    def _keep_arguments(self, arguments: Mapping[str, Any]) -> None:
+        for name in self._constraints:
+            setattr(self, name, arguments[name])
+
+    def _learn_targets(self, y: Any, classes: Any, is_first: bool, is_partial: bool) -> None:
+        """Records what kind of targets these are, or checks that they are of the known kind."""
+
+    def _examples(self, X: Any, y: Any, weights: Array | None, name: str) -> Examples:
+        raise NotImplementedError
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+    ) -> Self:
+        """Trains from new weights, or with `warm_start` from the present ones.
+
+        An error leaves the model as it was. Ctrl-C is raised, and leaves what had been learned.
+
+        Parameters
+        ----------
+        X : array, DataFrame or sparse matrix of shape (n_samples, n_features)
+        y : array of shape (n_samples,) or (n_samples, n_outputs)
+        sample_weight : array of shape (n_samples,), optional
+            Not negative.
+        X_val, y_val, sample_weight_val : optional
+            Rows to measure after each epoch. `early_stopping` uses them, and holds out none of X.
+        """
+        held = X_val, y_val, sample_weight_val
+        if (X_val is None) != (y_val is None) or (X_val is None and sample_weight_val is not None):
+            raise ValueError("A validation set needs both X_val and y_val.")
+        return self._fit((X, y, sample_weight), None if X_val is None else held, is_partial=False)
+
+    def _fit(self, given: Given, held: Given | None, is_partial: bool, classes: Any = None) -> Self:
+        goes_on = (is_partial or self.warm_start) and self.__sklearn_is_fitted__()
+        net = self.network_ if goes_on else None
+        checkpoint = _Checkpoint(self, net)
+        try:
+            X, solve = self._prepare(net, given, held, is_partial, classes)
+        except BaseException:
+            checkpoint.restore()
+            raise
+        try:
+            complaint = solve()
+        except Exception as error:
+            checkpoint.restore()
+            if isinstance(error, ValueError):
+                _inputs.check_finite(self, X)
+            if isinstance(error, DivergenceError):
+                raise ValueError(
+                    "Solver produced non-finite parameter weights. The input data may contain "
+                    "large values and need to be preprocessed. A lower learning_rate_init may "
+                    "also help."
+                ) from None
+            raise
+        if complaint is not None:
+            warnings.warn(complaint, ConvergenceWarning, stacklevel=3)
+        return self
+
+    def _prepare(
+        self, net: MLP | None, given: Given, held: Given | None, is_partial: bool, classes: Any
+    ) -> tuple[Any, Callable[[], str | None]]:
+        """Checks everything, and leaves a network in place. Returns X and the solver."""
+        values = [getattr(self, name) for name in self._constraints]
+        is_changed = self._checked is None or not all(map(is_, values, self._checked))
+        if is_changed or net is None:
+            check_parameters(self, self._constraints)
+        self._check_combination(held is not None, is_partial)
+        if net is None:
+            for name in _files.LEARNED:
+                self.__dict__.pop(name, None)
+        X, y = _inputs.check_examples(self, given[0], given[1], reset=net is None)
+        self._learn_targets(y, classes, net is None, is_partial)
+        weights = _inputs.check_weights(given[2], X.shape[0], "sample_weight")
+        examples = self._examples(X, y, weights, "y")
+        rng = self._random_state()
+        if net is None:
+            net = self._draw_network(examples, rng)
+            self._describe(net)
+        elif is_changed:
+            net = self._follow_parameters(net)
+            self._describe(net)
+        self._checked = values
+        if not is_partial and isinstance(X, np.ndarray) and X.strides[1] != X.itemsize:
+            # Such as a DataFrame's columns. Rows are read many times, so make each one piece.
+            examples = examples._replace(X=np.ascontiguousarray(X))
+        return X, self._solver(net, examples, held, rng, is_partial)
+
+    def _check_combination(self, has_validation: bool, is_partial: bool) -> None:
+        if self.solver == "lbfgs":
+            if self.dropout or has_validation:
+                extra = "dropout" if self.dropout else "X_val"
+                raise ValueError(f"{extra} needs solver='adam' or 'sgd', not 'lbfgs'.")
+        elif is_partial and self.early_stopping:
+            raise ValueError("partial_fit does not support early_stopping=True. Use fit for that.")
+
+    def _random_state(self) -> np.random.RandomState:
+        """A seed starts the stream afresh in every call."""
+        if self.random_state is None or isinstance(self.random_state, np.random.RandomState):
+            return check_random_state(self.random_state)
+        # Seeding a generator is far quicker than making one.
+        self._generator = self._generator or np.random.RandomState(0)
+        self._generator.seed(int(self.random_state))
+        return self._generator
+
+    def _draw_network(self, examples: Examples, rng: np.random.RandomState) -> MLP:
+        sizes, X, targets = self.hidden_layer_sizes, examples.X, examples.targets
+        widths = list(sizes) if hasattr(sizes, "__len__") else [sizes]
+        hidden = _networks.hidden_layers(widths, self.activation, self.dropout)
+        output = self._output(1 if targets.ndim == 1 else targets.shape[1])
+        return self._bind(
+            _networks.drawn(X.shape[1], hidden, output, self._dtype_for(X.dtype), rng)
+        )
+
+    def _describe(self, net: MLP) -> None:
+        self.n_layers_ = len(self.coefs_) + 1
+        self.n_outputs_ = net.output.width
+        self.out_activation_ = _OUT_ACTIVATIONS.get(net.output._cost.name, "identity")
+        self.__dict__.setdefault("n_iter_", 0)
+        self.__dict__.setdefault("t_", 0)
+
+    def _solver(
+        self,
+        net: MLP,
+        examples: Examples,
+        held: Given | None,
+        rng: np.random.RandomState,
+        is_partial: bool,
+    ) -> Callable[[], str | None]:
+        if self.solver == "lbfgs":
+            objective = Objective(net, examples)
+            return lambda: _lbfgs.minimize(self, objective)
+        if examples.weights is not None or self.early_stopping:
+            # The engine's own check covers only the rows that it trains on.
+            _inputs.check_finite(self, examples.X)
+        kept = watched = None
+        if held is not None:
+            X, y = _inputs.check_examples(self, held[0], held[1], reset=False)
+            weights = _inputs.check_weights(held[2], X.shape[0], "sample_weight_val")
+            watched = self._examples(X, y, weights, "y_val")
+        elif self.early_stopping:
+            kept, watched = split(net, examples, self.validation_fraction, rng)
+        objective = Objective(net, examples, kept)
+        validation = None if watched is None else Validation(self, net, watched)
+        return Descent(self, objective, validation, rng, is_partial).run
+
+    def _answer(self, X: Any, question: Callable[[MLP, Any], Array]) -> Array:
+        """question(network, X), with scikit-learn's checks and errors."""
+        net = self.network_
+        X = _inputs.check_rows(self, X)
+        try:
+            return question(net, X)
+        except ValueError:
+            _inputs.check_finite(self, X)
+            raise
+
+    def _linear_outputs(self, net: MLP, X: Any) -> Array:
+        """In the type that scikit-learn would give: float64, if either X or the model needs it."""
+        outputs = None
+        if type(X) is np.ndarray:
+            outputs = net._try_outputs(X, net._quick_rows, net._runtime.threads)
+        if outputs is None:
+            outputs = net.linear_outputs(X)
+        return outputs.astype(np.float64) if self._is_promoted(net, X) else outputs
+
+    def _is_promoted(self, net: MLP, X: Any) -> bool:
+        if X.dtype == net.dtype or net.dtype.itemsize == 8 or self.dtype is not None:
+            return False
+        return not np.can_cast(X.dtype, np.float32)
+
+    def save(self, path: Path, *, optimizer: bool = True) -> None:
+        """Writes a safetensors file, without pickle, for `fusemlp.load`.
+
+        With the `optimizer`'s state, `partial_fit` resumes to the bit. Without, it is smaller.
+        """
+        _files.save(self, path, optimizer)
+
+    @classmethod
+    def _from_record(cls, document: Document, arrays: Mapping[str, Array]) -> Self:
+        return _files.restore(cls, document, arrays)
+
+    def to_onnx(self, path: Path) -> None:
+        """Writes a float32 ONNX model with the input `X`, of any number of rows.
+
+        Its output `prediction` matches `predict`. A classifier's first is `probabilities`.
+        """
+        _files.export(self, path)

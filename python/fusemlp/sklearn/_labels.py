@@ -1,0 +1,90 @@
+"""Between a classifier's labels and the numbers that the engine trains on."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from sklearn.utils.multiclass import type_of_target, unique_labels
+
+from .. import _checks
+from .._core import Array
+from .._matrix import is_sparse
+
+
+def classes_in(y: Any) -> Array:
+    """The sorted labels, or the numbers of the columns if each row can have several."""
+    if y.ndim == 1 and y.dtype.kind in "iub":
+        classes = np.unique(y)
+        # With more, scikit-learn warns that y looks like a regression target.
+        if 2 * len(classes) <= len(y):
+            return classes
+    if "multioutput" in (kind := type_of_target(y, input_name="y")):
+        raise ValueError(
+            f"Multioutput target data is not supported, and y is {kind}. Pass one label a row, or "
+            "a matrix of 0 and 1 with a column for each label."
+        )
+    return unique_labels(y)
+
+
+def _places(classes: Array, y: Array) -> Array | None:
+    """Where each label stands among the classes, or None if one is not there."""
+    last = len(classes) - 1
+    if y.dtype.kind == classes.dtype.kind == "i" and classes[0] == 0 and classes[last] == last:
+        return y if y.min() >= 0 and y.max() <= last else None
+    with contextlib.suppress(TypeError):  # from labels that cannot be compared with the classes
+        places = np.minimum(classes.searchsorted(y), last)
+        if (classes[places] == y).all():
+            return places
+    return None
+
+
+def encode(classes: Array, is_multilabel: bool, y: Any, name: str) -> Array:
+    """Each row's class number, or its row of 0 and 1."""
+    if is_multilabel:
+        if y.shape[1:] != classes.shape:
+            raise ValueError(
+                f"{name} must have a column for each of the {len(classes)} labels that the model "
+                f"was fitted with, not the shape {y.shape}."
+            )
+        marks = y.toarray() if is_sparse(y) else y
+        is_set = marks != 0
+        if (marks != is_set).any():
+            classes_in(y)  # refuses all but an indicator matrix
+        return is_set.view(np.uint8)
+    if y.ndim != 1:
+        raise ValueError(
+            f"The model was not fitted with multilabel input, but {name} has the shape {y.shape}."
+        )
+    places = _places(classes, y)
+    if places is None:
+        raise ValueError(
+            f"`{name}` has classes not in `self.classes_`: it has {classes_in(y)}, and the model "
+            f"knows {classes}."
+        )
+    return places
+
+
+def row_weights(
+    class_weight: str | Mapping[Any, float], classes: Array, places: Array, weights: Array | None
+) -> Array:
+    """Each row's weight times that of its class."""
+    if places.ndim != 1:
+        raise ValueError("class_weight needs one label a row. Use sample_weight for multilabel y.")
+    if isinstance(class_weight, str):
+        totals = np.bincount(places, weights, len(classes))
+        by_class = totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, np.inf)
+    else:
+        labels = classes.tolist()
+        # A fold of cross-validation may lack a class, so a spare key alone is no mistake.
+        strangers = class_weight.keys() - labels
+        if strangers and labels - class_weight.keys():
+            raise ValueError(
+                f"class_weight names {sorted(strangers, key=str)}, but the classes are {labels}."
+            )
+        by_class = np.array(
+            [_checks.number("class_weight", class_weight.get(x, 1.0), least=0) for x in labels]
+        )
+    return by_class[places] if weights is None else by_class[places] * weights

@@ -1,0 +1,88 @@
+"""Makes an estimator's network, from random draws or from given weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from .._core import Array
+from .._parameters import assign
+from ..activations import Activation
+from ..layers import Dense, Dropout, Layer
+from ..network import MLP
+from ..outputs import Output
+
+
+def hidden_layers(
+    widths: Sequence[int], activation: Activation, dropout: float
+) -> tuple[Layer, ...]:
+    activation = "sigmoid" if activation == "logistic" else activation
+    after = [Dropout(float(dropout))] if dropout else []
+    return tuple(x for units in widths for x in [Dense(int(units), activation, init=0.0), *after])
+
+
+def widths_of(hidden: Sequence[Layer]) -> list[int]:
+    return [layer.units for layer in hidden if isinstance(layer, Dense)]
+
+
+def drawn(
+    inputs: int, hidden: Sequence[Layer], output: Output, dtype: Any, rng: np.random.RandomState
+) -> MLP:
+    """Takes the same numbers from `rng` as scikit-learn does: W0, b0, W1, b1 and so on."""
+    is_logistic = any(isinstance(x, Dense) and x.activation == "sigmoid" for x in hidden)
+    net = MLP(inputs, hidden, output, seed=0, dtype=dtype)
+    for weight, bias in zip(net.weights, net.biases, strict=True):
+        limit = math.sqrt((2 if is_logistic else 6) / sum(weight.shape))
+        weight[...] = rng.uniform(-limit, limit, weight.shape)
+        bias[...] = last = rng.uniform(-limit, limit, bias.shape)
+    # Dropout is seeded by the bits of the last draw. One of its own would shift all later ones.
+    net._state.seed = int(np.asarray(last).view(np.uint64)[-1])
+    return net
+
+
+def sizes_of(coefs: Sequence[Any]) -> list[int]:
+    """The number of inputs, then the width of each layer."""
+    shapes = [np.shape(matrix) for matrix in coefs]
+    are_matrices = shapes and all(len(shape) == 2 for shape in shapes)
+    if not are_matrices or any(below[1] != above[0] for below, above in pairwise(shapes)):
+        raise ValueError(
+            "coefs_ must be matrices, each with a row for each column of the one before, but "
+            f"their shapes are {shapes}."
+        )
+    return [shapes[0][0], *(shape[1] for shape in shapes)]
+
+
+def rebuilt(
+    old: MLP | None,
+    inputs: int,
+    hidden: Sequence[Layer],
+    output: Output,
+    dtype: Any,
+    coefs: Sequence[Array],
+    intercepts: Sequence[Array],
+) -> MLP:
+    """A network with these weights. If they have the old one's shapes, its training goes on."""
+    net = MLP(inputs, hidden, output, seed=0 if old is None else old.seed, dtype=dtype)
+    if old is not None:
+        net.threads = old._threads
+        was, now = old._state, net._state
+        before, after = old._layout.parameters, net._layout.parameters
+        if [x.shape for x in before] == [x.shape for x in after]:
+            pairs = [(was.parameters, now.parameters)]
+            if was.slots is not None:
+                pairs += zip(
+                    was.slots.reshape(-1, was.parameters.size),
+                    now.slots_for(was.slot_names).reshape(-1, now.parameters.size),
+                    strict=True,
+                )
+            for source, copy in pairs:
+                for old_place, new_place in zip(before, after, strict=True):
+                    new_place.view(copy)[...] = old_place.view(source)
+            now.counters[:] = was.counters
+    assign("coefs_", net.weights, coefs)
+    assign("intercepts_", net.biases, intercepts)
+    return net

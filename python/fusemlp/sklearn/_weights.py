@@ -1,0 +1,103 @@
+"""Keeps `coefs_` and `intercepts_` and the fitted network the same."""
+
+from __future__ import annotations
+
+from operator import is_
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
+
+from .._core import Array
+from ..network import MLP
+from ..outputs import Output
+from . import _networks
+
+
+class NetworkHolder(BaseEstimator):  # type: ignore[misc]
+    """`coefs_` and `intercepts_` are ordinary lists, of views into the network.
+
+    Writing into a view needs no more. If the user puts other arrays in their place, the next use
+    makes a new network from those, so the arrays that were replaced keep their values.
+    """
+
+    coefs_: list[Array]
+    intercepts_: list[Array]
+    _network: MLP | None = None
+    _views: tuple[Array, ...] = ()
+
+    def _output(self, width: int) -> Output:
+        """The distribution that suits the targets. A regressor's has `width` outputs."""
+        raise NotImplementedError
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "coefs_") and hasattr(self, "intercepts_")
+
+    def _is_bound(self) -> bool:
+        arrays = (*self.coefs_, *self.intercepts_)
+        return len(arrays) == len(self._views) and all(map(is_, arrays, self._views))
+
+    @property
+    def network_(self) -> MLP:
+        """The fitted `fusemlp.MLP`, which shares its weights with `coefs_` and `intercepts_`."""
+        if not self.__sklearn_is_fitted__():
+            raise NotFittedError(
+                f"This {type(self).__name__} instance is not fitted yet. Call 'fit' first."
+            )
+        if self._network is not None and self._is_bound():
+            return self._network
+        lists = self.coefs_, self.intercepts_
+        net = self._rebuild()
+        # Whoever holds one of the lists can go on setting its items.
+        for name, kept in zip(("coefs_", "intercepts_"), lists, strict=True):
+            if type(kept) is list:
+                kept[:] = getattr(self, name)
+                setattr(self, name, kept)
+        return net
+
+    def _bind(self, net: MLP) -> MLP:
+        weights, biases = list(net.weights), list(net.biases)
+        self.__dict__.update(
+            _network=net, _views=(*weights, *biases), coefs_=weights, intercepts_=biases
+        )
+        return net
+
+    def _rebuild(self) -> MLP:
+        """From `coefs_` and `intercepts_`, with the present activation, dropout, loss and dtype."""
+        old = self._network
+        inputs, *widths, outputs = _networks.sizes_of(self.coefs_)
+        hidden = _networks.hidden_layers(widths, self.activation, self.dropout)
+        dtype = self._dtype_for(np.asarray(self.coefs_[0]).dtype if old is None else old.dtype)
+        inputs, output = getattr(self, "n_features_in_", inputs), self._output(outputs)
+        return self._bind(
+            _networks.rebuilt(old, inputs, hidden, output, dtype, self.coefs_, self.intercepts_)
+        )
+
+    def _dtype_for(self, found: np.dtype[Any]) -> np.dtype[Any]:
+        if self.dtype is not None:
+            return np.dtype(self.dtype)
+        return np.dtype(np.float32 if found == np.float32 else np.float64)
+
+    def _follow_parameters(self, net: MLP) -> MLP:
+        """The network to go on training, after `set_params` may have been called."""
+        widths = _networks.widths_of(net.hidden)
+        wanted = (
+            _networks.hidden_layers(widths, self.activation, self.dropout),
+            self._output(net.output.width),
+            self._dtype_for(net.dtype),
+        )
+        return net if wanted == (net.hidden, net.output, net.dtype) else self._rebuild()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        if self.__sklearn_is_fitted__() and self._is_bound():
+            state["coefs_"] = state["intercepts_"] = None
+        for name in ("_views", "_generator", "_checked"):
+            state.pop(name, None)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._network is not None and state.get("coefs_", ()) is None:
+            self._bind(self._network)
