@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from cases import OUTPUTS, problem
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, special, stats
 
 import fusemlp as fm
+from cases import OUTPUTS, problem
 
 LEVELS = [1e-6, 0.1, 0.5, 0.77, 1 - 1e-6]
 

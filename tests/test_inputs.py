@@ -4,10 +4,10 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from cases import assert_all_close, bits, problem
 from scipy import sparse
 
 import fusemlp as fm
+from cases import assert_all_close, bits, problem
 from fusemlp import _matrix
 
 ROWS, COLUMNS = 60, 6

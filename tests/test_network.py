@@ -4,9 +4,9 @@ import copy
 
 import numpy as np
 import pytest
-from cases import assert_all_close, bits, problem
 
 import fusemlp as fm
+from cases import assert_all_close, bits, problem
 
 
 @pytest.mark.parametrize(("activation", "factor"), [("tanh", 1), ("sigmoid", 4)])

@@ -3,12 +3,12 @@
 import copy
 
 import numpy as np
-from cases import OUTPUTS, assert_all_close, assert_close, bits, problem
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from scipy import sparse
 
 import fusemlp as fm
+from cases import OUTPUTS, assert_all_close, assert_close, bits, problem
 from fusemlp import reference
 from fusemlp._core import engine
 

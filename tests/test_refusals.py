@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from cases import problem
-from isolation import memory_of
 from scipy import sparse
 
 import fusemlp as fm
+from cases import problem
 from fusemlp import _matrix
+from isolation import memory_of
 
 _, X, Y = problem()
 ONES = np.ones(len(X))
@@ -146,6 +146,8 @@ def test_a_senseless_setting_is_refused_by_name(name, value):
         ("schedule of lr", {"optimizer": fm.SGD(lambda step: None)}),
         ("schedule of momentum", {"optimizer": fm.SGD(0.1, fm.Ramp(0.5, 1, 2))}),
         ("read only once", {"X": iter([(X, Y)]), "y": None}),
+        ("y is missing", {"X": X.tolist(), "y": None}),
+        ("name it 'loss'", {"early_stopping": fm.EarlyStopping("val_loss"), "validation": 0.2}),
         ("no rows", {"X": [], "y": None}),
         ("Chunk 1's y has the label", {"X": [(X, Y), (X, Y + 1)], "y": None}),
         ("Chunk 0's sample_weight is too large", {"X": [(X, Y, ONES * 1e60)], "y": None}),

@@ -6,11 +6,11 @@ import time
 
 import numpy as np
 import pytest
-from cases import assert_all_close, bits, problem, quartic
-from isolation import memory_of
 from scipy import stats
 
 import fusemlp as fm
+from cases import assert_all_close, bits, problem, quartic
+from isolation import memory_of
 
 RESUMABLE = {
     "adam": {},

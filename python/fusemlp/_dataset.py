@@ -13,6 +13,22 @@ from ._matrix import DenseMatrix, Matrix, as_inputs, cast, real_array, refuse_va
 if TYPE_CHECKING:
     from .network import MLP
 
+# Shuffling more rows than this would hold up Ctrl-C for a tenth of a second or longer.
+_QUICK_SHUFFLE_ROWS = 2**21
+
+
+def shuffled(rows: int, seed: int, counter: int) -> Array:
+    """A permutation. A long one is drawn on another thread, so that this one hears signals."""
+    if rows <= _QUICK_SHUFFLE_ROWS:
+        return engine.permutation(rows, seed, counter)
+    from concurrent.futures import ThreadPoolExecutor
+
+    pool = ThreadPoolExecutor(1)
+    try:
+        return pool.submit(engine.permutation, rows, seed, counter).result()
+    finally:
+        pool.shutdown(wait=False)
+
 
 @dataclass
 class Dataset:
@@ -45,7 +61,7 @@ class Dataset:
                 f"validation={fraction} of {self.rows} rows leaves {held} to validate on and "
                 f"{self.rows - held} to train on. Each needs at least one."
             )
-        order = engine.permutation(self.rows, seed, 2**64 - 1)
+        order = shuffled(self.rows, seed, 2**64 - 1)
         if self.cost.name in ("categorical", "bernoulli") and self.cost.target_width == 1:
             order = order[np.argsort(self.targets.array[order, 0], kind="stable")]
         is_held = np.zeros(self.rows, bool)

@@ -13,6 +13,8 @@ from ._matrix import is_sparse
 if TYPE_CHECKING:
     from .network import MLP
 
+_NO_TARGETS = "y is missing. Pass X and y, or an iterable of (X, y) chunks alone."
+
 
 def _unpack(what: str, given: Any) -> tuple[Any, ...]:
     if not isinstance(given, tuple | list) or len(given) not in (2, 3):
@@ -26,7 +28,7 @@ class Chunks:
     def __init__(self, net: MLP, source: Any) -> None:
         is_table = hasattr(source, "shape") or is_sparse(source)
         if is_table or not (callable(source) or isinstance(source, Iterable)):
-            raise ValueError("y is missing. Pass X and y, or an iterable of (X, y) chunks alone.")
+            raise ValueError(_NO_TARGETS)
         self._net = net
         self._source = source
         self.is_one_shot = isinstance(source, Iterator)
@@ -34,6 +36,8 @@ class Chunks:
     def __iter__(self) -> Iterator[Dataset]:
         rows = 0
         for index, chunk in enumerate(self._source() if callable(self._source) else self._source):
+            if isinstance(chunk, list | tuple) and chunk and isinstance(chunk[0], Real):
+                raise ValueError(_NO_TARGETS)
             arrays = _unpack("With y left out, each chunk", chunk)
             data = as_dataset(self._net, *arrays, prefix=f"Chunk {index}'s ", part=True)
             rows += data.rows

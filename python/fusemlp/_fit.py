@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from . import _core
-from ._core import Array, Method, engine
-from ._dataset import Dataset
+from ._core import Array, Method
+from ._dataset import Dataset, shuffled
 from ._feed import Chunks
 from ._options import Options
 from ._progress import Progress
@@ -164,7 +164,7 @@ class Fit:
     def _order(self, data: Dataset) -> Array | None:
         if not self.options.shuffle:
             return data.subset
-        order = engine.permutation(data.rows, self.state.seed, self.state.shuffles)
+        order = shuffled(data.rows, self.state.seed, self.state.shuffles)
         self.state.shuffles += 1
         return order if data.subset is None else data.subset[order]
 

@@ -52,6 +52,8 @@ class History:
     def latest(self, name: str) -> float:
         """The last value of "loss" or of a metric, on the validation set if there is one."""
         training, validation = self.curves(name)
+        if not (validation or training):
+            raise KeyError(f"No value of {name!r} was recorded. Name metrics in fit's metrics=.")
         return (validation or training)[-1]
 
     def plot(self) -> Any:

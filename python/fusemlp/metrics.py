@@ -33,9 +33,10 @@ def by_name(metrics: Iterable[Metric], output: Output) -> dict[str, Metric]:
     named: dict[str, Metric] = {}
     for metric in metrics:
         if not callable(metric) and metric not in known:
+            hint = " To monitor the loss, name it 'loss'." if str(metric).endswith("_loss") else ""
             raise ValueError(
                 f"The metric {metric!r} is not one for a {type(output).__name__} output. Choose "
-                f"from {', '.join(known)}, or pass a function of (y, predictions)."
+                f"from {', '.join(known)}, or pass a function of (y, predictions).{hint}"
             )
         if not callable(metric) and is_lopsided:
             raise ValueError(f"The metric {metric!r} needs as many outputs as y has columns.")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import os
-import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -103,7 +102,7 @@ class MLP:
         self._views = layout.views(self._state.parameters)
         self._runtime = Runtime(self._inputs, layout, self._output, self._state.parameters)
         self._threads: int | None = None
-        self._training = threading.Lock()
+        self._fits: dict[int, object] = {}  # by process, since a fork leaves a running fit behind
         # The short ways for serving, which skip Python's checks when the engine's own pass.
         self._try_outputs = self._runtime.evaluator(Answer.NODE).try_run
         answer = Answer.PROBABILITIES if self._output.is_classifier else None
@@ -174,12 +173,13 @@ class MLP:
 
     @contextlib.contextmanager
     def _sole_trainer(self) -> Iterator[None]:
-        if not self._training.acquire(blocking=False):
+        process, claim = os.getpid(), object()
+        if self._fits.setdefault(process, claim) is not claim:
             raise RuntimeError("This model is already being fitted. Fit a copy, or wait.")
         try:
             yield
         finally:
-            self._training.release()
+            del self._fits[process]
 
     def fit(
         self,

@@ -1,0 +1,262 @@
+"""Saving and loading."""
+
+import copy
+import json
+import os
+import pickle
+import signal
+import subprocess
+import tracemalloc
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import fusemlp as fm
+from cases import LAYERS, OUTPUTS, bits, problem, quartic
+from fusemlp import _container
+from isolation import command, memory_of, run
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "net.safetensors"
+
+
+@pytest.fixture
+def saved(path):
+    net, X, y = problem([9, fm.Dropout(0.3)])
+    net.fit(X, y, epochs=2, batch_size=8)
+    net.save(path)
+    return net, X, y
+
+
+@pytest.mark.parametrize(
+    ("hidden", "output"),
+    [*((name, "categorical") for name in LAYERS), *(("relu", name) for name in OUTPUTS)],
+)
+def test_every_kind_of_model_comes_back_the_same(hidden, output, dtype, path):
+    net, X, y = problem(LAYERS[hidden], OUTPUTS[output], dtype=dtype)
+    net.fit(X, y, epochs=1)
+    net.save(path)
+    for twin in (fm.load(path), pickle.loads(pickle.dumps(net))):
+        assert memory_of(twin) == memory_of(net)
+        assert twin.hidden == net.hidden
+        np.testing.assert_array_equal(twin.predict(X), net.predict(X))
+
+
+def test_a_new_process_resumes_to_the_bit(saved, path):
+    net, X, y = saved
+    run(f"""
+        _, X, y = problem([9, fm.Dropout(0.3)])
+        net = fm.load({str(path)!r})
+        net.fit(X, y, epochs=2, batch_size=8)
+        net.save({str(path)!r})
+    """)
+    whole, _, _ = problem(net.hidden)
+    whole.fit(X, y, epochs=4, batch_size=8)
+    assert memory_of(fm.load(path)) == memory_of(whole)
+
+
+def test_without_the_optimizer_a_file_is_smaller_and_still_trains(saved, path):
+    (net, X, y), size = saved, path.stat().st_size
+    net.save(path, optimizer=False)
+    assert path.stat().st_size < size / 2
+    twin = fm.load(path)
+    assert bits(twin) == bits(net)
+    assert twin.fit(X, y).loss[-1] < net.loss(X, y) + 0.3
+
+
+def test_a_checkpoint_resumes_to_the_bit_and_counts_over_all_fits(path):
+    net, X, y = problem([9, fm.Dropout(0.3)])
+    for epochs in (3, 2):
+        net.fit(X, y, epochs=epochs, average=0.9, callbacks=[fm.Checkpoint(path, every=2)])
+    twin = fm.load(path)
+    assert twin.epochs_trained == 4
+    twin.fit(X, y, epochs=1, average=0.9)
+    assert memory_of(twin) == memory_of(net)
+
+
+def test_a_copy_shares_nothing(saved):
+    net, X, y = saved
+    before = memory_of(net)
+    copy.deepcopy(net).fit(X, y)
+    assert memory_of(net) == before
+
+
+def test_one_model_always_gives_the_same_bytes(saved, path):
+    contents = path.read_bytes()
+    net = fm.load(path)
+    net.threads = 7
+    net.save(path)
+    assert path.read_bytes() == contents
+
+
+def test_any_safetensors_reader_sees_the_weights_and_one_sorted_entry(saved, path):
+    """The model's own arrays are padded or transposed, which safetensors would scramble."""
+    net = fm.MLP(100, [20, 100], fm.Gaussian(2), seed=0)
+    assert not any(weight.flags.c_contiguous for weight in net.weights)
+    net.save(path)
+    with safetensors.safe_open(path, "numpy") as file:
+        assert {name: file.get_tensor(name).tobytes() for name in net.parameters} == bits(net)
+        (text,) = file.metadata().values()
+    assert text == json.dumps(json.loads(text), sort_keys=True, separators=(",", ":"))
+
+
+def test_the_container_stores_arrays_of_any_layout(path):
+    table = np.arange(24.0).reshape(4, 6)
+    arrays = {"fortran": table.T, "strided": table[:, ::2], "reversed": table[::-1]}
+    _container.write(path, {}, arrays)
+    np.testing.assert_equal(_container.read(path)[1], arrays)
+
+
+def test_a_custom_cost_is_left_out_and_asked_for(path):
+    net, X, y = problem(output=fm.CustomCost(lambda z, y: quartic(z, y)))
+    net.save(path)
+    np.testing.assert_array_equal(fm.load(path).predict(X), net.predict(X))
+    with pytest.raises(ValueError, match="cost=your_function"):
+        fm.load(path).fit(X, y)
+    twins = fm.load(path, cost=quartic), copy.deepcopy(net), net
+    assert len({tuple(twin.fit(X, y).loss) for twin in twins}) == 1
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o002, 0o664), (0o077, 0o600)])
+def test_the_mode_follows_the_umask(umask, mode, path):
+    previous = os.umask(umask)
+    try:
+        problem()[0].save(path)
+    finally:
+        os.umask(previous)
+    assert path.stat().st_mode & 0o777 == mode
+
+
+def test_saving_over_a_file_keeps_it_private_and_keeps_links_to_it(saved, path):
+    link = path.with_name("latest")
+    link.symlink_to(path)
+    path.chmod(0o600)
+    problem(inputs=2)[0].save(link)
+    assert link.is_symlink()
+    assert (fm.load(path).inputs, path.stat().st_mode & 0o777) == (2, 0o600)
+
+
+def test_a_place_that_cannot_hold_a_file_is_refused(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for name, match in (("no/net", "does not exist"), (".", "is a folder"), ("pipe", "a pipe")):
+        for use in (problem()[0].save, fm.Checkpoint):
+            with pytest.raises((OSError, ValueError), match=match):
+                use(tmp_path / name)
+
+
+def test_a_path_that_is_not_a_file_is_refused(path):
+    with pytest.raises(FileNotFoundError):
+        fm.load(path)
+    with open(path, "wb") as file, pytest.raises(TypeError, match="PathLike"):
+        fm.load(file.fileno())
+
+
+@pytest.mark.parametrize("reaction", ["SIG_IGN", "SIG_DFL"], ids=["full_disk", "killed"])
+def test_a_save_that_is_cut_short_leaves_the_old_file(reaction, saved, path):
+    contents = path.read_bytes()
+    script = f"""
+        import resource, signal
+        import safetensors.numpy
+        net = fm.MLP(100, [100], fm.Gaussian())
+        signal.signal(signal.SIGXFSZ, signal.{reaction})
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        net.save({str(path)!r})
+    """
+    done = subprocess.run(command(script), capture_output=True, text=True, timeout=120)
+    if reaction == "SIG_DFL":
+        assert done.returncode == -signal.SIGXFSZ
+    else:
+        assert "File too large" in done.stderr
+        assert list(path.parent.iterdir()) == [path]
+    assert path.read_bytes() == contents
+
+
+def assert_refused(path, match):
+    with pytest.raises(fm.ModelFileError, match=match) as caught:
+        fm.load(path)
+    assert str(path) in str(caught.value)
+
+
+def test_a_truncated_file_is_refused(saved, path):
+    contents = path.read_bytes()
+    for size in (0, 5, 8, 100, len(contents) // 2, len(contents) - 1):
+        path.write_bytes(contents[:size])
+        assert_refused(path, "truncated")
+
+
+def test_a_flipped_bit_is_refused_wherever_it_falls(saved, path):
+    contents = path.read_bytes()
+    for place in range(0, len(contents), 13):
+        altered = bytearray(contents)
+        altered[place] ^= 1 << place % 8
+        path.write_bytes(altered)
+        assert_refused(path, "Cannot load")
+
+
+def test_a_foreign_file_is_refused(saved, path):
+    for contents in (pickle.dumps(saved[0]), b"x,y\n1,2\n3,4\n"):
+        path.write_bytes(contents)
+        assert_refused(path, "not a safetensors file")
+    safetensors.numpy.save_file({"weight": np.ones(3)}, path)
+    assert_refused(path, "fusemlp did not write it")
+    for text in ("[]", "{", "[" * 10**5):
+        safetensors.numpy.save_file({}, path, {"fusemlp": text})
+        assert_refused(path, "description is not valid")
+
+
+def test_a_newer_file_asks_for_an_upgrade(path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(_container, "FORMAT", _container.FORMAT + 1)
+        problem()[0].save(path)
+    assert_refused(path, "upgrade")
+
+
+def nested(depth):
+    layers = [{"type": "LayerNorm", "epsilon": 1.0}]
+    for _ in range(depth):
+        layers = [{"type": "Residual", "layers": layers}]
+    return layers
+
+
+def dense(units):
+    return {"type": "Dense", "units": units, "activation": "relu"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "match"),
+    [
+        ({"inputs": 12}, r"disagree.*\(12, 9\)"),
+        ({"dtype": "float64"}, "disagree"),
+        ({"optimizer": None}, "disagree"),
+        ({"hidden": [dense(50_000), dense(50_000)]}, "disagree"),
+        ({"hidden": [dense(10**12)]}, "at most"),
+        ({"hidden": [dense(1)] * 10_001}, "too deep"),
+        ({"hidden": nested(40)}, "nested more than 32"),
+        ({"hidden": [{"type": "Attention"}]}, "Attention"),
+        ({"output": dense(5)}, "output must be"),
+        ({"seed": -1}, "seed"),
+        ({"progress": {"epochs": 0, "shuffles": 0, "steps": 2**70}}, "steps"),
+    ],
+)
+def test_a_wrong_description_with_a_right_checksum_is_refused_cheaply(changes, match, saved, path):
+    document, arrays = _container.read(path)
+    document["network"] |= changes
+    _container.write(path, document, arrays)
+    tracemalloc.start()
+    try:
+        assert_refused(path, match)
+        assert tracemalloc.get_traced_memory()[1] < 2**25
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_deepest_nesting_that_can_be_built_can_be_loaded(path):
+    layer = fm.Dense(11, fm.PReLU())
+    for _ in range(32):
+        layer = fm.Residual([layer])
+    problem([layer])[0].save(path)
+    assert fm.load(path).hidden == (layer,)

@@ -1,0 +1,51 @@
+"""Files that earlier versions wrote must open and predict as they did."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fusemlp as fm
+from cases import assert_close, quartic
+from fusemlp import _records
+
+FIXTURES = sorted(Path(__file__).parent.glob("fixtures/format-*/*.safetensors"))
+
+
+def training_for(name):
+    if name.startswith("momentum"):
+        rate = fm.OnPlateau(0.05, patience=1, min_delta=9)
+        return {"batch_size": 5, "optimizer": fm.SGD(rate, 0.8), "average": 0.7}
+    return {"batch_size": 5, "optimizer": fm.Adam(0.01)}
+
+
+@pytest.mark.parametrize("path", FIXTURES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_an_old_file_predicts_and_resumes_as_it_did(path):
+    net = fm.load(path, cost=quartic if path.stem == "custom" else None)
+    with np.load(path.with_suffix(".npz")) as wanted:
+        X, y = wanted["X"], wanted["y"]
+        assert_close(net.linear_outputs(X), wanted["linear_outputs"], net.dtype)
+        assert_close(net.predict(X), wanted["predictions"], net.dtype)
+        assert_close(net.loss(X, y), wanted["loss"], net.dtype)
+        if "resumed" in wanted:
+            net.fit(X, y, epochs=1, **training_for(path.stem))
+            assert_close(net.linear_outputs(X), wanted["resumed"], net.dtype)
+
+
+def names_in(part):
+    if isinstance(part, str):
+        yield part
+    elif isinstance(part, tuple):
+        for item in part:
+            yield from names_in(item)
+    elif dataclasses.is_dataclass(part):
+        yield type(part).__name__
+        yield from names_in(tuple(vars(part).values()))
+
+
+def test_every_layer_activation_and_output_has_a_fixture():
+    nets = [fm.load(path) for path in FIXTURES]
+    covered = set(names_in(tuple((net.hidden, net.output) for net in nets)))
+    kinds = [name for name, x in _records._PARTS.items() if x.__module__ != "fusemlp.embeddings"]
+    assert {*kinds, *fm.activations.NAMES} - covered == set()

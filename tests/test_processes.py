@@ -1,0 +1,344 @@
+"""The ways in which an OpenMP library can fail in its user's process."""
+
+import importlib.util
+import os
+import platform
+import sys
+
+import pytest
+
+from cases import problem
+from fusemlp import _threads
+from fusemlp._core import engine
+from isolation import run
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+needs_openmp = pytest.mark.skipif(not engine.has_openmp, reason="needs OpenMP")
+
+TRAIN = """
+    import hashlib, signal
+    engine.set_exact_threads(True)
+
+    def train(threads, output=None):
+        signal.alarm(60)  # ends a child that hangs
+        net, X, y = problem([150, fm.Dropout(0.2), 70], output, rows=300, threads=threads)
+        net.fit(X, y, epochs=2)
+        return hashlib.sha256(net.linear_outputs(X).tobytes()).hexdigest()
+"""
+
+
+@needs_openmp
+def test_a_child_and_a_grandchild_forked_after_a_threaded_fit_get_the_same_results():
+    script = """
+        from cases import OUTPUTS
+        before = thread_count()
+        wanted = train(3), train(3, OUTPUTS["custom"])
+        assert thread_count() > before
+        for generation in range(2):
+            if child := os.fork():
+                assert os.waitpid(child, 0)[1] == 0
+                assert train(3) == wanted[0]
+                break
+            assert (train(3), train(3, OUTPUTS["custom"])) == wanted
+    """
+    run(TRAIN, script)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_pool_of_processes_serves_a_trained_model(method):
+    run(f"""
+        import multiprocessing
+        engine.set_exact_threads(True)
+        net, X, y = problem([150], rows=300, threads=2)
+        net.fit(X, y, epochs=1)
+        with multiprocessing.get_context({method!r}).Pool(1) as pool:
+            found = pool.apply_async(net.predict_proba, [X]).get(60)
+        assert (found == net.predict_proba(X)).all()
+    """)
+
+
+def test_a_child_forked_while_other_threads_predict_and_fit_can_do_both():
+    run("""
+        import signal, threading
+        net, X, y = problem([300, 300], rows=40, threads=1)
+        started, done = threading.Event(), threading.Event()
+
+        def serve():
+            while not done.is_set():
+                net.predict_proba(X[:1])
+
+        def fit():
+            net.fit(X, y, epochs=10**9, callbacks=[lambda *_: started.set() or done.is_set()])
+
+        for work in (serve, serve, fit):
+            threading.Thread(target=work, daemon=True).start()
+        started.wait()
+        for _ in range(5):
+            if (child := os.fork()) == 0:
+                signal.alarm(60)
+                net.predict_proba(X)
+                net.fit(X, y, epochs=1)
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+        done.set()
+        for thread in threading.enumerate()[1:]:
+            thread.join()
+    """)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"OMP_THREAD_LIMIT": "1"},
+        {"OMP_THREAD_LIMIT": "2"},
+        {"OMP_DYNAMIC": "true"},
+        {"OMP_MAX_ACTIVE_LEVELS": "0"},
+    ],
+    ids=str,
+)
+def test_fewer_threads_than_asked_give_the_same_bits(variables):
+    run(TRAIN, "assert train(7) == train(1)", **variables)
+
+
+@needs_openmp
+def test_a_fit_inside_another_parallel_region_gives_the_same_bits():
+    pytest.importorskip("threadpoolctl")
+    script = """
+        import ctypes, threadpoolctl
+        (pool,) = threadpoolctl.ThreadpoolController().select(user_api="openmp").info()
+        found, alarm, signal.alarm = [], signal.alarm(60), lambda seconds: None
+        body = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: found.append(train(3)))
+        ctypes.CDLL(pool["filepath"]).GOMP_parallel(body, None, 2, 0)
+        assert found == [train(1)] * 2
+    """
+    run(TRAIN, script)
+
+
+@needs_openmp
+@pytest.mark.parametrize(
+    ("limit", "variables"),
+    [
+        ("", {"OMP_NUM_THREADS": "1"}),
+        ("import threadpoolctl; threadpoolctl.threadpool_limits(1)", {}),
+        ("os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])", {}),
+        ("fm._threads._quota = lambda: 1", {}),
+    ],
+    ids=["OMP_NUM_THREADS", "threadpoolctl", "affinity", "quota"],
+)
+def test_the_default_obeys_a_limit_and_an_explicit_count_overrides_it(limit, variables):
+    pytest.importorskip("threadpoolctl")
+    script = """
+        before = thread_count()
+        train(None)
+        assert (problem()[0].threads, thread_count()) == (1, before)
+        train(2)
+        assert thread_count() == before + 1
+    """
+    run(TRAIN, limit, script, **variables)
+
+
+@pytest.mark.parametrize(
+    ("listing", "files", "cores"),
+    [
+        ("0::/", {}, 64),
+        ("0::/", {"cpu.max": "max 100000"}, 64),
+        ("0::/", {"cpu.max": "250000 100000"}, 2),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/jobs/a", {"jobs/cpu.max": "300 100", "jobs/a/cpu.max": "800 100"}, 3),
+        ("4:cpu,cpuacct:/a", {"cpu/cpu.cfs_quota_us": "400", "cpu/cpu.cfs_period_us": "100"}, 4),
+        ("4:cpu:/a", {"cpu/a/cpu.cfs_quota_us": "500", "cpu/a/cpu.cfs_period_us": "100"}, 5),
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, 64),
+    ],
+)
+def test_a_cpu_quota_is_read_from_control_groups(listing, files, cores, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    for name, text in {**files, "listing": listing}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert _threads._quota(str(tmp_path), str(tmp_path / "listing")) == cores
+
+
+def test_a_thread_count_can_be_set_and_unset():
+    net, _, _ = problem(threads=9)
+    assert net.threads == 9
+    net.threads = None
+    assert net.threads == _threads.default_threads()
+
+
+@pytest.mark.parametrize("call", ["fit(X, y, epochs=1, average=0.9)", "predict(X)", "loss(X, y)"])
+def test_ctrl_c_is_heard_and_leaves_a_usable_model(call):
+    run(f"""
+        import signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        net, X, y = problem([2000] * 3, threads=2)
+        X, y = np.broadcast_to(X[0], (5 * 10**6, 11)), np.zeros(5 * 10**6, np.uint8)
+        run_block = net._runtime.run
+
+        def run_short_block(evaluator, inputs, rows, *targets):
+            # Python hears a signal only between calls of the engine.
+            assert len(X[rows]) * net._layout.count < 2**32
+            return run_block(evaluator, inputs, rows, *targets)
+
+        net._runtime.run = run_short_block
+        threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+        try:
+            net.{call}
+            raise AssertionError("not interrupted")
+        except KeyboardInterrupt:
+            assert net.steps_trained < 2000
+            assert np.isfinite(net.fit(X[:9], y[:9], epochs=1).loss).all()
+    """)
+
+
+def test_ctrl_c_is_heard_during_the_shuffle_of_very_many_rows():
+    run("""
+        import signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        heard = threading.Event()
+
+        def deaf_shuffle(*_):
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+            heard.wait()
+
+        engine.permutation = deaf_shuffle
+        net, X, _ = problem()
+        try:
+            net.fit(np.broadcast_to(X[0], (2**22, 11)), np.zeros(2**22, np.uint8))
+        except KeyboardInterrupt:
+            heard.set()
+    """)
+
+
+def test_ctrl_c_leaves_the_weights_of_a_whole_number_of_steps():
+    run("""
+        import signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        (net, X, y), (twin, _, _) = (problem([200, 200], rows=6400, threads=2) for _ in range(2))
+        timer = threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT])
+        settings = {"batch_size": 64, "shuffle": False}
+        start = lambda _, history: history.epochs == 1 and timer.start()
+        try:
+            net.fit(X, y, epochs=10**9, callbacks=[start], **settings)
+        except KeyboardInterrupt:
+            rows = np.arange(net.steps_trained * 64) % len(X)
+        twin.fit(X[rows], y[rows], epochs=1, **settings)
+        assert bits(net) == bits(twin)
+    """)
+
+
+@pytest.mark.parametrize("call", ["predict_proba(X)", "fit(X, y, epochs=1)"])
+def test_the_process_may_end_while_a_daemon_thread_is_in_the_engine(call):
+    run(f"""
+        import threading, time
+        net, X, y = problem([300, 300], rows=5000, threads=1)
+        started = threading.Event()
+
+        def work():
+            while True:
+                net.{call}
+                started.set()
+
+        class Lingers:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.2)
+
+        threading.Thread(target=work, daemon=True).start()
+        started.wait()
+        time.sleep(0.005)
+        sys.lingers = Lingers()
+    """)
+
+
+def test_an_exception_in_a_cost_or_a_callback_reaches_the_caller_and_training_goes_on():
+    run("""
+        import pytest
+        from cases import quartic
+        engine.set_exact_threads(True)
+        fuse = []
+
+        def cost(z, y):
+            if fuse and (error := fuse.pop()):
+                raise error
+            return quartic(z, y)
+
+        def callback(net, history):
+            raise error
+
+        for error in (KeyError("mine"), KeyboardInterrupt(), MemoryError(), ValueError("mine")):
+            net, X, y = problem([90], fm.CustomCost(cost), threads=3)
+            twin, _, _ = problem([90], fm.CustomCost(quartic), threads=1)
+            fuse[:] = [error, None, None]
+            for callbacks in ([], [callback]):
+                with pytest.raises(type(error)) as caught:
+                    net.fit(X, y, shuffle=False, callbacks=callbacks)
+                assert caught.value is error
+            net.fit(X, y, epochs=1, shuffle=False)
+            steps = 2 if isinstance(error, ValueError | MemoryError) else 4
+            twin.fit(X, y, epochs=steps, shuffle=False)
+            assert bits(net) == bits(twin), error
+    """)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="uses the constants of x86-64")
+def test_the_callers_floating_point_mode_is_untouched():
+    script = """
+        import ctypes
+        libm = ctypes.CDLL("libm.so.6")
+
+        def mode():
+            # The SSE control register, without its flags of past exceptions.
+            fields = (ctypes.c_uint32 * 8)()
+            libm.fegetenv(fields)
+            return fields[7] & ~0x3F
+
+        wanted = mode()
+        import fusemlp as fm
+        from cases import problem, quartic
+        assert mode() == wanted
+        fm._core.engine.set_exact_threads(True)
+
+        def cost(z, y):
+            assert sys.float_info.min / 2 > 0
+            return quartic(z, y)
+
+        for rounding in (0, 0x800):
+            libm.fesetround(rounding)
+            wanted = mode()
+            for threads in (1, 2):
+                net, X, y = problem([90], fm.CustomCost(cost), threads=threads)
+                net.fit(X, y), net.predict(X), net.gradients(X, y)
+                assert mode() == wanted
+    """
+    run(script, bare=True)
+
+
+PEERS = {
+    "torch": "import torch; (torch.ones(300, 300) @ torch.ones(300, 300)).exp()",
+    "sklearn": "from sklearn.cluster import KMeans; KMeans(2).fit([[x] for x in range(999)])",
+    "lightgbm": (
+        "import lightgbm, numpy; data = lightgbm.Dataset(numpy.eye(50), numpy.arange(50.0));"
+        "lightgbm.train({'verbose': -1}, data, 2)"
+    ),
+}
+OURS = """
+    import fusemlp as fm
+    from cases import bits, problem
+    fm._core.engine.set_exact_threads(True)
+    nets = [problem([150], rows=300, threads=threads) for threads in (1, 2)]
+    for net, X, y in nets:
+        net.fit(X, y, epochs=1)
+    assert bits(nets[0][0]) == bits(nets[1][0])
+"""
+
+
+@pytest.mark.parametrize("peer", PEERS)
+def test_another_openmp_library_may_come_first(peer):
+    if importlib.util.find_spec(peer) is None:
+        pytest.skip(f"needs {peer}")
+    run(PEERS[peer], OURS, bare=True)
+
+
+def test_other_openmp_libraries_may_come_later():
+    peers = [code for name, code in PEERS.items() if importlib.util.find_spec(name)]
+    run(OURS, *peers, OURS, bare=True)
