@@ -155,11 +155,11 @@ def test_every_parameter_is_checked(kind):
 
 
 @pytest.mark.parametrize("classes", [[0, 1, 2], [2, 4, 6], ["a", "b"], [1.0, 2.0]])
-@pytest.mark.parametrize("stranger", [-1, 3, 9, "c", 5.0])
+@pytest.mark.parametrize("stranger", [[-1], [3], [9], ["c"], [5.0], np.array(["c"], object)])
 def test_partial_fit_refuses_an_unknown_label(classes, stranger):
     model = classifier().partial_fit(X[:1], np.array(classes[:1]), classes=classes)
     with pytest.raises(ValueError, match="classes not in"):
-        model.partial_fit(X[:1], np.array([stranger]))
+        model.partial_fit(X[:1], np.array(stranger))
 
 
 def test_weights_are_live_in_the_estimator_and_in_its_copies():
@@ -222,3 +222,24 @@ def test_weights_and_a_validation_set_are_routed_through_a_pipeline():
         pipeline = make_pipeline(scaler, model, transform_input=["X_val"])
         pipeline.fit(X, LABELS, sample_weight=WEIGHTS, X_val=X[:9], y_val=LABELS[:9])
     assert_allclose(model.validation_loss_curve_, wanted.validation_loss_curve_)
+
+
+@pytest.mark.parametrize("y", [LABELS, LABELS == "ash"], ids=["many", "two"])
+def test_the_short_ways_to_predict_lose_no_check(y):
+    plain, named = classifier().fit(X, y), classifier().fit(FRAME, y)
+    assert_allclose(plain.predict_proba(X[:1]), plain.predict_proba(X[:1].tolist()))
+    assert_allclose(named.predict_proba(FRAME[:1]), plain.predict_proba(X[:1]))
+    for model, rows, message in [
+        (plain, X[:1] * np.nan, "Input X contains NaN"),
+        (plain, X[:1, :3], "X has 3 features"),
+        (plain, X[0], "Expected 2D array"),
+        (plain, X[:0], "0 sample"),
+        (named, abs(FRAME[:1]) * np.inf, "Input X contains infinity"),
+        (named, FRAME[list("bacd")], "same order"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            model.predict_proba(rows)
+    with pytest.warns(UserWarning, match="does not have valid feature names"):
+        named.predict_proba(X[:1])
+    with pytest.warns(UserWarning, match="fitted without feature names"):
+        plain.predict_proba(FRAME[:1])

@@ -22,10 +22,14 @@ from . import _constraints, _labels
 from ._base import BaseMLP
 from ._objective import Examples
 
-# One logit times these gives those of two classes. In int8, they leave its type alone.
-_SIGNS = np.array([-1, 1], np.int8)
+# One logit times these gives those of two classes. They are listed by the bytes of a float.
+_SIGNS = {4: np.array([[-1, 1]], np.float32), 8: np.array([[-1, 1]], np.float64)}
 # Below this, near the end of float32's range, a probability's logarithm comes from the logits.
 _FAINT = 1e-30
+
+
+def _by_class(logits: Array) -> Array:
+    return logits * _SIGNS[logits.itemsize] if logits.shape[1] == 1 else logits
 
 
 def _takes_steps(model: MLPClassifier) -> bool:
@@ -163,6 +167,15 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
 
     def predict_proba(self, X: Any) -> Array:
         """A column for each of `classes_`."""
+        if (net := self._ready_for(X)) is not None and (count := len(self.classes_)) > 1:
+            is_binary = count == 2 and self._label_form == "single"
+            evaluate = net._try_outputs if is_binary else net._try_probabilities
+            # The engine gives None for a wrong shape, a NaN or many rows.
+            if (
+                evaluate
+                and (found := evaluate(X, net._quick_rows, net._runtime.threads)) is not None
+            ):
+                return expit(_by_class(found)) if is_binary else found
         return self._answer(X, self._probabilities)
 
     def predict_log_proba(self, X: Any) -> Array:
@@ -177,7 +190,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
             return softmax(logits, axis=1)
         if len(self.classes_) == 1:
             return np.ones_like(logits)
-        return expit(logits * _SIGNS if logits.shape[1] == 1 else logits)
+        return expit(_by_class(logits))
 
     def _log_probabilities(self, net: MLP, X: Any) -> Array:
         probabilities = self._probabilities(net, X)
@@ -187,6 +200,6 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
             if isinstance(net.output, Categorical):
                 exact = log_softmax(logits, axis=1)
             else:
-                exact = log_expit(logits * _SIGNS if logits.shape[1] == 1 else logits)
+                exact = log_expit(_by_class(logits))
             logarithms[is_faint] = exact[is_faint]
         return logarithms

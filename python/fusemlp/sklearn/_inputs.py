@@ -6,6 +6,7 @@ hand back untouched go round it, and the engine finds NaN and infinity in X as i
 
 from __future__ import annotations
 
+import sys
 from numbers import Real
 from typing import Any
 
@@ -20,11 +21,17 @@ _SPARSE_FORMATS = ("csr", "csc")
 _FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
 
 
-def _is_plain(estimator: Any, X: Any, reset: bool = False) -> bool:
-    if type(X) is not np.ndarray or X.ndim != 2 or not X.size or X.dtype.kind not in "fiub":
-        return False
+def _plain_rows(estimator: Any, X: Any, reset: bool = False) -> Array | None:
+    """The numbers in X, if its shape and names need no error, warning or record."""
     known = vars(estimator)
-    return reset or (X.shape[1] == known.get("n_features_in_") and "feature_names_in_" not in known)
+    if (names := known.get("feature_names_in_")) is not None:
+        frame = getattr(sys.modules.get("pandas"), "DataFrame", None)
+        if type(X) is not frame or X.columns.tolist() != names.tolist():
+            return None
+        X = X.to_numpy()
+    if type(X) is not np.ndarray or X.ndim != 2 or not X.size or X.dtype.kind not in "fiub":
+        return None
+    return X if reset or X.shape[1] == known.get("n_features_in_") else None
 
 
 def _are_plain_targets(y: Any, rows: int) -> bool:
@@ -42,17 +49,18 @@ def check_finite(estimator: Any, X: Any) -> None:
 
 def check_rows(estimator: Any, X: Any) -> Any:
     """X to predict from."""
-    if _is_plain(estimator, X):
-        return X
+    if (rows := _plain_rows(estimator, X)) is not None:
+        return rows
     return validate_data(estimator, X, accept_sparse=_SPARSE_FORMATS, reset=False)
 
 
 def check_examples(estimator: Any, X: Any, y: Any, reset: bool) -> tuple[Any, Any]:
     """X and y to learn from. With `reset`, a blank estimator records X's width and names."""
-    if _is_plain(estimator, X, reset) and _are_plain_targets(y, len(X)):
+    rows = _plain_rows(estimator, X, reset)
+    if rows is not None and _are_plain_targets(y, len(rows)):
         if reset:
-            estimator.n_features_in_ = X.shape[1]
-        return X, y
+            estimator.n_features_in_ = rows.shape[1]
+        return rows, y
     X, y = validate_data(
         estimator,
         X,

@@ -16,11 +16,16 @@ from .._matrix import is_sparse
 
 def classes_in(y: Any) -> Array:
     """The sorted labels, or the numbers of the columns if each row can have several."""
+    classes = None
     if y.ndim == 1 and y.dtype.kind in "iub":
         classes = np.unique(y)
-        # With more, scikit-learn warns that y looks like a regression target.
-        if 2 * len(classes) <= len(y):
-            return classes
+    elif y.ndim == 1 and y.dtype.kind in "UO":
+        labels = y.tolist()
+        if set(map(type, labels)) == {str}:
+            classes = np.array(sorted(set(labels)))
+    # With more, scikit-learn warns that y looks like a regression target.
+    if classes is not None and 2 * len(classes) <= len(y):
+        return classes
     if "multioutput" in (kind := type_of_target(y, input_name="y")):
         raise ValueError(
             f"Multioutput target data is not supported, and y is {kind}. Pass one label a row, or "
@@ -34,7 +39,10 @@ def _places(classes: Array, y: Array) -> Array | None:
     last = len(classes) - 1
     if y.dtype.kind == classes.dtype.kind == "i" and classes[0] == 0 and classes[last] == last:
         return y if y.min() >= 0 and y.max() <= last else None
-    with contextlib.suppress(TypeError):  # from labels that cannot be compared with the classes
+    with contextlib.suppress(KeyError, TypeError):  # from strangers, or labels of another type
+        if y.dtype.kind == "O":
+            numbers = {label: place for place, label in enumerate(classes.tolist())}
+            return np.array([numbers[label] for label in y.tolist()])
         places = np.minimum(classes.searchsorted(y), last)
         if (classes[places] == y).all():
             return places

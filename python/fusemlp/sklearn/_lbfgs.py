@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 from typing import Any
@@ -14,9 +13,6 @@ from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 from .._core import Array
 from .._stepper import DivergenceError, sum_gradients
 from ._objective import Objective
-
-# OpenBLAS shares out longer vectors, and its threads then spin on the cores that the engine needs.
-_LONGEST_SERIAL_VECTOR = 10_000
 
 
 @functools.cache
@@ -70,10 +66,8 @@ def minimize(model: Any, objective: Objective) -> str | None:
     """Sets the estimator's `n_iter_` and `loss_`. Returns what to warn of, if anything."""
     function = _Function(objective, float(model.alpha))
     options = {"maxiter": model.max_iter, "maxfun": model.max_fun, "gtol": model.tol}
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(np.errstate(over="ignore", invalid="ignore"))
-        if len(function.best) > _LONGEST_SERIAL_VECTOR:
-            stack.enter_context(_thread_pools().limit(limits=1, user_api="blas"))
+    # The threads of SciPy's BLAS would spin, between its calls, on the cores that the engine needs.
+    with _thread_pools().limit(limits=1, user_api="blas"), np.errstate(all="ignore"):
         try:
             result = scipy.optimize.minimize(
                 function, function.best, method="L-BFGS-B", jac=True, options=options

@@ -56,6 +56,14 @@ class NetworkHolder(BaseEstimator):  # type: ignore[misc]
                 setattr(self, name, kept)
         return net
 
+    def _ready_for(self, X: Any) -> MLP | None:
+        """The short way for serving: the network, if it needs nothing done to it or to X."""
+        net = self._network
+        if net is None or type(X) is not np.ndarray or "feature_names_in_" in self.__dict__:
+            return None
+        is_kept = X.dtype == net._layout.dtype or self.dtype is not None
+        return net if is_kept and self._is_bound() else None
+
     def _bind(self, net: MLP) -> MLP:
         weights, biases = list(net.weights), list(net.biases)
         self.__dict__.update(
