@@ -169,12 +169,9 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
         """A column for each of `classes_`."""
         if (net := self._ready_for(X)) is not None and (count := len(self.classes_)) > 1:
             is_binary = count == 2 and self._label_form == "single"
-            evaluate = net._try_outputs if is_binary else net._try_probabilities
+            evaluate: Any = net._try_outputs if is_binary else net._try_probabilities
             # The engine gives None for a wrong shape, a NaN or many rows.
-            if (
-                evaluate
-                and (found := evaluate(X, net._quick_rows, net._runtime.threads)) is not None
-            ):
+            if (found := evaluate(X, net._quick_rows, net._runtime.threads)) is not None:
                 return expit(_by_class(found)) if is_binary else found
         return self._answer(X, self._probabilities)
 
