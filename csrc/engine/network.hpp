@@ -8,6 +8,7 @@
 #include "engine/team.hpp"
 #include "layers/affine.hpp"
 #include "layers/dropout.hpp"
+#include "layers/embeddings.hpp"
 #include "layers/head.hpp"
 #include "layers/layer_norm.hpp"
 #include "layers/residual.hpp"
@@ -184,6 +185,12 @@ class Network {
       add<Softmax<T>>(site);
     } else if (kind == "layer_norm") {
       add<LayerNorm<T>>(site);
+    } else if (kind == "scale") {
+      add<Scale<T>>(site);
+    } else if (kind == "category_embedding") {
+      add<CategoryEmbedding<T>>(site);
+    } else if (kind == "number_embedding") {
+      add<NumberEmbedding<T>>(site);
     } else if (kind == "fork") {
       forks.push_back(&add<Fork<T>>(site));
     } else if (kind == "join" && !forks.empty()) {

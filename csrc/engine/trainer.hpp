@@ -113,8 +113,7 @@ class Trainer {
     const bool bad_input = crew_.met_bad_input();
     if (!bad_input && std::isfinite(report.cost)) return;
     flags_.outcome = bad_input ? Outcome::kBadInput : Outcome::kDiverged;
-    // Processes that share gradients must all run the same steps.
-    flags_.stop = !task.method.share_gradient;
+    flags_.stop = true;
   }
 
   // Skipped zeros can hide a broken weight from the cost. Adam's second moment is checked too: at

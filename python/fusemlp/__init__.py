@@ -8,6 +8,7 @@ from ._stepper import DivergenceError
 from .activations import ELU, LeakyReLU, PReLU
 from .callbacks import Checkpoint, EarlyStopping
 from .distributions import Distribution
+from .embeddings import CategoryEmbedding, PeriodicEmbedding, PiecewiseEmbedding, Scale
 from .history import History
 from .initializers import Normal, Uniform
 from .layers import Dense, Dropout, LayerNorm, Maxout, Residual
@@ -33,6 +34,7 @@ __all__ = [
     "Adam",
     "Bernoulli",
     "Categorical",
+    "CategoryEmbedding",
     "Checkpoint",
     "Cosine",
     "CustomCost",
@@ -55,10 +57,13 @@ __all__ = [
     "Normal",
     "OnPlateau",
     "PReLU",
+    "PeriodicEmbedding",
+    "PiecewiseEmbedding",
     "Poisson",
     "Quantile",
     "Ramp",
     "Residual",
+    "Scale",
     "StepDecay",
     "Uniform",
     "__version__",

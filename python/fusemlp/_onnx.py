@@ -122,6 +122,13 @@ _ACTIVATIONS: dict[str, Callable[[Graph, str, float], str]] = {
 }
 
 
+def _look_up(g: Graph, codes: str, table: Array) -> str:
+    """Any value but a code takes an added row of zeros."""
+    is_code = g.Equal(codes, g.Clip(g.Floor(codes), 0.0, len(table) - 1.0))
+    rows = g.Cast(g.Where(is_code, codes, float(len(table))), to=g.code(np.int64))
+    return g.Flatten(g.Gather(np.vstack([table, np.zeros_like(table[:1])]), rows))
+
+
 def _stage(g: Graph, stage: Stage, x: str, width: int, tensors: list[Array]) -> str:
     match stage.kind:
         case "affine":
@@ -135,6 +142,19 @@ def _stage(g: Graph, stage: Stage, x: str, width: int, tensors: list[Array]) -> 
             return g.ReduceMax(pieces, [1], keepdims=0)
         case "layer_norm":
             return g.LayerNormalization(x, *tensors, epsilon=stage.settings[0])
+        case "scale":
+            return g.Mul(x, *tensors)
+        case "category_embedding":
+            kept = width - len(tensors)
+            parts = [_look_up(g, g.columns(x, i, i + 1), t) for i, t in enumerate(tensors, kept)]
+            return g.Concat(*([g.columns(x, 0, kept)] if kept else []), *parts, axis=1)
+        case "number_embedding":
+            rate, offset, maps = tensors
+            columns = g.Unsqueeze(g.columns(x, 0, len(rate)), [2])
+            features = _ACTIVATIONS[stage.activation](g, g.Add(g.Mul(columns, rate), offset), 0)
+            maps = maps.reshape(len(rate), -1, maps.shape[1])
+            appended = g.Einsum(features, maps, equation="rck,csk->rcs")
+            return g.Concat(x, g.Flatten(appended), axis=1)
         case "dropout":
             rate, rescales = stage.settings
             return x if rescales else g.Mul(x, 1 - rate)

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from . import _checks, activations, layers, outputs
+from . import _checks, activations, embeddings, layers, outputs
 from ._container import Document, ModelFileError
 from ._core import Array
 from ._layout import MAX_NESTING
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 # All that a file can name. Nothing else is ever constructed from one.
 _PARTS: dict[str, type] = {
     name: kind
-    for module in (activations, layers, outputs)
+    for module in (activations, embeddings, layers, outputs)
     for name, kind in vars(module).items()
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and not name.startswith("_")
     if kind is not outputs.Output

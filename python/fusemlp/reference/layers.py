@@ -10,6 +10,7 @@ import numpy as np
 
 from .._core import Array
 from ..activations import name_and_setting
+from ..embeddings import CategoryEmbedding, PeriodicEmbedding, Scale, _NumberEmbedding
 from ..layers import Dense, Dropout, Layer, LayerNorm, Maxout, Residual, as_layers
 from .activations import ACTIVATIONS, log_softmax, rectifier
 from .random import draw, dropout_keeps
@@ -120,3 +121,55 @@ def residual(layer: Residual, x: Array, name: str, run: Pass) -> Result:
     value, back = chain(layer.layers, x, name, run)
     run.stages += 1
     return x + value, lambda gradient: gradient + back(gradient)
+
+
+@apply.register
+def scale(layer: Scale, x: Array, name: str, run: Pass) -> Result:
+    run.stages += 1
+    scales = run.parameters[f"{name}.scale"]
+
+    def back(gradient: Array) -> Array:
+        run.gradients[f"{name}.scale"] = (gradient * x).sum(axis=0)
+        return gradient * scales
+
+    return x * scales, back
+
+
+@apply.register
+def category_embedding(layer: CategoryEmbedding, x: Array, name: str, run: Pass) -> Result:
+    run.stages += 1
+    kept = x.shape[1] - len(layer.counts)
+    one_hots = [x[:, [kept + i]] == np.arange(count) for i, count in enumerate(layer.counts)]
+    parts = [one_hot @ run.parameters[f"{name}.table{i}"] for i, one_hot in enumerate(one_hots)]
+
+    def back(gradient: Array) -> Array:
+        ends = np.cumsum([kept, *(part.shape[1] for part in parts[:-1])])
+        by_kept, *by_parts = np.split(gradient, ends, axis=1)
+        for i, (one_hot, by_part) in enumerate(zip(one_hots, by_parts, strict=True)):
+            run.gradients[f"{name}.table{i}"] = one_hot.T @ by_part
+        return np.hstack([by_kept, np.zeros((len(x), len(parts)))])
+
+    return np.hstack([x[:, :kept], *parts]), back
+
+
+@apply.register
+def number_embedding(layer: _NumberEmbedding, x: Array, name: str, run: Pass) -> Result:
+    run.stages += 1
+    rate, offset = run.parameters[f"{name}.rate"], run.parameters[f"{name}.offset"]
+    maps = run.parameters[f"{name}.map"].reshape(layer.columns, layer.size, layer.features)
+    numbers = x[:, : layer.columns, None]
+    f = ACTIVATIONS["sin" if isinstance(layer, PeriodicEmbedding) else "hard_tanh"]
+    features, slope = f(rate * numbers + offset, 0)
+
+    def back(gradient: Array) -> Array:
+        by_input, by_appended = np.split(gradient.copy(), [x.shape[1]], axis=1)
+        by_appended = by_appended.reshape(len(x), layer.columns, layer.size)
+        by_angle = np.einsum("rcs,csk->rck", by_appended, maps) * slope
+        by_map = np.einsum("rcs,rck->csk", by_appended, features)
+        run.gradients[f"{name}.map"] = by_map.reshape(-1, layer.features)
+        run.gradients[f"{name}.rate"] = (by_angle * numbers).sum(axis=0)
+        run.gradients[f"{name}.offset"] = by_angle.sum(axis=0)
+        by_input[:, : layer.columns] += (by_angle * rate).sum(axis=2)
+        return by_input
+
+    return np.hstack([x, np.einsum("rck,csk->rcs", features, maps).reshape(len(x), -1)]), back

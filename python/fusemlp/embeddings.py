@@ -1,0 +1,143 @@
+"""Layers that work on each column of a table by itself. They usually come first.
+
+Each has a `rate_factor`, which multiplies the learning rate of its parameters.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from . import _checks
+from ._core import Stage
+from ._layout import Layout
+from .initializers import Initializer, Normal, Uniform
+from .layers import Layer
+
+
+def _factor(value: float) -> float:
+    return _checks.number("rate_factor", value, least=0)
+
+
+def _require_columns(name: str, count: int, layout: Layout) -> None:
+    if count > layout.width:
+        raise ValueError(f"{name} embeds {count} columns, but it is given only {layout.width}.")
+
+
+@dataclass(frozen=True)
+class Scale(Layer):
+    """Multiplies each column by a learned number, which starts at 1: a soft choice of features."""
+
+    rate_factor: float = 1.0
+
+    def __post_init__(self) -> None:
+        _checks.settle(self, rate_factor=_factor(self.rate_factor))
+
+    def _build(self, layout: Layout, name: str) -> None:
+        shape = (layout.width,)
+        scale = layout.add_parameter(f"{name}.scale", shape, 1.0, rate_factor=self.rate_factor)
+        layout.add_stage(Stage("scale", layout.width, (scale,)))
+
+
+@dataclass(frozen=True)
+class CategoryEmbedding(Layer):
+    """Replaces the last len(counts) columns, which hold category codes, by learned vectors.
+
+    Column i has the codes 0 to counts[i] - 1, and becomes min(size, counts[i]) values. Any other
+    value, such as -1 for a category that training never saw, becomes zeros.
+    """
+
+    counts: Sequence[int]
+    size: int = 8
+    rate_factor: float = 1.0
+
+    def __post_init__(self) -> None:
+        if np.ndim(self.counts) != 1 or len(self.counts) == 0:
+            raise ValueError(f"counts must list each column's categories, not {self.counts!r}.")
+        _checks.settle(
+            self,
+            counts=tuple(_checks.width("A count of categories", x) for x in self.counts),
+            size=_checks.width("size", self.size),
+            rate_factor=_factor(self.rate_factor),
+        )
+
+    def _build(self, layout: Layout, name: str) -> None:
+        _require_columns(name, len(self.counts), layout)
+        tables = tuple(
+            layout.add_parameter(
+                f"{name}.table{index}",
+                (count, min(self.size, count)),
+                Normal(0.3),
+                rate_factor=self.rate_factor,
+            )
+            for index, count in enumerate(self.counts)
+        )
+        width = layout.width + sum(table.columns - 1 for table in tables)
+        layout.add_stage(Stage("category_embedding", width, tables))
+
+
+@dataclass(frozen=True)
+class _NumberEmbedding(Layer):
+    """For each of the first `columns` columns x, appends `size` values: map @ f(rate * x + offset)."""
+
+    columns: int
+    size: int = 3
+    features: int = 16
+    rate_factor: float = 1.0
+
+    def __post_init__(self) -> None:
+        sizes = {x: _checks.width(x, getattr(self, x)) for x in ("columns", "size", "features")}
+        _checks.settle(self, **sizes, rate_factor=_factor(self.rate_factor))
+
+    def _add(
+        self, layout: Layout, name: str, f: str, rate: Initializer, offset: Initializer, moves: bool
+    ) -> None:
+        _require_columns(name, self.columns, layout)
+        appended = self.columns * self.size
+        inner = self.rate_factor if moves else 0.0
+        tensors = tuple(
+            layout.add_parameter(f"{name}.{part}", (rows, self.features), init, rate_factor=factor)
+            for part, rows, init, factor in (
+                ("rate", self.columns, rate, inner),
+                ("offset", self.columns, offset, inner),
+                ("map", appended, Uniform(1 / math.sqrt(self.features)), self.rate_factor),
+            )
+        )
+        layout.add_stage(Stage("number_embedding", layout.width + appended, tensors, f))
+
+
+@dataclass(frozen=True)
+class PeriodicEmbedding(_NumberEmbedding):
+    """For each of the first `columns` columns x, appends `size` learned mixtures of `features` waves.
+
+    A wave is sin(rate * x + offset), with both learned. The rates start normal, with standard
+    deviation 2 pi `frequency`. Gorishniy, Rubachev and Babenko (2022).
+    """
+
+    frequency: float = 0.1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _checks.settle(self, frequency=_checks.number("frequency", self.frequency, above=0))
+
+    def _build(self, layout: Layout, name: str) -> None:
+        self._add(layout, name, "sin", Normal(math.tau * self.frequency), Uniform(math.pi), True)
+
+
+@dataclass(frozen=True)
+class PiecewiseEmbedding(_NumberEmbedding):
+    """For each of the first `columns` columns, appends `size` learned piecewise-linear functions.
+
+    They have `features` equal pieces between -1 and 1, and are flat outside. Map each column's
+    quantiles evenly to that range first. Gorishniy, Rubachev and Babenko (2022).
+    """
+
+    def _build(self, layout: Layout, name: str) -> None:
+        # Ramp k rises from -1 to 1 over piece k.
+        def offsets(_: object, shape: tuple[int, ...]) -> object:
+            return np.broadcast_to(self.features - 1 - 2 * np.arange(self.features), shape)
+
+        self._add(layout, name, "hard_tanh", self.features, offsets, False)

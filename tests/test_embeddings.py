@@ -1,0 +1,82 @@
+"""The layers for tables: against finite differences, the reference, ONNX Runtime and a saved file."""
+
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import fusemlp as fm
+from cases import assert_close, bits, problem
+from fusemlp import reference
+from test_parity import assert_matches_reference
+from test_reference import assert_gradients_match_differences
+
+FIXTURES = Path(__file__).parent / "fixtures" / "embeddings"
+NUMBERS = [
+    fm.PiecewiseEmbedding(3, size=2, features=21, rate_factor=0.5),
+    fm.PeriodicEmbedding(4, size=5, features=7, frequency=0.3),
+    fm.Scale(3.0),
+    fm.Dense(9, "tanh"),
+]
+ALL = [fm.CategoryEmbedding([3, 40, 1], size=19, rate_factor=2), *NUMBERS]
+
+
+def table(rows=37, **settings):
+    """Its last three columns are codes, with unknown ones among them."""
+    net, X, y = problem(ALL, rows=rows, **settings)
+    X[:, -3:] = np.random.default_rng(0).integers(-1, [4, 41, 2], (rows, 3))
+    X[0, -3:] = 0.5, 1e30, -0.5
+    return net, X, y
+
+
+def test_number_gradients_match_finite_differences():
+    assert_gradients_match_differences(*problem(NUMBERS))
+
+
+def test_category_gradients_match_finite_differences():
+    net, X, y = table()
+    model = reference.Network(net)
+    values = model.parameters["hidden.0.table1"]
+    direction = np.random.default_rng(0).normal(size=values.shape)
+    slope = (model.gradients(X, y)["hidden.0.table1"] * direction).sum()
+    before = model.loss(X, y)
+    values += 1e-7 * direction
+    assert slope == pytest.approx((model.loss(X, y) - before) / 1e-7, rel=1e-4)
+
+
+@pytest.mark.parametrize("batch_size", [1, 16, 600])
+def test_the_engine_matches_the_reference(engine, dtype, batch_size):
+    results = []
+    for threads in (1, 3):
+        net, X, y = table(batch_size + 21, dtype=dtype, threads=threads)
+        assert_matches_reference(net, X, y, batch_size=batch_size, l2=0.01)
+        results.append(bits(net))
+    assert results[0] == results[1]
+
+
+def test_onnx_runtime_agrees(tmp_path):
+    net, X, _ = table()
+    net.to_onnx(tmp_path / "net.onnx")
+    found = onnxruntime.InferenceSession(tmp_path / "net.onnx").run(["probabilities"], {"X": X})
+    assert_close(found[0], net.predict_proba(X), "float32")
+
+
+def test_a_saved_model_still_opens():
+    with np.load(FIXTURES / "format-1.npz") as saved:
+        found = fm.load(FIXTURES / "format-1.safetensors").predict_proba(saved["X"])
+        assert_close(found, saved["probabilities"], "float32")
+
+
+def test_piecewise_ramps_stay_where_they_are():
+    net = fm.MLP(1, [fm.PiecewiseEmbedding(1, 1, 4)], fm.Gaussian(), seed=0)
+    X = np.array([[-2], [-1], [-0.75], [0], [1], [2]])
+    net.fit(X, X**2, epochs=3)
+    net.parameters["hidden.0.map"][:] = 1
+    np.testing.assert_allclose(net.activations(X)[0][:, 1], [-4, -4, -3, 0, 4, 4])
+
+
+@pytest.mark.parametrize("layer", [fm.CategoryEmbedding([2, 2, 2]), fm.PeriodicEmbedding(3)])
+def test_a_layer_cannot_embed_more_columns_than_it_has(layer):
+    with pytest.raises(ValueError, match="embeds 3 columns, but it is given only 2"):
+        fm.MLP(2, [layer], fm.Gaussian())
