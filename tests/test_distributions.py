@@ -134,6 +134,14 @@ def test_scales_cannot_collapse_on_targets_that_are_mostly_zero(output, zeros):
     assert net.predict_distribution(X).parameters["scale"].min() >= np.float32(1e-3)
 
 
+@pytest.mark.parametrize("output", [fm.Mixture(3, 2), fm.Gaussian(2, learn_scale=True)])
+def test_every_row_starts_with_the_same_moderate_scale(output):
+    X = np.random.default_rng(0).normal(size=(50, 8))
+    start = fm.MLP(8, [32], output, seed=0).predict_distribution(X).parameters
+    assert_allclose(start["scale"], 1e-3 + np.log(2), rtol=1e-6)
+    assert start["location"].std(axis=0).all()
+
+
 def test_what_a_distribution_lacks_is_named():
     quantiles = constant(fm.Quantile(), [0, 0, 0])
     for match, call in {

@@ -39,6 +39,11 @@ class Output:
     def _cost(self) -> Cost:
         raise NotImplementedError
 
+    @property
+    def _scales(self) -> slice:
+        """The linear outputs that set learned scales."""
+        return slice(0)
+
     def _encode(self, name: str, y: Array, dtype: np.dtype[Any]) -> Encoded:
         cost = self._cost
         targets = as_table(name, y, cost.target_width, dtype)

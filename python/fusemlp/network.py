@@ -80,6 +80,9 @@ class MLP:
         rng = np.random.default_rng(self.seed)
         for name, shape, init, _ in self._layout.parameters:
             self._views[name][...] = initial_values(name, init, shape, rng, self.dtype)
+        if isinstance(output.init, str):
+            # Random scales are tiny for some rows, whose huge gradients would stall Adam.
+            self._views["output.weight"][:, output._scales] = 0
 
     def _describe(self, inputs: int, hidden: Any, output: Output, dtype: Any) -> None:
         """Checks the architecture and lays it out, without allocating."""

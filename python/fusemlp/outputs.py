@@ -168,6 +168,10 @@ class Gaussian(_Independent):
         return self.outputs * (2 if self.learn_scale else 1)
 
     @property
+    def _scales(self) -> slice:
+        return slice(self.outputs, None)
+
+    @property
     def _cost(self) -> Cost:
         name = "scaled_gaussian" if self.learn_scale else "gaussian"
         return Cost(name, self.outputs, (self.min_scale,))
@@ -240,6 +244,10 @@ class Mixture(Output):
     @property
     def width(self) -> int:
         return self.components * (1 + 2 * self.outputs)
+
+    @property
+    def _scales(self) -> slice:
+        return slice(self.components * (1 + self.outputs), None)
 
     @property
     def _cost(self) -> Cost:
