@@ -174,3 +174,9 @@ def test_warnings_are_the_same(recwarn):
         recwarn.clear()
     assert raised[0] == raised[1]
     assert len(raised[0]) == 3
+
+
+def test_losses_agree_where_scikit_learn_caps_them():
+    ours, theirs, y = pair("strings", **{**SETTINGS["adam"], "activation": "relu"})
+    assert_same(ours.fit(X * 300, y), theirs.fit(X * 300, y))
+    assert ours.loss_curve_[0] > 15

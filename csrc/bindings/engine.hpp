@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/arrays.hpp"
+#include "bindings/gil.hpp"
 #include "engine/evaluator.hpp"
 #include "engine/peak.hpp"
 #include "engine/trainer.hpp"
@@ -129,7 +130,7 @@ std::pair<Index, int> train(Trainer<T>& trainer, const Method<T>& method, py::ha
     fits = fits && batch >= 0 && batch <= trainer.rows;
   }
   require(fits && (job.order != nullptr || places.end <= rows), "The batches do not fit the data.");
-  const py::gil_scoped_release no_gil;
+  const NoGil no_gil;
   const auto [steps, outcome] = trainer.run(job, method);
   return {steps, static_cast<int>(outcome)};
 }
@@ -148,7 +149,7 @@ py::object evaluate(Evaluator<T>& evaluator, const Source& inputs, py::handle gi
   bool finite = false;
   {
     // Giving up the GIL for a microsecond of work would cost a waiting server more than it gains.
-    std::optional<py::gil_scoped_release> no_gil;
+    std::optional<NoGil> no_gil;
     if (inputs.rows * evaluator.model().size > (Index{1} << 16U)) no_gil.emplace();
     finite = evaluator.run(inputs, targets, threads_from(threads), items);
   }
@@ -187,7 +188,7 @@ void bind_engine(py::module_ module) {
         return evaluate(self, *source, py::none(), threads);
       });
 
-  module.def("multiply_add_rate", &multiply_add_rate<T>, py::call_guard<py::gil_scoped_release>());
+  module.def("multiply_add_rate", &multiply_add_rate<T>, py::call_guard<NoGil>());
 }
 
 extern template void bind_engine<float>(py::module_);

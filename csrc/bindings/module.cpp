@@ -18,6 +18,7 @@ PYBIND11_MODULE(FUSEMLP_MODULE, module) {
 
   // NumPy lacks these two, and the predicted distributions need them.
   module.def("erfc", py::vectorize([](double x) { return std::erfc(x); }));
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): the GIL is held
   module.def("lgamma", py::vectorize([](double x) { return std::lgamma(x); }));
 
   module.def("available_threads", &available_threads);
@@ -26,7 +27,7 @@ PYBIND11_MODULE(FUSEMLP_MODULE, module) {
     py::array_t<std::int64_t> order(size);
     const std::span items(order.mutable_data(), size);
     {
-      const py::gil_scoped_release no_gil;
+      const NoGil no_gil;
       permute(items, draw(seed, counter));
     }
     return order;

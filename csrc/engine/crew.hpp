@@ -32,9 +32,9 @@ class Crew {
     [[nodiscard]] Index rows() const { return job.bounds[index + 1] - job.bounds[index]; }
   };
 
-  Crew(const Model<T>& model, CostSpec cost, Index rows, bool sparse_input)
+  Crew(const Model<T>& model, const CostSpec& cost, Index rows, bool sparse_input)
       : model_(model),
-        cost_(std::move(cost)),
+        cost_(cost),
         rows_(rows),
         sparse_(sparse_input),
         sweeps_(model),
@@ -207,6 +207,7 @@ class Crew {
         code();
       } catch (...) {
         error_ = std::current_exception();
+        if (!error_) sleep_until_exit();  // no C++ exception: the caller's runtime ends the thread
       }
     }
     worker.wait();

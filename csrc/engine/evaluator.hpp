@@ -15,8 +15,8 @@ template <class T>
 class Evaluator {
  public:
   // For Answer::kNode, `node` counts from the input, which is 0.
-  Evaluator(const Model<T>& model, CostSpec cost, Answer answer, Index node)
-      : model_(model), cost_(std::move(cost)), answer_(answer), node_(node) {
+  Evaluator(const Model<T>& model, const CostSpec& cost, Answer answer, Index node)
+      : model_(model), cost_(cost), answer_(answer), node_(node) {
     Index widest = 0;
     for (const StageSpec& stage : model.stages) widest = std::max(widest, stage.width);
     // A block's rows share each pass over the weights, but should stay in L2 between stages.

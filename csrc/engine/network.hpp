@@ -96,7 +96,8 @@ class Network {
   // Makes the room that a plan needs.
   void equip(Workspace<T>& workspace, const Plan& plan) const {
     if (plan.front().own_input && !workspace.own_half) {
-      workspace.own_half.emplace(rows_, nodes_.front().width / 2 + kLineItems<T>);
+      const Index width = nodes_.front().width / 2 + kLineItems<T>;
+      workspace.own_half = std::make_unique<Buffer<T>>(rows_, width);
     }
   }
 

@@ -18,6 +18,10 @@ inline double seconds_now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
+[[noreturn]] inline void sleep_until_exit() {
+  for (;;) std::this_thread::sleep_for(std::chrono::hours(1));
+}
+
 // Sets this thread's floating-point mode for its lifetime.
 class FloatMode {
  public:

@@ -120,7 +120,8 @@ class Trainer {
   // infinity it would freeze its weight in silence.
   [[nodiscard]] bool is_sound(const Method<T>& method) const {
     return all_finite(model.parameters, model.size) &&
-           (method.rule->slots < 2 || all_finite(method.state + model.size, model.size));
+           (!method.rule || method.rule->slots < 2 ||
+            all_finite(method.state + model.size, model.size));
   }
 
   Crew<T> crew_;

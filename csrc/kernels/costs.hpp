@@ -9,8 +9,14 @@
 
 namespace fusemlp {
 
+// The cost, or the setting at `place` if there is one and it is less. Gradients are not capped.
+template <class V>
+V capped(V cost, std::span<const typename V::value_type> settings, std::size_t place) {
+  return place < settings.size() ? select(cost > settings[place], V(settings[place]), cost) : cost;
+}
+
 // Softmax cross-entropy by log-sum-exp, against a label or a row of probabilities.
-// Settings: the label smoothing.
+// Settings: the label smoothing, and perhaps a cap.
 template <bool Soft>
 struct Categorical {
   static constexpr std::string_view name = Soft ? "soft_categorical" : "categorical";
@@ -23,13 +29,14 @@ struct Categorical {
     const V inverse = 1 / total;
     const V kept(1 - group.settings[0]);
     const V spread(group.settings[0] / static_cast<typename V::value_type>(group.width));
-    return log(total) + group.sum([&](Index j) {
+    const V cost = log(total) + group.sum([&](Index j) {
       const V given =
           Soft ? group.target(j) : select(group.position(j) == group.label(), V(1), V(0));
       const V wanted = fma(given, kept, spread);
       group.set_gradient(j, fms(group.result(j), inverse, wanted));
       return select(wanted == 0, V(0), wanted * (top - group.output(j)));
     });
+    return capped(cost, group.settings, 1);
   }
 
   template <class G>
@@ -53,14 +60,14 @@ struct Independent {
   }
 };
 
-// softplus((1 - 2y) z) for y of 0 or 1, and linear in y between them.
+// softplus((1 - 2y) z) for y of 0 or 1, and linear in y between them. Settings: perhaps a cap.
 struct Bernoulli : Independent<Bernoulli> {
   static constexpr std::string_view name = "bernoulli";
   template <class V>
-  static ValueAndSlope<V> of(V z, V y, auto /*settings*/) {
+  static ValueAndSlope<V> of(V z, V y, auto settings) {
     const auto [value, tail] = Softplus::apply(-abs(z));
     const V wrong = select(z < 0, -y, 1 - y);
-    return {fma(z, wrong, value), wrong + select(z < 0, tail, -tail)};
+    return {capped(fma(z, wrong, value), settings, 0), wrong + select(z < 0, tail, -tail)};
   }
 
   template <class G>

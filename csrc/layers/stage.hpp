@@ -1,6 +1,7 @@
 // A network is a chain of stages, each of which reads one node and writes the next.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -50,7 +51,7 @@ struct Workspace {
   std::optional<SparseScratch<T>> sparse;
   // Its half of the input's columns, when two threads share the first stage by halves. In one
   // matrix, each core's prefetcher would run on into the other's half and take its lines away.
-  std::optional<Buffer<T>> own_half;
+  std::unique_ptr<Buffer<T>> own_half;
 };
 
 // All that a stage is built from.

@@ -6,5 +6,7 @@ optional_module("sklearn", "sklearn")
 
 from ._classifier import MLPClassifier  # noqa: E402
 from ._regressor import MLPRegressor  # noqa: E402
+from .tabular._classifier import TabularClassifier  # noqa: E402
+from .tabular._regressor import TabularRegressor  # noqa: E402
 
-__all__ = ["MLPClassifier", "MLPRegressor"]
+__all__ = ["MLPClassifier", "MLPRegressor", "TabularClassifier", "TabularRegressor"]

@@ -173,7 +173,13 @@ class Descent:
             order = np.arange(data.rows) if order is None else order.copy()
         runtime, sparse = self.objective.net._runtime, data.inputs.is_sparse
         epoch = None
-        with Stepper(runtime, data.cost, self.batch_rows, sparse, self._method()) as stepper:
+        cost = data.cost
+        if runtime.output.is_classifier:
+            # scikit-learn reports no probability as less than the dtype's epsilon.
+            cost = cost._replace(
+                settings=(*cost.settings, -np.log(np.finfo(data.inputs.dtype).eps))
+            )
+        with Stepper(runtime, cost, self.batch_rows, sparse, self._method()) as stepper:
             for _ in range(1 if self.is_partial else model.max_iter):
                 if model.shuffle and order is not None:
                     self.rng.shuffle(order)

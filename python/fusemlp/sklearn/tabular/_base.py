@@ -1,0 +1,172 @@
+"""What the tabular classifier and regressor share."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_random_state, column_or_1d
+from sklearn.utils.validation import check_is_fitted
+
+from ... import _checks, _container
+from ..._container import Document, ModelFileError, Path
+from ..._core import Array
+from ..._dataset import as_sample_weight
+from ..._progress import Progress
+from ..._records import from_record, to_record
+from ...network import MLP
+from ...outputs import Output
+from .. import _storage
+from ._encoder import Encoder
+from ._ensemble import Budget, Member, assign_folds, train_members
+from ._recipe import Recipe
+
+
+class TabularEstimator(BaseEstimator):  # type: ignore[misc]
+    n_members: int
+    epochs: int | None
+    time_limit: float | None
+    n_jobs: int | None
+    progress: bool | None
+    random_state: Any
+
+    # The fitted attributes, beside the networks and the encoder, that a file holds.
+    _saved: tuple[str, ...] = ()
+    # The attributes that are lists of networks.
+    _ensembles: tuple[str, ...] = ("members_",)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.categorical = True
+        return tags
+
+    def _begin(self, X: Any, y: Any, sample_weight: Any) -> Training:
+        members = _checks.whole("n_members", self.n_members, least=2, most=1000)
+        epochs = None if self.epochs is None else _checks.whole("epochs", self.epochs)
+        deadline = None
+        if self.time_limit is not None:
+            deadline = time.time() + _checks.number("time_limit", self.time_limit, above=0)
+        if self.progress is not None:
+            _checks.flag("progress", self.progress)
+        if y is None:
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None."
+            )
+        encoder, inputs = Encoder.fit_transform(X)
+        # As objects, a list that mixes text with NaN still shows its NaN.
+        has_text = isinstance(y, list | tuple) and any(isinstance(x, str) for x in y)
+        y = column_or_1d(np.asarray(y, object if has_text else None), warn=True)
+        if len(y) != len(inputs):
+            raise ValueError(
+                f"X and y have inconsistent numbers of samples: {len(inputs)}, {len(y)}."
+            )
+        weights = None if sample_weight is None else as_sample_weight(sample_weight, len(y))
+        return Training(self, encoder, inputs, y, weights, members, epochs, deadline)
+
+    def _adopt(self, encoder: Encoder, **fitted: Any) -> Self:
+        """Replaces the whole fitted state at once, so that a failed fit changes nothing."""
+        self.__dict__.pop("feature_names_in_", None)
+        self.__dict__.update(fitted, _encoder=encoder, n_features_in_=len(encoder.columns))
+        if encoder.names is not None:
+            self.feature_names_in_ = np.array(encoder.names, object)
+        return self
+
+    def _inputs(self, X: Any) -> Array:
+        check_is_fitted(self)
+        return self._encoder.transform(X, type(self).__name__)
+
+    def save(self, path: Path) -> None:
+        """Writes the model and its preprocessing, without pickle, for `fusemlp.load`."""
+        check_is_fitted(self)
+        networks: dict[str, list[Document]] = {name: [] for name in self._ensembles}
+        arrays: dict[str, Array] = {}
+        for name, documents in networks.items():
+            for index, net in enumerate(getattr(self, name)):
+                document, own = to_record(net, optimizer=False)
+                documents.append(document)
+                arrays |= {f"{name}{index}/{key}": array for key, array in own.items()}
+        kind = next(x for x in type(self).__mro__ if TabularEstimator in x.__bases__)
+        document = {
+            "model": kind.__name__,
+            "parameters": _storage.encode_parameters(self, kind),
+            "encoder": self._encoder.to_plain(),
+            "fitted": {name: _storage.encode(getattr(self, name)) for name in self._saved},
+            "networks": networks,
+        }
+        _container.write(path, document, arrays)
+
+    @classmethod
+    def _from_record(cls, document: Document, arrays: Mapping[str, Array]) -> Self:
+        encoder = Encoder.from_plain(document["encoder"])
+        fitted = {name: _storage.decode(document["fitted"][name]) for name in cls._saved}
+        by_network: dict[str, dict[str, Array]] = {}
+        for key, array in arrays.items():
+            owner, name = key.split("/")
+            by_network.setdefault(owner, {})[name] = array
+        for name in cls._ensembles:
+            fitted[name] = [
+                from_record(MLP.__new__(MLP), each, by_network[f"{name}{index}"])
+                for index, each in enumerate(document["networks"][name])
+            ]
+            if {net.inputs for net in fitted[name]} != {encoder.width}:
+                raise ModelFileError("its networks disagree with its columns.")
+        return _storage.construct(cls, document["parameters"])._adopt(encoder, **fitted)
+
+
+class Training:
+    """The checked data and settings of one fit."""
+
+    def __init__(
+        self,
+        owner: TabularEstimator,
+        encoder: Encoder,
+        inputs: Array,
+        y: Array,
+        weights: Array | None,
+        members: int,
+        epochs: int | None,
+        deadline: float | None,
+    ) -> None:
+        self.encoder, self.inputs, self.y, self.weights = encoder, inputs, y, weights
+        self._owner, self._members, self._epochs, self._deadline = owner, members, epochs, deadline
+        self._rng = check_random_state(owner.random_state)
+
+    def drop_weightless(self, targets: Array) -> Array:
+        """Leaves out the rows of weight zero, which could otherwise fill a fold."""
+        if self.weights is not None and not (kept := self.weights > 0).all():
+            if not kept.any():
+                raise ValueError("sample_weight or class_weight is zero for every row.")
+            self.inputs, self.weights, targets = (
+                self.inputs[kept],
+                self.weights[kept],
+                targets[kept],
+            )
+        if len(targets) < 2:
+            raise ValueError("Training needs at least 2 rows, but there is only 1 sample.")
+        return targets
+
+    def train(
+        self, targets: Array, output: Output, *, is_minor: bool = False, time_share: float = 1.0
+    ) -> tuple[list[MLP], Array]:
+        """Returns the networks, and each row's linear outputs from the one that held it out."""
+        recipe = Recipe.for_table(self.encoder, len(targets), self._epochs, is_minor)
+        count = min(2 if is_minor else self._members, len(targets))
+        # Few members would each lose too many rows, so some folds then go unheld.
+        folds = count if is_minor else min(max(count, 5), len(targets))
+        fold_of = assign_folds(targets, folds, self._rng)
+        members = [
+            Member(*recipe.member(output, int(self._rng.randint(2**31))), fold)
+            for fold in range(count)
+        ]
+        deadline = self._deadline and time.time() + time_share * (self._deadline - time.time())
+        progress = Progress(False if is_minor else self._owner.progress, count, "member")
+        arrays = self.inputs, targets, self.weights
+        try:
+            return train_members(
+                members, arrays, fold_of, Budget(deadline, progress), self._owner.n_jobs
+            )
+        finally:
+            progress.close()
