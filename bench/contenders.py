@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+
 from workloads import Workload, initial_weights
 
 Epochs = Iterator[float]

@@ -10,9 +10,9 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from timing import CORE_COUNTS, CORES, own_process, time_calls
 
 import fusemlp as fm
+from timing import CORE_COUNTS, CORES, own_process, time_calls
 
 SHAPES = (
     (16, 64, 64, 26),

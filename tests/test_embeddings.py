@@ -1,6 +1,4 @@
-"""The layers for tables: against finite differences, the reference, ONNX Runtime and a saved file."""
-
-from pathlib import Path
+"""The layers for tables: against finite differences, the reference and ONNX Runtime."""
 
 import numpy as np
 import onnxruntime
@@ -12,7 +10,6 @@ from fusemlp import reference
 from test_parity import assert_matches_reference
 from test_reference import assert_gradients_match_differences
 
-FIXTURES = Path(__file__).parent / "fixtures" / "embeddings"
 NUMBERS = [
     fm.PiecewiseEmbedding(3, size=2, features=21, rate_factor=0.5),
     fm.PeriodicEmbedding(4, size=5, features=7, frequency=0.3),
@@ -60,12 +57,6 @@ def test_onnx_runtime_agrees(tmp_path):
     net.to_onnx(tmp_path / "net.onnx")
     found = onnxruntime.InferenceSession(tmp_path / "net.onnx").run(["probabilities"], {"X": X})
     assert_close(found[0], net.predict_proba(X), "float32")
-
-
-def test_a_saved_model_still_opens():
-    with np.load(FIXTURES / "format-1.npz") as saved:
-        found = fm.load(FIXTURES / "format-1.safetensors").predict_proba(saved["X"])
-        assert_close(found, saved["probabilities"], "float32")
 
 
 def test_piecewise_ramps_stay_where_they_are():

@@ -47,5 +47,4 @@ def names_in(part):
 def test_every_layer_activation_and_output_has_a_fixture():
     nets = [fm.load(path) for path in FIXTURES]
     covered = set(names_in(tuple((net.hidden, net.output) for net in nets)))
-    kinds = [name for name, x in _records._PARTS.items() if x.__module__ != "fusemlp.embeddings"]
-    assert {*kinds, *fm.activations.NAMES} - covered == set()
+    assert {*_records._PARTS, *fm.activations.NAMES} - covered == set()

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from cases import LAYERS, OUTPUTS, assert_all_close, assert_close, bits, problem
 from scipy import sparse
 
 import fusemlp as fm
+from cases import LAYERS, OUTPUTS, assert_all_close, assert_close, bits, problem
 from fusemlp import reference
 
 pytestmark = pytest.mark.usefixtures("engine")

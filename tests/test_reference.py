@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from cases import LAYERS, OUTPUTS, problem
 from scipy import stats
 
 import fusemlp as fm
+from cases import LAYERS, OUTPUTS, problem
 from fusemlp import _core, layers, optimizers, reference
 
 

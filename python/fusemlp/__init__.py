@@ -1,5 +1,8 @@
 """Fast multilayer perceptrons on a CPU."""
 
+import os
+
+from . import _mpi
 from ._config import __version__, show_config
 from ._container import ModelFileError
 from ._load import load
@@ -70,3 +73,6 @@ __all__ = [
     "load",
     "show_config",
 ]
+
+if not _mpi.LAUNCHER_VARIABLES.isdisjoint(os.environ):
+    _mpi.abort_job_on_uncaught_exception()

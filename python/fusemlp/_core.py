@@ -28,6 +28,8 @@ def _chosen_instruction_set() -> str:
 instruction_set = _chosen_instruction_set()
 if TYPE_CHECKING:
     from . import _engine_baseline as engine
+
+    __all__ = ["engine"]
 else:
     engine = importlib.import_module(f"._engine_{instruction_set}", __package__)
 

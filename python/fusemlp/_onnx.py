@@ -26,8 +26,8 @@ Result = tuple[str, Any, tuple[int, ...]]
 class Graph:
     """graph.Add(x, 1.0) appends a node and returns the name of its value.
 
-    An operand that is not a name becomes a constant: int64 if it is whole, float32 if it is a Python
-    float, and otherwise of its own type.
+    An operand that is not a name becomes a constant: int64 if it is whole, float32 if it is a
+    Python float, and otherwise of its own type.
     """
 
     def __init__(self) -> None:
@@ -156,8 +156,8 @@ def _stage(g: Graph, stage: Stage, x: str, width: int, tensors: list[Array]) -> 
             appended = g.Einsum(features, maps, equation="rck,csk->rcs")
             return g.Concat(x, g.Flatten(appended), axis=1)
         case "dropout":
-            rate, rescales = stage.settings
-            return x if rescales else g.Mul(x, 1 - rate)
+            dropped, rescales = stage.settings
+            return x if rescales else g.Mul(x, 1 - dropped)
     raise NotImplementedError(f"The stage {stage.kind!r} has no ONNX form.")
 
 

@@ -22,7 +22,7 @@ _PARTS: dict[str, type] = {
     for module in (activations, embeddings, layers, outputs)
     for name, kind in vars(module).items()
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and not name.startswith("_")
-    if kind is not outputs.Output
+    if module is activations or layers.Layer in kind.__mro__ or outputs.Output in kind.__mro__[1:]
 }
 _COUNTERS = ("steps", "updates", "blends")
 

@@ -81,7 +81,7 @@ class CategoryEmbedding(Layer):
 
 @dataclass(frozen=True)
 class _NumberEmbedding(Layer):
-    """For each of the first `columns` columns x, appends `size` values: map @ f(rate * x + offset)."""
+    """For each of the first `columns` x, appends `size` values: map @ f(rate * x + offset)."""
 
     columns: int
     size: int = 3
@@ -111,7 +111,7 @@ class _NumberEmbedding(Layer):
 
 @dataclass(frozen=True)
 class PeriodicEmbedding(_NumberEmbedding):
-    """For each of the first `columns` columns x, appends `size` learned mixtures of `features` waves.
+    """For each of the first `columns` x, appends `size` learned mixtures of `features` waves.
 
     A wave is sin(rate * x + offset), with both learned. The rates start normal, with standard
     deviation 2 pi `frequency`. Gorishniy, Rubachev and Babenko (2022).

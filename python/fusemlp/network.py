@@ -206,6 +206,8 @@ class MLP:
         callbacks: Sequence[Callback] = (),
         time_limit: float | None = None,
         progress: bool | None = None,
+        comm: Any = None,
+        sync_every: int = 1,
     ) -> History:
         """Trains by minibatches, going on from where the last call ended.
 
@@ -247,12 +249,26 @@ class MLP:
             Seconds, after which training stops, in the middle of an epoch if need be.
         progress : bool, optional
             By default a bar appears after a second, in a terminal or a notebook only.
+        comm : mpi4py communicator, optional
+            Trains one model on the shards of all its ranks. `batch_size` is then the global batch.
+        sync_every : int
+            With `comm`, 1 sums gradients at each step, and k > 1 averages weights every k steps.
         """
-        options = Options(
+        settings = (
             epochs, batch_size, optimizer, l1, l2, weight_decay, clip_norm, max_norm, average,
             shuffle, metrics, early_stopping, callbacks, time_limit, progress,
         )  # fmt: skip
         with self._sole_trainer():
+            if comm is not None:
+                from ._mpi.fit import fit_shared
+
+                arrays = (X, y, sample_weight)
+                return fit_shared(
+                    comm, sync_every, self, arrays, validation, lambda: Options(*settings)
+                )
+            if sync_every != 1:
+                raise ValueError("sync_every is for training under MPI. Pass comm too.")
+            options = Options(*settings)
             return Fit(self, *as_feed(self, X, y, sample_weight, validation), options).run()
 
     def _matrix(self, X: Any) -> Matrix:

@@ -1,0 +1,93 @@
+"""Each of fusemlp's layers and outputs, written as a JAX user would."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import nn
+from jax.scipy import stats
+
+import fusemlp as fm
+
+ACTIVATIONS = {
+    "abs": jnp.abs,
+    "sin": jnp.sin,
+    "gelu": functools.partial(nn.gelu, approximate=False),
+}
+
+
+def affine(p: Any, name: str, x: Any) -> Any:
+    return x @ p[f"{name}.weight"] + p[f"{name}.bias"]
+
+
+def forward(layers: Any, p: Any, prefix: str, x: Any, step: Any) -> Any:
+    for index, layer in enumerate(layers):
+        name = f"{prefix}.{index}"
+        match layer:
+            case fm.Dense(activation="prelu"):
+                z = affine(p, name, x)
+                x = jnp.where(z > 0, z, p[f"{name}.slope"] * z)
+            case fm.Dense(activation=kind):
+                x = (ACTIVATIONS.get(kind) or getattr(nn, kind))(affine(p, name, x))
+            case fm.Maxout():
+                x = functools.reduce(jnp.maximum, jnp.split(affine(p, name, x), layer.pieces, 1))
+            case fm.Dropout(rate=rate):
+                key = jax.random.fold_in(jax.random.key(index), step.astype(jnp.uint32))
+                x = jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
+            case fm.LayerNorm():
+                x = nn.standardize(x) * p[f"{name}.gain"] + p[f"{name}.shift"]
+            case fm.Residual():
+                x = x + forward(layer.layers, p, name, x, step)
+            case fm.Scale():
+                x = x * p[f"{name}.scale"]
+            case fm.CategoryEmbedding(counts=counts):
+                codes = x[:, -len(counts) :].astype(jnp.int32)
+                vectors = [p[f"{name}.table{i}"][codes[:, i]] for i in range(len(counts))]
+                x = jnp.hstack([x[:, : -len(counts)], *vectors])
+            case fm.PeriodicEmbedding() | fm.PiecewiseEmbedding():
+                angles = x[:, : layer.columns, None] * p[f"{name}.rate"] + p[f"{name}.offset"]
+                features = jnp.sin(angles)
+                if isinstance(layer, fm.PiecewiseEmbedding):
+                    features = jax.lax.stop_gradient(nn.hard_tanh(angles))
+                maps = p[f"{name}.map"].reshape(layer.columns, layer.size, -1)
+                x = jnp.hstack([x, jnp.einsum("rck,csk->rcs", features, maps).reshape(len(x), -1)])
+    return x
+
+
+def costs(output: Any, z: Any, y: Any) -> Any:
+    """Terms whose sum, over the rows, is the mean cost."""
+    match output:
+        case fm.Categorical(classes=classes, label_smoothing=smoothing):
+            wanted = nn.one_hot(y, classes) * (1 - smoothing) + smoothing / classes
+            return -wanted * nn.log_softmax(z)
+        case fm.Bernoulli():
+            return nn.softplus((1 - 2 * y) * z)
+        case fm.Gaussian(learn_scale=True):
+            mean, raw = jnp.split(z, 2, axis=1)
+            return -stats.norm.logpdf(y, mean, output.min_scale + nn.softplus(raw))
+        case fm.Gaussian():
+            return (z - y) ** 2 / 2
+        case fm.Mixture(components=count):
+            mean, raw = (x.reshape(len(z), count, -1) for x in jnp.split(z[:, count:], 2, axis=1))
+            parts = stats.norm.logpdf(y[:, None], mean, output.min_scale + nn.softplus(raw))
+            return -nn.logsumexp(nn.log_softmax(z[:, :count]) + parts.sum(axis=2), axis=1)
+        case fm.Poisson():
+            return jnp.exp(z) - y * z + jax.lax.lgamma(y + 1)
+        case fm.Laplace():
+            return abs(z - y)
+        case fm.Huber(delta=delta):
+            return jnp.where(abs(z - y) < delta, (z - y) ** 2 / 2, delta * (abs(z - y) - delta / 2))
+    errors = y - jnp.hstack([z[:, :1], nn.softplus(z[:, 1:])]).cumsum(axis=1)
+    return errors * (jnp.array(output.levels) - (errors < 0))
+
+
+def loss_of(net: fm.MLP) -> Callable[..., Any]:
+    def loss(p: Any, x: Any, y: Any, step: Any) -> Any:
+        z = affine(p, "output", forward(net.hidden, p, "hidden", x, step))
+        return costs(net.output, z, y).sum() / len(x)
+
+    return loss

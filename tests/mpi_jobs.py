@@ -1,0 +1,168 @@
+"""What tests/test_mpi.py runs on every rank: `mpiexec -n N python mpi_jobs.py NAME FOLDER`."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+import fusemlp as fm
+from cases import assert_all_close, bits, problem, quartic
+from fusemlp._mpi.group import own_bounds
+
+comm = MPI.COMM_WORLD
+rank, last = comm.rank, comm.size - 1
+folder = Path(sys.argv[2])
+
+
+def shard(*arrays, sizes=(70, 0, 31)):
+    """Uneven shards. With three ranks, one is empty."""
+    ends = np.cumsum([0, *(sizes if comm.size == 3 else (sizes[0], sizes[2]))])
+    return [array[ends[rank] : ends[rank + 1]] for array in arrays]
+
+
+def model(seed=0, hidden=(fm.Dense(9, "tanh"), fm.LayerNorm()), output=None):
+    return problem(hidden, output, rows=101, seed=seed, dtype="float64")
+
+
+def assert_same_everywhere(value):
+    assert all(other == value for other in comm.allgather(value))
+
+
+def matches_one_process():
+    alone, X, y = model()
+    net = model(seed=rank)[0]
+    weights = np.arange(101) % 4
+    rows = shard(np.arange(101))[0]
+    sizes = comm.allgather(len(rows))
+    bounds = own_bounds(np.array([*range(0, 101, 16), 101]), sizes, rank)
+    batches = comm.allgather(np.split(rows, bounds[1:-1]))
+    order = np.concatenate([part for step in zip(*batches, strict=True) for part in step])
+    assert sorted(order) == list(range(101))
+    settings = {"epochs": 3, "batch_size": 16, "shuffle": False, "l2": 0.01, "clip_norm": 0.5}
+    settings |= {"optimizer": fm.Adam(fm.Cosine(0.01)), "metrics": ["accuracy"], "average": 0.5}
+    wanted = alone.fit(
+        X[order], y[order], sample_weight=weights[order], validation=(-X, y), **settings
+    )
+    held = shard(-X, y, sizes=(1, 100, 0) if comm.size == 3 else (100, 0, 1))
+    found = net.fit(
+        X[rows], y[rows], sample_weight=weights[rows], validation=held, comm=comm, **settings
+    )
+    assert_all_close(dict(net.parameters), dict(alone.parameters), "float64")
+    for name in ("loss", "accuracy"):
+        np.testing.assert_allclose(found.curves(name), wanted.curves(name), rtol=1e-10)
+    assert_same_everywhere(bits(net))
+
+
+def uses_every_row_once():
+    seen = []
+
+    def cost(z, y):
+        seen.extend(y[:, 0])
+        return quartic(z, 0 * y)
+
+    net, X, _ = model(output=fm.CustomCost(cost))
+    X, y = shard(X.astype(np.float16), np.arange(101.0))
+    for sync_every in (1, 3):
+        seen.clear()
+        net.fit(X, y, epochs=2, batch_size=7, comm=comm, sync_every=sync_every)
+        assert sorted(seen) == sorted([*y, *y])
+
+
+def averages_weights():
+    net, X, _ = model(seed=0, hidden=[32, fm.Dropout(0.1)])
+    X, y = shard(X, X[:, :5].argmax(axis=1))
+    settings = {"batch_size": 12, "optimizer": fm.Adam(0.02), "comm": comm, "sync_every": 4}
+    history = net.fit(X, y, epochs=30, **settings)
+    assert history.loss[-1] < history.loss[0] / 4
+    assert_same_everywhere((bits(net), net._state.slots.tobytes(), history.loss))
+
+
+def stops_together():
+    net, X, y = model()
+    X, y = shard(X, y)
+    stopping = fm.EarlyStopping(patience=2)
+    history = net.fit(
+        X, y, epochs=999, optimizer=fm.Adam(0.1), validation=0.3, early_stopping=stopping, comm=comm
+    )
+    assert history.stopped_by == "early_stopping"
+    assert_same_everywhere((bits(net), history.validation_loss))
+    callbacks = [lambda _, history: rank == last and history.epochs == 2]
+    callbacks.append(fm.Checkpoint(folder / f"rank{rank}.safetensors"))
+    assert net.fit(X, y, callbacks=callbacks, comm=comm).epochs == 2
+    assert [path.name for path in folder.iterdir()] == ["rank0.safetensors"]
+    limit = 0.05 if rank == last else None
+    assert net.fit(X, y, epochs=10**9, time_limit=limit, comm=comm).stopped_by == "time_limit"
+    assert_same_everywhere(bits(net))
+
+
+def shares_the_cores():
+    net, X, y = model()
+    alone, seen = net.threads, []
+    net.fit(*shard(X, y), epochs=1, callbacks=[lambda net, _: seen.append(net.threads)], comm=comm)
+    assert seen == [max(1, min(alone, len(os.sched_getaffinity(0)) // comm.size))]
+    assert net.threads == alone
+
+
+def raises_everywhere():
+    net, X, y = model(seed=rank)
+    X, y = shard(X, y)
+    before, is_last = bits(net), rank == last
+    for message, arrays, settings in (
+        ("NaN at row 0", (X * np.nan if is_last else X, y), {}),
+        ("label", (X, y + 5 * is_last), {}),
+        ("batch_size must", (X, y), {"batch_size": 1 - is_last}),
+        ("disagree on epochs", (X, y), {"epochs": 1 + is_last}),
+        ("no rows", (X[:0], y[:0]), {}),
+    ):
+        with pytest.raises(ValueError, match=message):
+            net.fit(*arrays, comm=comm, **settings)
+        assert bits(net) == before
+    with pytest.raises(ValueError, match="disagree on the architecture"):
+        model(hidden=[4 + is_last])[0].fit(X, y, comm=comm)
+    for sync_every in (1, 2):
+        net = model(hidden=[4], output=fm.Gaussian())[0]
+        with pytest.raises(fm.DivergenceError):
+            net.fit(
+                X, y * (1e200 if is_last else 1), batch_size=8, comm=comm, sync_every=sync_every
+            )
+
+    calls = iter(range(20 if is_last else 10**9))
+    net = model(output=fm.CustomCost(lambda z, y: (next(calls), quartic(z, y))[1]))[0]
+    before = bits(net)
+    with pytest.raises(StopIteration if is_last else RuntimeError):
+        net.fit(X, y, batch_size=8, comm=comm)
+    assert bits(net) == before
+    with pytest.raises(ZeroDivisionError if is_last else RuntimeError):
+        model()[0].fit(X, y, callbacks=[lambda *_: 1 / (not is_last)], comm=comm)
+
+
+def fails_before_fit():
+    net, X, y = model()
+    if rank == last:
+        raise OSError("The shard is missing.")
+    net.fit(*shard(X, y), comm=comm)
+
+
+def train_to_epoch_six(*callbacks):
+    net, X, y = model(hidden=[9, fm.Dropout(0.2)])
+    path = folder / "checkpoint.safetensors"
+    if rank == 0 and path.exists():
+        net = fm.load(path)
+    epochs = 6 - comm.bcast(net.epochs_trained)
+    callbacks = [fm.Checkpoint(path), *callbacks]
+    net.fit(*shard(X, y), epochs=epochs, batch_size=16, callbacks=callbacks, comm=comm)
+
+
+def is_killed():
+    def kill(_, history):
+        if rank == last and history.epochs == 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    train_to_epoch_six(kill)
+
+
+globals()[sys.argv[1]]()
