@@ -58,11 +58,9 @@ def race(folder: Path, seed: int) -> None:
     ours, theirs = frames.values()
     ours["error ratio"] = ours["error"] / theirs["error"]
     print(pd.concat(frames, axis=1).to_string(float_format="{:.4g}".format, na_rep=""))
-    for measure_name in ("error", "log loss"):
-        ratios = (ours[measure_name] / theirs[measure_name]).dropna()
-        print(
-            f"{measure_name} over CatBoost's, geometric mean: {statistics.geometric_mean(ratios):.3f}"
-        )
+    for name in ("error", "log loss"):
+        ratio = statistics.geometric_mean((ours[name] / theirs[name]).dropna())
+        print(f"{name} over CatBoost's, geometric mean: {ratio:.3f}")
     print(f"Total fit: {ours.seconds.sum():.1f} s, CatBoost {theirs.seconds.sum():.1f} s")
 
 

@@ -65,6 +65,14 @@ def test_a_killed_job_resumes_from_its_checkpoint_to_the_bit(tmp_path):
     assert bits(resumed) == bits(wanted)
 
 
+@needs_mpi
+def test_the_example_trains(tmp_path):
+    script = Path(__file__).parents[1] / "examples" / "mpi_train.py"
+    command = [MPIEXEC, "-n", "2", sys.executable, script, "--epochs", "10"]
+    printed = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=120)
+    assert float(printed.split()[-1]) > 0.93
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_shards_fill_each_global_batch_exactly(seed):
     rng = np.random.default_rng(seed)

@@ -1,7 +1,11 @@
 """The tabular estimators."""
 
 import datetime as dt
+import functools
+import operator
 import pickle
+import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -16,6 +20,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import fusemlp as fm
+from fusemlp import _container
 from fusemlp.sklearn import MLPClassifier, TabularClassifier, TabularRegressor
 
 FIXTURES = Path(__file__).parent / "fixtures" / "tabular"
@@ -282,6 +287,29 @@ def test_a_saved_model_still_opens(method):
     np.testing.assert_allclose(found, np.loadtxt(FIXTURES / f"{method}.txt"), atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("method", "place", "value"),
+    [
+        ("predict_proba", "encoder names", []),
+        ("predict_proba", "encoder names 2", {}),
+        ("predict_proba", "encoder columns 0 has_flag", 0.0),
+        ("predict_proba", "encoder columns 0 features 0 centre", 10**400),
+        ("predict_proba", "encoder columns 0 features 0 knots", 1),
+        ("predict_proba", "encoder columns 0 features 0 ranks 1", None),
+        ("predict_proba", "encoder columns 2 categories 0", 1),
+        ("predict_proba", "fitted classes_", []),
+        ("predict_interval", "fitted target_mean_", [1.0, 2.0]),
+    ],
+)
+def test_a_malformed_description_is_refused_on_loading(method, place, value, tmp_path):
+    document, arrays = _container.read(FIXTURES / f"format-1-{method}.safetensors")
+    *keys, last = (int(key) if key.isdigit() else key for key in place.split())
+    functools.reduce(operator.getitem, keys, document)[last] = value
+    _container.write(tmp_path / "model.safetensors", document, arrays)
+    with pytest.raises(fm.ModelFileError):
+        fm.load(tmp_path / "model.safetensors")
+
+
 def test_onnx_runtime_agrees_from_raw_columns(regressor, classifier, tmp_path):
     X = messy(seed=1)[0]
     X.loc[0, "city"] = "Atlantis"
@@ -303,3 +331,10 @@ def test_onnx_runtime_agrees_from_raw_columns(regressor, classifier, tmp_path):
         session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
         np.testing.assert_allclose(session.run([output], feed)[0], wanted, atol=1e-4)
     assert session.run(["prediction"], feed)[0].tolist() == classifier.predict(X).tolist()
+
+
+def test_the_example_finds_the_column_that_matters(tmp_path):
+    script, picture = Path(__file__).parents[1] / "examples" / "tabular.py", tmp_path / "out.png"
+    command = [sys.executable, script, "--rows", "600", "--out", picture]
+    assert "most important column is time" in subprocess.check_output(command, text=True)
+    assert picture.stat().st_size > 10_000

@@ -99,7 +99,7 @@ inline Index available_threads() {
 
 // Calls body(worker) on each of at most `threads` threads. The body must not throw.
 template <class Body>
-void run_team(Index threads, const Body& body) {
+void run_team([[maybe_unused]] Index threads, const Body& body) {
   struct alignas(2 * kCacheLine) {
     std::atomic<Index> count{0};
   } arrivals;

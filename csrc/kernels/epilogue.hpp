@@ -32,9 +32,9 @@ using BlockFunction = void (*)(const void* context, const Block<T>& block);
 template <class T, class Epilogue>
 void run_on_block(const void* context, const Block<T>& block) {
   const Epilogue epilogue(*static_cast<const typename Epilogue::Context*>(context));
-  const auto [sums, rows, columns] = block;
-  for_each_vector<T>({0, rows.size()}, columns.size(), [&](Index row, Index column) {
-    epilogue(rows.begin + row, columns.begin + column, load(sums.at(row, column)));
+  const Block<T> own = block;  // which no store can alias
+  for_each_vector<T>({0, own.rows.size()}, own.columns.size(), [&](Index row, Index column) {
+    epilogue(own.rows.begin + row, own.columns.begin + column, load(own.sums.at(row, column)));
   });
 }
 

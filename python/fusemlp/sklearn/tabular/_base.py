@@ -113,7 +113,14 @@ class TabularEstimator(BaseEstimator):  # type: ignore[misc]
             ]
             if {net.inputs for net in fitted[name]} != {encoder.width}:
                 raise ModelFileError("its networks disagree with its columns.")
-        return _storage.construct(cls, document["parameters"])._adopt(encoder, **fitted)
+        model = _storage.construct(cls, document["parameters"])._adopt(encoder, **fitted)
+        if not model._is_consistent():
+            raise ModelFileError("its networks disagree with its description of the target.")
+        return model
+
+    def _is_consistent(self) -> bool:
+        """Whether the attributes that a file gave can predict together."""
+        raise NotImplementedError
 
 
 class Training:

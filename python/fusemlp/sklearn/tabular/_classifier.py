@@ -124,6 +124,10 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
             net.biases[-1] *= sharpness
         return self._adopt(run.encoder, classes_=classes, members_=members)
 
+    def _is_consistent(self) -> bool:
+        outputs = {(type(net.output), net.output.width) for net in self.members_}
+        return self.classes_.ndim == 1 and outputs == {(Categorical, len(self.classes_))}
+
     def predict_proba(self, X: Any) -> Array:
         """The mean of the members' probabilities, with a column for each of `classes_`."""
         inputs = self._inputs(X)

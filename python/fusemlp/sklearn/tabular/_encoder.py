@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ... import _checks
 from ..._core import Array
 from ._columns import CategoryColumn, Column, Feature, NumberColumn, fit_column
 from ._reading import read_column, read_table
@@ -87,10 +88,36 @@ class Encoder:
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> Encoder:
-        columns: list[Column] = [
-            CategoryColumn(**x)
-            if "categories" in x
-            else NumberColumn(**{**x, "features": [Feature(**each) for each in x["features"]]})
-            for x in plain["columns"]
-        ]
-        return cls(plain["names"], columns)
+        columns = [_column_from(each) for each in plain["columns"]]
+        names = None if plain["names"] is None else _texts(plain["names"])
+        if names is not None and (None in names or len(set(names)) != len(columns)):
+            raise ValueError("each column needs a name of its own")
+        return cls(names, columns)
+
+
+def _texts(given: Any) -> list[Any]:
+    if not isinstance(given, list) or not all(isinstance(x, str | None) for x in given):
+        raise TypeError("names and categories must be lists of text")
+    return given
+
+
+def _feature_from(plain: dict[str, Any]) -> Feature:
+    feature = Feature(
+        _checks.number("period", plain["period"], least=0),
+        _checks.number("centre", plain["centre"]),
+        _checks.number("spread", plain["spread"], above=0),
+        [_checks.number("A knot", x) for x in plain["knots"]],
+        [_checks.number("A rank", x, least=-1, most=1) for x in plain["ranks"]],
+    )
+    if not 0 < len(feature.knots) == len(feature.ranks):
+        raise ValueError("a feature needs a rank for each knot")
+    return feature
+
+
+def _column_from(plain: dict[str, Any]) -> Column:
+    if "categories" in plain:
+        return CategoryColumn(
+            _texts(plain["categories"]), _checks.flag("has_other", plain["has_other"])
+        )
+    flags = {x: _checks.flag(x, plain[x]) for x in ("is_time", "takes_any_text", "has_flag")}
+    return NumberColumn(**flags, features=[_feature_from(each) for each in plain["features"]])

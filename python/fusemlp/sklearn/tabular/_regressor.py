@@ -111,6 +111,12 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
             **_fit_intervals(run, outputs[:, 0] - targets),
         )
 
+    def _is_consistent(self) -> bool:
+        outputs = [{net.output for net in getattr(self, name)} for name in self._ensembles]
+        numbers = [self.target_mean_, self.target_scale_, *self._error_scores.tolist()]
+        are_finite = all(type(x) is float and math.isfinite(x) for x in numbers)
+        return outputs == [{Gaussian()}, {Poisson()}] and len(numbers) > 2 and are_finite
+
     def _predict(self, inputs: Array) -> Array:
         return self.target_mean_ + self.target_scale_ * _mean_prediction(self.members_, inputs)
 
