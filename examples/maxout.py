@@ -3,10 +3,7 @@
 The paper's 0.94% test error comes after a second stage, which adds the validation rows.
 """
 
-import time
-
 import matplotlib.pyplot as plt
-import numpy as np
 from matplotlib.figure import Figure
 
 import fusemlp as fm
@@ -30,13 +27,7 @@ def build(seed: int) -> fm.MLP:
 
 def draw(net: fm.MLP, history: fm.History) -> Figure:
     figure, (curve, filters) = plt.subplots(1, 2, figsize=(10, 3.6), width_ratios=[2, 3])
-    errors = 100 * np.array(history.validation_metrics["error"])
-    best = history.best_epoch
-    curve.semilogx(np.arange(history.epochs) + 1, errors)
-    curve.plot(best + 1, errors[best], "o", label=f"kept: epoch {best + 1}, {errors[best]:.2f}%")
-    curve.set(title="Validation error", xlabel="epoch", ylabel="%", ylim=0)
-    curve.xaxis.set_major_formatter("{x:g}")
-    curve.legend()
+    pictures.draw_validation_error(curve, history)
     pieces = net.weights[0].reshape(784, PIECES, UNITS)[:, :, :10]
     pictures.draw_filters(filters, pieces.reshape(784, -1), columns=10)
     filters.set_title("The first 10 units: each column is one unit's 5 pieces")
@@ -52,7 +43,6 @@ def main() -> None:
     training, validation = mnist_data.hold_out(training)
 
     net = build(args.seed)
-    start = time.perf_counter()
     history = net.fit(
         *training,
         epochs=args.epochs,
@@ -62,10 +52,7 @@ def main() -> None:
         validation=validation,
         early_stopping=fm.EarlyStopping("error", patience=100),
     )
-    print(f"trained {history.epochs} epochs in {time.perf_counter() - start:.1f} s")
-    print(f"best epoch: {history.best_epoch + 1}")
-    print(f"validation error: {1 - net.score(*validation):.2%}")
-    print(f"test error: {1 - net.score(*test):.2%}")
+    mnist_data.report(net, history, validation, test)
     pictures.save(draw(net, history), args.out)
 
 

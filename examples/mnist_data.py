@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+import fusemlp as fm
+
 # Pixels, (rows, 784), and labels.
 Split = tuple[np.ndarray, np.ndarray]
 
@@ -65,3 +67,10 @@ def hold_out(data: Split) -> tuple[Split, Split]:
     X, y = data
     cut = len(X) * 5 // 6
     return (X[:cut], y[:cut]), (X[cut:], y[cut:])
+
+
+def report(net: fm.MLP, history: fm.History, validation: Split, test: Split) -> None:
+    print(f"trained {history.epochs} epochs in {history.seconds[-1]:.1f} s")
+    print(f"best epoch: {history.best_epoch + 1}")
+    print(f"validation error: {1 - net.score(*validation):.2%}")
+    print(f"test error: {1 - net.score(*test):.2%}")

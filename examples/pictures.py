@@ -9,6 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
 
+import fusemlp as fm
+
 # From Okabe and Ito's palette, whose colours stay distinct with colour blindness.
 BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#777777"
 
@@ -36,6 +38,16 @@ def arguments(description: str | None, name: str) -> argparse.Namespace:
     options.add_argument("--quick", action="store_true", help="train less")
     add_out(options, name)
     return options.parse_args()
+
+
+def draw_validation_error(axes: Axes, history: fm.History) -> None:
+    errors = 100 * np.array(history.validation_metrics["error"])
+    best = history.best_epoch
+    axes.semilogx(np.arange(history.epochs) + 1, errors)
+    axes.plot(best + 1, errors[best], "o", label=f"kept: epoch {best + 1}, {errors[best]:.2f}%")
+    axes.set(title="Validation error", xlabel="epoch", ylabel="%", ylim=(0, 6 * errors[best] + 0.1))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.legend()
 
 
 def draw_filters(axes: Axes, weights: np.ndarray, columns: int) -> None:

@@ -1,7 +1,5 @@
 """The Deep Learning Tutorials' MLP on MNIST: 500 tanh units, published at 1.65% test error."""
 
-import time
-
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.figure import Figure
@@ -30,13 +28,7 @@ class Patience:
 
 def draw(net: fm.MLP, history: fm.History) -> Figure:
     figure, (curve, filters) = plt.subplots(1, 2, figsize=(10, 4), width_ratios=[2, 3])
-    errors = 100 * np.array(history.validation_metrics["error"])
-    best = history.best_epoch
-    curve.semilogx(np.arange(history.epochs) + 1, errors)
-    curve.plot(best + 1, errors[best], "o", label=f"kept: epoch {best + 1}, {errors[best]:.2f}%")
-    curve.set(title="Validation error", xlabel="epoch", ylabel="%", ylim=0)
-    curve.xaxis.set_major_formatter("{x:g}")
-    curve.legend()
+    pictures.draw_validation_error(curve, history)
     strongest = np.argsort(-np.linalg.norm(net.weights[1], axis=1))[:60]
     pictures.draw_filters(filters, net.weights[0][:, strongest], columns=10)
     filters.set_title("Filters of the 60 units with the largest output weights")
@@ -52,7 +44,6 @@ def main() -> None:
     training, validation = mnist_data.hold_out(training)
 
     net = fm.MLP(784, [fm.Dense(500, "tanh")], fm.Categorical(10, init="zeros"), seed=args.seed)
-    start = time.perf_counter()
     history = net.fit(
         *training,
         epochs=args.epochs,
@@ -65,10 +56,7 @@ def main() -> None:
         early_stopping=fm.EarlyStopping("error", patience=args.epochs),
         callbacks=[Patience()],
     )
-    print(f"trained {history.epochs} epochs in {time.perf_counter() - start:.1f} s")
-    print(f"best epoch: {history.best_epoch + 1}")
-    print(f"validation error: {1 - net.score(*validation):.2%}")
-    print(f"test error: {1 - net.score(*test):.2%}")
+    mnist_data.report(net, history, validation, test)
     pictures.save(draw(net, history), args.out)
 
 

@@ -48,7 +48,7 @@ def draw(net: fm.MLP, solved: list[np.ndarray], stuck: list[np.ndarray]) -> Figu
     inputs.set(title="Input space: no line parts the classes", xlabel="$x_1$", ylabel="$x_2$")
     grid = grid * [2, 1]
     draw_space(hidden, net.activations(X)[0], grid, grid @ net.weights[1][:, 0] + net.biases[1])
-    hidden.set(title="Hidden space: both 1s meet, and a line does", xlabel="$h_1$", ylabel="$h_2$")
+    hidden.set(title="Hidden space: a line parts them", xlabel="$h_1$", ylabel="$h_2$")
     for name, curves, color in [("stuck", stuck, GREY), ("solved", solved, GREEN)]:
         for curve in curves:
             descent.semilogx(np.arange(len(curve)) + 1, curve, color=color, linewidth=0.8)
