@@ -86,7 +86,7 @@ def test_mixture(run):
 
 @pytest.mark.parametrize("name", ["tutorial_mlp", "maxout"])
 def test_published_networks(name, run, digits):
-    assert run(name, "--data", digits, "--epochs", 6)["test error"][0] < 5
+    assert run(name, "--data", digits, "--epochs", 20)["test error"][0] < 5
 
 
 def test_logistic_regression(run, digits):

@@ -88,7 +88,7 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
 
     def __init__(
         self,
-        n_members: int = 8,
+        n_members: int = 6,
         *,
         epochs: int | None = None,
         class_weight: Any = None,

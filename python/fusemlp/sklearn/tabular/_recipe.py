@@ -37,7 +37,7 @@ class Recipe:
         for units in (32, 32) if is_minor else (128, 128, 128):
             layers += [Dense(units, "mish", init="lecun"), Dropout(0.1)]
         if epochs is None:
-            epochs = round(min(max(40 * (6000 / rows) ** 0.5, 12), 200))
+            epochs = round(min(max(32 * (6000 / rows) ** 0.5, 12), 200))
         return cls(encoder.width, tuple(layers), -(-epochs // 2) if is_minor else epochs, 128)
 
     def member(self, output: Output, seed: int) -> tuple[MLP, Options]:

@@ -78,7 +78,7 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
 
     def __init__(
         self,
-        n_members: int = 8,
+        n_members: int = 6,
         *,
         epochs: int | None = None,
         time_limit: float | None = None,
