@@ -12,7 +12,6 @@ import statistics
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -22,8 +21,9 @@ from joblib.externals.loky import get_reusable_executor
 from sklearn.model_selection import GridSearchCV
 
 import fusemlp as fm
+from fusemlp._core import engine
 from fusemlp.sklearn import MLPClassifier
-from timing import CORES, multiply_add_limit, own_process
+from timing import CORES, own_process
 from workloads import SEVEN, Workload, load
 
 BY_NAME = {job.name: job for job in SEVEN}
@@ -42,12 +42,18 @@ def epoch_seconds(
 
 
 def share_of_limit(folder: Path) -> float:
-    """With tanh units there are no zeros to skip."""
-    job = replace(BY_NAME["wide"], activation="tanh")
-    shares = []
-    for _ in range(3):
-        seconds = statistics.median(epoch_seconds(job, folder, 5))
-        shares.append(job.row_flops * job.rows / seconds / multiply_add_limit(CORES))
+    """tanh leaves no zeros to skip. The clock speed drifts, so each epoch has its own limit."""
+    job = BY_NAME["wide"]
+    X, y = load(job, folder)
+    net = fm.MLP(job.inputs, [fm.Dense(x, "tanh") for x in job.hidden], fm.Categorical(job.classes))
+    shares, starts = [], [time.perf_counter()]
+
+    def measure(*_: object) -> None:
+        rate = job.row_flops * job.rows / (time.perf_counter() - starts[-1])
+        shares.append(rate / engine.float32.multiply_add_rate(CORES, 4 * 10**7))
+        starts.append(time.perf_counter())
+
+    net.fit(X, y, epochs=15, batch_size=job.batch, optimizer=fm.SGD(job.rate), callbacks=[measure])
     return statistics.median(shares)
 
 

@@ -58,16 +58,11 @@ def main() -> None:
     args = parser.parse_args()
     if args.rank_of:
         return run_rank(args.data, args.rank_of[0], int(args.rank_of[1]))
-    alone = {}
     for name, sync_every in CASES:
-        if name not in alone:
-            alone[name] = launch(1, args.data, name, 1)
-            print(f"{name}, one process: {alone[name]}")
-        two = launch(2, args.data, name, sync_every)
-        ratio = alone[name]["step"] / two["step"]
-        print(
-            f"{name}, two ranks, sync_every={sync_every}: {ratio:.2f}x as fast, {two}", flush=True
-        )
+        pairs = [[launch(n, args.data, name, sync_every) for n in (1, 2)] for _ in range(3)]
+        ratios = ", ".join(f"{one['step'] / two['step']:.2f}x" for one, two in pairs)
+        print(f"{name}, sync_every={sync_every}: two ranks are {ratios} as fast as one")
+        print("  one: {}\n  two: {}".format(*pairs[-1]), flush=True)
 
 
 if __name__ == "__main__":

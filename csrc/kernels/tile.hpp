@@ -112,6 +112,7 @@ template <int Rows, int Vectors, class T, class Epilogue>
     sums.claim(panel, epilogue.footprint);
     const T* a = panel.a + (row - panel.rows.begin) * panel.row_step;
     const T* b = panel.b.data;
+#pragma GCC unroll 2
     for (Index left = panel.depth; left > 0; --left) {
       // A transposed A gives each line to only two tiles, and its stride defeats the hardware.
       if constexpr (Vectors <= 2) __builtin_prefetch(a + 2 * kLineItems<T>, 0, 2);
