@@ -29,16 +29,22 @@ from workloads import SEVEN, Workload, load
 BY_NAME = {job.name: job for job in SEVEN}
 
 
+def network(job: Workload, threads: int | None) -> fm.MLP:
+    hidden = [fm.Dense(units, job.activation) for units in job.hidden]
+    return fm.MLP(job.inputs, hidden, fm.Categorical(job.classes), seed=0, threads=threads)
+
+
+def train(net: fm.MLP, job: Workload, X: np.ndarray, y: np.ndarray, epochs: int) -> fm.History:
+    optimizer = (fm.SGD if job.optimizer == "sgd" else fm.Adam)(job.rate)
+    return net.fit(X, y, epochs=epochs, batch_size=job.batch, optimizer=optimizer)
+
+
 def epoch_seconds(
     job: Workload, folder: Path, epochs: int, threads: int | None = None
 ) -> np.ndarray:
     X, y = load(job, folder)
     time.sleep(0.15)
-    hidden = [fm.Dense(units, job.activation) for units in job.hidden]
-    net = fm.MLP(job.inputs, hidden, fm.Categorical(job.classes), seed=0, threads=threads)
-    optimizer = (fm.SGD if job.optimizer == "sgd" else fm.Adam)(job.rate)
-    history = net.fit(X, y, epochs=epochs, batch_size=job.batch, optimizer=optimizer)
-    return np.diff([0, *history.seconds])
+    return np.diff([0, *train(network(job, threads), job, X, y, epochs).seconds])
 
 
 def share_of_limit(folder: Path) -> float:
@@ -55,6 +61,15 @@ def share_of_limit(folder: Path) -> float:
 
     net.fit(X, y, epochs=15, batch_size=job.batch, optimizer=fm.SGD(job.rate), callbacks=[measure])
     return statistics.median(shares)
+
+
+def threads_over_one(job: Workload, folder: Path) -> float:
+    """The speed on default threads over that on one, from epochs that take turns."""
+    X, y = load(job, folder)
+    time.sleep(0.15)
+    nets = [network(job, threads) for threads in (1, None)]
+    times = [[train(net, job, X, y, 1).seconds[0] for net in nets] for _ in range(15)]
+    return statistics.median(one / default for one, default in times)
 
 
 def memory_over_parameters() -> float:
@@ -94,6 +109,8 @@ def main() -> None:
     with own_process(CORES) as call:
         print(f"A fit with Adam adds {call(memory_over_parameters):.1f}x the parameters' memory")
         print(f"Wide dense layers: {call(share_of_limit, folder):.0%} of the multiply-add limit")
+        for job in SEVEN:
+            print(f"{job.name}: {call(threads_over_one, job, folder):.2f}x the speed of one thread")
         for name in ("mnist-default", "letter-deep"):
             times = call(epoch_seconds, BY_NAME[name], folder, 200)
             ratio = statistics.median(times[-10:]) / statistics.median(times[1:6])

@@ -65,12 +65,12 @@ bool gather_from(const Source& source, Selection selection, Range rows, Matrix<T
                           : source.row_step > 0
                               ? source.rows - ceil_div(whole - count, source.row_step)
                               : 0;
+  Index fetched = rows.begin + 1;
   Vec<T> check(0);  // x - x has no bit set unless x is NaN or infinite
   for (Index row = rows.begin; row < rows.end; ++row) {
-    if (prefetches && row + ahead < rows.end) {
-      const From* later = start(row + ahead);
-      for (Index at = 0; at < count; at += kLineItems<From>) __builtin_prefetch(later + at);
-      __builtin_prefetch(later + count - 1);
+    for (; prefetches && fetched < std::min(row + ahead + 1, rows.end); ++fetched) {
+      prefetch<false>(start(fetched), count);
+      __builtin_prefetch(start(fetched) + count - 1);
     }
     const From* from = start(row);
     T* into = to.at(row);

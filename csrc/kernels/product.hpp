@@ -80,7 +80,7 @@ Matrix<T> panel_of_b(const Operand<T>& b, Range depths, Range columns, bool crow
   return packed;
 }
 
-// Calls kernel(panel, vectors, slice) for each panel of the rows, at most Vectors wide.
+// Calls kernel(panel, vectors, first depth) for each panel of the rows, at most Vectors wide.
 template <int Vectors, class T, class Kernel>
 void for_each_panel(const Product<T>& product, Range rows, Index slice_depth, Scratch<T>& scratch,
                     const Kernel& kernel) {
@@ -95,7 +95,6 @@ void for_each_panel(const Product<T>& product, Range rows, Index slice_depth, Sc
       is_scattered && rows.size() >= 96 && product.b.stored.stride * Index{sizeof(T)} > 2048;
   for (Index which = 0; which < panels; ++which) {
     const Range columns = product.columns.part(which, panels, kLanes<T>);
-    Index slice = 0;
     Range depths;
     do {
       depths = Range{0, product.depth}.block(depths.end, slice_depth);
@@ -112,8 +111,7 @@ void for_each_panel(const Product<T>& product, Range rows, Index slice_depth, Sc
           .finish = depths.end == product.depth,
           .is_large = product.rows.size() * product.columns.size() > 4096};
       with_constant<Vectors>(vectors_for<T>(columns.size()),
-                             [&](auto vectors) { kernel(panel, vectors, slice); });
-      ++slice;
+                             [&](auto vectors) { kernel(panel, vectors, depths.begin); });
     } while (depths.end < product.depth);
   }
 }
@@ -130,9 +128,11 @@ void multiply(const Product<T>& product, const Epilogue& epilogue, Scratch<T>& s
       } else {
         mask_rows(product.a.stored, rows, product.depth, scratch.masks);
       }
+      // A slice of B stays in L1 for all the rows. A single row has none to share it with.
+      const Index slice_depth = rows.size() == 1 ? kDenseDepth : kMaskDepth;
       for_each_panel<kRowVectors>(
-          product, rows, kMaskDepth, scratch, [&](const auto& panel, auto vectors, Index slice) {
-            skipping_rows<vectors()>(panel, scratch.masks.at(slice), epilogue);
+          product, rows, slice_depth, scratch, [&](const auto& panel, auto vectors, Index first) {
+            skipping_rows<vectors()>(panel, scratch.masks.from(first / kMaskDepth, 0), epilogue);
           });
     } else {
       for_each_panel<kTileVectors>(

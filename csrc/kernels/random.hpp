@@ -18,8 +18,16 @@ constexpr std::uint64_t draw(std::uint64_t seed, std::uint64_t counter) {
 
 // A uniform permutation of 0, 1, ..., by the inside-out Fisher-Yates shuffle.
 inline void permute(std::span<std::int64_t> order, std::uint64_t seed) {
+  const auto partner = [=](std::size_t i) {
+    return static_cast<std::size_t>(__uint128_t{draw(seed, i)} * (i + 1) >> 64U);
+  };
+  // From 1 MB on, the swaps miss L2.
+  constexpr std::size_t kCached = std::size_t{1} << 17U;
+  constexpr std::size_t kAhead = 48;
   for (std::size_t i = 0; i < order.size(); ++i) {
-    const auto other = static_cast<std::size_t>(__uint128_t{draw(seed, i)} * (i + 1) >> 64U);
+    if (i > kCached && i + kAhead < order.size())
+      __builtin_prefetch(&order[partner(i + kAhead)], 1);
+    const std::size_t other = partner(i);
     order[i] = order[other];
     order[other] = static_cast<std::int64_t>(i);
   }

@@ -128,26 +128,29 @@ template <int Rows, int Vectors, class T, class Epilogue>
   }
 }
 
-// Bit k of a row's mask is set where A is not zero at depth k of the slice.
+// Bit k of a row's mask is set where A is not zero at depth k of those 64.
 using Mask = std::uint64_t;
 constexpr Index kMaskDepth = 64;
 
 template <int Vectors, class T, class Epilogue>
-[[gnu::noinline]] void skipping_rows(const Panel<T>& shared, const Mask* masks,
+[[gnu::noinline]] void skipping_rows(const Panel<T>& shared, Matrix<Mask> masks,
                                      const Epilogue& original) {
   const Panel<T> panel = shared;
   const Epilogue epilogue = original;
-  const bool may_pass = panel.finish ? !panel.resume && epilogue.footprint.ignores_zero  //
-                                     : panel.resume;
+  const bool may_pass =
+      panel.depth <= kMaskDepth &&
+      (panel.finish ? !panel.resume && epilogue.footprint.ignores_zero : panel.resume);
   const T* a = panel.a;
   for (Index row = panel.rows.begin; row < panel.rows.end; ++row, a += panel.row_step) {
-    Mask mask = *masks++;
-    if (may_pass && mask == 0) continue;
+    const Mask* word = masks.data++;
+    if (may_pass && *word == 0) continue;
     Sums<T, 1, Vectors> sums(panel, row);
     sums.claim(panel, epilogue.footprint);
-    for (; mask != 0; mask &= mask - 1) {
-      const Index depth = std::countr_zero(mask);
-      sums.add(a + depth * panel.depth_step, 0, panel.b.at(depth));
+    for (Index first = 0; first < panel.depth; first += kMaskDepth, word += masks.stride) {
+      for (Mask mask = *word; mask != 0; mask &= mask - 1) {
+        const Index depth = first + std::countr_zero(mask);
+        sums.add(a + depth * panel.depth_step, 0, panel.b.at(depth));
+      }
     }
     sums.leave(panel, epilogue);
   }

@@ -67,7 +67,11 @@ class DenseMatrix:
         self.block_rows = max(1, BLOCK_BYTES // (array.shape[1] * dtype.itemsize))
         # All of it, in a form that the engine reads, or None if it is too large to convert.
         self.whole: Any = array if array.dtype in _READABLE and array.flags.aligned else None
-        if self.rows <= self.block_rows and (self.whole is None or not array.flags.c_contiguous):
+        is_small = self.rows <= self.block_rows
+        # One column, such as labels, takes no more room than an epoch's order of the rows does.
+        if (is_small and not array.flags.c_contiguous) or (
+            self.whole is None and (is_small or array.shape[1] == 1)
+        ):
             self.whole = cast(array, dtype)
 
     def take(self, rows: slice | Array) -> Any:
