@@ -7,6 +7,7 @@ python bench/race.py --sweep SEED      drawn shapes, worst ratios first
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import statistics
 import time
@@ -30,13 +31,23 @@ def measure(contender: str, job: Workload, folder: Path) -> tuple[float, float]:
     return seconds / (len(X) // job.batch) * 1e6, loss
 
 
-def race(jobs: list[Workload], contenders: list[str], folder: Path) -> Results:
+def race(jobs: list[Workload], contenders: list[str], folder: Path, rounds: int) -> Results:
+    """Contenders take turns on each workload, so that a slow spell of the machine meets them all.
+
+    A peer that took over 1.5 times the fastest peer's time in the first round sits out the rest.
+    """
     results: Results = defaultdict(lambda: defaultdict(dict))
-    for contender in contenders:
-        for cores in [CORES] if contender == "fusemlp64" else CORE_COUNTS:
-            with own_process(cores) as call:
-                for job in jobs:
-                    results[job.name][contender][cores] = call(measure, contender, job, folder)
+    entries = [(x, n) for x in contenders for n in ([CORES] if x == "fusemlp64" else CORE_COUNTS)]
+    with contextlib.ExitStack() as stack:
+        calls = {entry: stack.enter_context(own_process(entry[1])) for entry in entries}
+        for job in jobs:
+            runs = {entry: [calls[entry](measure, entry[0], job, folder)] for entry in entries}
+            bar = 1.5 * min(runs[entry][0][0] for entry in entries if entry[0] in PEERS)
+            for entry in entries * (rounds - 1):
+                if entry[0] not in PEERS or runs[entry][0][0] < bar:
+                    runs[entry].append(calls[entry](measure, entry[0], job, folder))
+            for (contender, cores), values in runs.items():
+                results[job.name][contender][cores] = statistics.median_high(values)
     return results
 
 
@@ -94,6 +105,7 @@ def main() -> None:
     source.add_argument("--data", type=Path, help="holds mnist/, fashion-mnist/ and tabular/")
     source.add_argument("--sweep", type=int, metavar="SEED")
     parser.add_argument("--count", type=int, default=30, help="shapes in a sweep")
+    parser.add_argument("--rounds", type=int, default=3, help="the median one counts")
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--json", type=Path, help="also write the results here")
     parser.add_argument("--chart", type=Path, help="also draw the ratios here")
@@ -103,7 +115,7 @@ def main() -> None:
     with own_process(CORES) as call:
         limit = call(multiply_add_limit, CORES)
     print(f"Multiply-add limit: {limit / 1e9:.0f} GFLOP/s on {CORES} cores", flush=True)
-    results = race(jobs, ["fusemlp", "fusemlp64", *args.peers], args.data)
+    results = race(jobs, ["fusemlp", "fusemlp64", *args.peers], args.data, args.rounds)
     rows = [summary(job, results[job.name], limit) for job in jobs]
     if not args.data:
         rows.sort(key=lambda row: row["ratio"])

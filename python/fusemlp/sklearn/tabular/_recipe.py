@@ -38,7 +38,9 @@ class Recipe:
             layers += [Dense(units, "mish", init="lecun"), Dropout(0.1)]
         if epochs is None:
             epochs = round(min(max(32 * (6000 / rows) ** 0.5, 12), 200))
-        return cls(encoder.width, tuple(layers), -(-epochs // 2) if is_minor else epochs, 128)
+        # A small table needs small batches to get enough steps.
+        batch = 32 if rows < 2000 else 64 if rows < 4000 else 128
+        return cls(encoder.width, tuple(layers), -(-epochs // 2) if is_minor else epochs, batch)
 
     def member(self, output: Output, seed: int) -> tuple[MLP, Options]:
         options = Options(
