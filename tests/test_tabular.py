@@ -87,7 +87,9 @@ def through_csv(X, reader, tmp_path):
 
 FORMS = {
     "reordered": lambda X, _: X[X.columns[::-1]].assign(extra=1),
-    "arrow": lambda X, _: X.convert_dtypes(dtype_backend="pyarrow", convert_integer=False),
+    "arrow": lambda X, _: (
+        X.drop(columns="huge").convert_dtypes(dtype_backend="pyarrow").join(X.huge)
+    ),
     "objects": lambda X, _: X.astype(object),
     "array": lambda X, _: X.to_numpy(),
     "lists": lambda X, _: X.to_numpy().tolist(),
