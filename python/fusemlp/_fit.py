@@ -113,6 +113,10 @@ class Fit:
                 + ("has its best epoch's weights." if kept else "is as it was before this call.")
             ) from None
 
+    def _own_seed(self, seed: int) -> int:
+        """Processes that share a fit each derive their own."""
+        return seed
+
     def _make_method(self) -> Method:
         options, state = self.options, self.state
         rule = options.optimizer._rule
@@ -126,7 +130,7 @@ class Fit:
             rule,
             state.slots_for(SLOTS[rule.name]),
             state.counters,
-            state.seed ^ DROPOUT_STREAM,
+            self._own_seed(state.seed ^ DROPOUT_STREAM),
             gradient=state.zeros() if options.clip_norm else None,
             clip_norm=options.clip_norm or 0.0,
             max_norm=options.max_norm or 0.0,
@@ -164,7 +168,7 @@ class Fit:
     def _order(self, data: Dataset) -> Array | None:
         if not self.options.shuffle:
             return data.subset
-        order = shuffled(data.rows, self.state.seed, self.state.shuffles)
+        order = shuffled(data.rows, self._own_seed(self.state.seed), self.state.shuffles)
         self.state.shuffles += 1
         return order if data.subset is None else data.subset[order]
 

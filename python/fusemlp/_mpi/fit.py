@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .. import _checks, _core
-from .._core import Array, Method, engine
+from .._core import Array, Method
 from .._dataset import Dataset
 from .._fit import Fit
 from .._options import Options
@@ -67,9 +67,9 @@ class SharedFit(Fit):
             options.progress = False
             options.callbacks = [x for x in options.callbacks if not isinstance(x, Checkpoint)]
         super().__init__(net, data, held if has_validation else None, options)
-        self.batch_rows = min(options.batch_size, self.rows)
-        self.global_bounds = batch_bounds(0, self.rows, self.batch_rows)
+        self.global_bounds = batch_bounds(0, self.rows, min(options.batch_size, self.rows))
         self.bounds = own_bounds(self.global_bounds, self.shard_rows, group.rank)
+        self.most_own_rows = max(1, int(np.diff(self.bounds).max()))  # in one step
         self.span_steps = sync_every  # between two checks that all ranks are well
         self.exchanges_due = 0
         # What the ranks add up: a gradient at each step, or the weights now and then.
@@ -83,17 +83,9 @@ class SharedFit(Fit):
 
     def _make_method(self) -> Method:
         method = super()._make_method()
-        method = method._replace(dropout_seed=self._own_seed(method.dropout_seed))
         if self.sync_every > 1:
             return method
         return method._replace(gradient=self.exchanged, share_gradient=self._exchange)
-
-    def _order(self, data: Dataset) -> Array | None:
-        if not self.options.shuffle:
-            return data.subset
-        order = engine.permutation(data.rows, self._own_seed(self.state.seed), self.state.shuffles)
-        self.state.shuffles += 1
-        return order if data.subset is None else data.subset[order]
 
     def _exchange(self) -> None:
         self.exchanges_due -= 1
@@ -108,7 +100,7 @@ class SharedFit(Fit):
         start = time.monotonic()
         self.exchanges_due = -((first - last) // self.sync_every)
         try:
-            stepper = self._stepper_for(data, max(1, int(np.diff(self.bounds).max())))
+            stepper = self._stepper_for(data, self.most_own_rows)
             cost = self._run_steps(stepper, data, order, first, last)
         finally:
             # The others cannot know yet that this rank has failed.
