@@ -1,16 +1,29 @@
 """Files that earlier versions wrote must open and predict as they did."""
 
 import dataclasses
+import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import fusemlp as fm
+import stored
 from cases import assert_close, quartic
 from fusemlp import _records
 
-FIXTURES = sorted(Path(__file__).parent.glob("fixtures/format-*/*.safetensors"))
+FOLDER = Path(__file__).parent / "fixtures"
+
+
+def stored_models(pattern):
+    paths = sorted(x for x in FOLDER.glob(pattern) if x.suffix in (".safetensors", ".pickle"))
+    return pytest.mark.parametrize("path", paths, ids=lambda path: str(path.relative_to(FOLDER)))
+
+
+def opened(path):
+    if path.suffix == ".pickle":
+        return pickle.loads(path.read_bytes())
+    return fm.load(path, cost=quartic if path.stem == "custom" else None)
 
 
 def training_for(name):
@@ -20,9 +33,9 @@ def training_for(name):
     return {"batch_size": 5, "optimizer": fm.Adam(0.01)}
 
 
-@pytest.mark.parametrize("path", FIXTURES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+@stored_models("format-*/*")
 def test_an_old_file_predicts_and_resumes_as_it_did(path):
-    net = fm.load(path, cost=quartic if path.stem == "custom" else None)
+    net = opened(path)
     with np.load(path.with_suffix(".npz")) as wanted:
         X, y = wanted["X"], wanted["y"]
         assert_close(net.linear_outputs(X), wanted["linear_outputs"], net.dtype)
@@ -31,6 +44,24 @@ def test_an_old_file_predicts_and_resumes_as_it_did(path):
         if "resumed" in wanted:
             net.fit(X, y, epochs=1, **training_for(path.stem))
             assert_close(net.linear_outputs(X), wanted["resumed"], net.dtype)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+@pytest.mark.parametrize("is_saved_again", [False, True])
+@stored_models("format-*/estimators/*")
+def test_an_old_estimator_answers_as_it_did(path, is_saved_again, tmp_path):
+    model = opened(path)
+    if is_saved_again:
+        model.save(tmp_path / "again")
+        model = fm.load(tmp_path / "again")
+    found = stored.answers(model)
+    with np.load(path.with_suffix(".npz")) as wanted:
+        assert found.keys() == wanted.keys()
+        for name, values in wanted.items():
+            if values.dtype.kind == "U":
+                assert found[name].tolist() == values.tolist()
+            else:
+                assert_close(found[name], values, "float32")
 
 
 def names_in(part):
@@ -45,6 +76,6 @@ def names_in(part):
 
 
 def test_every_layer_activation_and_output_has_a_fixture():
-    nets = [fm.load(path) for path in FIXTURES]
+    nets = [fm.load(path) for path in FOLDER.glob("format-*/*.safetensors")]
     covered = set(names_in(tuple((net.hidden, net.output) for net in nets)))
     assert {*_records._PARTS, *fm.activations.NAMES} - covered == set()
