@@ -21,7 +21,7 @@ from joblib.externals.loky import get_reusable_executor
 from sklearn.model_selection import GridSearchCV
 
 import fusemlp as fm
-from fusemlp._core import engine
+from fusemlp._engine.loader import native
 from fusemlp.sklearn import MLPClassifier
 from timing import CORES, own_process
 from workloads import SEVEN, Workload, load
@@ -56,7 +56,7 @@ def share_of_limit(folder: Path) -> float:
 
     def measure(*_: object) -> None:
         rate = job.row_flops * job.rows / (time.perf_counter() - starts[-1])
-        shares.append(rate / engine.float32.multiply_add_rate(CORES, 4 * 10**7))
+        shares.append(rate / native.multiply_add_rate(CORES, 4 * 10**7))
         starts.append(time.perf_counter())
 
     net.fit(X, y, epochs=15, batch_size=job.batch, optimizer=fm.SGD(job.rate), callbacks=[measure])

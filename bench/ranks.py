@@ -37,7 +37,7 @@ def run_rank(folder: Path, name: str, sync_every: int) -> None:
     shared = {"comm": comm, "sync_every": sync_every} if comm.size > 1 else {}
     history = net.fit(X, y, epochs=EPOCHS, batch_size=job.batch, optimizer=optimizer, **shared)
     result = {"step": statistics.median(np.diff(history.seconds)) / steps, "loss": history.loss[-1]}
-    result["bytes"] = net._state.parameters.nbytes
+    result["bytes"] = net._model.parameters.nbytes
     if comm.rank == 0:
         if job.data == "mnist":
             pixels, labels = images(folder / "mnist", "t10k")

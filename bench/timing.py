@@ -57,6 +57,6 @@ def time_calls(call: Callable[[], object], seconds: float = 0.3) -> float:
 
 def multiply_add_limit(cores: int) -> float:
     """In float32 operations a second: the best of several tries."""
-    from fusemlp._core import engine
+    from fusemlp._engine.loader import native
 
-    return max(engine.float32.multiply_add_rate(cores, 10**7) for _ in range(7))
+    return max(native.multiply_add_rate(cores, 10**7) for _ in range(7))

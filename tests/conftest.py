@@ -1,25 +1,20 @@
-import importlib
-
 import pytest
 
-from fusemlp import _core, _cpu
+from fusemlp._engine import loader
+from fusemlp._engine.specs import ThreadPolicy
 
 # FUSEMLP_ISA may name one that the processor does not list, such as the emulated one.
-INSTRUCTION_SETS = [
-    name
-    for name in dict.fromkeys([_core.instruction_set, *_cpu.instruction_sets])
-    if importlib.util.find_spec(f"fusemlp._engine_{name}")
-]
+INSTRUCTION_SETS = [*filter(loader.is_built, dict.fromkeys([loader.instruction_set, *loader.runnable]))]
 
 
 @pytest.fixture(params=INSTRUCTION_SETS)
 def engine(request, monkeypatch):
     """Runs a test on each instruction set, with every thread that it asks for."""
-    module = importlib.import_module(f"fusemlp._engine_{request.param}")
-    monkeypatch.setattr(_core, "engine", module)
-    module.set_exact_threads(True)
+    module = loader.import_engine(request.param)
+    monkeypatch.setattr(loader, "native", module)
+    module.set_thread_policy(ThreadPolicy.ALL)
     yield module
-    module.set_exact_threads(False)
+    module.set_thread_policy(ThreadPolicy.TUNED)
 
 
 @pytest.fixture(params=["float32", "float64"])

@@ -14,7 +14,8 @@ _MODELS = """
 import numpy as np
 import fusemlp as fm
 from cases import bits, problem
-from fusemlp._core import engine
+from fusemlp._engine.loader import native as engine
+from fusemlp._engine.specs import ThreadPolicy
 
 def thread_count():
     return len(os.listdir("/proc/self/task"))
@@ -47,5 +48,5 @@ def run(*parts, bare=False, **variables):
 
 def memory_of(net):
     """The weights, the optimizer's state and the positions of the random streams."""
-    document, arrays, _ = net.__getstate__()
+    document, arrays = net._record()
     return document, {name: array.tobytes() for name, array in arrays.items()}

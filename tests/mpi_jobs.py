@@ -11,7 +11,7 @@ from mpi4py import MPI
 
 import fusemlp as fm
 from cases import assert_all_close, bits, problem, quartic
-from fusemlp._mpi.group import own_bounds
+from fusemlp._train.mpi.ranks import own_bounds
 
 comm = MPI.COMM_WORLD
 rank, last = comm.rank, comm.size - 1
@@ -78,7 +78,7 @@ def averages_weights():
     settings = {"batch_size": 12, "optimizer": fm.Adam(0.02), "comm": comm, "sync_every": 4}
     history = net.fit(X, y, epochs=30, **settings)
     assert history.loss[-1] < history.loss[0] / 4
-    assert_same_everywhere((bits(net), net._state.slots.tobytes(), history.loss))
+    assert_same_everywhere((bits(net), net._model.state.slots.tobytes(), history.loss))
 
 
 def stops_together():

@@ -10,7 +10,8 @@ import pytest
 
 import fusemlp as fm
 from cases import problem
-from fusemlp import _core, _progress
+from fusemlp._engine import loader
+from fusemlp._train import progress as _progress
 from isolation import command
 
 
@@ -26,7 +27,7 @@ def test_a_terminal_shows_a_bar_for_a_long_fit_only():
         net, X, y = problem()
         for delay, settings in [(1e9, {}), (-1, {"progress": False}), (-1, {"validation": 0.2})]:
             print("|||", file=sys.stderr, flush=True)
-            fm._progress._DELAY_SECONDS = delay
+            fm._train.progress._DELAY_SECONDS = delay
             net.fit(X, y, epochs=3, **settings)
     """
     screen, terminal = pty.openpty()
@@ -96,5 +97,5 @@ def test_a_missing_extra_is_named(monkeypatch, tmp_path):
 def test_the_configuration_names_the_instruction_set_and_the_threads(capsys):
     fm.show_config()
     shown = capsys.readouterr().out
-    assert f"instruction set: {_core.instruction_set}" in shown
+    assert f"instruction set: {loader.instruction_set}" in shown
     assert f"threads: {problem()[0].threads}" in shown

@@ -14,7 +14,7 @@ import safetensors.numpy
 
 import fusemlp as fm
 from cases import LAYERS, OUTPUTS, bits, problem, quartic
-from fusemlp import _container
+from fusemlp._io import container
 from isolation import command, memory_of, run
 
 
@@ -106,8 +106,8 @@ def test_any_safetensors_reader_sees_the_weights_and_one_sorted_entry(saved, pat
 def test_the_container_stores_arrays_of_any_layout(path):
     table = np.arange(24.0).reshape(4, 6)
     arrays = {"fortran": table.T, "strided": table[:, ::2], "reversed": table[::-1]}
-    _container.write(path, {}, arrays)
-    np.testing.assert_equal(_container.read(path)[1], arrays)
+    container.write(path, {}, arrays)
+    np.testing.assert_equal(container.read(path)[1], arrays)
 
 
 def test_a_custom_cost_is_left_out_and_asked_for(path):
@@ -210,7 +210,7 @@ def test_a_foreign_file_is_refused(saved, path):
 
 def test_a_newer_file_asks_for_an_upgrade(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(_container, "FORMAT", _container.FORMAT + 1)
+        patch.setattr(container, "FORMAT", container.FORMAT + 1)
         problem()[0].save(path)
     assert_refused(path, "upgrade")
 
@@ -243,9 +243,9 @@ def dense(units):
     ],
 )
 def test_a_wrong_description_with_a_right_checksum_is_refused_cheaply(changes, match, saved, path):
-    document, arrays = _container.read(path)
+    document, arrays = container.read(path)
     document["network"] |= changes
-    _container.write(path, document, arrays)
+    container.write(path, document, arrays)
     tracemalloc.start()
     try:
         assert_refused(path, match)

@@ -8,7 +8,7 @@ from scipy import sparse
 
 import fusemlp as fm
 from cases import assert_all_close, bits, problem
-from fusemlp import _matrix
+from fusemlp._data import matrix as _matrix
 
 ROWS, COLUMNS = 60, 6
 

@@ -10,7 +10,7 @@ import pytest
 import fusemlp as fm
 import stored
 from cases import assert_close, quartic
-from fusemlp import _records
+from fusemlp import _io
 
 FOLDER = Path(__file__).parent / "fixtures"
 
@@ -78,4 +78,4 @@ def names_in(part):
 def test_every_layer_activation_and_output_has_a_fixture():
     nets = [fm.load(path) for path in FOLDER.glob("format-*/*.safetensors")]
     covered = set(names_in(tuple((net.hidden, net.output) for net in nets)))
-    assert {*_records._PARTS, *fm.activations.NAMES} - covered == set()
+    assert {*(x.__name__ for x in _io.PARTS), *fm.activations.NAMES} - covered == set()

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from cases import problem
-from fusemlp import _threads
-from fusemlp._core import engine
+from fusemlp._engine import cores, default_threads, special
+from fusemlp._engine.loader import native as engine
 from isolation import run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -17,7 +17,7 @@ needs_openmp = pytest.mark.skipif(not engine.has_openmp, reason="needs OpenMP")
 
 TRAIN = """
     import hashlib, signal
-    engine.set_exact_threads(True)
+    engine.set_thread_policy(ThreadPolicy.ALL)
 
     def train(threads, output=None):
         signal.alarm(60)  # ends a child that hangs
@@ -48,7 +48,7 @@ def test_a_child_and_a_grandchild_forked_after_a_threaded_fit_get_the_same_resul
 def test_a_pool_of_processes_serves_a_trained_model(method):
     run(f"""
         import multiprocessing
-        engine.set_exact_threads(True)
+        engine.set_thread_policy(ThreadPolicy.ALL)
         net, X, y = problem([150], rows=300, threads=2)
         net.fit(X, y, epochs=1)
         with multiprocessing.get_context({method!r}).Pool(1) as pool:
@@ -121,7 +121,7 @@ def test_a_fit_inside_another_parallel_region_gives_the_same_bits():
         ("", {"OMP_NUM_THREADS": "1"}),
         ("import threadpoolctl; threadpoolctl.threadpool_limits(1)", {}),
         ("os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])", {}),
-        ("fm._threads._quota = lambda: 1", {}),
+        ("fm._engine.cores.quota = lambda: fm._engine.cores.Quota(1)", {}),
     ],
     ids=["OMP_NUM_THREADS", "threadpoolctl", "affinity", "quota"],
 )
@@ -138,7 +138,7 @@ def test_the_default_obeys_a_limit_and_an_explicit_count_overrides_it(limit, var
 
 
 @pytest.mark.parametrize(
-    ("listing", "files", "cores"),
+    ("listing", "files", "count"),
     [
         ("0::/", {}, 64),
         ("0::/", {"cpu.max": "max 100000"}, 64),
@@ -150,19 +150,19 @@ def test_the_default_obeys_a_limit_and_an_explicit_count_overrides_it(limit, var
         ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, 64),
     ],
 )
-def test_a_cpu_quota_is_read_from_control_groups(listing, files, cores, tmp_path, monkeypatch):
+def test_a_cpu_quota_is_read_from_control_groups(listing, files, count, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     for name, text in {**files, "listing": listing}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert _threads._quota(str(tmp_path), str(tmp_path / "listing")) == cores
+    assert cores.quota(str(tmp_path), str(tmp_path / "listing")).cores == count
 
 
 def test_a_thread_count_can_be_set_and_unset():
     net, _, _ = problem(threads=9)
     assert net.threads == 9
     net.threads = None
-    assert net.threads == _threads.default_threads()
+    assert net.threads == default_threads()
 
 
 @pytest.mark.parametrize("call", ["fit(X, y, epochs=1, average=0.9)", "predict(X)", "loss(X, y)"])
@@ -172,14 +172,14 @@ def test_ctrl_c_is_heard_and_leaves_a_usable_model(call):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         net, X, y = problem([2000] * 3, threads=2)
         X, y = np.broadcast_to(X[0], (5 * 10**6, 11)), np.zeros(5 * 10**6, np.uint8)
-        run_block = net._runtime.run
+        run_block = net._model.runtime._fill
 
         def run_short_block(evaluator, inputs, rows, *targets):
             # Python hears a signal only between calls of the engine.
-            assert len(X[rows]) * net._layout.count < 2**32
+            assert len(X[rows]) * net._model.layout.count < 2**32
             return run_block(evaluator, inputs, rows, *targets)
 
-        net._runtime.run = run_short_block
+        net._model.runtime._fill = run_short_block
         threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
         try:
             net.{call}
@@ -190,24 +190,12 @@ def test_ctrl_c_is_heard_and_leaves_a_usable_model(call):
     """)
 
 
-def test_ctrl_c_is_heard_during_the_shuffle_of_very_many_rows():
-    run("""
-        import signal, threading
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        heard = threading.Event()
-
-        def deaf_shuffle(*_):
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-            threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
-            heard.wait()
-
-        engine.permutation = deaf_shuffle
-        net, X, _ = problem()
-        try:
-            net.fit(np.broadcast_to(X[0], (2**22, 11)), np.zeros(2**22, np.uint8))
-        except KeyboardInterrupt:
-            heard.set()
-    """)
+def test_very_many_rows_are_shuffled_in_pieces_so_that_ctrl_c_is_heard(monkeypatch):
+    whole, pieces, permute = special.shuffled(5000, 1, 2), [], engine.permute
+    monkeypatch.setattr(special, "_SHUFFLE_ROWS", 2000)
+    monkeypatch.setattr(engine, "permute", lambda *x: (pieces.append(x[3:]), permute(*x)))
+    assert (special.shuffled(5000, 1, 2) == whole).all()
+    assert pieces == [(0, 2000), (2000, 4000), (4000, 5000)]
 
 
 def test_ctrl_c_leaves_the_weights_of_a_whole_number_of_steps():
@@ -254,7 +242,7 @@ def test_an_exception_in_a_cost_or_a_callback_reaches_the_caller_and_training_go
     run("""
         import pytest
         from cases import quartic
-        engine.set_exact_threads(True)
+        engine.set_thread_policy(ThreadPolicy.ALL)
         fuse = []
 
         def cost(z, y):
@@ -296,7 +284,7 @@ def test_the_callers_floating_point_mode_is_untouched():
         import fusemlp as fm
         from cases import problem, quartic
         assert mode() == wanted
-        fm._core.engine.set_exact_threads(True)
+        fm._engine.loader.native.set_thread_policy(fm._engine.specs.ThreadPolicy.ALL)
 
         def cost(z, y):
             assert sys.float_info.min / 2 > 0
@@ -324,7 +312,7 @@ PEERS = {
 OURS = """
     import fusemlp as fm
     from cases import bits, problem
-    fm._core.engine.set_exact_threads(True)
+    fm._engine.loader.native.set_thread_policy(fm._engine.specs.ThreadPolicy.ALL)
     nets = [problem([150], rows=300, threads=threads) for threads in (1, 2)]
     for net, X, y in nets:
         net.fit(X, y, epochs=1)

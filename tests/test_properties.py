@@ -10,7 +10,8 @@ from scipy import sparse
 import fusemlp as fm
 from cases import OUTPUTS, assert_all_close, assert_close, bits, problem
 from fusemlp import reference
-from fusemlp._core import engine
+from fusemlp._engine.loader import native as engine
+from fusemlp._engine.specs import ThreadPolicy
 
 quick = settings(
     max_examples=150,
@@ -90,10 +91,10 @@ def test_neither_layout_nor_threads_nor_copying_changes_a_bit(case, layout, batc
     twin = copy.deepcopy(net)
     twin.threads = threads
     net.fit(X, y, epochs=1, batch_size=batch_size)
-    engine.set_exact_threads(True)
+    engine.set_thread_policy(ThreadPolicy.ALL)
     try:
         twin.fit(layout(X), y, epochs=1, batch_size=batch_size)
         np.testing.assert_array_equal(twin.predict(layout(X)), net.predict(X))
     finally:
-        engine.set_exact_threads(False)
+        engine.set_thread_policy(ThreadPolicy.TUNED)
     assert bits(twin) == bits(net)

@@ -6,13 +6,14 @@ from scipy import stats
 
 import fusemlp as fm
 from cases import LAYERS, OUTPUTS, problem
-from fusemlp import _core, layers, optimizers, reference
+from fusemlp import layers, reference
+from fusemlp._engine import SLOTS, loader
 
 
 def test_everything_in_the_engine_has_a_reference():
-    assert set(reference.ACTIVATIONS) == set(_core.engine.activations)
-    assert set(reference.COSTS) == set(_core.engine.costs)
-    assert set(reference.RULES) == set(_core.engine.optimizers) == set(optimizers.SLOTS)
+    assert set(reference.ACTIVATIONS) == set(loader.native.activations)
+    assert set(reference.COSTS) == set(loader.native.costs)
+    assert set(reference.RULES) == set(loader.native.optimizers) == set(SLOTS)
     assert set(layers.Layer.__subclasses__()) <= set(reference.layers.apply.registry)
 
 

@@ -6,7 +6,7 @@ from scipy import sparse
 
 import fusemlp as fm
 from cases import problem
-from fusemlp import _matrix
+from fusemlp._data import matrix as _matrix
 from isolation import memory_of
 
 _, X, Y = problem()

@@ -18,7 +18,7 @@ def test_a_prediction_does_not_depend_on_its_batch_or_its_block(name):
     net, X, _ = problem(output=OUTPUTS[name], rows=200)
     together = net.predict(X)
     alone = np.concatenate([net.predict(row[None]) for row in X])
-    net._runtime.call_rows = 64
+    net._model.runtime.call_rows = 64
     np.testing.assert_array_equal(alone, together, strict=True)
     np.testing.assert_array_equal(net.predict(X.tolist()), together, strict=True)
 

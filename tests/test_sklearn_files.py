@@ -10,12 +10,13 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fusemlp as fm
-from fusemlp import _container
-from fusemlp.sklearn import MLPClassifier, MLPRegressor, _storage
+from fusemlp._io import Codec, container
+from fusemlp.sklearn import MLPClassifier, MLPRegressor
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
 FIXTURES = Path(__file__).parent / "fixtures" / "sklearn"
+CODEC = Codec(fm.ELU)
 RNG = np.random.default_rng(0)
 FRAME = pd.DataFrame(RNG.normal(size=(60, 3)), columns=["height", "girth", "âge"])
 Z = FRAME.to_numpy() @ RNG.normal(size=(3, 3))
@@ -86,8 +87,8 @@ def test_files_of_format_1_still_load(name):
     ids=repr,
 )
 def test_values_come_back_with_their_types(value):
-    text = json.dumps(_storage.encode(value), allow_nan=False)
-    assert repr(_storage.decode(json.loads(text))) == repr(value)
+    text = json.dumps(CODEC.encode(value), allow_nan=False)
+    assert repr(CODEC.decode(json.loads(text))) == repr(value)
 
 
 def test_a_function_is_left_out_with_a_warning(path):
@@ -109,9 +110,9 @@ def test_a_subclass_is_saved_as_its_base(path):
 @pytest.mark.parametrize(
     ("part", "name", "value"),
     [
-        ("attributes", "classes_", _storage.encode(np.arange(4))),
+        ("attributes", "classes_", CODEC.encode(np.arange(4))),
         ("attributes", "classes_", {"array": {"dtype": "U999999", "shape": [3], "items": "abc"}}),
-        ("attributes", "feature_names_in_", _storage.encode(np.array(["one"], object))),
+        ("attributes", "feature_names_in_", CODEC.encode(np.array(["one"], object))),
         ("attributes", "loss_curve_", 3),
         ("attributes", "predict", 3),
         ("parameters", "alpha", -1),
@@ -120,9 +121,9 @@ def test_a_subclass_is_saved_as_its_base(path):
 )
 def test_a_file_that_contradicts_itself_is_refused(part, name, value, path):
     fitted("strings")[0].save(path)
-    document, arrays = _container.read(path)
+    document, arrays = container.read(path)
     document[part][name] = value
-    _container.write(path, document, arrays)
+    container.write(path, document, arrays)
     with pytest.raises(fm.ModelFileError):
         fm.load(path)
 

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import Ridge
 
-from fusemlp import _stepper
+from fusemlp._train import Stepper
 from fusemlp.sklearn import MLPClassifier, MLPRegressor
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -181,16 +181,16 @@ def test_divergence_in_the_first_epoch_keeps_the_first_weights():
 
 @pytest.mark.parametrize("settings", [{}, {"early_stopping": True}, {"solver": "lbfgs"}])
 def test_ctrl_c_is_raised_and_leaves_a_usable_model(settings, monkeypatch):
-    real, calls = _stepper.Stepper.run, iter(range(30))
+    real, calls = Stepper.run, iter(range(30))
 
-    def interrupted(*arguments):
+    def interrupted(*arguments, **settings):
         if next(calls, None) is None:
             raise KeyboardInterrupt
-        return real(*arguments)
+        return real(*arguments, **settings)
 
     model = MLPRegressor(**SMALL, **settings, learning_rate_init=0.05, tol=0)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(_stepper.Stepper, "run", interrupted)
+        patch.setattr(Stepper, "run", interrupted)
         model.fit(X, Z)
     assert model.score(X, Z) > 0.7
     assert model.set_params(warm_start=True).fit(X, Z).score(X, Z) > 0.9

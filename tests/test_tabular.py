@@ -20,7 +20,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import fusemlp as fm
-from fusemlp import _container
+from fusemlp._io import container
 from fusemlp.sklearn import MLPClassifier, TabularClassifier, TabularRegressor
 
 FIXTURES = Path(__file__).parent / "fixtures" / "tabular"
@@ -303,11 +303,12 @@ def test_a_saved_model_still_opens(method):
         ("predict_interval", "fitted target_mean_", [1.0, 2.0]),
     ],
 )
-def test_a_malformed_description_is_refused_on_loading(method, place, value, tmp_path):
-    document, arrays = _container.read(FIXTURES / f"format-1-{method}.safetensors")
+def test_a_malformed_description_is_refused_on_loading(method, place, value, tmp_path, monkeypatch):
+    document, arrays = container.read(FIXTURES / f"format-1-{method}.safetensors")
     *keys, last = (int(key) if key.isdigit() else key for key in place.split())
     functools.reduce(operator.getitem, keys, document)[last] = value
-    _container.write(tmp_path / "model.safetensors", document, arrays)
+    monkeypatch.setattr(container, "FORMAT", 1)
+    container.write(tmp_path / "model.safetensors", document, arrays)
     with pytest.raises(fm.ModelFileError):
         fm.load(tmp_path / "model.safetensors")
 

@@ -4,7 +4,9 @@
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 
-#include "engine/source.hpp"
+#include <optional>
+
+#include "engine/model.hpp"
 
 namespace fusemlp {
 
@@ -30,9 +32,38 @@ T* items_of(py::handle object, Index size) {
   }
 }
 
+// The same for an array of the model's type, to write or only to read.
+inline void* numbers_of(const ModelSpec& model, py::handle object, Index size) {
+  return model.is_double ? static_cast<void*>(items_of<double>(object, size))
+                         : items_of<float>(object, size);
+}
+inline const void* constants_of(const ModelSpec& model, py::handle object, Index size) {
+  return model.is_double ? static_cast<const void*>(items_of<const double>(object, size))
+                         : items_of<const float>(object, size);
+}
+
+inline py::dtype dtype_of(const ModelSpec& model) {
+  return model.is_double ? py::dtype::of<double>() : py::dtype::of<float>();
+}
+
+// pybind11's constructor allocates its shape and strides, which is a tenth of a small prediction.
+inline py::array new_matrix(const py::dtype& dtype, Index rows, Index columns) {
+  const auto& numpy = py::detail::npy_api::get();
+  const std::array<Py_intptr_t, 2> shape{rows, columns};
+  PyObject* array = numpy.PyArray_NewFromDescr_(numpy.PyArray_Type_, dtype.inc_ref().ptr(), 2,
+                                                shape.data(), nullptr, nullptr, 0, nullptr);
+  if (array == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::array>(array);
+}
+
+// A subclass, such as a masked array, may mean more than its memory holds.
+inline bool is_plain_array(py::handle object) {
+  return Py_TYPE(object.ptr()) == py::detail::npy_api::get().PyArray_Type_;
+}
+
 // A matrix that the engine can read in place, if `object` is one.
 inline std::optional<Source> dense_source(py::handle object, Index columns) {
-  if (!py::isinstance<py::array>(object)) return std::nullopt;
+  if (!is_plain_array(object)) return std::nullopt;
   const auto array = py::reinterpret_borrow<py::array>(object);
   const py::dtype dtype = array.dtype();
   const char code = dtype.char_();
@@ -52,19 +83,21 @@ inline std::optional<Source> dense_source(py::handle object, Index columns) {
                 .column_step = columns == 1 ? 1 : array.strides(1) / item};
 }
 
-// A dense matrix, or the tuple (values, columns, row starts) of a checked sparse one.
-template <class T>
-Source source_of(py::handle object, Index columns) {
+// A dense matrix, or the tuple (values, columns, row starts, longest row) of a sparse one that has
+// been checked and that nobody else can change.
+inline Source source_of(const ModelSpec& model, py::handle object, Index columns) {
   if (const auto dense = dense_source(object, columns)) return *dense;
-  require(py::isinstance<py::tuple>(object), "The engine cannot read this matrix.");
+  require(py::isinstance<py::tuple>(object),
+          "An array changed its shape or type while it was in use.");
   const auto parts = py::reinterpret_borrow<py::tuple>(object);
   const auto rows = static_cast<Index>(py::len(parts[2])) - 1;
   const auto* starts = items_of<const std::int64_t>(parts[2], 1);
-  return {.data = items_of<const T>(parts[0], starts[rows]),
+  return {.data = constants_of(model, parts[0], starts[rows]),
           .rows = rows,
           .columns = columns,
           .starts = starts,
-          .indices = items_of<const std::int32_t>(parts[1], starts[rows])};
+          .indices = items_of<const std::int32_t>(parts[1], starts[rows]),
+          .longest_row = parts[3].cast<Index>()};
 }
 
 }  // namespace fusemlp

@@ -1,19 +1,26 @@
-// Says which engines this processor can run. It is compiled for the baseline.
-#include <pybind11/pybind11.h>
+// Says which instruction sets this processor can run. It must load before any engine does.
+#include <Python.h>
 
-#include <xsimd/xsimd.hpp>
+namespace {
 
-PYBIND11_MODULE(_cpu, module) {
-  pybind11::list names;  // best first
+// Best first.
+PyObject* instruction_sets(PyObject* /*module*/, PyObject* /*unused*/) {
 #ifdef __x86_64__
-  const auto found = xsimd::available_architectures();
-  const bool avx2 = found.avx2 != 0 && found.fma3_avx2 != 0 && __builtin_cpu_supports("bmi2") != 0;
-  if (avx2 && found.avx512bw != 0 && found.avx512dq != 0 &&
-      __builtin_cpu_supports("avx512vl") != 0) {
-    names.append("avx512");
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                    __builtin_cpu_supports("bmi2");
+  if (avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    return Py_BuildValue("(sss)", "avx512", "avx2", "baseline");
   }
-  if (avx2) names.append("avx2");
+  if (avx2) return Py_BuildValue("(ss)", "avx2", "baseline");
 #endif
-  names.append("baseline");
-  module.attr("instruction_sets") = pybind11::tuple(names);
+  return Py_BuildValue("(s)", "baseline");
 }
+
+PyMethodDef methods[] = {{"instruction_sets", instruction_sets, METH_NOARGS, nullptr}, {}};
+PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, "cpu", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+
+PyMODINIT_FUNC PyInit_cpu() { return PyModuleDef_Init(&definition); }

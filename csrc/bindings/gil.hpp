@@ -3,13 +3,17 @@
 
 #include <pybind11/pybind11.h>
 
-#include "engine/team.hpp"
+#include "parallel/team.hpp"
 
 namespace fusemlp {
 
 class NoGil {
  public:
-  NoGil() : state_(PyEval_SaveThread()) {}
+  // Giving up the GIL for a microsecond of work would cost a waiting server more than it gains.
+  static constexpr Index kLeastMultiplyAdds = Index{1} << 16U;
+
+  explicit NoGil(Index multiply_adds = kLeastMultiplyAdds)
+      : state_(multiply_adds < kLeastMultiplyAdds ? nullptr : PyEval_SaveThread()) {}
   NoGil(const NoGil&) = delete;
   NoGil& operator=(const NoGil&) = delete;
 
@@ -17,7 +21,7 @@ class NoGil {
   // destructor that would abort the process.
   ~NoGil() {
     try {
-      PyEval_RestoreThread(state_);
+      if (state_ != nullptr) PyEval_RestoreThread(state_);
     } catch (...) {
       sleep_until_exit();
     }

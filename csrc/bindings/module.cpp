@@ -1,35 +1,156 @@
-// The extension module of one instruction set. CMake names it.
-#include "bindings/engine.hpp"
+// The extension module. It is compiled once, and linked with the kernels of each instruction set.
+#include "base/random.hpp"
+#include "bindings/training.hpp"
 
-PYBIND11_MODULE(FUSEMLP_MODULE, module) {
+namespace fusemlp {
+namespace {
+
+bool evaluate(Evaluator& evaluator, const Source& inputs, const Source& targets,
+              std::span<void* const> results) {
+  const NoGil no_gil(inputs.rows * evaluator.model.spec.size);
+  return evaluator.run(inputs, targets, results);
+}
+
+// Fills a list of arrays, and returns whether the input was finite.
+bool run_evaluator(Evaluator& evaluator, py::handle given_inputs, py::handle given_targets,
+                   const py::list& arrays) {
+  const ModelSpec& model = evaluator.model.spec;
+  const Source inputs = source_of(model, given_inputs, model.inputs);
+  Source targets;
+  if (evaluator.target_width > 0) {
+    targets = source_of(model, given_targets, evaluator.target_width);
+    require(targets.rows == inputs.rows, "An array changed its size while it was in use.");
+  }
+  std::vector<void*> results;
+  for (const Index width : evaluator.widths) {
+    results.push_back(numbers_of(model, arrays[results.size()], inputs.rows * width));
+  }
+  return inputs.rows == 0 || evaluate(evaluator, inputs, targets, results);
+}
+
+// The short way for serving. It returns None for all that needs Python's attention.
+py::object try_evaluator(Evaluator& evaluator, py::handle given, Index most_rows) {
+  const ModelSpec& model = evaluator.model.spec;
+  const auto inputs = dense_source(given, model.inputs);
+  if (!inputs || inputs->rows == 0 || inputs->rows > most_rows || evaluator.target_width > 0 ||
+      evaluator.widths.size() > 1) {
+    return py::none();
+  }
+  py::array result = new_matrix(dtype_of(model), inputs->rows, evaluator.widths[0]);
+  void* const items = result.mutable_data();
+  return evaluate(evaluator, *inputs, {}, {&items, 1}) ? py::object(std::move(result)) : py::none();
+}
+
+// For each of (draws, rows) uniform numbers, the class of its row at which the softmax of the
+// logits has added up to more than it. Returns None if a logit is NaN or infinitely large.
+template <class T>
+py::object choose_classes(const py::array& logits, const py::array& uniforms) {
+  require(logits.ndim() == 2 && uniforms.ndim() == 2 && uniforms.shape(1) == logits.shape(0),
+          "The draws do not fit the logits.");
+  const Index rows = logits.shape(0);
+  const Index classes = logits.shape(1);
+  const T* z = items_of<const T>(logits, 0);
+  const auto* numbers = items_of<const double>(uniforms, 0);
+  py::array result = new_matrix(py::dtype::of<std::int64_t>(), uniforms.shape(0), rows);
+  auto* chosen = static_cast<std::int64_t*>(result.mutable_data());
+  std::vector<double> edges(classes);
+  for (Index row = 0; row < rows; ++row, z += classes) {
+    const T top = *std::max_element(z, z + classes);
+    double total = 0;
+    for (Index i = 0; i < classes; ++i) edges[i] = total += std::exp(z[i] - top);
+    if (std::isnan(total)) return py::none();
+    for (Index at = row; at < uniforms.size(); at += rows) {
+      chosen[at] =
+          std::upper_bound(edges.begin(), edges.end() - 1, numbers[at] * total) - edges.begin();
+    }
+  }
+  return result;
+}
+
+// Applies a function of one number in place.
+template <double (*Function)(double)>
+void transform(const py::array& values) {
+  for (double& x : std::span(items_of<double>(values, 0), values.size())) x = Function(x);
+}
+double complementary_error(double x) { return std::erfc(x); }
+// NOLINTNEXTLINE(concurrency-mt-unsafe): the GIL is held
+double log_gamma(double x) { return std::lgamma(x); }
+
+// Float32 operations a second, over all the threads.
+double multiply_add_rate(Index threads, Index rounds) {
+  const NoGil no_gil;
+  const double start = seconds_now();
+  double operations = 0;
+  run_team(threads, Threads{}, [&](Worker& worker) {
+    const double own = spin_multiply_adds(rounds);
+    if (worker.index == 0) operations = own * static_cast<double>(worker.size);
+  });
+  return operations / (seconds_now() - start);
+}
+
+py::list list_from(const std::vector<std::string_view>& names) {
+  py::list list;
+  for (const std::string_view name : names) list.append(py::str(name.data(), name.size()));
+  return list;
+}
+
+}  // namespace
+}  // namespace fusemlp
+
+PYBIND11_MODULE(native, module) {
   using namespace fusemlp;
-  bind_engine<float>(module.def_submodule("float32"));
-  bind_engine<double>(module.def_submodule("float64"));
+  py::class_<Model>(module, "Model", py::module_local())
+      .def(py::init([](Index inputs, py::handle stages, const py::array& parameters) {
+             return std::make_unique<Model>(model_from(inputs, stages, parameters));
+           }),
+           py::keep_alive<1, 4>())
+      .def("note_change", &Model::note_change)
+      .def("count_views", &Model::count_views)
+      .def("set_threads", [](Model& self, std::int32_t most, bool is_default, bool unbound) {
+        self.threads = Threads{std::max(most, 1), is_default, unbound};
+      });
 
-  module.attr("activations") = Activations::names();
-  module.attr("costs") = Costs::names();
-  module.attr("optimizers") = Optimizers::names();
-  module.attr("vector_bytes") = kVectorBytes;
-#ifdef _OPENMP
-  module.attr("has_openmp") = true;
-#else
-  module.attr("has_openmp") = false;
-#endif
+  py::class_<Evaluator>(module, "Evaluator", py::module_local())
+      .def(py::init([](Model& model, py::handle cost, int answer, py::handle nodes) {
+             return Evaluator::make(model, cost_from(cost), static_cast<Answer>(answer),
+                                    list_of<Index>(nodes));
+           }),
+           py::keep_alive<1, 2>())
+      .def("run", &run_evaluator)
+      .def("try_run", &try_evaluator);
 
-  // NumPy lacks these two, and the predicted distributions need them.
-  module.def("erfc", py::vectorize([](double x) { return std::erfc(x); }));
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): the GIL is held
-  module.def("lgamma", py::vectorize([](double x) { return std::lgamma(x); }));
+  py::class_<PythonTrainer>(module, "Trainer", py::module_local())
+      .def(py::init<Model&, py::handle>(), py::keep_alive<1, 2>())
+      .def("configure", &PythonTrainer::configure)
+      .def("run", &PythonTrainer::run)
+      .def("try_step", &PythonTrainer::try_step)
+      .def("forward", &PythonTrainer::forward)
+      .def("backward", &PythonTrainer::backward)
+      .def("update", &PythonTrainer::update)
+      .def("tuning", &PythonTrainer::tuning);
+
+  module.attr("activations") = list_from(activation_names());
+  module.attr("costs") = list_from(cost_names());
+  module.attr("optimizers") = list_from(rule_names());
+  module.attr("vector_bytes") = vector_bytes();
+  module.attr("has_openmp") = has_openmp();
+
+  // NumPy lacks these, and the predicted distributions need them.
+  module.def("erfc_in_place", &transform<complementary_error>);
+  module.def("lgamma_in_place", &transform<log_gamma>);
+  module.def("choose_classes", [](const py::array& logits, const py::array& uniforms) {
+    return logits.itemsize() == sizeof(double) ? choose_classes<double>(logits, uniforms)
+                                               : choose_classes<float>(logits, uniforms);
+  });
 
   module.def("available_threads", &available_threads);
-  module.def("set_exact_threads", [](bool exact) { exact_threads = exact; });
-  module.def("permutation", [](Index size, std::uint64_t seed, std::uint64_t counter) {
-    py::array_t<std::int64_t> order(size);
-    const std::span items(order.mutable_data(), size);
-    {
-      const NoGil no_gil;
-      permute(items, draw(seed, counter));
-    }
-    return order;
+  module.def("set_thread_policy",
+             [](int policy) { thread_policy = static_cast<ThreadPolicy>(policy); });
+  module.def("multiply_add_rate", &multiply_add_rate);
+  module.def("permute", [](const py::array& order, std::uint64_t seed, std::uint64_t counter,
+                           Index first, Index last) {
+    const std::span items(items_of<std::int64_t>(order, last), last);
+    const NoGil no_gil(16 * (last - first));
+    permute(items, first, draw(seed, counter));
   });
 }

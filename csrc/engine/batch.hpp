@@ -2,37 +2,49 @@
 #pragma once
 
 #include "engine/network.hpp"
+#include "layers/head.hpp"
 
 namespace fusemlp {
 
 template <class T>
 struct Batch {
-  Batch(const Model<T>& model, Index rows, Index target_width, Backward backward, bool sparse)
-      : network(model, rows, backward, sparse),
+  Batch(const ModelSpec& model, Index rows, Index target_width, bool input_gradient,
+        std::size_t sparse_nodes)
+      : network(model, rows, input_gradient, sparse_nodes),
         targets(rows, target_width),
-        weights(rows + kLanes<T>, 1),
-        costs(rows) {}
+        weights(rows),
+        costs(rows) {
+    std::fill_n(weights.data, rows, T{1});
+  }
 
   [[nodiscard]] HeadBatch<T> for_head(Matrix<T> results, double gradient_scale) {
-    return {network.output().value, targets,      results,
-            weights.data(),         costs.data(), static_cast<T>(gradient_scale)};
+    return {network.output().value, targets,    results,
+            weights.data,           costs.data, static_cast<T>(gradient_scale)};
   }
 
   Network<T> network;
   Buffer<T> targets;
-  Aligned<T> weights;
-  Aligned<T> costs;
+  Buffer<T> weights;
+  Buffer<T> costs;
 };
 
-// What each thread has to itself.
+// What a thread needs to run its share of a batch.
 template <class T>
-struct Hand {
+struct ThreadScratch {
   // `batch_rows` is as for Head.
-  Hand(const Network<T>& network, const CostSpec& cost, Index outputs, Index batch_rows)
+  ThreadScratch(const Network<T>& network, const CostSpec& cost, Index outputs, Index batch_rows)
       : workspace(network.make_workspace()), head(cost, outputs, batch_rows) {}
 
-  std::unique_ptr<Workspace<T>> workspace;
+  Workspace<T> workspace;
   Head<T> head;
 };
+
+// Copies rows to a packed matrix, whose first row is `first`.
+template <class T>
+void copy_out(Matrix<T> from, Range rows, Index width, void* to, Index first = 0) {
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    std::copy_n(from.at(row), width, static_cast<T*>(to) + (first + row) * width);
+  }
+}
 
 }  // namespace fusemlp

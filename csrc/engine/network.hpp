@@ -2,65 +2,61 @@
 #pragma once
 
 #include <deque>
-#include <memory>
+#include <utility>
 
-#include "engine/source.hpp"
-#include "engine/team.hpp"
-#include "layers/affine.hpp"
-#include "layers/dropout.hpp"
-#include "layers/embeddings.hpp"
-#include "layers/head.hpp"
-#include "layers/layer_norm.hpp"
-#include "layers/residual.hpp"
-#include "layers/units.hpp"
+#include "engine/model.hpp"
+#include "kernels/gather.hpp"
+#include "layers/kinds.hpp"
 
 namespace fusemlp {
 
-// What Python says of a model. It owns the parameters.
-template <class T>
-struct Model {
-  Index inputs = 0;
-  std::vector<StageSpec> stages;
-  T* parameters = nullptr;
-  Index size = 0;
+using Plan = std::vector<Partition>;  // for each stage, and a team of one size
 
-  [[nodiscard]] Index outputs() const { return stages.back().width; }
-};
+// How many nodes, from the input on, can keep a sparse batch sparse until a product takes it.
+inline std::size_t count_sparse_nodes(const ModelSpec& model) {
+  for (std::size_t index = 0; index < model.stages.size(); ++index) {
+    const StageKind::Sparse sparse = kinds::named(model.stages[index].kind).sparse;
+    if (sparse == StageKind::Sparse::kMultiplies) return index + 1;
+    if (sparse == StageKind::Sparse::kNeedsDense) break;
+  }
+  return 0;
+}
 
-// Which gradients a network has room for.
-enum class Backward : std::uint8_t { kNone, kParameters, kInputs };
+// The most rows whose dense nodes, at two buffers each, fit the budget for a batch.
+inline Index rows_within_budget(const ModelSpec& model, std::size_t sparse_nodes) {
+  Index items = sparse_nodes == 0 ? model.inputs : 0;
+  for (std::size_t node = std::max<std::size_t>(sparse_nodes, 1); node <= model.stages.size();
+       ++node) {
+    items += model.stages[node - 1].width;
+  }
+  const Index row_bytes = 2 * items * (model.bytes() / model.size);
+  return std::max<Index>(std::max(machine::kBatchBudget, model.bytes()) / row_bytes, 1);
+}
 
 template <class T>
 class Network {
  public:
-  using Plan = std::vector<Cut>;  // of each stage, for a team of one size
-
-  Network(const Model<T>& model, Index rows, Backward backward, bool sparse_input) : rows_(rows) {
-    // Sparse rows reach the first affine stage as they are, through at most one dropout.
-    const std::size_t first = model.stages[0].kind == "dropout" ? 1 : 0;
-    const bool sparse =
-        sparse_input && backward != Backward::kInputs && model.stages[first].kind == "affine";
-    add_node(model.inputs, backward == Backward::kInputs, sparse);
-    if (sparse && backward != Backward::kNone) sparse_stage_ = &model.stages[first];
-    std::vector<Fork<T>*> forks;
-    std::optional<Gate<T>> gate;  // of the stage before, while no stage has taken it on
-    for (std::size_t index = 0; index < model.stages.size(); ++index) {
-      const StageSpec& spec = model.stages[index];
-      Node<T>& in = nodes_.back();
-      const bool learns = backward != Backward::kNone && !spec.tensors.empty();
-      Node<T>& out = add_node(spec.width, in.has_gradient || learns, sparse && index < first);
-      const Site<T> site{spec, in, out, model.parameters, rows, static_cast<Index>(index)};
-      if (spec.kind == "affine") {
-        auto& affine = add<Affine<T>>(site);
-        if (gate) affine.fuse(*gate);
-        gate = affine.gate();
-        if (!out.has_gradient || gate->kind == Gate<T>::Kind::kOpen) gate.reset();
-        continue;
+  // A node has a gradient if the input has one, or if a stage before it learns.
+  Network(const ModelSpec& model, Index rows, bool input_gradient, std::size_t sparse_nodes)
+      : model_(model), rows_(rows), sparse_nodes_(sparse_nodes) {
+    nodes_.emplace_back(rows, model.inputs, input_gradient, sparse_nodes > 0);
+    std::vector<Node<T>*> far_ends(model.stages.size());
+    std::vector<std::size_t> forks;
+    for (const StageSpec& spec : model.stages) {
+      const std::size_t index = nodes_.size() - 1;
+      nodes_.emplace_back(rows, spec.width, nodes_.back().has_gradient || spec.learns(),
+                          index + 1 < sparse_nodes);
+      if (spec.kind == kinds::kFork.name) forks.push_back(index);
+      if (spec.kind == kinds::kJoin.name) {
+        const std::size_t fork = forks.at(forks.size() - 1);
+        far_ends[fork] = &nodes_.back();
+        far_ends[index] = &nodes_[fork];
+        forks.pop_back();
       }
-      if (gate) add<GateStage<T>>({spec, in, in, nullptr, rows, 0}, *gate);
-      gate.reset();
-      add_other(site, forks);
     }
+    if (!forks.empty()) throw std::invalid_argument("A skip connection has no end.");
+    for (std::size_t index = 0; index < model.stages.size(); ++index)
+      add_stage(index, far_ends[index]);
   }
 
   Node<T>& node(Index index) { return nodes_[index]; }
@@ -69,91 +65,105 @@ class Network {
 
   // Roughly the cycles that one row's forward pass takes.
   [[nodiscard]] Index row_cycles() const {
-    Index cycles = 20;
+    Index cycles = machine::kRowOverhead;
     for (const auto& stage : stages_) cycles += stage->cycles();
     return cycles;
   }
 
-  [[nodiscard]] std::unique_ptr<Workspace<T>> make_workspace() const {
-    Index longest = rows_;
+  [[nodiscard]] Workspace<T> make_workspace() const {
+    Index widest = SparseScratch<T>::kPicked;
     for (const Node<T>& node : nodes_) {
-      if (node.sparse.empty()) longest = std::max(longest, node.width);
+      if (!node.is_sparse) widest = std::max(widest, node.width);
     }
-    auto workspace =
-        std::make_unique<Workspace<T>>(nodes_.back().has_gradient ? longest : rows_, longest);
-    if (sparse_stage_ != nullptr) {
-      workspace->sparse.emplace(rows_, sparse_stage_->width, sparse_stage_->tensors[0].transposed);
+    Workspace<T> workspace{{rows_, widest, nodes_.back().has_gradient}, std::nullopt};
+    if (sparse_nodes_ > 0 && nodes_[sparse_nodes_].has_gradient) {
+      const StageSpec& product = model_.stages[sparse_nodes_ - 1];
+      workspace.sparse.emplace(rows_, product.width, product.tensors[0].transposed);
     }
     return workspace;
   }
 
-  [[nodiscard]] Plan plan(Index rows, Index team, double eagerness) const {
-    Plan plan;
-    for (const auto& stage : stages_) plan.push_back(stage->best_cut(rows, team, eagerness));
-    return plan;
-  }
-
-  // Makes the room that a plan needs.
-  void equip(Workspace<T>& workspace, const Plan& plan) const {
-    if (plan.front().own_input && !workspace.own_half) {
-      const Index width = nodes_.front().width / 2 + kLineItems<T>;
-      workspace.own_half = std::make_unique<Buffer<T>>(rows_, width);
+  // Makes room for any batch of the source's rows, so that a pass allocates nothing.
+  void reserve(const Source& source) {
+    const Index entries = sparse_nodes_ > 1 ? source.most_entries(rows_) : -1;
+    if (entries <= reserved_entries_) return;
+    for (std::size_t index = 1; index < sparse_nodes_; ++index) {
+      SparseBatch<T>& batch = nodes_[index].sparse;
+      const Index room = entries + rows_ * batch.added;
+      batch.columns = Buffer<std::int32_t>(room);
+      batch.values = Buffer<T>(room);
+      batch.gradients = Buffer<T>(nodes_[index].has_gradient ? room : 0);
     }
+    reserved_entries_ = entries;
   }
 
-  // Gathers the input and runs every stage. It ends with each worker holding its own `rows`, and
-  // returns whether what it gathered was finite. Without a plan, no worker waits for another.
-  bool forward(const Source& source, Selection selection, const Step& step, Range rows,
-               const Plan* plan, Worker& worker, Workspace<T>& workspace) {
-    bool finite = true;
-    if (plan != nullptr && plan->front().own_input) {
-      const Range half = share_of(worker, {}, plan->front()).template half_of<T>(input().width);
-      finite = gather<T>(source.slice(half), selection, {0, step.rows}, *workspace.own_half);
-    } else if (input().sparse.empty()) {
-      finite = gather<T>(source, selection, rows, input().value);
-    } else {
-      for (Index row = rows.begin; row < rows.end; ++row) {
-        input().sparse[row] = sparse_row<T>(source, selection[row]);
+  // The plan is empty if it would divide every stage by rows alone.
+  [[nodiscard]] Plan plan(Index rows, Index team, double row_penalty) {
+    Plan plan;
+    for (const auto& stage : stages_) {
+      const std::optional<ProductShape> shape = stage->shape();
+      plan.push_back(shape ? best_partition(*shape, rows, team, row_penalty) : Partition{});
+    }
+    for (Buffer<T>& half : input().halves) {
+      if (plan.front().gathers_halves && half.data == nullptr) {
+        half = Buffer<T>(rows_, input().width / 2 + kLineItems<T>);
       }
     }
-    Handover handover(step, rows, worker);
+    return std::ranges::all_of(plan, &Partition::by_rows_alone) ? Plan{} : plan;
+  }
+
+  // Gathers the input and runs every stage. It ends with each thread holding its own `rows`, and
+  // returns whether what it gathered was finite. With an empty plan, no thread waits for another.
+  bool forward(const Source& source, Selection selection, const Pass& pass, Range rows,
+               const Plan& plan, Worker& worker, Workspace<T>& workspace) {
+    bool finite = true;
+    if (partition(plan, 0).gathers_halves) {
+      const Slice slice = slice_of(worker, {0, pass.rows}, plan.front());
+      const Source half = source.slice(slice.half_of<T>(input().width));
+      finite = gather<T>(half, selection, slice.rows, input().halves[slice.half]);
+    } else if (input().is_sparse) {
+      point_at_rows(source, selection, rows);
+    } else {
+      finite = gather<T>(source, selection, rows, input().value);
+    }
+    Handover handover(pass, rows, worker);
     for (std::size_t i = 0; i < stages_.size(); ++i) {
-      const Cut cut = plan != nullptr ? (*plan)[i] : Cut{};
-      stages_[i]->forward(step, handover.next(cut), workspace);
-      if (cut.halves == 2) stages_[i]->join_halves(handover.next({}).rows);
+      stages_[i]->forward(pass, handover.next(partition(plan, i)), workspace);
+      if (partition(plan, i).halves == 2) stages_[i]->join_halves(handover.next({}).rows);
     }
     handover.next({});
     return finite;
   }
 
-  void backward(const Step& step, Range rows, const Plan* plan, Worker& worker,
+  void backward(const Pass& pass, Range rows, const Plan& plan, Worker& worker,
                 Workspace<T>& workspace) {
-    Handover handover(step, rows, worker);
+    Handover handover(pass, rows, worker);
     for (std::size_t i = stages_.size(); i-- > 0;) {
-      if (!stages_[i]->has_backward()) continue;
-      stages_[i]->backward(step, handover.next(plan != nullptr ? (*plan)[i] : Cut{}), workspace);
+      if (stages_[i]->has_backward())
+        stages_[i]->backward(pass, handover.next(partition(plan, i)), workspace);
     }
   }
 
   // The last stage comes first: its operands are the most likely to be in cache.
-  void update(Range rows, const Updater<T>& updater, const Plan* plan, Member member,
+  void update(Index rows, const Updater<T>& updater, const Plan& plan, Rank rank,
               Workspace<T>& workspace) {
     for (std::size_t i = stages_.size(); i-- > 0;) {
-      stages_[i]->update(rows, updater, member, plan != nullptr ? (*plan)[i] : Cut{}, workspace);
+      stages_[i]->update(rows, updater, rank, partition(plan, i), workspace);
     }
   }
 
  private:
-  // Waits between two passes unless both are cut by rows alone.
+  // Waits between two passes unless both are divided by rows alone.
   class Handover {
    public:
-    Handover(const Step& step, Range rows, Worker& worker)
-        : all_rows_(step.rows), rows_(rows), worker_(worker) {}
+    Handover(const Pass& pass, Range rows, Worker& worker)
+        : all_rows_(pass.rows), rows_(rows), worker_(worker) {}
 
-    Share next(Cut cut) {
-      const bool alone = std::exchange(by_rows_, cut.by_rows_alone()) && cut.by_rows_alone();
-      if (!alone && !cut.own_input) worker_.wait();
-      return by_rows_ ? Share{rows_} : share_of(worker_, {0, all_rows_}, cut);
+    Slice next(Partition partition) {
+      const bool alone =
+          std::exchange(by_rows_, partition.by_rows_alone()) && partition.by_rows_alone();
+      if (!alone && !partition.gathers_halves) worker_.wait();
+      return by_rows_ ? Slice{rows_} : slice_of(worker_, {0, all_rows_}, partition);
     }
 
    private:
@@ -163,49 +173,43 @@ class Network {
     bool by_rows_ = true;
   };
 
-  Node<T>& add_node(Index width, bool has_gradient, bool sparse) {
-    Node<T>& node = nodes_.emplace_back(sparse ? 0 : rows_, width, has_gradient);
-    if (sparse) node.sparse.resize(rows_);
-    return node;
+  static Partition partition(const Plan& plan, std::size_t stage) {
+    return plan.empty() ? Partition{} : plan[stage];
   }
 
-  template <class Kind, class... Extra>
-  Kind& add(const Site<T>& site, Extra&... extra) {
-    return static_cast<Kind&>(*stages_.emplace_back(std::make_unique<Kind>(site, extra...)));
+  void add_stage(std::size_t index, Node<T>* far_end) {
+    const StageSpec& spec = model_.stages[index];
+    const StageKind& kind = kinds::named(spec.kind);
+    Node<T>& in = nodes_[index];
+    T* parameters = static_cast<T*>(model_.parameters);
+    const auto number = static_cast<Index>(index);
+    if (in.activation.slope != Slope::kOne && &kind != &kinds::kAffine) {
+      stages_.push_back(
+          kinds::kActivationSlope.make<T>({spec, in, in, nullptr, parameters, rows_, number}));
+    }
+    stages_.push_back(
+        kind.make<T>({spec, in, nodes_[index + 1], far_end, parameters, rows_, number}));
   }
 
-  void add_other(const Site<T>& site, std::vector<Fork<T>*>& forks) {
-    const std::string& kind = site.spec.kind;
-    if (kind == "dropout") {
-      add<Dropout<T>>(site);
-    } else if (kind == "prelu") {
-      add<Prelu<T>>(site);
-    } else if (kind == "maxout") {
-      add<Maxout<T>>(site);
-    } else if (kind == "softmax") {
-      add<Softmax<T>>(site);
-    } else if (kind == "layer_norm") {
-      add<LayerNorm<T>>(site);
-    } else if (kind == "scale") {
-      add<Scale<T>>(site);
-    } else if (kind == "category_embedding") {
-      add<CategoryEmbedding<T>>(site);
-    } else if (kind == "number_embedding") {
-      add<NumberEmbedding<T>>(site);
-    } else if (kind == "fork") {
-      forks.push_back(&add<Fork<T>>(site));
-    } else if (kind == "join" && !forks.empty()) {
-      add<Join<T>>(site, *forks.back());
-      forks.pop_back();
-    } else {
-      throw std::invalid_argument("The engine has no stage called '" + kind + "'.");
+  // Only the stages before the first product need the places, which take all earlier rows to find.
+  void point_at_rows(const Source& source, Selection selection, Range rows) {
+    Index place = 0;
+    for (Index row = sparse_nodes_ > 1 ? 0 : rows.begin; row < rows.end; ++row) {
+      const SparseRow<T> entries = SparseRow<T>::of(source, selection[row]);
+      if (row >= rows.begin) {
+        input().sparse.rows[row] = entries;
+        input().sparse.places[row] = place;
+      }
+      place += entries.count;
     }
   }
 
+  const ModelSpec& model_;
   Index rows_;
+  std::size_t sparse_nodes_;
+  Index reserved_entries_ = -1;
   std::deque<Node<T>> nodes_;
   std::vector<std::unique_ptr<Stage<T>>> stages_;
-  const StageSpec* sparse_stage_ = nullptr;
 };
 
 }  // namespace fusemlp

@@ -3,7 +3,7 @@
 
 #include <numbers>
 
-#include "kernels/registry.hpp"
+#include "base/registry.hpp"
 #include "kernels/vector.hpp"
 
 namespace fusemlp {

@@ -1,11 +1,12 @@
 // Negative log-likelihoods, from the linear outputs z and the targets y.
 //
-// apply(group) returns each row's cost and sets its gradient in the same pass. A cost whose outputs
-// play different parts sets `across_only`. A classifier's link(group) sets the probabilities.
+// apply(outputs) returns each row's cost and sets its gradient in the same pass. A cost whose
+// outputs play different parts sets `across_only`. A classifier's link(outputs) sets the
+// probabilities.
 #pragma once
 
 #include "kernels/activations.hpp"
-#include "kernels/group.hpp"
+#include "kernels/outputs.hpp"
 
 namespace fusemlp {
 
@@ -22,26 +23,26 @@ struct Categorical {
   static constexpr std::string_view name = Soft ? "soft_categorical" : "categorical";
   static constexpr bool across_only = false;
 
-  template <class G, class V = typename G::V>
-  static V apply(const G& group) {
-    const V top = group.largest_output();
-    const V total = group.exponentiate(top);
+  template <class Rows, class V = typename Rows::V>
+  static V apply(const Rows& outputs) {
+    const V top = outputs.largest_output();
+    const V total = outputs.exponentiate(top);
     const V inverse = 1 / total;
-    const V kept(1 - group.settings[0]);
-    const V spread(group.settings[0] / static_cast<typename V::value_type>(group.width));
-    const V cost = log(total) + group.sum([&](Index j) {
+    const V kept(1 - outputs.settings[0]);
+    const V spread(outputs.settings[0] / static_cast<typename V::value_type>(outputs.width));
+    const V cost = log(total) + outputs.sum([&](Index j) {
       const V given =
-          Soft ? group.target(j) : select(group.position(j) == group.label(), V(1), V(0));
+          Soft ? outputs.target(j) : select(outputs.position(j) == outputs.label(), V(1), V(0));
       const V wanted = fma(given, kept, spread);
-      group.set_gradient(j, fms(group.result(j), inverse, wanted));
-      return select(wanted == 0, V(0), wanted * (top - group.output(j)));
+      outputs.set_gradient(j, fms(outputs.result(j), inverse, wanted));
+      return select(wanted == 0, V(0), wanted * (top - outputs.output(j)));
     });
-    return capped(cost, group.settings, 1);
+    return capped(cost, outputs.settings, 1);
   }
 
-  template <class G>
-  static void link(const G& group) {
-    group.softmax();
+  template <class Rows>
+  static void link(const Rows& outputs) {
+    outputs.softmax();
   }
 };
 
@@ -50,11 +51,11 @@ template <class Term>
 struct Independent {
   static constexpr bool across_only = false;
 
-  template <class G, class V = typename G::V>
-  static V apply(const G& group) {
-    return group.sum([&](Index j) {
-      const auto [value, slope] = Term::of(group.output(j), group.target(j), group.settings);
-      group.set_gradient(j, slope);
+  template <class Rows, class V = typename Rows::V>
+  static V apply(const Rows& outputs) {
+    return outputs.sum([&](Index j) {
+      const auto [value, slope] = Term::of(outputs.output(j), outputs.target(j), outputs.settings);
+      outputs.set_gradient(j, slope);
       return value;
     });
   }
@@ -70,10 +71,10 @@ struct Bernoulli : Independent<Bernoulli> {
     return {capped(fma(z, wrong, value), settings, 0), wrong + select(z < 0, tail, -tail)};
   }
 
-  template <class G>
-  static void link(const G& group) {
-    for (Index j = 0; j < group.size(); ++j) {
-      group.set_result(j, Sigmoid::apply(group.output(j)).value);
+  template <class Rows>
+  static void link(const Rows& outputs) {
+    for (Index j = 0; j < outputs.size(); ++j) {
+      outputs.set_result(j, Sigmoid::apply(outputs.output(j)).value);
     }
   }
 };
@@ -110,8 +111,7 @@ struct Poisson : Independent<Poisson> {
   static constexpr std::string_view name = "poisson";
   template <class V>
   static ValueAndSlope<V> of(V z, V y, auto /*settings*/) {
-    // The series is good to 1e-13 from 8 up. Below, log(y!) = log((y + 8)!) - log((y + 1)...(y +
-    // 8)).
+    // The series is good to 1e-13 from 8 up. Below, y! = (y + 8)! / ((y + 1) ... (y + 8)).
     const auto small = y < 8;
     const V n = select(small, y + 8, y);
     V rising(1);
@@ -125,16 +125,11 @@ struct Poisson : Independent<Poisson> {
     const V log_n = log(n);
     const V rest = log(sqrt(n * splat<V>(2 * std::numbers::pi)) / rising) + series * inverse;
     const V rate = exp(z);
-    return {(rate - n) + y * (log_n - z) + (n - y) * log_n + rest, rate - y};
-  }
-};
-
-// The cost y z, whose gradient is the target: it sends a given gradient back through a network.
-struct Linear : Independent<Linear> {
-  static constexpr std::string_view name = "linear";
-  template <class V>
-  static ValueAndSlope<V> of(V z, V y, auto /*settings*/) {
-    return {y * z, y};
+    // Near a large count, the first three terms are n (u - log(1 + u)), for the relative error u.
+    const V error = (rate - n) * inverse;
+    const V near = n * (error - log1p(error));
+    const V far = (rate - n) + y * (log_n - z) + (n - y) * log_n;
+    return {select(~small & (abs(error) < V(0.5)), near, far) + rest, rate - y};
   }
 };
 
@@ -159,16 +154,16 @@ struct ScaledGaussian {
   static constexpr std::string_view name = "scaled_gaussian";
   static constexpr bool across_only = true;
 
-  template <class G, class V = typename G::V>
-  static V apply(const G& group) {
-    const Index count = group.target_width;
+  template <class Rows, class V = typename Rows::V>
+  static V apply(const Rows& outputs) {
+    const Index count = outputs.target_width;
     V cost(0);
     for (Index j = 0; j < count; ++j) {
-      const NormalTerm<V> term(group.output(j), group.output(count + j), group.target(j),
-                               V(group.settings[0]));
+      const NormalTerm<V> term(outputs.output(j), outputs.output(count + j), outputs.target(j),
+                               V(outputs.settings[0]));
       cost += term.cost;
-      group.set_gradient(j, term.mean_slope);
-      group.set_gradient(count + j, term.raw_slope);
+      outputs.set_gradient(j, term.mean_slope);
+      outputs.set_gradient(count + j, term.raw_slope);
     }
     return cost;
   }
@@ -180,37 +175,37 @@ struct Mixture {
   static constexpr std::string_view name = "mixture";
   static constexpr bool across_only = true;
 
-  template <class G, class V = typename G::V>
-  static V apply(const G& group) {
-    const Index count = group.target_width;
-    G prior = group;
-    prior.width = group.width / (1 + 2 * count);
+  template <class Rows, class V = typename Rows::V>
+  static V apply(const Rows& outputs) {
+    const Index count = outputs.target_width;
+    Rows prior = outputs;
+    prior.width = outputs.width / (1 + 2 * count);
     const Index components = prior.width;
     const Index to_raw = components * count;
     const V prior_top = prior.largest_output();
     const V prior_total = prior.exponentiate(prior_top);
     // The results hold each component's log of prior times density, then the slopes of its cost.
     for (Index k = 0; k < components; ++k) {
-      V joint = group.output(k) - prior_top;
+      V joint = outputs.output(k) - prior_top;
       for (Index j = 0, at = components + k * count; j < count; ++j, ++at) {
-        const NormalTerm<V> term(group.output(at), group.output(at + to_raw), group.target(j),
-                                 V(group.settings[0]));
+        const NormalTerm<V> term(outputs.output(at), outputs.output(at + to_raw), outputs.target(j),
+                                 V(outputs.settings[0]));
         joint -= term.cost;
-        group.set_result(at, term.mean_slope);
-        group.set_result(at + to_raw, term.raw_slope);
+        outputs.set_result(at, term.mean_slope);
+        outputs.set_result(at + to_raw, term.raw_slope);
       }
-      group.set_result(k, joint);
+      outputs.set_result(k, joint);
     }
-    G posterior = prior;
-    posterior.outputs = group.results;
+    Rows posterior = prior;
+    posterior.values = outputs.results;
     const V top = posterior.largest_output();
     const V total = posterior.exponentiate(top);
     for (Index k = 0; k < components; ++k) {
-      const V share = group.result(k) / total;
-      group.set_gradient(k, exp(group.output(k) - prior_top) / prior_total - share);
+      const V share = outputs.result(k) / total;
+      outputs.set_gradient(k, exp(outputs.output(k) - prior_top) / prior_total - share);
       for (Index j = 0, at = components + k * count; j < count; ++j, ++at) {
         for (const Index place : {at, at + to_raw}) {
-          group.set_gradient(place, select(share == 0, V(0), share * group.result(place)));
+          outputs.set_gradient(place, select(share == 0, V(0), share * outputs.result(place)));
         }
       }
     }
@@ -224,27 +219,27 @@ struct Quantile {
   static constexpr std::string_view name = "quantile";
   static constexpr bool across_only = true;
 
-  template <class G, class V = typename G::V>
-  static V apply(const G& group) {
-    const Index count = group.target_width;
-    const Index levels = std::ssize(group.settings);
+  template <class Rows, class V = typename Rows::V>
+  static V apply(const Rows& outputs) {
+    const Index count = outputs.target_width;
+    const Index levels = std::ssize(outputs.settings);
     V cost(0);
     for (Index j = 0; j < count; ++j) {
-      V error = -group.target(j);
+      V error = -outputs.target(j);
       V slopes(0);
       for (Index level = 0; level < levels; ++level) {
-        const V z = group.output(level * count + j);
+        const V z = outputs.output(level * count + j);
         error += level == 0 ? z : Softplus::apply(z).value;
-        const V slope = select(error > 0, V(1), V(0)) - group.settings[level];
+        const V slope = select(error > 0, V(1), V(0)) - outputs.settings[level];
         cost = fma(error, slope, cost);
         slopes += slope;
-        group.set_result(level * count + j, slope);
+        outputs.set_result(level * count + j, slope);
       }
       // An output moves its own quantile and all those above it.
       for (Index level = 0, at = j; level < levels; ++level, at += count) {
-        const V own = group.result(at);
-        group.set_gradient(at,
-                           level == 0 ? slopes : slopes * Sigmoid::apply(group.output(at)).value);
+        const V own = outputs.result(at);
+        outputs.set_gradient(
+            at, level == 0 ? slopes : slopes * Sigmoid::apply(outputs.output(at)).value);
         slopes -= own;
       }
     }
@@ -253,6 +248,6 @@ struct Quantile {
 };
 
 using Costs = Registry<Categorical<false>, Categorical<true>, Bernoulli, Gaussian, Laplace, Huber,
-                       Poisson, Linear, ScaledGaussian, Mixture, Quantile>;
+                       Poisson, ScaledGaussian, Mixture, Quantile>;
 
 }  // namespace fusemlp

@@ -1,7 +1,8 @@
 // Finds the entries of a matrix that are not zero. A NaN counts as not zero.
 #pragma once
 
-#include "kernels/tile.hpp"
+#include "kernels/product.hpp"
+#include "kernels/vector.hpp"
 
 namespace fusemlp {
 

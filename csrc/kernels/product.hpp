@@ -1,8 +1,9 @@
-// C = A B with an epilogue: cuts the product into panels that suit the caches, and picks a kernel.
+// Matrix products that hand their finished sums to an epilogue, and store nothing themselves.
 #pragma once
 
-#include "kernels/nonzeros.hpp"
-#include "kernels/transpose.hpp"
+#include <cstdint>
+
+#include "base/matrix.hpp"
 
 namespace fusemlp {
 
@@ -22,125 +23,91 @@ struct Product {
   Index depth;
 };
 
-// Rows that pass over one panel of B. Their waiting sums take at most 256 KB, a part of L2.
-constexpr Index kBlockRows = 512;
-// The depth of a dense panel of B, which is then at most 256 KB too.
-constexpr Index kDenseDepth = 1024;
-
-// One thread's working memory for products of at most the given size.
+// Finished sums, and their place in the whole product.
 template <class T>
-struct Scratch {
-  Scratch(Index rows, Index depth)
-      : partial(std::min(rows, kBlockRows) * kRowVectors * kLanes<T>),
-        packed(std::min(depth, kDenseDepth) * kRowVectors * kLanes<T>),
-        masks(ceil_div(depth, kMaskDepth), std::min(rows, kBlockRows) + kLanes<T>) {}
-
-  Aligned<T> partial;
-  Aligned<T> packed;
-  Buffer<Mask> masks;
+struct Block {
+  Matrix<T> sums;
+  Range rows;
+  Range columns;
 };
 
-// Whether skipping A's zeros is the faster way, from estimates in cycles for one row of A.
+// The matrices that an epilogue touches at (row, column), which a product prefetches.
 template <class T>
-bool skipping_pays(const Product<T>& product, bool ignores_zero) {
-  const Index vectors = vectors_for<T>(product.columns.size());
-  if (product.rows.size() * product.depth * vectors < 256) return false;
-  const auto real = [](Index count) { return static_cast<float>(count); };
-  const float depth = real(product.depth);
-  const float panels = real(ceil_div(vectors, kRowVectors));
-  // Two multiply-adds start each cycle, and a sum can take its next term after 4 cycles. Skipping
-  // loads a vector for each one, and the processor overlaps its rows only a little.
-  const float latency = 4 * real(ceil_div(vectors, kTileVectors)) / real(product.rows.size());
-  const float dense = depth * std::max(0.54F * real(vectors), latency);
-  const float terms = depth * std::max(real(vectors) / 2 + 0.8F * panels, 3.5F * panels);
-  // Each slice moves its sums and ends on a branch that cannot be predicted.
-  const float slices = real(ceil_div(product.depth, kMaskDepth));
-  const float fixed = slices * panels * 20 + 2 * depth / real(kLanes<T>);
-  // A row that is all zeros needs no epilogue either, which costs about 2 cycles a vector.
-  const float epilogue = ignores_zero ? 2 * real(vectors) : 0;
-  if (fixed >= dense + epilogue) return false;
-  const Range depths{0, product.depth};
-  const float density = product.a.transposed
-                            ? sampled_density(product.a.stored, depths, product.rows)
-                            : sampled_density(product.a.stored, product.rows, depths);
-  return fixed + density * terms + std::min(density * depth, 1.F) * epilogue < dense + epilogue;
-}
+struct Footprint {
+  Index stride = 0;
+  const T* written = nullptr;
+  const T* read = nullptr;
+  const T* other = nullptr;  // the first of `others` more that it writes, `other_step` apart
+  Index others = 0;
+  Index other_step = 0;
+  bool ignores_zero = false;  // a sum of zero changes nothing
+};
 
-// B's panel as rows of vectors: transposed if need be, and packed if `crowded`.
 template <class T>
-Matrix<T> panel_of_b(const Operand<T>& b, Range depths, Range columns, bool crowded, T* room) {
-  const Matrix<T> packed{room, vectors_for<T>(columns.size()) * kLanes<T>};
-  if (b.transposed) {
-    transpose(b.stored.from(columns.begin, depths.begin), columns.size(), depths.size(), packed);
-    return packed;
-  }
-  const Matrix<T> in_place = b.stored.from(depths.begin, columns.begin);
-  if (!crowded) return in_place;
-  copy_rows(in_place, {0, depths.size()}, columns.size(), packed);
-  return packed;
+struct Tiles;
+
+template <class T>
+using BlockFunction = void (*)(const void* context, const Block<T>& block);
+
+// What is done with finished sums. `function` runs on a tile's sums in L1. A cheap operation also
+// has `tiles` of its own, in which it runs on the registers.
+template <class T>
+struct Epilogue {
+  using Context = Epilogue;
+
+  BlockFunction<T> function;
+  const void* context;
+  Footprint<T> footprint{};
+  const Tiles<T>* tiles = nullptr;
+
+  void operator()(const Block<T>& block) const { function(context, block); }
+};
+
+// The kernel that skips zeros works on one row, so its 8 independent sums lie side by side.
+constexpr int kRowVectors = 8;
+// Rows that pass over one panel of B, whose waiting sums must stay in L2.
+constexpr Index kBlockRows = machine::kL2Share / (kRowVectors * kCacheLine);
+// The depth of a dense panel of B, which is at most 4 cache lines wide and must stay in L2 too.
+constexpr Index kDenseDepth = machine::kL2Share / (4 * kCacheLine);
+
+// Bit k of a row's mask is set where A is not zero at depth k of those 64.
+using Mask = std::uint64_t;
+constexpr Index kMaskDepth = 64;
+
+// The stride of the masks of some rows, which are written a vector at a time.
+constexpr Index mask_stride(Index rows) {
+  return padded_stride<Mask>(std::min(rows, kBlockRows) + kLineItems<float>);
 }
 
-// Calls kernel(panel, vectors, first depth) for each panel of the rows, at most Vectors wide.
-template <int Vectors, class T, class Kernel>
-void for_each_panel(const Product<T>& product, Range rows, Index slice_depth, Scratch<T>& scratch,
-                    const Kernel& kernel) {
-  const Matrix<T> a = product.a.stored;
-  const Index row_step = product.a.transposed ? 1 : a.stride;
-  const Index depth_step = product.a.transposed ? a.stride : 1;
-  const Index panels = ceil_div(vectors_for<T>(product.columns.size()), Vectors);
-  // Rows of B that lie pages apart overrun the TLB unless a kernel reads many vectors of each, in
-  // order. Packing them pays once enough rows of A share the copy.
-  const bool is_scattered = slice_depth == kMaskDepth || Vectors * kVectorBytes < 4 * kCacheLine;
-  const bool packs =
-      is_scattered && rows.size() >= 96 && product.b.stored.stride * Index{sizeof(T)} > 2048;
-  for (Index which = 0; which < panels; ++which) {
-    const Range columns = product.columns.part(which, panels, kLanes<T>);
-    Range depths;
-    do {
-      depths = Range{0, product.depth}.block(depths.end, slice_depth);
-      const Panel<T> panel{
-          .a = a.data + rows.begin * row_step + depths.begin * depth_step,
-          .row_step = row_step,
-          .depth_step = depth_step,
-          .b = panel_of_b(product.b, depths, columns, packs, scratch.packed.data()),
-          .depth = depths.size(),
-          .rows = rows,
-          .column = columns.begin,
-          .partial = scratch.partial.data(),
-          .resume = depths.begin > 0,
-          .finish = depths.end == product.depth,
-          .is_large = product.rows.size() * product.columns.size() > 4096};
-      with_constant<Vectors>(vectors_for<T>(columns.size()),
-                             [&](auto vectors) { kernel(panel, vectors, depths.begin); });
-    } while (depths.end < product.depth);
-  }
-}
+// One thread's working memory, for products whose A is at most `rows` by `width`. With
+// `transposes`, A may also be `width` by `rows`.
+template <class T>
+struct Scratch {
+  Scratch(Index rows, Index width, bool transposes)
+      : partial(std::min(transposes ? std::max(rows, width) : rows, kBlockRows) * kRowVectors *
+                kLineItems<T>),
+        packed(std::min(std::max(rows, width), kDenseDepth) * kRowVectors * kLineItems<T>),
+        masks(std::max(ceil_div(width, kMaskDepth) * mask_stride(rows),
+                       transposes ? ceil_div(rows, kMaskDepth) * mask_stride(width) : 0)) {}
 
-template <class T, class Epilogue>
-void multiply(const Product<T>& product, const Epilogue& epilogue, Scratch<T>& scratch) {
-  if (product.rows.empty() || product.columns.empty()) return;
-  const bool skip = skipping_pays(product, epilogue.footprint.ignores_zero);
-  for (Range rows{0, product.rows.begin}; rows.end < product.rows.end;) {
-    rows = product.rows.block(rows.end, kBlockRows);
-    if (skip) {
-      if (product.a.transposed) {
-        mask_columns(product.a.stored, product.depth, rows, scratch.masks);
-      } else {
-        mask_rows(product.a.stored, rows, product.depth, scratch.masks);
-      }
-      // A slice of B stays in L1 for all the rows. A single row has none to share it with.
-      const Index slice_depth = rows.size() == 1 ? kDenseDepth : kMaskDepth;
-      for_each_panel<kRowVectors>(
-          product, rows, slice_depth, scratch, [&](const auto& panel, auto vectors, Index first) {
-            skipping_rows<vectors()>(panel, scratch.masks.from(first / kMaskDepth, 0), epilogue);
-          });
-    } else {
-      for_each_panel<kTileVectors>(
-          product, rows, kDenseDepth, scratch, [&](const auto& panel, auto vectors, Index) {
-            dense_tiles<kTileRows[vectors() - 1], vectors()>(panel, rows.begin, epilogue);
-          });
-    }
-  }
-}
+  Buffer<T> partial;
+  Buffer<T> packed;
+  Buffer<Mask> masks;
+  bool skips_zeros = true;  // which hides a NaN or an infinity in B
+};
+
+// Adds each sum's terms in order of depth, whichever kernel it picks.
+template <class T>
+void multiply(const Product<T>& product, const Epilogue<T>& epilogue, Scratch<T>& scratch);
+
+// A B^T as dot products of rows. It suits a result too narrow to fill a vector, and an A too short
+// to pay for transposing B. The order of a sum is fixed, but is not that of multiply().
+template <class T>
+void multiply_by_dots(Matrix<T> a, Matrix<T> b, Range rows, Range columns, Index depth,
+                      const Epilogue<T>& epilogue);
+
+// to (columns x rows) = the transpose of from (rows x columns), with zeros in its padding.
+template <class T>
+void transpose(Matrix<T> from, Index rows, Index columns, Matrix<T> to);
 
 }  // namespace fusemlp

@@ -1,26 +1,15 @@
 // Sums over arrays, each in an order that does not depend on how threads share the work.
 #pragma once
 
-#include "kernels/epilogue.hpp"
+#include "base/sums.hpp"
+#include "kernels/product.hpp"
+#include "kernels/vector.hpp"
 
 namespace fusemlp {
 
-// The sum of term(i) for i in [0, count), in 4 chains to hide the latency of an addition.
-template <class Value, class Term>
-[[gnu::always_inline]] inline Value sum_terms(Index count, const Term& term) {
-  std::array sums{Value(0), Value(0), Value(0), Value(0)};
-  Index i = 0;
-  for (; i + 4 <= count; i += 4) {
-#pragma GCC unroll 4
-    for (int chain = 0; chain < 4; ++chain) sums[chain] += term(i + chain);
-  }
-  for (; i < count; ++i) sums[0] += term(i);
-  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
-}
-
 // Hands the sums down the given columns to the epilogue, as row 0.
 template <class T>
-void sum_columns(Matrix<T> matrix, Index rows, Range all_columns, const Deferred<T>& epilogue) {
+void sum_columns(Matrix<T> matrix, Index rows, Range all_columns, const Epilogue<T>& epilogue) {
   alignas(kCacheLine) std::array<T, kRowVectors * kLanes<T>> sums;
   for (Index first = all_columns.begin; first < all_columns.end; first += std::ssize(sums)) {
     const Range columns = all_columns.block(first, std::ssize(sums));
@@ -43,12 +32,12 @@ double sum_of_squares(const T* items, Index count) {
   return sum_terms<double>(count, [&](Index i) { return double{items[i]} * items[i]; });
 }
 
-// x - x is zero unless x is NaN or infinite. `count` is a whole number of vectors.
+// The Euclidean norm of items `step` apart. It is slow, but no square overflows.
 template <class T>
-bool all_finite(const T* items, Index count) {
-  return all(sum_terms<Vec<T>>(count / kLanes<T>, [&](Index i) {
-               return load(items + i * kLanes<T>) - load(items + i * kLanes<T>);
-             }) == 0);
+double careful_norm(const T* items, Index count, Index step) {
+  double norm = 0;
+  for (Index i = 0; i < count; ++i) norm = std::hypot(norm, double{items[i * step]});
+  return norm;
 }
 
 }  // namespace fusemlp

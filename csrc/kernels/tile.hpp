@@ -5,26 +5,27 @@
 #pragma once
 
 #include <bit>
-#include <cstdint>
 
-#include "kernels/epilogue.hpp"
+#include "kernels/product.hpp"
+#include "kernels/vector.hpp"
 
 namespace fusemlp {
 
 // The part of a product that one kernel call covers: some rows, a few vectors, a slice of depth.
 template <class T>
 struct Panel {
-  const T* a;  // A at the first row and depth
-  Index row_step;
-  Index depth_step;
-  Matrix<T> b;  // B at the first depth and column
-  Index depth;
+  const T* a = nullptr;  // A at the first row and depth
+  Index row_step = 0;
+  Index depth_step = 0;
+  Matrix<T> b{};  // B at the first depth and column
+  Index depth = 0;
   Range rows;
-  Index column;
-  T* partial;     // sums that wait between slices of depth, packed row after row
-  bool resume;    // an earlier slice has left sums there
-  bool finish;    // this slice is the last
-  bool is_large;  // the result is too large to stay in this core's cache, or is shared
+  Index column = 0;
+  T* partial = nullptr;   // sums that wait between slices of depth, packed row after row
+  bool resume = false;    // an earlier slice has left sums there
+  bool finish = false;    // this slice is the last
+  bool is_large = false;  // the result is too large to stay in this core's cache, or is shared
+  Footprint<T> footprint;
 };
 
 template <class T, int Rows, int Vectors>
@@ -57,24 +58,26 @@ class Sums {
   }
 
   // Starts to claim what the epilogue of a later tile writes, while this one's sums are made.
-  [[gnu::always_inline]] void claim(const Panel<T>& panel, const Footprint<T>& footprint) const {
+  [[gnu::always_inline]] void claim(const Panel<T>& panel) const {
+    const Footprint<T>& footprint = panel.footprint;
     if (!panel.finish || !panel.is_large) return;
     const Index row = row_ + std::max<Index>(Rows, 4);
     if (row + Rows > panel.rows.end) return;
     const Index first = row * footprint.stride + panel.column;
     for (Index at = first; at < first + Rows * footprint.stride; at += footprint.stride) {
       if (footprint.read != nullptr) prefetch<false>(footprint.read + at, kWidth);
-      for (const T* array : footprint.written) {
-        if (array != nullptr) prefetch<true>(array + at, kWidth);
+      if (footprint.written != nullptr) prefetch<true>(footprint.written + at, kWidth);
+      for (Index which = 0; which < footprint.others; ++which) {
+        prefetch<true>(footprint.other + which * footprint.other_step + at, kWidth);
       }
     }
   }
 
-  template <class Epilogue>
-  [[gnu::always_inline]] void leave(const Panel<T>& panel, const Epilogue& epilogue) const {
+  template <class Operation>
+  [[gnu::always_inline]] void leave(const Panel<T>& panel, const Operation& epilogue) const {
     if (!panel.finish) {
       spill(partial_);
-    } else if constexpr (std::is_same_v<Epilogue, Deferred<T>>) {
+    } else if constexpr (std::is_same_v<Operation, Epilogue<T>>) {
       alignas(kCacheLine) std::array<T, Rows * kWidth> block;
       spill(block.data());
       epilogue(
@@ -101,15 +104,15 @@ class Sums {
   Index row_;
 };
 
-// Covers the panel's rows from `row` on with tiles of Rows, and what is left with shorter ones.
+// Covers the panel's rows from `row` on with tiles of Rows. Returns the first row that is left.
 // The arguments are copied because a vector store may alias anything that has an address.
-template <int Rows, int Vectors, class T, class Epilogue>
-[[gnu::noinline]] void dense_tiles(const Panel<T>& shared, Index row, const Epilogue& original) {
+template <int Rows, int Vectors, class T, class Operation>
+[[gnu::noinline]] Index dense_tiles(const Panel<T>& shared, Index row, const void* context) {
   const Panel<T> panel = shared;
-  const Epilogue epilogue = original;
+  const Operation epilogue(*static_cast<const typename Operation::Context*>(context));
   for (; row + Rows <= panel.rows.end; row += Rows) {
     Sums<T, Rows, Vectors> sums(panel, row);
-    sums.claim(panel, epilogue.footprint);
+    sums.claim(panel);
     const T* a = panel.a + (row - panel.rows.begin) * panel.row_step;
     const T* b = panel.b.data;
 #pragma GCC unroll 2
@@ -122,30 +125,22 @@ template <int Rows, int Vectors, class T, class Epilogue>
     }
     sums.leave(panel, epilogue);
   }
-  if constexpr (Rows > 1) {
-    constexpr int kShorter = std::bit_floor(Rows - 1U);
-    if (row < panel.rows.end) dense_tiles<kShorter, Vectors>(shared, row, original);
-  }
+  return row;
 }
 
-// Bit k of a row's mask is set where A is not zero at depth k of those 64.
-using Mask = std::uint64_t;
-constexpr Index kMaskDepth = 64;
-
-template <int Vectors, class T, class Epilogue>
-[[gnu::noinline]] void skipping_rows(const Panel<T>& shared, Matrix<Mask> masks,
-                                     const Epilogue& original) {
+template <int Vectors, class T, class Operation>
+void skipping_rows(const Panel<T>& shared, Matrix<Mask> masks, const void* context) {
   const Panel<T> panel = shared;
-  const Epilogue epilogue = original;
+  const Operation epilogue(*static_cast<const typename Operation::Context*>(context));
   const bool may_pass =
       panel.depth <= kMaskDepth &&
-      (panel.finish ? !panel.resume && epilogue.footprint.ignores_zero : panel.resume);
+      (panel.finish ? !panel.resume && panel.footprint.ignores_zero : panel.resume);
   const T* a = panel.a;
   for (Index row = panel.rows.begin; row < panel.rows.end; ++row, a += panel.row_step) {
     const Mask* word = masks.data++;
     if (may_pass && *word == 0) continue;
     Sums<T, 1, Vectors> sums(panel, row);
-    sums.claim(panel, epilogue.footprint);
+    sums.claim(panel);
     for (Index first = 0; first < panel.depth; first += kMaskDepth, word += masks.stride) {
       for (Mask mask = *word; mask != 0; mask &= mask - 1) {
         const Index depth = first + std::countr_zero(mask);
@@ -154,6 +149,31 @@ template <int Vectors, class T, class Epilogue>
     }
     sums.leave(panel, epilogue);
   }
+}
+
+// Both kernels with one operation compiled in, for panels that are 1, 2, ... vectors wide.
+template <class T>
+struct Tiles {
+  std::array<Index (*)(const Panel<T>&, Index, const void*), kTileVectors> dense;
+  std::array<void (*)(const Panel<T>&, Matrix<Mask>, const void*), kRowVectors> skipping;
+};
+
+template <class T, class Operation>
+constexpr Tiles<T> kTiles = []<int... Dense, int... Skipping>(
+                                std::integer_sequence<int, Dense...>,
+                                std::integer_sequence<int, Skipping...>) {
+  return Tiles<T>{{dense_tiles<kTileRows[Dense], Dense + 1, T, Operation>...},
+                  {skipping_rows<Skipping + 1, T, Operation>...}};
+}(std::make_integer_sequence<int, kTileVectors>{}, std::make_integer_sequence<int, kRowVectors>{});
+
+// Makes an Operation from its context, and calls it as operation(row, column, sum) on each vector.
+template <class T, class Operation>
+void run_on_block(const void* context, const Block<T>& block) {
+  const Operation operation(*static_cast<const typename Operation::Context*>(context));
+  const Block<T> own = block;  // which no store can alias
+  for_each_vector<T>({0, own.rows.size()}, own.columns.size(), [&](Index row, Index column) {
+    operation(own.rows.begin + row, own.columns.begin + column, load(own.sums.at(row, column)));
+  });
 }
 
 }  // namespace fusemlp

@@ -9,9 +9,9 @@
 #include <utility>
 #include <xsimd/xsimd.hpp>
 
-namespace fusemlp {
+#include "base/matrix.hpp"
 
-using Index = std::ptrdiff_t;
+namespace fusemlp {
 
 #ifdef FUSEMLP_EMULATED_BITS
 using Arch = xsimd::emulated<FUSEMLP_EMULATED_BITS>;
@@ -25,7 +25,6 @@ using Vec = xsimd::batch<T, Arch>;
 template <class T>
 constexpr Index kLanes = Vec<T>::size;
 
-constexpr Index kCacheLine = 64;
 constexpr Index kVectorBytes = kLanes<float> * sizeof(float);
 constexpr bool kHas32Registers = kVectorBytes == 64 || std::is_base_of_v<xsimd::neon64, Arch>;
 
@@ -39,14 +38,9 @@ constexpr std::array<int, 4> kTileRows =
     kHas32Registers ? std::array{8, 8, 8, 6} : std::array{8, 6, 0, 0};
 constexpr int kTileVectors = kHas32Registers ? 4 : 2;
 
-// The kernel that skips zeros works on one row, so all 8 independent sums lie side by side.
-constexpr int kRowVectors = 8;
-
 // A tile of dot products holds rows x columns sums and one vector for each column.
 constexpr int kDotRows = kHas32Registers ? 4 : 2;
 constexpr int kDotColumns = 4;
-
-constexpr Index ceil_div(Index count, Index size) { return (count + size - 1) / size; }
 
 template <class T>
 constexpr Index vectors_for(Index width) {
@@ -82,6 +76,21 @@ template <class T>
 template <class T>
 T lane_fma(T a, T b, T c) {
   return fma(Vec<T>(a), Vec<T>(b), Vec<T>(c)).first();
+}
+
+// Calls body(row, column) for each vector of the given rows.
+template <class T, class Body>
+[[gnu::always_inline]] inline void for_each_vector(Range rows, Index width, const Body& body) {
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    for (Index column = 0; column < width; column += kLanes<T>) body(row, column);
+  }
+}
+
+template <class T>
+void copy_rows(Matrix<T> from, Range rows, Index width, Matrix<T> to) {
+  for_each_vector<T>(rows, width, [&](Index row, Index column) {
+    store(to.at(row, column), load(from.at(row, column)));
+  });
 }
 
 // Calls body(std::integral_constant<int, count>) for a run-time count in 1..Most.

@@ -1,13 +1,14 @@
 // A network is a chain of stages, each of which reads one node and writes the next.
+//
+// A backward pass writes all of its input's gradient, padding included, so that nothing of an
+// earlier batch, such as a NaN, can reach a later one.
 #pragma once
 
-#include <memory>
 #include <optional>
 #include <string>
 
-#include "kernels/csr.hpp"
-#include "layers/cut.hpp"
-#include "layers/updater.hpp"
+#include "layers/node.hpp"
+#include "optim/updater.hpp"
 
 namespace fusemlp {
 
@@ -18,48 +19,36 @@ struct StageSpec {
   std::vector<Tensor> tensors;
   std::string activation;
   std::vector<double> settings;
+
+  [[nodiscard]] bool learns() const {
+    return std::ranges::any_of(tensors, [](const Tensor& tensor) { return !tensor.is_frozen; });
+  }
 };
 
-// The values between two stages for one batch, and the cost's gradient with respect to them.
-template <class T>
-struct Node {
-  Node(Index rows, Index width, bool has_gradient)
-      : width(width),
-        has_gradient(has_gradient),
-        value(rows, width),
-        gradient(has_gradient ? rows : 0, width) {}
-
-  Index width;
-  bool has_gradient;
-  Buffer<T> value;
-  Buffer<T> gradient;
-  std::vector<SparseRow<T>> sparse;  // takes the place of `value` for sparse input
-};
-
-struct Step {
+// What a pass knows of its batch.
+struct Pass {
   Index rows = 0;
-  Index first_row = 0;  // the place of these rows in the whole batch
-  bool drops = false;   // dropout is on
+  Index first_row = 0;          // the place of these rows in the whole batch
+  bool is_training = false;     // dropout is on
+  bool rows_are_apart = false;  // no row's result may depend on how many others there are
   std::uint64_t dropout_key = 0;
   double dropout_factor = 1;  // multiplies every dropout rate
 };
 
+// What each thread has to itself.
 template <class T>
 struct Workspace {
-  Workspace(Index rows, Index depth) : dense(rows, depth) {}
   Scratch<T> dense;
   std::optional<SparseScratch<T>> sparse;
-  // Its half of the input's columns, when two threads share the first stage by halves. In one
-  // matrix, each core's prefetcher would run on into the other's half and take its lines away.
-  std::unique_ptr<Buffer<T>> own_half;
 };
 
 // All that a stage is built from.
 template <class T>
-struct Site {
+struct StageContext {
   const StageSpec& spec;
   Node<T>& in;
   Node<T>& out;
+  Node<T>* far_end;  // of a skip connection that starts or ends here
   T* parameters;
   Index rows;  // the most that a batch has
   Index index;
@@ -74,50 +63,62 @@ struct Site {
 template <class T>
 class Stage {
  public:
-  explicit Stage(const Site<T>& site) : spec_(site.spec), in_(site.in), out_(site.out) {}
+  explicit Stage(const StageContext<T>& context)
+      : spec_(context.spec), in_(context.in), out_(context.out) {}
   virtual ~Stage() = default;
   Stage(const Stage&) = delete;
   Stage& operator=(const Stage&) = delete;
 
   // in.value -> out.value
-  virtual void forward(const Step& step, const Share& share, Workspace<T>& workspace) = 0;
-
-  // out.gradient -> in.gradient. It runs only if has_backward().
-  virtual void backward(const Step& step, const Share& share, Workspace<T>& workspace) = 0;
-
-  [[nodiscard]] virtual bool has_backward() const {
-    return in_.has_gradient || !spec_.tensors.empty();
-  }
+  virtual void forward(const Pass& pass, const Slice& slice, Workspace<T>& workspace) = 0;
 
   // Ends a forward pass that was cut into halves, after a barrier.
   virtual void join_halves(Range /*rows*/) {}
 
-  // Sums this member's piece of each parameter's gradient over the rows, and applies it.
-  virtual void update(Range /*rows*/, const Updater<T>& /*updater*/, Member /*member*/, Cut /*cut*/,
-                      Workspace<T>& /*workspace*/) {}
+  // out.gradient -> in.gradient. It runs only if has_backward().
+  virtual void backward(const Pass& pass, const Slice& slice, Workspace<T>& workspace) = 0;
 
-  // The cut that suits a team. More `eagerness` leans further from cutting by rows alone.
-  [[nodiscard]] virtual Cut best_cut(Index /*rows*/, Index /*team*/, double /*eagerness*/) const {
-    return {};
-  }
+  [[nodiscard]] virtual bool has_backward() const { return out_.has_gradient; }
+
+  // Sums this thread's piece of each parameter's gradient over the rows, and hands it to the
+  // updater.
+  virtual void update(Index /*rows*/, const Updater<T>& /*updater*/, Rank /*rank*/,
+                      Partition /*partition*/, Workspace<T>& /*workspace*/) {}
+
+  // Only a stage that has a shape can be divided otherwise than by rows.
+  [[nodiscard]] virtual std::optional<ProductShape> shape() const { return std::nullopt; }
 
   // Roughly the cycles that one row's forward pass takes.
-  [[nodiscard]] virtual Index cycles() const { return 4 * vectors_for<T>(in_.width); }
+  [[nodiscard]] virtual Index cycles() const = 0;
 
  protected:
-  // Updates a tensor of one row, whose gradient is the sum of the rows of `terms`.
-  void update_vector(std::size_t which, Matrix<T> terms, Range rows, const Updater<T>& updater,
-                     Member member) const {
-    const Tensor& tensor = spec_.tensors[which];
-    const Range columns = Range{0, tensor.columns}.part(member.rank, member.size, kLineItems<T>);
-    if (columns.empty()) return;
-    const UpdateTarget<T> target = updater.target(tensor);
-    sum_columns(terms.from(rows.begin, 0), rows.size(), columns, updater.deferred(target));
-  }
-
   const StageSpec& spec_;
   Node<T>& in_;
   Node<T>& out_;
+};
+
+// A kind of stage, for both types.
+struct StageKind {
+  enum class Sparse : std::uint8_t { kNeedsDense, kKeepsSparse, kMultiplies };
+  template <class T>
+  using Make = Stage<T>* (*)(const StageContext<T>&);
+
+  std::string_view name;
+  Sparse sparse;
+  std::tuple<Make<float>, Make<double>> makers;
+
+  template <template <class> class Kind>
+  static constexpr StageKind of(std::string_view name, Sparse sparse = Sparse::kNeedsDense) {
+    const auto make = []<class T>(const StageContext<T>& context) -> Stage<T>* {
+      return new Kind<T>(context);
+    };
+    return {name, sparse, {Make<float>{make}, Make<double>{make}}};
+  }
+
+  template <class T>
+  [[nodiscard]] std::unique_ptr<Stage<T>> make(const StageContext<T>& context) const {
+    return std::unique_ptr<Stage<T>>(std::get<Make<T>>(makers)(context));
+  }
 };
 
 }  // namespace fusemlp

@@ -2,19 +2,17 @@
 
 import os
 
-from . import _mpi
-from ._config import __version__, show_config
-from ._container import ModelFileError
-from ._load import load
-from ._parameters import Gradients
-from ._stepper import DivergenceError
+from ._train import mpi as _mpi
 from .activations import ELU, LeakyReLU, PReLU
 from .callbacks import Checkpoint, EarlyStopping
+from .config import __version__, show_config
 from .distributions import Distribution
 from .embeddings import CategoryEmbedding, PeriodicEmbedding, PiecewiseEmbedding, Scale
+from .errors import DivergenceError, ModelFileError
+from .files import load
 from .history import History
 from .initializers import Normal, Uniform
-from .layers import Dense, Dropout, LayerNorm, Maxout, Residual
+from .layers import Activation, Dense, Dropout, LayerNorm, Maxout, Residual
 from .network import MLP
 from .optimizers import SGD, Adam
 from .outputs import (
@@ -28,12 +26,15 @@ from .outputs import (
     Poisson,
     Quantile,
 )
+from .parameters import Gradients
 from .schedules import Cosine, Exponential, OnPlateau, Ramp, StepDecay
+from .trainer import Trainer
 
 __all__ = [
     "ELU",
     "MLP",
     "SGD",
+    "Activation",
     "Adam",
     "Bernoulli",
     "Categorical",
@@ -68,6 +69,7 @@ __all__ = [
     "Residual",
     "Scale",
     "StepDecay",
+    "Trainer",
     "Uniform",
     "__version__",
     "load",

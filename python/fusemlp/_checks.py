@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import math
+from collections.abc import Iterable
 from numbers import Integral, Real
 from types import ModuleType
 from typing import Any
@@ -54,6 +56,24 @@ def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
+
+
+def float_type(name: str, value: Any) -> np.dtype[Any]:
+    with contextlib.suppress(TypeError, ValueError):
+        if value is not None and (dtype := np.dtype(value)) in (np.float32, np.float64):
+            return dtype
+    raise ValueError(f"{name} must be 'float32' or 'float64', not {value!r}.")
+
+
+def listed(name: str, given: Any) -> list[Any]:
+    """One name or function stands for a list of it."""
+    if given is None:
+        return []
+    if isinstance(given, str) or callable(given):
+        return [given]
+    if not isinstance(given, Iterable):
+        raise TypeError(f"{name} must be a list, not {given!r}.")
+    return list(given)
 
 
 def settle(frozen: object, **values: Any) -> None:

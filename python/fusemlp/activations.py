@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar, TypeAlias
 
 from . import _checks
-from ._core import engine
+from ._engine import loader
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,13 @@ class ELU:
         _checks.settle(self, alpha=_checks.number("alpha", self.alpha))
 
 
-Activation: TypeAlias = str | LeakyReLU | PReLU | ELU
+ActivationLike: TypeAlias = str | LeakyReLU | PReLU | ELU
 
-NAMES = (*engine.activations, "prelu", "softmax")
-_DEFAULTS: dict[str, Activation] = {kind.name: kind() for kind in (LeakyReLU, PReLU, ELU)}
+NAMES = (*loader.native.activations, "prelu", "softmax")
+_DEFAULTS: dict[str, ActivationLike] = {kind.name: kind() for kind in (LeakyReLU, PReLU, ELU)}
 
 
-def name_and_setting(activation: Activation) -> tuple[str, float]:
+def name_and_setting(activation: ActivationLike) -> tuple[str, float]:
     """The activation's name, and its one number, which is 0 if it has none."""
     if isinstance(activation, str):
         activation = _DEFAULTS.get(activation, activation)

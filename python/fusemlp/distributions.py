@@ -5,22 +5,43 @@ Results have shape (rows, outputs), or (rows,) with one output.
 
 from __future__ import annotations
 
+import functools
 import math
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from . import _checks
-from ._core import Array, engine
-from ._matrix import real_array
-from ._probability import bisect, choose, log_softmax, normal_cdf, normal_quantile
-from ._targets import as_labels, as_table, check_support, squeeze
+from ._data import (
+    COUNTS,
+    PROBABILITIES,
+    Array,
+    as_labels,
+    as_table,
+    check_support,
+    real_array,
+    squeeze,
+)
+from ._engine.special import bisect, choose, log_gamma, log_softmax, normal_cdf, normal_quantile
 
 if TYPE_CHECKING:
     from numpy.random import Generator
 
 _ROOT_TWO_PI = math.sqrt(2 * math.pi)
+
+
+@functools.cache
+def _unseeded(process: int) -> Generator:
+    """Making a generator takes far longer than a draw. A forked child must have its own."""
+    return np.random.default_rng()
+
+
+def _generator(seed: Any) -> Generator:
+    if seed is None:
+        return _unseeded(os.getpid())
+    return seed if type(seed) is np.random.Generator else np.random.default_rng(seed)
 
 
 class Distribution:
@@ -58,10 +79,16 @@ class Distribution:
         return self._log_prob(self._targets(y)).sum(axis=1)
 
     def sample(self, count: int | None = None, seed: Any = None) -> Array:
-        """A draw for each row, or `count` of them along a new first axis."""
+        """A draw for each row, or `count` of them along a new first axis.
+
+        `seed` is a number or a NumPy generator. In a loop, a generator is much the quicker.
+        """
         draws = 1 if count is None else _checks.whole("count", count)
-        values = squeeze(self._sample(np.random.default_rng(seed), (draws, *self._shape)))
+        values = self._draw(_generator(seed), draws)
         return values[0] if count is None else values
+
+    def _draw(self, rng: Generator, draws: int) -> Array:
+        return squeeze(self._sample(rng, (draws, *self._shape)))
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} distribution for {self._shape[0]:,} rows>"
@@ -93,15 +120,18 @@ class Categorical(Distribution):
 
     def __init__(self, logits: Array) -> None:
         self._logits = logits
-        self._log = log_softmax(logits)
         self._shape = (len(logits), 1)
+
+    @functools.cached_property
+    def _log(self) -> Array:
+        return log_softmax(self._logits)
 
     @property
     def parameters(self) -> dict[str, Array]:
         return {"logits": self._logits, "probabilities": np.exp(self._log)}
 
     def _targets(self, y: Array) -> Array:
-        classes = self._log.shape[1]
+        classes = self._logits.shape[1]
         if y.shape[1:] == (classes,) and classes > 1:
             return as_table("y", y, classes, np.dtype(np.float64)).array
         return as_labels("y", y, classes)
@@ -109,8 +139,8 @@ class Categorical(Distribution):
     def _log_prob(self, y: Array) -> Array:
         return y * self._log if y.ndim == 2 else np.take_along_axis(self._log, y[:, None], 1)
 
-    def _sample(self, rng: Generator, shape: tuple[int, ...]) -> Array:
-        return choose(self._log, rng, shape[0])[..., None]
+    def _draw(self, rng: Generator, draws: int) -> Array:
+        return choose(self._logits, rng.random((draws, self._shape[0])))
 
 
 class Bernoulli(Distribution):
@@ -135,7 +165,7 @@ class Bernoulli(Distribution):
         return (np.exp(self._log_no) < level).astype(np.int64)
 
     def _log_prob(self, y: Array) -> Array:
-        check_support("y", y, lambda y: (y >= 0) & (y <= 1), "Bernoulli targets lie in [0, 1]")
+        check_support("y", y, PROBABILITIES)
         return y * self._log_yes + (1 - y) * self._log_no
 
     def _sample(self, rng: Generator, shape: tuple[int, ...]) -> Array:
@@ -269,7 +299,7 @@ class Poisson(Distribution):
         large = rate > 1e5
         rate = np.where(large, 1, np.maximum(rate, np.finfo(float).tiny))
         count = np.floor(np.maximum(rate - 9 * np.sqrt(rate), 0))
-        term = np.exp(count * np.log(rate) - rate - engine.lgamma(count + 1))
+        term = np.exp(count * np.log(rate) - rate - log_gamma(count + 1))
         total = term.copy()
         while (short := (total < level) & (total + term > total)).any():
             count += short
@@ -278,9 +308,9 @@ class Poisson(Distribution):
         return np.where(large, expansion, count)
 
     def _log_prob(self, y: Array) -> Array:
-        check_support("y", y, lambda y: y >= 0, "Poisson targets cannot be negative")
+        check_support("y", y, COUNTS)
         log_rate = self._log_rate.astype(np.float64)
-        return y * log_rate - np.exp(log_rate) - engine.lgamma(y + 1)
+        return y * log_rate - np.exp(log_rate) - log_gamma(y + 1)
 
     def _sample(self, rng: Generator, shape: tuple[int, ...]) -> Array:
         return rng.poisson(self._mean(), shape)
@@ -320,7 +350,8 @@ class Mixture(Distribution):
         return np.logaddexp.reduce(joint, axis=1, keepdims=True)
 
     def _sample(self, rng: Generator, shape: tuple[int, ...]) -> Array:
-        chosen = np.arange(shape[1]), choose(self._log_weights, rng, shape[0])
+        components = choose(np.ascontiguousarray(self._log_weights), rng.random(shape[:2]))
+        chosen = np.arange(shape[1]), components
         return rng.normal(self._parts._mean()[chosen], self._parts._std()[chosen])
 
 

@@ -7,13 +7,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
 from . import _checks
-from ._core import Stage
-from ._layout import Layout
+from ._engine import Layout, Stage
 from .initializers import Initializer, Normal, Uniform
 from .layers import Layer
 
@@ -52,6 +51,7 @@ class CategoryEmbedding(Layer):
 
     counts: Sequence[int]
     size: int = 8
+    _: KW_ONLY
     rate_factor: float = 1.0
 
     def __post_init__(self) -> None:
@@ -86,6 +86,7 @@ class _NumberEmbedding(Layer):
     columns: int
     size: int = 3
     features: int = 16
+    _: KW_ONLY
     rate_factor: float = 1.0
 
     def __post_init__(self) -> None:
@@ -117,6 +118,7 @@ class PeriodicEmbedding(_NumberEmbedding):
     deviation 2 pi `frequency`. Gorishniy, Rubachev and Babenko (2022).
     """
 
+    _: KW_ONLY
     frequency: float = 0.1
 
     def __post_init__(self) -> None:

@@ -56,6 +56,16 @@ class History:
             raise KeyError(f"No value of {name!r} was recorded. Name metrics in fit's metrics=.")
         return (validation or training)[-1]
 
+    def _extend(self, later: History) -> None:
+        for name in ("loss", "validation_loss", "learning_rate", "seconds"):
+            getattr(self, name).extend(getattr(later, name))
+        for curves, more in (
+            (self.metrics, later.metrics),
+            (self.validation_metrics, later.validation_metrics),
+        ):
+            for name, values in more.items():
+                curves.setdefault(name, []).extend(values)
+
     def plot(self) -> Any:
         """Draws the loss and each metric against the epoch, and returns the matplotlib figure."""
         pyplot = _checks.optional_module("matplotlib.pyplot", "plot")

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from . import _checks
-from ._core import Array
+from ._data import Array
 
 if TYPE_CHECKING:
     from numpy.random import Generator
@@ -54,6 +54,18 @@ _NAMED: dict[str, Callable[[int, int], Initializer]] = {
     "lecun": lambda fan_in, _: Normal(math.sqrt(1 / fan_in)),
     "zeros": lambda _, __: 0.0,
 }
+
+
+def bias_field() -> Any:
+    """The initial biases, or False for none. Only that is saved."""
+    return field(default=0.0, repr=False, compare=False, metadata={"saved_as": False})
+
+
+def settle_bias(part: Any) -> None:
+    """Sets `has_bias`, by which parts compare."""
+    if isinstance(part.bias, np.bool_):
+        _checks.settle(part, bias=bool(part.bias))
+    _checks.settle(part, has_bias=part.bias is not False)
 
 
 def default_for(activation: str) -> str:

@@ -7,10 +7,12 @@ from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
 
 from . import _checks
-from ._core import Stage
-from ._layout import MAX_NESTING, Layout
-from .activations import Activation, name_and_setting
-from .initializers import Initializer, default_for
+from ._engine import MAX_NESTING, Layout, Stage
+from .activations import ActivationLike, name_and_setting
+from .initializers import Initializer, bias_field, default_for, settle_bias
+
+# The activations that are more than a fixed function of one number.
+_OWN_STAGES = ("prelu", "softmax")
 
 
 class Layer:
@@ -35,30 +37,49 @@ class Dense(Layer):
         The initial weights: "glorot", "glorot_sigmoid", "he", "lecun", "zeros", `Uniform`,
         `Normal`, a constant, an array of shape (fan_in, units), or a function of a NumPy generator
         and that shape. The default suits the activation.
-    bias : number, array or function
-        The initial biases.
+    bias : number, array, function or False
+        The initial biases, or False for a layer that has none.
     """
 
     units: int
-    activation: Activation = "relu"
+    activation: ActivationLike = "relu"
     _: KW_ONLY
     init: Initializer | None = field(default=None, repr=False, compare=False)
-    bias: Initializer = field(default=0.0, repr=False, compare=False)
+    bias: Initializer = bias_field()
+    has_bias: bool = field(default=True, init=False, repr=False)
 
     def __post_init__(self) -> None:
         _checks.settle(self, units=_checks.width("units", self.units))
         name_and_setting(self.activation)
+        settle_bias(self)
 
     def _build(self, layout: Layout, name: str) -> None:
         kind, setting = name_and_setting(self.activation)
         init = default_for(kind) if self.init is None else self.init
-        if kind not in ("prelu", "softmax"):
+        if kind in _OWN_STAGES:
+            layout.add_affine(name, self.units, init, self.bias)
+            Activation(self.activation)._build(layout, name)
+        else:
             layout.add_affine(name, self.units, init, self.bias, (kind, setting))
+
+
+@dataclass(frozen=True)
+class Activation(Layer):
+    """An activation as a layer of its own, as in linear, norm, ReLU. It takes any that `Dense` does."""
+
+    activation: ActivationLike
+
+    def __post_init__(self) -> None:
+        name_and_setting(self.activation)
+
+    def _build(self, layout: Layout, name: str) -> None:
+        kind, setting = name_and_setting(self.activation)
+        if kind not in _OWN_STAGES:
+            layout.add_stage(Stage("activation", layout.width, (), kind, (setting,)))
             return
-        layout.add_affine(name, self.units, init, self.bias)
         learned = ["slope"] if kind == "prelu" else []
-        tensors = (layout.add_parameter(f"{name}.{x}", (self.units,), setting) for x in learned)
-        layout.add_stage(Stage(kind, self.units, tuple(tensors)))
+        tensors = (layout.add_parameter(f"{name}.{x}", (layout.width,), setting) for x in learned)
+        layout.add_stage(Stage(kind, layout.width, tuple(tensors)))
 
 
 @dataclass(frozen=True)
@@ -73,12 +94,14 @@ class Maxout(Layer):
     pieces: int = 2
     _: KW_ONLY
     init: Initializer = field(default="glorot", repr=False, compare=False)
-    bias: Initializer = field(default=0.0, repr=False, compare=False)
+    bias: Initializer = bias_field()
+    has_bias: bool = field(default=True, init=False, repr=False)
 
     def __post_init__(self) -> None:
         units, pieces = _checks.width("units", self.units), _checks.width("pieces", self.pieces)
         _checks.width("units * pieces", units * pieces)
         _checks.settle(self, units=units, pieces=pieces)
+        settle_bias(self)
 
     def _build(self, layout: Layout, name: str) -> None:
         layout.add_affine(name, self.units * self.pieces, self.init, self.bias)
@@ -139,7 +162,7 @@ class Residual(Layer):
         width = layout.width
         layout.add_stage(Stage("fork", width))
         for index, layer in enumerate(as_layers(self.layers)):
-            layer._build(layout, f"{name}.{index}")
+            layout.add_part(layer, f"{name}.{index}")
         if layout.width != width:
             raise ValueError(
                 f"The Residual at {name} takes {width} values but its layers give {layout.width}. "

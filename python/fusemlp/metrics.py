@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from functools import cached_property
-from typing import Any, TypeAlias
+import math
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ._core import Array
-from ._dataset import Dataset
-from ._runtime import Runtime
+from ._data import Array
 from .outputs import Categorical, CustomCost, Huber, Output, Quantile
 
 Metric: TypeAlias = str | Callable[[Array, Array], float]
@@ -46,76 +44,132 @@ def by_name(metrics: Iterable[Metric], output: Output) -> dict[str, Metric]:
     return named
 
 
-class Scorer:
-    """Measures one data set, with one pass through the network for all the metrics."""
+def badness(metric: Metric, value: float, higher_is_better: bool | None = None) -> float:
+    """The value, signed so that lower is better."""
+    if higher_is_better is None:
+        higher_is_better = isinstance(metric, str) and metric in HIGHER_IS_BETTER
+    return math.inf if math.isnan(value) else -value if higher_is_better else value
 
-    def __init__(self, runtime: Runtime, data: Dataset) -> None:
-        self._runtime = runtime
-        self._data = data
-        self._output = runtime.output
-        self._y = data.used(data.given)
-        self._weights = None if data.sample_weight is None else data.used(data.sample_weight)
 
-    def measure(self, metric: Metric) -> float:
-        if callable(metric):
-            return float(metric(self._y, self._predictions))
-        return float(getattr(self, f"_{metric}")())
+class _Squares(NamedTuple):
+    """Each column's weighted sum of squares, as total * 4 ** exponent, so that it cannot overflow."""
 
-    def _values(self, finish: Callable[[Array], Array]) -> Array:
-        return self._runtime.values(self._data.inputs, finish=finish, subset=self._data.subset)
+    total: Array
+    exponent: Array
 
-    @cached_property
-    def _predictions(self) -> Array:
-        return self._values(self._output._point)
+    @classmethod
+    def of(cls, values: Array, weights: Array) -> _Squares:
+        exponent = np.frexp(np.maximum(abs(values).max(axis=0), 1e-307))[1]
+        return cls((np.ldexp(values, -exponent) ** 2 * weights).sum(axis=0), exponent)
 
-    def _mean(self, values: Array) -> Any:
-        return np.average(values, axis=0, weights=self._weights)
+    def in_units_of(self, exponent: Array) -> Array:
+        return np.ldexp(self.total, 2 * (self.exponent - exponent))
 
-    @cached_property
-    def _table(self) -> Array:
-        return self._y.reshape(len(self._y), -1)
+    def plus(self, other: _Squares) -> _Squares:
+        exponent = np.maximum(self.exponent, other.exponent)
+        return _Squares(self.in_units_of(exponent) + other.in_units_of(exponent), exponent)
 
-    @cached_property
-    def _errors(self) -> Array:
-        predictions = self._predictions
-        if isinstance(self._output, Quantile):
-            # The level that is nearest to the median stands for them all.
-            levels = np.array(self._output._cost.settings)
-            by_level = predictions.reshape(len(predictions), len(levels), -1)
-            predictions = by_level[:, abs(levels - 0.5).argmin()]
-        if predictions.size != self._table.size:
-            raise ValueError("This metric needs as many outputs as y has columns.")
-        return predictions.reshape(self._table.shape).astype(np.float64) - self._table
 
-    def _accuracy(self) -> Any:
-        """With several labels, a row is right only if all are."""
-        y = self._table
-        if not isinstance(self._output, Categorical):
-            y = y > 0.5
-        elif y.shape[1] > 1:
-            y = y.argmax(axis=1, keepdims=True)
-        return self._mean((self._predictions.reshape(y.shape) == y).all(axis=1))
+_NO_SQUARES = _Squares(np.zeros(()), np.array(-2000))
 
-    def _error(self) -> Any:
-        return 1 - self._accuracy()
 
-    def _log_loss(self) -> Any:
-        return -self._mean(self._output._distribution(self._values(lambda z: z)).log_prob(self._y))
+class Tally(NamedTuple):
+    """The sums over some rows from which the built-in metrics follow. Two tallies can be added."""
 
-    def _mse(self) -> Any:
-        return self._mean(self._errors**2).mean()
+    weight: float = 0.0
+    hits: float = 0.0
+    log_loss: float = 0.0
+    mean_error: float = 0.0
+    errors: _Squares = _NO_SQUARES
+    mean: Array = np.zeros(())  # of the targets
+    spread: _Squares = _NO_SQUARES  # of the targets about their mean
 
-    def _rmse(self) -> Any:
-        return np.sqrt(self._mse())
+    @classmethod
+    def of(
+        cls, output: Output, names: Collection[str], z: Array, y: Array, weights: Array
+    ) -> Tally:
+        """From linear outputs, targets, and weights of at most 1. It sums only what `names` need."""
+        if not (counts := weights > 0).all():
+            z, y, weights = z[counts], y[counts], weights[counts]
+        tally = cls(float(weights.sum()))
+        if not tally.weight:
+            return tally
+        table = y.reshape(len(y), -1)
+        if "log_loss" in names:
+            log_loss = -(output._distribution(z).log_prob(y) * weights).sum()
+            tally = tally._replace(log_loss=float(log_loss))
+        if any(name in _FOR_CLASSES for name in names):
+            tally = tally._replace(hits=float(weights[_hits(output, z, table)].sum()))
+        if any(name in _FOR_NUMBERS for name in names):
+            table, weights = table.astype(np.float64), weights[:, None]
+            errors, shares = _point_table(output, z, table.shape) - table, weights / tally.weight
+            # Measured from the first row, the mean of a constant is exact.
+            mean = table[0] + ((table - table[0]) * shares).sum(axis=0)
+            tally = tally._replace(
+                mean_error=float((abs(errors) * shares).sum(axis=0).mean()),
+                errors=_Squares.of(errors, weights),
+                mean=mean,
+                spread=_Squares.of(table - mean, weights),
+            )
+        return tally
 
-    def _mae(self) -> Any:
-        return self._mean(abs(self._errors)).mean()
+    def plus(self, other: Tally) -> Tally:
+        if not (self.weight and other.weight):
+            return self if self.weight else other
+        weight = self.weight + other.weight
+        share, gap = other.weight / weight, other.mean - self.mean
+        # Chan, Golub and LeVeque (1979).
+        between = _Squares.of(gap[None], np.array(self.weight * share))
+        return Tally(
+            weight,
+            self.hits + other.hits,
+            self.log_loss + other.log_loss,
+            self.mean_error * (1 - share) + other.mean_error * share,
+            self.errors.plus(other.errors),
+            self.mean + gap * share,
+            self.spread.plus(other.spread).plus(between),
+        )
 
-    def _r2(self) -> Any:
-        """The mean over the outputs. A constant one scores 1 if it is met exactly, and else 0."""
-        y = self._table.astype(np.float64)
-        y -= y[0].copy()  # the mean of a constant is then exact
-        missed, spread = self._mean(self._errors**2), self._mean((y - self._mean(y)) ** 2)
-        return np.where(
-            spread > 0, 1 - missed / np.where(spread > 0, spread, 1), missed == 0
-        ).mean()
+    @np.errstate(over="ignore")
+    def value(self, name: str) -> float:
+        top = self.errors.exponent.max()
+        mean_square = self.errors.in_units_of(top).mean() / self.weight
+        match name:
+            case "accuracy":
+                return self.hits / self.weight
+            case "error":
+                return 1 - self.hits / self.weight
+            case "log_loss":
+                return self.log_loss / self.weight
+            case "mae":
+                return self.mean_error
+            case "mse":
+                return float(np.ldexp(mean_square, 2 * top))
+            case "rmse":
+                return float(np.ldexp(np.sqrt(mean_square), top))
+        # R squared, averaged over the outputs. A constant one scores 1 if it is met, and else 0.
+        varies = self.spread.total > 0
+        missed = self.errors.in_units_of(self.spread.exponent) / np.where(
+            varies, self.spread.total, 1
+        )
+        return float(np.where(varies, 1 - missed, self.errors.total == 0).mean())
+
+
+def _hits(output: Output, z: Array, y: Array) -> Array:
+    """With several labels, a row is right only if all are."""
+    if not isinstance(output, Categorical):
+        y = y > 0.5
+    elif y.shape[1] > 1:
+        y = y.argmax(axis=1, keepdims=True)
+    return (output._point(z).reshape(y.shape) == y).all(axis=1)
+
+
+def _point_table(output: Output, z: Array, shape: tuple[int, ...]) -> Array:
+    predictions = output._point(z)
+    if isinstance(output, Quantile):
+        # The level that is nearest to the median stands for them all.
+        levels = np.array(output._cost.settings)
+        predictions = predictions.reshape(len(z), len(levels), -1)[:, abs(levels - 0.5).argmin()]
+    if predictions.size != math.prod(shape):
+        raise ValueError("This metric needs as many outputs as y has columns.")
+    return predictions.reshape(shape)

@@ -2,45 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
+import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self, overload
 
 import numpy as np
 
-from . import _checks, _container
-from ._core import Answer, Array
-from ._dataset import as_dataset
-from ._feed import as_feed
-from ._fit import Fit
-from ._inspection import gradients_of, summary_of
-from ._layout import Layout, aligned_zeros
-from ._matrix import Matrix, as_inputs
-from ._options import Options
-from ._parameters import Gradients, LiveArrays, LiveParameters, assign
-from ._records import from_record, to_record
-from ._runtime import Runtime
-from ._state import STEPS, State
-from ._targets import squeeze
-from ._threads import MAX_THREADS, default_threads, thread_code
+from . import _checks, _io
+from ._data import Array, as_dataset, squeeze
+from ._engine import MAX_THREADS, Model, default_threads
+from ._train import Fit, Options, as_feed, gradients_of, measure
 from .callbacks import Callback, EarlyStopping
 from .distributions import Distribution
 from .history import History
 from .initializers import initial_values
-from .layers import Layer, as_layers
-from .metrics import Metric, Scorer
+from .layers import Layer
+from .metrics import Metric
 from .optimizers import Adam, Optimizer
-from .outputs import Bernoulli, Output
+from .outputs import Categorical, Output, layout_of
+from .parameters import Gradients, LiveArrays, LiveParameters, assign, assign_by_name
 from .schedules import Setting
-
-
-def _as_dtype(given: Any) -> np.dtype[Any]:
-    with contextlib.suppress(TypeError):
-        if given is not None and (dtype := np.dtype(given)) in (np.float32, np.float64):
-            return dtype
-    raise ValueError(f"dtype must be 'float32' or 'float64', not {given!r}.")
 
 
 class MLP:
@@ -62,6 +46,8 @@ class MLP:
         process may use, capped by OMP_NUM_THREADS and threadpoolctl.
     """
 
+    __module__ = "fusemlp"  # which is what pickles name
+
     def __init__(
         self,
         inputs: int,
@@ -74,92 +60,71 @@ class MLP:
     ) -> None:
         if seed is None:
             seed = int.from_bytes(os.urandom(8))
-        self._describe(inputs, hidden, output, dtype)
-        self._allocate(_checks.whole("seed", seed, least=0, most=2**64 - 1))
-        self.threads = threads
-        rng = np.random.default_rng(self.seed)
-        for name, shape, init, _ in self._layout.parameters:
-            self._views[name][...] = initial_values(name, init, shape, rng, self.dtype)
+        layout = layout_of(inputs, hidden, output, dtype)
+        self._model = Model(layout, _checks.whole("seed", seed, least=0, most=2**64 - 1))
+        if threads is not None:
+            self.threads = threads
+        views, rng = self._model.views(), np.random.default_rng(self.seed)
+        for name, shape, init, _ in layout.parameters:
+            views[name][...] = initial_values(name, init, shape, rng, layout.dtype)
         if isinstance(output.init, str):
             # Random scales are tiny for some rows, whose huge gradients would stall Adam.
-            self._views["output.weight"][:, output._scales] = 0
+            views["output.weight"][:, output._scales] = 0
 
-    def _describe(self, inputs: int, hidden: Any, output: Output, dtype: Any) -> None:
-        """Checks the architecture and lays it out, without allocating."""
-        self._inputs = _checks.whole("inputs", inputs, most=2**31 - 1)
-        self._hidden = as_layers(hidden)
-        if not isinstance(output, Output):
-            raise TypeError(f"output must be a distribution such as Categorical(10): {output!r}.")
-        self._output = output
-        self._layout = layout = Layout(self._inputs, _as_dtype(dtype))
-        self._nodes = []  # of each hidden layer's values
-        for index, layer in enumerate(self._hidden):
-            layer._build(layout, f"hidden.{index}")
-            self._nodes.append(len(layout.stages))
-        width = _checks.width("The output's width", output.width)
-        layout.add_affine("output", width, output.init, output.bias)
-
-    def _allocate(self, seed: int) -> None:
-        layout = self._layout
-        self._state = State(aligned_zeros(layout.size, layout.dtype), seed)
-        self._views = layout.views(self._state.parameters)
-        self._runtime = Runtime(self._inputs, layout, self._output, self._state.parameters)
-        self._threads: int | None = None
-        self._fits: dict[int, object] = {}  # by process, since a fork leaves a running fit behind
-        # The short ways for serving, which skip Python's checks when the engine's own pass.
-        self._try_outputs = self._runtime.evaluator(Answer.NODE).try_run
-        answer = Answer.PROBABILITIES if self._output.is_classifier else None
-        self._try_probabilities = answer and self._runtime.evaluator(answer).try_run
-        self._quick_rows = min(self._runtime.call_rows, 2**19 // self._output.width)
-        self._one_probability = isinstance(self._output, Bernoulli) and self._output.outputs == 1
+    @classmethod
+    def _of(cls, model: Model) -> Self:
+        net = cls.__new__(cls)
+        net._model = model
+        return net
 
     @property
     def inputs(self) -> int:
-        return self._inputs
+        return self._model.layout.inputs
 
     @property
     def hidden(self) -> tuple[Layer, ...]:
-        return self._hidden
+        return self._model.layout.hidden
 
     @property
     def output(self) -> Output:
-        return self._output
+        return self._model.layout.output
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._layout.dtype
+        return self._model.layout.dtype
 
     @property
     def seed(self) -> int:
-        return self._state.seed
+        return self._model.state.seed
 
     @property
     def epochs_trained(self) -> int:
-        return self._state.epochs
+        return self._model.state.epochs_trained
 
     @property
     def steps_trained(self) -> int:
-        return int(self._state.counters[STEPS])
+        return self._model.state.steps
 
     @property
     def threads(self) -> int:
         """The most threads to use. Set it to None for the default. It is not saved."""
-        return self._threads or default_threads()
+        return self._model.runtime.threads or default_threads()
 
     @threads.setter
     def threads(self, count: int | None) -> None:
-        self._threads = None if count is None else _checks.whole("threads", count, most=MAX_THREADS)
-        self._runtime.threads = thread_code(self._threads)
+        self._model.runtime.set_threads(
+            None if count is None else _checks.whole("threads", count, most=MAX_THREADS)
+        )
 
     @property
     def parameters(self) -> LiveParameters:
         """A live view of every parameter, by a name such as "hidden.0.weight" or "output.bias"."""
-        return LiveParameters(self._views)
+        return LiveParameters(self._model.layout.views(self._model.lend()))
 
     @property
     def weights(self) -> list[Array]:
         """A live (fan_in, units) view for each affine layer, the output's last."""
-        return LiveArrays(self._views[weight.name] for weight, _ in self._layout.affines)
+        return LiveArrays(self._model.layout.weights_in(self._model.lend()))
 
     @weights.setter
     def weights(self, arrays: Iterable[Any]) -> None:
@@ -167,22 +132,51 @@ class MLP:
 
     @property
     def biases(self) -> list[Array]:
-        """A live (units,) view for each affine layer, the output's last."""
-        return LiveArrays(self._views[bias.name] for _, bias in self._layout.affines)
+        """A live (units,) view for each affine layer. One without a bias has read-only zeros."""
+        return LiveArrays(self._model.layout.biases_in(self._model.lend()))
 
     @biases.setter
     def biases(self, arrays: Iterable[Any]) -> None:
         assign("biases", self.biases, arrays)
 
-    @contextlib.contextmanager
-    def _sole_trainer(self) -> Iterator[None]:
-        process, claim = os.getpid(), object()
-        if self._fits.setdefault(process, claim) is not claim:
-            raise RuntimeError("This model is already being fitted. Fit a copy, or wait.")
-        try:
-            yield
-        finally:
-            del self._fits[process]
+    def state_dict(self) -> dict[str, Array]:
+        """Packed copies of every array that decides the model's function, named as in `parameters`."""
+        return {name: view.copy() for name, view in self._model.views().items()}
+
+    def load_state_dict(self, arrays: Mapping[str, Any]) -> None:
+        """Sets every parameter from what `state_dict` gave. If any does not fit, none is set."""
+        assign_by_name(self._model.views(), arrays)
+        self._model.note_new_weights()
+
+    def copy_from(self, other: MLP, share: float = 1.0) -> None:
+        """Moves every parameter that share of the way to `other`'s, as for a target network."""
+        share = _checks.number("share", share, least=0, most=1)
+        if not isinstance(other, MLP):
+            raise TypeError(f"copy_from needs an MLP, not {type(other).__name__}.")
+        self._model.move_towards(other._model, share)
+
+    def with_output(self, output: Output) -> MLP:
+        """A new model with copies of the hidden layers, a fresh output, and no training behind it."""
+        model = self._model
+        net = MLP(
+            self.inputs,
+            self.hidden,
+            output,
+            seed=self.seed,
+            dtype=self.dtype,
+            threads=model.runtime.threads,
+        )
+        hidden = {name: x for name, x in model.views().items() if name.startswith("hidden.")}
+        net.load_state_dict(net._model.views() | hidden)
+        return net
+
+    def reset_optimizer(self) -> None:
+        """Forgets the optimizer's state, as saving with optimizer=False does. The weights stay."""
+
+        def reset() -> None:
+            self._model.state = self._model.state.without_optimizer()
+
+        self._model.train_alone(reset)
 
     def fit(
         self,
@@ -191,12 +185,14 @@ class MLP:
         *,
         epochs: int = 10,
         batch_size: int = 128,
-        optimizer: Optimizer = Adam(),  # noqa: B008 (it is immutable)
+        optimizer: Optimizer = Adam(),
         l1: float = 0.0,
         l2: float = 0.0,
         weight_decay: Setting = 0.0,
         clip_norm: float | None = None,
         max_norm: float | None = None,
+        freeze: Sequence[str] = (),
+        dropout_factor: Setting = 1.0,
         average: float | None = None,
         shuffle: bool = True,
         sample_weight: Any = None,
@@ -232,13 +228,18 @@ class MLP:
             Scales the cost's gradient, over all parameters, down to this Euclidean norm.
         max_norm : float, optional
             After each step, scales each unit's incoming weights down to this norm.
+        freeze : list of str
+            Layers or parameters that do not change, such as "hidden", "hidden.0" or "output.bias".
+        dropout_factor : float or schedule
+            From 0 to 1. It multiplies every dropout rate, so a schedule can fade dropout out.
         average : float, optional
             The model gets a moving average of the weights, with this decay a step, such as 0.999.
         shuffle : bool
         sample_weight : array, optional
             Not negative. Only the ratios matter, except in chunks, which are not rescaled.
-        validation : (X, y), (X, y, sample_weight) or float, optional
-            A float holds out that share of the rows, the same ones in each call.
+        validation : (X, y), (X, y, sample_weight), float or array of bool, optional
+            A float holds out that share of the rows, the same ones in each call. An array marks the
+            rows of X to hold out.
         metrics : list of str or function
             Measured on the training and the validation rows after each epoch: "accuracy", "error",
             "log_loss", "mse", "rmse", "mae", "r2", or a function of (y, predictions).
@@ -254,118 +255,168 @@ class MLP:
         sync_every : int
             With `comm`, 1 sums gradients at each step, and k > 1 averages weights every k steps.
         """
-        settings = (
-            epochs, batch_size, optimizer, l1, l2, weight_decay, clip_norm, max_norm, average,
-            shuffle, metrics, early_stopping, callbacks, time_limit, progress,
-        )  # fmt: skip
-        with self._sole_trainer():
-            if comm is not None:
-                from ._mpi.fit import fit_shared
 
-                arrays = (X, y, sample_weight)
-                return fit_shared(
-                    comm, sync_every, self, arrays, validation, lambda: Options(*settings)
-                )
+        def options() -> Options:
+            return Options(
+                epochs=epochs, batch_size=batch_size, optimizer=optimizer, l1=l1, l2=l2,
+                weight_decay=weight_decay, clip_norm=clip_norm, max_norm=max_norm, freeze=freeze,
+                dropout_factor=dropout_factor, average=average, shuffle=shuffle, metrics=metrics,
+                early_stopping=early_stopping, callbacks=callbacks, time_limit=time_limit,
+                progress=progress,
+            )  # fmt: skip
+
+        def train() -> History:
+            model, arrays = self._model, (X, y, sample_weight)
+            if comm is not None:
+                from ._train.mpi.fit import fit_shared
+
+                return fit_shared(comm, sync_every, self, model, arrays, validation, options)
             if sync_every != 1:
                 raise ValueError("sync_every is for training under MPI. Pass comm too.")
-            options = Options(*settings)
-            return Fit(self, *as_feed(self, X, y, sample_weight, validation), options).run()
+            checked = options()
+            return Fit(
+                self, model, *as_feed(model.layout, self.seed, *arrays, validation), checked
+            ).run()
 
-    def _matrix(self, X: Any) -> Matrix:
-        return as_inputs(X, self._inputs, self.dtype)
+        return self._model.train_alone(train)
 
     def predict(self, X: Any) -> Array:
         """The output's point estimate for each row: a label, a mean, a median and so on."""
-        if type(X) is np.ndarray:
-            outputs = self._try_outputs(X, self._quick_rows, self._runtime.threads)
-            if outputs is not None:
-                return self._output._point(outputs)
-        return self._runtime.values(self._matrix(X), finish=self._output._point)
+        model = self._model
+        return model.runtime.outputs(X, model.layout.output._point)
 
     def predict_proba(self, X: Any) -> Array:
         """Each class's probability for a Categorical output, and each label's for a Bernoulli."""
-        if not self._try_probabilities:
+        model = self._model
+        output = model.layout.output
+        if isinstance(output, Categorical):
+            return model.runtime.probabilities(X)
+        if not output.is_classifier:
             raise TypeError(
                 f"predict_proba is for Categorical and Bernoulli outputs, not "
-                f"{type(self._output).__name__}. Use predict or predict_distribution."
+                f"{type(output).__name__}. Use predict or predict_distribution."
             )
-        result = None
-        if type(X) is np.ndarray:
-            result = self._try_probabilities(X, self._quick_rows, self._runtime.threads)
-        if result is None:
-            result = self._runtime.values(self._matrix(X), Answer.PROBABILITIES)
-        return squeeze(result) if self._one_probability else result
+        return squeeze(model.runtime.probabilities(X))
 
     def predict_distribution(self, X: Any) -> Distribution:
         """p(y | x) for each row: its parameters, mean, std, quantile, log_prob and sample."""
-        return self._output._distribution(self.linear_outputs(X))
+        model = self._model
+        return model.layout.output._distribution(model.runtime.outputs(X))
 
     def linear_outputs(self, X: Any) -> Array:
         """The last affine layer's values, (rows, output.width): a classifier's logits."""
-        return self._runtime.values(self._matrix(X))
+        return self._model.runtime.outputs(X)
 
-    def activations(self, X: Any) -> list[Array]:
-        """The values that each of the `hidden` layers gives, as in prediction."""
-        inputs = self._matrix(X)
-        return [self._runtime.values(inputs, node=node) for node in self._nodes]
+    @overload
+    def activations(self, X: Any, layer: None = None) -> list[Array]: ...
+    @overload
+    def activations(self, X: Any, layer: int) -> Array: ...
+    def activations(self, X: Any, layer: int | None = None) -> list[Array] | Array:
+        """The values that each of the `hidden` layers gives, as in prediction.
+
+        With `layer`, an index into `hidden`, it gives that layer's alone and runs no later one.
+        """
+        runtime, nodes = self._model.runtime, self._model.layout.nodes
+        if layer is None:
+            return runtime.nodes(runtime.matrix(X), nodes)
+        if not nodes:
+            raise ValueError("layer must be one of the hidden layers, and this network has none.")
+        node = nodes[_checks.whole("layer", layer, least=-len(nodes), most=len(nodes) - 1)]
+        return runtime.nodes(runtime.matrix(X), [node])[0]
 
     def loss(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The mean cost, which is the negative log-likelihood, without penalties or dropout."""
-        data = as_dataset(self, X, y, sample_weight)
-        return self._runtime.total_cost(data) / data.total_weight()
+        data = as_dataset(self._model.layout, X, y, sample_weight)
+        return self._model.runtime.total_cost(data) / data.total_weight()
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy of a classifier, and R squared otherwise."""
-        scorer = Scorer(self._runtime, as_dataset(self, X, y, sample_weight))
-        return scorer.measure("accuracy" if self._output.is_classifier else "r2")
+        data = as_dataset(self._model.layout, X, y, sample_weight)
+        return measure(self._model, data, "accuracy" if self.output.is_classifier else "r2")
 
     def gradients(
         self, X: Any, y: Any, sample_weight: Any = None, *, l1: float = 0.0, l2: float = 0.0
     ) -> Gradients:
         """The gradient of `loss`, plus the penalties, with respect to every parameter."""
         l1, l2 = _checks.number("l1", l1, least=0), _checks.number("l2", l2, least=0)
-        return gradients_of(self, as_dataset(self, X, y, sample_weight), l1, l2)
+        return gradients_of(
+            self._model, as_dataset(self._model.layout, X, y, sample_weight), l1, l2
+        )
 
     def input_gradients(self, X: Any, y: Any = None, *, output: int | None = None) -> Array:
         """(rows, inputs): the gradient, with respect to each row of X, of that row's cost.
 
         Without `y`, it is that of the linear output numbered `output`, such as a class's logit.
         """
+        runtime, layout = self._model.runtime, self._model.layout
         if y is not None and output is None:
-            data = as_dataset(self, X, y)
-            return self._runtime.input_gradients(data.inputs, self._inputs, data)
-        if y is not None or (output is None and self._output.width > 1):
+            return runtime.input_gradients(as_dataset(layout, X, y))
+        if y is not None or (output is None and layout.width > 1):
             raise ValueError("Pass either y, for the cost's gradient, or the number of an output.")
-        output = _checks.whole("output", output or 0, least=0, most=self._output.width - 1)
-        return self._runtime.input_gradients(self._matrix(X), self._inputs, output)
+        chosen = np.zeros(layout.width, layout.dtype)
+        chosen[_checks.whole("output", output or 0, least=0, most=layout.width - 1)] = 1
+        inputs = runtime.matrix(X)
+        return runtime.send_back(inputs, np.broadcast_to(chosen, (inputs.rows, layout.width)))
 
-    def save(self, path: _container.Path, *, optimizer: bool = True) -> None:
+    def _record(self, optimizer: bool = True) -> tuple[_io.Document, dict[str, Array]]:
+        document, arrays = _io.to_record(self._model, _checks.flag("optimizer", optimizer))
+        return {"model": "MLP", "network": document}, arrays
+
+    def save(self, path: _io.Path, *, optimizer: bool = True) -> None:
         """Writes a safetensors file, atomically, for `fusemlp.load`.
 
         With the `optimizer`'s state, training resumes to the bit. Without, the file is smaller.
         """
-        document, arrays = to_record(self, _checks.flag("optimizer", optimizer))
-        _container.write(path, {"model": "MLP", "network": document}, arrays)
+        _io.write(path, *self._record(optimizer))
 
-    def to_onnx(self, path: _container.Path) -> None:
+    def to_onnx(self, path: _io.Path) -> None:
         """Writes a float32 ONNX model with the input `X`, of any number of rows.
 
         Its output `prediction` matches `predict`. A classifier's first is `probabilities`.
         """
-        from ._onnx import export
+        _io.onnx.export(self._model, path)
 
-        export(self, path)
+    def __getstate__(self) -> dict[str, Any]:
+        """The file's bytes, and whatever of the user's a file cannot hold."""
+        return {
+            "file": _io.to_bytes(*self._record()),
+            "parts": _io.foreign_parts(self._model.layout),
+            "attributes": {name: x for name, x in vars(self).items() if name != "_model"},
+        }
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        return *to_record(self), getattr(self._output, "function", None)
+    def __setstate__(self, state: dict[str, Any] | tuple[Any, ...]) -> None:
+        if isinstance(state, tuple):  # format 1: the record, and a CustomCost's function
+            self._model = _io.from_record(*state[:2], cost=state[2])
+            return
+        document, arrays = _io.from_bytes(state["file"])
+        self._model = _io.from_record(document["network"], arrays, **state["parts"])
+        vars(self).update(state["attributes"])
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        from_record(self, *state)
+    def __copy__(self) -> Self:
+        """A model never shares its weights."""
+        twin = self._of(Model(self._model.layout, self.seed))
+        twin._model.take_over(self._model)
+        vars(twin).update(vars(self), _model=twin._model)
+        return twin
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> MLP:
-        twin = copy.copy(self)
-        twin.threads = self._threads
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = copy.copy(self)
+        vars(twin).update(
+            (name, copy.deepcopy(x, memo)) for name, x in vars(self).items() if name != "_model"
+        )
         return twin
 
     def __repr__(self) -> str:
-        return summary_of(self)
+        """A line for the whole, and one for each layer."""
+        counts: Counter[int] = Counter()
+        for name, shape in self._model.layout.shapes.items():
+            group, place = name.split(".")[:2]
+            counts[len(self.hidden) if group == "output" else int(place)] += math.prod(shape)
+        parts = [
+            repr(x) + " without bias" * (not getattr(x, "has_bias", True))
+            for x in (*self.hidden, self.output)
+        ]
+        room = min(max(map(len, parts)), 72)
+        lines = [f"  {x:{room}}  {counts[place]:>11,} parameters" for place, x in enumerate(parts)]
+        title = f"MLP: {self.inputs:,} inputs, {counts.total():,} parameters, {self.dtype}"
+        return "\n".join([title, *lines])

@@ -5,16 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from . import _checks
-from ._core import Rule
+from ._engine import Rule
 from .schedules import Setting, checked
-
-# The numbers that each of the engine's rules keeps for each parameter.
-SLOTS = {
-    "sgd": (),
-    "momentum": ("velocity",),
-    "nesterov": ("velocity",),
-    "adam": ("mean", "square"),
-}
 
 
 class Optimizer:

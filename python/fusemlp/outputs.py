@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from itertools import pairwise
 from typing import Any, ClassVar
 
@@ -12,32 +12,88 @@ import numpy as np
 
 from . import _checks
 from . import distributions as law
-from ._core import Array, Cost
-from ._custom_cost import CustomCost
-from ._matrix import DenseMatrix
-from ._output import Encoded, Output
-from ._targets import as_labels, as_table, check_support, squeeze
+from ._data import (
+    COUNTS,
+    PROBABILITIES,
+    Array,
+    Cost,
+    DenseMatrix,
+    Encoded,
+    Support,
+    as_labels,
+    as_table,
+    check_support,
+    real_array,
+    squeeze,
+    weights_by_class,
+)
+from ._engine import Layout, special
+from .initializers import Initializer, bias_field, settle_bias
+from .layers import as_layers
 
-__all__ = [
-    "Bernoulli",
-    "Categorical",
-    "CustomCost",
-    "Gaussian",
-    "Huber",
-    "Laplace",
-    "Mixture",
-    "Output",
-    "Poisson",
-    "Quantile",
-]
+_SHARES = Support(0, rule="probabilities cannot be negative")
+_WHOLE = Support(0.999, 1.001, rule="it must be 1")
+
+
+@dataclass(frozen=True)
+class Output:
+    """The base of all outputs. `init` and `bias` are those of the last layer, as for `Dense`."""
+
+    _: KW_ONLY
+    init: Initializer = field(default="glorot", repr=False, compare=False)
+    bias: Initializer = bias_field()
+    has_bias: bool = field(default=True, init=False, repr=False)
+
+    is_classifier: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        settle_bias(self)
+
+    def _build(self, layout: Layout, name: str) -> None:
+        layout.add_affine(
+            name, _checks.width("The output's width", self.width), self.init, self.bias
+        )
+
+    @property
+    def width(self) -> int:
+        """The number of linear outputs."""
+        return self._cost.target_width
+
+    @property
+    def _cost(self) -> Cost:
+        raise NotImplementedError
+
+    @property
+    def _scales(self) -> slice:
+        """The linear outputs that set learned scales."""
+        return slice(0)
+
+    def _encode(self, name: str, y: Array, dtype: np.dtype[Any]) -> Encoded:
+        cost = self._cost
+        targets = as_table(name, y, cost.target_width, dtype)
+        check_support(name, targets.array, cost.support)
+        return Encoded(targets, cost)
+
+    def _distribution(self, z: Array) -> law.Distribution:
+        raise NotImplementedError
+
+    def _point(self, z: Array) -> Array:
+        """The point estimate, from the linear outputs."""
+        return squeeze(z[:, : self._cost.target_width])
+
+
+def layout_of(inputs: int, hidden: Any, output: Output, dtype: Any) -> Layout:
+    """Checks an architecture and lays it out, without allocating."""
+    layers = as_layers(hidden)
+    if not isinstance(output, Output):
+        raise TypeError(f"output must be a distribution such as Categorical(10): {output!r}.")
+    return Layout(inputs, layers, output, dtype)
 
 
 def _without_nan(logits: Array) -> Array:
     """A NaN among the logits would otherwise pass for a label."""
     if math.isnan(logits.max()):
-        raise FloatingPointError(
-            "The network's outputs are NaN: a weight is NaN or infinite, or X is far too large."
-        )
+        special.refuse_nan_outputs()
     return logits
 
 
@@ -63,17 +119,12 @@ class Categorical(Output):
     is_classifier: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         classes = _checks.width("classes", self.classes)
         smoothing = _checks.number("label_smoothing", self.label_smoothing, least=0, below=1)
         weights = self.class_weight
-        if isinstance(weights, Mapping):
-            for label in weights:
-                _checks.whole("A label in class_weight", label, least=0, most=classes - 1)
-            weights = [weights.get(label, 1.0) for label in range(classes)]
         if weights is not None:
-            if np.shape(weights) != (classes,):
-                raise ValueError(f"class_weight must have a number for each of {classes} classes.")
-            weights = tuple(_checks.number("class_weight", x, least=0) for x in weights)
+            weights = tuple(weights_by_class(weights, range(classes)).tolist())
             if not any(weights):
                 raise ValueError("class_weight is zero for every class.")
         _checks.settle(self, classes=classes, label_smoothing=smoothing, class_weight=weights)
@@ -84,7 +135,7 @@ class Categorical(Output):
 
     @property
     def _cost(self) -> Cost:
-        return Cost("categorical", 1, (self.label_smoothing,))
+        return Cost("categorical", 1, (self.label_smoothing,), Support(0, self.classes - 1, True))
 
     def _encode(self, name: str, y: Array, dtype: np.dtype[Any]) -> Encoded:
         by_class = None if self.class_weight is None else np.array(self.class_weight)
@@ -93,9 +144,9 @@ class Categorical(Output):
             targets = DenseMatrix(name, labels.astype(dtype)[:, None], dtype)
             return Encoded(targets, self._cost, None if by_class is None else by_class[labels])
         soft = as_table(name, y, self.classes, dtype).array
-        check_support(name, soft, lambda block: block >= 0, "probabilities cannot be negative")
+        check_support(name, soft, _SHARES)
         sums = soft.sum(axis=1, dtype=np.float64, keepdims=True)
-        check_support(f"The sum of {name}", sums, lambda s: abs(s - 1) < 1e-3, "it must be 1")
+        check_support(f"The sum of {name}", sums, _WHOLE)
         weights = None
         if by_class is not None:
             soft = soft * by_class
@@ -120,11 +171,8 @@ class _Independent(Output):
     outputs: int = 1
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         _checks.settle(self, outputs=_checks.width("outputs", self.outputs))
-
-    @property
-    def _cost(self) -> Cost:
-        return Cost(type(self).__name__.lower(), self.outputs)
 
 
 @dataclass(frozen=True)
@@ -133,8 +181,9 @@ class Bernoulli(_Independent):
 
     is_classifier: ClassVar[bool] = True
 
-    def _check_support(self, name: str, y: Array) -> None:
-        check_support(name, y, lambda y: (y >= 0) & (y <= 1), "Bernoulli targets lie in [0, 1]")
+    @property
+    def _cost(self) -> Cost:
+        return Cost("bernoulli", self.outputs, support=PROBABILITIES)
 
     def _distribution(self, z: Array) -> law.Distribution:
         return law.Bernoulli(z)
@@ -186,6 +235,10 @@ class Gaussian(_Independent):
 class Laplace(_Independent):
     """Real targets, by absolute error. `predict` gives the median."""
 
+    @property
+    def _cost(self) -> Cost:
+        return Cost("laplace", self.outputs)
+
     def _distribution(self, z: Array) -> law.Distribution:
         return law.Laplace(z)
 
@@ -212,8 +265,9 @@ class Huber(_Independent):
 class Poisson(_Independent):
     """Counts, with rate exp(z), which `predict` gives. Targets may be fractional, as rates are."""
 
-    def _check_support(self, name: str, y: Array) -> None:
-        check_support(name, y, lambda y: y >= 0, "Poisson targets cannot be negative")
+    @property
+    def _cost(self) -> Cost:
+        return Cost("poisson", self.outputs, support=COUNTS)
 
     def _distribution(self, z: Array) -> law.Distribution:
         return law.Poisson(z)
@@ -234,6 +288,7 @@ class Mixture(Output):
     min_scale: float = 1e-3
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         _checks.settle(
             self,
             components=_checks.width("components", self.components),
@@ -274,6 +329,7 @@ class Quantile(Output):
     outputs: int = 1
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         given = np.atleast_1d(self.levels).tolist()
         levels = tuple(_checks.number("A quantile level", x, above=0, below=1) for x in given)
         if not levels or any(low >= high for low, high in pairwise(levels)):
@@ -297,3 +353,71 @@ class Quantile(Output):
     def _point(self, z: Array) -> Array:
         values = self._distribution(z).values
         return squeeze(values[:, 0] if values.shape[1] == 1 else values)
+
+
+@dataclass(frozen=True)
+class CustomCost(Output):
+    """Linear outputs, which `predict` gives, trained by a NumPy function.
+
+    Parameters
+    ----------
+    function : callable or None
+        function(z, y) takes a batch's outputs (rows, outputs) and targets (rows, targets). It
+        returns each row's cost, (rows,), and that cost's gradient with respect to z,
+        (rows, outputs). A model that was loaded from a file has None here.
+    outputs : int
+    targets : int, optional
+        The number of columns of y. The default is `outputs`.
+    """
+
+    function: Callable[[Array, Array], tuple[Any, Any]] | None = field(metadata={"loaded_as": None})
+    outputs: int = 1
+    targets: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.function is not None and not callable(self.function):
+            raise TypeError(f"CustomCost needs a function, not {self.function!r}.")
+        outputs = _checks.width("outputs", self.outputs)
+        targets = outputs if self.targets is None else _checks.width("targets", self.targets)
+        _checks.settle(self, outputs=outputs, targets=targets)
+
+    @property
+    def width(self) -> int:
+        return self.outputs
+
+    @property
+    def _cost(self) -> Cost:
+        return Cost("", self.targets or self.outputs)
+
+    def _encode(self, name: str, y: Array, dtype: np.dtype[Any]) -> Encoded:
+        if self.function is None:
+            raise ValueError(
+                "This model's cost is a Python function, which a file cannot hold. To train or "
+                "score it, load it with fusemlp.load(path, cost=your_function)."
+            )
+        return super()._encode(name, y, dtype)
+
+    def _evaluate(self, z: Array, y: Array) -> tuple[Array, Array]:
+        """Each row's cost, as a column, and the gradient."""
+        assert self.function is not None
+        answer: object = self.function(np.array(z), np.array(y, z.dtype))
+        if not isinstance(answer, tuple | list) or len(answer) != 2:
+            raise TypeError(
+                "The cost function must return a pair: each row's cost, and its gradient."
+            )
+        costs, gradient = (real_array("What the cost function returns", x) for x in answer)
+        if costs.shape not in ((len(z),), (len(z), 1)) or squeeze(z).shape != (
+            squeeze(gradient).shape if gradient.ndim == 2 else gradient.shape
+        ):
+            raise ValueError(
+                f"The cost function must return each row's cost, of shape ({len(z)},), and a "
+                f"gradient of shape {z.shape}, not {costs.shape} and {gradient.shape}."
+            )
+        return costs.reshape(-1, 1), gradient.reshape(z.shape)
+
+    def _distribution(self, z: Array) -> law.Distribution:
+        raise TypeError("A CustomCost output has no distribution. Use predict for its values.")
+
+    def _point(self, z: Array) -> Array:
+        return squeeze(z)

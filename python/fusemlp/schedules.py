@@ -13,7 +13,7 @@ from typing import ClassVar, NamedTuple, TypeAlias
 import numpy as np
 
 from . import _checks
-from ._core import Array
+from ._data import Array
 
 
 class Clock(NamedTuple):
@@ -31,6 +31,8 @@ class Schedule:
 
     # Whether it spans the `epochs` of one call, and so must know the number of steps.
     is_sized: ClassVar[bool] = False
+    # Whether the step alone decides it, so that it works outside `fit`.
+    goes_by_steps: ClassVar[bool] = False
 
     def values(self, clock: Clock) -> Array | float:
         raise NotImplementedError
@@ -88,6 +90,8 @@ class Exponential(Schedule):
     initial: float
     factor: float
     steps: int = 1
+
+    goes_by_steps: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         self._check(initial={"least": 0}, factor={"above": 0, "most": 1})
@@ -152,7 +156,7 @@ def checked(name: str, setting: Setting, **bounds: float) -> Setting:
     return _checks.number(name, setting, **bounds)
 
 
-def values_of(name: str, setting: Setting, clock: Clock, below: float = np.inf) -> Array | float:
+def values_of(name: str, setting: Setting, clock: Clock, **bounds: float) -> Array | float:
     """The setting at each step of the clock."""
     if isinstance(setting, Schedule):
         values = np.asarray(setting.values(clock))
@@ -160,6 +164,6 @@ def values_of(name: str, setting: Setting, clock: Clock, below: float = np.inf) 
         values = np.array([setting(step) for step in clock.step.tolist()], dtype=float)
     else:
         return setting
-    for extreme in (values.min(), values.max()):
-        _checks.number(f"The schedule of {name}", float(extreme), least=0, below=below)
+    for extreme in (values.min(), values.max()) if values.size > 1 else (values.item(),):
+        _checks.number(f"The schedule of {name}", float(extreme), least=0, **bounds)
     return values

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._core import Array
+from .._data import Array
 
 Pair = tuple[Array, Array]
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._core import Array
+from .._data import Array
 from .activations import Pair, log_softmax, sigmoid, softplus
 
 Settings = tuple[float, ...]
@@ -87,7 +87,6 @@ COSTS: dict[str, Callable[[Array, Array, Settings], Pair]] = {
     "laplace": lambda z, y, _: (abs(z - y).sum(axis=1), np.sign(z - y)),
     "huber": huber,
     "poisson": poisson,
-    "linear": lambda z, y, _: ((y * z).sum(axis=1), y),
     "scaled_gaussian": scaled_gaussian,
     "mixture": mixture,
     "quantile": quantile,

@@ -8,10 +8,10 @@ from functools import singledispatch
 
 import numpy as np
 
-from .._core import Array
+from .._data import Array
 from ..activations import name_and_setting
 from ..embeddings import CategoryEmbedding, PeriodicEmbedding, Scale, _NumberEmbedding
-from ..layers import Dense, Dropout, Layer, LayerNorm, Maxout, Residual, as_layers
+from ..layers import Activation, Dense, Dropout, Layer, LayerNorm, Maxout, Residual, as_layers
 from .activations import ACTIVATIONS, log_softmax, rectifier
 from .random import draw, dropout_keeps
 
@@ -34,10 +34,11 @@ def affine(x: Array, name: str, run: Pass) -> Result:
 
     def back(gradient: Array) -> Array:
         run.gradients[f"{name}.weight"] = x.T @ gradient
-        run.gradients[f"{name}.bias"] = gradient.sum(axis=0)
+        if f"{name}.bias" in run.parameters:
+            run.gradients[f"{name}.bias"] = gradient.sum(axis=0)
         return gradient @ weight.T
 
-    return x @ weight + run.parameters[f"{name}.bias"], back
+    return x @ weight + run.parameters.get(f"{name}.bias", 0), back
 
 
 def chain(layers: Iterable[Layer | int], x: Array, name: str, run: Pass) -> Result:
@@ -62,19 +63,27 @@ def apply(layer: Layer, x: Array, name: str, run: Pass) -> Result:
 @apply.register
 def dense(layer: Dense, x: Array, name: str, run: Pass) -> Result:
     z, affine_back = affine(x, name, run)
+    # The engine fuses these activations with the product.
+    run.stages -= name_and_setting(layer.activation)[0] in ACTIVATIONS
+    value, back = activation(Activation(layer.activation), z, name, run)
+    return value, lambda gradient: affine_back(back(gradient))
+
+
+@apply.register
+def activation(layer: Activation, z: Array, name: str, run: Pass) -> Result:
+    run.stages += 1
     kind, setting = name_and_setting(layer.activation)
     if kind in ACTIVATIONS:
         value, slope = ACTIVATIONS[kind](z, setting)
-        return value, lambda gradient: affine_back(gradient * slope)
-    run.stages += 1
+        return value, lambda gradient: gradient * slope
     if kind == "softmax":
         p = np.exp(log_softmax(z))
-        return p, lambda g: affine_back(p * (g - (p * g).sum(axis=1, keepdims=True)))
+        return p, lambda g: p * (g - (p * g).sum(axis=1, keepdims=True))
     value, slope = rectifier(z, run.parameters[f"{name}.slope"])
 
     def back(gradient: Array) -> Array:
         run.gradients[f"{name}.slope"] = (gradient * np.minimum(z, 0)).sum(axis=0)
-        return affine_back(gradient * slope)
+        return gradient * slope
 
     return value, back
 

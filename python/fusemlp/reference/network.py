@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from .._core import Array
-from .._fit import DROPOUT_STREAM
+from .._data import Array
+from .._train import DROPOUT_STREAM
 from ..network import MLP
 from ..optimizers import Optimizer
 from ..outputs import Categorical, CustomCost
@@ -30,9 +30,10 @@ class Network:
     def __init__(self, net: MLP) -> None:
         self.hidden, self.output, self.seed = net.hidden, net.output, net.seed
         self.parameters = {name: x.astype(np.float64) for name, x in net.parameters.items()}
-        self.rate_factors = {x.name: x.tensor.rate_factor for x in net._layout.parameters}
-        self.weight_names = [weight.name for weight, _ in net._layout.affines]
+        self.rate_factors = {x.name: x.tensor.rate_factor for x in net._model.layout.parameters}
+        self.weight_names = [weight.name for weight, _ in net._model.layout.affines]
         self.states: dict[str, State] = defaultdict(dict)
+        self.updates: dict[str, int] = defaultdict(int)
         self.steps = self.shuffles = 0
 
     def _forward(self, X: Any, run: Pass) -> Result:
@@ -96,6 +97,7 @@ class Network:
         weight_decay: Any = 0.0,
         clip_norm: float = np.inf,
         max_norm: float = np.inf,
+        freeze: Sequence[str] = (),
         average: float = 0.0,
         shuffle: bool = True,
         sample_weight: Any = None,
@@ -105,6 +107,11 @@ class Network:
         y, weights, cost = self._targets(y, sample_weight)
         sums: dict[str, Any] = defaultdict(float)  # of the parameters, for their moving average
         losses = []
+        trained = [
+            name
+            for name, factor in self.rate_factors.items()
+            if factor and not any(f"{name}.".startswith(f"{x}.") for x in freeze)
+        ]
         for _ in range(epochs):
             order = permutation(len(X), self.seed, self.shuffles) if shuffle else np.arange(len(X))
             self.shuffles += shuffle
@@ -113,11 +120,12 @@ class Network:
                 key = draw(self.seed ^ DROPOUT_STREAM, self.steps)
                 loss, gradients, _ = self._batch(X[rows], y[rows], weights[rows], cost, key)
                 losses[-1] += loss * len(rows) / len(X)
+                gradients = {name: gradients[name] for name in trained}
                 norm = np.sqrt(sum((gradient**2).sum() for gradient in gradients.values()))
                 clipped = clip_norm / norm if norm > clip_norm else 1
                 for name, gradient in gradients.items():
                     self._update(name, clipped * gradient, optimizer, (l1, l2, weight_decay))
-                for name in self.weight_names:
+                for name in set(self.weight_names) & set(trained):
                     norms = np.linalg.norm(self.parameters[name], axis=0)
                     self.parameters[name] /= np.maximum(norms / max_norm, 1)
                 self.steps += 1
@@ -133,7 +141,8 @@ class Network:
         value = self.parameters[name]
         l1, l2, decay = (_at(x, self.steps) * (name in self.weight_names) for x in penalties)
         rate, momentum = _at(optimizer.lr, self.steps), _at(optimizer._momentum, self.steps)
-        step = Step(optimizer._rule, rate * self.rate_factors[name], momentum, self.steps + 1)
+        self.updates[name] += 1
+        step = Step(optimizer._rule, rate * self.rate_factors[name], momentum, self.updates[name])
         gradient = gradient + l1 * np.sign(value) + 2 * l2 * value
         change = RULES[step.rule.name](gradient, self.states[name], step)
         self.parameters[name] = value + change - rate * decay * value

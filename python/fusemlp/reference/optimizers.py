@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core import Array, Rule
+from .._data import Array
+from .._engine import Rule
 
 State = dict[str, Any]
 

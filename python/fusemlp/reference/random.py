@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from .._core import Array
+from .._data import Array
 
 
 def draw(seed: int, counter: int) -> int:

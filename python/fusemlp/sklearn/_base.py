@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
+from numbers import Real
 from operator import is_
 from typing import Any, ClassVar, Self
 
@@ -11,12 +12,12 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 
-from .._container import Document, Path
-from .._core import Array
-from .._state import Snapshot
-from .._stepper import DivergenceError
+from .._data import Array
+from .._engine import Snapshot
+from .._io import Path
+from ..errors import DivergenceError, ModelFileError
 from ..network import MLP
-from . import _files, _inputs, _lbfgs, _networks
+from . import _export, _inputs, _lbfgs, _networks
 from ._constraints import Constraint, check_parameters
 from ._descent import Descent
 from ._objective import Examples, Objective
@@ -27,6 +28,8 @@ _OUT_ACTIVATIONS = {"categorical": "softmax", "bernoulli": "logistic", "poisson"
 _CURVES = ("loss_curve_", "validation_scores_", "validation_loss_curve_")
 # X, y and sample_weight, as the user gave them.
 Given = tuple[Any, Any, Any]
+_MEASURE = (Real, type(None))
+_CURVE = (list, type(None))
 
 
 class _Checkpoint:
@@ -36,7 +39,7 @@ class _Checkpoint:
         self._model = model
         self._attributes = known = dict(vars(model))
         self._lengths = [(known[x], len(known[x])) for x in _CURVES if known.get(x) is not None]
-        self._snapshot = None if net is None else Snapshot(net._state)
+        self._snapshot = None if net is None else Snapshot(net._model)
 
     def restore(self) -> None:
         self._model.__dict__.clear()
@@ -50,6 +53,21 @@ class _Checkpoint:
 class BaseMLP(NetworkHolder):
     _constraints: ClassVar[Mapping[str, Constraint]]
     _has_numeric_targets: ClassVar[bool]
+    _saved: ClassVar[Mapping[str, Any]] = {
+        "classes_": np.ndarray,
+        "feature_names_in_": np.ndarray,
+        "n_iter_": Real,
+        "t_": Real,
+        "loss_": Real,
+        "best_loss_": _MEASURE,
+        "best_validation_score_": _MEASURE,
+        "loss_curve_": list,
+        "validation_scores_": _CURVE,
+        "validation_loss_curve_": _CURVE,
+        "_label_form": str,
+        "_stalls": Real,
+        "_rates": tuple,
+    }
 
     _checked: list[Any] | None = None  # the parameters' values when they last passed
     _generator: np.random.RandomState | None = None
@@ -135,7 +153,7 @@ class BaseMLP(NetworkHolder):
             check_parameters(self, self._constraints)
         self._check_combination(held is not None, is_partial)
         if net is None:
-            for name in _files.LEARNED:
+            for name in (*self._saved, *self._network_attributes, "n_features_in_", "_views"):
                 self.__dict__.pop(name, None)
         X, y = _inputs.check_examples(self, given[0], given[1], reset=net is None)
         self._learn_targets(y, classes, net is None, is_partial)
@@ -213,7 +231,17 @@ class BaseMLP(NetworkHolder):
         return Descent(self, objective, validation, rng, is_partial).run
 
     def _answer(self, X: Any, question: Callable[[MLP, Any], Array]) -> Array:
-        """question(network, X), with scikit-learn's checks and errors."""
+        """question(network, X), with scikit-learn's checks and errors.
+
+        A plain array goes straight to the network, and meets those checks only if that refuses it.
+        """
+        net = self._network
+        is_plain = type(X) is np.ndarray and "feature_names_in_" not in self.__dict__
+        if net is not None and is_plain and X.dtype.kind == "f" and self._is_bound():
+            try:
+                return question(net, X)
+            except ValueError:
+                pass
         net = self.network_
         X = _inputs.check_rows(self, X)
         try:
@@ -224,11 +252,7 @@ class BaseMLP(NetworkHolder):
 
     def _linear_outputs(self, net: MLP, X: Any) -> Array:
         """In the type that scikit-learn would give: float64, if either X or the model needs it."""
-        outputs = None
-        if type(X) is np.ndarray:
-            outputs = net._try_outputs(X, net._quick_rows, net._runtime.threads)
-        if outputs is None:
-            outputs = net.linear_outputs(X)
+        outputs = net.linear_outputs(X)
         return outputs.astype(np.float64) if self._is_promoted(net, X) else outputs
 
     def _is_promoted(self, net: MLP, X: Any) -> bool:
@@ -241,15 +265,29 @@ class BaseMLP(NetworkHolder):
 
         With the `optimizer`'s state, `partial_fit` resumes to the bit. Without, it is smaller.
         """
-        _files.save(self, path, optimizer)
+        check_parameters(self, self._constraints)
+        self._save(path, optimizer)
 
-    @classmethod
-    def _from_record(cls, document: Document, arrays: Mapping[str, Array]) -> Self:
-        return _files.restore(cls, document, arrays)
+    def _check_loaded(self) -> None:
+        check_parameters(self, self._constraints)
+        net = self.network_
+        self.n_features_in_ = net.inputs
+        self._describe(net)
+        output = self._output(net.output.width)
+        # A regressor's loss may have been changed since it was fitted.
+        if output != net.output and (output.is_classifier or net.output.is_classifier):
+            raise ModelFileError(f"its network ends in {net.output}, where it needs {output}.")
+        if output.is_classifier and self.classes_.ndim != 1:
+            raise ModelFileError("its classes are not a list.")
+        names = getattr(self, "feature_names_in_", None)
+        if names is not None and names.shape != (net.inputs,):
+            raise ModelFileError(
+                f"it does not have a feature name for each of {net.inputs} inputs."
+            )
 
     def to_onnx(self, path: Path) -> None:
         """Writes a float32 ONNX model with the input `X`, of any number of rows.
 
         Its output `prediction` matches `predict`. A classifier's first is `probabilities`.
         """
-        _files.export(self, path)
+        _export.export(self, path)

@@ -13,9 +13,8 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import unique_labels
 
-from .._core import Array
-from .._matrix import is_sparse
-from ..activations import Activation
+from .._data import Array, is_sparse
+from ..activations import ActivationLike
 from ..network import MLP
 from ..outputs import Bernoulli, Categorical, Output
 from . import _constraints, _labels
@@ -65,6 +64,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
         The loss on the validation rows after each epoch, without the penalty.
     """
 
+    __module__ = "fusemlp.sklearn"  # which is what pickles name
     loss = "log_loss"
     _constraints = _constraints.CLASSIFIER
     _has_numeric_targets = False
@@ -73,7 +73,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
     def __init__(
         self,
         hidden_layer_sizes: int | Sequence[int] = (100,),
-        activation: Activation = "relu",
+        activation: ActivationLike = "relu",
         *,
         solver: str = "adam",
         alpha: float = 0.0001,
@@ -167,12 +167,6 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
 
     def predict_proba(self, X: Any) -> Array:
         """A column for each of `classes_`."""
-        if (net := self._ready_for(X)) is not None and (count := len(self.classes_)) > 1:
-            is_binary = count == 2 and self._label_form == "single"
-            evaluate: Any = net._try_outputs if is_binary else net._try_probabilities
-            # The engine gives None for a wrong shape, a NaN or many rows.
-            if (found := evaluate(X, net._quick_rows, net._runtime.threads)) is not None:
-                return expit(_by_class(found)) if is_binary else found
         return self._answer(X, self._probabilities)
 
     def predict_log_proba(self, X: Any) -> Array:
@@ -180,12 +174,14 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
         return self._answer(X, self._log_probabilities)
 
     def _probabilities(self, net: MLP, X: Any) -> Array:
-        if net.output.width > 1 and not self._is_promoted(net, X):
+        count = len(self.classes_)
+        has_columns = count > 2 or (count == 2 and self._label_form != "single")
+        if has_columns and not self._is_promoted(net, X):
             return net.predict_proba(X)
         logits = self._linear_outputs(net, X)
-        if isinstance(net.output, Categorical):
+        if count > 2 and self._label_form == "single":
             return softmax(logits, axis=1)
-        if len(self.classes_) == 1:
+        if count == 1:
             return np.ones_like(logits)
         return expit(_by_class(logits))
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Callable, Mapping
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import _checks
 from ..activations import ELU, NAMES, LeakyReLU, PReLU
 
 
@@ -38,14 +38,15 @@ def _instance(wanted: str, *kinds: type) -> Constraint:
     return Constraint(wanted, lambda value: isinstance(value, kinds))
 
 
-def _number(wanted: str, holds: Callable[[Any], bool], kind: type = Real) -> Constraint:
-    return Constraint(wanted, lambda value: isinstance(value, kind) and holds(value))
+def _passing(wanted: str, check: Callable[..., Any], **bounds: float) -> Constraint:
+    def holds(value: Any) -> bool:
+        try:
+            check("", value, **bounds)
+        except (TypeError, ValueError):
+            return False
+        return True
 
-
-def _is_float_type(value: Any) -> bool:
-    with contextlib.suppress(TypeError, ValueError):
-        return np.dtype(value) in (np.float32, np.float64)
-    return False
+    return Constraint(wanted, holds)
 
 
 def _are_widths(value: Any) -> bool:
@@ -55,11 +56,11 @@ def _are_widths(value: Any) -> bool:
 
 
 _NONE = _instance("None", type(None))
-_FLAG = _instance("True or False", bool, np.bool_)
-_COUNT = _number("a whole number > 0", lambda x: x > 0, Integral)
-_POSITIVE = _number("a finite number above 0", lambda x: 0 < x < math.inf)
-_NOT_NEGATIVE = _number("a finite number of at least 0", lambda x: 0 <= x < math.inf)
-_SHARE = _number("a number in [0, 1)", lambda x: 0 <= x < 1)
+_FLAG = _passing("True or False", _checks.flag)
+_COUNT = _passing("a whole number > 0", _checks.whole, most=math.inf)
+_POSITIVE = _passing("a finite number above 0", _checks.number, above=0)
+_NOT_NEGATIVE = _passing("a finite number of at least 0", _checks.number, least=0)
+_SHARE = _passing("a number in [0, 1)", _checks.number, least=0, below=1)
 
 _SHARED = {
     "hidden_layer_sizes": _either(_COUNT, Constraint("a sequence of them", _are_widths)),
@@ -76,26 +77,28 @@ _SHARED = {
     "shuffle": _FLAG,
     "random_state": _either(
         _NONE,
-        _number("a whole number in [0, 2**32)", lambda x: 0 <= x < 2**32, Integral),
+        _passing("a whole number in [0, 2**32)", _checks.whole, least=0, most=2**32 - 1),
         _instance("a numpy.random.RandomState", np.random.RandomState),
     ),
     "tol": _NOT_NEGATIVE,
-    "verbose": _either(_FLAG, _number("a whole number of at least 0", lambda x: x >= 0, Integral)),
+    "verbose": _either(_FLAG, _passing("a whole number of at least 0", _checks.whole, least=0)),
     "warm_start": _FLAG,
-    "momentum": _number("a number in [0, 1]", lambda x: 0 <= x <= 1),
+    "momentum": _passing("a number in [0, 1]", _checks.number, least=0, most=1),
     "nesterovs_momentum": _FLAG,
     "early_stopping": _FLAG,
     "validation_fraction": _SHARE,
     "beta_1": _SHARE,
     "beta_2": _SHARE,
     "epsilon": _POSITIVE,
-    "n_iter_no_change": _either(_COUNT, _number("infinity", lambda x: x == math.inf)),
+    "n_iter_no_change": _either(
+        _COUNT, Constraint("infinity", lambda x: isinstance(x, Real) and x == math.inf)
+    ),
     "max_fun": _COUNT,
     "dropout": _SHARE,
     "scoring": _either(
         _NONE, _instance("'loss' or a scorer's name", str), Constraint("a scorer", callable)
     ),
-    "dtype": _either(_NONE, Constraint("'float32' or 'float64'", _is_float_type)),
+    "dtype": _either(_NONE, _passing("'float32' or 'float64'", _checks.float_type)),
 }
 CLASSIFIER = _SHARED | {
     "class_weight": _either(_NONE, _named("balanced"), _instance("a dict", Mapping)),
@@ -103,7 +106,7 @@ CLASSIFIER = _SHARED | {
 REGRESSOR = _SHARED | {
     "loss": _named("squared_error", "poisson", "absolute_error", "huber", "quantile"),
     "delta": _POSITIVE,
-    "quantile": _number("a number in (0, 1)", lambda x: 0 < x < 1),
+    "quantile": _passing("a number in (0, 1)", _checks.number, above=0, below=1),
 }
 
 

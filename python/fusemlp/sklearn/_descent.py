@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _core
-from .._core import Array, Method, Rule
-from .._fit import DROPOUT_STREAM
-from .._stepper import DivergenceError, Stepper, batch_bounds
-from ..optimizers import SLOTS
+from .._data import Array
+from .._engine import SLOTS, Optimization, Patience, Rule, TrainerSpec, settings_table
+from .._train import BestWeights, Stepper, batch_bounds, optimizer_for
+from ..errors import DivergenceError
 from ._objective import Objective
 from ._validation import Validation
 
@@ -52,11 +51,13 @@ class Descent:
         self.rng = rng
         self.is_partial = is_partial
         self.data = objective.data
-        self.state = objective.net._state
+        self.network = objective.model
         self.schedule = model.learning_rate if model.solver == "sgd" else "constant"
         self.batch_rows = self._batch_rows()
-        self.best: Array | None = None  # the parameters with the best score, if this call set it
         self._open_records()
+        self.best = BestWeights(
+            self.network, -model.best_validation_score_ if model.early_stopping else math.inf
+        )
         self.rate = self._first_rate()
 
     def _batch_rows(self) -> int:
@@ -96,8 +97,8 @@ class Descent:
                 return model._rates[1]
         return float(model.learning_rate_init)
 
-    def _method(self) -> Method:
-        model, state = self.model, self.state
+    def _optimization(self) -> Optimization:
+        model, network = self.model, self.network
         if model.solver == "adam":
             rule = Rule("adam", model.beta_2, model.epsilon, corrects_epsilon=False)
         elif model.momentum == 0:
@@ -105,13 +106,10 @@ class Descent:
         else:
             rule = Rule("nesterov" if model.nesterovs_momentum else "momentum")
         if not self.is_partial:
-            state.slots = None
-        return Method(
-            rule,
-            state.slots_for(SLOTS[rule.name]),
-            state.counters,
-            state.seed ^ DROPOUT_STREAM,
-            reports_squares=bool(model.alpha > 0),
+            network.state = network.state.without_optimizer()
+        network.state = network.state_with_slots(SLOTS[rule.name]).without_epoch().without_average()
+        return Optimization(
+            optimizer_for(network.state, rule), reports_squares=bool(model.alpha > 0)
         )
 
     def _plan(self, order: Array | None) -> Epoch:
@@ -128,11 +126,10 @@ class Descent:
                 bounds = np.concatenate([[0], sizes.cumsum()])
         scales = 1 / totals
         l2 = 0.5 * model.alpha / objective.unit
-        settings = np.zeros((len(sizes), _core.SETTINGS))
-        settings[:, _core.MOMENTUM] = model.beta_1 if model.solver == "adam" else model.momentum
-        settings[:, _core.L2] = l2 * scales
-        settings[:, _core.GRADIENT_SCALE] = scales
-        settings[:, _core.DROPOUT_FACTOR] = 1
+        momentum = model.beta_1 if model.solver == "adam" else model.momentum
+        settings = settings_table(
+            len(sizes), momentum=momentum, l2=l2 * scales, gradient_scale=scales
+        )
         shares = sizes * scales / bounds[-1]
         offset = 0.0
         if objective.offsets is not None:
@@ -142,28 +139,29 @@ class Descent:
 
     def run(self) -> str | None:
         """Returns what to warn of, if it did not converge."""
-        model, parameters = self.model, self.state.parameters
-        start = parameters.copy() if model.early_stopping else None
+        model, network = self.model, self.network
+        start = BestWeights(network)
+        if model.early_stopping:
+            start.offer(0)
         try:
             try:
                 complaint = self._descend()
             except DivergenceError:
-                if start is None:
+                if not model.early_stopping:
                     raise
                 self._record(math.nan)
                 self._record_validation(math.nan, math.nan)
-            if start is None or not math.isnan(model.validation_loss_curve_[-1]):
+            if not (model.early_stopping and math.isnan(model.validation_loss_curve_[-1])):
                 return complaint
-            self.best = start if self.best is None else self.best
-            self.state.slots = None
+            network.state = network.state.without_optimizer()
+            start.restore()
+            kept = "its best weights" if self.best.restore() else "the weights that it began with"
             return (
-                f"Training diverged by iteration {model.n_iter_}. The model keeps "
-                f"{'the weights that it began with' if self.best is start else 'its best weights'}"
-                ". Lower learning_rate_init, or scale the inputs and targets."
+                f"Training diverged by iteration {model.n_iter_}. The model keeps {kept}. Lower "
+                "learning_rate_init, or scale the inputs and targets."
             )
         finally:
-            if self.best is not None:
-                parameters[:] = self.best
+            self.best.restore()
             model._rates = float(model.learning_rate_init), self.rate
 
     def _descend(self) -> str | None:
@@ -171,23 +169,24 @@ class Descent:
         order = data.subset
         if model.shuffle:
             order = np.arange(data.rows) if order is None else order.copy()
-        runtime, sparse = self.objective.net._runtime, data.inputs.is_sparse
         epoch = None
         cost = data.cost
-        if runtime.output.is_classifier:
+        if self.objective.net.output.is_classifier:
             # scikit-learn reports no probability as less than the dtype's epsilon.
             cost = cost._replace(
                 settings=(*cost.settings, -np.log(np.finfo(data.inputs.dtype).eps))
             )
-        with Stepper(runtime, cost, self.batch_rows, sparse, self._method()) as stepper:
+        spec = TrainerSpec(cost, self.batch_rows, data.inputs.is_sparse)
+        with Stepper(self.network, spec, self._optimization()) as stepper:
             for _ in range(1 if self.is_partial else model.max_iter):
                 if model.shuffle and order is not None:
                     self.rng.shuffle(order)
                 # Without weights, a plan holds for any order, and sees it change in place.
                 if epoch is None or data.weights is not None:
                     epoch = self._plan(order)
-                epoch.settings[:, _core.RATE] = self.rate
-                reports = stepper.run(data, epoch.order, epoch.bounds, epoch.settings)
+                epoch.settings[:, 0] = self.rate
+                reports = np.empty((len(epoch.settings), 2))
+                stepper.run(data, epoch.order, epoch.bounds, epoch.settings, reports=reports)
                 if not self._goes_on(float((reports * epoch.shares).sum()) + epoch.offset):
                     return None
         if self.is_partial:
@@ -203,7 +202,7 @@ class Descent:
         model.t_ += self.data.rows
         model.loss_ = loss
         model.loss_curve_.append(loss)
-        self.state.epochs += 1
+        self.network.state = self.network.state._replace(epochs=self.network.state.epochs + 1)
         if model.verbose:
             print(f"Iteration {model.n_iter_}, loss = {loss:.8f}")
 
@@ -220,14 +219,15 @@ class Descent:
         if self.validation is not None:
             self._record_validation(*self.validation.measure())
         if model.early_stopping:
-            score = model.validation_scores_[-1]
-            gained = score >= model.best_validation_score_ + model.tol
-            if score > model.best_validation_score_:
-                model.best_validation_score_, self.best = score, self.state.parameters.copy()
+            badness = -model.validation_scores_[-1]
+            patience = Patience(self.best.value, model._stalls).after(
+                badness, model.tol, creeps=True
+            )
+            self.best.offer(badness)
+            model.best_validation_score_, model._stalls = -patience.best, patience.waited
         else:
-            gained = loss <= model.best_loss_ - model.tol
-            model.best_loss_ = min(model.best_loss_, loss)
-        model._stalls = 0 if gained else model._stalls + 1
+            patience = Patience(model.best_loss_, model._stalls)
+            model.best_loss_, model._stalls = patience.after(loss, model.tol, creeps=True)
         if self.schedule == "invscaling":
             self.rate = self._scaled_rate()
         return model._stalls <= model.n_iter_no_change or self._cuts_rate()

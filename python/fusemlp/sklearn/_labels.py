@@ -9,9 +9,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils.multiclass import type_of_target, unique_labels
 
-from .. import _checks
-from .._core import Array
-from .._matrix import is_sparse
+from .._data import Array, is_sparse, relative, weights_by_class
 
 
 def classes_in(y: Any) -> Array:
@@ -81,18 +79,11 @@ def row_weights(
     """Each row's weight times that of its class."""
     if places.ndim != 1:
         raise ValueError("class_weight needs one label a row. Use sample_weight for multilabel y.")
-    if isinstance(class_weight, str):
-        totals = np.bincount(places, weights, len(classes))
-        by_class = totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, np.inf)
-    else:
-        labels = classes.tolist()
-        # A fold of cross-validation may lack a class, so a spare key alone is no mistake.
-        strangers = class_weight.keys() - labels
-        if strangers and labels - class_weight.keys():
-            raise ValueError(
-                f"class_weight names {sorted(strangers, key=str)}, but the classes are {labels}."
-            )
-        by_class = np.array(
-            [_checks.number("class_weight", class_weight.get(x, 1.0), least=0) for x in labels]
-        )
-    return by_class[places] if weights is None else by_class[places] * weights
+    totals = np.bincount(places, None if weights is None else relative(weights), len(classes))
+    by_row = weights_by_class(class_weight, classes.tolist(), totals)[places]
+    if weights is None:
+        return by_row
+    with np.errstate(over="ignore"):
+        product = by_row * weights
+    # Weights this large leave any penalty nothing, so only their ratios matter.
+    return product if np.isfinite(product).all() else relative(by_row) * weights

@@ -10,8 +10,9 @@ import numpy as np
 import scipy.optimize
 from threadpoolctl import ThreadpoolController
 
-from .._core import Array
-from .._stepper import DivergenceError, sum_gradients
+from .._data import Array
+from .._train import sum_gradients
+from ..errors import DivergenceError
 from ._objective import Objective
 
 
@@ -25,8 +26,8 @@ class _Function:
 
     def __init__(self, objective: Objective, alpha: float) -> None:
         self._objective = objective
-        state, layout = objective.net._state, objective.net._layout
-        self._flat, self._gradient = state.parameters, state.zeros()
+        model, layout = objective.model, objective.model.layout
+        self._flat, self._gradient = model.parameters, model.zeros()
         # The flat array is padded. The vector has the weights first, and then the rest.
         ordered = sorted(layout.parameters, key=lambda x: not x.tensor.is_weight)
         numbers = np.arange(layout.size)
@@ -38,6 +39,7 @@ class _Function:
 
     def move_to(self, point: Array) -> None:
         self._flat[self._places] = point
+        self._objective.model.note_change()
 
     def penalty(self, point: Array) -> float:
         weights = point[: self._penalised]
@@ -46,7 +48,7 @@ class _Function:
     def __call__(self, point: Array) -> tuple[float, Array]:
         self.move_to(point)
         try:
-            cost = sum_gradients(self._objective.net._runtime, self._objective.data, self._gradient)
+            cost = sum_gradients(self._objective.model, self._objective.data, self._gradient)
         except DivergenceError:
             cost = math.inf
         value = cost + self.penalty(point)
@@ -67,7 +69,12 @@ def minimize(model: Any, objective: Objective) -> str | None:
     function = _Function(objective, float(model.alpha))
     options = {"maxiter": model.max_iter, "maxfun": model.max_fun, "gtol": model.tol}
     # The threads of SciPy's BLAS would spin, between its calls, on the cores that the engine needs.
-    with _thread_pools().limit(limits=1, user_api="blas"), np.errstate(all="ignore"):
+    # An OpenMP build of OpenBLAS limits them through OpenMP, so the engine's count is fixed first.
+    with (
+        objective.model.runtime.using_threads(objective.net.threads),
+        _thread_pools().limit(limits=1, user_api="blas"),
+        np.errstate(all="ignore"),
+    ):
         try:
             result = scipy.optimize.minimize(
                 function, function.best, method="L-BFGS-B", jac=True, options=options

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from .._core import Array
-from .._parameters import assign
-from ..activations import Activation
+from .._data import Array
+from ..activations import ActivationLike
 from ..layers import Dense, Dropout, Layer
 from ..network import MLP
 from ..outputs import Output
+from ..parameters import assign
 
 
 def hidden_layers(
-    widths: Sequence[int], activation: Activation, dropout: float
+    widths: Sequence[int], activation: ActivationLike, dropout: float
 ) -> tuple[Layer, ...]:
     activation = "sigmoid" if activation == "logistic" else activation
     after = [Dropout(float(dropout))] if dropout else []
@@ -40,7 +40,8 @@ def drawn(
         weight[...] = rng.uniform(-limit, limit, weight.shape)
         bias[...] = last = rng.uniform(-limit, limit, bias.shape)
     # Dropout is seeded by the bits of the last draw. One of its own would shift all later ones.
-    net._state.seed = int(np.asarray(last).view(np.uint64)[-1])
+    model = net._model
+    model.state = model.state._replace(seed=int(np.asarray(last).view(np.uint64)[-1]))
     return net
 
 
@@ -68,21 +69,9 @@ def rebuilt(
     """A network with these weights. If they have the old one's shapes, its training goes on."""
     net = MLP(inputs, hidden, output, seed=0 if old is None else old.seed, dtype=dtype)
     if old is not None:
-        net.threads = old._threads
-        was, now = old._state, net._state
-        before, after = old._layout.parameters, net._layout.parameters
-        if [x.shape for x in before] == [x.shape for x in after]:
-            pairs = [(was.parameters, now.parameters)]
-            if was.slots is not None:
-                pairs += zip(
-                    was.slots.reshape(-1, was.parameters.size),
-                    now.slots_for(was.slot_names).reshape(-1, now.parameters.size),
-                    strict=True,
-                )
-            for source, copy in pairs:
-                for old_place, new_place in zip(before, after, strict=True):
-                    new_place.view(copy)[...] = old_place.view(source)
-            now.counters[:] = was.counters
+        net.threads = old._model.runtime.threads
+        if [*old._model.layout.shapes.values()] == [*net._model.layout.shapes.values()]:
+            net._model.take_over(old._model)
     assign("coefs_", net.weights, coefs)
     assign("intercepts_", net.biases, intercepts)
     return net

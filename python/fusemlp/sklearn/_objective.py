@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import gammaln, xlogy
 
-from .._core import Array
-from .._dataset import as_dataset
+from .._data import Array, as_dataset, relative
 from ..network import MLP
 from ..outputs import Poisson
 
@@ -33,10 +32,12 @@ class Objective:
     def __init__(
         self, net: MLP, examples: Examples, subset: Array | None = None, name: str = ""
     ) -> None:
-        self.net = net
-        self.data = data = as_dataset(net, examples.X, examples.targets, prefix=name)
+        self.net, self.model = net, net._model
+        self.data = data = as_dataset(net._model.layout, examples.X, examples.targets, prefix=name)
         self.unit = 1.0
-        data.sample_weight, data.subset = examples.sample_weight, subset
+        data.subset = subset
+        if examples.sample_weight is not None:
+            data.sample_weight = relative(examples.sample_weight)
         if examples.weights is not None:
             self.unit = float(data.used(examples.weights).max())
             if self.unit == 0:

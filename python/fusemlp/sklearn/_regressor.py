@@ -8,9 +8,8 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import RegressorMixin
 
-from .._core import Array
-from .._matrix import is_sparse
-from ..activations import Activation
+from .._data import Array, is_sparse
+from ..activations import ActivationLike
 from ..network import MLP
 from ..outputs import Gaussian, Huber, Laplace, Output, Poisson, Quantile
 from . import _constraints
@@ -49,6 +48,7 @@ class MLPRegressor(RegressorMixin, BaseMLP):  # type: ignore[misc]
         The loss on the validation rows after each epoch, without the penalty.
     """
 
+    __module__ = "fusemlp.sklearn"  # which is what pickles name
     _constraints = _constraints.REGRESSOR
     _has_numeric_targets = True
 
@@ -56,7 +56,7 @@ class MLPRegressor(RegressorMixin, BaseMLP):  # type: ignore[misc]
         self,
         loss: str = "squared_error",
         hidden_layer_sizes: int | Sequence[int] = (100,),
-        activation: Activation = "relu",
+        activation: ActivationLike = "relu",
         *,
         solver: str = "adam",
         alpha: float = 0.0001,

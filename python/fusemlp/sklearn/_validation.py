@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import math
+import warnings
 from typing import Any
 
 import numpy as np
 from sklearn.metrics import get_scorer
 from sklearn.model_selection import train_test_split
 
-from .._core import Array
-from ..metrics import Scorer
+from .._data import Array
+from .._train import measure
 from ..network import MLP
 from ..outputs import Bernoulli, Huber, Laplace, Quantile
 from ._objective import Examples, Objective
@@ -42,6 +44,7 @@ class Validation:
         self._objective = Objective(net, examples, name="validation ")
         self._objective.data.inputs.check_finite()
         self._scoring = estimator.scoring
+        self._passes_weights = examples.sample_weight is not None
         # R squared rewards the mean, which these losses do not aim at.
         if self._scoring is None and isinstance(net.output, Laplace | Huber | Quantile):
             self._scoring = "loss"
@@ -49,27 +52,36 @@ class Validation:
 
     def measure(self) -> tuple[float, float]:
         """The loss and the score, which are both NaN if the outputs have overflowed."""
-        data, runtime = self._objective.data, self._objective.net._runtime
+        data, runtime = self._objective.data, self._objective.model.runtime
         with np.errstate(all="ignore"):
             loss = self._objective.loss(runtime.total_cost(data) / data.total_weight())
             if not math.isfinite(loss):
                 return math.nan, math.nan
             if self._scoring is None:
-                return loss, self._default_score(Scorer(runtime, data))
+                return loss, self._default_score()
         return loss, -loss if self._scorer is None else self._call(self._scorer)
 
-    def _default_score(self, scorer: Scorer) -> float:
-        if not self._objective.net.output.is_classifier:
-            return scorer.measure("r2")
-        return 1.0 if len(self._estimator.classes_) == 1 else scorer.measure("accuracy")
+    def _default_score(self) -> float:
+        objective = self._objective
+        if not objective.net.output.is_classifier:
+            return measure(objective.model, objective.data, "r2")
+        is_certain = len(self._estimator.classes_) == 1
+        return 1.0 if is_certain else measure(objective.model, objective.data, "accuracy")
 
     def _call(self, scorer: Any) -> float:
         X, y, _, weights, _ = self._examples
-        extra = {} if weights is None else {"sample_weight": weights}
         # X has been checked and has lost its names, which `predict` would warn of.
-        names = vars(self._estimator).pop("feature_names_in_", None)
-        try:
-            return float(scorer(self._estimator, X, y, **extra))
-        finally:
-            if names is not None:
-                self._estimator.feature_names_in_ = names
+        estimator = copy.copy(self._estimator)
+        vars(estimator).pop("feature_names_in_", None)
+        if self._passes_weights:
+            try:
+                return float(scorer(estimator, X, y, sample_weight=weights))
+            except TypeError as error:
+                if "sample_weight" not in str(error):
+                    raise
+            self._passes_weights = False
+            warnings.warn(
+                f"The scorer {scorer!r} takes no sample_weight, so validation rows count equally.",
+                stacklevel=2,
+            )
+        return float(scorer(estimator, X, y))

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from operator import is_
 from typing import Any
 
 import numpy as np
-from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
-from .._core import Array
+from .._data import Array
+from .._io import Document, from_record
 from ..network import MLP
 from ..outputs import Output
 from . import _networks
+from ._saving import Record, Saved
 
 
-class NetworkHolder(BaseEstimator):  # type: ignore[misc]
+class NetworkHolder(Saved):
     """`coefs_` and `intercepts_` are ordinary lists, of views into the network.
 
     Writing into a view needs no more. If the user puts other arrays in their place, the next use
@@ -24,6 +26,7 @@ class NetworkHolder(BaseEstimator):  # type: ignore[misc]
 
     coefs_: list[Array]
     intercepts_: list[Array]
+    _network_attributes = ("_network", "coefs_", "intercepts_")
     _network: MLP | None = None
     _views: tuple[Array, ...] = ()
 
@@ -35,7 +38,8 @@ class NetworkHolder(BaseEstimator):  # type: ignore[misc]
         return hasattr(self, "coefs_") and hasattr(self, "intercepts_")
 
     def _is_bound(self) -> bool:
-        arrays = (*self.coefs_, *self.intercepts_)
+        known = self.__dict__
+        arrays = (*known.get("coefs_", ()), *known.get("intercepts_", ()))
         return len(arrays) == len(self._views) and all(map(is_, arrays, self._views))
 
     @property
@@ -55,14 +59,6 @@ class NetworkHolder(BaseEstimator):  # type: ignore[misc]
                 kept[:] = getattr(self, name)
                 setattr(self, name, kept)
         return net
-
-    def _ready_for(self, X: Any) -> MLP | None:
-        """The short way for serving: the network, if it needs nothing done to it or to X."""
-        net = self._network
-        if net is None or type(X) is not np.ndarray or "feature_names_in_" in self.__dict__:
-            return None
-        is_kept = X.dtype == net._layout.dtype or self.dtype is not None
-        return net if is_kept and self._is_bound() else None
 
     def _bind(self, net: MLP) -> MLP:
         weights, biases = list(net.weights), list(net.biases)
@@ -97,9 +93,18 @@ class NetworkHolder(BaseEstimator):  # type: ignore[misc]
         )
         return net if wanted == (net.hidden, net.output, net.dtype) else self._rebuild()
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = dict(super().__getstate__())
-        if self.__sklearn_is_fitted__() and self._is_bound():
+    def _has_networks(self) -> bool:
+        return self._network is not None and self._is_bound()
+
+    def _network_record(self, optimizer: bool) -> Record:
+        return self.network_._record(optimizer)
+
+    def _restore_networks(self, document: Document, arrays: Mapping[str, Array]) -> None:
+        self._bind(MLP._of(from_record(document["network"], arrays)))
+
+    def _state(self) -> dict[str, Any]:
+        state = super()._state()
+        if self._has_networks():
             state["coefs_"] = state["intercepts_"] = None
         for name in ("_views", "_generator", "_checked"):
             state.pop(name, None)

@@ -4,28 +4,28 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted
 
-from ... import _checks, _container
-from ..._container import Document, ModelFileError, Path
-from ..._core import Array
-from ..._dataset import as_sample_weight
-from ..._progress import Progress
-from ..._records import from_record, to_record
+from ... import _checks, _io
+from ..._data import BLOCK_BYTES, Array, as_sample_weight, relative
+from ..._train import Progress
+from ...errors import ModelFileError
 from ...network import MLP
 from ...outputs import Output
-from .. import _storage
-from ._encoder import Encoder
-from ._ensemble import Budget, Member, assign_folds, train_members
+from .._saving import Record, Saved
+from ._encoder import ENCODER_PARTS, Encoder, tag_format_1
+from ._ensemble import Budget, Member, assign_folds, held_out_outputs, train_members
 from ._recipe import Recipe
 
+# The held-out rows that calibration sees, at least, however many classes there are.
+_LEAST_SAMPLE = 500
 
-class TabularEstimator(BaseEstimator):  # type: ignore[misc]
+
+class TabularEstimator(Saved):
     n_members: int
     epochs: int | None
     time_limit: float | None
@@ -33,10 +33,9 @@ class TabularEstimator(BaseEstimator):  # type: ignore[misc]
     progress: bool | None
     random_state: Any
 
-    # The fitted attributes, beside the networks and the encoder, that a file holds.
-    _saved: tuple[str, ...] = ()
-    # The attributes that are lists of networks.
-    _ensembles: tuple[str, ...] = ("members_",)
+    _encoder: Encoder
+    _codec = _io.Codec(*ENCODER_PARTS)
+    _network_attributes: ClassVar[tuple[str, ...]] = ("members_",)  # each is a list
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -63,7 +62,9 @@ class TabularEstimator(BaseEstimator):  # type: ignore[misc]
             raise ValueError(
                 f"X and y have inconsistent numbers of samples: {len(inputs)}, {len(y)}."
             )
-        weights = None if sample_weight is None else as_sample_weight(sample_weight, len(y))
+        weights = (
+            None if sample_weight is None else relative(as_sample_weight(sample_weight, len(y)))
+        )
         return Training(self, encoder, inputs, y, weights, members, epochs, deadline)
 
     def _adopt(self, encoder: Encoder, **fitted: Any) -> Self:
@@ -78,45 +79,48 @@ class TabularEstimator(BaseEstimator):  # type: ignore[misc]
         check_is_fitted(self)
         return self._encoder.transform(X, type(self).__name__)
 
-    def save(self, path: Path) -> None:
+    def save(self, path: _io.Path) -> None:
         """Writes the model and its preprocessing, without pickle, for `fusemlp.load`."""
         check_is_fitted(self)
-        networks: dict[str, list[Document]] = {name: [] for name in self._ensembles}
+        self._save(path, optimizer=False)
+
+    def _has_networks(self) -> bool:
+        return all(name in vars(self) for name in self._network_attributes)
+
+    def _network_record(self, optimizer: bool) -> Record:
+        networks: dict[str, list[_io.Document]] = {name: [] for name in self._network_attributes}
         arrays: dict[str, Array] = {}
         for name, documents in networks.items():
             for index, net in enumerate(getattr(self, name)):
-                document, own = to_record(net, optimizer=False)
+                document, own = _io.to_record(net._model, optimizer=False)
                 documents.append(document)
                 arrays |= {f"{name}{index}/{key}": array for key, array in own.items()}
-        kind = next(x for x in type(self).__mro__ if TabularEstimator in x.__bases__)
-        document = {
-            "model": kind.__name__,
-            "parameters": _storage.encode_parameters(self, kind),
-            "encoder": self._encoder.to_plain(),
-            "fitted": {name: _storage.encode(getattr(self, name)) for name in self._saved},
-            "networks": networks,
-        }
-        _container.write(path, document, arrays)
+        return {"networks": networks}, arrays
 
-    @classmethod
-    def _from_record(cls, document: Document, arrays: Mapping[str, Array]) -> Self:
-        encoder = Encoder.from_plain(document["encoder"])
-        fitted = {name: _storage.decode(document["fitted"][name]) for name in cls._saved}
+    def _restore_networks(self, document: _io.Document, arrays: Mapping[str, Array]) -> None:
         by_network: dict[str, dict[str, Array]] = {}
         for key, array in arrays.items():
             owner, name = key.split("/")
             by_network.setdefault(owner, {})[name] = array
-        for name in cls._ensembles:
-            fitted[name] = [
-                from_record(MLP.__new__(MLP), each, by_network[f"{name}{index}"])
+        for name in self._network_attributes:
+            self.__dict__[name] = [
+                MLP._of(_io.from_record(each, by_network[f"{name}{index}"]))
                 for index, each in enumerate(document["networks"][name])
             ]
-            if {net.inputs for net in fitted[name]} != {encoder.width}:
+
+    @classmethod
+    def _attributes_in(cls, document: _io.Document) -> Mapping[str, Any]:
+        if document["format"] == 1:
+            return document["fitted"] | {"_encoder": tag_format_1(document["encoder"])}
+        return document["attributes"]
+
+    def _check_loaded(self) -> None:
+        self._adopt(self._encoder)
+        for name in self._network_attributes:
+            if {net.inputs for net in getattr(self, name)} != {self._encoder.width}:
                 raise ModelFileError("its networks disagree with its columns.")
-        model = _storage.construct(cls, document["parameters"])._adopt(encoder, **fitted)
-        if not model._is_consistent():
+        if not self._is_consistent():
             raise ModelFileError("its networks disagree with its description of the target.")
-        return model
 
     def _is_consistent(self) -> bool:
         """Whether the attributes that a file gave can predict together."""
@@ -157,8 +161,11 @@ class Training:
 
     def train(
         self, targets: Array, output: Output, *, is_minor: bool = False, time_share: float = 1.0
-    ) -> tuple[list[MLP], Array]:
-        """Returns the networks, and each row's linear outputs from the one that held it out."""
+    ) -> tuple[list[MLP], Array, Array]:
+        """Returns the networks, the rows that they held out, and those rows' linear outputs.
+
+        With very many outputs, the rows are a sample.
+        """
         recipe = Recipe.for_table(self.encoder, len(targets), self._epochs, is_minor)
         count = min(2 if is_minor else self._members, len(targets))
         # Few members would each lose too many rows, so some folds then go unheld.
@@ -172,8 +179,13 @@ class Training:
         progress = Progress(False if is_minor else self._owner.progress, count, "member")
         arrays = self.inputs, targets, self.weights
         try:
-            return train_members(
+            nets = train_members(
                 members, arrays, fold_of, Budget(deadline, progress), self._owner.n_jobs
             )
         finally:
             progress.close()
+        held = np.flatnonzero(fold_of < count)
+        most = max(_LEAST_SAMPLE, BLOCK_BYTES // 2 // output.width)
+        if output.width > 1 and len(held) > most:
+            held = self._rng.choice(held, most, replace=False)
+        return nets, held, held_out_outputs(nets, self.inputs, fold_of, held)

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from scipy.optimize import minimize_scalar
-from scipy.special import log_softmax
 from sklearn.base import ClassifierMixin
-from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
-from ..._container import Path
-from ..._core import Array
-from ..._dataset import as_sample_weight
+from ..._data import BLOCK_BYTES, Array, relative
+from ..._io import Path
 from ...outputs import Categorical
+from .._labels import row_weights
 from ._base import TabularEstimator
+from ._encoder import Encoder
 from ._export import export_classifier
 from ._reading import cells_of
 
@@ -45,13 +45,13 @@ def _best_sharpness(logits: Array, labels: Array, weights: Array | None) -> floa
 
     A weak prior at 1 keeps it finite when every row is right.
     """
-    held = ~np.isnan(logits[:, 0])
-    logits, labels = logits[held], labels[held, None]
-    weights = None if weights is None else weights[held]
+    below_top = logits - logits.max(axis=1, keepdims=True)
+    own = below_top[np.arange(len(labels)), labels]
 
     def cost(log_factor: float) -> float:
-        hits = np.take_along_axis(log_softmax(logits * np.exp(log_factor), axis=1), labels, 1)
-        return float(log_factor**2 / len(labels) - np.average(hits[:, 0], weights=weights))
+        factor = np.exp(log_factor)
+        hits = own * factor - np.log(np.exp(below_top * factor).sum(axis=1))
+        return float(log_factor**2 / len(labels) - np.average(hits, weights=weights))
 
     return float(np.exp(minimize_scalar(cost, bounds=(-3, 3), options={"xatol": 1e-3}).x))
 
@@ -84,7 +84,8 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
     n_features_in_, feature_names_in_
     """
 
-    _saved = ("classes_",)
+    __module__ = "fusemlp.sklearn"  # which is what pickles name
+    _saved: ClassVar[Mapping[str, Any]] = {"_encoder": Encoder, "classes_": np.ndarray}
 
     def __init__(
         self,
@@ -109,16 +110,11 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
         run = self._begin(X, y, sample_weight)
         classes, labels = _classes_and_labels(run.y)
         if self.class_weight is not None:
-            by_class = compute_class_weight(
-                self.class_weight, classes=classes, y=classes[labels], sample_weight=run.weights
-            )
-            # A class whose rows all weigh nothing is "balanced" by an infinite weight.
-            by_row = np.where(np.isinf(by_class), 0, by_class)[labels]
-            by_row = as_sample_weight(by_row, len(labels), "class_weight")
-            run.weights = by_row if run.weights is None else by_row * run.weights
+            run.weights = relative(row_weights(self.class_weight, classes, labels, run.weights))
         labels = run.drop_weightless(labels)
-        members, logits = run.train(labels, Categorical(len(classes), _LABEL_SMOOTHING))
-        sharpness = _best_sharpness(logits, labels, run.weights)
+        members, held, logits = run.train(labels, Categorical(len(classes), _LABEL_SMOOTHING))
+        weights = None if run.weights is None else run.weights[held]
+        sharpness = _best_sharpness(logits, labels[held], weights)
         for net in members:
             net.weights[-1] *= sharpness
             net.biases[-1] *= sharpness
@@ -131,14 +127,25 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
     def predict_proba(self, X: Any) -> Array:
         """The mean of the members' probabilities, with a column for each of `classes_`."""
         inputs = self._inputs(X)
-        total = np.zeros((len(inputs), len(self.classes_)))
-        for net in self.members_:
-            total += net.predict_proba(inputs)
-        return total / total.sum(axis=1, keepdims=True)
+        result = np.empty((len(inputs), len(self.classes_)))
+        for rows, probabilities in self._probabilities(inputs):
+            result[rows] = probabilities
+        return result
 
     def predict(self, X: Any) -> Array:
-        likeliest = self.predict_proba(X).argmax(axis=1)
+        blocks = self._probabilities(self._inputs(X))
+        likeliest = np.concatenate([probabilities.argmax(axis=1) for _, probabilities in blocks])
         return self.classes_[likeliest]
+
+    def _probabilities(self, inputs: Array) -> Iterator[tuple[slice, Array]]:
+        """Block by block, since there may be thousands of classes."""
+        size = max(64, BLOCK_BYTES // 8 // len(self.classes_))
+        for first in range(0, len(inputs), size):
+            block = inputs[first : first + size]
+            total = np.zeros((len(block), len(self.classes_)))
+            for net in self.members_:
+                total += net.predict_proba(block)
+            yield slice(first, first + size), total / total.sum(axis=1, keepdims=True)
 
     def to_onnx(self, path: Path) -> None:
         """Writes the preprocessing and all members as one graph, with an input for each column."""

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._core import Array
+from ... import _checks
+from ..._data import Array
 from ._reading import Cells, Numbers, Raw, cells_of, meaning_of, number_in, time_in
 
 # A column keeps this many categories at most, each seen this often. The rest share one code.
@@ -46,6 +47,11 @@ def _is_marker(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and cell.strip().lower() in MARKERS)
 
 
+def check_list(name: str, given: Any, kinds: Any) -> None:
+    if not isinstance(given, list) or not all(isinstance(item, kinds) for item in given):
+        raise TypeError(f"{name} must be a list of {kinds}")
+
+
 @dataclass
 class Feature:
     """One number, or its place in a cycle of length `period`, and how it is scaled."""
@@ -53,8 +59,17 @@ class Feature:
     period: float
     centre: float
     spread: float
-    knots: list[float] = field(default_factory=list)
-    ranks: list[float] = field(default_factory=list)
+    knots: list[float] = field(default_factory=lambda: [0.0])
+    ranks: list[float] = field(default_factory=lambda: [0.0])
+
+    def __post_init__(self) -> None:
+        self.period = _checks.number("period", self.period, least=0)
+        self.centre = _checks.number("centre", self.centre)
+        self.spread = _checks.number("spread", self.spread, above=0)
+        self.knots = [_checks.number("A knot", x) for x in self.knots]
+        self.ranks = [_checks.number("A rank", x, least=-1, most=1) for x in self.ranks]
+        if not 0 < len(self.knots) == len(self.ranks):
+            raise ValueError("a feature needs a rank for each knot")
 
     @classmethod
     def fit(cls, values: Array, period: float) -> Feature | None:
@@ -88,6 +103,11 @@ class NumberColumn:
     takes_any_text: bool = False  # as missing, since training met text that is no usual marker
     has_flag: bool = False
     features: list[Feature] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        for name in ("is_time", "takes_any_text", "has_flag"):
+            _checks.flag(name, getattr(self, name))
+        check_list("features", self.features, Feature)
 
     def fit(self, name: str, raw: Raw) -> None:
         values = self.values(name, raw)
@@ -123,6 +143,10 @@ class CategoryColumn:
 
     categories: list[str | None] = field(default_factory=list)
     has_other: bool = False  # the next code is for all rare and unseen categories; else they get -1
+
+    def __post_init__(self) -> None:
+        check_list("categories", self.categories, str | None)
+        _checks.flag("has_other", self.has_other)
 
     @property
     def count(self) -> int:

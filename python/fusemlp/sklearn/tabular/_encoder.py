@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ... import _checks
-from ..._core import Array
-from ._columns import CategoryColumn, Column, Feature, NumberColumn, fit_column
+from ..._data import Array
+from ._columns import CategoryColumn, Column, Feature, NumberColumn, check_list, fit_column
 from ._reading import read_column, read_table
 
 
@@ -19,6 +17,13 @@ from ._reading import read_column, read_table
 class Encoder:
     names: list[str] | None
     columns: list[Column]
+
+    def __post_init__(self) -> None:
+        check_list("columns", self.columns, Column)
+        if self.names is not None:
+            check_list("names", self.names, str)
+            if self.columns and not len(self.columns) == len(self.names) == len(set(self.names)):
+                raise ValueError("each column needs a name of its own")
 
     @classmethod
     def fit_transform(cls, X: Any) -> tuple[Encoder, Array]:
@@ -83,41 +88,17 @@ class Encoder:
                 flag += 1
         return inputs
 
-    def to_plain(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
 
-    @classmethod
-    def from_plain(cls, plain: dict[str, Any]) -> Encoder:
-        columns = [_column_from(each) for each in plain["columns"]]
-        names = None if plain["names"] is None else _texts(plain["names"])
-        if names is not None and (None in names or len(set(names)) != len(columns)):
-            raise ValueError("each column needs a name of its own")
-        return cls(names, columns)
+ENCODER_PARTS = (Encoder, NumberColumn, CategoryColumn, Feature)
 
 
-def _texts(given: Any) -> list[Any]:
-    if not isinstance(given, list) or not all(isinstance(x, str | None) for x in given):
-        raise TypeError("names and categories must be lists of text")
-    return given
+def tag_format_1(plain: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 does not name the type of an encoder's parts."""
 
+    def tagged(column: dict[str, Any]) -> dict[str, Any]:
+        if "categories" in column:
+            return column | {"type": "CategoryColumn"}
+        features = [feature | {"type": "Feature"} for feature in column["features"]]
+        return column | {"type": "NumberColumn", "features": features}
 
-def _feature_from(plain: dict[str, Any]) -> Feature:
-    feature = Feature(
-        _checks.number("period", plain["period"], least=0),
-        _checks.number("centre", plain["centre"]),
-        _checks.number("spread", plain["spread"], above=0),
-        [_checks.number("A knot", x) for x in plain["knots"]],
-        [_checks.number("A rank", x, least=-1, most=1) for x in plain["ranks"]],
-    )
-    if not 0 < len(feature.knots) == len(feature.ranks):
-        raise ValueError("a feature needs a rank for each knot")
-    return feature
-
-
-def _column_from(plain: dict[str, Any]) -> Column:
-    if "categories" in plain:
-        return CategoryColumn(
-            _texts(plain["categories"]), _checks.flag("has_other", plain["has_other"])
-        )
-    flags = {x: _checks.flag(x, plain[x]) for x in ("is_time", "takes_any_text", "has_flag")}
-    return NumberColumn(**flags, features=[_feature_from(each) for each in plain["features"]])
+    return plain | {"type": "Encoder", "columns": [tagged(column) for column in plain["columns"]]}

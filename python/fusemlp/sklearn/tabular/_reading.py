@@ -16,7 +16,7 @@ import numpy as np
 from sklearn.utils import check_array
 
 from ... import _checks
-from ..._core import Array
+from ..._data import Array
 
 _TRUTHS = {"true": 1.0, "false": 0.0}
 _MICROSECOND = np.timedelta64(1, "us")

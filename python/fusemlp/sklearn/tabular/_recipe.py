@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
-from ..._options import Options
 from ...callbacks import EarlyStopping
 from ...embeddings import CategoryEmbedding, PeriodicEmbedding, PiecewiseEmbedding, Scale
 from ...layers import Dense, Dropout, Layer
@@ -42,14 +42,15 @@ class Recipe:
         batch = 32 if rows < 2000 else 64 if rows < 4000 else 128
         return cls(encoder.width, tuple(layers), -(-epochs // 2) if is_minor else epochs, batch)
 
-    def member(self, output: Output, seed: int) -> tuple[MLP, Options]:
-        options = Options(
-            self.epochs,
-            self.batch_size,
-            Adam(Cosine(5e-3, warmup=0.05), beta2=0.95),
-            weight_decay=0.02,
-            average=0.99,
-            early_stopping=EarlyStopping(patience=self.epochs),
-            dropout_factor=Cosine(1.0),
-        )
-        return MLP(self.inputs, self.hidden, output, seed=seed), options
+    def member(self, output: Output, seed: int) -> tuple[MLP, dict[str, Any]]:
+        """A network, and the settings of its `fit`."""
+        settings = {
+            "epochs": self.epochs,
+            "batch_size": self.batch_size,
+            "optimizer": Adam(Cosine(5e-3, warmup=0.05), beta2=0.95),
+            "weight_decay": 0.02,
+            "average": 0.99,
+            "early_stopping": EarlyStopping(patience=self.epochs),
+            "dropout_factor": Cosine(1.0),
+        }
+        return MLP(self.inputs, self.hidden, output, seed=seed), settings

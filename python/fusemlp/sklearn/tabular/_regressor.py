@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
 from ... import _checks
-from ..._container import Path
-from ..._core import Array
+from ..._data import Array
+from ..._io import Path
 from ...network import MLP
 from ...outputs import Gaussian, Poisson
 from ._base import TabularEstimator, Training
 from ._columns import NumberColumn
+from ._encoder import Encoder
 from ._export import export_regressor
 from ._reading import read_column
 
@@ -42,17 +44,18 @@ def _mean_prediction(networks: list[MLP], inputs: Array) -> Array:
     return total / len(networks)
 
 
-def _fit_intervals(run: Training, errors: Array) -> dict[str, Any]:
+def _fit_intervals(run: Training, held: Array, errors: Array) -> dict[str, Any]:
     """Small networks learn the size of the held-out errors, and the ratios of the two set widths.
 
     This is conformal prediction with normalised scores (Papadopoulos and others, 2002).
     """
-    held = ~np.isnan(errors)
-    run.inputs, errors = run.inputs[held], abs(errors[held])
+    run.inputs, errors = run.inputs[held], abs(errors)
     run.weights = None if run.weights is None else run.weights[held]
     sizes = errors / (errors.mean() or 1)
     # Poisson's cost fits the mean of any positive number. The cap keeps outliers from ruling it.
-    networks, log_sizes = run.train(np.clip(sizes, 0.01, 10), Poisson(init="zeros"), is_minor=True)
+    networks, _, log_sizes = run.train(
+        np.clip(sizes, 0.01, 10), Poisson(init="zeros"), is_minor=True
+    )
     scores = errors / np.exp(log_sizes[:, 0])
     count = min(len(scores), _KEPT_SCORES)
     levels = np.arange(1, count + 1) / count
@@ -73,8 +76,14 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
     n_features_in_, feature_names_in_
     """
 
-    _saved = ("target_mean_", "target_scale_", "_error_scores")
-    _ensembles = ("members_", "_error_members")
+    __module__ = "fusemlp.sklearn"  # which is what pickles name
+    _saved: ClassVar[Mapping[str, Any]] = {
+        "_encoder": Encoder,
+        "target_mean_": float,
+        "target_scale_": float,
+        "_error_scores": np.ndarray,
+    }
+    _network_attributes = ("members_", "_error_members")
 
     def __init__(
         self,
@@ -102,17 +111,17 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
         mean = float(np.average(values, weights=run.weights))
         scale = math.sqrt(np.average((values - mean) ** 2, weights=run.weights))
         targets = (values - mean) / (scale or 1)
-        members, outputs = run.train(targets, Gaussian(), time_share=0.92)
+        members, held, outputs = run.train(targets, Gaussian(), time_share=0.92)
         return self._adopt(
             run.encoder,
             members_=members,
             target_mean_=mean * unit,
             target_scale_=scale * unit,
-            **_fit_intervals(run, outputs[:, 0] - targets),
+            **_fit_intervals(run, held, outputs[:, 0] - targets[held]),
         )
 
     def _is_consistent(self) -> bool:
-        outputs = [{net.output for net in getattr(self, name)} for name in self._ensembles]
+        outputs = [{net.output for net in getattr(self, name)} for name in self._network_attributes]
         numbers = [self.target_mean_, self.target_scale_, *self._error_scores.tolist()]
         are_finite = all(type(x) is float and math.isfinite(x) for x in numbers)
         return outputs == [{Gaussian()}, {Poisson()}] and len(numbers) > 2 and are_finite

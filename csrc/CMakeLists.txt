@@ -1,0 +1,47 @@
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(default_engines baseline avx2 avx512)
+else()
+  set(default_engines baseline)
+endif()
+set(FUSEMLP_ENGINES "${default_engines}" CACHE STRING "The instruction sets to build")
+
+set(flags_baseline "")
+set(flags_avx2 -mavx2 -mfma -mbmi -mbmi2 -mprfchw)
+set(flags_avx512 ${flags_avx2} -mavx512f -mavx512cd -mavx512dq -mavx512bw -mavx512vl
+                 -mprefer-vector-width=512)
+# AVX-512's tile sizes on plain C++ vectors, to test them on any processor.
+set(flags_emulated -DXSIMD_WITH_EMULATED=1 -DFUSEMLP_EMULATED_BITS=512)
+
+include_directories(.)
+include_directories(SYSTEM "${FUSEMLP_HEADERS}")
+# The compiler may not fuse a multiply and an add itself: it would do so in one kernel and not in
+# another, and kernels that stand in for each other must give the same bits.
+add_compile_options(-ffp-contract=off -fno-math-errno -fno-trapping-math -fopenmp-simd -Wall -Wextra)
+# The kernels unroll and vectorise their own loops, so -O3 would only slow the build.
+string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+
+Python_add_library(cpu MODULE WITH_SOABI bindings/cpu.cpp)
+install(TARGETS cpu DESTINATION fusemlp/_engine)
+
+# What does not depend on the instruction set is compiled once.
+file(GLOB portable_sources CONFIGURE_DEPENDS parallel/*.cpp engine/*.cpp)
+add_library(portable OBJECT bindings/module.cpp ${portable_sources})
+target_link_libraries(portable PUBLIC Python::Module Threads::Threads ${CMAKE_DL_LIBS})
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(portable PUBLIC OpenMP::OpenMP_CXX)
+endif()
+
+# Each instruction set gets a module of its own. In a shared one, the linker could keep the
+# AVX-512 copy of an inline function that the baseline also calls.
+file(GLOB vector_sources CONFIGURE_DEPENDS kernels/*.cpp optim/*.cpp layers/*.cpp)
+foreach(engine IN LISTS FUSEMLP_ENGINES)
+  Python_add_library(${engine} MODULE WITH_SOABI ${vector_sources})
+  set_target_properties(${engine} PROPERTIES OUTPUT_NAME native LIBRARY_OUTPUT_DIRECTORY ${engine})
+  # GCC 12 reports its own AVX-512 headers.
+  target_compile_options(${engine} PRIVATE ${flags_${engine}}
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+  target_precompile_headers(${engine} PRIVATE
+    <atomic> <memory> <numbers> <optional> <span> <string> <vector> <xsimd/xsimd.hpp>)
+  target_link_libraries(${engine} PRIVATE portable xsimd)
+  install(TARGETS ${engine} DESTINATION fusemlp/_engine/${engine})
+endforeach()

@@ -1,0 +1,52 @@
+// The caller's data, read in place one batch at a time.
+#pragma once
+
+#include <cstdint>
+
+#include "base/range.hpp"
+
+namespace fusemlp {
+
+enum class Element : std::uint8_t { kFloat32, kFloat64, kUint8 };
+
+// A strided matrix or, if it has `starts`, compressed sparse rows of the network's own type.
+struct Source {
+  const void* data = nullptr;
+  Index rows = 0;
+  Index columns = 0;
+  Element element = Element::kFloat32;
+  Index row_step = 0;  // in elements
+  Index column_step = 1;
+  const std::int64_t* starts = nullptr;
+  const std::int32_t* indices = nullptr;
+  Index longest_row = 0;  // in entries
+
+  [[nodiscard]] bool is_sparse() const { return starts != nullptr; }
+
+  // The most entries that so many distinct rows can have.
+  [[nodiscard]] Index most_entries(Index count) const {
+    return is_sparse() ? std::min<Index>(count * longest_row, starts[rows] - starts[0]) : 0;
+  }
+
+  [[nodiscard]] Index item_bytes() const {
+    return element == Element::kUint8 ? 1 : element == Element::kFloat32 ? 4 : 8;
+  }
+
+  // Some of the columns of a dense source.
+  [[nodiscard]] Source slice(Range wanted) const {
+    Source slice = *this;
+    slice.data = static_cast<const char*>(data) + wanted.begin * column_step * item_bytes();
+    slice.columns = wanted.size();
+    return slice;
+  }
+};
+
+// The rows of the data that make a batch: order[first], order[first + 1], ..., or first, ...
+struct Selection {
+  const std::int64_t* order = nullptr;
+  Index first = 0;
+
+  Index operator[](Index row) const { return order != nullptr ? order[first + row] : first + row; }
+};
+
+}  // namespace fusemlp

@@ -1,0 +1,108 @@
+// Reads the named tuples of fusemlp/_engine/specs.py.
+#pragma once
+
+#include "bindings/arrays.hpp"
+#include "engine/interface.hpp"
+
+namespace fusemlp {
+
+template <class Value>
+[[gnu::noinline]] Value field(py::handle object, const char* name) {
+  return object.attr(name).cast<Value>();
+}
+
+template <class Value>
+std::vector<Value> list_of(py::handle items) {
+  std::vector<Value> values;
+  for (const py::handle item : items) values.push_back(item.cast<Value>());
+  return values;
+}
+
+inline CostSpec cost_from(py::handle cost) {
+  return {field<std::string>(cost, "name"), field<Index>(cost, "target_width"),
+          list_of<double>(cost.attr("settings"))};
+}
+
+inline ModelSpec model_from(Index inputs, py::handle stages, const py::array& parameters) {
+  ModelSpec model{inputs, {}, nullptr, parameters.size(), parameters.itemsize() == sizeof(double)};
+  model.parameters = numbers_of(model, parameters, 0);
+  for (const py::handle stage : stages) {
+    StageSpec& spec = model.stages.emplace_back(StageSpec{field<std::string>(stage, "kind"),
+                                                          field<Index>(stage, "width"),
+                                                          {},
+                                                          field<std::string>(stage, "activation"),
+                                                          list_of<double>(stage.attr("settings"))});
+    for (const py::handle item : stage.attr("tensors")) {
+      const Tensor& tensor = spec.tensors.emplace_back(
+          Tensor{field<Index>(item, "offset"), field<Index>(item, "rows"),
+                 field<Index>(item, "columns"), field<Index>(item, "stride"),
+                 field<bool>(item, "transposed"), field<bool>(item, "is_weight"),
+                 field<double>(item, "rate_factor"), false, model.tensors++});
+      const Index stride = model.is_double ? padded_stride<double>(tensor.columns)
+                                           : padded_stride<float>(tensor.columns);
+      require(tensor.stride == stride && tensor.offset >= 0 &&
+                  tensor.offset + tensor.rows * stride <= model.size,
+              "A tensor lies outside the parameters.");
+    }
+  }
+  require(!model.stages.empty() && model.stages.back().kind == "affine",
+          "A model ends in an affine stage.");
+  return model;
+}
+
+inline Optimizer optimizer_from(const ModelSpec& model, py::handle given) {
+  const py::object rule = given.attr("rule");
+  const py::object slots = given.attr("slots");
+  auto* counters = reinterpret_cast<Counters*>(items_of<std::int64_t>(given.attr("counters"), 3));
+  auto* missed = items_of<std::int64_t>(given.attr("missed"), model.tensors);
+  require(counters != nullptr && missed != nullptr, "An optimizer needs its counters.");
+  return {{field<std::string>(rule, "name"), field<double>(rule, "beta2"),
+           field<double>(rule, "epsilon"), field<bool>(rule, "corrects_epsilon")},
+          numbers_of(model, slots, 0),
+          static_cast<Index>(py::len(slots)),
+          counters,
+          missed,
+          field<std::uint64_t>(given, "dropout_seed"),
+          field<double>(given, "clip_norm"),
+          field<double>(given, "max_norm")};
+}
+
+// Python's cost(outputs, targets, weights, gradient_scale, gradients, costs) fills the last two.
+inline void call_cost(py::handle cost, const Trainer& trainer, const CostCall& call) {
+  const py::gil_scoped_acquire gil;
+  const py::dtype dtype = dtype_of(trainer.model.spec);
+  const Index outputs = trainer.model.spec.outputs();
+  const auto view = [&](const void* data, Index stride, Index columns) {
+    return py::array(dtype, {call.rows, columns}, {stride * dtype.itemsize(), dtype.itemsize()},
+                     data, cost);
+  };
+  cost(view(call.outputs.data, call.outputs.stride, outputs),
+       view(call.targets.data, call.targets.stride, trainer.spec.cost.target_width),
+       view(call.weights, 1, 1), call.gradient_scale,
+       view(call.gradients.data, call.gradients.stride, outputs), view(call.costs, 1, 1));
+}
+
+// `given` must outlive the result.
+inline Optimization optimization_from(const Trainer& trainer, py::handle given) {
+  const ModelSpec& model = trainer.model.spec;
+  Optimization optimization;
+  if (const py::object optimizer = given.attr("optimizer"); !optimizer.is_none()) {
+    optimization.optimizer = optimizer_from(model, optimizer);
+  }
+  optimization.gradient = numbers_of(model, given.attr("gradient"), model.size);
+  optimization.average = {numbers_of(model, given.attr("average"), model.size),
+                          field<double>(given, "average_decay")};
+  optimization.reports_squares = field<bool>(given, "reports_squares");
+  if (const py::handle cost = given.attr("cost").ptr(); !cost.is_none()) {
+    optimization.cost = [cost, &trainer](const CostCall& call) { call_cost(cost, trainer, call); };
+  }
+  if (const py::handle share = given.attr("share_gradient").ptr(); !share.is_none()) {
+    optimization.share_gradient = [share] {
+      const py::gil_scoped_acquire gil;
+      share();
+    };
+  }
+  return optimization;
+}
+
+}  // namespace fusemlp

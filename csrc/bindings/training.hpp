@@ -1,0 +1,205 @@
+// A Trainer as Python sees it.
+#pragma once
+
+#include <cmath>
+#include <limits>
+
+#include "bindings/gil.hpp"
+#include "bindings/specs.hpp"
+
+namespace fusemlp {
+
+class PythonTrainer {
+ public:
+  PythonTrainer(Model& model, py::handle spec)
+      : model_(model.spec), parameters_(spec.attr("parameters")) {
+    const py::object cost = spec.attr("cost");
+    const py::object support = cost.attr("support");
+    const double largest =
+        model_.is_double ? std::numeric_limits<double>::max() : std::numeric_limits<float>::max();
+    least_ = std::max(field<double>(support, "least"), -largest);
+    most_ = std::min(field<double>(support, "most"), largest);
+    is_whole_ = field<bool>(support, "is_whole");
+    trainer_ = Trainer::make(
+        model, {cost_from(cost), field<Index>(spec, "rows"), field<bool>(spec, "takes_sparse"),
+                field<bool>(spec, "gives_input_gradient"), list_of<Index>(spec.attr("frozen")),
+                numbers_of(model_, parameters_, model_.size)});
+  }
+
+  // None lets go of all that the last optimization held.
+  void configure(const py::object& optimization) {
+    const Claim claim(*this);
+    trainer_->configure(optimization.is_none() ? Optimization{}
+                                               : optimization_from(*trainer_, optimization));
+    optimization_ = optimization;
+  }
+
+  py::tuple run(py::handle inputs, py::handle targets, py::handle weights, py::handle order,
+                const py::array& bounds, py::handle settings, py::handle reports, py::handle totals,
+                double seconds, bool is_short) {
+    const Index steps = bounds.size() - 1;
+    Batches batches{.inputs = input_source(inputs),
+                    .targets = source_of(model_, targets, spec().cost.target_width),
+                    .bounds = items_of<const std::int64_t>(bounds, 2),
+                    .settings = settings_of(settings, steps),
+                    .steps = steps,
+                    .reports = reinterpret_cast<StepReport*>(items_of<double>(reports, 2 * steps)),
+                    .totals = reinterpret_cast<Totals*>(items_of<double>(totals, 2)),
+                    .seconds = seconds,
+                    .is_short = is_short};
+    const Index rows = batches.inputs.rows;
+    const Index end = batches.bounds[steps];
+    batches.weights = constants_of(model_, weights, rows);
+    batches.order = items_of<const std::int64_t>(order, end);
+    bool fits = batches.targets.rows == rows && batches.bounds[0] >= 0;
+    for (Index step = 0; step < steps; ++step) {
+      const Index batch = batches.bounds[step + 1] - batches.bounds[step];
+      fits = fits && batch >= 0 && batch <= spec().rows;
+    }
+    require(fits && (batches.order != nullptr || end <= rows),
+            "An array changed its size while it was in use.");
+    const auto [done, outcome] =
+        call(NoGil::kLeastMultiplyAdds, [&] { return trainer_->run(batches); });
+    return py::make_tuple(done, static_cast<int>(outcome));
+  }
+
+  // The short way to one step. It returns the mean cost, or None, with nothing changed, for all
+  // that needs Python's attention.
+  py::object try_step(py::handle inputs, py::handle given_targets, py::handle given_settings) {
+    const auto source = dense_source(inputs, model_.inputs);
+    if (!source || spec().takes_sparse || !is_usual(source->rows)) return py::none();
+    const py::object targets = checked_targets(given_targets, source->rows);
+    if (!targets) return py::none();
+    StepSettings settings = *settings_of(given_settings, 1);
+    settings.gradient_scale = 1 / static_cast<double>(source->rows);
+    const std::array<std::int64_t, 2> bounds{0, source->rows};
+    const Index width = spec().cost.target_width;
+    Totals totals{};
+    const Batches batches{.inputs = *source,
+                          .targets = {py::reinterpret_borrow<py::array>(targets).data(),
+                                      source->rows, width, Element::kFloat64, width},
+                          .bounds = bounds.data(),
+                          .settings = &settings,
+                          .steps = 1,
+                          .totals = &totals,
+                          .is_short = true};
+    const Index work =
+        spec().cost.is_external() ? NoGil::kLeastMultiplyAdds : source->rows * model_.size;
+    if (call(work, [&] { return trainer_->run(batches).second; }) != Outcome::kFine)
+      return py::none();
+    return py::float_(totals.cost / totals.weight);
+  }
+
+  // These two return the outcome, and what they made.
+  py::tuple forward(py::handle inputs, Index first_row) {
+    const Source source = input_source(inputs);
+    require(source.rows <= spec().rows && spec().cost.is_external(),
+            "The trainer does not fit this batch.");
+    py::array outputs = new_matrix(dtype_of(model_), source.rows, model_.outputs());
+    void* items = outputs.mutable_data();
+    const Outcome outcome = call(source.rows * model_.size,
+                                 [&] { return trainer_->forward(source, first_row, items); });
+    last_inputs_ = py::reinterpret_borrow<py::object>(inputs);  // sparse rows are read in place
+    return py::make_tuple(static_cast<int>(outcome), outputs);
+  }
+
+  py::tuple backward(py::handle output_gradient, bool adds) {
+    const Source source = source_of(model_, output_gradient, model_.outputs());
+    py::object result = py::none();
+    if (spec().gives_input_gradient)
+      result = new_matrix(dtype_of(model_), source.rows, model_.inputs);
+    void* items = numbers_of(model_, result, 0);
+    const Outcome outcome =
+        call(source.rows * model_.size, [&] { return trainer_->backward(source, adds, items); });
+    return py::make_tuple(static_cast<int>(outcome), result);
+  }
+
+  int update(py::handle settings) {
+    const StepSettings row = *settings_of(settings, 1);
+    return static_cast<int>(call(model_.size, [&] { return trainer_->update(row); }));
+  }
+
+  // For tests: each strategy's team and (halves, parts, gathers_halves) of each stage, and how
+  // often training has gone from one to another.
+  [[nodiscard]] py::tuple tuning() const {
+    py::list strategies;
+    for (const Strategy& strategy : trainer_->strategies()) {
+      py::list plan;
+      for (const Partition& x : strategy.plan)
+        plan.append(py::make_tuple(x.halves, x.parts, x.gathers_halves));
+      strategies.append(py::make_tuple(strategy.team, plan));
+    }
+    return py::make_tuple(strategies, trainer_->strategy_changes());
+  }
+
+ private:
+  // The GIL guards the flag.
+  struct Claim {
+    explicit Claim(PythonTrainer& owner) : is_busy(owner.is_busy_) {
+      if (std::exchange(is_busy, true))
+        throw std::runtime_error("This trainer is already taking a step.");
+    }
+    Claim(const Claim&) = delete;
+    ~Claim() { is_busy = false; }
+    bool& is_busy;
+  };
+
+  template <class Work>
+  std::invoke_result_t<Work> call(Index multiply_adds, const Work& work) {
+    require(!optimization_.is_none(), "The trainer has not been configured.");
+    const Claim claim(*this);
+    const NoGil no_gil(multiply_adds);
+    return work();
+  }
+
+  [[nodiscard]] const TrainerSpec& spec() const { return trainer_->spec; }
+
+  // A far smaller batch may be the first of many, which deserve a trainer of their size.
+  [[nodiscard]] bool is_usual(Index rows) const {
+    return rows <= spec().rows && 2 * rows > spec().rows;
+  }
+
+  [[nodiscard]] Source input_source(py::handle inputs) const {
+    const Source source = source_of(model_, inputs, model_.inputs);
+    require(source.is_sparse() == spec().takes_sparse, "The trainer does not fit this batch.");
+    return source;
+  }
+
+  static const StepSettings* settings_of(py::handle table, Index steps) {
+    require(!table.is_none(), "A step needs its settings.");
+    return reinterpret_cast<const StepSettings*>(
+        items_of<const double>(table, steps * kBytes<StepSettings> / kBytes<double>));
+  }
+
+  // Packed float64 targets that lie in the cost's support, or a null object.
+  [[nodiscard]] py::object checked_targets(py::handle given, Index rows) const {
+    if (!is_plain_array(given)) return {};
+    const auto array = py::reinterpret_borrow<py::array>(given);
+    const Index width = spec().cost.target_width;
+    if (array.ndim() < 1 || array.ndim() > 2 || array.shape(0) != rows ||
+        array.size() != rows * width ||
+        std::string_view("biuf").find(array.dtype().kind()) == std::string_view::npos) {
+      return {};
+    }
+    auto targets = py::array_t<double, py::array::c_style | py::array::forcecast>::ensure(array);
+    if (!targets) return {};
+    for (const double y : std::span(targets.data(), targets.size())) {
+      if (!(y >= least_ && y <= most_) ||
+          (is_whole_ && y != static_cast<double>(static_cast<Index>(y))))
+        return {};
+    }
+    return targets;
+  }
+
+  const ModelSpec& model_;
+  py::object parameters_;
+  py::object optimization_ = py::none();
+  py::object last_inputs_;
+  std::unique_ptr<Trainer> trainer_;
+  double least_;
+  double most_;
+  bool is_whole_;
+  bool is_busy_ = false;
+};
+
+}  // namespace fusemlp

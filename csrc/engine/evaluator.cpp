@@ -1,0 +1,224 @@
+// Prediction: rows go through the network in blocks, which the threads of a team share out.
+#include <pthread.h>
+
+#include <bit>
+#include <mutex>
+
+#include "engine/batch.hpp"
+#include "engine/interface.hpp"
+
+namespace fusemlp {
+namespace {
+
+// Guards every evaluator's spare buffers. It is held across a fork, so that a child never inherits
+// it locked.
+std::mutex spare_mutex;
+[[maybe_unused]] const int kForkHandlers = pthread_atfork(
+    [] { spare_mutex.lock(); }, [] { spare_mutex.unlock(); }, [] { spare_mutex.unlock(); });
+
+template <class T>
+class TypedEvaluator : public Evaluator {
+ public:
+  TypedEvaluator(Model& model, const CostSpec& cost, Answer answer, std::vector<Index> nodes)
+      : Evaluator(model, answer >= Answer::kCosts ? cost.target_width : 0),
+        spec_(model.spec),
+        cost_(answer == Answer::kNodes ? CostSpec{} : cost),
+        answer_(answer),
+        nodes_(std::move(nodes)) {
+    if (answer == Answer::kNodes) {
+      for (const Index node : nodes_) widths.push_back(spec_.stages.at(node - 1).width);
+      spec_.stages.resize(std::max(nodes_.at(0), std::ranges::max(nodes_)));
+    } else {
+      widths = {answer == Answer::kCosts           ? 1
+                : answer == Answer::kProbabilities ? spec_.outputs()
+                                                   : spec_.inputs};
+    }
+    const bool lacks_link =
+        answer == Answer::kProbabilities && !Head<T>(cost, spec_.outputs(), 1).has_link();
+    if (lacks_link || (answer == Answer::kCosts && cost.is_external())) {
+      throw std::invalid_argument("This output has no such answer.");
+    }
+    Index widest = spec_.inputs;
+    for (StageSpec& stage : spec_.stages) {
+      widest = std::max(widest, stage.width);
+      for (Tensor& tensor : stage.tensors) tensor.is_frozen = true;
+    }
+    // A block's rows share each pass over the weights, but should stay in L2 between stages.
+    const Index rows = std::clamp<Index>(machine::kL2Share / kBytes<T> / widest / 48, 2, 4) * 48;
+    const std::size_t sparse_nodes =
+        answer == Answer::kInputGradients ? 0 : count_sparse_nodes(spec_);
+    dense_ = {0, std::min(rows, rows_within_budget(spec_, 0))};
+    sparse_ = {sparse_nodes, std::min(rows, rows_within_budget(spec_, sparse_nodes))};
+  }
+
+  bool run(const Source& inputs, const Source& targets, std::span<void* const> results) override {
+    const Index rows = inputs.rows;
+    const Index work = inputs.is_sparse() ? inputs.most_entries(rows) * machine::kLookUp
+                                          : rows * spec_.bytes() / kCacheLine;
+    const bool skips_zeros = model.may_skip_zeros(work, inputs.is_sparse());
+    const Request request{inputs, targets, results,
+                          inputs.is_sparse() && skips_zeros ? sparse_ : dense_, skips_zeros};
+    const Index block_rows = request.form.block_rows;
+    const Lease first(*this, request);
+    const bool is_large = spec_.bytes() > machine::kBeyondL2;
+    const Index fetching = is_large ? spec_.bytes() / kCacheLine * machine::kFarLine : 0;
+    const Threads threads = model.threads;
+    const Index team = threads.for_work((rows + 2) * first.room->row_cycles + fetching,
+                                        machine::kCallCyclesPerThread);
+    std::vector<Lease> others;
+    others.reserve(team - 1);
+    for (Index index = 1; index < team; ++index) others.emplace_back(*this, request);
+    // Few rows and many weights: the team shares one block, and each thread reads a part of them.
+    const bool shares_block =
+        team > 1 && answer_ != Answer::kInputGradients && rows <= block_rows && is_large;
+    const Plan plan = shares_block ? first.room->batch.network.plan(rows, team, 1) : Plan{};
+    const Index size = std::min(block_rows, ceil_div(rows, team));
+    std::atomic<bool> finite = true;
+    std::atomic<Index> next = 0;
+    run_team(team, threads, [&](Worker& worker) {
+      Room& own = *(worker.index == 0 ? first : others[worker.index - 1]).room;
+      if (shares_block && worker.size == team) {
+        if (!run_block(*first.room, own.scratch, request, {0, rows}, plan, worker)) finite = false;
+        return;
+      }
+      // Each thread starts with the block of its own number, so a repeated call finds warm caches.
+      Worker alone;
+      for (Index block = worker.index; block * size < rows;
+           block = team == 1 ? block + 1 : worker.size + next++) {
+        if (!run_block(own, own.scratch, request, Range{0, rows}.block(block * size, size), {},
+                       alone)) {
+          finite = false;
+        }
+      }
+    });
+    return finite;
+  }
+
+ private:
+  // How a block goes through the network.
+  struct Form {
+    std::size_t sparse_nodes;
+    Index block_rows;
+  };
+
+  struct Request {
+    const Source& inputs;
+    const Source& targets;
+    std::span<void* const> results;
+    Form form;
+    bool skips_zeros;
+  };
+
+  // The buffers for one block of rows, and one thread's scratch.
+  struct Room {
+    Room(const TypedEvaluator& owner, Index rows, std::size_t sparse_nodes)
+        : rows(rows),
+          sparse_nodes(sparse_nodes),
+          batch(owner.spec_, rows, owner.target_width, owner.answer_ == Answer::kInputGradients,
+                sparse_nodes),
+          scratch(batch.network, owner.cost_, owner.spec_.outputs(), kHeadRows),
+          results(owner.answer_ == Answer::kNodes ? 0 : rows, owner.spec_.outputs()),
+          row_cycles(batch.network.row_cycles()) {}
+
+    static constexpr Index kHeadRows = 4;  // a middle way between one row and many
+    Index rows;
+    std::size_t sparse_nodes;
+    Batch<T> batch;
+    ThreadScratch<T> scratch;
+    Buffer<T> results;
+    Index row_cycles;
+    std::unique_ptr<Room> next_spare;
+  };
+
+  // Takes a spare room, or makes one, and gives it back at the end.
+  struct Lease {
+    Lease(TypedEvaluator& owner, const Request& request) : owner(owner) {
+      const auto [sparse_nodes, block_rows] = request.form;
+      const Index rows =
+          std::min(static_cast<Index>(std::bit_ceil<std::size_t>(request.inputs.rows)), block_rows);
+      {
+        const std::lock_guard lock(spare_mutex);
+        room = std::move(owner.spare_);
+        if (room) owner.spare_ = std::move(room->next_spare);
+      }
+      if (!room || room->rows < rows || room->sparse_nodes != sparse_nodes) {
+        room.reset();
+        room = std::make_unique<Room>(owner, rows, sparse_nodes);
+      }
+      room->batch.network.reserve(request.inputs);
+      room->scratch.workspace.dense.skips_zeros = request.skips_zeros;
+    }
+    Lease(Lease&&) noexcept = default;
+    ~Lease() {
+      if (!room) return;
+      const std::lock_guard lock(spare_mutex);
+      room->next_spare = std::move(owner.spare_);
+      owner.spare_ = std::move(room);
+    }
+
+    TypedEvaluator& owner;
+    std::unique_ptr<Room> room;
+  };
+
+  bool run_block(Room& room, ThreadScratch<T>& scratch, const Request& request, Range block,
+                 const Plan& plan, Worker& worker) const {
+    Network<T>& network = room.batch.network;
+    const Pass pass{.rows = block.size(), .rows_are_apart = true};
+    const Range rows = worker.part_of({0, pass.rows});
+    const Selection selection{nullptr, block.begin};
+    const bool finite =
+        network.forward(request.inputs, selection, pass, rows, plan, worker, scratch.workspace);
+    if (answer_ == Answer::kNodes) {
+      for (std::size_t i = 0; i < nodes_.size(); ++i) {
+        copy_node(network.node(nodes_[i]), rows, request.results[i], block.begin);
+      }
+      return finite;
+    }
+    const Node<T>& output = network.output();
+    const HeadBatch<T> batch =
+        room.batch.for_head(output.has_gradient ? output.gradient : room.results, 1);
+    Matrix<T> answer = batch.results;
+    if (answer_ == Answer::kProbabilities) {
+      scratch.head.link(batch, rows);
+    } else if (cost_.is_external()) {
+      gather<T>(request.targets, selection, rows, output.gradient);
+    } else {
+      gather<T>(request.targets, selection, rows, batch.targets);
+      scratch.head.cost(batch, rows);
+      answer = {batch.costs, 1};
+    }
+    if (answer_ == Answer::kInputGradients) {
+      network.backward(pass, rows, {}, worker, scratch.workspace);
+      answer = network.input().gradient;
+    }
+    copy_out(answer, rows, widths[0], request.results[0], block.begin);
+    return finite;
+  }
+
+  static void copy_node(const Node<T>& node, Range rows, void* to, Index first) {
+    if (!node.is_sparse) return copy_out<T>(node.value, rows, node.width, to, first);
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      node.sparse.rows[row].scatter({0, node.width},
+                                    static_cast<T*>(to) + (first + row) * node.width);
+    }
+  }
+
+  ModelSpec spec_;
+  CostSpec cost_;
+  Answer answer_;
+  std::vector<Index> nodes_;
+  Form dense_{};
+  Form sparse_{};
+  std::unique_ptr<Room> spare_;
+};
+
+}  // namespace
+
+std::unique_ptr<Evaluator> Evaluator::make(Model& model, const CostSpec& cost, Answer answer,
+                                           std::vector<Index> nodes) {
+  if (model.spec.is_double)
+    return std::make_unique<TypedEvaluator<double>>(model, cost, answer, std::move(nodes));
+  return std::make_unique<TypedEvaluator<float>>(model, cost, answer, std::move(nodes));
+}
+
+}  // namespace fusemlp

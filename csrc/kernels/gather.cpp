@@ -1,0 +1,79 @@
+#include "kernels/gather.hpp"
+
+#include "kernels/vector.hpp"
+
+namespace fusemlp {
+namespace {
+
+template <class T, class From>
+[[gnu::always_inline]] inline Vec<T> load_converted(const From* from) {
+  if constexpr (std::is_same_v<From, T>) return load(from);
+  std::array<T, kLanes<T>> lanes;
+#pragma omp simd
+  for (Index lane = 0; lane < kLanes<T>; ++lane) lanes[lane] = static_cast<T>(from[lane]);
+  return load(lanes.data());
+}
+
+template <class T, class From>
+bool gather_from(const Source& source, Selection selection, Range rows, Matrix<T> to) {
+  const auto start = [&](Index row) {
+    return static_cast<const From*>(source.data) + selection[row] * source.row_step;
+  };
+  const Index count = source.columns;
+  // Shuffled rows defeat the hardware's prefetcher.
+  const Index ahead = ceil_div(machine::kReadAhead, ceil_div(count, kLineItems<From>) * kCacheLine);
+  const bool prefetches = selection.order != nullptr && source.column_step == 1;
+  // A row's last vector may read on towards later rows, but not past the end of the last.
+  const Index whole = vectors_for<T>(count) * kLanes<T>;
+  const Index safe_rows = whole == count ? source.rows
+                          : source.row_step > 0
+                              ? source.rows - ceil_div(whole - count, source.row_step)
+                              : 0;
+  Index fetched = rows.begin + 1;
+  Vec<T> check(0);  // x - x has no bit set unless x is NaN or infinite
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    for (; prefetches && fetched < std::min(row + ahead + 1, rows.end); ++fetched) {
+      prefetch<false>(start(fetched), count);
+      __builtin_prefetch(start(fetched) + count - 1);
+    }
+    const From* from = start(row);
+    T* into = to.at(row);
+    const Index by_vectors = source.column_step != 1      ? 0
+                             : selection[row] < safe_rows ? whole
+                                                          : whole - kLanes<T>;
+    Index at = 0;
+    for (; at < by_vectors; at += kLanes<T>) {
+      const Vec<T> items = first_lanes(load_converted<T>(from + at), count - at);
+      store(into + at, items);
+      check |= items - items;
+    }
+    for (Index i = at; i < count; ++i) into[i] = static_cast<T>(from[i * source.column_step]);
+    for (; at < count; at += kLanes<T>) check |= load(into + at) - load(into + at);
+  }
+  return all(check == 0);
+}
+
+}  // namespace
+
+template <class T>
+bool gather(const Source& source, Selection selection, Range rows, Matrix<T> to) {
+  if (source.is_sparse()) {
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      SparseRow<T>::of(source, selection[row]).scatter({0, source.columns}, to.at(row));
+    }
+    return true;
+  }
+  switch (source.element) {
+    case Element::kFloat32:
+      return gather_from<T, float>(source, selection, rows, to);
+    case Element::kFloat64:
+      return gather_from<T, double>(source, selection, rows, to);
+    default:
+      return gather_from<T, std::uint8_t>(source, selection, rows, to);
+  }
+}
+
+template bool gather(const Source&, Selection, Range, Matrix<float>);
+template bool gather(const Source&, Selection, Range, Matrix<double>);
+
+}  // namespace fusemlp

@@ -1,0 +1,101 @@
+#include "kernels/sparse.hpp"
+
+#include "kernels/vector.hpp"
+
+namespace fusemlp {
+namespace {
+
+template <class T>
+void add_scaled(T factor, const T* from, Index count, T* to) {
+  for (Index i = 0; i < count; i += kLanes<T>) {
+    store(to + i, fma(Vec<T>(factor), load(from + i), load(to + i)));
+  }
+}
+
+}  // namespace
+
+template <class T>
+void multiply_sparse(std::span<const SparseRow<T>> x, const Operand<T>& w, Range rows, Range inputs,
+                     Range all_columns, const Epilogue<T>& epilogue) {
+  alignas(kCacheLine) std::array<T, 32 * kLanes<T>> sums;
+  for (Index first = all_columns.begin; first < all_columns.end; first += std::ssize(sums)) {
+    const Range columns = all_columns.block(first, std::ssize(sums));
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      const SparseRow<T>& entries = x[row];
+      const Range wanted{entries.first_from(inputs.begin), entries.first_from(inputs.end)};
+      std::fill_n(sums.begin(), vectors_for<T>(columns.size()) * kLanes<T>, T{0});
+      if (w.transposed) {
+        for (Index unit = columns.begin; unit < columns.end; ++unit) {
+          std::array<T, kLanes<T>> lanes{};
+          for (Index entry = wanted.begin; entry < wanted.end; ++entry) {
+            const Index input = entries.columns[entry];
+            T& lane = lanes[input % kLanes<T>];
+            lane = lane_fma(entries.values[entry], *w.stored.at(unit, input), lane);
+          }
+          sums[unit - first] = reduce_add(load(lanes.data()));
+        }
+      } else {
+        for (Index entry = wanted.begin; entry < wanted.end; ++entry) {
+          add_scaled(entries.values[entry], w.stored.at(entries.columns[entry], first),
+                     columns.size(), sums.data());
+        }
+      }
+      epilogue({{sums.data(), 0}, {row, row + 1}, columns});
+    }
+  }
+}
+
+template <class T>
+void multiply_sparse_transposed(std::span<const SparseRow<T>> x, Matrix<T> d, Index units,
+                                Range all_inputs, bool transposed, const Epilogue<T>& epilogue,
+                                SparseScratch<T>& scratch) {
+  const Matrix<T> sums = scratch.sums;
+  for (std::size_t row = 0; row < x.size(); ++row) {
+    scratch.next_entry[row] = x[row].first_from(all_inputs.begin);
+  }
+  for (Index first = all_inputs.begin; first < all_inputs.end; first += scratch.inputs) {
+    const Range inputs = all_inputs.block(first, scratch.inputs);
+    for (Index row = 0; row < std::ssize(x); ++row) {
+      Index& entry = scratch.next_entry[row];
+      for (; entry < x[row].count && x[row].columns[entry] < inputs.end; ++entry) {
+        const Index input = x[row].columns[entry] - first;
+        const T value = x[row].values[entry];
+        if (transposed) {
+          for (Index unit = 0; unit < units; ++unit) {
+            *sums.at(unit, input) = lane_fma(*d.at(row, unit), value, *sums.at(unit, input));
+          }
+        } else {
+          add_scaled(value, d.at(row), units, sums.at(input));
+          scratch.touched[input] = 1;
+        }
+      }
+    }
+    if (transposed) {
+      epilogue({sums, {0, units}, inputs});
+      std::fill(sums.data, sums.at(units), T{0});
+      continue;
+    }
+    for (Index input = 0; input < inputs.size(); ++input) {
+      const Range row{first + input, first + input + 1};
+      if (std::exchange(scratch.touched[input], 0) != 0) {
+        epilogue({sums.from(input, 0), row, {0, units}});
+        std::fill_n(sums.at(input), sums.stride, T{0});
+      } else if (!epilogue.footprint.ignores_zero) {
+        epilogue({{scratch.zeros.data, 0}, row, {0, units}});
+      }
+    }
+  }
+}
+
+template void multiply_sparse(std::span<const SparseRow<float>>, const Operand<float>&, Range,
+                              Range, Range, const Epilogue<float>&);
+template void multiply_sparse_transposed(std::span<const SparseRow<float>>, Matrix<float>, Index,
+                                         Range, bool, const Epilogue<float>&,
+                                         SparseScratch<float>&);
+template void multiply_sparse(std::span<const SparseRow<double>>, const Operand<double>&, Range,
+                              Range, Range, const Epilogue<double>&);
+template void multiply_sparse_transposed(std::span<const SparseRow<double>>, Matrix<double>, Index,
+                                         Range, bool, const Epilogue<double>&,
+                                         SparseScratch<double>&);
+
+}  // namespace fusemlp

@@ -1,0 +1,173 @@
+// out = activation(in W + b). Tensors: W, and b unless there is no bias. Settings: the
+// activation's.
+#include "layers/kinds.hpp"
+#include "layers/vector_update.hpp"
+
+namespace fusemlp {
+namespace {
+
+template <class T>
+class Affine : public Stage<T> {
+  using Stage<T>::spec_;
+  using Stage<T>::in_;
+  using Stage<T>::out_;
+
+ public:
+  explicit Affine(const StageContext<T>& context)
+      : Stage<T>(context),
+        weights_{context.tensor(0), spec_.tensors[0].transposed},
+        zeros_(out_.width),
+        bias_{spec_.tensors.size() > 1 ? context.tensor(1).data : zeros_.data, 0},
+        halved_(out_.has_gradient && !weights_.transposed && in_.width >= kLeastHalved),
+        is_first_(context.index == 0),
+        halves_{Half(halved_ ? context.rows : 0, out_.width, bias_),
+                Half(halved_ ? context.rows : 0, out_.width, {zeros_.data, 0})},
+        activation_(spec_.activation, static_cast<T>(spec_.settings.at(0)),
+                    halved_ ? halves_[0].sums : bias_, out_.value, out_.width,
+                    context.backward_rows()) {
+    if (out_.has_gradient) out_.activation = activation_.backward(out_.gradient);
+  }
+
+  // (rows x fan_in) (fan_in x units)
+  void forward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& workspace) override {
+    Range inputs{0, in_.width};
+    if (halved_) {
+      inputs = Slice{{}, {.halves = 2}, slice.half}.half_of<T>(in_.width);
+      sum(slice, inputs, halves_[slice.half].keep.forward(), workspace);
+      if (slice.partition.halves == 2) return;
+      inputs = {inputs.end, in_.width};
+    }
+    sum(slice, inputs, activation_.forward(), workspace);
+  }
+
+  void join_halves(Range rows) override {
+    activation_.forward()({halves_[1].sums.from(rows.begin, 0), rows, {0, out_.width}});
+  }
+
+  // (rows x units) (units x fan_in), with the slope of the activation before as its epilogue
+  void backward(const Pass& pass, const Slice& slice, Workspace<T>& workspace) override {
+    if (in_.is_sparse) return backward_to_entries(pass, slice.rows, workspace);
+    const Range inputs = slice.part_of<T>(slice.half_of<T>(in_.width));
+    multiply_back(pass, weights_, slice.rows, inputs, in_.activation.epilogue(), workspace);
+  }
+
+  [[nodiscard]] bool has_backward() const override { return in_.has_gradient; }
+
+  // (fan_in x rows) (rows x units), or its transpose
+  void update(Index rows, const Updater<T>& updater, Rank rank, Partition partition,
+              Workspace<T>& workspace) override {
+    if (spec_.tensors.size() > 1)
+      update_vector<T>(spec_.tensors[1], out_.gradient, rows, updater, rank);
+    const Tensor& tensor = spec_.tensors[0];
+    if (tensor.is_frozen) return;
+    const TensorUpdate<T> target = updater.of(tensor);
+    if (in_.is_sparse && workspace.sparse) {
+      return multiply_sparse_transposed<T>(std::span(in_.sparse.rows).first(rows), out_.gradient,
+                                           out_.width, rank.part_of({0, in_.width}, kLineItems<T>),
+                                           weights_.transposed, target.epilogue(),
+                                           *workspace.sparse);
+    }
+    const Slice slice = slice_of_weights<T>(rank, partition, tensor.rows, tensor.columns);
+    const Matrix<T> left = weights_.transposed ? out_.gradient : in_.values_for(slice);
+    const Matrix<T> right = weights_.transposed ? in_.value : out_.gradient;
+    const Range columns = slice.part_of<T>({0, tensor.columns});
+    multiply<T>({{left, true}, {right}, slice.rows, columns, rows}, target.epilogue(),
+                workspace.dense);
+  }
+
+  [[nodiscard]] std::optional<ProductShape> shape() const override {
+    if (weights_.transposed || in_.is_sparse) return std::nullopt;
+    return ProductShape{in_.width, out_.width,       kLineItems<T>,
+                        halved_,   in_.has_gradient, is_first_ && !in_.has_gradient};
+  }
+
+  [[nodiscard]] Index cycles() const override {
+    const Tensor& tensor = spec_.tensors[0];
+    const Index activation =
+        activation_.is_cheap() ? machine::kCheapVector : machine::kSmoothVector;
+    return tensor.rows * vectors_for<T>(tensor.columns) / machine::kMultiplyAddsPerCycle +
+           activation * vectors_for<T>(out_.width);
+  }
+
+ private:
+  // In training, a stage with this many inputs sums each half of them apart and then adds the two.
+  // The halves can then go to different threads without changing a bit.
+  static constexpr Index kLeastHalved = 256;
+
+  struct Half {
+    Half(Index rows, Index width, Matrix<T> addend)
+        : sums(rows, width), keep("identity", 0, addend, sums, width, 0) {}
+    Buffer<T> sums;
+    ActivationEpilogues<T> keep;
+  };
+
+  // The forward product over some of the inputs.
+  void sum(const Slice& slice, Range inputs, const Epilogue<T>& epilogue,
+           Workspace<T>& workspace) const {
+    const Range units = slice.part_of<T>({0, out_.width});
+    if (in_.is_sparse) {
+      multiply_sparse<T>(in_.sparse.rows, weights_, slice.rows, inputs, units, epilogue);
+    } else if (weights_.transposed) {
+      multiply_by_dots<T>(in_.value, weights_.stored, slice.rows, units, in_.width, epilogue);
+    } else {
+      const Operand<T> left{in_.values_for(slice).from(0, inputs.begin)};
+      const Operand<T> right{weights_.stored.from(inputs.begin, 0)};
+      multiply<T>({left, right, slice.rows, units, inputs.size()}, epilogue, workspace.dense);
+    }
+  }
+
+  // A few rows do not pay for transposing the weights, and take dot products instead.
+  void multiply_back(const Pass& pass, const Operand<T>& weights, Range rows, Range inputs,
+                     const Epilogue<T>& epilogue, Workspace<T>& workspace) const {
+    const Index vectors = vectors_for<T>(out_.width);
+    const bool dots_pay = pass.rows * (vectors + machine::kLaneSum) <
+                          (pass.rows + machine::kTransposition) * vectors + 4;
+    if (dots_pay && !weights_.transposed && !pass.rows_are_apart) {
+      multiply_by_dots<T>(out_.gradient, weights.stored, rows, inputs, out_.width, epilogue);
+    } else {
+      const Operand<T> transposed{weights.stored, !weights.transposed};
+      multiply<T>({{out_.gradient}, transposed, rows, inputs, out_.width}, epilogue,
+                  workspace.dense);
+    }
+  }
+
+  // Each sparse row goes back through the weights of its own columns alone.
+  void backward_to_entries(const Pass& pass, Range rows, Workspace<T>& workspace) const {
+    if (!workspace.sparse) return;
+    constexpr Index kPicked = SparseScratch<T>::kPicked;
+    const Matrix<T> picked = workspace.sparse->picked;
+    std::array<T, kPicked> sums;
+    const BackwardTarget<T> target{{sums.data(), 0}};
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      const SparseRow<T>& entries = in_.sparse.rows[row];
+      for (Index first = 0; first < entries.count; first += kPicked) {
+        const Index count = std::min(kPicked, entries.count - first);
+        for (Index i = 0; i < count; ++i) pick(entries.columns[first + i], picked.at(i));
+        multiply_back(pass, {picked}, {row, row + 1}, {0, count}, target.epilogue(), workspace);
+        std::copy_n(sums.begin(), count, in_.sparse.gradients_of(row) + first);
+      }
+    }
+  }
+
+  // Copies the weights that leave one input.
+  void pick(Index input, T* to) const {
+    const Matrix<T> stored = weights_.stored;
+    if (!weights_.transposed) return copy_rows<T>(stored.from(input, 0), {0, 1}, out_.width, {to});
+    for (Index unit = 0; unit < out_.width; ++unit) to[unit] = *stored.at(unit, input);
+  }
+
+  Operand<T> weights_;
+  Buffer<T> zeros_;
+  Matrix<T> bias_;
+  bool halved_;
+  bool is_first_;
+  std::array<Half, 2> halves_;  // the first has the bias in it
+  ActivationEpilogues<T> activation_;
+};
+
+}  // namespace
+
+constinit const StageKind kinds::kAffine =
+    StageKind::of<Affine>("affine", StageKind::Sparse::kMultiplies);
+
+}  // namespace fusemlp

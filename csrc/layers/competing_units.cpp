@@ -1,0 +1,105 @@
+// Hidden units that compete with each other.
+#include "kernels/outputs.hpp"
+#include "layers/kinds.hpp"
+
+namespace fusemlp {
+namespace {
+
+// The largest of several pieces, which lie one after another in the input. The first wins a tie.
+template <class T>
+class Maxout : public Stage<T> {
+  using Stage<T>::in_;
+  using Stage<T>::out_;
+
+ public:
+  explicit Maxout(const StageContext<T>& context)
+      : Stage<T>(context), pieces_(in_.width / out_.width), winners_(context.rows, out_.width) {}
+
+  void forward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
+    const Index units = out_.width;
+    for_each_vector<T>(slice.rows, units, [&](Index row, Index column) {
+      const T* pieces = in_.value.at(row, column);
+      Vec<T> best = load(pieces);
+      Vec<T> winner(0);
+      for (Index piece = 1; piece < pieces_; ++piece) {
+        const Vec<T> x = load(pieces + piece * units);
+        const auto wins = (x > best) | isnan(x);
+        best = select(wins, x, best);
+        winner = select(wins, Vec<T>(static_cast<T>(piece)), winner);
+      }
+      store(out_.value.at(row, column), first_lanes(best, units - column));
+      store(winners_.at(row, column), winner);
+    });
+  }
+
+  // A piece's last vector spills zeros into the next piece, which is written after it.
+  void backward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
+    const Index units = out_.width;
+    for (Index row = slice.rows.begin; row < slice.rows.end; ++row) {
+      for (Index piece = 0; piece < pieces_; ++piece) {
+        for (Index column = 0; column < units; column += kLanes<T>) {
+          const auto won = load(winners_.at(row, column)) == static_cast<T>(piece);
+          store_piece(in_.gradient.at(row, piece * units + column), piece * units + column,
+                      select(won, load(out_.gradient.at(row, column)), Vec<T>(0)));
+        }
+      }
+    }
+  }
+
+  [[nodiscard]] Index cycles() const override {
+    return machine::kPlainVector * vectors_for<T>(in_.width);
+  }
+
+ private:
+  // Stops at the end of the row, since the next row may be another thread's.
+  void store_piece(T* to, Index column, Vec<T> value) const {
+    const Index room = in_.gradient.stride - column;
+    if (room >= kLanes<T>) return store(to, value);
+    std::array<T, kLanes<T>> lanes;
+    store(lanes.data(), value);
+    std::copy_n(lanes.begin(), room, to);
+  }
+
+  Index pieces_;
+  Buffer<T> winners_;
+};
+
+template <class T>
+class Softmax : public Stage<T> {
+  using Stage<T>::in_;
+  using Stage<T>::out_;
+
+ public:
+  using Stage<T>::Stage;
+
+  void forward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
+    for (Index row = slice.rows.begin; row < slice.rows.end; ++row) {
+      Outputs<T, false>{in_.value.at(row), nullptr, out_.value.at(row), in_.width, 0, {}, {}}
+          .softmax();
+    }
+  }
+
+  // p (g - sum of p g)
+  void backward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
+    for (Index row = slice.rows.begin; row < slice.rows.end; ++row) {
+      const Outputs<T, false> outputs{
+          out_.value.at(row), out_.gradient.at(row), in_.gradient.at(row), in_.width, 0, {}, {}};
+      const Vec<T> mean =
+          outputs.sum([&](Index j) { return outputs.output(j) * outputs.target(j); });
+      for (Index j = 0; j < outputs.size(); ++j) {
+        outputs.set_result(j, outputs.output(j) * (outputs.target(j) - mean));
+      }
+    }
+  }
+
+  [[nodiscard]] Index cycles() const override {
+    return 2 * machine::kRowReduction + machine::kSmoothVector * vectors_for<T>(in_.width);
+  }
+};
+
+}  // namespace
+
+constinit const StageKind kinds::kMaxout = StageKind::of<Maxout>("maxout");
+constinit const StageKind kinds::kSoftmax = StageKind::of<Softmax>("softmax");
+
+}  // namespace fusemlp

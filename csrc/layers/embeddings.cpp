@@ -1,0 +1,290 @@
+// Stages that turn some columns of a table into learned vectors, and pass the others on.
+#include "base/sums.hpp"
+#include "kernels/activations.hpp"
+#include "layers/kinds.hpp"
+
+namespace fusemlp {
+namespace {
+
+// The output is the input's first `kept` columns, and then what the stage makes from the columns
+// that it reads. A sparse batch stays sparse, and the stage sees dense copies of those two parts.
+template <class T>
+class Embedding : public Stage<T> {
+ public:
+  void forward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) final {
+    for (Index row = slice.rows.begin; row < slice.rows.end; ++row) {
+      if (!in_.is_sparse) {
+        std::copy_n(in_.value.at(row), kept_, out_.value.at(row));
+        embed(row, made_.at(row));
+        continue;
+      }
+      const SparseRow<T>& entries = in_.sparse.rows[row];
+      const Index kept = entries.first_from(kept_);
+      entries.scatter(read_, source_.at(row));
+      embed(row, std::copy_n(entries.values, kept, out_.sparse.follow(in_.sparse, row)));
+      std::int32_t* columns = out_.sparse.columns.data + out_.sparse.places[row];
+      std::copy_n(entries.columns, kept, columns);
+      for (Index i = 0; i < made(); ++i) columns[kept + i] = static_cast<std::int32_t>(kept_ + i);
+      out_.sparse.rows[row].columns = columns;
+      out_.sparse.rows[row].count = kept + made();
+    }
+  }
+
+  void backward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) final {
+    for (Index row = slice.rows.begin; row < slice.rows.end; ++row) {
+      if (in_.is_sparse) {
+        backward_to_entries(row);
+      } else if (in_.has_gradient) {
+        T* to = in_.gradient.at(row);
+        std::fill(std::copy_n(out_.gradient.at(row), kept_, to), to + in_.gradient.stride, T{0});
+        differentiate(row, to + read_.begin);
+      } else {
+        differentiate(row, nullptr);
+      }
+    }
+  }
+
+ protected:
+  using Stage<T>::in_;
+  using Stage<T>::out_;
+
+  Embedding(const StageContext<T>& context, Range read, Index kept)
+      : Stage<T>(context),
+        read_(read),
+        kept_(kept),
+        copies_(in_.is_sparse ? context.rows : 0, 2 * read.size() + made()),
+        source_(in_.is_sparse ? copies_ : in_.value.from(0, read.begin)),
+        made_(out_.value.from(0, kept)),
+        made_gradient_(in_.is_sparse ? copies_.from(0, 2 * read.size())
+                                     : out_.gradient.from(0, kept)) {
+    out_.sparse.added = in_.sparse.added + made();
+  }
+
+  // Writes what it makes of the row.
+  virtual void embed(Index row, T* to) = 0;
+  // Adds the gradient by the columns that it reads to `to`, unless that is null.
+  virtual void differentiate(Index /*row*/, T* /*to*/) {}
+
+  [[nodiscard]] T source(Index row, Index column) const { return *source_.at(row, column); }
+  [[nodiscard]] const T* made_gradient(Index row) const { return made_gradient_.at(row); }
+
+ private:
+  [[nodiscard]] Index made() const { return out_.width - kept_; }
+
+  void backward_to_entries(Index row) {
+    const SparseRow<T>& entries = in_.sparse.rows[row];
+    const Index kept = entries.first_from(kept_);
+    const T* gradients = out_.sparse.gradients_of(row);
+    std::copy_n(gradients + kept, made(), made_gradient_.at(row));
+    T* by_source = copies_.at(row, read_.size());
+    std::fill_n(by_source, read_.size(), T{0});
+    differentiate(row, by_source);
+    for (Index i = 0; in_.has_gradient && i < entries.count; ++i) {
+      const Index column = entries.columns[i] - read_.begin;
+      const T added = column >= 0 && column < read_.size() ? by_source[column] : 0;
+      in_.sparse.gradients_of(row)[i] = (i < kept ? gradients[i] : 0) + added;
+    }
+  }
+
+  Range read_;
+  Index kept_;
+  Buffer<T> copies_;  // for a sparse row: what is read, its gradient, and that of what is made
+  Matrix<T> source_;
+  Matrix<T> made_;
+  Matrix<T> made_gradient_;
+};
+
+// Replaces the last columns, which hold category codes, by learned vectors. Any other value than a
+// code gives zeros. Tensors: a table for each of those columns, with a row for each code.
+template <class T>
+class CategoryEmbedding : public Embedding<T> {
+  using Stage<T>::spec_;
+
+ public:
+  explicit CategoryEmbedding(const StageContext<T>& context)
+      : CategoryEmbedding(context, context.in.width - std::ssize(context.spec.tensors)) {}
+
+  void update(Index rows, const Updater<T>& updater, Rank rank, Partition /*partition*/,
+              Workspace<T>& /*workspace*/) override {
+    const Range mine = rank.part_of({0, std::ssize(tables_)});
+    for (Index which = mine.begin; which < mine.end; ++which) {
+      const Table& table = tables_[which];
+      const Tensor& tensor = spec_.tensors[which];
+      if (tensor.is_frozen) continue;
+      std::fill(table.sums.data, table.sums.at(tensor.rows), T{0});
+      for (Index row = 0; row < rows; ++row) {
+        const Index code = code_at(row, which);
+        for (Index i = 0; code >= 0 && i < tensor.columns; i += kLanes<T>) {
+          const Vec<T> term = load(this->made_gradient(row) + table.place + i);
+          T* sum = table.sums.at(code, i);
+          store(sum, load(sum) + first_lanes(term, tensor.columns - i));
+        }
+      }
+      updater.of(tensor).epilogue()({table.sums, {0, tensor.rows}, {0, tensor.columns}});
+    }
+  }
+
+  [[nodiscard]] Index cycles() const override { return machine::kLookUp * std::ssize(tables_); }
+
+ private:
+  struct Table {
+    Matrix<T> vectors;
+    Index place = 0;  // among the values that are made
+    Buffer<T> sums;
+  };
+
+  CategoryEmbedding(const StageContext<T>& context, Index kept)
+      : Embedding<T>(context, {kept, context.in.width}, kept), tables_(spec_.tensors.size()) {
+    Index place = 0;
+    for (std::size_t which = 0; which < tables_.size(); ++which) {
+      const Tensor& tensor = spec_.tensors[which];
+      const bool learns = context.out.has_gradient && !tensor.is_frozen;
+      tables_[which] = {context.tensor(which), place,
+                        Buffer<T>(learns ? tensor.rows : 0, tensor.columns)};
+      place += tensor.columns;
+    }
+  }
+
+  void embed(Index row, T* to) override {
+    for (Index which = 0; which < std::ssize(tables_); ++which) {
+      const Index code = code_at(row, which);
+      for (Index i = 0; i < spec_.tensors[which].columns; ++i) {
+        *to++ = code < 0 ? 0 : *tables_[which].vectors.at(code, i);
+      }
+    }
+  }
+
+  // -1 for a value that is not a code.
+  [[nodiscard]] Index code_at(Index row, Index which) const {
+    const T value = this->source(row, which);
+    const bool known = value >= 0 && value < static_cast<T>(spec_.tensors[which].rows);
+    return known && value == std::floor(value) ? static_cast<Index>(value) : -1;
+  }
+
+  std::vector<Table> tables_;
+};
+
+// For each of the first columns x, appends a learned linear map of the features f(a x + b), where f
+// is the stage's activation. Tensors: a and b, with a row for each column; the maps, with a row for
+// each appended value.
+template <class T>
+class NumberEmbedding : public Embedding<T> {
+  using Stage<T>::spec_;
+
+ public:
+  explicit NumberEmbedding(const StageContext<T>& context)
+      : Embedding<T>(context, {0, context.spec.tensors.at(0).rows}, context.in.width),
+        columns_(spec_.tensors[0].rows),
+        size_(spec_.tensors.at(2).rows / columns_),
+        span_(vectors_for<T>(spec_.tensors[0].columns) * kLanes<T>),
+        needs_slopes_(context.in.has_gradient || !spec_.tensors[0].is_frozen ||
+                      !spec_.tensors[1].is_frozen),
+        rates_(context.tensor(0)),
+        offsets_(context.tensor(1)),
+        maps_(context.tensor(2)),
+        values_(context.rows, columns_ * span_),
+        slopes_(context.rows, columns_ * span_) {
+    if (spec_.activation == Sin::name) {
+      expand_ = &NumberEmbedding::expand<Sin>;
+    } else if (spec_.activation != HardTanh::name) {
+      refuse_name(spec_.activation);
+    }
+  }
+
+  void update(Index rows, const Updater<T>& updater, Rank rank, Partition /*partition*/,
+              Workspace<T>& /*workspace*/) override {
+    const std::vector<Tensor>& tensors = spec_.tensors;
+    const std::array targets{updater.of(tensors[0]), updater.of(tensors[1]),
+                             updater.of(tensors[2])};
+    const Range mine = rank.part_of({0, columns_});
+    for (Index column = mine.begin; column < mine.end; ++column) {
+      for (Index k = 0; k < span_; k += kLanes<T>) {
+        // Applies the sum over the rows of factor(row) times a vector of `terms`.
+        const auto apply = [&](int tensor, Index place, Matrix<T> terms, const auto& factor) {
+          if (tensors[tensor].is_frozen) return;
+          std::array<T, kLanes<T>> sums;
+          store(sums.data(), sum_terms<Vec<T>>(rows, [&](Index row) {
+                  return load(terms.at(row, column * span_ + k)) * factor(row);
+                }));
+          targets[tensor].epilogue()({{sums.data(), 0}, {place, place + 1}, {k, k + 1}});
+        };
+        apply(0, column, slopes_, [&](Index row) { return this->source(row, column); });
+        apply(1, column, slopes_, [](Index /*row*/) { return T{1}; });
+        for (Index map = column * size_; map < (column + 1) * size_; ++map) {
+          apply(2, map, values_, [&](Index row) { return this->made_gradient(row)[map]; });
+        }
+      }
+    }
+  }
+
+  [[nodiscard]] Index cycles() const override {
+    return columns_ * (machine::kSmoothVector * span_ / kLanes<T> + machine::kPlainVector * size_);
+  }
+
+ private:
+  void embed(Index row, T* to) override {
+    (this->*expand_)(row);
+    for (Index column = 0, map = 0; column < columns_; ++column) {
+      const T* values = values_.at(row, column * span_);
+      for (Index i = 0; i < size_; ++i, ++map) {
+        Vec<T> sum(0);
+        for (Index k = 0; k < span_; k += kLanes<T>) {
+          sum = fma(load(values + k), load(maps_.at(map, k)), sum);
+        }
+        to[map] = reduce_add(sum);
+      }
+    }
+  }
+
+  // Also turns the slopes into gradients with respect to a x + b.
+  void differentiate(Index row, T* to) override {
+    const T* gradient = this->made_gradient(row);
+    for (Index column = 0; needs_slopes_ && column < columns_; ++column) {
+      Vec<T> by_input(0);
+      for (Index k = 0; k < span_; k += kLanes<T>) {
+        Vec<T> sum(0);
+        for (Index map = column * size_; map < (column + 1) * size_; ++map) {
+          sum = fma(Vec<T>(gradient[map]), load(maps_.at(map, k)), sum);
+        }
+        T* slope = slopes_.at(row, column * span_ + k);
+        store(slope, sum *= load(slope));
+        by_input = fma(sum, load(rates_.at(column, k)), by_input);
+      }
+      if (to != nullptr) to[column] += reduce_add(by_input);
+    }
+  }
+
+  // Both activations are zero at zero, so the padding stays zero.
+  template <class Activation>
+  [[gnu::flatten]] void expand(Index row) {
+    for (Index column = 0; column < columns_; ++column) {
+      const Vec<T> x(this->source(row, column));
+      for (Index k = 0; k < span_; k += kLanes<T>) {
+        const Vec<T> angle = fma(x, load(rates_.at(column, k)), load(offsets_.at(column, k)));
+        const auto [value, slope] = Activation::apply(angle, Vec<T>(0));
+        store(values_.at(row, column * span_ + k), value);
+        store(slopes_.at(row, column * span_ + k), slope);
+      }
+    }
+  }
+
+  Index columns_;
+  Index size_;
+  Index span_;  // the features, padded to whole vectors
+  bool needs_slopes_;
+  Matrix<T> rates_;
+  Matrix<T> offsets_;
+  Matrix<T> maps_;
+  Buffer<T> values_;
+  Buffer<T> slopes_;
+  void (NumberEmbedding::*expand_)(Index) = &NumberEmbedding::expand<HardTanh>;
+};
+
+}  // namespace
+
+constinit const StageKind kinds::kCategoryEmbedding =
+    StageKind::of<CategoryEmbedding>("category_embedding", StageKind::Sparse::kKeepsSparse);
+constinit const StageKind kinds::kNumberEmbedding =
+    StageKind::of<NumberEmbedding>("number_embedding", StageKind::Sparse::kKeepsSparse);
+
+}  // namespace fusemlp

@@ -1,0 +1,83 @@
+#include "layers/head.hpp"
+
+#include "kernels/costs.hpp"
+#include "kernels/product.hpp"
+
+namespace fusemlp {
+
+template <class T>
+Head<T>::Head(const CostSpec& spec, Index width, Index batch_rows)
+    : settings_(spec.settings.begin(), spec.settings.end()),
+      width_(width),
+      target_width_(spec.target_width) {
+  if (spec.is_external()) return;
+  // Along a row, the last vector is part empty and each row pays for sums across lanes.
+  const bool few = width <= 2 * kLanes<T> && width * 2 < batch_rows * 5;
+  bool across = true;
+  Costs::find(spec.name, [&]<class Cost>(Cost) {
+    across = few || Cost::across_only;
+    if constexpr (!Cost::across_only) choose<Cost, false>();
+    if (across) choose<Cost, true>();
+  });
+  if (across) room_ = Buffer<T>((2 * width_ + target_width_) * kLanes<T>);
+}
+
+template <class T>
+template <class Cost, bool Across>
+void Head<T>::choose() {
+  cost_ = kernel<Cost, Across, false>;
+  if constexpr (requires(Outputs<T, Across> outputs) { Cost::link(outputs); }) {
+    link_ = kernel<Cost, Across, true>;
+  }
+}
+
+template <class T>
+template <class Cost, bool Across, bool Link>
+[[gnu::flatten]] void Head<T>::kernel(const Head& head, const HeadBatch<T>& batch) {
+  Outputs<T, Across> outputs{batch.outputs.data, batch.targets.data, batch.results.data,
+                             head.width_,        head.target_width_, head.settings_,
+                             Vec<T>(0)};
+  if constexpr (Link) {
+    Cost::link(outputs);
+  } else {
+    const Vec<T> weight = Across ? load(batch.weights) : Vec<T>(*batch.weights);
+    outputs.weight = weight * batch.gradient_scale;
+    store(batch.costs, select(weight == 0, Vec<T>(0), weight * Cost::apply(outputs)));
+  }
+}
+
+template <class T>
+void Head<T>::run(Kernel kernel, const HeadBatch<T>& batch, Range rows) const {
+  const bool across = room_.data != nullptr;
+  const bool is_cost = kernel == cost_;
+  const Index step = across ? kLanes<T> : 1;
+  std::array<T, kLanes<T>> weights{};  // a copy, since the next rows may be another thread's
+  std::array<T, kLanes<T>> costs{};
+  for (Index row = rows.begin; row < rows.end; row += step) {
+    const Index count = std::min(step, rows.end - row);
+    HeadBatch<T> piece{batch.outputs.from(row, 0),
+                       batch.targets.from(is_cost ? row : 0, 0),
+                       batch.results.from(row, 0),
+                       weights.data(),
+                       costs.data(),
+                       batch.gradient_scale};
+    for (Index i = 0; is_cost && i < count; ++i) weights[i] = batch.weights[row + i];
+    if (across) {
+      const Matrix<T> room{room_.data, kLanes<T>};
+      const Matrix<T> targets = room.from(2 * width_, 0);
+      transpose(std::exchange(piece.outputs, room), count, width_, room);
+      if (is_cost) transpose(std::exchange(piece.targets, targets), count, target_width_, targets);
+      piece.results = room.from(width_, 0);
+    }
+    kernel(*this, piece);
+    if (across) transpose(piece.results, width_, count, batch.results.from(row, 0));
+    for (Index i = 0; is_cost && i < count; ++i) batch.costs[row + i] = costs[i];
+  }
+}
+
+std::vector<std::string_view> cost_names() { return Costs::names(); }
+
+template class Head<float>;
+template class Head<double>;
+
+}  // namespace fusemlp

@@ -1,0 +1,112 @@
+// Layer normalisation (Ba, Kiros and Hinton, 2016). Tensors: gain, shift. Settings: epsilon.
+#include "layers/kinds.hpp"
+#include "layers/vector_update.hpp"
+
+namespace fusemlp {
+namespace {
+
+template <class T>
+class LayerNorm : public Stage<T> {
+  using Stage<T>::in_;
+  using Stage<T>::out_;
+
+ public:
+  explicit LayerNorm(const StageContext<T>& context)
+      : Stage<T>(context),
+        gain_(context.tensor(0).data),
+        shift_(context.tensor(1).data),
+        epsilon_(static_cast<T>(context.spec.settings.at(0))),
+        standard_(context.rows, in_.width),
+        inverse_(context.rows, 2) {}
+
+  // Each statistic has its own loop over the rows, so that their long latencies overlap.
+  void forward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
+    const Index width = in_.width;
+    for (Index row = slice.rows.begin; row < slice.rows.end; ++row) {
+      *inverse_.at(row) = mean([&](Index column) { return load(in_.value.at(row, column)); });
+    }
+    for (Index row = slice.rows.begin; row < slice.rows.end; ++row) {
+      const T variance = centre(row, in_.value.at(row), *inverse_.at(row));
+      *inverse_.at(row, 0) = *inverse_.at(row, 1) = 1 / std::sqrt(variance + epsilon_);
+      if (!std::isfinite(variance)) centre_huge(row);
+    }
+    for_each_vector<T>(slice.rows, width, [&](Index row, Index column) {
+      const Vec<T> x = load(standard_.at(row, column)) * *inverse_.at(row);
+      store(standard_.at(row, column), x);
+      store(out_.value.at(row, column), fma(x, load(gain_ + column), load(shift_ + column)));
+    });
+  }
+
+  // With s the standardised input and g = gain * gradient: (g - mean(g) - s mean(g s)) / deviation.
+  // Leaves the terms of the gain's gradient in the place of s.
+  void backward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
+    for (Index row = slice.rows.begin; row < slice.rows.end; ++row) {
+      T* standard = standard_.at(row);
+      const T* gradient = out_.gradient.at(row);
+      const auto scaled = [&](Index at) { return load(gradient + at) * load(gain_ + at); };
+      const Vec<T> offset(mean(scaled));
+      const Vec<T> tilt(mean([&](Index at) { return scaled(at) * load(standard + at); }));
+      const Vec<T> inverse(*inverse_.at(row, 1));
+      for (Index column = 0; column < in_.width; column += kLanes<T>) {
+        const Vec<T> x = load(standard + column);
+        if (in_.has_gradient) {
+          const Vec<T> back = fnma(x, tilt, scaled(column) - offset) * inverse;
+          store(in_.gradient.at(row, column), first_lanes(back, in_.width - column));
+        }
+        store(standard + column, x * load(gradient + column));
+      }
+    }
+  }
+
+  void update(Index rows, const Updater<T>& updater, Rank rank, Partition /*partition*/,
+              Workspace<T>& /*workspace*/) override {
+    update_vector<T>(this->spec_.tensors[0], standard_, rows, updater, rank);
+    update_vector<T>(this->spec_.tensors[1], out_.gradient, rows, updater, rank);
+  }
+
+  [[nodiscard]] Index cycles() const override {
+    return 2 * machine::kRowReduction + 3 * machine::kCheapVector * vectors_for<T>(in_.width);
+  }
+
+ private:
+  template <class Term>
+  [[nodiscard]] T mean(const Term& term) const {
+    const auto vector = [&](Index i) { return term(i * kLanes<T>); };
+    return reduce_add(sum_terms<Vec<T>>(vectors_for<T>(in_.width), vector)) /
+           static_cast<T>(in_.width);
+  }
+
+  // Stores the values less their mean, and returns their variance.
+  T centre(Index row, const T* values, T average) {
+    return mean([&](Index column) {
+      const Vec<T> x = first_lanes(load(values + column) - average, in_.width - column);
+      store(standard_.at(row, column), x);
+      return x * x;
+    });
+  }
+
+  // A row whose squares overflow is first scaled down by a power of two.
+  [[gnu::noinline]] void centre_huge(Index row) {
+    const T scale = std::ldexp(T{1}, -std::numeric_limits<T>::max_exponent * 5 / 8);
+    T* scaled = standard_.at(row);
+    const T average = mean([&](Index column) {
+      store(scaled + column, load(in_.value.at(row, column)) * scale);
+      return load(scaled + column);
+    });
+    const T variance = centre(row, scaled, average);
+    *inverse_.at(row, 0) = 1 / std::sqrt(variance + std::numeric_limits<T>::min());
+    *inverse_.at(row, 1) = *inverse_.at(row, 0) * scale;
+  }
+
+  const T* gain_;
+  const T* shift_;
+  T epsilon_;
+  Buffer<T> standard_;
+  Buffer<T> inverse_;  // 1 / the standard deviation: of each row as centred, and as given
+};
+
+}  // namespace
+
+constinit const StageKind kinds::kLayerNorm = StageKind::of<LayerNorm>("layer_norm");
+
+}  // namespace fusemlp

@@ -1,0 +1,128 @@
+// Stages that learn one number a for each column. Tensors: a.
+#include "kernels/activations.hpp"
+#include "layers/kinds.hpp"
+#include "layers/vector_update.hpp"
+
+namespace fusemlp {
+namespace {
+
+// A function gives its value and slope at x, and its derivative by a. It is 0 where x is 0.
+
+// a x
+struct Times {
+  template <class V>
+  static ValueAndSlope<V> apply(V x, V a) {
+    return {x * a, a};
+  }
+  template <class V>
+  static V by_parameter(V x) {
+    return x;
+  }
+};
+
+// max(0, x) + a min(0, x)
+struct Leak : LeakyRelu {
+  template <class V>
+  static V by_parameter(V x) {
+    return min(x, V(0));
+  }
+};
+
+template <class T, class Function>
+class PerUnit : public Stage<T> {
+  using Stage<T>::in_;
+  using Stage<T>::out_;
+
+ public:
+  explicit PerUnit(const StageContext<T>& context)
+      : Stage<T>(context),
+        numbers_(context.tensor(0).data),
+        terms_(in_.is_sparse && out_.has_gradient ? kChains : context.backward_rows(), in_.width) {
+    out_.sparse.added = in_.sparse.added;
+  }
+
+  void forward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
+    if (in_.is_sparse) {
+      for (Index row = slice.rows.begin; row < slice.rows.end; ++row) {
+        T* values = out_.sparse.follow(in_.sparse, row);
+        for (Index i = 0; i < in_.sparse.rows[row].count; ++i)
+          values[i] = at_entry(row, i).value.first();
+      }
+      return;
+    }
+    for_each_vector<T>(slice.rows, in_.width, [&](Index row, Index column) {
+      const Vec<T> x = load(in_.value.at(row, column));
+      store(out_.value.at(row, column), Function::apply(x, load(numbers_ + column)).value);
+    });
+  }
+
+  void backward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
+    if (in_.is_sparse) {
+      for (Index row = slice.rows.begin; in_.has_gradient && row < slice.rows.end; ++row) {
+        for (Index i = 0; i < in_.sparse.rows[row].count; ++i) {
+          in_.sparse.gradients_of(row)[i] =
+              out_.sparse.gradients_of(row)[i] * at_entry(row, i).slope.first();
+        }
+      }
+      return;
+    }
+    for_each_vector<T>(slice.rows, in_.width, [&](Index row, Index column) {
+      const Vec<T> x = load(in_.value.at(row, column));
+      const Vec<T> gradient = load(out_.gradient.at(row, column));
+      store(terms_.at(row, column), gradient * Function::by_parameter(x));
+      if (!in_.has_gradient) return;
+      store(in_.gradient.at(row, column),
+            gradient * Function::apply(x, load(numbers_ + column)).slope);
+    });
+  }
+
+  void update(Index rows, const Updater<T>& updater, Rank rank, Partition /*partition*/,
+              Workspace<T>& /*workspace*/) override {
+    const Tensor& tensor = this->spec_.tensors[0];
+    if (in_.is_sparse) sum_entries(rows, own_columns<T>(tensor, rank));
+    update_vector<T>(tensor, terms_, in_.is_sparse ? kChains : rows, updater, rank);
+  }
+
+  [[nodiscard]] Index cycles() const override {
+    return machine::kPlainVector * vectors_for<T>(in_.width);
+  }
+
+ private:
+  [[nodiscard]] ValueAndSlope<Vec<T>> at_entry(Index row, Index entry) const {
+    const SparseRow<T>& entries = in_.sparse.rows[row];
+    return Function::apply(Vec<T>(entries.values[entry]), Vec<T>(numbers_[entries.columns[entry]]));
+  }
+
+  // Adds each term to the chain that it would join in a dense batch, which gives the same bits.
+  void sum_entries(Index rows, Range columns) {
+    for (Index chain = 0; chain < kChains; ++chain) {
+      std::fill_n(terms_.at(chain, columns.begin), columns.size(), T{0});
+    }
+    for (Index row = 0; row < rows; ++row) {
+      const SparseRow<T>& entries = in_.sparse.rows[row];
+      const Index end = entries.first_from(columns.end);
+      for (Index i = entries.first_from(columns.begin); i < end; ++i) {
+        const T factor = Function::by_parameter(Vec<T>(entries.values[i])).first();
+        *terms_.at(chain_of(row, rows), entries.columns[i]) +=
+            out_.sparse.gradients_of(row)[i] * factor;
+      }
+    }
+  }
+
+  const T* numbers_;
+  Buffer<T> terms_;
+};
+
+template <class T>
+using Scale = PerUnit<T, Times>;
+template <class T>
+using Prelu = PerUnit<T, Leak>;
+
+}  // namespace
+
+constinit const StageKind kinds::kScale =
+    StageKind::of<Scale>("scale", StageKind::Sparse::kKeepsSparse);
+constinit const StageKind kinds::kPrelu =
+    StageKind::of<Prelu>("prelu", StageKind::Sparse::kKeepsSparse);
+
+}  // namespace fusemlp

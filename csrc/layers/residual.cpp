@@ -1,0 +1,70 @@
+// A skip connection, x + f(x): a Fork stands before the stages of f and a Join after them.
+#include "kernels/vector.hpp"
+#include "layers/kinds.hpp"
+
+namespace fusemlp {
+namespace {
+
+template <class T>
+void add_rows(Matrix<T> left, Matrix<T> right, Range rows, Index width, Matrix<T> to) {
+  for_each_vector<T>(rows, width, [&](Index row, Index column) {
+    store(to.at(row, column), load(left.at(row, column)) + load(right.at(row, column)));
+  });
+}
+
+template <class T>
+class Fork : public Stage<T> {
+  using Stage<T>::in_;
+  using Stage<T>::out_;
+
+ public:
+  explicit Fork(const StageContext<T>& context)
+      : Stage<T>(context), joined_(context.far_end->gradient) {}
+
+  void forward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
+    copy_rows<T>(in_.value, slice.rows, in_.width, out_.value);
+  }
+
+  void backward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
+    add_rows<T>(out_.gradient, joined_, slice.rows, in_.width, in_.gradient);
+  }
+
+  [[nodiscard]] Index cycles() const override {
+    return machine::kPlainVector * vectors_for<T>(in_.width);
+  }
+
+ private:
+  Matrix<T> joined_;
+};
+
+template <class T>
+class Join : public Stage<T> {
+  using Stage<T>::in_;
+  using Stage<T>::out_;
+
+ public:
+  explicit Join(const StageContext<T>& context)
+      : Stage<T>(context), skipped_(context.far_end->value) {}
+
+  void forward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
+    add_rows<T>(in_.value, skipped_, slice.rows, in_.width, out_.value);
+  }
+
+  void backward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
+    copy_rows<T>(out_.gradient, slice.rows, in_.width, in_.gradient);
+  }
+
+  [[nodiscard]] Index cycles() const override {
+    return machine::kPlainVector * vectors_for<T>(in_.width);
+  }
+
+ private:
+  Matrix<T> skipped_;
+};
+
+}  // namespace
+
+constinit const StageKind kinds::kFork = StageKind::of<Fork>("fork");
+constinit const StageKind kinds::kJoin = StageKind::of<Join>("join");
+
+}  // namespace fusemlp

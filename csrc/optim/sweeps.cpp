@@ -1,0 +1,167 @@
+#include "optim/sweeps.hpp"
+
+#include <limits>
+#include <span>
+
+#include "kernels/reductions.hpp"
+
+namespace fusemlp {
+namespace {
+
+constexpr Index kChunkItems = 1024;
+
+template <class Chunks>
+auto own_chunks(Chunks& chunks, Rank rank) {
+  const Range mine = rank.part_of({0, std::ssize(chunks)});
+  return std::span(chunks).subspan(mine.begin, mine.size());
+}
+
+// Bounds the norm of items `step` apart.
+template <class T>
+[[gnu::noinline]] void bound_carefully(T* items, Index count, Index step, T bound) {
+  const double norm = careful_norm(items, count, step);
+  for (Index i = 0; norm > bound && i < count; ++i) {
+    items[i * step] = static_cast<T>(items[i * step] / norm * bound);
+  }
+}
+
+template <class T>
+void bound_rows(Matrix<T> weights, Range rows, T bound) {
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    T* items = weights.at(row);
+    const auto norm = static_cast<T>(std::sqrt(sum_of_squares(items, weights.stride)));
+    if (!std::isfinite(norm)) {
+      bound_carefully(items, weights.stride, 1, bound);
+    } else if (norm > bound) {
+      for (Index at = 0; at < weights.stride; at += kLanes<T>) {
+        store(items + at, load(items + at) * (bound / norm));
+      }
+    }
+  }
+}
+
+// `width` is at most kRowVectors vectors.
+template <class T>
+void bound_columns(Matrix<T> weights, Index rows, Index width, T bound) {
+  const Index vectors = vectors_for<T>(width);
+  std::array<Vec<T>, kRowVectors> factors;
+  factors.fill(Vec<T>(0));
+  for (Index row = 0; row < rows; ++row) {
+#pragma GCC unroll 8
+    for (Index v = 0; v < kRowVectors; ++v) {
+      if (v == vectors) break;
+      const Vec<T> weight = load(weights.at(row, v * kLanes<T>));
+      factors[v] = fma(weight, weight, factors[v]);
+    }
+  }
+  bool within = true;
+  for (Index v = 0; v < vectors; ++v) {
+    const bool overflowed = any(isinf(factors[v]));
+    for (Index lane = 0; overflowed && lane < kLanes<T>; ++lane) {
+      bound_carefully(weights.at(0, v * kLanes<T> + lane), rows, weights.stride, bound);
+    }
+    factors[v] = overflowed ? Vec<T>(1) : bound / max(sqrt(factors[v]), Vec<T>(bound));
+    within = within && all(factors[v] == 1);
+  }
+  for (Index row = within ? 0 : rows; row-- > 0;) {
+    for (Index v = 0; v < vectors; ++v) {
+      T* weight = weights.at(row, v * kLanes<T>);
+      store(weight, load(weight) * factors[v]);
+    }
+  }
+}
+
+}  // namespace
+
+template <class T>
+Sweeps<T>::Sweeps(std::vector<Tensor> tensors) : tensors_(std::move(tensors)) {
+  std::erase_if(tensors_, [](const Tensor& tensor) { return tensor.is_frozen; });
+  for (const Tensor& tensor : tensors_) {
+    const Index count = ceil_div(kChunkItems, tensor.stride);
+    for (Index first = 0; first < tensor.rows; first += count) {
+      const Range rows = Range{0, tensor.rows}.block(first, count);
+      chunks_.push_back(
+          {&tensor,
+           rows,
+           {tensor.offset + rows.begin * tensor.stride, tensor.offset + rows.end * tensor.stride}});
+    }
+  }
+}
+
+template <class T>
+void Sweeps<T>::measure(const T* flat, bool weights_only, Rank rank) {
+  for (Chunk& chunk : own_chunks(chunks_, rank)) {
+    const T* items = flat + chunk.items.begin;
+    const Index count = weights_only && !chunk.tensor->is_weight ? 0 : chunk.items.size();
+    chunk.squares = sum_of_squares(items, count);
+    chunk.norm =
+        std::isfinite(chunk.squares) ? std::sqrt(chunk.squares) : careful_norm(items, count, 1);
+  }
+}
+
+template <class T>
+double Sweeps<T>::squares() const {
+  double sum = 0;
+  for (const Chunk& chunk : chunks_) sum += chunk.squares;
+  return sum;
+}
+
+template <class T>
+double Sweeps<T>::norm() const {
+  if (const double sum = squares(); std::isfinite(sum)) return std::sqrt(sum);
+  double norm = 0;
+  for (const Chunk& chunk : chunks_) norm = std::hypot(norm, chunk.norm);
+  return norm;
+}
+
+template <class T>
+void Sweeps<T>::apply(Matrix<T> gradients, Index count, T factor, const Updater<T>& updater,
+                      Rank rank) const {
+  T* sum = gradients.at(rank.index * count / rank.size);  // a row that this thread wrote
+  for (const Chunk& chunk : own_chunks(chunks_, rank)) {
+    const Index end = count == 1 && factor == 1 ? 0 : chunk.items.end;
+    for (Index at = chunk.items.begin; at < end; at += kLanes<T>) {
+      Vec<T> total = load(gradients.at(0, at));
+      for (Index row = 1; row < count; ++row) total += load(gradients.at(row, at));
+      store(sum + at, total * factor);
+    }
+    const Tensor& tensor = *chunk.tensor;
+    updater.of(tensor).epilogue()(
+        {{sum + chunk.items.begin, tensor.stride}, chunk.rows, {0, tensor.columns}});
+  }
+}
+
+template <class T>
+void Sweeps<T>::blend(const T* parameters, T* average, T share, Rank rank) const {
+  for (const Chunk& chunk : own_chunks(chunks_, rank)) {
+    const Range items = chunk.items;
+    for (Index at = items.begin; at < items.end; at += kLanes<T>) {
+      const Vec<T> old = load(average + at);
+      store(average + at, fma(Vec<T>(share), load(parameters + at) - old, old));
+    }
+  }
+}
+
+template <class T>
+void Sweeps<T>::bound_norms(T* parameters, double bound, Rank rank) const {
+  using Limits = std::numeric_limits<T>;
+  const auto most = static_cast<T>(std::clamp<double>(bound, Limits::min(), Limits::max()));
+  for (const Tensor& tensor : tensors_) {
+    if (!tensor.is_weight) continue;
+    const Matrix<T> weights = tensor.in(parameters);
+    if (tensor.transposed) {
+      bound_rows(weights, rank.part_of({0, tensor.rows}), most);
+      continue;
+    }
+    constexpr Index kWidth = kRowVectors * kLanes<T>;
+    const Range units = rank.part_of({0, tensor.columns}, kLineItems<T>);
+    for (Index first = units.begin; first < units.end; first += kWidth) {
+      bound_columns(weights.from(0, first), tensor.rows, units.block(first, kWidth).size(), most);
+    }
+  }
+}
+
+template class Sweeps<float>;
+template class Sweeps<double>;
+
+}  // namespace fusemlp

@@ -1,0 +1,125 @@
+#include "parallel/team.hpp"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <unistd.h>
+
+#include <array>
+#include <chrono>
+#include <cstdio>
+#include <cstring>
+#include <thread>
+
+#include "base/float_mode.hpp"
+#include "base/machine.hpp"
+#include "parallel/thread_pool.hpp"
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+#ifdef __linux__
+#include <sys/syscall.h>
+#endif
+
+namespace fusemlp {
+namespace {
+
+// GNU OpenMP gives each thread a pool of workers, which all libraries in the process share. After a
+// fork, the thread that forked would wait for ever for workers that the child does not have.
+#if defined(_OPENMP) && defined(__linux__) && !defined(KMP_VERSION_MAJOR)
+
+// Whether this process came from a fork that no exec followed.
+bool was_forked() {
+  constexpr unsigned kForkedWithoutExec = 0x40;  // PF_FORKNOEXEC
+  std::array<char, 256> line{};
+  if (std::FILE* file = std::fopen("/proc/self/stat", "r")) {
+    line.at(std::fread(line.data(), 1, line.size() - 1, file)) = 0;
+    std::fclose(file);
+  }
+  // The flags are the seventh field after the program's name, which stands in brackets.
+  const char* field = std::strrchr(line.data(), ')');
+  for (int skipped = 0; field != nullptr && skipped < 7; ++skipped)
+    field = std::strchr(field + 1, ' ');
+  return field != nullptr && (std::strtoul(field, nullptr, 10) & kForkedWithoutExec) != 0;
+}
+
+// A fork before this library was loaded may have left the main thread such a pool.
+const bool kWasForked = was_forked();
+bool& pool_is_lost() {
+  thread_local bool is_lost = kWasForked && syscall(SYS_gettid) == getpid();
+  return is_lost;
+}
+thread_local bool pool_was_released = false;
+
+// Ends this thread's workers, so that parent and child each start new ones. The function is looked
+// up because another library may have loaded a runtime from before OpenMP 5.
+const auto kPause = reinterpret_cast<decltype(&omp_pause_resource_all)>(
+    dlsym(RTLD_DEFAULT, "omp_pause_resource_all"));
+void release_pool() {
+  pool_was_released = !pool_is_lost() && kPause != nullptr && kPause(omp_pause_soft) == 0;
+}
+
+[[maybe_unused]] const int kForkHandlers =
+    pthread_atfork(release_pool, nullptr, [] { pool_is_lost() = !pool_was_released; });
+
+#elif defined(_OPENMP)
+bool pool_is_lost() { return false; }
+#endif
+
+}  // namespace
+
+double seconds_now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+void sleep_until_exit() {
+  for (;;) std::this_thread::sleep_for(std::chrono::hours(1));
+}
+
+void Worker::wait_for_others() {
+  awaited_ += size;
+  if (arrivals_->fetch_add(1, std::memory_order_acq_rel) + 1 == awaited_) return;
+  spin_until([&] { return arrivals_->load(std::memory_order_acquire) >= awaited_; });
+}
+
+#ifdef _OPENMP
+bool has_openmp() { return true; }
+Index available_threads() {
+  return std::min({omp_get_max_threads(), omp_get_num_procs(), omp_get_thread_limit()});
+}
+#else
+bool has_openmp() { return false; }
+Index available_threads() {
+  static const Index cores = std::max(1U, std::thread::hardware_concurrency());
+  return cores;
+}
+#endif
+
+Index Threads::for_work(Index cycles, Index grain) const {
+  const bool is_tuned = thread_policy == ThreadPolicy::kTuned;
+  const Index useful = is_tuned ? std::clamp<Index>(cycles / grain, 1, most) : most;
+  return useful > 1 && is_default ? std::min(useful, available_threads()) : useful;
+}
+
+void run_team(Index size, [[maybe_unused]] bool unbound, void (*body)(const void*, Worker&),
+              const void* context) {
+  struct alignas(2 * machine::kCacheLine) {
+    std::atomic<Index> count{0};
+  } arrivals;
+  const auto work = [&](Rank rank) {
+    const FloatMode mode;
+    Worker worker(rank, arrivals.count);
+    body(context, worker);
+  };
+  if (size == 1) return work({});
+#ifdef _OPENMP
+  if (!unbound && !pool_is_lost()) {
+#pragma omp parallel num_threads(static_cast<int>(size))
+    work({omp_get_thread_num(), omp_get_num_threads()});
+    return;
+  }
+#endif
+  run_on_own_threads(size, std::cref(work));
+}
+
+}  // namespace fusemlp

@@ -1,0 +1,78 @@
+// Runs one function on a team of threads.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "base/range.hpp"
+
+namespace fusemlp {
+
+double seconds_now();
+
+[[noreturn]] void sleep_until_exit();
+
+// A thread's place in a team.
+struct Rank {
+  Index index = 0;
+  Index size = 1;
+
+  // This thread's part of a range, cut at multiples of `grain`.
+  [[nodiscard]] Range part_of(Range whole, Index grain = 1) const {
+    return whole.part(index, size, grain);
+  }
+};
+
+// A thread of a running team.
+class Worker : public Rank {
+ public:
+  Worker() = default;  // a team of one
+  Worker(Rank rank, std::atomic<Index>& arrivals) : Rank(rank), arrivals_(&arrivals) {}
+
+  // A barrier. It spins for a few microseconds, and then yields in case the cores are shared.
+  void wait() {
+    if (size > 1) wait_for_others();
+  }
+
+ private:
+  void wait_for_others();
+
+  std::atomic<Index>* arrivals_ = nullptr;
+  Index awaited_ = 0;
+};
+
+// Tests set the last two, to reach on any machine what the clock picks only on some.
+enum class ThreadPolicy : std::uint8_t {
+  kTuned,     // as many threads as pay, and the fastest strategy
+  kAll,       // every thread, however small the work
+  kRotating,  // every thread, and another strategy at each step
+};
+inline std::atomic<ThreadPolicy> thread_policy = ThreadPolicy::kTuned;
+
+// How many threads a call may use.
+struct alignas(8) Threads {
+  std::int32_t most = 1;
+  bool is_default = false;  // then the OpenMP runtime may lower `most`
+  bool unbound = false;     // the threads must not be pinned to the cores that OpenMP would pick
+
+  // A thread earns its place with `grain` cycles of work.
+  [[nodiscard]] Index for_work(Index cycles, Index grain) const;
+};
+
+// What the OpenMP runtime allows: it follows OMP_NUM_THREADS, threadpoolctl and the affinity mask.
+Index available_threads();
+bool has_openmp();
+
+void run_team(Index size, bool unbound, void (*body)(const void*, Worker&), const void* context);
+
+// Calls body(worker) on each of at most `size` threads, of which the caller's has index 0. The
+// body runs with subnormal numbers flushed to zero, and must not throw.
+template <class Body>
+void run_team(Index size, const Threads& threads, const Body& body) {
+  run_team(
+      size, threads.unbound,
+      [](const void* context, Worker& worker) { (*static_cast<const Body*>(context))(worker); },
+      &body);
+}
+
+}  // namespace fusemlp

@@ -1,0 +1,28 @@
+// Plain threads, for where OpenMP is missing or cannot be used.
+#pragma once
+
+#include <functional>
+#include <thread>
+
+#include "base/float_mode.hpp"
+#include "base/machine.hpp"
+#include "parallel/team.hpp"
+
+namespace fusemlp {
+
+template <class Condition>
+void spin_until(const Condition& holds) {
+  for (Index spins = 0; !holds(); ++spins) {
+    if (spins < machine::kSpins) {
+      FloatMode::relax();
+    } else {
+      std::this_thread::yield();
+    }
+  }
+}
+
+// Calls work(rank) on the calling thread and on up to `size` - 1 others, which that thread keeps
+// for its next call.
+void run_on_own_threads(Index size, const std::function<void(Rank)>& work);
+
+}  // namespace fusemlp

@@ -1,1 +1,0 @@
-instruction_sets: tuple[str, ...]

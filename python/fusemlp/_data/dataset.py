@@ -1,0 +1,125 @@
+"""Inputs, targets and weights that belong together."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from .matrix import Array, DenseMatrix, Matrix, as_inputs, cast, real_array, refuse_value
+from .targets import Cost, Encoded
+
+
+class Reader(Protocol):
+    """What data must fit: a model's layout."""
+
+    inputs: int
+    dtype: np.dtype[Any]
+
+    def encode(self, name: str, y: Array) -> Encoded: ...
+
+
+@dataclass
+class Dataset:
+    inputs: Matrix
+    given: Array  # the targets as metrics see them
+    targets: DenseMatrix
+    cost: Cost
+    sample_weight: Array | None  # the user's, scaled to at most 1, for metrics
+    weights: Array | None  # times the class weights, for the cost
+    subset: Array | None = None  # the rows in use, in order; None is all
+
+    @property
+    def rows(self) -> int:
+        return self.inputs.rows if self.subset is None else len(self.subset)
+
+    def used(self, values: Array) -> Array:
+        """The entries of the rows in use, from an array that has one for every row."""
+        return values if self.subset is None else values[self.subset]
+
+    def total_weight(self) -> float:
+        if self.weights is None:
+            return self.rows
+        return float(self.used(self.weights).sum(dtype=np.float64))
+
+    def split(self, is_held: Array) -> tuple[Dataset, Dataset]:
+        """The training rows and the validation rows."""
+        return (
+            replace(self, subset=np.flatnonzero(~is_held)),
+            replace(self, subset=np.flatnonzero(is_held)),
+        )
+
+    def fingerprint(self) -> int:
+        """Tells data sets apart by a sample of their rows, in whatever form they were given."""
+        places = np.linspace(0, self.rows - 1, min(self.rows, 64), dtype=np.int64)
+        code = self.rows % 2**32
+        for row in (places if self.subset is None else self.subset[places]).tolist():
+            code = zlib.crc32(self.inputs.nonzeros(row), code)
+            code = zlib.crc32(self.targets.nonzeros(row), code)
+        return code
+
+
+def deal(hands: Array, order: Array, strata: Array | None) -> Array:
+    """Gives row after row the next of `hands`: in `order`, but stratum by stratum."""
+    if strata is not None:
+        order = order[np.argsort(strata[order], kind="stable")]
+    dealt = np.empty_like(hands)
+    dealt[order] = hands
+    return dealt
+
+
+def relative(weights: Array, largest: float | None = None) -> Array:
+    """Weights of at most 1, whose sums cannot overflow. A power of two keeps the ratios exact."""
+    return np.ldexp(weights, -math.frexp(weights.max(initial=0) if largest is None else largest)[1])
+
+
+def as_sample_weight(given: Any, rows: int, name: str = "sample_weight") -> Array:
+    weights = real_array(name, given).astype(np.float64, copy=False)
+    if weights.shape != (rows,):
+        raise ValueError(f"{name} must have shape ({rows},), one a row, not {weights.shape}.")
+    if not (finite := np.isfinite(weights)).all():
+        row = int(np.argmin(finite))
+        refuse_value(name, weights[row], f"row {row}", weights.dtype)
+    if rows and weights.min() < 0:
+        row = int(np.argmin(weights))
+        raise ValueError(f"{name} has a negative weight, {weights[row]:g}, at row {row}.")
+    return weights
+
+
+def as_dataset(
+    reader: Reader,
+    X: Any,
+    y: Any,
+    sample_weight: Any = None,
+    *,
+    prefix: str = "",
+    part: bool = False,
+) -> Dataset:
+    """Checks all but the finiteness of dense inputs.
+
+    Only the ratios of the weights matter, so they are scaled to a mean of 1. A `part` of a larger
+    whole may be empty, and keeps its weights as they are, in float64, for the caller to scale.
+    """
+    inputs = as_inputs(X, reader.inputs, reader.dtype, f"{prefix}X", may_be_empty=part)
+    if y is None:
+        raise ValueError(f"{prefix}y is missing.")
+    given = real_array(f"{prefix}y", y)
+    if given.ndim == 0 or len(given) != inputs.rows:
+        raise ValueError(
+            f"{prefix}X has {inputs.rows} rows, but {prefix}y has shape {given.shape}."
+        )
+    targets, cost, weights = reader.encode(f"{prefix}y", given)
+    if sample_weight is not None:
+        sample_weight = as_sample_weight(sample_weight, inputs.rows, f"{prefix}sample_weight")
+        sample_weight = sample_weight if part else relative(sample_weight)
+        with np.errstate(over="ignore"):
+            weights = sample_weight if weights is None else weights * sample_weight
+    if weights is not None and not part:
+        if not (largest := weights.max()):
+            raise ValueError(f"{prefix}sample_weight or class_weight is zero for every row.")
+        weights = weights / largest
+        weights = cast(weights / (weights.sum() / len(weights)), reader.dtype)
+    return Dataset(inputs, given, targets, cost, sample_weight, weights)

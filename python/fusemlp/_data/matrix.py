@@ -1,0 +1,192 @@
+"""The user's arrays, checked and handed to the engine in place or block by block."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, Final, NoReturn, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+
+# An input that the engine cannot read in place is converted in pieces of this size.
+BLOCK_BYTES = 2**22
+_PACKED: Final = ("C", "A")
+_READABLE = (np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.uint8))
+
+
+def real_array(name: str, given: Any) -> Array:
+    """An array of booleans, integers or floats, which shares memory with `given` if it can."""
+    if isinstance(given, np.ndarray) and hasattr(given, "_mask") and np.any(given._mask):
+        raise ValueError(f"{name} has masked values. Fill them first.")
+    try:
+        array = np.asarray(given)
+        if array.dtype == object and array.ndim:
+            array = array.astype(np.float64)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ValueError(
+            f"{name} must be a rectangular array of real numbers with none missing: {error}"
+        ) from error
+    if array.dtype.kind not in "biuf":
+        found = type(given).__name__ if array.ndim == 0 else f"values of type {array.dtype}"
+        raise TypeError(f"{name} must hold real numbers, not {found}.")
+    return array
+
+
+def cast(array: Array, dtype: np.dtype[Any]) -> Array:
+    """A packed copy if one is needed. What overflows becomes infinite, for checks to find."""
+    if array.dtype.itemsize <= dtype.itemsize:
+        return np.require(array, dtype, _PACKED)
+    with np.errstate(over="ignore", under="ignore"):
+        return np.require(array, dtype, _PACKED)
+
+
+def refuse_value(name: str, value: Any, place: str, dtype: np.dtype[Any]) -> NoReturn:
+    if np.isnan(value):
+        raise ValueError(f"{name} has a NaN at {place}. Fill or drop missing values first.")
+    if np.isinf(value):
+        raise ValueError(f"{name} has an infinite value at {place}. Replace it first.")
+    raise ValueError(f"{name} has {value:g} at {place}, too large for {dtype}. Rescale it first.")
+
+
+def is_sparse(given: object) -> bool:
+    sparse = sys.modules.get("scipy.sparse")
+    return sparse is not None and sparse.issparse(given)
+
+
+class _Checked:
+    name: str
+
+    def check_finite(self) -> None:
+        raise NotImplementedError
+
+    def refuse(self) -> NoReturn:
+        """After the engine has met a value that is not finite."""
+        self.check_finite()
+        raise ValueError(f"{self.name} changed while it was being read.")
+
+
+class DenseMatrix(_Checked):
+    """Rows of real numbers. The engine finds NaN and infinity as it reads them."""
+
+    is_sparse = False
+
+    def __init__(self, name: str, array: Array, dtype: np.dtype[Any]) -> None:
+        self.name = name
+        self.array = array
+        self.dtype = dtype
+        self.rows, self.columns = array.shape
+        self.block_rows = max(1, BLOCK_BYTES // (array.shape[1] * dtype.itemsize))
+        # All of it, in a form that the engine reads, or None if it is too large to convert.
+        self.whole: Any = array if array.dtype in _READABLE and array.flags.aligned else None
+        is_small = self.rows <= self.block_rows
+        # One column, such as labels, takes no more room than an epoch's order of the rows does.
+        if (is_small and not array.flags.c_contiguous) or (
+            self.whole is None and (is_small or array.shape[1] == 1)
+        ):
+            self.whole = cast(array, dtype)
+
+    def take(self, rows: slice | Array) -> Any:
+        return cast(self.array[rows], self.dtype) if self.whole is None else self.whole[rows]
+
+    def nonzeros(self, row: int) -> bytes:
+        values = cast(self.array[row], self.dtype)
+        return values[values != 0].tobytes()
+
+    def check_finite(self) -> None:
+        for first in range(0, self.rows if self.array.dtype.kind == "f" else 0, self.block_rows):
+            finite = np.isfinite(cast(self.array[first : first + self.block_rows], self.dtype))
+            if not finite.all():
+                row, column = np.argwhere(~finite)[0] + (first, 0)
+                place = f"row {row}, column {column}"
+                refuse_value(self.name, self.array[row, column], place, self.dtype)
+
+
+class SparseMatrix(_Checked):
+    """Compressed sparse rows with sorted, distinct columns and finite values.
+
+    The engine follows the indices without a check, and SciPy edits a matrix in place. So this is a
+    copy, which nothing else can change.
+    """
+
+    is_sparse = True
+
+    def __init__(self, name: str, given: Any, dtype: np.dtype[Any]) -> None:
+        if given.dtype.kind not in "biuf":
+            raise TypeError(f"{name} must hold real numbers, not values of type {given.dtype}.")
+        self.name = name
+        self.csr = _canonical(name, given)
+        self.dtype = dtype
+        self.rows = given.shape[0]
+        self.block_rows = max(1, BLOCK_BYTES // 8 * self.rows // max(self.csr.nnz, self.rows, 1))
+        self._longest_row = int(np.diff(self.csr.indptr).max(initial=0))
+        self.whole = self._parts(self.csr)
+        self.check_finite()
+
+    def _parts(self, csr: Any) -> tuple[Array, Array, Array, int]:
+        return (
+            cast(csr.data[: csr.nnz], self.dtype),
+            np.require(csr.indices, np.int32, _PACKED),
+            np.require(csr.indptr, np.int64, _PACKED),
+            self._longest_row,
+        )
+
+    def take(self, rows: slice | Array) -> Any:
+        if not isinstance(rows, slice):
+            return self._parts(self.csr[rows])
+        first, last, _ = rows.indices(self.rows)
+        return (*self.whole[:2], self.whole[2][first : last + 1], self._longest_row)
+
+    def nonzeros(self, row: int) -> bytes:
+        values = self.whole[0][slice(*self.whole[2][row : row + 2])]
+        return values[values != 0].tobytes()
+
+    def check_finite(self) -> None:
+        values, columns, starts, _ = self.whole
+        finite = np.isfinite(values)
+        if not finite.all():
+            entry = int(np.argmin(finite))
+            place = f"row {np.searchsorted(starts, entry, 'right') - 1}, column {columns[entry]}"
+            refuse_value(self.name, self.csr.data[entry], place, self.dtype)
+
+
+def _canonical(name: str, given: Any) -> Any:
+    """A copy, whose indices are checked before SciPy's own compiled code follows them."""
+    try:
+        if given.format == "lil":
+            if list(map(len, given.rows)) != list(map(len, given.data)):
+                raise ValueError("rows and data must have the same lengths")
+            given = given.tocsr()
+        if given.format in ("csr", "csc", "bsr"):
+            given = type(given)(
+                (given.data, given.indices, given.indptr), shape=given.shape, copy=True
+            )
+            given.check_format(full_check=True)
+            if (np.diff(given.indptr) < 0).any():
+                raise ValueError("indptr must not decrease")
+        elif given.format == "coo":
+            given = type(given)((given.data, (given.row, given.col)), shape=given.shape, copy=True)
+    except ValueError as error:
+        raise ValueError(f"{name} is not a valid sparse matrix: {error}") from error
+    csr = given.tocsr()
+    csr.sum_duplicates()
+    return csr
+
+
+Matrix = DenseMatrix | SparseMatrix
+
+
+def as_inputs(
+    given: Any, columns: int, dtype: np.dtype[Any], name: str = "X", may_be_empty: bool = False
+) -> Matrix:
+    sparse = is_sparse(given)
+    array = given if sparse else real_array(name, given)
+    shape = array.shape
+    if len(shape) != 2:
+        hint = f" For one row, pass {name}.reshape(1, -1)." if shape == (columns,) else ""
+        raise ValueError(f"{name} must have shape (rows, {columns}), not {shape}.{hint}")
+    if shape[1] != columns:
+        raise ValueError(f"{name} has {shape[1]} columns, but the network takes {columns} inputs.")
+    if shape[0] == 0 and not may_be_empty:
+        raise ValueError(f"{name} has no rows.")
+    return SparseMatrix(name, array, dtype) if sparse else DenseMatrix(name, array, dtype)

@@ -1,0 +1,114 @@
+"""Checks of targets, and the weights of classes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import _checks
+from .matrix import BLOCK_BYTES, Array, DenseMatrix, refuse_value
+
+
+class Support(NamedTuple):
+    """The targets that a distribution can produce, and the rule in words."""
+
+    least: float = -math.inf
+    most: float = math.inf
+    is_whole: bool = False
+    rule: str = ""
+
+
+PROBABILITIES = Support(0, 1, rule="Bernoulli targets lie in [0, 1]")
+COUNTS = Support(0, rule="Poisson targets cannot be negative")
+
+
+class Cost(NamedTuple):
+    """One of the engine's costs. Without a name, the engine is given the cost's gradient."""
+
+    name: str
+    target_width: int
+    settings: tuple[float, ...] = ()
+    support: Support = Support()
+
+    @property
+    def is_external(self) -> bool:
+        return not self.name
+
+
+class Encoded(NamedTuple):
+    targets: DenseMatrix
+    cost: Cost
+    weights: Array | None = None
+
+
+def squeeze(values: Array) -> Array:
+    """Leaves out the last axis, that of the outputs, if there is only one."""
+    return values[..., 0] if values.shape[-1] == 1 else values
+
+
+def as_table(name: str, y: Array, columns: int, dtype: np.dtype[Any]) -> DenseMatrix:
+    if y.shape[1:] != (columns,) and (y.ndim != 1 or columns != 1):
+        wanted = "(rows,) or (rows, 1)" if columns == 1 else f"(rows, {columns})"
+        raise ValueError(f"{name} must have shape {wanted} for this output, not {y.shape}.")
+    table = DenseMatrix(name, y[:, None] if y.ndim == 1 else y, dtype)
+    table.check_finite()
+    return table
+
+
+def check_support(name: str, y: Array, support: Support) -> None:
+    if not support.rule:
+        return
+    rows = max(1, BLOCK_BYTES // 8 // y.shape[1])
+    for first in range(0, len(y), rows):
+        block = y[first : first + rows]
+        inside = (block >= support.least) & (block <= support.most)
+        if not inside.all():
+            row, column = np.argwhere(~inside)[0] + (first, 0)
+            place = f"row {row}" + (f", column {column}" if y.shape[1] > 1 else "")
+            raise ValueError(f"{name} is {y[row, column]:g} at {place}, but {support.rule}.")
+
+
+def as_labels(name: str, y: Array, classes: int) -> Array:
+    """Integer labels of shape (rows,)."""
+    if y.shape[1:] not in ((), (1,)):
+        raise ValueError(f"{name} must hold one label a row, not have shape {y.shape}.")
+    y = y.reshape(len(y))
+    is_integer = y.dtype.kind in "iu"
+    if not is_integer or (len(y) and not 0 <= y.min() <= y.max() < classes):
+        with np.errstate(invalid="ignore"):
+            real = y.astype(np.float64)
+        valid = (real >= 0) & (real < classes) & (real == np.floor(real))
+        if not valid.all():
+            row = int(np.argmin(valid))
+            if not np.isfinite(real[row]):
+                refuse_value(name, real[row], f"row {row}", real.dtype)
+            raise ValueError(
+                f"{name} has the label {real[row]:g} at row {row}, but the labels of {classes} "
+                f"classes are the whole numbers from 0 to {classes - 1}."
+            )
+    return y if is_integer else y.astype(np.int64)
+
+
+def weights_by_class(given: Any, labels: Sequence[Any], totals: Array | None = None) -> Array:
+    """From a list, from a mapping in which a missing class has weight 1, or from "balanced".
+
+    That needs each class's total weight, and gives 0 to a class that has none.
+    """
+    if isinstance(given, str) and given == "balanced" and totals is not None:
+        return (
+            totals.sum() / max(np.count_nonzero(totals), 1) / np.where(totals > 0, totals, np.inf)
+        )
+    if isinstance(given, Mapping):
+        # A fold of cross-validation may lack a class, so a spare key alone is no mistake.
+        strangers = given.keys() - labels
+        if strangers and labels - given.keys():
+            raise ValueError(
+                f"class_weight names {sorted(strangers, key=str)}, but the classes are {labels}."
+            )
+        given = [given.get(label, 1.0) for label in labels]
+    if np.shape(given) != (len(labels),):
+        raise ValueError(f"class_weight must have a number for each of {len(labels)} classes.")
+    return np.array([_checks.number("class_weight", weight, least=0) for weight in given])

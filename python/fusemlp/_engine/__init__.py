@@ -1,0 +1,49 @@
+"""The model below `MLP`, and the only code that imports the compiled engine."""
+
+from . import cores, loader, special
+from .layout import MAX_NESTING, Layout, Parameter
+from .model import Model, Snapshot
+from .runtime import MAX_THREADS, Runtime, default_threads
+from .specs import (
+    SLOTS,
+    Answer,
+    Optimization,
+    Optimizer,
+    Outcome,
+    Rule,
+    Stage,
+    TrainerSpec,
+    settings_table,
+)
+from .state import BLENDS, STEPS, UPDATES, OpenEpoch, Patience, Plateau, State, unaveraged
+
+__all__ = [
+    "BLENDS",
+    "MAX_NESTING",
+    "MAX_THREADS",
+    "SLOTS",
+    "STEPS",
+    "UPDATES",
+    "Answer",
+    "Layout",
+    "Model",
+    "OpenEpoch",
+    "Optimization",
+    "Optimizer",
+    "Outcome",
+    "Parameter",
+    "Patience",
+    "Plateau",
+    "Rule",
+    "Runtime",
+    "Snapshot",
+    "Stage",
+    "State",
+    "TrainerSpec",
+    "cores",
+    "default_threads",
+    "loader",
+    "settings_table",
+    "special",
+    "unaveraged",
+]

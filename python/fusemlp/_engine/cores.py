@@ -1,0 +1,84 @@
+"""The cores that this process may use: its affinity mask and its CPU quota."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+
+class Quota(NamedTuple):
+    cores: int
+    group: str | None = None  # the control group that sets it, if one does
+
+
+def _read(path: str) -> list[str]:
+    with open(path, encoding="ascii") as file:
+        return file.read().split()
+
+
+def _groups(listing: str) -> set[str]:
+    """The control groups that hold this process, with all their parents."""
+    groups = {""}
+    with contextlib.suppress(OSError, ValueError), open(listing, encoding="utf-8") as file:
+        for line in file:
+            _, controllers, path = line.rstrip("\n").split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                parts = path.split("/")
+                groups.update("/".join(parts[: end + 1]) for end in range(len(parts)))
+    return groups
+
+
+@functools.cache
+def quota(root: str = "/sys/fs/cgroup", listing: str = "/proc/self/cgroup") -> Quota:
+    """The whole cores that the tightest CPU quota pays for, under either version of cgroups."""
+    tightest = Quota(os.cpu_count() or 1)
+    for group in sorted(_groups(listing)):
+        version_1 = [f"{root}/cpu{group}/cpu.cfs_{name}_us" for name in ("quota", "period")]
+        for files in ([f"{root}{group}/cpu.max"], version_1):
+            with contextlib.suppress(OSError, ValueError):
+                time, period = (int(word) for file in files for word in _read(file))
+                if time > 0 and max(1, time // period) < tightest.cores:
+                    tightest = Quota(max(1, time // period), group)
+    return tightest
+
+
+def is_pinning() -> bool:
+    """Whether an OpenMP runtime, as it loads, pins the thread that loads it to one core."""
+    binding = os.environ.get("OMP_PROC_BIND", "").strip().lower()
+    has_places = os.environ.get("OMP_PLACES") or os.environ.get("GOMP_CPU_AFFINITY")
+    return hasattr(os, "sched_setaffinity") and binding != "false" and bool(binding or has_places)
+
+
+def process_cores() -> set[int]:
+    """This thread's cores, with those that it had before any OpenMP runtime pinned it."""
+    if not hasattr(os, "sched_getaffinity"):
+        return set(range(os.cpu_count() or 1))
+    cores = os.sched_getaffinity(0)
+    if is_pinning():
+        import ctypes
+
+        from threadpoolctl import ThreadpoolController
+
+        for runtime in ThreadpoolController().select(user_api="openmp").lib_controllers:
+            for place in range(runtime.dynlib.omp_get_num_places()):
+                numbers = (ctypes.c_int * runtime.dynlib.omp_get_place_num_procs(place))()
+                runtime.dynlib.omp_get_place_proc_ids(place, numbers)
+                cores.update(numbers)
+    return cores
+
+
+@contextlib.contextmanager
+def unpinned() -> Iterator[None]:
+    """For a while, this thread and any that it starts may run on all the process's cores."""
+    if not is_pinning():
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    try:
+        os.sched_setaffinity(0, process_cores())
+        yield
+    finally:
+        os.sched_setaffinity(0, before)

@@ -1,0 +1,169 @@
+"""Turns layers into the engine's stages, and places each parameter in one flat array."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from .. import _checks
+from .._data import Array, Encoded
+from .specs import Stage, Tensor
+
+MAX_PARAMETERS = 2**32
+MAX_STAGES = 10_000
+MAX_NESTING = 32
+_CACHE_LINE = 64
+
+
+class Part(Protocol):
+    """A layer or an output."""
+
+    def _build(self, layout: Layout, name: str) -> None: ...
+
+
+class Parameter(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    init: Any
+    tensor: Tensor
+
+    def view(self, flat: Array) -> Array:
+        """This parameter's part of an array that is laid out like the parameters."""
+        offset, rows, columns, stride, transposed = self.tensor[:5]
+        stored = flat[offset : offset + rows * stride].reshape(rows, stride)[:, :columns]
+        if len(self.shape) == 1:
+            return stored[0]
+        return stored.T if transposed else stored
+
+
+def aligned_zeros(size: int, dtype: np.dtype[Any]) -> Array:
+    room = np.zeros(size + _CACHE_LINE // dtype.itemsize, dtype)
+    first = -room.__array_interface__["data"][0] % _CACHE_LINE // dtype.itemsize
+    return room[first : first + size]
+
+
+class Layout:
+    """A checked architecture. It allocates nothing, so it may be tried on any size."""
+
+    def __init__(self, inputs: int, hidden: tuple[Any, ...], output: Part, dtype: Any) -> None:
+        self.inputs = _checks.whole("inputs", inputs, most=2**31 - 1)
+        self.hidden = hidden
+        self.output: Any = output
+        self.dtype = _checks.float_type("dtype", dtype)
+        self.width = self.inputs  # of the last stage so far
+        self.size = 0
+        self.stages: list[Stage] = []
+        self.parameters: list[Parameter] = []
+        self.affines: list[tuple[Parameter, Parameter | None]] = []  # each weight, and its bias
+        self._part_names = {"hidden"}
+        # How many stages come before each hidden layer's values.
+        self.nodes = [self.add_part(x, f"hidden.{index}") for index, x in enumerate(hidden)]
+        self.add_part(output, "output")
+        self.shapes = {parameter.name: parameter.shape for parameter in self.parameters}
+        self.row_bytes = (self.inputs + sum(x.width for x in self.stages)) * self.dtype.itemsize
+        # A parameter whose rate is zero is always frozen.
+        self._fixed = tuple(i for i, x in enumerate(self.parameters) if not x.tensor.rate_factor)
+
+    def add_part(self, part: Part, name: str) -> int:
+        self._part_names.add(name)
+        part._build(self, name)
+        return len(self.stages)
+
+    def encode(self, name: str, y: Array) -> Encoded:
+        return self.output._encode(name, y, self.dtype)
+
+    @property
+    def count(self) -> int:
+        return sum(math.prod(parameter.shape) for parameter in self.parameters)
+
+    def add_stage(self, stage: Stage) -> None:
+        if len(self.stages) == MAX_STAGES:
+            raise ValueError(f"The network is too deep: the limit is {MAX_STAGES:,} stages.")
+        self.stages.append(stage)
+        self.width = stage.width
+
+    def add_parameter(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        init: Any,
+        *,
+        is_weight: bool = False,
+        transposed: bool = False,
+        rate_factor: float = 1.0,
+    ) -> Tensor:
+        rows, columns = (1, *shape)[-2:][:: -1 if transposed else 1]
+        # An odd number of cache lines, so that a column spreads over all the sets of a cache.
+        line = _CACHE_LINE // self.dtype.itemsize
+        stride = (-(-columns // line) | 1) * line
+        tensor = Tensor(self.size, rows, columns, stride, transposed, is_weight, rate_factor)
+        self.size += rows * stride
+        if self.size > MAX_PARAMETERS:
+            raise ValueError(
+                f"The network is too large: {name}, of shape {shape}, takes it past the limit of "
+                f"{MAX_PARAMETERS:,} parameters."
+            )
+        self.parameters.append(Parameter(name, shape, init, tensor))
+        return tensor
+
+    def add_affine(
+        self,
+        name: str,
+        units: int,
+        init: Any,
+        bias: Any,
+        activation: tuple[str, float] = ("identity", 0.0),
+    ) -> None:
+        """A `bias` of False is none, and True starts at zero."""
+        fan_in = self.width
+        # A few units would leave most lanes of a vector empty. Stored with a row for each unit,
+        # they fill them all, at the price of a sum across lanes that is worth 64 inputs.
+        narrow = units <= 12 and units * (fan_in + 64) < 15 * fan_in
+        tensors: tuple[Tensor, ...] = (
+            self.add_parameter(
+                f"{name}.weight", (fan_in, units), init, is_weight=True, transposed=narrow
+            ),
+        )
+        self.affines.append((self.parameters[-1], None))
+        if bias is not False:
+            tensors += (
+                self.add_parameter(f"{name}.bias", (units,), 0.0 if bias is True else bias),
+            )
+            self.affines[-1] = self.parameters[-2], self.parameters[-1]
+        self.add_stage(Stage("affine", units, tensors, activation[0], activation[1:]))
+
+    def views(self, flat: Array) -> dict[str, Array]:
+        return {parameter.name: parameter.view(flat) for parameter in self.parameters}
+
+    def weights_in(self, flat: Array) -> list[Array]:
+        return [weight.view(flat) for weight, _ in self.affines]
+
+    def biases_in(self, flat: Array) -> list[Array]:
+        """A layer without a bias has zeros that cannot be written."""
+        return [
+            bias.view(flat) if bias else np.broadcast_to(self.dtype.type(0), weight.shape[1:])
+            for weight, bias in self.affines
+        ]
+
+    def copy(self, other: Layout, source: Array, to: Array) -> None:
+        """From a flat array of a layout with the same shapes."""
+        if other.dtype == self.dtype:
+            to[:] = source
+            return
+        for theirs, ours in zip(other.parameters, self.parameters, strict=True):
+            ours.view(to)[...] = theirs.view(source)
+
+    def frozen(self, names: Iterable[str]) -> tuple[int, ...]:
+        """The numbers of the parameters that do not train, if these layers or parameters do not."""
+        numbers = set(self._fixed)
+        for name in names:
+            if name not in self._part_names and name not in self.shapes:
+                raise ValueError(
+                    f"freeze names {name!r}, which is not a layer or a parameter of this network. "
+                    f"It takes names such as 'hidden', 'output' and {self.parameters[0].name!r}."
+                )
+            numbers.update(i for i, x in enumerate(self.shapes) if f"{x}.".startswith(f"{name}."))
+        return tuple(sorted(numbers))

@@ -1,0 +1,135 @@
+"""A model: its layout, its parameters, the state of its training, and its compiled side."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+
+from .._data import Array
+from .layout import Layout, aligned_zeros
+from .runtime import Runtime
+from .state import State
+
+_Result = TypeVar("_Result")
+
+
+class Model:
+    """Its parameters start at zero. Whoever writes to them calls `note_change` afterwards."""
+
+    def __init__(self, layout: Layout, seed: int) -> None:
+        self.layout = layout
+        self.parameters = self.zeros()  # never replaced: the engine and the user point into it
+        self.state = State(seed, np.zeros(3, np.int64), np.zeros(len(layout.parameters), np.int64))
+        self.runtime = Runtime(layout, self.parameters)
+        self.note_change = self.runtime.model.note_change
+        self._lent: Callable[[], Array | None] = lambda: None
+        self._claims: dict[int, object] = {}  # by process, since a fork leaves a running fit behind
+
+    def zeros(self, copies: int = 1) -> Array:
+        """A flat array, laid out like the parameters."""
+        return aligned_zeros(copies * self.layout.size, self.layout.dtype)
+
+    def views(self) -> dict[str, Array]:
+        """Each parameter by name, for fusemlp's own code."""
+        return self.layout.views(self.parameters)
+
+    def lend(self) -> Array:
+        """The flat array for the user. The engine expects writes until its last view is gone."""
+        if (lent := self._lent()) is None:
+            # NumPy's views refer to the array that owns the memory, unless a buffer stands between.
+            lent = np.asarray(self.parameters.data)
+            self.runtime.model.count_views(1)
+            weakref.finalize(lent, self.runtime.model.count_views, -1)
+            self._lent = weakref.ref(lent)
+        return lent
+
+    def state_with_slots(self, names: tuple[str, ...]) -> State:
+        """The optimizer starts afresh if the last one was of another kind."""
+        if self.state.slots is not None and names == self.state.slot_names:
+            return self.state
+        return self.state.with_slots(names, self.zeros(len(names)))
+
+    def note_new_weights(self) -> None:
+        """After all the parameters were set: they are no longer an average of earlier ones."""
+        if not self.is_training:
+            self.state = self.state.without_epoch().without_average()
+        self.note_change()
+
+    def move_towards(self, other: Model, share: float) -> None:
+        ours, theirs = self.layout.shapes, other.layout.shapes
+        if ours != theirs:
+            name = next(x for x in (*ours, *theirs) if ours.get(x) != theirs.get(x))
+            raise ValueError(
+                f"The networks differ in {name}: this one has {ours.get(name, 'none')}, and the "
+                f"other has {theirs.get(name, 'none')}."
+            )
+        moved = self.zeros()
+        with np.errstate(all="ignore"):
+            self.layout.copy(other.layout, other.parameters, moved)
+            if share < 1:
+                moved -= self.parameters
+                moved *= share
+                moved += self.parameters
+        if not np.isfinite(moved).all():
+            raise ValueError("A network cannot be set to NaN or infinite values.")
+        self.parameters[:] = moved
+        self.note_new_weights()
+
+    def take_over(self, other: Model) -> None:
+        """Copies the parameters and state of a model with the same shapes, in any dtype."""
+
+        def converted(flat: Array | None) -> Array | None:
+            if flat is None:
+                return None
+            copies = flat.reshape(-1, other.layout.size)
+            result = self.zeros(len(copies))
+            for source, copy in zip(copies, result.reshape(-1, self.layout.size), strict=True):
+                self.layout.copy(other.layout, source, copy)
+            return result
+
+        state = other.state.at_rest(other.parameters)
+        self.layout.copy(other.layout, other.parameters, self.parameters)
+        self.state = state._replace(
+            counters=state.counters.copy(),
+            missed=state.missed.copy(),
+            slots=converted(state.slots),
+            iterate=converted(state.iterate),
+            lead=converted(state.lead),
+            epoch=state.epoch and state.epoch._replace(totals=state.epoch.totals.copy()),
+        )
+        self.runtime.set_threads(other.runtime.threads)
+        self.note_change()
+
+    @property
+    def is_training(self) -> bool:
+        return bool(self._claims) and os.getpid() in self._claims
+
+    def train_alone(self, work: Callable[[], _Result]) -> _Result:
+        process, claim = os.getpid(), object()
+        try:
+            if self._claims.setdefault(process, claim) is not claim:
+                raise RuntimeError("This model is already being fitted. Fit a copy, or wait.")
+            return work()
+        finally:
+            if self._claims.get(process) is claim:
+                del self._claims[process]
+
+
+class Snapshot:
+    """A copy of all that training writes into, to go back to."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._state = state = model.state
+        arrays = model.parameters, state.counters, state.missed, state.slots
+        self._contents = [(array, array.copy()) for array in arrays if array is not None]
+
+    def restore(self) -> None:
+        for array, contents in self._contents:
+            array[:] = contents
+        self._model.state = self._state
+        self._model.note_change()

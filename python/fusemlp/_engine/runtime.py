@@ -1,0 +1,201 @@
+"""The compiled side of one model: runs rows through it, and lends out its trainers."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._data import BLOCK_BYTES, Array, Cost, Dataset, DenseMatrix, Matrix, as_inputs, cast
+from . import cores, loader
+from .layout import Layout
+from .specs import Answer, TrainerSpec
+
+MAX_THREADS = 1024
+# One call does at most about this many multiply-adds, so that Ctrl-C is heard within 0.2 s.
+_CALL_WORK = 2**31
+# A trainer with more room for activations than this is not kept for the next fit.
+_KEPT_TRAINER_BYTES = 2**25
+
+Rows = slice | Array
+
+
+def default_threads() -> int:
+    """The cores that this process may use now."""
+    return min(_most_default_threads(), loader.native.available_threads())
+
+
+def _most_default_threads() -> int:
+    """Without OpenMP, the engine knows nothing of the affinity mask."""
+    quota = cores.quota().cores
+    return quota if loader.native.has_openmp else min(quota, len(cores.process_cores()))
+
+
+class Runtime:
+    def __init__(self, layout: Layout, parameters: Array) -> None:
+        self._native = loader.native
+        self.model = self._native.Model(layout.inputs, layout.stages, parameters)
+        self.layout = layout
+        self.set_threads(None)
+        self.call_rows = max(48, _CALL_WORK // max(layout.size, 2048))
+        self._evaluators: dict[tuple[Answer, Cost], loader.native.Evaluator] = {}
+        self._trainers: dict[TrainerSpec, loader.native.Trainer] = {}  # at most one
+        self._quick_rows = min(self.call_rows, 2**19 // layout.width)
+        self._try_outputs = self._evaluator(Answer.NODES).try_run
+        if layout.output.is_classifier:
+            self._try_probabilities = self._evaluator(Answer.PROBABILITIES).try_run
+
+    def set_threads(self, count: int | None, unbound: bool = False) -> None:
+        """None is the default, which the OpenMP runtime may lower at any call."""
+        self.threads = count
+        self.model.set_threads(count or _most_default_threads(), count is None, unbound)
+
+    @contextlib.contextmanager
+    def using_threads(self, count: int, unbound: bool = False) -> Iterator[None]:
+        """For a while, `count` takes the place of the default."""
+        before = self.threads
+        try:
+            self.set_threads(before or count, unbound)
+            yield
+        finally:
+            self.set_threads(before)
+
+    def take_trainer(self, spec: TrainerSpec) -> loader.native.Trainer:
+        """A trainer for the caller alone, until it hands it to `keep_trainer`."""
+        kept = self._trainers.pop(spec, None) if spec.parameters is None else None
+        return kept or self._native.Trainer(self.model, spec)
+
+    def keep_trainer(self, spec: TrainerSpec, trainer: loader.native.Trainer) -> None:
+        trainer.configure(None)
+        if spec.parameters is None and spec.rows * self.layout.row_bytes <= _KEPT_TRAINER_BYTES:
+            self._trainers = {spec: trainer}
+
+    def _evaluator(self, answer: Answer, cost: Cost | None = None) -> loader.native.Evaluator:
+        cost = cost or self.layout.output._cost
+        if (answer, cost) not in self._evaluators:
+            last = [len(self.layout.stages)]
+            self._evaluators[answer, cost] = self._native.Evaluator(self.model, cost, answer, last)
+        return self._evaluators[answer, cost]
+
+    def _fill(
+        self, evaluator: Any, inputs: Matrix, rows: Rows, targets: Any, results: list[Array]
+    ) -> None:
+        if not evaluator.run(inputs.take(rows), targets, results):
+            inputs.refuse()
+
+    def _blocks(
+        self, inputs: Matrix, width: int, subset: Array | None = None
+    ) -> Iterator[tuple[slice, Rows]]:
+        """Each block's place in the result, and its rows of the input.
+
+        `width` is the most columns that the caller makes for a row of a block.
+        """
+        size = min(self.call_rows, max(8, BLOCK_BYTES // 8 // width))
+        if inputs.whole is None or subset is not None:
+            size = min(size, inputs.block_rows)
+        count = inputs.rows if subset is None else len(subset)
+        for first in range(0, count, size):
+            place = slice(first, min(first + size, count))
+            yield place, place if subset is None else subset[place]
+
+    def _collect(
+        self,
+        evaluator: Any,
+        widths: Sequence[int],
+        inputs: Matrix,
+        subset: Array | None = None,
+        targets: DenseMatrix | None = None,
+    ) -> list[Array]:
+        count = inputs.rows if subset is None else len(subset)
+        results = [np.empty((count, width), self.layout.dtype) for width in widths]
+        for place, rows in self._blocks(inputs, targets.columns if targets else 1, subset):
+            given = targets.take(rows) if targets else None
+            self._fill(evaluator, inputs, rows, given, [result[place] for result in results])
+        return results
+
+    def matrix(self, X: Any) -> Matrix:
+        return as_inputs(X, self.layout.inputs, self.layout.dtype)
+
+    def outputs(self, X: Any, finish: Callable[[Array], Array] | None = None) -> Array:
+        """The linear outputs, or finish() of them, which is made block by block.
+
+        The short way for serving comes first. It needs none of Python's checks, and gives None if
+        X is not a plain array of a few rows that passes the engine's own.
+        """
+        if (found := self._try_outputs(X, self._quick_rows)) is not None:
+            return finish(found) if finish else found
+        inputs = self.matrix(X)
+        if finish is None:
+            return self.all_outputs(inputs)
+        result = np.empty(0)
+        for place, _, outputs in self.output_blocks(inputs):
+            block = finish(outputs)
+            if place.start == 0:
+                result = np.empty((inputs.rows, *block.shape[1:]), block.dtype)
+            result[place] = block
+        return result
+
+    def probabilities(self, X: Any) -> Array:
+        if (found := self._try_probabilities(X, self._quick_rows)) is not None:
+            return found
+        evaluator = self._evaluator(Answer.PROBABILITIES)
+        return self._collect(evaluator, [self.layout.width], self.matrix(X))[0]
+
+    def all_outputs(self, inputs: Matrix, subset: Array | None = None) -> Array:
+        return self._collect(self._evaluator(Answer.NODES), [self.layout.width], inputs, subset)[0]
+
+    def output_blocks(
+        self, inputs: Matrix, subset: Array | None = None
+    ) -> Iterator[tuple[slice, Rows, Array]]:
+        """Each block's place, its rows of the input, and their linear outputs."""
+        for place, rows in self._blocks(inputs, self.layout.width, subset):
+            outputs = np.empty((place.stop - place.start, self.layout.width), self.layout.dtype)
+            self._fill(self._evaluator(Answer.NODES), inputs, rows, None, [outputs])
+            yield place, rows, outputs
+
+    def nodes(self, inputs: Matrix, nodes: Sequence[int]) -> list[Array]:
+        """The values after each of these numbers of stages, in one pass."""
+        if not nodes:
+            inputs.check_finite()
+            return []
+        evaluator = self._native.Evaluator(self.model, Cost("", 0), Answer.NODES, nodes)
+        return self._collect(evaluator, [self.layout.stages[x - 1].width for x in nodes], inputs)
+
+    def custom_cost(self, data: Dataset) -> tuple[Array, Array]:
+        """Each row's cost and its gradient by the outputs. The user's function sees all the rows."""
+        outputs = self.all_outputs(data.inputs, data.subset)
+        return self.layout.output._evaluate(outputs, data.used(data.targets.array))
+
+    def total_cost(self, data: Dataset) -> float:
+        """The sum of each row's cost times its weight."""
+        if data.cost.is_external:
+            costs = self.custom_cost(data)[0] if data.rows else np.empty((0, 1))
+            return weighted_sum(costs, None if data.weights is None else data.used(data.weights))
+        evaluator, total = self._evaluator(Answer.COSTS, data.cost), 0.0
+        for place, rows in self._blocks(data.inputs, data.cost.target_width, data.subset):
+            costs = np.empty((place.stop - place.start, 1), self.layout.dtype)
+            self._fill(evaluator, data.inputs, rows, data.targets.take(rows), [costs])
+            total += weighted_sum(costs, None if data.weights is None else data.weights[rows])
+        return total
+
+    def input_gradients(self, data: Dataset) -> Array:
+        """Of each row's cost."""
+        if data.cost.is_external:
+            return self.send_back(data.inputs, cast(self.custom_cost(data)[1], self.layout.dtype))
+        evaluator = self._evaluator(Answer.INPUT_GRADIENTS, data.cost)
+        return self._collect(evaluator, [self.layout.inputs], data.inputs, None, data.targets)[0]
+
+    def send_back(self, inputs: Matrix, output_gradient: Array) -> Array:
+        """Turns a gradient by the linear outputs into one by the inputs."""
+        evaluator = self._evaluator(Answer.INPUT_GRADIENTS, Cost("", self.layout.width))
+        given = DenseMatrix("The gradient", output_gradient, self.layout.dtype)
+        return self._collect(evaluator, [self.layout.inputs], inputs, None, given)[0]
+
+
+def weighted_sum(costs: Array, weights: Array | None) -> float:
+    """Of a column of costs. A row of weight zero counts for nothing, even if its cost is NaN."""
+    if weights is None:
+        return float(costs[:, 0].sum(dtype=np.float64))
+    return float((np.where(weights > 0, costs[:, 0], 0) * weights.astype(np.float64)).sum())

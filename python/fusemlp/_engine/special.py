@@ -1,0 +1,64 @@
+"""Functions that NumPy lacks: for the predicted distributions, and for shuffling."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from .._data import Array
+from . import loader
+
+# Shuffling this many rows takes a few hundredths of a second.
+_SHUFFLE_ROWS = 2**20
+
+
+def shuffled(rows: int, seed: int, counter: int) -> Array:
+    """A permutation. A long one is drawn in pieces, between which Python hears signals."""
+    order = np.empty(rows, np.int64)
+    for first in range(0, rows, _SHUFFLE_ROWS):
+        loader.native.permute(order, seed, counter, first, min(first + _SHUFFLE_ROWS, rows))
+    return order
+
+
+def log_gamma(x: Any) -> Array:
+    loader.native.lgamma_in_place(values := np.array(x, np.float64, order="C"))
+    return values
+
+
+def normal_cdf(x: Any) -> Array:
+    loader.native.erfc_in_place(values := np.array(-x / math.sqrt(2), np.float64, order="C"))
+    return values / 2
+
+
+def bisect(cdf: Callable[[Array], Array], level: Any, low: Array, high: Array) -> Array:
+    """Where an increasing function reaches `level`. 64 halvings exhaust a double."""
+    for _ in range(64):
+        middle = (low + high) / 2
+        under = cdf(middle) < level
+        low, high = np.where(under, middle, low), np.where(under, high, middle)
+    return high
+
+
+def normal_quantile(level: Any) -> Array:
+    return bisect(normal_cdf, level, np.array(-40.0), np.array(40.0))
+
+
+def log_softmax(logits: Array) -> Array:
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+def refuse_nan_outputs() -> NoReturn:
+    raise FloatingPointError(
+        "The network's outputs are NaN: a weight is NaN or infinite, or X is far too large."
+    )
+
+
+def choose(logits: Array, uniforms: Array) -> Array:
+    """A class for each of (draws, rows) uniform numbers, from packed logits."""
+    if (classes := loader.native.choose_classes(logits, uniforms)) is None:
+        refuse_nan_outputs()
+    return classes

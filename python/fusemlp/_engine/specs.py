@@ -1,0 +1,113 @@
+"""What is passed to the compiled engine. csrc/engine/interface.hpp explains each field."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .._data import Array, Cost
+
+# The numbers that each of the engine's rules keeps for each parameter.
+SLOTS = {
+    "sgd": (),
+    "momentum": ("velocity",),
+    "nesterov": ("velocity",),
+    "adam": ("mean", "square"),
+}
+
+
+class Tensor(NamedTuple):
+    """Where a parameter lies in the flat array. Rows and columns are as stored."""
+
+    offset: int
+    rows: int
+    columns: int
+    stride: int
+    transposed: bool
+    is_weight: bool
+    rate_factor: float
+
+
+class Stage(NamedTuple):
+    kind: str
+    width: int
+    tensors: tuple[Tensor, ...] = ()
+    activation: str = ""
+    settings: tuple[float, ...] = ()
+
+
+class Rule(NamedTuple):
+    name: str
+    beta2: float = 0.0
+    epsilon: float = 0.0
+    corrects_epsilon: bool = True
+
+
+class Optimizer(NamedTuple):
+    rule: Rule
+    slots: Array
+    counters: Array
+    missed: Array
+    dropout_seed: int
+    clip_norm: float
+    max_norm: float
+
+
+class Optimization(NamedTuple):
+    optimizer: Optimizer | None = None
+    gradient: Array | None = None
+    average: Array | None = None
+    average_decay: float = 0.0
+    reports_squares: bool = False
+    cost: Callable[..., None] | None = None
+    share_gradient: Callable[[], None] | None = None
+
+
+class TrainerSpec(NamedTuple):
+    cost: Cost
+    rows: int
+    takes_sparse: bool
+    gives_input_gradient: bool = False
+    frozen: tuple[int, ...] = ()
+    parameters: Array | None = None
+
+
+def settings_table(
+    steps: int,
+    *,
+    rate: Array | float = 0.0,
+    momentum: Array | float = 0.0,
+    l1: Array | float = 0.0,
+    l2: Array | float = 0.0,
+    decay: Array | float = 0.0,
+    gradient_scale: Array | float = 1.0,
+    dropout_factor: Array | float = 1.0,
+) -> Array:
+    """A row for each step, whose first entry is the rate."""
+    columns = (rate, momentum, l1, l2, decay, gradient_scale, dropout_factor)
+    table = np.empty((steps, len(columns)))
+    for index, column in enumerate(columns):
+        table[:, index] = column
+    return table
+
+
+class Answer(enum.IntEnum):
+    NODES = 0
+    PROBABILITIES = 1
+    COSTS = 2
+    INPUT_GRADIENTS = 3
+
+
+class Outcome(enum.IntEnum):
+    FINE = 0
+    DIVERGED = 1
+    BAD_INPUT = 2
+
+
+class ThreadPolicy(enum.IntEnum):
+    TUNED = 0
+    ALL = 1
+    ROTATING = 2

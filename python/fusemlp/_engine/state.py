@@ -1,0 +1,127 @@
+"""All that training changes, beside the parameters.
+
+A save may come at any moment, from a signal handler or another thread. So a state is replaced
+whole, in one assignment, and only the engine writes into its arrays, a whole step at a time.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .._data import Array
+
+# The places in `State.counters`.
+STEPS, UPDATES, BLENDS = range(3)
+
+
+class Patience(NamedTuple):
+    """The best value so far, where lower is better, and the epochs since the last gain."""
+
+    best: float = math.inf
+    waited: int = 0
+
+    def after(self, value: float, min_delta: float, creeps: bool = False) -> Patience:
+        """A gain beats the last gain by more than `min_delta`.
+
+        If the best `creeps`, as in scikit-learn, a gain beats every earlier value by that or more.
+        """
+        bar = self.best - min_delta
+        if value < bar or (creeps and value == bar):
+            return Patience(value, 0)
+        return Patience(min(self.best, value) if creeps else self.best, self.waited + 1)
+
+
+class Plateau(NamedTuple):
+    """The memory of an OnPlateau schedule."""
+
+    monitor: str = ""
+    patience: Patience = Patience()
+    cuts: int = 0
+
+
+class OpenEpoch(NamedTuple):
+    """An epoch that has begun and not ended. A fit on the same batches goes on with it."""
+
+    fingerprint: int | Callable[[], int]  # of the batches; a running fit works it out on demand
+    first_step: int
+    first_shuffle: int
+    steps: int | None  # in all, where that is known
+    totals: Array  # the sums of the costs and of the weights of the rows so far
+
+    def identity(self) -> int:
+        return self.fingerprint() if callable(self.fingerprint) else self.fingerprint
+
+
+class State(NamedTuple):
+    """Arrays of real numbers are flat, and laid out like the parameters."""
+
+    seed: int
+    counters: Array
+    missed: Array  # for each parameter, the optimizer's updates during which it was frozen
+    epochs: int = 0  # that have ended
+    shuffles: int = 0
+    slot_names: tuple[str, ...] = ()
+    slots: Array | None = None  # the optimizer's, one after another
+    # Under weight averaging the parameters are the average. Within an epoch, `iterate` is what
+    # trains. Between epochs it is `lead` away from them, so that it follows an edit of the weights.
+    iterate: Array | None = None
+    lead: Array | None = None
+    plateau: Plateau = Plateau()
+    epoch: OpenEpoch | None = None
+
+    @property
+    def steps(self) -> int:
+        return int(self.counters[STEPS])
+
+    @property
+    def is_epoch_complete(self) -> bool:
+        """Whether an open epoch has taken all its steps."""
+        return self.epoch is not None and self.steps - self.epoch.first_step == self.epoch.steps
+
+    @property
+    def epochs_trained(self) -> int:
+        return self.epochs + self.is_epoch_complete
+
+    def without_epoch(self) -> State:
+        return self if self.epoch is None else self._replace(epochs=self.epochs_trained, epoch=None)
+
+    def without_average(self) -> State:
+        if self.lead is None and self.iterate is None and not self.counters[BLENDS]:
+            return self
+        return self._replace(iterate=None, lead=None, counters=self._counters_without(BLENDS))
+
+    def with_slots(self, names: tuple[str, ...], slots: Array | None) -> State:
+        """A fresh start for the optimizer."""
+        counters, missed = self._counters_without(UPDATES), np.zeros_like(self.missed)
+        return self._replace(slot_names=names, slots=slots, counters=counters, missed=missed)
+
+    def without_optimizer(self) -> State:
+        bare = self.without_epoch().without_average().with_slots((), None)
+        return bare._replace(plateau=Plateau())
+
+    def at_rest(self, parameters: Array) -> State:
+        """Once a fit has stopped within an epoch: with the lead, and without a hold on the data."""
+        epoch = self.epoch and self.epoch._replace(fingerprint=self.epoch.identity())
+        if self.iterate is None or self.lead is not None:
+            return self._replace(epoch=epoch)
+        with np.errstate(all="ignore"):
+            return self._replace(epoch=epoch, lead=self.iterate - parameters)
+
+    def _counters_without(self, place: int) -> Array:
+        counters = self.counters.copy()
+        counters[place] = 0
+        return counters
+
+
+def unaveraged(average: Array, iterate: Array | None, lead: Array | None, out: Array) -> Array:
+    """What training goes on from. Where the average has not been edited, an iterate is exact."""
+    if iterate is None:
+        out[...] = average
+        return out if lead is None else np.add(out, lead, out=out)
+    is_edited = lead is not None and np.subtract(iterate, average, out=out) != lead
+    out[...] = iterate
+    return out if lead is None else np.add(average, lead, out=out, where=is_edited)

@@ -1,0 +1,214 @@
+"""A model as plain data: a JSON document and named arrays. Files and pickles both use it."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import _checks
+from .._data import Array
+from .._engine import (
+    SLOTS,
+    STEPS,
+    UPDATES,
+    Layout,
+    Model,
+    OpenEpoch,
+    Patience,
+    Plateau,
+    State,
+    unaveraged,
+)
+from ..errors import ModelFileError
+from ..layers import Residual
+from ..outputs import CustomCost, layout_of
+from .codec import PARTS, Codec
+from .container import Document
+
+_CODEC = Codec(*PARTS)
+# What format 1 does not say of the optimizer.
+_DEFAULTS: Document = {"has_iterate": False, "missed": {}, "epoch": None}
+
+
+def _flat_arrays(parameters: Array, state: State) -> dict[str, Array]:
+    """Each array that is laid out like the parameters, by the prefix of its tensors' names."""
+    flats = {"": parameters}
+    if state.slots is not None:
+        copies = state.slots.reshape(-1, parameters.size)
+        flats |= {f"optimizer.{x}.": flat for x, flat in zip(state.slot_names, copies, strict=True)}
+    if state.iterate is not None:
+        flats["optimizer.iterate."] = state.iterate
+    elif state.lead is not None:
+        flats["optimizer.lead."] = state.lead
+    return flats
+
+
+def _describe_optimizer(layout: Layout, state: State) -> Document:
+    _, updates, blends = state.counters.tolist()
+    monitor, (best, waited), cuts = state.plateau
+    epoch = None
+    if state.epoch is not None:
+        totals = np.nan_to_num(state.epoch.totals).tolist()
+        epoch = state.epoch._asdict() | {"fingerprint": state.epoch.identity(), "totals": totals}
+    return {
+        "updates": updates,
+        "blends": blends,
+        "missed": {x: n for x, n in zip(layout.shapes, state.missed.tolist(), strict=True) if n},
+        "slots": list(state.slot_names),
+        "has_iterate": state.iterate is not None,
+        "has_lead": state.iterate is None and state.lead is not None,
+        "plateau": {
+            "monitor": monitor,
+            "best": best if math.isfinite(best) else None,
+            "waited": waited,
+            "cuts": cuts,
+        },
+        "epoch": epoch,
+    }
+
+
+def to_record(model: Model, optimizer: bool = True) -> tuple[Document, dict[str, Array]]:
+    """The arrays are packed copies, so a fit on another thread cannot change them."""
+    layout, state = model.layout, model.state
+    # A fit on another thread goes on counting, and no parameter may miss more updates than there were.
+    counters = state.counters.copy()
+    state = state._replace(counters=counters, missed=np.minimum(state.missed, counters[UPDATES]))
+    state = state if optimizer else state.without_optimizer()
+    document = {
+        "inputs": layout.inputs,
+        "hidden": _CODEC.encode(list(layout.hidden)),
+        "output": _CODEC.encode(layout.output),
+        "dtype": layout.dtype.name,
+        "seed": state.seed,
+        "progress": {"epochs": state.epochs, "shuffles": state.shuffles, "steps": state.steps},
+        "optimizer": _describe_optimizer(layout, state) if optimizer else None,
+    }
+    arrays = {
+        prefix + name: view.copy()
+        for prefix, flat in _flat_arrays(model.parameters, state).items()
+        for name, view in layout.views(flat).items()
+    }
+    if state.iterate is not None and state.lead is not None:
+        for parameter in layout.parameters:
+            average, iterate, lead = map(
+                parameter.view, (model.parameters, state.iterate, state.lead)
+            )
+            unaveraged(average, iterate, lead, arrays[f"optimizer.iterate.{parameter.name}"])
+    return document, arrays
+
+
+def _check_arrays(layout: Layout, extras: Sequence[str], arrays: Mapping[str, Array]) -> None:
+    prefixes = ["", *(f"optimizer.{name}." for name in extras)]
+    wanted = {prefix + x: shape for prefix in prefixes for x, shape in layout.shapes.items()}
+    for name in sorted(wanted.keys() | arrays.keys()):
+        needs = (layout.dtype, wanted[name]) if name in wanted else None
+        has = (arrays[name].dtype, arrays[name].shape) if name in arrays else None
+        if needs != has:
+            needed, had = ("nothing" if x is None else f"{x[0]} {x[1]}" for x in (needs, has))
+            raise ModelFileError(
+                f"its tensors disagree with its architecture, which needs {needed} as {name!r}, "
+                f"where the file has {had}."
+            )
+
+
+def _count(values: Mapping[str, Any], name: str) -> int:
+    return _checks.whole(name, values[name], least=0)
+
+
+def _open_epoch(plain: Mapping[str, Any], steps: int) -> OpenEpoch:
+    first_step = _checks.whole("first_step", plain["first_step"], least=0, most=steps)
+    cost, weight = (_checks.number("A total", x) for x in plain["totals"])
+    return OpenEpoch(
+        _count(plain, "fingerprint"),
+        first_step,
+        _count(plain, "first_shuffle"),
+        None
+        if plain["steps"] is None
+        else _checks.whole("steps", plain["steps"], steps - first_step),
+        np.array([cost, weight]),
+    )
+
+
+def _with_optimizer(model: Model, plain: Mapping[str, Any]) -> State:
+    state = model.state_with_slots(tuple(plain["slots"]))
+    updates = _count(plain, "updates")
+    state.counters[1:] = updates, _count(plain, "blends")
+    numbers = {name: number for number, name in enumerate(model.layout.shapes)}
+    for name, missed in plain["missed"].items():
+        state.missed[numbers[name]] = _checks.whole("missed", missed, most=updates)
+    memory = plain["plateau"]
+    best = math.inf if memory["best"] is None else _checks.number("best", memory["best"])
+    patience = Patience(best, _count(memory, "waited"))
+    return state._replace(
+        iterate=model.zeros() if plain["has_iterate"] else None,
+        lead=model.zeros() if plain["has_lead"] and not plain["has_iterate"] else None,
+        plateau=Plateau(str(memory["monitor"]), patience, _count(memory, "cuts")),
+        epoch=None if plain["epoch"] is None else _open_epoch(plain["epoch"], state.steps),
+    )
+
+
+def _for_pickle(part: Any) -> Any:
+    """A copy without initial values, which may be large or be functions that pickle refuses."""
+    part = copy.copy(part)
+    if isinstance(part, Residual):
+        _checks.settle(part, layers=tuple(map(_for_pickle, part.layers)))
+    if hasattr(part, "has_bias"):
+        _checks.settle(part, init=0.0, bias=0.0 if part.has_bias else False)
+    return part
+
+
+def _is_subclass(part: Any) -> bool:
+    inner = part.layers if isinstance(part, Residual) else ()
+    return type(part) not in PARTS or any(map(_is_subclass, inner))
+
+
+def foreign_parts(layout: Layout) -> dict[str, Any]:
+    """What a record leaves out, as arguments of `from_record`: a cost, and the user's subclasses."""
+    parts: dict[str, Any] = {"cost": getattr(layout.output, "function", None)}
+    if any(map(_is_subclass, (*layout.hidden, layout.output))):
+        parts |= {
+            "hidden": [*map(_for_pickle, layout.hidden)],
+            "output": _for_pickle(layout.output),
+        }
+    return parts
+
+
+def from_record(
+    document: Document,
+    arrays: Mapping[str, Array],
+    *,
+    cost: Any = None,
+    hidden: Any = None,
+    output: Any = None,
+) -> Model:
+    """Everything is checked before the engine sees it."""
+    if output is None:
+        hidden, output = _CODEC.decode([document["hidden"], document["output"]])
+        if cost is not None and isinstance(output, CustomCost):
+            output = dataclasses.replace(output, function=cost)
+    layout = layout_of(document["inputs"], hidden, output, document["dtype"])
+    optimizer = document["optimizer"] and _DEFAULTS | document["optimizer"]
+    extras = []
+    if optimizer is not None:
+        if (slots := tuple(optimizer["slots"])) not in SLOTS.values():
+            raise ModelFileError(f"no optimizer keeps the state {slots}.")
+        extras = [*slots, *(name for name in ("iterate", "lead") if optimizer[f"has_{name}"])]
+    _check_arrays(layout, extras, arrays)
+
+    model = Model(layout, _checks.whole("seed", document["seed"], least=0, most=2**64 - 1))
+    progress = document["progress"]
+    model.state.counters[STEPS] = _count(progress, "steps")
+    model.state = model.state._replace(
+        epochs=_count(progress, "epochs"), shuffles=_count(progress, "shuffles")
+    )
+    state = model.state if optimizer is None else _with_optimizer(model, optimizer)
+    for prefix, flat in _flat_arrays(model.parameters, state).items():
+        for name, view in layout.views(flat).items():
+            view[...] = arrays[prefix + name]
+    model.state = state.at_rest(model.parameters)
+    return model

@@ -1,0 +1,64 @@
+"""A stepper for batches that come one at a time, between which anything may happen to the model."""
+
+from __future__ import annotations
+
+from .._data import Array, Cost, Matrix
+from .._engine import Model, Optimization, Rule, State, TrainerSpec, loader
+from .stepper import Stepper, optimizer_for
+from .updates import Updates
+
+
+class Follower:
+    """Follows the size of the batches and the state of the model.
+
+    If it `is_split`, it is for a forward pass, a backward pass and an update that are called apart.
+    """
+
+    def __init__(
+        self, model: Model, updates: Updates, frozen: tuple[int, ...], is_split: bool
+    ) -> None:
+        self._model, self._updates, self._frozen, self._is_split = model, updates, frozen, is_split
+        self._gradient: Array | None = None
+        self._stepper: Stepper | None = None
+        self._state: State | None = None
+        self._small_at = -2  # the step that last had a batch of half the room or less
+
+    @property
+    def trainer(self) -> loader.native.Trainer:
+        assert self._stepper is not None
+        return self._stepper.trainer
+
+    def stepper_for(self, cost: Cost, inputs: Matrix) -> Stepper:
+        """One small batch, such as an epoch's last, uses the buffers of the others, as in `fit`."""
+        stepper, rows, steps = self._stepper, inputs.rows, self._model.state.steps
+        fits = stepper is not None and (stepper.spec.cost, stepper.spec.takes_sparse) == (
+            cost,
+            inputs.is_sparse,
+        )
+        if stepper is not None and 2 * rows <= stepper.spec.rows:
+            fits, self._small_at = fits and self._small_at < steps - 1, steps
+        if stepper is None or not fits or rows > stepper.spec.rows:
+            spec = TrainerSpec(
+                cost, rows, inputs.is_sparse, self._is_split and not inputs.is_sparse, self._frozen
+            )
+            self._stepper = stepper = Stepper(
+                self._model, spec, self._optimization(), calls_cost=not self._is_split
+            )
+            self._state = self._model.state
+        self.follow_state()
+        return stepper
+
+    def follow_state(self) -> None:
+        if self._state is not self._model.state and self._stepper is not None:
+            self._stepper.configure(self._optimization())
+            self._state = self._model.state
+
+    def _optimization(self) -> Optimization:
+        if (self._is_split or self._updates.clip_norm) and self._gradient is None:
+            self._gradient = self._model.zeros()
+        state = self._model.state
+        if len(self._frozen) < len(self._model.layout.parameters):
+            return Optimization(self._updates.engine_optimizer(state), self._gradient)
+        # With nothing to train it needs only the count of steps, for dropout, and no slots.
+        stateless = optimizer_for(state._replace(slots=self._model.zeros(0)), Rule("sgd"))
+        return Optimization(stateless, self._gradient)

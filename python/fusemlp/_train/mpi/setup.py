@@ -1,0 +1,119 @@
+"""Checks that the ranks mean the same fit, and gives them the same start."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from ..._data import Dataset, as_dataset, cast, relative
+from ..._engine import Layout, Model
+from ..feed import held_out, own_validation
+from ..options import Options
+from .ranks import Ranks
+
+# The product of two row counts must fit in 64 bits.
+MAX_ROWS = 3 * 10**9
+
+
+def _outline(value: Any) -> Any:
+    """What must be equal on all ranks. A function counts by its name, and a path not at all."""
+    if dataclasses.is_dataclass(value):
+        fields = (x.name for x in dataclasses.fields(value) if x.compare)
+        return type(value).__name__, {name: _outline(getattr(value, name)) for name in fields}
+    if isinstance(value, list | tuple):
+        return [_outline(item) for item in value]
+    return getattr(value, "__name__", "function") if callable(value) else value
+
+
+def require_same(ranks: Ranks, describe: Callable[[], dict[str, Any]]) -> None:
+    outlines = ranks.gather(lambda: {name: _outline(x) for name, x in describe().items()})
+    for rank, outline in enumerate(outlines):
+        for name, value in outline.items():
+            if value != outlines[0][name]:
+                raise ValueError(
+                    f"The ranks disagree on {name}: rank 0 has {outlines[0][name]}, and rank "
+                    f"{rank} has {value}."
+                )
+
+
+def shared_settings(layout: Layout, options: Options, validation: Any) -> dict[str, Any]:
+    local = ("callbacks", "progress", "time_limit")
+    return {
+        **{f"the architecture's {x}": getattr(layout, x) for x in ("inputs", "hidden", "output")},
+        "dtype": layout.dtype.name,
+        "the validation fraction": validation if isinstance(validation, Real) else None,
+        **{
+            x.name: getattr(options, x.name)
+            for x in dataclasses.fields(options)
+            if x.name not in local
+        },
+    }
+
+
+def take_first_ranks_state(ranks: Ranks, model: Model) -> None:
+    own, names = model.state, ("slots", "iterate", "lead")
+
+    def outline() -> Any:
+        copies = {
+            x: None if (flat := getattr(own, x)) is None else len(flat) // model.layout.size
+            for x in names
+        }
+        return own._replace(slots=None, iterate=None, lead=None), copies
+
+    state, copies = ranks.gather(outline)[0]
+
+    def make_room() -> None:
+        if ranks.rank > 0:
+            # The first rank's totals for an open epoch count once.
+            epoch = state.epoch and state.epoch._replace(totals=np.zeros(2))
+            arrays = {x: None if n is None else model.zeros(n) for x, n in copies.items()}
+            model.state = state._replace(epoch=epoch, **arrays)
+
+    ranks.gather(make_room)
+    for array in (model.parameters, *(getattr(model.state, name) for name in names)):
+        if array is not None:
+            ranks.copy_from_first(array)
+    model.note_change()
+
+
+def read_shard(model: Model, arrays: tuple[Any, ...], validation: Any) -> tuple[Dataset, Dataset]:
+    """This rank's training and validation rows. Either may be none."""
+    data = as_dataset(model.layout, *arrays, part=True)
+    data.inputs.check_finite()
+    if validation is not None:
+        if (is_held := held_out(data, validation, model.state.seed)) is None:
+            return data, own_validation(model.layout, validation, part=True)
+        # A shard that is too small for a fraction only trains.
+        if is_held.any() and not (is_held.all() and isinstance(validation, Real)):
+            return data.split(is_held)
+    return data, dataclasses.replace(data, subset=np.arange(0))
+
+
+def _scale_to_largest(ranks: Ranks, data: Dataset, name: str) -> None:
+    """Scales one kind of weight to at most 1 over all ranks. A rank that has none has ones."""
+    own = getattr(data, name)
+    tops = ranks.gather(lambda: None if own is None else float(own.max(initial=0)))
+    if any(top is not None for top in tops):
+        if np.isinf(largest := max(1.0 if top is None else top for top in tops)):
+            raise ValueError("sample_weight times class_weight is too large. Rescale them.")
+        setattr(data, name, relative(np.ones(data.inputs.rows) if own is None else own, largest))
+
+
+def balance_weights(ranks: Ranks, data: Dataset, what: str) -> list[int]:
+    """Scales the weights to a mean of 1 over all ranks. Returns each rank's number of rows."""
+    for name in ("sample_weight", "weights"):
+        _scale_to_largest(ranks, data, name)
+    if data.weights is not None:
+        data.weights = cast(data.weights, data.inputs.dtype)
+    rows, weights = zip(*ranks.gather(lambda: (data.rows, data.total_weight())), strict=True)
+    if sum(rows) > MAX_ROWS:
+        raise ValueError(f"The ranks have more than {MAX_ROWS:,} {what} rows in all.")
+    if sum(rows) and not sum(weights):
+        raise ValueError(f"The weight of every {what} row, on every rank, is zero.")
+    if data.weights is not None and sum(rows):
+        data.weights = cast(data.weights * np.float64(sum(rows) / sum(weights)), data.inputs.dtype)
+    return list(rows)

@@ -1,0 +1,64 @@
+"""The settings of one `fit` call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .. import _checks
+from ..callbacks import Callback, EarlyStopping
+from ..metrics import Metric
+from ..schedules import OnPlateau, Schedule
+from .updates import Updates
+
+
+@dataclass(kw_only=True)
+class Options(Updates):
+    epochs: int
+    batch_size: int
+    average: float | None
+    shuffle: bool
+    metrics: Sequence[Metric]
+    early_stopping: EarlyStopping | bool | None
+    callbacks: Sequence[Callback]
+    time_limit: float | None
+    progress: bool | None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.epochs = _checks.whole("epochs", self.epochs)
+        self.batch_size = _checks.whole("batch_size", self.batch_size)
+        if self.time_limit is not None:
+            self.time_limit = _checks.number("time_limit", self.time_limit, above=0)
+        if self.average is not None:
+            self.average = _checks.number("average", self.average, above=0, below=1)
+        self.shuffle = _checks.flag("shuffle", self.shuffle)
+        if self.progress is not None:
+            self.progress = _checks.flag("progress", self.progress)
+        self.metrics = _checks.listed("metrics", self.metrics)
+        is_misplaced = isinstance(self.callbacks, EarlyStopping)
+        self.callbacks = _checks.listed(
+            "callbacks", [self.callbacks] if is_misplaced else self.callbacks
+        )
+        for callback in self.callbacks:
+            if isinstance(callback, EarlyStopping):
+                raise TypeError("Pass an EarlyStopping as early_stopping=, not in callbacks.")
+            if not callable(callback):
+                raise TypeError(f"A callback must be a function of (net, history): {callback!r}.")
+        self.stopping = (
+            self.early_stopping if isinstance(self.early_stopping, EarlyStopping) else None
+        )
+        if self.stopping is None and _checks.flag("early_stopping", self.early_stopping or False):
+            self.stopping = EarlyStopping()
+
+        self.is_sized = any(isinstance(x, Schedule) and x.is_sized for x in self.schedules)
+        plateaus = [x for x in self.schedules if isinstance(x, OnPlateau)]
+        if len({(x.monitor, x.patience, x.min_delta) for x in plateaus}) > 1:
+            raise ValueError("All OnPlateau schedules must share monitor, patience and min_delta.")
+        self.plateau = plateaus[0] if plateaus else None
+
+    @property
+    def monitored(self) -> list[Metric]:
+        """The metrics that early stopping and schedules watch."""
+        watchers = (self.stopping, self.plateau)
+        return [x.monitor for x in watchers if x is not None and x.monitor != "loss"]

@@ -1,0 +1,132 @@
+"""Feeds batches to the engine's trainer. Every way to train goes through this."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+from .._data import Array, Dataset, Matrix
+from .._engine import Model, Optimization, Optimizer, Outcome, Rule, State, TrainerSpec
+from ..errors import DivergenceError
+
+# The engine returns this often, for Ctrl-C and the progress bar.
+CALL_SECONDS = 0.1
+# Dropout and shuffling draw from different streams of the model's seed.
+DROPOUT_STREAM = 0x5DEECE66D
+
+
+def batch_bounds(first: int, last: int, batch_rows: int) -> Array:
+    bounds = np.arange(first, last + batch_rows, batch_rows, dtype=np.int64)
+    bounds[-1] = last
+    return bounds
+
+
+def optimizer_for(
+    state: State, rule: Rule, clip_norm: float | None = None, max_norm: float | None = None
+) -> Optimizer:
+    """The state must have the rule's slots."""
+    assert state.slots is not None
+    seed = state.seed ^ DROPOUT_STREAM
+    return Optimizer(
+        rule, state.slots, state.counters, state.missed, seed, clip_norm or 0.0, max_norm or 0.0
+    )
+
+
+def call_custom_cost(
+    output: Any, z: Array, y: Array, weights: Array, scale: float, gradient: Array, costs: Array
+) -> None:
+    """Fills the last two for a batch. What overflows is reported as divergence."""
+    if len(z):
+        values, slopes = output._evaluate(z, y)
+        with np.errstate(all="ignore"):
+            costs[:] = np.where(weights > 0, values, 0) * weights
+            gradient[:] = np.where(weights > 0, slopes, 0) * (weights * scale)
+
+
+def check_outcome(outcome: int, inputs: Matrix) -> None:
+    if outcome == Outcome.BAD_INPUT:
+        inputs.refuse()
+    if outcome == Outcome.DIVERGED:
+        inputs.check_finite()
+        raise DivergenceError("the loss or a weight became NaN or infinite")
+
+
+class Stepper:
+    """Holds a trainer. As a context, it hands that back for the next fit, unless something failed."""
+
+    def __init__(
+        self, model: Model, spec: TrainerSpec, optimization: Optimization, calls_cost: bool = True
+    ) -> None:
+        """Unless it `calls_cost`, it takes the gradient of an external cost as the targets."""
+        self.spec = spec
+        self._runtime = model.runtime
+        self._cost = None
+        if spec.cost.is_external and calls_cost:
+            self._cost = functools.partial(call_custom_cost, model.layout.output)
+        self.trainer = model.runtime.take_trainer(spec)
+        self.configure(optimization)
+
+    def configure(self, optimization: Optimization) -> None:
+        self.trainer.configure(
+            optimization._replace(cost=self._cost) if self._cost else optimization
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: object = None, *_: object) -> None:
+        if failure is None:
+            self._runtime.keep_trainer(self.spec, self.trainer)
+
+    def run(
+        self,
+        data: Dataset,
+        order: Array | None,
+        bounds: Array,
+        settings: Array,
+        *,
+        totals: Array | None = None,
+        reports: Array | None = None,
+        goes_on: Callable[[int], bool] | None = None,
+        seconds: Callable[[], float] = lambda: CALL_SECONDS,
+        is_short: bool = False,
+    ) -> int:
+        """Runs step i on the rows order[bounds[i]:bounds[i + 1]], with row i of the settings.
+
+        The steps add their costs and weights to `totals`. Each writes its cost, and the sum of the
+        squared weights, to its row of `reports`. After each call of the engine, which takes about
+        seconds(), goes_on(steps just done) may end the run. Returns the number of steps done.
+        """
+        steps = len(bounds) - 1
+        in_place = data.inputs.whole is not None and data.targets.whole is not None
+        done = end = first_row = 0
+        while done < steps:
+            if done == end and in_place:
+                end = steps
+                arrays = data.inputs.whole, data.targets.whole, data.weights, order
+            elif done == end:
+                block_rows = min(data.inputs.block_rows, data.targets.block_rows)
+                end = min(steps, done + max(1, block_rows // self.spec.rows))
+                first_row = bounds[done]
+                span = slice(first_row, bounds[end])
+                rows = span if order is None else order[span]
+                weights = None if data.weights is None else data.weights[rows]
+                arrays = data.inputs.take(rows), data.targets.take(rows), weights, None
+            count, outcome = self.trainer.run(
+                *arrays,
+                bounds[done : end + 1] - first_row if first_row else bounds[done : end + 1],
+                settings[done:],
+                None if reports is None else reports[done:],
+                totals,
+                seconds(),
+                is_short,
+            )
+            if outcome:
+                check_outcome(outcome, data.inputs)
+            done += count
+            if goes_on is not None and not goes_on(count):
+                break
+        return done

@@ -1,0 +1,67 @@
+"""How a step changes the weights: the settings that `fit` and `Trainer` share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .. import _checks
+from .._data import Array
+from .._engine import Optimizer as EngineOptimizer
+from .._engine import State, settings_table
+from ..optimizers import Optimizer
+from ..schedules import Clock, Setting, checked, values_of
+from .stepper import optimizer_for
+
+
+@dataclass(kw_only=True)
+class Updates:
+    """`MLP.fit` documents these. They are checked before anything changes."""
+
+    optimizer: Optimizer
+    l1: float = 0.0
+    l2: float = 0.0
+    weight_decay: Setting = 0.0
+    clip_norm: float | None = None
+    max_norm: float | None = None
+    freeze: Sequence[str] = ()
+    dropout_factor: Setting = 1.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.optimizer, Optimizer):
+            raise TypeError(f"optimizer must be an SGD or an Adam, not {self.optimizer!r}.")
+        self.l1 = _checks.number("l1", self.l1, least=0)
+        self.l2 = _checks.number("l2", self.l2, least=0)
+        self.weight_decay = checked("weight_decay", self.weight_decay, least=0)
+        self.dropout_factor = checked("dropout_factor", self.dropout_factor, least=0, most=1)
+        if self.clip_norm is not None:
+            self.clip_norm = _checks.number("clip_norm", self.clip_norm, above=0)
+        if self.max_norm is not None:
+            self.max_norm = _checks.number("max_norm", self.max_norm, above=0)
+        self.freeze = _checks.listed("freeze", self.freeze)
+        if not all(isinstance(name, str) for name in self.freeze):
+            raise TypeError(f"freeze must list names such as 'hidden.0', not {self.freeze!r}.")
+        self.rule = self.optimizer._rule
+        settings = (
+            self.optimizer.lr,
+            self.optimizer._momentum,
+            self.weight_decay,
+            self.dropout_factor,
+        )
+        self.schedules = [x for x in settings if not isinstance(x, float)]
+
+    def engine_optimizer(self, state: State) -> EngineOptimizer:
+        return optimizer_for(state, self.rule, self.clip_norm, self.max_norm)
+
+    def table(self, clock: Clock, gradient_scale: Array | float = 1.0) -> Array:
+        """The settings of each step of the clock."""
+        return settings_table(
+            len(clock.step),
+            rate=values_of("lr", self.optimizer.lr, clock),
+            momentum=values_of("momentum", self.optimizer._momentum, clock, below=1),
+            l1=self.l1,
+            l2=self.l2,
+            decay=values_of("weight_decay", self.weight_decay, clock),
+            gradient_scale=gradient_scale,
+            dropout_factor=values_of("dropout_factor", self.dropout_factor, clock, most=1),
+        )

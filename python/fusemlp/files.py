@@ -1,0 +1,39 @@
+"""Opens a saved model of any kind."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+from . import _io
+from .errors import ModelFileError
+from .network import MLP
+from .outputs import CustomCost
+
+_ESTIMATORS = ("MLPClassifier", "MLPRegressor", "TabularClassifier", "TabularRegressor")
+
+
+def load(path: _io.Path, *, cost: Callable[..., Any] | None = None) -> Any:
+    """Opens what `save` wrote: an MLP, or an estimator of `fusemlp.sklearn`. It runs no code.
+
+    `cost` gives a model with a `CustomCost` output its function back, so that it can train.
+    A file that is damaged, foreign or too new raises `ModelFileError`.
+    """
+    if cost is not None and not callable(cost):
+        raise TypeError(f"cost must be a function, not {cost!r}.")
+    path = os.fsdecode(path)
+    with _io.blaming(path):
+        document, arrays = _io.read(path)
+        kind = document["model"]
+        if kind == "MLP":
+            model = MLP._of(_io.from_record(document["network"], arrays, cost=cost))
+        elif kind in _ESTIMATORS:
+            estimator = getattr(importlib.import_module("fusemlp.sklearn"), kind)
+            model = estimator._from_record(document, arrays)
+        else:
+            raise ModelFileError(f"it holds a {kind!r}, which only a newer fusemlp can open.")
+    if cost is not None and not isinstance(getattr(model, "output", None), CustomCost):
+        raise ValueError("cost= is for a model with a CustomCost output, and this has none.")
+    return model

@@ -1,0 +1,135 @@
+"""How every estimator is saved, loaded, pickled and copied."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import warnings
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+
+from .. import _io
+from .._data import Array
+from ..activations import ELU, LeakyReLU, PReLU
+from ..errors import ModelFileError
+
+_PARAMETERS = _io.Codec(ELU, LeakyReLU, PReLU)
+Record = tuple[_io.Document, dict[str, Array]]
+
+
+def _decode_parameter(plain: Any) -> Any:
+    if isinstance(plain, dict) and "activation" in plain:  # as format 1 writes one
+        name, setting = plain["activation"]
+        return {kind.name: kind for kind in (ELU, LeakyReLU, PReLU)}[name](setting)
+    return _PARAMETERS.decode(plain)
+
+
+def _comes_back_exactly(value: Any) -> bool:
+    if isinstance(value, np.ndarray) and value.dtype.kind not in "biufUSMm":
+        return value.dtype == object and all(type(item) is str for item in value.flat)
+    return True
+
+
+class Saved(BaseEstimator):  # type: ignore[misc]
+    """A file holds the parameters, the fitted attributes in `_saved`, and the networks.
+
+    A pickle holds that file's bytes, and beside them whatever else the estimator has.
+    """
+
+    _saved: ClassVar[Mapping[str, Any]]  # the types that each may have
+    _network_attributes: ClassVar[tuple[str, ...]]
+    _codec: ClassVar[_io.Codec] = _io.Codec()
+
+    def _has_networks(self) -> bool:
+        raise NotImplementedError
+
+    def _network_record(self, optimizer: bool) -> Record:
+        raise NotImplementedError
+
+    def _restore_networks(self, document: _io.Document, arrays: Mapping[str, Array]) -> None:
+        raise NotImplementedError
+
+    def _check_loaded(self) -> None:
+        """Refuses parts of a file that cannot predict together."""
+        raise NotImplementedError
+
+    @classmethod
+    def _attributes_in(cls, document: _io.Document) -> Mapping[str, Any]:
+        """As the present format writes them."""
+        return document["attributes"]
+
+    @classmethod
+    def _own_class(cls) -> type:
+        """A user's subclass is saved as the class that `fusemlp.load` knows."""
+        return next(kind for kind in cls.__mro__ if kind.__module__ == "fusemlp.sklearn")
+
+    def _record(self, attributes: Mapping[str, Any], optimizer: bool) -> Record:
+        document, arrays = self._network_record(optimizer)
+        plain = {name: self._codec.encode(value) for name, value in attributes.items()}
+        return document | {"model": self._own_class().__name__, "attributes": plain}, arrays
+
+    def _save(self, path: _io.Path, optimizer: bool) -> None:
+        known = dict(vars(self))
+        document, arrays = self._record({x: known[x] for x in self._saved if x in known}, optimizer)
+        document["parameters"] = {}
+        for name in inspect.signature(self._own_class()).parameters:
+            try:
+                document["parameters"][name] = _PARAMETERS.encode(getattr(self, name))
+            except TypeError as error:
+                warnings.warn(
+                    f"{name} is left out of the file, and will have its default on loading. {error}",
+                    stacklevel=3,
+                )
+        _io.write(path, document, arrays)
+
+    def _restore(self, document: _io.Document, arrays: Mapping[str, Array]) -> None:
+        for name, plain in self._attributes_in(document).items():
+            if not isinstance(value := self._codec.decode(plain), self._saved[name]):
+                raise ModelFileError(f"its {name} is a {type(value).__name__}.")
+            setattr(self, name, value)
+        self._restore_networks(document, arrays)
+
+    @classmethod
+    def _from_record(cls, document: _io.Document, arrays: Mapping[str, Array]) -> Self:
+        """A parameter that the file lacks has its default."""
+        estimator = cls(
+            **{name: _decode_parameter(x) for name, x in document["parameters"].items()}
+        )
+        estimator._restore(document, arrays)
+        estimator._check_loaded()
+        return estimator
+
+    def _state(self) -> dict[str, Any]:
+        """The attributes as objects, which `__setstate__` also takes."""
+        return dict(super().__getstate__())
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = self._state()
+        if not self._has_networks():
+            return state
+        attributes = {
+            name: state.pop(name)
+            for name, kinds in self._saved.items()
+            if name in state and isinstance(state[name], kinds) and _comes_back_exactly(state[name])
+        }
+        for name in self._network_attributes:
+            state.pop(name, None)
+        return state | {"file": _io.to_bytes(*self._record(attributes, True))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({name: x for name, x in state.items() if name != "file"})
+        if "file" in state:
+            self._restore(*_io.from_bytes(state["file"]))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self._state(), memo))
+        return twin
+
+    def __copy__(self) -> Self:
+        twin = type(self).__new__(type(self))
+        twin.__dict__.update(vars(self))
+        return twin
