@@ -23,9 +23,21 @@ string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 Python_add_library(cpu MODULE WITH_SOABI bindings/cpu.cpp)
 install(TARGETS cpu DESTINATION fusemlp/_engine)
 
-# What does not depend on the instruction set is compiled once.
+# Parsing xsimd takes longer than compiling most files, so each of these groups is one unit.
+set(CMAKE_UNITY_BUILD ON)
 file(GLOB portable_sources CONFIGURE_DEPENDS parallel/*.cpp engine/*.cpp)
+file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cpp optim/*.cpp)
+file(GLOB layer_sources CONFIGURE_DEPENDS layers/*.cpp)
+foreach(group portable kernel layer)
+  set_source_files_properties(${${group}_sources} PROPERTIES UNITY_GROUP ${group})
+endforeach()
+set_source_files_properties(layers/head.cpp PROPERTIES UNITY_GROUP kernel)
+
+# What does not depend on the instruction set is compiled once.
 add_library(portable OBJECT bindings/module.cpp ${portable_sources})
+set_target_properties(portable PROPERTIES UNITY_BUILD_MODE GROUP)
+# Optimising pybind11's templates any further takes seconds, and gains nanoseconds.
+set_source_files_properties(bindings/module.cpp PROPERTIES COMPILE_OPTIONS -O1)
 target_link_libraries(portable PUBLIC Python::Module Threads::Threads ${CMAKE_DL_LIBS})
 if(OpenMP_CXX_FOUND)
   target_link_libraries(portable PUBLIC OpenMP::OpenMP_CXX)
@@ -33,15 +45,13 @@ endif()
 
 # Each instruction set gets a module of its own. In a shared one, the linker could keep the
 # AVX-512 copy of an inline function that the baseline also calls.
-file(GLOB vector_sources CONFIGURE_DEPENDS kernels/*.cpp optim/*.cpp layers/*.cpp)
 foreach(engine IN LISTS FUSEMLP_ENGINES)
-  Python_add_library(${engine} MODULE WITH_SOABI ${vector_sources})
-  set_target_properties(${engine} PROPERTIES OUTPUT_NAME native LIBRARY_OUTPUT_DIRECTORY ${engine})
+  Python_add_library(${engine} MODULE WITH_SOABI ${kernel_sources} ${layer_sources})
+  set_target_properties(${engine} PROPERTIES OUTPUT_NAME native LIBRARY_OUTPUT_DIRECTORY ${engine}
+                        UNITY_BUILD_MODE GROUP)
   # GCC 12 reports its own AVX-512 headers.
   target_compile_options(${engine} PRIVATE ${flags_${engine}}
     $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
-  target_precompile_headers(${engine} PRIVATE
-    <atomic> <memory> <numbers> <optional> <span> <string> <vector> <xsimd/xsimd.hpp>)
   target_link_libraries(${engine} PRIVATE portable xsimd)
   install(TARGETS ${engine} DESTINATION fusemlp/_engine/${engine})
 endforeach()

@@ -59,11 +59,4 @@ class Buffer : public Matrix<T> {
   std::unique_ptr<void, FreeLines> lines_;
 };
 
-template <bool ToWrite, class T>
-[[gnu::always_inline]] inline void prefetch(const T* items, Index count) {
-  for (Index at = 0; at < count; at += kLineItems<T>) {
-    __builtin_prefetch(items + at, ToWrite ? 1 : 0);
-  }
-}
-
 }  // namespace fusemlp

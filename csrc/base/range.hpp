@@ -23,7 +23,7 @@ struct Range {
   }
 
   // One of `parts` near-equal pieces, cut at multiples of `grain`.
-  [[nodiscard]] Range part(Index which, Index parts, Index grain = 1) const {
+  [[nodiscard, gnu::always_inline]] Range part(Index which, Index parts, Index grain = 1) const {
     if (parts == 1) return *this;
     const Index grains = ceil_div(size(), grain);
     const auto cut = [&](Index at) { return std::min(begin + grains * at / parts * grain, end); };

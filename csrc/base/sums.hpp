@@ -12,7 +12,7 @@ constexpr Index kChains = 4;
 
 // The sum of term(i) for i in [0, count).
 template <class Value, class Term>
-[[gnu::always_inline]] inline Value sum_terms(Index count, const Term& term) {
+[[gnu::always_inline, gnu::flatten]] inline Value sum_terms(Index count, const Term& term) {
   std::array sums{Value(0), Value(0), Value(0), Value(0)};
   Index i = 0;
   for (; i + kChains <= count; i += kChains) {

@@ -13,7 +13,7 @@ namespace {
 // Guards every evaluator's spare buffers. It is held across a fork, so that a child never inherits
 // it locked.
 std::mutex spare_mutex;
-[[maybe_unused]] const int kForkHandlers = pthread_atfork(
+[[maybe_unused]] const int kSpareForkHandlers = pthread_atfork(
     [] { spare_mutex.lock(); }, [] { spare_mutex.unlock(); }, [] { spare_mutex.unlock(); });
 
 template <class T>

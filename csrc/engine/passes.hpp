@@ -79,6 +79,14 @@ class Passes {
       scratches_.emplace_back(network(), spec_.cost, model_.outputs(), spec_.rows);
   }
 
+  // Each thread reads these at every step, so they must not lie beside what a step writes.
+  void copy_missed_updates() {
+    missed_.clear();
+    if (!rule_) return;
+    const std::span missed(optimizer().missed, model_.tensors);
+    if (std::ranges::max(missed) > 0) missed_.assign(missed.begin(), missed.end());
+  }
+
   void reserve(const Source& inputs) {
     for (Batch<T>& batch : batches_) batch.network.reserve(inputs);
   }
@@ -120,7 +128,7 @@ class Passes {
         batch.network.update(piece.size(), {shard_gradients_.at(shard), adds}, {}, rank,
                              workspace(worker));
         if (rank.index > 0) continue;
-        const Totals totals = totals_of(batch, piece.size());
+        const Totals totals = totals_of(step, batch, piece.size());
         *shard_totals_.at(shard, 0) = totals.cost + (adds ? *shard_totals_.at(shard, 0) : 0);
         *shard_totals_.at(shard, 1) = totals.weight + (adds ? *shard_totals_.at(shard, 1) : 0);
       }
@@ -129,7 +137,7 @@ class Passes {
 
   // These two are for one thread to call, after the barrier that follows differentiate().
   [[nodiscard]] Totals totals(const Step& step) const {
-    if (!sums_shards_) return totals_of(batches_.front(), step.rows());
+    if (!sums_shards_) return totals_of(step, batches_.front(), step.rows());
     return {sum_terms<double>(shards_, [&](Index shard) { return *shard_totals_.at(shard, 0); }),
             sum_terms<double>(shards_, [&](Index shard) { return *shard_totals_.at(shard, 1); })};
   }
@@ -205,7 +213,7 @@ class Passes {
 
   [[nodiscard]] Updater<T> updater(const StepSettings& settings, const Counters& counters) const {
     return {rule_.value(),      settings,     counters.updates + 1,
-            optimizer().missed, parameters(), static_cast<T*>(optimizer().slots),
+            missed_.empty() ? nullptr : missed_.data(), parameters(), static_cast<T*>(optimizer().slots),
             model_.size};
   }
 
@@ -272,9 +280,9 @@ class Passes {
     network.backward(pass, rows, step.plan, worker, workspace(worker));
   }
 
-  static Totals totals_of(const Batch<T>& batch, Index rows) {
-    return {sum_terms<double>(rows, [&](Index row) { return batch.costs.data[row]; }),
-            sum_terms<double>(rows, [&](Index row) { return batch.weights.data[row]; })};
+  static Totals totals_of(const Step& step, const Batch<T>& batch, Index rows) {
+    const auto sum = [rows](const T* items) { return sum_terms<double>(rows, [=](Index row) { return items[row]; }); };
+    return {sum(batch.costs.data), step.batches.weights != nullptr ? sum(batch.weights.data) : static_cast<double>(rows)};
   }
 
   // Gives the step's gradient to an updater.
@@ -313,6 +321,7 @@ class Passes {
   std::deque<ThreadScratch<T>> scratches_;
   Optimization optimization_;
   std::optional<Rule<T>> rule_;
+  std::vector<std::int64_t> missed_;
   std::exception_ptr error_;
   std::atomic<bool> bad_input_ = false;
   std::atomic<bool> diverged_ = false;

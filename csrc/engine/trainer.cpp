@@ -36,6 +36,7 @@ class TypedTrainer : public Trainer {
     const Threads threads = model.threads;
     list_strategies(threads);
     passes_.reserve(batches.inputs);
+    passes_.copy_missed_updates();
     Index done = 0;
     Outcome outcome = Outcome::kFine;
     double now = seconds_now();
@@ -99,6 +100,7 @@ class TypedTrainer : public Trainer {
   Outcome update(const StepSettings& settings) override {
     if (!all_finite(gradient(), trained_.size)) return Outcome::kDiverged;
     Counters now = counters();
+    passes_.copy_missed_updates();
     run_part(machine::kPlainVector * trained_.bytes() / vector_bytes(),
              [&](const Plan& /*plan*/, Worker& worker) {
                passes_.apply_stored(settings, now, worker);

@@ -34,30 +34,23 @@ struct Rectify {
   }
 };
 
-// Takes a gradient back through a ReLU, or through no activation.
+// Takes a gradient back through an activation.
 template <class T>
-struct PassWherePositive {
+struct ApplySlope {
   using Context = BackwardTarget<T>;
   Context to;
 
   [[gnu::always_inline]] void operator()(Index row, Index column, Vec<T> sum) const {
     const Index at = row * to.gradient.stride + column;
-    if (to.slope == Slope::kRelu) sum = select(load(to.source + at) > 0, sum, Vec<T>(0));
+    if (to.slope == Slope::kRelu) {
+      sum = select(load(to.source + at) > 0, sum, Vec<T>(0));
+    } else if (to.slope == Slope::kByValue) {
+      const Vec<T> y = load(to.source + at);
+      sum *= fma(y, to.slope_by_value[1] - y, Vec<T>(to.slope_by_value[0]));
+    } else if (to.slope == Slope::kStored) {
+      sum *= load(to.source + at);
+    }
     store(to.gradient.data + at, sum);
-  }
-};
-
-// Takes a gradient back through an activation whose slope is stored, or follows from its value.
-template <class T>
-struct MultiplyBySlope {
-  using Context = BackwardTarget<T>;
-  Context to;
-
-  [[gnu::always_inline]] void operator()(Index row, Index column, Vec<T> sum) const {
-    const Index at = row * to.gradient.stride + column;
-    const Vec<T> y = load(to.source + at);
-    const Vec<T> by_value = fma(y, to.slope_by_value[1] - y, Vec<T>(to.slope_by_value[0]));
-    store(to.gradient.data + at, sum * (to.slope == Slope::kStored ? y : by_value));
   }
 };
 
@@ -66,8 +59,7 @@ struct MultiplyBySlope {
 template <class T>
 Epilogue<T> BackwardTarget<T>::epilogue() const {
   const Footprint<T> footprint{.stride = gradient.stride, .written = gradient.data, .read = source};
-  if (slope > Slope::kRelu) return {run_on_block<T, MultiplyBySlope<T>>, this, footprint};
-  return {run_on_block<T, PassWherePositive<T>>, this, footprint, &kTiles<T, PassWherePositive<T>>};
+  return {run_on_block<T, ApplySlope<T>>, this, footprint, &kTiles<T, ApplySlope<T>>};
 }
 
 template <class T>

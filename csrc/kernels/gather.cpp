@@ -33,8 +33,9 @@ bool gather_from(const Source& source, Selection selection, Range rows, Matrix<T
   Vec<T> check(0);  // x - x has no bit set unless x is NaN or infinite
   for (Index row = rows.begin; row < rows.end; ++row) {
     for (; prefetches && fetched < std::min(row + ahead + 1, rows.end); ++fetched) {
-      prefetch<false>(start(fetched), count);
-      __builtin_prefetch(start(fetched) + count - 1);
+      const From* next = start(fetched);
+      for (Index at = 0; at < count; at += kLineItems<From>) __builtin_prefetch(next + at);
+      __builtin_prefetch(next + count - 1);
     }
     const From* from = start(row);
     T* into = to.at(row);

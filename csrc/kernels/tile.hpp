@@ -65,10 +65,10 @@ class Sums {
     if (row + Rows > panel.rows.end) return;
     const Index first = row * footprint.stride + panel.column;
     for (Index at = first; at < first + Rows * footprint.stride; at += footprint.stride) {
-      if (footprint.read != nullptr) prefetch<false>(footprint.read + at, kWidth);
-      if (footprint.written != nullptr) prefetch<true>(footprint.written + at, kWidth);
+      if (footprint.read != nullptr) fetch<0>(footprint.read + at);
+      if (footprint.written != nullptr) fetch<1>(footprint.written + at);
       for (Index which = 0; which < footprint.others; ++which) {
-        prefetch<true>(footprint.other + which * footprint.other_step + at, kWidth);
+        fetch<1>(footprint.other + which * footprint.other_step + at);
       }
     }
   }
@@ -93,6 +93,12 @@ class Sums {
  private:
   static constexpr int kCount = Rows * Vectors;
   static constexpr Index kWidth = Vectors * kLanes<T>;
+
+  template <int ToWrite>
+  [[gnu::always_inline]] static void fetch(const T* row) {
+#pragma GCC unroll 8
+    for (Index at = 0; at < kWidth; at += kLineItems<T>) __builtin_prefetch(row + at, ToWrite);
+  }
 
   [[gnu::always_inline]] void spill(T* to) const {
 #pragma GCC unroll 32

@@ -34,6 +34,14 @@ template <class T, std::size_t Size = kLanes<T> / 2>
 
 template <class T>
 void transpose(Matrix<T> from, Index rows, Index columns, Matrix<T> to) {
+  // A square takes a shuffle for each vector at each halving, which a line or two does not repay.
+  if (rows > 0 && std::min(rows, columns) <= kLanes<T> / 8) {
+    for (Index column = 0; column < columns; ++column) {
+      store(to.at(column, (vectors_for<T>(rows) - 1) * kLanes<T>), Vec<T>(0));
+      for (Index row = 0; row < rows; ++row) *to.at(column, row) = *from.at(row, column);
+    }
+    return;
+  }
   for (Index row = 0; row < rows; row += kLanes<T>) {
     for (Index column = 0; column < columns; column += kLanes<T>) {
       std::array<Vec<T>, kLanes<T>> square;

@@ -18,7 +18,7 @@ struct Rank {
   Index size = 1;
 
   // This thread's part of a range, cut at multiples of `grain`.
-  [[nodiscard]] Range part_of(Range whole, Index grain = 1) const {
+  [[nodiscard, gnu::always_inline]] Range part_of(Range whole, Index grain = 1) const {
     return whole.part(index, size, grain);
   }
 };
