@@ -18,57 +18,69 @@ from workloads import Workload, initial_weights
 Epochs = Iterator[float]
 
 
-def fusemlp_epochs(job: Workload, X: np.ndarray, y: np.ndarray, dtype: str = "float32") -> Epochs:
-    """One `fit` call an epoch, so that its checks and fixed costs count every time."""
+def fusemlp_model(job: Workload, dtype: str = "float32") -> tuple[Any, Any]:
+    """The network and its optimizer."""
     import fusemlp as fm
 
     output = fm.Categorical(job.classes) if job.classes > 1 else fm.Bernoulli()
     hidden = [fm.Dense(units, job.activation) for units in job.hidden]
     net = fm.MLP(job.inputs, hidden, output, seed=0, dtype=dtype)
     net.weights = initial_weights(job)
-    optimizer = (fm.SGD if job.optimizer == "sgd" else fm.Adam)(job.rate)
+    return net, (fm.SGD if job.optimizer == "sgd" else fm.Adam)(job.rate)
+
+
+def fusemlp_epochs(job: Workload, X: np.ndarray, y: np.ndarray, dtype: str = "float32") -> Epochs:
+    """One `fit` call an epoch, so that its checks and fixed costs count every time."""
+    net, optimizer = fusemlp_model(job, dtype)
     X = X.astype(dtype, copy=False)
     while True:
         yield net.fit(X, y, epochs=1, batch_size=job.batch, optimizer=optimizer).loss[0]
 
 
-def jax_trainer(
-    loss: Callable[..., Any], parameters: Any, X: Any, y: Any, batch: int, adam: bool, rate: float
-) -> Epochs:
-    """A whole epoch is one jitted scan. loss(parameters, X, y, step) is a batch's mean."""
+def jax_step(loss: Callable[..., Any], parameters: Any, adam: bool, rate: float) -> tuple[Any, Any]:
+    """step(state, X, y), which gives the next state and the loss; and the first state.
+
+    loss(parameters, X, y, step) is a batch's mean.
+    """
     import jax
     import jax.numpy as jnp
 
     tree_map = jax.tree.map
 
+    def step(state: Any, X: Any, y: Any) -> Any:
+        parameters, mean, square, count = state
+        value, slopes = jax.value_and_grad(loss)(parameters, X, y, count)
+        count += 1
+        if not adam:
+            return (tree_map(lambda p, g: p - rate * g, parameters, slopes), (), (), count), value
+        mean = tree_map(lambda m, g: 0.9 * m + 0.1 * g, mean, slopes)
+        square = tree_map(lambda v, g: 0.999 * v + 0.001 * g * g, square, slopes)
+        root = jnp.sqrt(1 - 0.999**count)
+        size = rate * root / (1 - 0.9**count)
+        parameters = tree_map(
+            lambda p, m, v: p - size * m / (jnp.sqrt(v) + 1e-8 * root), parameters, mean, square
+        )
+        return (parameters, mean, square, count), value
+
+    parameters = tree_map(jnp.array, parameters)
+    moments = [tree_map(jnp.zeros_like, parameters) if adam else () for _ in range(2)]
+    return step, (parameters, *moments, jnp.float32(0))
+
+
+def jax_trainer(
+    loss: Callable[..., Any], parameters: Any, X: Any, y: Any, batch: int, adam: bool, rate: float
+) -> Epochs:
+    """A whole epoch is one jitted scan."""
+    import jax
+
+    step, state = jax_step(loss, parameters, adam, rate)
+
     @functools.partial(jax.jit, donate_argnums=0)
     def epoch(state: Any, X: Any, y: Any, order: Any) -> Any:
-        def step(state: Any, rows: Any) -> Any:
-            parameters, mean, square, count = state
-            value, slopes = jax.value_and_grad(loss)(parameters, X[rows], y[rows], count)
-            count += 1
-            if not adam:
-                return (
-                    tree_map(lambda p, g: p - rate * g, parameters, slopes),
-                    (),
-                    (),
-                    count,
-                ), value
-            mean = tree_map(lambda m, g: 0.9 * m + 0.1 * g, mean, slopes)
-            square = tree_map(lambda v, g: 0.999 * v + 0.001 * g * g, square, slopes)
-            root = jnp.sqrt(1 - 0.999**count)
-            size = rate * root / (1 - 0.9**count)
-            parameters = tree_map(
-                lambda p, m, v: p - size * m / (jnp.sqrt(v) + 1e-8 * root), parameters, mean, square
-            )
-            return (parameters, mean, square, count), value
-
-        state, losses = jax.lax.scan(step, state, order)
+        state, losses = jax.lax.scan(lambda now, rows: step(now, X[rows], y[rows]), state, order)
         return state, losses.mean()
 
-    parameters, X, y = tree_map(jnp.array, (parameters, X, y))
-    moments = [tree_map(jnp.zeros_like, parameters) if adam else () for _ in range(2)]
-    state = (parameters, *moments, jnp.float32(0))
+    X, y = jax.tree.map(jax.numpy.array, (X, y))
     rng = np.random.default_rng(0)
     while True:
         order = rng.permutation(len(X)).astype(np.int32).reshape(-1, batch)
@@ -76,7 +88,8 @@ def jax_trainer(
         yield float(value)
 
 
-def jax_epochs(job: Workload, X: np.ndarray, y: np.ndarray) -> Epochs:
+def jax_model(job: Workload) -> tuple[Callable[..., Any], Any]:
+    """The loss, and the first parameters."""
     import jax
 
     activation = getattr(jax.nn, job.activation)
@@ -89,11 +102,17 @@ def jax_epochs(job: Workload, X: np.ndarray, y: np.ndarray) -> Epochs:
             return jax.nn.softplus((1 - 2 * labels) * z[:, 0]).mean()
         return -(jax.nn.one_hot(labels, job.classes) * jax.nn.log_softmax(z)).sum(axis=1).mean()
 
-    layers = [(weight, np.zeros_like(weight[0])) for weight in initial_weights(job)]
-    return jax_trainer(loss, layers, X, y, job.batch, job.optimizer == "adam", job.rate)
+    return loss, [(weight, np.zeros_like(weight[0])) for weight in initial_weights(job)]
 
 
-def torch_epochs(job: Workload, X: np.ndarray, y: np.ndarray) -> Epochs:
+def jax_epochs(job: Workload, X: np.ndarray, y: np.ndarray) -> Epochs:
+    return jax_trainer(*jax_model(job), X, y, job.batch, job.optimizer == "adam", job.rate)
+
+
+def torch_step(
+    job: Workload, X: np.ndarray, y: np.ndarray
+) -> tuple[Callable[..., float], Any, Any]:
+    """step(inputs, labels), which gives the loss; and the data as tensors."""
     import torch
     from torch import nn
 
@@ -111,14 +130,24 @@ def torch_epochs(job: Workload, X: np.ndarray, y: np.ndarray) -> Epochs:
     inputs, labels, cost = torch.tensor(X), torch.tensor(y), nn.CrossEntropyLoss()
     if job.classes == 1:
         labels, cost = labels.float()[:, None], nn.BCEWithLogitsLoss()
+
+    def step(inputs: Any, labels: Any) -> float:
+        optimizer.zero_grad()
+        loss = cost(model(inputs), labels)
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step, inputs, labels
+
+
+def torch_epochs(job: Workload, X: np.ndarray, y: np.ndarray) -> Epochs:
+    import torch
+
+    step, inputs, labels = torch_step(job, X, y)
     while True:
-        losses = []
-        for rows in torch.randperm(len(inputs)).split(job.batch):
-            optimizer.zero_grad()
-            loss = cost(model(inputs.index_select(0, rows)), labels.index_select(0, rows))
-            loss.backward()
-            optimizer.step()
-            losses.append(loss.item())
+        batches = torch.randperm(len(inputs)).split(job.batch)
+        losses = [step(inputs.index_select(0, x), labels.index_select(0, x)) for x in batches]
         yield float(np.mean(losses))
 
 

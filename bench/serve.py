@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import resource
 import statistics
 import subprocess
@@ -23,16 +24,19 @@ SHAPES = (
     (1024, 1024, 1024, 100),
 )
 ROWS = (1, 32, 10_000)
+DISTINCT_ROWS = 4096
 
 
-def inputs(rows: int, columns: int) -> np.ndarray:
-    return np.random.default_rng(0).standard_normal((rows, columns), np.float32)
+def inputs(rows: int, columns: int) -> list[np.ndarray]:
+    """Many batches. A processor would learn the branches of one, and keep its weights in cache."""
+    count = max(2, DISTINCT_ROWS // rows)
+    return list(np.random.default_rng(0).standard_normal((count, rows, columns), np.float32))
 
 
 def time_fusemlp(path: Path, rows: int) -> float:
     net = fm.load(path)
-    X = inputs(rows, net.inputs)
-    return time_calls(lambda: net.predict_proba(X))
+    batches = itertools.cycle(inputs(rows, net.inputs))
+    return time_calls(lambda: net.predict_proba(next(batches)))
 
 
 def time_onnx_runtime(path: Path, rows: int, threads: int) -> float:
@@ -42,12 +46,12 @@ def time_onnx_runtime(path: Path, rows: int, threads: int) -> float:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(path.with_suffix(".onnx"), options)
-    feed, wanted = {"X": inputs(rows, net.inputs)}, ["probabilities"]
-    net.threads = 1
+    feeds, wanted = itertools.cycle([{"X": X} for X in inputs(rows, net.inputs)]), ["probabilities"]
+    net.threads, feed = 1, next(feeds)
     np.testing.assert_allclose(
         session.run(wanted, feed)[0], net.predict_proba(feed["X"]), atol=1e-4
     )
-    return time_calls(lambda: session.run(wanted, feed))
+    return time_calls(lambda: session.run(wanted, next(feeds)))
 
 
 def save_for_serving(shape: tuple[int, ...], path: Path) -> None:
@@ -64,11 +68,11 @@ def save_for_serving(shape: tuple[int, ...], path: Path) -> None:
 def memory_growth(path: Path) -> int:
     """Kilobytes that the peak grows by, over a million calls."""
     net = fm.load(path)
-    row = inputs(1, net.inputs)
+    rows = itertools.cycle(inputs(1, net.inputs))
     peaks = []
     for calls in (1000, 1_000_000):
         for _ in range(calls):
-            net.predict_proba(row)
+            net.predict_proba(next(rows))
         peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
     return peaks[1] - peaks[0]
 

@@ -18,6 +18,20 @@ LAYERS = {
         fm.Dense(5, fm.PReLU(-1)),
     ],
     "linear": [],
+    "activation_layers": [
+        part
+        for name in activations.NAMES
+        for part in (fm.Residual([fm.Activation(name)]), fm.LayerNorm())
+    ],
+    "norm_before_activation": [
+        fm.Dense(18, "identity", bias=False),
+        fm.LayerNorm(),
+        fm.Activation(fm.ELU(0.5)),
+        fm.Dropout(0.2),
+        fm.Dense(9, "tanh"),
+        fm.Activation("silu"),
+    ],
+    "no_bias": [fm.Dense(21, bias=False), fm.Maxout(4, bias=False)],
     "maxout": [fm.Maxout(17, 3), fm.Maxout(5, 2), fm.Maxout(16, 1)],
     "dropout": [fm.Dropout(0.2, rescale=False), 21, fm.Dropout(0.4), fm.Dense(9, "tanh")],
     "layer_norm": [fm.LayerNorm(), fm.Dense(18, "tanh"), fm.LayerNorm(1e-3)],
@@ -27,6 +41,14 @@ LAYERS = {
         fm.Residual([fm.LayerNorm(), 33, fm.Residual([fm.Dense(33, "tanh")]), 20]),
     ],
 }
+
+NUMBER_EMBEDDINGS = [
+    fm.PiecewiseEmbedding(3, size=2, features=21, rate_factor=0.5),
+    fm.PeriodicEmbedding(4, size=5, features=7, frequency=0.3),
+    fm.Scale(3.0),
+    fm.Dense(9, "tanh"),
+]
+EMBEDDINGS = [fm.CategoryEmbedding([3, 40, 1], size=19, rate_factor=2), *NUMBER_EMBEDDINGS]
 
 OUTPUTS = {
     "categorical": fm.Categorical(5),
@@ -43,6 +65,7 @@ OUTPUTS = {
     "poisson": fm.Poisson(2),
     "mixture": fm.Mixture(3, 2, min_scale=0.3),
     "quantile": fm.Quantile([0.1, 0.5, 0.8], 2),
+    "no_bias": fm.Gaussian(2, bias=False),
     "custom": fm.CustomCost(quartic, 2),
 }
 
@@ -79,6 +102,18 @@ def assert_all_close(found, wanted, dtype, slack=1):
     assert found.keys() == wanted.keys()
     for name in wanted:
         assert_close(found[name], wanted[name], dtype, slack)
+
+
+def stored_training(name):
+    """How the fixture of that name was trained, and is resumed."""
+    if name.startswith("momentum"):
+        rate = fm.OnPlateau(0.05, patience=1, min_delta=9)
+        return {"batch_size": 5, "optimizer": fm.SGD(rate, 0.8), "average": 0.7}
+    return {
+        "batch_size": 5,
+        "optimizer": fm.Adam(0.01),
+        "average": 0.7 if name == "mid_epoch" else None,
+    }
 
 
 def bits(net):

@@ -4,7 +4,9 @@ from fusemlp._engine import loader
 from fusemlp._engine.specs import ThreadPolicy
 
 # FUSEMLP_ISA may name one that the processor does not list, such as the emulated one.
-INSTRUCTION_SETS = [*filter(loader.is_built, dict.fromkeys([loader.instruction_set, *loader.runnable]))]
+INSTRUCTION_SETS = [
+    *filter(loader.is_built, dict.fromkeys([loader.instruction_set, *loader.runnable]))
+]
 
 
 @pytest.fixture(params=INSTRUCTION_SETS)

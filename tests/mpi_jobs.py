@@ -1,6 +1,7 @@
 """What tests/test_mpi.py runs on every rank: `mpiexec -n N python mpi_jobs.py NAME FOLDER`."""
 
 import os
+import pickle
 import signal
 import sys
 from pathlib import Path
@@ -11,6 +12,8 @@ from mpi4py import MPI
 
 import fusemlp as fm
 from cases import assert_all_close, bits, problem, quartic
+from fusemlp._engine import cores
+from fusemlp._train.mpi import ranks
 from fusemlp._train.mpi.ranks import own_bounds
 
 comm = MPI.COMM_WORLD
@@ -107,6 +110,64 @@ def shares_the_cores():
     assert net.threads == alone
 
 
+def divides_a_quota():
+    cores.quota = lambda: cores.Quota(7, "/job")
+    cores.process_cores = lambda: set(range(64))
+    ranks.default_threads = lambda: 7
+    assert ranks.Ranks(comm).threads_each() == 7 // comm.size
+
+
+def is_not_pinned():
+    """The launcher's environment has OMP_PROC_BIND."""
+    net, X, y = model()
+    masks = []
+    net.fit(
+        *shard(X, y),
+        epochs=1,
+        comm=comm,
+        callbacks=[lambda *_: masks.append(os.sched_getaffinity(0))],
+    )
+    assert masks == [os.sched_getaffinity(os.getppid())]
+
+
+def sends_only_sums_for_metrics():
+    net, X, y = problem([], fm.Gaussian(3), rows=101, dtype="float64")
+    weights, sizes, gather = np.arange(101) * 1e306, [], ranks.Ranks.gather_on_first
+
+    def spy(self, work):
+        sizes.append(len(pickle.dumps(work())))
+        return gather(self, work)
+
+    def worst(y, predictions):
+        return abs(y - predictions).max()
+
+    ranks.Ranks.gather_on_first, ranks._MESSAGE_ITEMS = spy, 16
+    inputs, targets, own = shard(X, y, weights)
+    for metric in ("r2", worst):
+        history = net.fit(inputs, targets, sample_weight=own, epochs=1, metrics=[metric], comm=comm)
+        wanted = net.score(X, y, weights) if metric == "r2" else worst(y, net.predict(X))
+        assert next(iter(history.metrics.values())) == [pytest.approx(wanted)]
+    assert sizes[0] < 1000
+
+
+def leaves_frozen_layers_alone():
+    for sync_every in (1, 2):
+        net, X, y = model()
+        before = bits(net)
+        net.fit(
+            *shard(X, y),
+            batch_size=8,
+            freeze="hidden",
+            average=0.9,
+            comm=comm,
+            sync_every=sync_every,
+        )
+        assert [name for name, x in bits(net).items() if x != before[name]] == [
+            "output.weight",
+            "output.bias",
+        ]
+
+
 def raises_everywhere():
     net, X, y = model(seed=rank)
     X, y = shard(X, y)
@@ -141,6 +202,7 @@ def raises_everywhere():
 
 
 def fails_before_fit():
+    sys.excepthook = sys.__excepthook__  # as a library that prints tracebacks would
     net, X, y = model()
     if rank == last:
         raise OSError("The shard is missing.")

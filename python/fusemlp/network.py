@@ -374,7 +374,7 @@ class MLP:
 
         Its output `prediction` matches `predict`. A classifier's first is `probabilities`.
         """
-        _io.onnx.export(self._model, path)
+        _io.export(self._model, path)
 
     def __getstate__(self) -> dict[str, Any]:
         """The file's bytes, and whatever of the user's a file cannot hold."""

@@ -1,6 +1,7 @@
 """The model below `MLP`, and the only code that imports the compiled engine."""
 
 from . import cores, loader, special
+from .cores import unpinned
 from .layout import MAX_NESTING, Layout, Parameter
 from .model import Model, Snapshot
 from .runtime import MAX_THREADS, Runtime, default_threads
@@ -46,4 +47,5 @@ __all__ = [
     "settings_table",
     "special",
     "unaveraged",
+    "unpinned",
 ]

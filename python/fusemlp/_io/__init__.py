@@ -1,23 +1,28 @@
 """Models as files, as bytes and as ONNX graphs."""
 
-from . import onnx
 from .atomic import Path, destination
 from .codec import PARTS, Codec
 from .container import Document, blaming, from_bytes, read, to_bytes, write
+from .onnx import Graph, class_results, export, label_array, linear_outputs, results_of
 from .records import foreign_parts, from_record, to_record
 
 __all__ = [
     "PARTS",
     "Codec",
     "Document",
+    "Graph",
     "Path",
     "blaming",
+    "class_results",
     "destination",
+    "export",
     "foreign_parts",
     "from_bytes",
     "from_record",
-    "onnx",
+    "label_array",
+    "linear_outputs",
     "read",
+    "results_of",
     "to_bytes",
     "to_record",
     "write",

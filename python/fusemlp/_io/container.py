@@ -25,7 +25,11 @@ FORMAT = 2
 MAX_HEADER_BYTES = 2**26
 _KEY = "fusemlp"
 # The wider types come first in a file, so that every tensor is aligned.
-_TYPES: dict[str, np.dtype[Any]] = {"I64": np.dtype("<i8"), "F64": np.dtype("<f8"), "F32": np.dtype("<f4")}
+_TYPES: dict[str, np.dtype[Any]] = {
+    "I64": np.dtype("<i8"),
+    "F64": np.dtype("<f8"),
+    "F32": np.dtype("<f4"),
+}
 _NOT_WHOLE = "it is truncated, or is not a safetensors file."
 
 Document: TypeAlias = dict[str, Any]

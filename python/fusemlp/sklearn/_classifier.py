@@ -8,10 +8,11 @@ from typing import Any, Self
 import numpy as np
 import scipy.sparse
 from scipy.special import expit, log_expit, log_softmax, softmax
-from sklearn import get_config
 from sklearn.base import ClassifierMixin
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import unique_labels
+
+from sklearn import get_config
 
 from .._data import Array, is_sparse
 from ..activations import ActivationLike

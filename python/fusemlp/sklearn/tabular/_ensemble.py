@@ -11,7 +11,7 @@ import joblib
 import numpy as np
 
 from ..._data import Array, deal
-from ..._engine import cores, default_threads
+from ..._engine import default_threads, unpinned
 from ..._train import Progress
 from ...network import MLP
 
@@ -89,7 +89,7 @@ def train_members(
         n_jobs = configured or (default_threads() if is_local else -1)
     workers = backend.effective_n_jobs(n_jobs)
     try:
-        with cores.unpinned():
+        with unpinned():
             return joblib.Parallel(n_jobs, prefer="threads", batch_size=1)(
                 joblib.delayed(_train)(
                     member, arrays, fold_of, budget, -((i - len(members)) // workers)

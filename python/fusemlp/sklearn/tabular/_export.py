@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..._data import Array
-from ..._io import Path, onnx
+from ..._io import Graph, Path, class_results, label_array, linear_outputs
 from ...network import MLP
 from ._columns import CategoryColumn, Feature
 from ._encoder import Encoder
@@ -31,7 +31,7 @@ def _input_names(encoder: Encoder) -> list[str]:
     return allowed
 
 
-def _scaled(g: onnx.Graph, x: str, feature: Feature) -> str:
+def _scaled(g: Graph, x: str, feature: Feature) -> str:
     """As `Feature.scaled`, in float64."""
     if period := _double(feature.period):
         x = g.Sub(x, g.Mul(g.Floor(g.Div(x, period)), period))
@@ -40,14 +40,14 @@ def _scaled(g: onnx.Graph, x: str, feature: Feature) -> str:
     return g.Div(z, g.Sqrt(g.Add(g.Div(g.Mul(z, z), _double(9)), _double(1))))
 
 
-def _rank(g: onnx.Graph, scaled: str, feature: Feature) -> str:
+def _rank(g: Graph, scaled: str, feature: Feature) -> str:
     """Linear interpolation, as a sum of ramps."""
     knots, ranks = np.array(feature.knots), np.array(feature.ranks)
     ramps = g.Clip(g.Div(g.Sub(scaled, knots[:-1]), np.diff(knots)), _double(0), _double(1))
     return g.Add(g.ReduceSum(g.Mul(ramps, np.diff(ranks)), [1]), ranks[0])
 
 
-def _codes(g: onnx.Graph, x: str, column: CategoryColumn) -> str:
+def _codes(g: Graph, x: str, column: CategoryColumn) -> str:
     """The empty text stands for a missing value, unless it is itself a category."""
     codes = {text or "": code for code, text in enumerate(column.categories) if text is None}
     codes |= {text: code for code, text in enumerate(column.categories) if text is not None}
@@ -60,7 +60,7 @@ def _codes(g: onnx.Graph, x: str, column: CategoryColumn) -> str:
     )
 
 
-def _encoded(g: onnx.Graph, encoder: Encoder) -> str:
+def _encoded(g: Graph, encoder: Encoder) -> str:
     inputs = [
         g.input(name, object if isinstance(column, CategoryColumn) else np.float64, [])
         for name, column in zip(_input_names(encoder), encoder.columns, strict=True)
@@ -84,20 +84,20 @@ def _encoded(g: onnx.Graph, encoder: Encoder) -> str:
 
 
 def export_classifier(encoder: Encoder, members: Sequence[MLP], classes: Array, path: Path) -> None:
-    g = onnx.Graph()
+    g = Graph()
     x = _encoded(g, encoder)
-    mean = g.Mean(*(g.Softmax(onnx.linear_outputs(g, net._model, x), axis=1) for net in members))
-    notes = {"classes": json.dumps(onnx.label_array(classes).tolist())}
-    g.save(path, onnx.class_results(g, mean, mean, classes), notes)
+    mean = g.Mean(*(g.Softmax(linear_outputs(g, net._model, x), axis=1) for net in members))
+    notes = {"classes": json.dumps(label_array(classes).tolist())}
+    g.save(path, class_results(g, mean, mean, classes), notes)
 
 
 def export_regressor(
     encoder: Encoder, members: Sequence[MLP], centre: float, scale: float, path: Path
 ) -> None:
-    g = onnx.Graph()
+    g = Graph()
     x = _encoded(g, encoder)
     mean = g.Cast(
-        g.Mean(*(onnx.linear_outputs(g, net._model, x) for net in members)), to=g.code(np.float64)
+        g.Mean(*(linear_outputs(g, net._model, x) for net in members)), to=g.code(np.float64)
     )
     value = g.Add(g.Mul(mean, _double(scale)), _double(centre))
     g.save(path, {"prediction": g.shaped(value, 1, dtype=np.float64)})

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,9 +10,10 @@ import scipy.optimize
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import Ridge
+from threadpoolctl import ThreadpoolController
 
 from fusemlp._train import Stepper
-from fusemlp.sklearn import MLPClassifier, MLPRegressor
+from fusemlp.sklearn import MLPClassifier, MLPRegressor, _lbfgs
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -230,3 +232,27 @@ def test_an_error_leaves_the_model_as_it_was(method, settings, arguments, messag
     model.set_params(**twin.get_params()).partial_fit(X, Z)
     assert model.loss_curve_ == twin.partial_fit(X, Z).loss_curve_
     assert_array_equal(model.coefs_[0], twin.coefs_[0])
+
+
+@pytest.mark.parametrize(
+    "scoring", [lambda model, X, y: -abs(model.predict(X) - y).mean(), "neg_max_error"]
+)
+def test_a_scorer_that_takes_no_weights_still_stops_a_weighted_fit(scoring):
+    model = MLPRegressor(**SMALL, early_stopping=True, scoring=scoring, learning_rate_init=0.05)
+    with pytest.warns(UserWarning, match="takes no sample_weight"):
+        model.fit(X, X[:, 0], sample_weight=np.arange(len(X)) % 3 + 1)
+    assert model.best_validation_score_ > model.validation_scores_[0]
+
+
+def test_lbfgs_keeps_the_engines_threads_when_limiting_blas_limits_openmp(monkeypatch):
+    """An OpenMP build of OpenBLAS has no count of its own."""
+    pools, seen, run = ThreadpoolController(), [], Stepper.run
+    monkeypatch.setattr(
+        _lbfgs, "_thread_pools", lambda: SimpleNamespace(limit=lambda **_: pools.limit(limits=1))
+    )
+    model = MLPRegressor(**SMALL, solver="lbfgs")
+    monkeypatch.setattr(
+        Stepper, "run", lambda *x, **y: seen.append(model.network_.threads) or run(*x, **y)
+    )
+    model.fit(X, Z)
+    assert set(seen) == {model.network_.threads}

@@ -6,24 +6,11 @@ from scipy import sparse
 
 import fusemlp as fm
 from cases import LAYERS, OUTPUTS, assert_all_close, assert_close, bits, problem
+from checks import assert_matches_reference
 from fusemlp import reference
+from fusemlp._engine.specs import ThreadPolicy
 
 pytestmark = pytest.mark.usefixtures("engine")
-
-
-def assert_matches_reference(net, X, y, slack=1, **settings):
-    model = reference.Network(net)
-    dtype = net.dtype
-    assert_close(net.linear_outputs(X), model.linear_outputs(X), dtype, slack)
-    if net.output.is_classifier:
-        wanted = model.predict_proba(X)
-        assert_close(net.predict_proba(X).reshape(wanted.shape), wanted, dtype, slack)
-    assert_close(net.loss(X, y), model.loss(X, y), dtype, slack)
-    assert_all_close(net.gradients(X, y).parameters, model.gradients(X, y), dtype, slack)
-    assert_close(net.input_gradients(X, y), model.input_gradients(X, y), dtype, slack)
-    settings = {"epochs": 2, "batch_size": 16, "optimizer": fm.SGD(0.02), **settings}
-    assert_close(net.fit(X, y, **settings).loss, model.fit(X, y, **settings), dtype, slack)
-    assert_all_close(dict(net.parameters), model.parameters, dtype, slack)
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -55,6 +42,18 @@ TRAINING = {
     "adamw": {"optimizer": fm.Adam(epsilon=1e-4), "weight_decay": 2.0, "l1": 1e-3, "l2": 1e-3},
     "clip": {"optimizer": fm.SGD(0.1, 0.5), "clip_norm": 0.5, "l2": 0.01},
     "max_norm": {"max_norm": 0.9},
+    "frozen_below": {
+        "freeze": ["hidden.0", "hidden.1.gain"],
+        "clip_norm": 0.1,
+        "max_norm": 0.9,
+        "average": 0.5,
+    },
+    "frozen_between": {
+        "freeze": ["hidden.0.weight", "hidden.0.bias", "hidden.2"],
+        "weight_decay": 2.0,
+        "l2": 0.1,
+    },
+    "frozen_output": {"freeze": ["output"], "batch_size": 37, "optimizer": fm.SGD(0.1, 0.5)},
     "average": {"average": 0.8, "optimizer": fm.SGD(0.1), "epochs": 3},
     "schedules": {
         "optimizer": fm.SGD(lambda step: 0.1 / (1 + step), lambda step: 0.1 * step),
@@ -106,14 +105,25 @@ def test_any_thread_count_gives_the_same_bits(batch_size, settings, dtype):
 
 @pytest.mark.parametrize("optimizer", [fm.SGD(0.1), fm.Adam()], ids=["sgd", "adam"])
 @pytest.mark.parametrize(
-    "hidden", [[], [150], [fm.Dropout(0.3), fm.Dense(600, "tanh")], [fm.LayerNorm(), 5]]
+    "hidden",
+    [
+        [],
+        [150],
+        [fm.Dropout(0.3), fm.Dense(600, "tanh")],
+        [fm.LayerNorm(), 5],
+        [fm.Scale()],
+        [fm.Scale(), fm.Dropout(0.2), fm.Activation("prelu"), fm.Dropout(0.1), 40],
+        [fm.Scale(), fm.PeriodicEmbedding(30), fm.Scale(), 300],
+        [fm.Scale(), fm.CategoryEmbedding([2] * 40), fm.PiecewiseEmbedding(90), 20],
+    ],
 )
 def test_sparse_input_gives_the_bits_of_dense_input(hidden, optimizer, dtype):
     results = []
     for form, threads in ((np.asarray, 1), (sparse.csr_array, 1), (sparse.coo_matrix, 3)):
         net, X, y = problem(hidden, None, 50, 700, 0.02, dtype=dtype, threads=threads)
         net.fit(form(X), y, epochs=2, batch_size=16, optimizer=optimizer)
-        results.append([net.predict_proba(form(X)), *net.gradients(form(X), y).weights])
+        results.append([net.predict_proba(form(X)), *net.gradients(form(X), y).parameters.values()])
+        results[-1] += net.activations(form(X))
     for result in results[1:]:
         for found, wanted in zip(result, results[0], strict=True):
             np.testing.assert_array_equal(found, wanted)
@@ -172,3 +182,65 @@ def test_the_poisson_cost_holds_at_any_count(count, dtype):
     net = fm.MLP(1, [], fm.Poisson(bias=np.log(count + 1)), dtype=dtype, threads=1)
     wanted = reference.Network(net).loss([[0.0]], [count])
     assert_close(net.loss([[0.0]], [count]), wanted, dtype, slack=1 + count / 100)
+
+
+@pytest.mark.parametrize("count", [1e6, 1e9, 1e12])
+@pytest.mark.parametrize("deviations", [0, 2])
+def test_the_poisson_cost_holds_at_huge_counts(count, deviations, dtype):
+    net = fm.MLP(1, [], fm.Poisson(bias=np.log(count + deviations * count**0.5)), dtype=dtype)
+    y = float(net.dtype.type(count))
+    gap = float(net.biases[0][0]) - np.log(y)
+    wanted = np.log(2 * np.pi * y) / 2 + y * (np.expm1(gap) - gap)
+    assert net.loss([[0.0]], [y]) == pytest.approx(wanted, rel=0.02 if count > 1e9 else 1e-3)
+
+
+def test_an_input_gradient_does_not_depend_on_the_team_or_the_batch(dtype):
+    results = []
+    for threads in (1, 2, 3):
+        net, X, y = problem([fm.Dense(512, "tanh")], None, 60, 512, dtype=dtype, threads=threads)
+        results.append(net.input_gradients(X, y).tobytes())
+        assert (
+            net.input_gradients(X[:1], y[:1]).tobytes()
+            == results[0][: X[0].size * net.dtype.itemsize]
+        )
+    assert len(set(results)) == 1
+
+
+def test_a_layer_that_was_frozen_starts_adam_from_its_own_first_step(dtype):
+    net, X, y = problem([9, 7], dtype=dtype)
+    model = reference.Network(net)
+    for freeze in (["hidden.0"], [], ["output"], []):
+        settings = {
+            "epochs": 2,
+            "batch_size": 16,
+            "optimizer": fm.Adam(0.01, epsilon=1e-4),
+            "freeze": freeze,
+        }
+        net.fit(X, y, **settings), model.fit(X, y, **settings)
+    assert_all_close(dict(net.parameters), model.parameters, dtype)
+
+
+@pytest.mark.parametrize("batch_size", [24, 600])
+@pytest.mark.parametrize("threads", [2, 4])
+def test_every_change_of_strategy_within_a_fit_keeps_the_bits(engine, threads, batch_size, dtype):
+    """The tuner goes from each strategy to each other, with one step between changes."""
+    hidden, inputs = ([100, 260, fm.Dense(70, "tanh")], 520) if batch_size < 100 else ([20], 9)
+    results = []
+    for count in (1, threads):
+        engine.set_thread_policy(ThreadPolicy.ROTATING)
+        net, X, y = problem(hidden, None, 26 * batch_size, inputs, 0.5, dtype=dtype, threads=count)
+        results.append((net.fit(X, y, epochs=2, batch_size=batch_size).loss, bits(net)))
+    assert results[0] == results[1]
+    (trainer,) = net._model.runtime._trainers.values()
+    strategies, changes = trainer.tuning()
+    assert 2 * len(strategies) ** 2 <= net.steps_trained
+    assert changes >= len(strategies) * (len(strategies) - 1)
+    assert {team for team, _ in strategies} == {1, 2, threads}
+    partitions = {partition for _, plan in strategies for partition in plan}
+    if batch_size < 100:
+        assert {(halves, parts > 1) for halves, parts, _ in partitions} >= {
+            (1, False),
+            (1, True),
+            (2, threads > 2),
+        }
+        assert threads > 2 or any(gathers_halves for *_, gathers_halves in partitions)

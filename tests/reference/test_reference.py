@@ -6,6 +6,7 @@ from scipy import stats
 
 import fusemlp as fm
 from cases import LAYERS, OUTPUTS, problem
+from checks import assert_gradients_match_differences
 from fusemlp import layers, reference
 from fusemlp._engine import SLOTS, loader
 
@@ -15,28 +16,6 @@ def test_everything_in_the_engine_has_a_reference():
     assert set(reference.COSTS) == set(loader.native.costs)
     assert set(reference.RULES) == set(loader.native.optimizers) == set(SLOTS)
     assert set(layers.Layer.__subclasses__()) <= set(reference.layers.apply.registry)
-
-
-def assert_gradients_match_differences(net, X, y):
-    model = reference.Network(net)
-    X = X.astype(np.float64)
-    rng = np.random.default_rng(1)
-    weights = rng.random(len(X))
-
-    def slope(values, direction, weights):
-        losses = []
-        for step in (1e-6, -2e-6, 1e-6):
-            values += step * direction
-            losses.append(model.loss(X, y, weights))
-        return pytest.approx((losses[0] - losses[1]) / 2e-6, rel=1e-5, abs=1e-8)
-
-    for name, gradient in model.gradients(X, y, weights).items():
-        direction = rng.normal(size=gradient.shape)
-        assert (gradient * direction).sum() == slope(model.parameters[name], direction, weights)
-    if getattr(net.output, "class_weight", None) is None:
-        direction = rng.normal(size=X.shape)
-        found = (model.input_gradients(X, y) * direction).sum() / len(X)
-        assert found == slope(X, direction, None)
 
 
 @pytest.mark.parametrize("name", LAYERS)

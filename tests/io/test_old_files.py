@@ -1,18 +1,21 @@
 """Files that earlier versions wrote must open and predict as they did."""
 
 import dataclasses
+import io
 import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import fusemlp as fm
+import fusemlp.sklearn
 import stored
-from cases import assert_close, quartic
+from cases import assert_close, quartic, stored_training
 from fusemlp import _io
 
-FOLDER = Path(__file__).parent / "fixtures"
+FOLDER = Path(__file__).parents[1] / "fixtures"
 
 
 def stored_models(pattern):
@@ -23,14 +26,7 @@ def stored_models(pattern):
 def opened(path):
     if path.suffix == ".pickle":
         return pickle.loads(path.read_bytes())
-    return fm.load(path, cost=quartic if path.stem == "custom" else None)
-
-
-def training_for(name):
-    if name.startswith("momentum"):
-        rate = fm.OnPlateau(0.05, patience=1, min_delta=9)
-        return {"batch_size": 5, "optimizer": fm.SGD(rate, 0.8), "average": 0.7}
-    return {"batch_size": 5, "optimizer": fm.Adam(0.01)}
+    return fm.load(path, cost=quartic if path.stem in ("custom", "mid_epoch") else None)
 
 
 @stored_models("format-*/*")
@@ -42,7 +38,7 @@ def test_an_old_file_predicts_and_resumes_as_it_did(path):
         assert_close(net.predict(X), wanted["predictions"], net.dtype)
         assert_close(net.loss(X, y), wanted["loss"], net.dtype)
         if "resumed" in wanted:
-            net.fit(X, y, epochs=1, **training_for(path.stem))
+            net.fit(X, y, epochs=1, **stored_training(path.stem))
             assert_close(net.linear_outputs(X), wanted["resumed"], net.dtype)
 
 
@@ -79,3 +75,22 @@ def test_every_layer_activation_and_output_has_a_fixture():
     nets = [fm.load(path) for path in FOLDER.glob("format-*/*.safetensors")]
     covered = set(names_in(tuple((net.hidden, net.output) for net in nets)))
     assert {*(x.__name__ for x in _io.PARTS), *fm.activations.NAMES} - covered == set()
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+@stored_models("format-*/**/*")
+def test_a_new_pickle_holds_the_file_and_names_only_public_objects(path):
+    named = []
+
+    class Spy(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.append((module, name))
+            return super().find_class(module, name)
+
+    model = opened(path)
+    Spy(io.BytesIO(pickle.dumps(model))).load()
+    for module, name in named:
+        if module.startswith("fusemlp"):
+            assert "._" not in module
+            assert name in (*fm.__all__, *fusemlp.sklearn.__all__)
+    assert safetensors.numpy.load(model.__getstate__()["file"])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fusemlp as fm
-from cases import LAYERS, OUTPUTS, assert_close, problem
+from cases import EMBEDDINGS, LAYERS, OUTPUTS, assert_close, problem
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -51,6 +51,14 @@ def test_every_layer_exports(name, dtype, tmp_path):
 def test_every_output_exports(name, dtype, tmp_path):
     net, X, _ = problem(output=(OUTPUTS | MORE_OUTPUTS)[name], dtype=dtype)
     assert_exports(net, X, tmp_path)
+
+
+def test_an_empty_batch_gives_no_rows_and_meets_no_einsum(tmp_path):
+    """ONNX Runtime 1.19 to 1.24 crashes in an Einsum that has no rows."""
+    net, X, _ = problem(EMBEDDINGS)
+    net.to_onnx(path := tmp_path / "net.onnx")
+    assert "Einsum" not in {node.op_type for node in onnx.load(path).graph.node}
+    assert onnxruntime.InferenceSession(path).run(None, {"X": X[:0]})[0].shape == (0, 5)
 
 
 def test_the_opset_and_ir_version_are_pinned(tmp_path):

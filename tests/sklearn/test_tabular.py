@@ -23,7 +23,7 @@ import fusemlp as fm
 from fusemlp._io import container
 from fusemlp.sklearn import MLPClassifier, TabularClassifier, TabularRegressor
 
-FIXTURES = Path(__file__).parent / "fixtures" / "tabular"
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "tabular"
 QUICK = {"n_members": 2, "epochs": 15, "random_state": 0}
 
 
@@ -337,7 +337,40 @@ def test_onnx_runtime_agrees_from_raw_columns(regressor, classifier, tmp_path):
 
 
 def test_the_example_finds_the_column_that_matters(tmp_path):
-    script, picture = Path(__file__).parents[1] / "examples" / "tabular.py", tmp_path / "out.png"
+    script, picture = Path(__file__).parents[2] / "examples" / "tabular.py", tmp_path / "out.png"
     command = [sys.executable, script, "--rows", "600", "--out", picture]
     assert "most important column is time" in subprocess.check_output(command, text=True)
     assert picture.stat().st_size > 10_000
+
+
+def test_members_train_on_every_core_unless_joblib_is_told_otherwise(monkeypatch):
+    jobs, parallel = [], joblib.Parallel
+    monkeypatch.setattr(joblib, "Parallel", lambda n, **x: jobs.append(n) or parallel(n, **x))
+    monkeypatch.setattr("fusemlp.sklearn.tabular._ensemble.default_threads", lambda: 5)
+    X, y = np.arange(20.0)[:, None], np.arange(20) % 2
+    TabularClassifier(**QUICK).fit(X, y)
+    with joblib.parallel_config(n_jobs=3):
+        TabularClassifier(**QUICK).fit(X, y)
+    assert jobs == [5, 3]
+
+
+def test_the_recipe_can_be_written_with_public_names():
+    X, y = np.random.default_rng(0).normal(size=(60, 1)), np.arange(60) % 2
+    hidden = TabularClassifier(**QUICK).fit(X, y).members_[0].hidden
+    net = fm.MLP(2, hidden, fm.Categorical(2), seed=0)
+    settings = {"average": 0.99, "early_stopping": True, "dropout_factor": fm.Cosine(1.0)}
+    history = net.fit(np.hstack([X, X]), y, validation=np.arange(60) < 12, **settings)
+    assert history.validation_loss[history.best_epoch] == net.loss(np.hstack([X, X])[:12], y[:12])
+
+
+def test_huge_weights_count_by_their_ratios():
+    X, y = messy(60)
+    weights = np.arange(60) % 3 + 1.0
+    for model, target in (
+        (TabularRegressor(**QUICK), y),
+        (TabularClassifier(**QUICK, class_weight="balanced"), y > 3),
+    ):
+        found, wanted = (
+            clone(model).fit(X, target, weights * x).predict(X) for x in (2.0**1022, 1)
+        )
+        np.testing.assert_array_equal(found, wanted)

@@ -5,30 +5,21 @@ import onnxruntime
 import pytest
 
 import fusemlp as fm
-from cases import assert_close, bits, problem
+from cases import EMBEDDINGS, NUMBER_EMBEDDINGS, assert_close, bits, problem
+from checks import assert_gradients_match_differences, assert_matches_reference
 from fusemlp import reference
-from test_parity import assert_matches_reference
-from test_reference import assert_gradients_match_differences
-
-NUMBERS = [
-    fm.PiecewiseEmbedding(3, size=2, features=21, rate_factor=0.5),
-    fm.PeriodicEmbedding(4, size=5, features=7, frequency=0.3),
-    fm.Scale(3.0),
-    fm.Dense(9, "tanh"),
-]
-ALL = [fm.CategoryEmbedding([3, 40, 1], size=19, rate_factor=2), *NUMBERS]
 
 
 def table(rows=37, **settings):
     """Its last three columns are codes, with unknown ones among them."""
-    net, X, y = problem(ALL, rows=rows, **settings)
+    net, X, y = problem(EMBEDDINGS, rows=rows, **settings)
     X[:, -3:] = np.random.default_rng(0).integers(-1, [4, 41, 2], (rows, 3))
     X[0, -3:] = 0.5, 1e30, -0.5
     return net, X, y
 
 
 def test_number_gradients_match_finite_differences():
-    assert_gradients_match_differences(*problem(NUMBERS))
+    assert_gradients_match_differences(*problem(NUMBER_EMBEDDINGS))
 
 
 def test_category_gradients_match_finite_differences():
@@ -71,3 +62,17 @@ def test_piecewise_ramps_stay_where_they_are():
 def test_a_layer_cannot_embed_more_columns_than_it_has(layer):
     with pytest.raises(ValueError, match="embeds 3 columns, but it is given only 2"):
         fm.MLP(2, [layer], fm.Gaussian())
+
+
+def test_fixed_ramps_do_not_count_in_the_clipped_norm():
+    net, X, y = problem([fm.PiecewiseEmbedding(11)], dtype="float64")
+    before = net.state_dict()
+    net.fit(X, y, epochs=1, optimizer=fm.SGD(1.0), clip_norm=1e-3)
+    moves = [((net.parameters[name] - x) ** 2).sum() for name, x in before.items()]
+    assert np.sqrt(sum(moves)) == pytest.approx(1e-3)
+
+
+@pytest.mark.parametrize("kind", [fm.PeriodicEmbedding, fm.PiecewiseEmbedding])
+def test_settings_after_the_sizes_must_be_named(kind):
+    with pytest.raises(TypeError, match="positional"):
+        kind(2, 3, 16, 0.5)

@@ -1,6 +1,8 @@
 """The estimators' safetensors and ONNX files."""
 
+import copy
 import json
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +13,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fusemlp as fm
 from fusemlp._io import Codec, container
-from fusemlp.sklearn import MLPClassifier, MLPRegressor
+from fusemlp.sklearn import MLPClassifier, MLPRegressor, TabularClassifier
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
-FIXTURES = Path(__file__).parent / "fixtures" / "sklearn"
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "sklearn"
 CODEC = Codec(fm.ELU)
 RNG = np.random.default_rng(0)
 FRAME = pd.DataFrame(RNG.normal(size=(60, 3)), columns=["height", "girth", "âge"])
@@ -141,3 +143,27 @@ def test_onnx_gives_the_estimators_own_answers(case, tmp_path):
         assert_allclose(prediction, model.predict(FRAME), atol=1e-5)
     notes = session.get_modelmeta().custom_metadata_map
     assert json.loads(notes["feature_names"]) == list(FRAME)
+
+
+@pytest.mark.parametrize("kind", [MLPClassifier, TabularClassifier])
+def test_dates_as_labels_are_exported_as_text(kind, tmp_path):
+    days = np.datetime64("2020-01-01") + Z.argmax(axis=1)
+    model = kind(random_state=0).fit(FRAME, days)
+    model.to_onnx(tmp_path / "model.onnx")
+    feed = (
+        {"X": FRAME.to_numpy(np.float32)}
+        if kind is MLPClassifier
+        else {x: FRAME[x].to_numpy() for x in FRAME}
+    )
+    (found,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["prediction"], feed)
+    assert_array_equal(found.astype("datetime64[D]"), model.predict(FRAME))
+
+
+def test_a_pickle_keeps_what_a_file_cannot():
+    model = fitted("strings")[0].set_params(scoring=len, alpha=-1)
+    model.note = {"by": "me"}
+    for twin in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
+        assert (twin.scoring, twin.alpha, twin.note) == (len, -1, model.note)
+        assert vars(twin).keys() >= {name for name in vars(model) if name.endswith("_")}
+        assert_array_equal(twin.predict_proba(FRAME), model.predict_proba(FRAME))
+        assert not np.shares_memory(twin.coefs_[0], model.coefs_[0])

@@ -23,7 +23,7 @@ needs_mpi = pytest.mark.skipif(
 
 def launch(ranks, name, folder):
     """A hang fails the test, by the time-out."""
-    script = Path(__file__).with_name("mpi_jobs.py")
+    script = Path(__file__).parents[1] / "mpi_jobs.py"
     command = [MPIEXEC, "-n", str(ranks), sys.executable, script, name, folder]
     return subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
 
@@ -38,11 +38,22 @@ def launch(ranks, name, folder):
         "averages_weights",
         "stops_together",
         "shares_the_cores",
+        "divides_a_quota",
+        "sends_only_sums_for_metrics",
+        "leaves_frozen_layers_alone",
         "raises_everywhere",
     ],
 )
 def test_job(name, ranks, tmp_path):
     result = launch(ranks, name, tmp_path)
+    assert result.returncode == 0, result.stderr
+
+
+@needs_mpi
+@pytest.mark.skipif(sys.platform != "linux", reason="reads affinity masks")
+def test_openmp_does_not_pin_the_ranks_to_one_core(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_PROC_BIND", "true")
+    result = launch(2, "is_not_pinned", tmp_path)
     assert result.returncode == 0, result.stderr
 
 
@@ -67,7 +78,7 @@ def test_a_killed_job_resumes_from_its_checkpoint_to_the_bit(tmp_path):
 
 @needs_mpi
 def test_the_example_trains(tmp_path):
-    script = Path(__file__).parents[1] / "examples" / "mpi_train.py"
+    script = Path(__file__).parents[2] / "examples" / "mpi_train.py"
     command = [MPIEXEC, "-n", "2", sys.executable, script, "--epochs", "10"]
     printed = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=120)
     assert float(printed.split()[-1]) > 0.93

@@ -1,12 +1,14 @@
 """Saving and loading."""
 
 import copy
+import dataclasses
 import json
 import os
 import pickle
 import signal
 import subprocess
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -260,3 +262,67 @@ def test_the_deepest_nesting_that_can_be_built_can_be_loaded(path):
         layer = fm.Residual([layer])
     problem([layer])[0].save(path)
     assert fm.load(path).hidden == (layer,)
+
+
+def test_loading_a_file_that_shrinks_meanwhile_is_refused(saved, path, monkeypatch):
+    """As when cp writes over it. A memory map would end the process."""
+    fm.MLP(300, [300], fm.Gaussian()).save(path)
+    read_tensors = container._read_tensors
+    monkeypatch.setattr(
+        container, "_read_tensors", lambda *x: os.truncate(path, 0) or read_tensors(*x)
+    )
+    assert_refused(path, "truncated")
+
+
+def test_a_write_protected_file_is_not_replaced(saved, path):
+    contents = path.read_bytes()
+    path.chmod(0o444)
+    for use in (problem()[0].save, problem()[0].to_onnx, fm.Checkpoint):
+        with pytest.raises(PermissionError, match="write-protected"):
+            use(path)
+    assert path.read_bytes() == contents
+
+
+@pytest.mark.parametrize("may_give_away", [True, False])
+def test_saving_over_a_file_keeps_its_owner_and_mode(may_give_away, saved, path, monkeypatch):
+    if os.geteuid() != 0:
+        pytest.skip("needs root, to make another user's file")
+    os.chown(path, 4321, 8765)
+    path.chmod(0o660)
+    if not may_give_away:
+        monkeypatch.setattr(os, "chown", mock.Mock(side_effect=PermissionError))
+    problem(inputs=2)[0].save(path)
+    status = path.stat()
+    assert (status.st_uid, status.st_gid, status.st_mode & 0o777) == (4321, 8765, 0o660)
+    assert (fm.load(path).inputs, list(path.parent.iterdir())) == (2, [path])
+
+
+def test_a_field_that_a_file_lacks_has_its_default_and_an_unknown_one_is_refused(saved, path):
+    document, arrays = container.read(path)
+    dropout = document["network"]["hidden"][1]
+    del dropout["rescale"]
+    container.write(path, document, arrays)
+    assert fm.load(path).hidden == saved[0].hidden
+    dropout["shape"] = "gaussian"
+    container.write(path, document, arrays)
+    assert_refused(path, "shape")
+
+
+@dataclasses.dataclass(frozen=True)
+class Rate(fm.Poisson):
+    unit: str = "hour"
+
+
+class Wide(fm.Dense):
+    pass
+
+
+def test_a_subclass_trains_pickles_as_itself_and_is_saved_as_its_base(path):
+    net, X, y = problem([Wide(4, init=lambda rng, shape: rng.normal(size=shape))], Rate(2, "day"))
+    net.note = "mine"
+    net.fit(X, y, epochs=1)
+    net.save(path)
+    assert (fm.load(path).hidden, fm.load(path).output) == ((fm.Dense(4),), fm.Poisson(2))
+    for twin in (pickle.loads(pickle.dumps(net)), copy.deepcopy(net), copy.copy(net)):
+        assert (twin.hidden, twin.output, twin.note) == (net.hidden, net.output, "mine")
+        assert memory_of(twin) == memory_of(net)

@@ -4,11 +4,12 @@ import importlib.util
 import os
 import platform
 import sys
+import textwrap
 
 import pytest
 
 from cases import problem
-from fusemlp._engine import cores, default_threads, special
+from fusemlp._engine import cores, default_threads, loader, special
 from fusemlp._engine.loader import native as engine
 from isolation import run
 
@@ -322,11 +323,103 @@ OURS = """
 
 @pytest.mark.parametrize("peer", PEERS)
 def test_another_openmp_library_may_come_first(peer):
-    if importlib.util.find_spec(peer) is None:
-        pytest.skip(f"needs {peer}")
+    if peer == "torch" and importlib.util.find_spec(peer) is None:
+        pytest.skip("needs PyTorch, which is too large for the test extra")
     run(PEERS[peer], OURS, bare=True)
 
 
 def test_other_openmp_libraries_may_come_later():
     peers = [code for name, code in PEERS.items() if importlib.util.find_spec(name)]
     run(OURS, *peers, OURS, bare=True)
+
+
+IN_CHILD = """
+    import signal
+
+    def in_child(code):
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            exec(code, globals())
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+"""
+BOOST = PEERS["lightgbm"].replace("'verbose': -1", "'verbose': -1, 'num_threads': 2")
+OWN = textwrap.dedent(OURS)
+
+
+@pytest.mark.parametrize(
+    ("parent", "child"),
+    [
+        ([BOOST], [OWN]),
+        ([OWN], [BOOST, OWN]),
+        ([BOOST, OWN], [OWN, BOOST]),
+        ([OWN, BOOST], [BOOST, OWN]),
+    ],
+    ids=["first_import_in_the_child", "peer_first_used_in_the_child", "peer_first", "ours_first"],
+)
+def test_neither_library_hangs_in_a_child_or_a_grandchild(parent, child):
+    work = "\n".join(child)
+    run(
+        IN_CHILD,
+        *parent,
+        f"in_child({work + chr(10) + f'in_child({work!r})'!r})",
+        *parent,
+        bare=True,
+    )
+
+
+@pytest.mark.parametrize("parent", [OWN, BOOST, ""], ids=["ours", "peer", "nothing"])
+def test_a_child_keeps_its_threads_between_calls(parent):
+    """Starting them for each call would make it several times slower than its parent."""
+    child = OWN + textwrap.dedent("""
+        net, X, _ = nets[1]
+        threads = set(os.listdir("/proc/self/task"))
+        for _ in range(20):
+            net.predict(X)
+        assert len(threads) > 1 and set(os.listdir("/proc/self/task")) == threads
+    """)
+    run(IN_CHILD, parent, f"in_child({child!r})", bare=True)
+
+
+def test_a_long_shuffle_works_after_the_main_thread_has_ended():
+    assert (
+        run("""
+        import threading
+
+        def train():
+            threading.main_thread().join()
+            rows = 2**21 + 1
+            fm.MLP(1, [], fm.Gaussian()).fit(np.ones((rows, 1)), np.ones(rows), epochs=1, batch_size=4096)
+            print("trained")
+
+        threading.Thread(target=train).start()
+    """)
+        == "trained"
+    )
+
+
+@pytest.mark.parametrize("first", ["", "import sklearn.cluster"])
+def test_pinning_by_openmp_leaves_an_ensemble_all_the_cores(first):
+    script = """
+        import fusemlp as fm
+        from fusemlp.sklearn import TabularRegressor
+        assert fm.MLP(1, [], fm.Gaussian()).threads == min(len(cores), fm._engine.cores.quota().cores)
+        masks, fit = [], fm.MLP.fit
+        fm.MLP.fit = lambda *x, **y: (masks.append(os.sched_getaffinity(0)), fit(*x, **y))
+        TabularRegressor(2, epochs=1).fit([[x] for x in range(20)], range(20))
+        assert masks and all(mask == cores for mask in masks), masks
+    """
+    run("cores = os.sched_getaffinity(0)", first, script, bare=True, OMP_PROC_BIND="true")
+
+
+def test_the_best_engine_that_was_built_is_imported():
+    script = """
+        import importlib.util
+        find = importlib.util.find_spec
+        importlib.util.find_spec = lambda name, *x: None if ".avx" in name else find(name, *x)
+        import fusemlp
+        fusemlp.show_config()
+    """
+    if not loader.is_built("baseline"):
+        pytest.skip("needs the baseline engine")
+    assert "instruction set: baseline" in run(script, bare=True, FUSEMLP_ISA="")
