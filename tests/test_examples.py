@@ -84,6 +84,17 @@ def test_mixture(run):
     assert printed["mixture of three"][0] < printed["one Gaussian"][0] - 0.5
 
 
+def test_autoencoder(run):
+    printed = run("autoencoder", "--quick")
+    assert printed["mean error of a rebuilt pixel"][0] < 0.12
+    assert printed["trained encoder"][-1] > printed["random encoder"][-1] + 5
+
+
+def test_actor_critic(run):
+    before, after = run("actor_critic", "--quick")["upright before and after"]
+    assert before < 5 and after > 80
+
+
 @pytest.mark.parametrize("name", ["tutorial_mlp", "maxout"])
 def test_published_networks(name, run, digits):
     assert run(name, "--data", digits, "--epochs", 20)["test error"][0] < 5

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ._data import Array, Cost, DenseMatrix, as_dataset, real_array
-from ._engine import SLOTS, Outcome, State
-from ._train import Follower, Updates, check_outcome
+from ._engine import SLOTS, State
+from ._train import Follower, Stepper, Updates, check_outcome
 from .errors import DivergenceError
 from .network import MLP
 from .optimizers import Adam, Optimizer
 from .schedules import Clock, Schedule, Setting
 
+_Result = TypeVar("_Result")
 _ONE_STEP = np.zeros(1, np.int64)
 
 
@@ -70,6 +70,8 @@ class Trainer:
         self._constants = None if self._updates.schedules else self._settings()
         self._fused = Follower(self._model, self._updates, self._frozen, is_split=False)
         self._split = Follower(self._model, self._updates, self._frozen, is_split=True)
+        self._outer_cost = Cost("", self._model.layout.width)
+        self._own_state: State | None = None  # the last that was made to fit this optimizer
         # The short way to a step, which holds while the model has this state.
         self._try_step: Callable[..., float | None] | None = None
         self._try_state: State | None = None
@@ -91,10 +93,14 @@ class Trainer:
         if not self._learns:
             raise ValueError("freeze leaves no parameter to train.")
         totals, settings = np.zeros(2), self._settings(1 / data.rows)
-        with self._changing("step"):
+
+        def take() -> Stepper:
             stepper = self._fused.stepper_for(data.cost, data.inputs)
             bounds = np.array([0, data.rows], np.int64)
             stepper.run(data, None, bounds, settings, totals=totals, is_short=True)
+            return stepper
+
+        stepper = self._with_own_state("step", take)
         output = self._model.layout.output
         is_plain = data.cost == output._cost and getattr(output, "class_weight", None) is None
         self._try_step = stepper.trainer.try_step if is_plain else None
@@ -107,10 +113,15 @@ class Trainer:
         inputs = self._model.runtime.matrix(X)
         if inputs.is_sparse and not self._learns:
             raise ValueError("With sparse X and every layer frozen, there is no gradient to find.")
-        with self._changing("forward"):
-            stepper = self._split.stepper_for(Cost("", self._model.layout.width), inputs)
-            outcome, outputs = stepper.trainer.forward(inputs.take(slice(None)), self._rows_summed)
-            check_outcome(outcome, inputs)
+
+        def run() -> Array:
+            trainer = self._split.stepper_for(self._outer_cost, inputs).trainer
+            outcome, outputs = trainer.forward(inputs.all_rows(), self._rows_summed)
+            if outcome:
+                check_outcome(outcome, inputs)
+            return outputs
+
+        outputs = self._with_own_state("forward", run)
         self._forward = inputs.rows, self._model.state.steps
         return outputs
 
@@ -132,23 +143,24 @@ class Trainer:
                 f"{given.shape}."
             )
         matrix = DenseMatrix("d_outputs", given.reshape(rows, -1), layout.dtype)
-        outcome, by_input = self._split.trainer.backward(
-            matrix.take(slice(None)), self._rows_summed > 0
-        )
-        check_outcome(outcome, matrix)
+        outcome, by_input = self._split.trainer.backward(matrix.all_rows(), self._rows_summed > 0)
+        if outcome:
+            check_outcome(outcome, matrix)
         self._forward, self._rows_summed = None, self._rows_summed + rows
         return by_input
 
     def update(self) -> None:
         """Applies the gradients that `backward` has added up, with the penalties, and clears them."""
         if self._rows_summed and self._learns:
-            settings = self._settings() if self._constants is None else self._constants
-            with self._changing("update"):
-                self._split.follow_state()
-                if self._split.trainer.update(settings) != Outcome.FINE:
-                    self.clear()
-                    raise DivergenceError("a gradient is NaN or infinite")
+            self._with_own_state("update", self._apply)
         self.clear()
+
+    def _apply(self) -> None:
+        settings = self._settings() if self._constants is None else self._constants
+        self._split.follow_state()
+        if self._split.trainer.update(settings):
+            self.clear()
+            raise DivergenceError("a gradient is NaN or infinite")
 
     def clear(self) -> None:
         """Drops the gradients that `backward` has added up, and applies nothing."""
@@ -158,18 +170,17 @@ class Trainer:
         step = _ONE_STEP + self._model.state.steps
         return self._updates.table(Clock(step, 0, _ONE_STEP, 0.0, 0), gradient_scale)
 
-    @contextlib.contextmanager
-    def _changing(self, call: str) -> Iterator[None]:
+    def _with_own_state(self, call: str, work: Callable[[], _Result]) -> _Result:
         """Gives the model this optimizer's state, and takes that back if no step was taken."""
         model = self._model
         if model.is_training:
             raise RuntimeError("This model is being fitted. Train a copy, or wait.")
         before, steps = model.state, model.state.steps
         try:
-            if self._learns:
+            if self._learns and before is not self._own_state:
                 state = model.state_with_slots(SLOTS[self._updates.rule.name])
-                model.state = state.without_epoch().without_average()
-            yield
+                model.state = self._own_state = state.without_epoch().without_average()
+            return work()
         except BaseException as error:
             if model.state.steps == steps:
                 model.state = before

@@ -56,6 +56,13 @@ def is_sparse(given: object) -> bool:
 
 class _Checked:
     name: str
+    whole: Any
+
+    def take(self, rows: slice | Array) -> Any:
+        raise NotImplementedError
+
+    def all_rows(self) -> Any:
+        return self.take(slice(None)) if self.whole is None else self.whole
 
     def check_finite(self) -> None:
         raise NotImplementedError
@@ -78,7 +85,7 @@ class DenseMatrix(_Checked):
         self.rows, self.columns = array.shape
         self.block_rows = max(1, BLOCK_BYTES // (array.shape[1] * dtype.itemsize))
         # All of it, in a form that the engine reads, or None if it is too large to convert.
-        self.whole: Any = array if array.dtype in _READABLE and array.flags.aligned else None
+        self.whole = array if array.dtype in _READABLE and array.flags.aligned else None
         is_small = self.rows <= self.block_rows
         # One column, such as labels, takes no more room than an epoch's order of the rows does.
         if (is_small and not array.flags.c_contiguous) or (
