@@ -22,6 +22,7 @@ bool run_evaluator(Evaluator& evaluator, py::handle given_inputs, py::handle giv
     require(targets.rows == inputs.rows, "An array changed its size while it was in use.");
   }
   std::vector<void*> results;
+  results.reserve(evaluator.widths.size());
   for (const Index width : evaluator.widths) {
     results.push_back(numbers_of(model, arrays[results.size()], inputs.rows * width));
   }

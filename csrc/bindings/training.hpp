@@ -184,9 +184,8 @@ class PythonTrainer {
     auto targets = py::array_t<double, py::array::c_style | py::array::forcecast>::ensure(array);
     if (!targets) return {};
     for (const double y : std::span(targets.data(), targets.size())) {
-      if (!(y >= least_ && y <= most_) ||
-          (is_whole_ && y != static_cast<double>(static_cast<Index>(y))))
-        return {};
+      const bool is_inside = y >= least_ && y <= most_;  // which a NaN is not
+      if (!is_inside || (is_whole_ && y != static_cast<double>(static_cast<Index>(y)))) return {};
     }
     return targets;
   }

@@ -13,8 +13,9 @@ namespace {
 // Guards every evaluator's spare buffers. It is held across a fork, so that a child never inherits
 // it locked.
 std::mutex spare_mutex;
-[[maybe_unused]] const int kSpareForkHandlers = pthread_atfork(
-    [] { spare_mutex.lock(); }, [] { spare_mutex.unlock(); }, [] { spare_mutex.unlock(); });
+[[maybe_unused]] const int kSpareForkHandlers =
+    pthread_atfork([]() noexcept { spare_mutex.lock(); }, []() noexcept { spare_mutex.unlock(); },
+                   []() noexcept { spare_mutex.unlock(); });
 
 template <class T>
 class TypedEvaluator : public Evaluator {

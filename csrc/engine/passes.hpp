@@ -209,13 +209,17 @@ class Passes {
 
   [[nodiscard]] T* parameters() const { return static_cast<T*>(model_.parameters); }
   [[nodiscard]] T* gradient() const { return static_cast<T*>(optimization_.gradient); }
+  // These two are called only with an optimizer.
+  // NOLINTBEGIN(bugprone-unchecked-optional-access)
   [[nodiscard]] const Optimizer& optimizer() const { return optimization_.optimizer.value(); }
 
   [[nodiscard]] Updater<T> updater(const StepSettings& settings, const Counters& counters) const {
-    return {rule_.value(),      settings,     counters.updates + 1,
-            missed_.empty() ? nullptr : missed_.data(), parameters(), static_cast<T*>(optimizer().slots),
+    return {rule_.value(),        settings,
+            counters.updates + 1, missed_.empty() ? nullptr : missed_.data(),
+            parameters(),         static_cast<T*>(optimizer().slots),
             model_.size};
   }
+  // NOLINTEND(bugprone-unchecked-optional-access)
 
   // Shards of at least 256 rows, or two, while their gradients are far smaller than the batch.
   [[nodiscard]] Index count_shards() const {
@@ -281,8 +285,11 @@ class Passes {
   }
 
   static Totals totals_of(const Step& step, const Batch<T>& batch, Index rows) {
-    const auto sum = [rows](const T* items) { return sum_terms<double>(rows, [=](Index row) { return items[row]; }); };
-    return {sum(batch.costs.data), step.batches.weights != nullptr ? sum(batch.weights.data) : static_cast<double>(rows)};
+    const auto sum = [rows](const T* items) {
+      return sum_terms<double>(rows, [=](Index row) { return items[row]; });
+    };
+    return {sum(batch.costs.data),
+            step.batches.weights != nullptr ? sum(batch.weights.data) : static_cast<double>(rows)};
   }
 
   // Gives the step's gradient to an updater.

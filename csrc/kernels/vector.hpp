@@ -80,7 +80,8 @@ T lane_fma(T a, T b, T c) {
 
 // Calls body(row, column) for each vector of the given rows.
 template <class T, class Body>
-[[gnu::always_inline, gnu::flatten]] inline void for_each_vector(Range rows, Index width, const Body& body) {
+[[gnu::always_inline, gnu::flatten]] inline void for_each_vector(Range rows, Index width,
+                                                                 const Body& body) {
   for (Index row = rows.begin; row < rows.end; ++row) {
     for (Index column = 0; column < width; column += kLanes<T>) body(row, column);
   }

@@ -18,11 +18,10 @@ class Maxout : public Stage<T> {
   void forward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
     const Index units = out_.width;
     for_each_vector<T>(slice.rows, units, [&](Index row, Index column) {
-      const T* pieces = in_.value.at(row, column);
-      Vec<T> best = load(pieces);
+      Vec<T> best = load(in_.value.at(row, column));
       Vec<T> winner(0);
       for (Index piece = 1; piece < pieces_; ++piece) {
-        const Vec<T> x = load(pieces + piece * units);
+        const Vec<T> x = load_piece(row, piece * units + column);
         const auto wins = (x > best) | isnan(x);
         best = select(wins, x, best);
         winner = select(wins, Vec<T>(static_cast<T>(piece)), winner);
@@ -51,7 +50,15 @@ class Maxout : public Stage<T> {
   }
 
  private:
-  // Stops at the end of the row, since the next row may be another thread's.
+  // These two stop at the end of the row, since the next row may be another thread's.
+  [[nodiscard]] Vec<T> load_piece(Index row, Index column) const {
+    const Index room = in_.value.stride - column;
+    if (room >= kLanes<T>) return load(in_.value.at(row, column));
+    std::array<T, kLanes<T>> lanes{};
+    std::copy_n(in_.value.at(row, column), room, lanes.begin());
+    return load(lanes.data());
+  }
+
   void store_piece(T* to, Index column, Vec<T> value) const {
     const Index room = in_.gradient.stride - column;
     if (room >= kLanes<T>) return store(to, value);

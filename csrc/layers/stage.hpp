@@ -108,7 +108,8 @@ struct StageKind {
   std::tuple<Make<float>, Make<double>> makers;
 
   template <template <class> class Kind>
-  static constexpr StageKind of(std::string_view name, Sparse sparse = Sparse::kNeedsDense) {
+  static constexpr StageKind of(std::string_view name,
+                                Sparse sparse = Sparse::kNeedsDense) noexcept {
     const auto make = []<class T>(const StageContext<T>& context) -> Stage<T>* {
       return new Kind<T>(context);
     };

@@ -29,7 +29,7 @@ namespace {
 #if defined(_OPENMP) && defined(__linux__) && !defined(KMP_VERSION_MAJOR)
 
 // Whether this process came from a fork that no exec followed.
-bool was_forked() {
+bool was_forked() noexcept {
   constexpr unsigned kForkedWithoutExec = 0x40;  // PF_FORKNOEXEC
   std::array<char, 256> line{};
   if (std::FILE* file = std::fopen("/proc/self/stat", "r")) {
@@ -60,7 +60,7 @@ void release_pool() {
 }
 
 [[maybe_unused]] const int kForkHandlers =
-    pthread_atfork(release_pool, nullptr, [] { pool_is_lost() = !pool_was_released; });
+    pthread_atfork(release_pool, nullptr, []() noexcept { pool_is_lost() = !pool_was_released; });
 
 #elif defined(_OPENMP)
 bool pool_is_lost() { return false; }
