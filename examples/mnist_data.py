@@ -51,7 +51,9 @@ def load(folder: Path | None, divisor: int = 255) -> tuple[Split, Split]:
     if folder is None:
         from sklearn.datasets import fetch_openml
 
-        X, y = fetch_openml("mnist_784", version=1, return_X_y=True, as_frame=False)
+        X, y = fetch_openml(
+            "mnist_784", version=1, return_X_y=True, as_frame=False, parser="liac-arff"
+        )
         arrays = [X[:-10_000], y[:-10_000], X[-10_000:], y[-10_000:]]
     else:
         arrays = [read_idx(folder / name) for name in FILES]

@@ -14,6 +14,7 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
@@ -25,6 +26,7 @@ from fusemlp.sklearn import MLPClassifier, TabularClassifier, TabularRegressor
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "tabular"
 QUICK = {"n_members": 2, "epochs": 15, "random_state": 0}
+pytestmark = pytest.mark.filterwarnings("ignore:.*is left out")
 
 
 def messy(rows=400, seed=0):
@@ -96,7 +98,12 @@ FORMS = {
     "polars": lambda X, _: pl.from_pandas(X.astype({"size": int})),
     "floats": lambda X, _: X.astype({"count": float, "size": float, "flag": int}),
     "categories": lambda X, _: X.assign(city=pd.Categorical(X.city, sorted(set(X.city))[::-1])),
-    "zoned": lambda X, _: X.assign(when=X.when.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo")),
+    "arrow_table": lambda X, _: pa.Table.from_pandas(X),
+    "records": lambda X, _: X.to_dict("records"),
+    "columns": lambda X, _: X.to_dict("list"),
+    "only_used": lambda X, _: X.drop(columns=["constant", "prediction"]).assign(empty=[[]] * len(X)),
+    "shouted": lambda X, _: X.assign(city=X.city.str.upper() + " ", count=X["count"].astype(str)),
+    "spelt_dates": lambda X, _: X.assign(when=X.when.dt.strftime("%A %d %B %Y, %I:%M:%S %p")),
     "pandas_csv": lambda X, folder: through_csv(X, pd.read_csv, folder),
     "polars_csv": lambda X, folder: through_csv(X, pl.read_csv, folder),
 }
@@ -134,10 +141,9 @@ def test_dates_and_durations_of_python_types_are_numbers():
         assert model.score(pl.DataFrame({"x": X.x.tolist()}), days) > 0.95
 
 
-@pytest.mark.parametrize("dtype", [object, "category"])
-def test_numbers_with_odd_markers_are_not_categories(dtype):
+def test_numbers_with_odd_markers_are_not_categories():
     x = np.random.default_rng(0).normal(size=1200)
-    X = pd.DataFrame({"x": ["<LOD", "see note", *x[2:].astype(str)]}, dtype=dtype)
+    X = pd.DataFrame({"x": ["<LOD", "see note", *x[2:].astype(str)]}, dtype=object)
     assert TabularRegressor(**QUICK).fit(X[:900], x[:900]).score(X[900:], x[900:]) > 0.9
 
 

@@ -55,11 +55,19 @@ class Codec:
     lacks becomes an object whose one key names its type.
     """
 
-    def __init__(self, *kinds: type) -> None:
+    def __init__(self, *kinds: type, tensors: dict[str, Array] | None = None) -> None:
+        """With `tensors`, arrays of floats go there and come from there, and the JSON names them."""
         self._kinds = {kind.__name__: kind for kind in kinds}
+        self._tensors = tensors
 
     def encode(self, value: Any) -> Any:
         match value:
+            case np.ndarray() if self._tensors is not None and value.dtype in (
+                np.float32,
+                np.float64,
+            ):
+                self._tensors[name := f"attributes/{len(self._tensors)}"] = value
+                return {"tensor": name}
             case np.ndarray():
                 return {"array": self._encode_array(value)}
             case np.generic():
@@ -70,6 +78,8 @@ class Codec:
                 return value if math.isfinite(value) else {"float": repr(value)}
             case bytes():
                 return {"bytes": value.hex()}
+            case list() if all(type(item) is str for item in value):
+                return list(value)
             case list():
                 return [self.encode(item) for item in value]
             case tuple() | range():
@@ -121,6 +131,8 @@ class Codec:
             return self._decode_fields(self._kinds[plain["type"]], plain, depth)
         ((tag, contents),) = plain.items()
         match tag:
+            case "tensor" if self._tensors is not None:
+                return self._tensors[contents]
             case "array":
                 return self._decode_array(contents, depth)
             case "scalar":

@@ -48,10 +48,17 @@ class Graph:
     def _info(self, name: str, dtype: Any, shape: Sequence[int]) -> Any:
         return self.onnx.helper.make_tensor_value_info(name, self.code(dtype), ["rows", *shape])
 
-    def input(self, name: str, dtype: Any, shape: Sequence[int]) -> str:
-        """Declare all inputs first, so that no made-up name can clash with theirs."""
+    def input(self, name: str, dtype: Any, shape: Sequence[int], is_optional: bool = False) -> str:
+        """Declare all inputs first, so that no made-up name can clash with theirs.
+
+        An optional one stands for a single row of zeros or empty text when it is not given.
+        """
         self._taken.add(name)
         self._inputs.append(self._info(name, dtype, shape))
+        if is_optional:
+            self._inputs[-1].type.tensor_type.shape.dim[0].Clear()
+            default = np.full([1, *shape], "" if dtype is object else 0, dtype)
+            self._constants.append(self.onnx.numpy_helper.from_array(default, name))
         return name
 
     def _operand(self, value: Any) -> str:

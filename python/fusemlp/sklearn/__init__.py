@@ -1,12 +1,29 @@
 """Estimators with scikit-learn's interface."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from .._checks import optional_module
 
 optional_module("sklearn", "sklearn")
 
 from ._classifier import MLPClassifier  # noqa: E402
 from ._regressor import MLPRegressor  # noqa: E402
-from .tabular._classifier import TabularClassifier  # noqa: E402
-from .tabular._regressor import TabularRegressor  # noqa: E402
+
+if TYPE_CHECKING:
+    from .tabular._classifier import TabularClassifier
+    from .tabular._regressor import TabularRegressor
 
 __all__ = ["MLPClassifier", "MLPRegressor", "TabularClassifier", "TabularRegressor"]
+
+
+def __getattr__(name: str) -> Any:
+    """The tabular estimators need an extra of their own, so they are imported on first use."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = f"{__name__}.tabular._{name.removeprefix('Tabular').lower()}"
+    return getattr(importlib.import_module(module), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -80,7 +80,12 @@ def row_weights(
     if places.ndim != 1:
         raise ValueError("class_weight needs one label a row. Use sample_weight for multilabel y.")
     totals = np.bincount(places, None if weights is None else relative(weights), len(classes))
-    by_row = weights_by_class(class_weight, classes.tolist(), totals)[places]
+    labels = classes.tolist()
+    if isinstance(class_weight, Mapping):
+        # Labels that are digits may have been read as text, or the other way round.
+        by_text = {str(label): label for label in labels}
+        class_weight = {by_text.get(str(key), key): x for key, x in class_weight.items()}
+    by_row = weights_by_class(class_weight, labels, totals)[places]
     if weights is None:
         return by_row
     with np.errstate(over="ignore"):

@@ -41,7 +41,11 @@ class Saved(BaseEstimator):  # type: ignore[misc]
 
     _saved: ClassVar[Mapping[str, Any]]  # the types that each may have
     _network_attributes: ClassVar[tuple[str, ...]]
-    _codec: ClassVar[_io.Codec] = _io.Codec()
+
+    @classmethod
+    def _codec(cls, tensors: dict[str, Array]) -> _io.Codec:
+        """For the attributes. It may keep some among the file's tensors."""
+        return _io.Codec()
 
     def _has_networks(self) -> bool:
         raise NotImplementedError
@@ -68,7 +72,8 @@ class Saved(BaseEstimator):  # type: ignore[misc]
 
     def _record(self, attributes: Mapping[str, Any], optimizer: bool) -> Record:
         document, arrays = self._network_record(optimizer)
-        plain = {name: self._codec.encode(value) for name, value in attributes.items()}
+        codec = self._codec(arrays)
+        plain = {name: codec.encode(value) for name, value in attributes.items()}
         return document | {"model": self._own_class().__name__, "attributes": plain}, arrays
 
     def _save(self, path: _io.Path, optimizer: bool) -> None:
@@ -86,8 +91,9 @@ class Saved(BaseEstimator):  # type: ignore[misc]
         _io.write(path, document, arrays)
 
     def _restore(self, document: _io.Document, arrays: Mapping[str, Array]) -> None:
+        codec = self._codec(dict(arrays))
         for name, plain in self._attributes_in(document).items():
-            if not isinstance(value := self._codec.decode(plain), self._saved[name]):
+            if not isinstance(value := codec.decode(plain), self._saved[name]):
                 raise ModelFileError(f"its {name} is a {type(value).__name__}.")
             setattr(self, name, value)
         self._restore_networks(document, arrays)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
@@ -20,6 +21,9 @@ from .._saving import Record, Saved
 from ._encoder import ENCODER_PARTS, Encoder, tag_format_1
 from ._ensemble import Budget, Member, assign_folds, held_out_outputs, train_members
 from ._recipe import Recipe
+from ._report import Report
+from ._signals import Signals
+from ._table import Table, read_table
 
 # The held-out rows that calibration sees, at least, however many classes there are.
 _LEAST_SAMPLE = 500
@@ -28,13 +32,13 @@ _LEAST_SAMPLE = 500
 class TabularEstimator(Saved):
     n_members: int
     epochs: int | None
+    column_types: Any = None  # which a pickle of format 1 lacks
     time_limit: float | None
     n_jobs: int | None
     progress: bool | None
     random_state: Any
 
     _encoder: Encoder
-    _codec = _io.Codec(*ENCODER_PARTS)
     _network_attributes: ClassVar[tuple[str, ...]] = ("members_",)  # each is a list
 
     def __sklearn_tags__(self) -> Any:
@@ -54,35 +58,45 @@ class TabularEstimator(Saved):
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
-        encoder, inputs = Encoder.fit_transform(X)
+        table = read_table(X)
         # As objects, a list that mixes text with NaN still shows its NaN.
         has_text = isinstance(y, list | tuple) and any(isinstance(x, str) for x in y)
         y = column_or_1d(np.asarray(y, object if has_text else None), warn=True)
-        if len(y) != len(inputs):
+        if len(y) != table.rows:
             raise ValueError(
-                f"X and y have inconsistent numbers of samples: {len(inputs)}, {len(y)}."
+                f"X and y have inconsistent numbers of samples: {table.rows}, {len(y)}."
             )
         weights = (
             None if sample_weight is None else relative(as_sample_weight(sample_weight, len(y)))
         )
-        return Training(self, encoder, inputs, y, weights, members, epochs, deadline)
+        return Training(self, table, y, weights, members, epochs, deadline)
 
     def _adopt(self, encoder: Encoder, **fitted: Any) -> Self:
         """Replaces the whole fitted state at once, so that a failed fit changes nothing."""
         self.__dict__.pop("feature_names_in_", None)
         self.__dict__.update(fitted, _encoder=encoder, n_features_in_=len(encoder.columns))
-        if encoder.names is not None:
+        if encoder.names is not None and all(isinstance(name, str) for name in encoder.names):
             self.feature_names_in_ = np.array(encoder.names, object)
         return self
 
-    def _inputs(self, X: Any) -> Array:
+    @property
+    def columns_(self) -> Report:
+        """How each column of X was read: a dict by label, which prints as a table."""
         check_is_fitted(self)
-        return self._encoder.transform(X, type(self).__name__)
+        return Report.of(self._encoder)
+
+    def _inputs(self, X: Any, see: Any = None) -> Array:
+        check_is_fitted(self)
+        return self._encoder.transform(X, type(self).__name__, see)
 
     def save(self, path: _io.Path) -> None:
         """Writes the model and its preprocessing, without pickle, for `fusemlp.load`."""
         check_is_fitted(self)
         self._save(path, optimizer=False)
+
+    @classmethod
+    def _codec(cls, tensors: dict[str, Array]) -> _io.Codec:
+        return _io.Codec(*ENCODER_PARTS, tensors=tensors)
 
     def _has_networks(self) -> bool:
         return all(name in vars(self) for name in self._network_attributes)
@@ -133,30 +147,33 @@ class Training:
     def __init__(
         self,
         owner: TabularEstimator,
-        encoder: Encoder,
-        inputs: Array,
+        table: Table,
         y: Array,
         weights: Array | None,
         members: int,
         epochs: int | None,
         deadline: float | None,
     ) -> None:
-        self.encoder, self.inputs, self.y, self.weights = encoder, inputs, y, weights
+        self._table, self.y, self.weights = table, y, weights
         self._owner, self._members, self._epochs, self._deadline = owner, members, epochs, deadline
         self._rng = check_random_state(owner.random_state)
 
-    def drop_weightless(self, targets: Array) -> Array:
-        """Leaves out the rows of weight zero, which could otherwise fill a fold."""
-        if self.weights is not None and not (kept := self.weights > 0).all():
-            if not kept.any():
-                raise ValueError("sample_weight or class_weight is zero for every row.")
-            self.inputs, self.weights, targets = (
-                self.inputs[kept],
-                self.weights[kept],
-                targets[kept],
-            )
-        if len(targets) < 2:
+    def encode(self, targets: Array, classes: int | None = None) -> Array:
+        """Learns to read the table. Returns the targets of the rows that have weight.
+
+        The others could fill a fold, so they are left out.
+        """
+        weights = self.weights
+        if weights is not None and not weights.any():
+            raise ValueError("sample_weight or class_weight is zero for every row.")
+        if (len(targets) if weights is None else np.count_nonzero(weights)) < 2:
             raise ValueError("Training needs at least 2 rows, but there is only 1 sample.")
+        signals = functools.cache(lambda: Signals.of(targets, classes, weights))
+        self.encoder, self.inputs = Encoder.fit_transform(
+            self._table, self._owner.column_types, signals
+        )
+        if weights is not None and not (kept := weights > 0).all():
+            self.inputs, self.weights, targets = self.inputs[kept], weights[kept], targets[kept]
         return targets
 
     def train(

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from scipy.optimize import minimize_scalar
 from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
@@ -16,17 +15,15 @@ from ..._io import Path
 from ...outputs import Categorical
 from .._labels import row_weights
 from ._base import TabularEstimator
+from ._calibration import calibrate, log_prior
+from ._cells import cells_of
 from ._encoder import Encoder
 from ._export import export_classifier
-from ._reading import cells_of
-
-# It lowers the error. Sharpening the logits afterwards undoes its harm to the probabilities.
-_LABEL_SMOOTHING = 0.1
 
 
 def _classes_and_labels(y: Array) -> tuple[Array, Array]:
     if y.dtype == object:
-        cells = cells_of(y.tolist())
+        cells = cells_of("y", y)
         missing = np.array([cell is None for cell in cells.distinct])[cells.places]
         if not missing.any() and not any(isinstance(cell, str) for cell in cells.distinct):
             y = np.array(cells.distinct)[cells.places] if np.isscalar(cells.distinct[0]) else y
@@ -40,27 +37,11 @@ def _classes_and_labels(y: Array) -> tuple[Array, Array]:
     return np.unique(y, return_inverse=True)
 
 
-def _best_sharpness(logits: Array, labels: Array, weights: Array | None) -> float:
-    """The factor on the logits that gives held-out rows the least log loss (Guo and others, 2017).
-
-    A weak prior at 1 keeps it finite when every row is right.
-    """
-    below_top = logits - logits.max(axis=1, keepdims=True)
-    own = below_top[np.arange(len(labels)), labels]
-
-    def cost(log_factor: float) -> float:
-        factor = np.exp(log_factor)
-        hits = own * factor - np.log(np.exp(below_top * factor).sum(axis=1))
-        return float(log_factor**2 / len(labels) - np.average(hits, weights=weights))
-
-    return float(np.exp(minimize_scalar(cost, bounds=(-3, 3), options={"xatol": 1e-3}).x))
-
-
 class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc]
     """An ensemble of networks that classifies the rows of a raw table, with no tuning.
 
-    X is a pandas or Polars DataFrame, or an array, of numbers, text, categories, booleans and
-    dates, with missing values anywhere. Probabilities are calibrated on held-out rows.
+    X is a pandas, Polars or Arrow table, an array, a list of dicts or a dict, of numbers, dates,
+    categories and text, with missing values anywhere. Probabilities are calibrated on held-out rows.
 
     Parameters
     ----------
@@ -69,6 +50,9 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
     epochs : int, optional
         The default depends on the table's size.
     class_weight : dict or "balanced", optional
+    column_types : dict, optional
+        Overrides how columns are read, by label: "number", "date", "category", "text" or "ignore";
+        "1,234.5" or "1.234,5" for numbers; or a layout of dates, such as "%d/%m/%Y".
     time_limit : float, optional
         Seconds for the whole fit, which the members share.
     n_jobs : int, optional
@@ -80,6 +64,8 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
     Attributes
     ----------
     classes_ : array
+    columns_ : dict
+        For each column: its kind, its layout, its missing share, and why it was left out if it was.
     members_ : list of MLP
     n_features_in_, feature_names_in_
     """
@@ -93,6 +79,7 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
         *,
         epochs: int | None = None,
         class_weight: Any = None,
+        column_types: Mapping[Any, str] | None = None,
         time_limit: float | None = None,
         n_jobs: int | None = None,
         progress: bool | None = None,
@@ -101,6 +88,7 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
         self.n_members = n_members
         self.epochs = epochs
         self.class_weight = class_weight
+        self.column_types = column_types
         self.time_limit = time_limit
         self.n_jobs = n_jobs
         self.progress = progress
@@ -111,13 +99,12 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
         classes, labels = _classes_and_labels(run.y)
         if self.class_weight is not None:
             run.weights = relative(row_weights(self.class_weight, classes, labels, run.weights))
-        labels = run.drop_weightless(labels)
-        members, held, logits = run.train(labels, Categorical(len(classes), _LABEL_SMOOTHING))
-        weights = None if run.weights is None else run.weights[held]
-        sharpness = _best_sharpness(logits, labels[held], weights)
-        for net in members:
-            net.weights[-1] *= sharpness
-            net.biases[-1] *= sharpness
+        labels = run.encode(labels, len(classes))
+        prior = log_prior(labels, len(classes), run.weights)
+        members, held, logits = run.train(labels, Categorical(len(classes), bias=prior))
+        calibrate(
+            members, prior, logits, labels[held], None if run.weights is None else run.weights[held]
+        )
         return self._adopt(run.encoder, classes_=classes, members_=members)
 
     def _is_consistent(self) -> bool:

@@ -12,8 +12,8 @@ from ...network import MLP
 from ...optimizers import Adam
 from ...outputs import Output
 from ...schedules import Cosine
-from ._columns import PIECES
 from ._encoder import Encoder
+from ._features import PIECES
 
 # Beyond this many numbers, embeddings would make the first layer far larger than the rest.
 _MOST_EMBEDDED = 256

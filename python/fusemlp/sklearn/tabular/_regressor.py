@@ -15,23 +15,21 @@ from ..._data import Array
 from ..._io import Path
 from ...network import MLP
 from ...outputs import Gaussian, Poisson
-from ._base import TabularEstimator, Training
-from ._columns import NumberColumn
+from ._base import TabularEstimator
+from ._cells import read_column
 from ._encoder import Encoder
 from ._export import export_regressor
-from ._reading import read_column
-
-# Intervals come from this many quantiles of the held-out errors, at most.
-_KEPT_SCORES = 2000
+from ._features import Feature
+from ._intervals import fit_intervals, score_for
+from ._numbers import target_numbers
 
 
 def _numbers(y: Array) -> Array:
-    try:
-        values = NumberColumn(is_time=False).values("y", read_column(y))
-    except ValueError as error:
-        if "infinite" in str(error):
-            raise ValueError("y has an infinite value (infinity). Drop or replace it.") from None
-        raise ValueError("y must hold numbers. For labels, use TabularClassifier.") from error
+    values = target_numbers(read_column("y", y))
+    if (infinite := np.isinf(values)).any():
+        raise ValueError(
+            f"y has an infinite value (infinity) at row {infinite.argmax()}. Drop or replace it."
+        )
     if (missing := np.isnan(values)).any():
         raise ValueError(f"y has a missing value (NaN) at row {missing.argmax()}. Drop that row.")
     return values
@@ -44,25 +42,6 @@ def _mean_prediction(networks: list[MLP], inputs: Array) -> Array:
     return total / len(networks)
 
 
-def _fit_intervals(run: Training, held: Array, errors: Array) -> dict[str, Any]:
-    """Small networks learn the size of the held-out errors, and the ratios of the two set widths.
-
-    This is conformal prediction with normalised scores (Papadopoulos and others, 2002).
-    """
-    run.inputs, errors = run.inputs[held], abs(errors)
-    run.weights = None if run.weights is None else run.weights[held]
-    sizes = errors / (errors.mean() or 1)
-    # Poisson's cost fits the mean of any positive number. The cap keeps outliers from ruling it.
-    networks, _, log_sizes = run.train(
-        np.clip(sizes, 0.01, 10), Poisson(init="zeros"), is_minor=True
-    )
-    scores = errors / np.exp(log_sizes[:, 0])
-    count = min(len(scores), _KEPT_SCORES)
-    levels = np.arange(1, count + 1) / count
-    scores = np.quantile(scores, levels, method="inverted_cdf", weights=run.weights)
-    return {"_error_members": networks, "_error_scores": scores}
-
-
 class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
     """An ensemble of networks that predicts a number from the rows of a raw table, with no tuning.
 
@@ -70,6 +49,7 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
 
     Attributes
     ----------
+    columns_ : dict
     members_ : list of MLP
         They predict (y - target_mean_) / target_scale_.
     target_mean_, target_scale_ : float
@@ -82,7 +62,12 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
         "target_mean_": float,
         "target_scale_": float,
         "_error_scores": np.ndarray,
+        "_range_effects": np.ndarray,
+        "_bounds": tuple,
     }
+    # A model of format 1 has neither of these.
+    _range_effects: Array | None = None
+    _bounds = (-math.inf, math.inf)
     _network_attributes = ("members_", "_error_members")
 
     def __init__(
@@ -90,6 +75,7 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
         n_members: int = 6,
         *,
         epochs: int | None = None,
+        column_types: Mapping[Any, str] | None = None,
         time_limit: float | None = None,
         n_jobs: int | None = None,
         progress: bool | None = None,
@@ -97,6 +83,7 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
     ) -> None:
         self.n_members = n_members
         self.epochs = epochs
+        self.column_types = column_types
         self.time_limit = time_limit
         self.n_jobs = n_jobs
         self.progress = progress
@@ -104,10 +91,13 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         run = self._begin(X, y, sample_weight)
-        values = run.drop_weightless(_numbers(run.y))
+        values = _numbers(run.y)
+        if run.weights is not None and run.weights.any():
+            values = np.where(run.weights > 0, values, values[run.weights.argmax()])
+        bounds = 0.0 if values.min() >= 0 else -math.inf, 0.0 if values.max() <= 0 else math.inf
         # A power of two scales without rounding, and keeps the squares from overflowing.
         unit = 2.0 ** (math.frexp(abs(values).max())[1] - 1)
-        values = values / unit
+        values = run.encode(values / unit)
         mean = float(np.average(values, weights=run.weights))
         scale = math.sqrt(np.average((values - mean) ** 2, weights=run.weights))
         targets = (values - mean) / (scale or 1)
@@ -117,30 +107,54 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
             members_=members,
             target_mean_=mean * unit,
             target_scale_=scale * unit,
-            **_fit_intervals(run, held, outputs[:, 0] - targets[held]),
+            _bounds=bounds,
+            **fit_intervals(run, members[0], held, outputs[:, 0] - targets[held]),
         )
 
     def _is_consistent(self) -> bool:
         outputs = [{net.output for net in getattr(self, name)} for name in self._network_attributes]
         numbers = [self.target_mean_, self.target_scale_, *self._error_scores.tolist()]
         are_finite = all(type(x) is float and math.isfinite(x) for x in numbers)
+        effects, (low, high) = self._range_effects, map(float, self._bounds)
+        if effects is not None and (effects.shape != (self._encoder.features,) or not low <= high):
+            return False
         return outputs == [{Gaussian()}, {Poisson()}] and len(numbers) > 2 and are_finite
 
     def _predict(self, inputs: Array) -> Array:
-        return self.target_mean_ + self.target_scale_ * _mean_prediction(self.members_, inputs)
+        mean = self.target_mean_ + self.target_scale_ * _mean_prediction(self.members_, inputs)
+        return np.clip(mean, *self._bounds)
 
     def predict(self, X: Any) -> Array:
+        """It keeps the target's sign, if training showed only one."""
         return self._predict(self._inputs(X))
 
     def predict_interval(self, X: Any, coverage: float = 0.9) -> Array:
-        """(rows, 2): bounds that hold about that share of new targets, wider for harder rows."""
+        """(rows, 2): bounds that hold about that share of new targets.
+
+        They are wider for harder rows, and for rows beyond the range of training.
+        """
+        check_is_fitted(self)
         coverage = _checks.number("coverage", coverage, above=0, below=1)
-        inputs, scores = self._inputs(X), self._error_scores
-        score = scores[min(math.ceil(coverage * (len(scores) + 1)), len(scores)) - 1]
-        reach = score * self.target_scale_ * _mean_prediction(self._error_members, inputs)
-        return self._predict(inputs)[:, None] + reach[:, None] * [-1, 1]
+        effects = self._range_effects
+        score = score_for(self._error_scores, coverage, may_refuse=effects is not None)
+        excess, drift = np.zeros(1), np.zeros(1)
+
+        def see(number: int, feature: Feature, values: Array) -> None:
+            nonlocal excess, drift
+            if effects is not None:
+                own = feature.excess(values)
+                excess, drift = np.maximum(excess, own), drift + own * effects[number]
+
+        inputs = self._inputs(X, see)
+        # The networks level off beyond the range, where the truth may keep its slope.
+        reach = score * _mean_prediction(self._error_members, inputs) * (1 + excess) + drift
+        with np.errstate(over="ignore"):
+            ends = self._predict(inputs)[:, None] + self.target_scale_ * reach[:, None] * [-1, 1]
+        return np.clip(ends, *self._bounds)
 
     def to_onnx(self, path: Path) -> None:
         """Writes the preprocessing and all members as one graph, with an input for each column."""
         check_is_fitted(self)
-        export_regressor(self._encoder, self.members_, self.target_mean_, self.target_scale_, path)
+        export_regressor(
+            self._encoder, self.members_, self.target_mean_, self.target_scale_, self._bounds, path
+        )

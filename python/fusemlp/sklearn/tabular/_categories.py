@@ -1,0 +1,182 @@
+"""Categories: a learned vector for each common one, and the mean target of every one."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime as dt
+import math
+import unicodedata
+import warnings
+from collections import Counter
+from dataclasses import dataclass, field
+from decimal import Decimal
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ... import _checks
+from ..._data import Array
+from ._cells import Cells, Raw, as_cells, folded, is_marker
+from ._features import Encoded, Reading, check_list, check_table
+from ._signals import FOLDS, Signals
+
+# Each step of training goes over every vector, so only this many categories get one, each seen this often.
+_MOST_VECTORS, _LEAST_ROWS = 1000, 3
+# With no more categories than this, even one of a single row is kept. With more, it takes two rows.
+_FEW = 16
+# With more than this, each also gets its mean target, which needs fewer rows than a vector does.
+_MANY = 64
+
+
+def spelling(cell: Any) -> str:
+    """Blank text is a missing value, and is spelt "" like one."""
+    if isinstance(cell, dt.datetime) and cell.tzinfo is None and cell.time() == dt.time():
+        cell = cell.date()
+    text = "" if cell is None else str(cell)
+    return text if text.strip() else ""
+
+
+def _trimmed(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def _meaning(text: str) -> object:
+    """Equal for all the ways in which readers spell one value: "Ely" and "ELY"; 7, 7.0 and "007"."""
+    text = folded(unicodedata.normalize("NFKC", text))
+    with contextlib.suppress(ArithmeticError):
+        if (
+            "_" not in text
+            and len(text) < 40
+            and (number := Decimal(text)).is_finite()
+            and abs(number.adjusted()) < 40
+        ):
+            return number
+    return {"true": 1, "false": 0}.get(text, text)
+
+
+def count_rows(cells: Cells) -> Counter[str]:
+    counts = Counter[str]()
+    for cell, rows in zip(cells.distinct, cells.counts.tolist(), strict=True):
+        counts[spelling(cell)] += rows
+    return counts
+
+
+def _shrunk_means(places: Array, size: int, signals: Signals) -> tuple[Array, Array]:
+    """Each category's mean signal, and for each row the same from the other folds.
+
+    A mean is drawn to zero by the ratio of the variance within categories to that between them.
+    The place `size` stands for no category.
+    """
+    values, weights, folds = signals
+    weights = np.where(places < size, weights, 0)
+    cell = places * FOLDS + folds
+
+    def sums(terms: Array) -> Array:
+        return np.bincount(cell, terms, (size + 1) * FOLDS).reshape(-1, FOLDS)
+
+    by_fold = sums(weights)
+    total, squared = by_fold.sum(axis=1), sums(weights**2).sum(axis=1)
+    table, own = (np.zeros((rows, values.shape[1]), np.float32) for rows in (size + 1, len(places)))
+    for column, signal in enumerate(values.T):
+        signal_by_fold = sums(weights * signal)
+        signal_total = signal_by_fold.sum(axis=1)
+        # Two rows of one category covary by the variance between categories.
+        pairs = (total**2 - squared).sum()
+        between = ((signal_total**2).sum() - ((weights * signal) ** 2).sum()) / max(pairs, 1e-12)
+        prior = np.clip(1 / max(between, 1e-3) - 1, 0.05, None)
+        table[:, column] = signal_total / (total + prior)
+        others = np.maximum(total[places] - by_fold.ravel()[cell], 0)
+        own[:, column] = (signal_total[places] - signal_by_fold.ravel()[cell]) / (others + prior)
+    return table, own
+
+
+@dataclass(kw_only=True)
+class CategoryReading(Reading):
+    kind: ClassVar[str] = "category"
+    categories: list[str] = field(default_factory=list)  # the commonest first
+    vectors: int = 0  # the first so many have codes of their own
+    has_other: bool = False  # the next code is for all the others; without it they get -1
+    # A row for each category, and a last of zeros.
+    means: Array = field(default_factory=lambda: np.zeros((1, 0), np.float32))
+    singles: float = 0.0  # the share of training's rows whose category was too rare to keep
+    missing: float = math.nan
+
+    def __post_init__(self) -> None:
+        check_list("categories", self.categories, str)
+        _checks.whole("vectors", self.vectors, least=0, most=len(self.categories))
+        _checks.flag("has_other", self.has_other)
+        check_table("means", self.means, len(self.categories) + 1)
+        self.features, self.singles, self.missing = [], float(self.singles), float(self.missing)
+
+    @property
+    def layout(self) -> str:
+        return f"{len(self.categories):,} categories"
+
+    @property
+    def plain_width(self) -> int:
+        return self.means.shape[1]
+
+    @property
+    def count(self) -> int:
+        return self.vectors + self.has_other
+
+    def fit(self, cells: Cells, counts: Counter[str], signals: Signals) -> Encoded:
+        is_few = len(counts) <= _FEW
+        kept = sorted((-rows, x == "", x) for x, rows in counts.items() if is_few or rows > 1)
+        self.categories = [category for *_, category in kept]
+        self.vectors = min(sum(is_few or -rows >= _LEAST_ROWS for rows, *_ in kept), _MOST_VECTORS)
+        self.has_other = self.vectors < len(counts)
+        self.singles = (len(counts) - len(kept)) / len(cells.places)
+        self.missing = counts[""] / len(cells.places)
+        exact = {category: place for place, category in enumerate(self.categories)}
+        places = np.array([exact.get(spelling(cell), len(kept)) for cell in cells.distinct])[
+            cells.places
+        ]
+        self.means, plain = np.zeros((len(kept) + 1, 0), np.float32), None
+        if len(kept) > _MANY or len(kept) > self.vectors > 0:
+            self.means, plain = _shrunk_means(places, len(kept), signals)
+        return Encoded(None, plain, self.codes_at(places))
+
+    @cached_property
+    def _lookups(self) -> list[tuple[Any, dict[Any, int]]]:
+        """From the strictest way to match to the loosest. The commonest category wins a tie."""
+        ranked = list(enumerate(self.categories))[::-1]
+        return [(key, {key(x): place for place, x in ranked}) for key in (str, _trimmed, _meaning)]
+
+    @cached_property
+    def missing_place(self) -> int:
+        """Training may have spelt a missing value as a word."""
+        markers = (place for place, x in enumerate(self.categories) if is_marker(x))
+        return self._lookups[0][1].get("", next(markers, len(self.categories)))
+
+    def place_of(self, cell: Any) -> int:
+        text = spelling(cell)
+        for key, places in self._lookups:
+            if (place := places.get(key(text))) is not None:
+                return place
+        return self.missing_place if is_marker(text) else len(self.categories)
+
+    def codes_at(self, places: Array) -> Array:
+        return np.where(places < self.vectors, places, self.vectors if self.has_other else -1)
+
+    def encode(self, title: str, raw: Raw) -> Encoded:
+        cells = as_cells(title, raw)
+        found = np.array([self.place_of(cell) for cell in cells.distinct])
+        if (
+            len(cells.places) > 1
+            and self.singles < 0.25
+            and (is_new := found == len(self.categories)).any()
+        ):
+            is_given = np.array([not is_marker(cell) for cell in cells.distinct])
+            counts = cells.counts
+            if counts[is_new & is_given].sum() > max(counts[is_given].sum() / 2, 1):
+                warnings.warn(
+                    f"Most of {title} is categories that training never showed, such as "
+                    f"{cells.describe(int((is_new & is_given).argmax()))}. They tell the model nothing.",
+                    stacklevel=5,
+                )
+        places = found[cells.places]
+        return Encoded(
+            None, self.means[places] if self.plain_width else None, self.codes_at(places)
+        )

@@ -1,0 +1,157 @@
+"""A column of any library as numbers, as times, or as its distinct cells."""
+
+from __future__ import annotations
+
+import datetime as dt
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import pandas as pd
+
+from ..._data import Array
+from ._zones import zone_named
+
+# Text that stands for a missing value.
+_MARKERS = frozenset(
+    ("", "?", "-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null",
+     "\\n", "none", "missing", "unknown", "0000-00-00", "0000-00-00 00:00:00")
+)  # fmt: skip
+_CONTAINERS = (list, tuple, set, frozenset, dict, np.ndarray, complex)
+
+
+@dataclass
+class Numbers:
+    """A column of a numeric type, or of durations in seconds. NaN is missing."""
+
+    values: Array  # float64
+    given: Any  # as they came, since float64 may have rounded integers
+
+
+@dataclass
+class Times:
+    """A column of a time type, in seconds since 1970: in UTC if it has a zone. NaN is missing."""
+
+    values: Array
+    zone: str | None = None
+
+
+@dataclass
+class Cells:
+    """Any other column: its distinct values, with None for missing, and each row's place."""
+
+    distinct: list[Any]
+    places: Array
+    is_declared: bool = False  # as categorical
+
+    @property
+    def counts(self) -> Array:
+        return np.bincount(self.places, minlength=len(self.distinct))
+
+    def describe(self, place: int) -> str:
+        """A cell, and the first row that has it."""
+        return f"{repr(self.distinct[place])[:80]} at row {np.argmax(self.places == place)}"
+
+
+Raw = Numbers | Times | Cells
+
+
+def folded(text: str) -> str:
+    return " ".join(text.split()).casefold()
+
+
+def is_marker(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and len(cell) < 40 and folded(cell) in _MARKERS)
+
+
+def cells_of(title: str, values: Sequence[Any] | Array, is_declared: bool = False) -> Cells:
+    items = values.astype(object) if isinstance(values, np.ndarray) else np.fromiter(values, object)
+    try:
+        places, uniques = pd.factorize(items)
+        distinct = uniques.tolist()
+    except TypeError:
+        distinct = items.tolist()
+        places = None
+    kinds = set(map(type, distinct))
+    if places is None or any(issubclass(kind, _CONTAINERS) for kind in kinds):
+        row = next(
+            (i for i, x in enumerate(items) if isinstance(x, _CONTAINERS) or x.__hash__ is None), 0
+        )
+        raise TypeError(
+            f"{title} has a {type(items[row]).__name__} at row {row}, but a cell must be a number, "
+            "a text or a date. Spread it over columns of its own, or leave the column out."
+        )
+    if any(issubclass(kind, bytes) for kind in kinds):
+        distinct = [x.decode(errors="replace") if isinstance(x, bytes) else x for x in distinct]
+    if places.min(initial=0) < 0:
+        places[places < 0] = len(distinct)
+        distinct.append(None)
+    return Cells(distinct, places, is_declared)
+
+
+def as_cells(title: str, raw: Raw) -> Cells:
+    if isinstance(raw, Cells):
+        return raw
+    if isinstance(raw, Numbers):
+        return cells_of(title, raw.given.tolist())
+    zone = None if raw.zone is None else zone_named(raw.zone)
+    moments = pd.DatetimeIndex(np.round(raw.values * 1e6).astype("datetime64[us]"))
+    places, distinct = pd.factorize(moments, use_na_sentinel=False)
+    times = distinct if zone is None else distinct.tz_localize(dt.UTC).tz_convert(zone)
+    return Cells([None if x is pd.NaT else x for x in times], places)
+
+
+def _seconds(values: Array) -> Array:
+    return (values - np.zeros((), values.dtype)) / np.timedelta64(1, "s")
+
+
+def _from_array(title: str, values: Array) -> Raw:
+    match values.dtype.kind:
+        case "M":
+            is_coarse = np.datetime_data(values.dtype)[0] in "YM"
+            return Times(_seconds(values.astype("datetime64[D]") if is_coarse else values))
+        case "m":
+            return Numbers(_seconds(values), _seconds(values))
+        case "b" | "i" | "u" | "f":
+            return Numbers(values.astype(np.float64), values)
+        case "c":
+            raise ValueError(f"Complex data not supported, and {title} is complex.")
+    return cells_of(title, values)
+
+
+def _from_pandas(title: str, column: Any) -> Raw:
+    dtype = column.dtype
+    if isinstance(dtype, np.dtype):
+        return _from_array(title, column.to_numpy())
+    if dtype.kind in "biuf":
+        return Numbers(column.to_numpy(np.float64, na_value=np.nan), column)
+    if isinstance(dtype, pd.DatetimeTZDtype) and zone_named(str(dtype.tz)) is not None:
+        return Times(_seconds(column.to_numpy(f"datetime64[{dtype.unit}]")), str(dtype.tz))
+    if isinstance(dtype, pd.ArrowDtype):
+        return _from_narwhals(title, nw.from_native(column, series_only=True))
+    return cells_of(title, column.to_numpy(object), isinstance(dtype, pd.CategoricalDtype))
+
+
+def _from_narwhals(title: str, column: Any) -> Raw:
+    dtype = column.dtype
+    if dtype == nw.Datetime:
+        if dtype.time_zone is not None:
+            column = column.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
+        micro = column.cast(nw.Datetime("us")).dt.timestamp("us").cast(nw.Float64).fill_null(np.nan)
+        return Times(np.asarray(micro.to_numpy(), np.float64) / 1e6, dtype.time_zone)
+    if (dtype.is_integer() or dtype.is_float()) and not column.null_count():
+        return _from_array(title, column.to_numpy())
+    if dtype.is_float():
+        return _from_array(title, np.asarray(column.fill_null(np.nan).to_numpy()))
+    return cells_of(title, column.to_list(), dtype in (nw.Categorical, nw.Enum))
+
+
+def read_column(title: str, column: Any) -> Raw:
+    """`title` names the column in an error."""
+    if isinstance(column, np.ndarray):
+        return _from_array(title, column)
+    if isinstance(column, pd.Series):
+        return _from_pandas(title, column)
+    return cells_of(title, column) if isinstance(column, list) else _from_narwhals(title, column)

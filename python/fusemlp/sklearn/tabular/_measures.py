@@ -1,0 +1,123 @@
+"""What numbers and dates share: features, a flag for missing values, and words among the values."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from ... import _checks
+from ..._data import Array
+from ._cells import Cells, Raw, folded, is_marker
+from ._features import Encoded, Feature, Reading, check_list, refuse_infinity
+
+# Among this many distinct values or fewer, one word makes a column of categories.
+FEW = 20
+MISSING = ""
+
+
+class Parsed(NamedTuple):
+    """A column's values, with NaN where it has none. Only cells can have words."""
+
+    values: Array
+    cells: Cells | None = None
+    words: dict[int, str] = {}  # by the cell's place; a limit such as "<" comes with a value  # noqa: RUF012
+
+
+def are_mostly_values(values: int, words: int) -> bool:
+    """From the counts of distinct cells."""
+    return values > (max(FEW, words) if words else 0)
+
+
+@dataclass(kw_only=True)
+class Measure(Reading):
+    """Each word has a code from 1 up, and a plain value has 0."""
+
+    periods: ClassVar[tuple[float, ...]] = (0.0,)
+    features: list[Feature] = field(default_factory=list)
+    has_flag: bool = False
+    words: list[str] = field(default_factory=list)  # folded; of the markers, the commonest is first
+    missing: float = math.nan
+
+    def __post_init__(self) -> None:
+        check_list("features", self.features, Feature)
+        check_list("words", self.words, str)
+        _checks.flag("has_flag", self.has_flag)
+        self.missing = float(self.missing)
+
+    @property
+    def plain_width(self) -> int:
+        return int(self.has_flag)
+
+    @property
+    def count(self) -> int:
+        return len(self.words) + 1
+
+    def parse(self, title: str, raw: Raw) -> Parsed:
+        raise NotImplementedError
+
+    def fit(self, title: str, parsed: Parsed) -> Encoded:
+        refuse_infinity(title, parsed.values)
+        present = parsed.values[~np.isnan(parsed.values)]
+        self.has_flag = 0 < len(present) < len(parsed.values)
+        self.missing = 1 - len(present) / len(parsed.values)
+        fitted = (Feature.fit(present, period) for period in self.periods)
+        self.features = [feature for feature in fitted if feature is not None]
+        if parsed.cells is not None:
+            rows, counts = Counter[str](), parsed.cells.counts
+            for place, word in parsed.words.items():
+                rows[word] += counts[place]
+            # The flag alone tells of one kind of missing value.
+            if len(rows) > 1 or not all(map(is_marker, rows)):
+                self.words = sorted(rows, key=lambda word: (-rows[word], word))
+            self.missing = sum(n for word, n in rows.items() if is_marker(word)) / len(
+                parsed.values
+            )
+        return self._encoded(title, parsed)
+
+    def encode(self, title: str, raw: Raw) -> Encoded:
+        parsed = self.parse(title, raw)
+        refuse_infinity(title, parsed.values)
+        return self._encoded(title, parsed)
+
+    @cached_property
+    def codes(self) -> dict[str, int]:
+        """Of each word, and of a missing value."""
+        codes = {word: code for code, word in enumerate(self.words, 1)}
+        return {MISSING: next((codes[x] for x in self.words if is_marker(x)), 0)} | codes
+
+    def _encoded(self, title: str, parsed: Parsed) -> Encoded:
+        values, cells, words = parsed
+        is_gap = np.isnan(values)
+        codes = np.where(is_gap, self.codes[MISSING], 0) if self.words else None
+        if cells is not None and words:
+            by_place = np.zeros(len(cells.distinct), np.int64)
+            for place, word in words.items():
+                by_place[place] = self.codes.get(word, -1)
+                if by_place[place] < 0 and (is_marker(word) or word in ("<", ">")):
+                    by_place[place] = self.codes[MISSING] if is_marker(word) else 0
+            if (is_new := by_place < 0).any():
+                self._complain(title, cells.describe(int(is_new.argmax())))
+            codes = (
+                np.where(is_new, self.codes[MISSING], by_place)[cells.places]
+                if self.words
+                else None
+            )
+        return Encoded(values, is_gap[:, None] if self.has_flag else None, codes)
+
+    def _complain(self, title: str, cell: str) -> None:
+        message = f"{title} held {self.kind}s in training, but now has {cell}"
+        if all(is_marker(word) or word in ("<", ">") for word in self.words):
+            raise ValueError(f"{message}.")
+        warnings.warn(
+            f"{message}, which training never showed. It counts as missing.", stacklevel=6
+        )
+
+
+def word_of(cell: object) -> str:
+    return MISSING if cell is None else folded(str(cell))

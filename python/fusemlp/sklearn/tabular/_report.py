@@ -1,0 +1,56 @@
+"""What `columns_` is: how each column was read."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from ._encoder import Encoder
+from ._features import LeftOut, Reading
+from ._measures import Measure
+
+
+class ColumnReport(NamedTuple):
+    kind: str  # "number", "date", "category", "text" or "left out"
+    layout: str
+    missing: float  # the share of training's rows, or NaN if that is not known
+    note: str  # why it was left out, or the words among its values
+
+    @classmethod
+    def of(cls, column: Reading) -> ColumnReport:
+        if not column.is_used:
+            reason = (
+                column.reason if isinstance(column, LeftOut) else "it tells rows apart too little"
+            )
+            return cls(LeftOut.kind, "", column.missing, reason)
+        words = [word for word in column.words if word] if isinstance(column, Measure) else []
+        note = (
+            "also " + ", ".join(map(repr, words[:5])) + ", ..." * (len(words) > 5) if words else ""
+        )
+        return cls(column.kind, column.layout, column.missing, note)
+
+
+class Report(dict[Any, ColumnReport]):
+    """A report for each column's label. It prints as a table."""
+
+    @classmethod
+    def of(cls, encoder: Encoder) -> Report:
+        return cls(
+            (encoder.label(index), ColumnReport.of(x)) for index, x in enumerate(encoder.columns)
+        )
+
+    def __repr__(self) -> str:
+        lines = [("column", *ColumnReport._fields)]
+        for label, (kind, layout, missing, note) in self.items():
+            lines.append(
+                (repr(label), kind, layout, "" if math.isnan(missing) else f"{missing:.1%}", note)
+            )
+        widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """IPython would otherwise print it as any dict."""
+        printer.text(repr(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ({label: tuple(report) for label, report in self.items()},)

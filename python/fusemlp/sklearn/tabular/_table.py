@@ -1,0 +1,142 @@
+"""Any container as labelled columns, and the match of their labels with training's."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import pandas as pd
+import scipy.sparse
+from sklearn.utils import check_array
+
+Label = Any
+
+
+class Table(NamedTuple):
+    labels: list[Label] | None
+    column: Callable[[int], Any]  # for `read_column`
+    width: int
+    rows: int
+
+
+def as_label(given: Any) -> Label:
+    """A form that a file can hold, and that equal labels share."""
+    if type(given) in (str, int) or given is None:
+        return given
+    if isinstance(given, tuple):
+        return tuple(map(as_label, given))
+    if isinstance(given, np.generic) and given.dtype.kind in "biufU":
+        given = given.item()
+    if isinstance(given, str):
+        return str.__str__(given)
+    if isinstance(given, int | float) and given == given:
+        return int(given) if given % 1 == 0 else float(given)
+    return (type(given).__name__, str(given))
+
+
+def _labelled(labels: Sequence[Any], column: Callable[[int], Any], rows: int) -> Table:
+    labels = [as_label(label) for label in labels]
+    if len(set(labels)) < len(labels):
+        raise ValueError(
+            f"X has more than one column called {Counter(labels).most_common(1)[0][0]!r}."
+        )
+    if not (rows and labels):
+        raise ValueError(f"X has shape {(rows, len(labels))}, but needs a row and a column.")
+    return Table(labels, column, len(labels), rows)
+
+
+def _from_rows(rows: Sequence[Mapping[Any, Any]]) -> Table:
+    if not all(isinstance(row, Mapping) for row in rows):
+        raise TypeError("X mixes dicts with other rows. Give every row as a dict.")
+    keys = list(dict.fromkeys(key for row in rows for key in row))
+    return _labelled(keys, lambda index: [row.get(keys[index]) for row in rows], len(rows))
+
+
+def _from_dict(X: Mapping[Any, Any]) -> Table:
+    """Of columns if every value is a sequence, and otherwise of one row."""
+    if not X or not all(pd.api.types.is_list_like(x) for x in X.values()):
+        return _from_rows([X])
+    columns = [x if isinstance(x, np.ndarray | pd.Series) else list(x) for x in X.values()]
+    if len(lengths := set(map(len, columns))) > 1:
+        raise ValueError(
+            f"X's columns have different lengths: {dict(zip(X, map(len, columns), strict=True))}."
+        )
+    return _labelled(list(X), columns.__getitem__, lengths.pop())
+
+
+def read_table(X: Any) -> Table:
+    if isinstance(X, pd.DataFrame):
+        labels = X.columns.tolist()
+        is_flat = X.columns.nlevels == 1 and all(type(label) is str for label in labels)
+        return _labelled(labels, lambda i: X[labels[i]] if is_flat else X.iloc[:, i], len(X))
+    if scipy.sparse.issparse(X):
+        raise TypeError("X is sparse, but a table must be dense. MLP takes sparse input as it is.")
+    if isinstance(X, Mapping):
+        return _from_dict(X)
+    if isinstance(X, list | tuple) and X and isinstance(X[0], Mapping):
+        return _from_rows(X)
+    if isinstance(X, np.ndarray) and (names := X.dtype.names) is not None and X.ndim == 1:
+        return _labelled(names, lambda index: np.asarray(X[names[index]]), len(X))
+    if not isinstance(X, np.ndarray | list | tuple):
+        frame = nw.from_native(X, allow_series=True, pass_through=True)
+        if isinstance(frame, nw.DataFrame):
+            return _labelled(
+                frame.columns, lambda i: frame.get_column(frame.columns[i]), len(frame)
+            )
+        if isinstance(frame, nw.LazyFrame):
+            raise TypeError(f"X is a {type(X).__name__}, which has no rows yet. Collect it first.")
+        if isinstance(frame, nw.Series):
+            raise ValueError("X is a Series. Pass one column as a frame, or one row as a dict.")
+    if isinstance(X, list | tuple):
+        if len(lengths := {len(row) for row in X if pd.api.types.is_list_like(row)}) > 1:
+            raise ValueError(f"X's rows have different lengths: {sorted(lengths)}.")
+        X = np.array(X, dtype=object)
+    elif np.ma.isMaskedArray(X):
+        X = np.array(X.tolist(), dtype=object)
+    array = check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
+    return Table(None, lambda index: array[:, index], array.shape[1], len(array))
+
+
+def _loosely(label: Label) -> str:
+    return str(label).strip().casefold()
+
+
+def find_columns(
+    table: Table, known: list[Label] | None, width: int, wanted: Sequence[int], owner: str
+) -> dict[int, int]:
+    """The table's column for each wanted one of training's.
+
+    Labels decide, unless either side has none, or has only 0, 1, ... where the other has names. A
+    label may be spelt otherwise, as 2021 is "2021" in a CSV file, if nothing else could be meant.
+    """
+    labels = table.labels
+    if labels is not None and known is not None:
+        places = {label: place for place, label in enumerate(labels)}
+        found = {index: places.get(known[index], -1) for index in wanted}
+        if min(found.values(), default=0) >= 0:
+            return found
+        spare = places.keys() - known
+        ours, theirs = Counter(map(_loosely, known)), Counter(map(_loosely, spare))
+        respelt = {
+            _loosely(x): places[x] for x in spare if ours[_loosely(x)] == theirs[_loosely(x)] == 1
+        }
+        found = {
+            i: respelt.get(_loosely(known[i]), -1) if at < 0 else at for i, at in found.items()
+        }
+        if not (missing := [known[index] for index, place in found.items() if place < 0]):
+            return found
+        is_numbered = list(range(width)) in (labels, known) and table.width == width
+        if not is_numbered or len(spare) < len(labels):
+            raise ValueError(f"X lacks columns that it had in training: {missing}.")
+        warnings.warn(
+            "X's labels are not those of training, so its columns count by position.", stacklevel=4
+        )
+    if table.width != width:
+        raise ValueError(
+            f"X has {table.width} features, but {owner} is expecting {width} features as input."
+        )
+    return {index: index for index in wanted}
