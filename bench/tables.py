@@ -1,39 +1,52 @@
-"""The ten tables of the tabular benchmark."""
+"""The tables of the tabular benchmark, as DATA/tabular/index.csv lists them."""
 
 from __future__ import annotations
 
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-# The target of each, and whether it is a class.
-TABLES = {
-    "adult": ("income", True),
-    "bank_marketing": ("y", True),
-    "magic": ("class", True),
-    "phoneme": ("class", True),
-    "letter": ("letter", True),
-    "california_housing": ("median_house_value", False),
-    "bike_sharing_hour": ("cnt", False),
-    "concrete": ("strength", False),
-    "power_plant": ("PE", False),
-    "kin8nm": ("y", False),
-}
+# The default recipe was chosen on these, so they are not reported.
+TUNED = (
+    "adult", "bank_marketing", "magic", "phoneme", "letter", "california_housing",
+    "bike_sharing_hour", "concrete", "power_plant", "kin8nm",
+)  # fmt: skip
 
 
-def split(folder: Path, name: str, seed: int = 0) -> tuple[pd.DataFrame, ...]:
-    """X and y to train on, then to test on: up to 8,000 shuffled rows, split 75 to 25."""
-    table = pd.read_csv(folder / "tabular" / f"{name}.csv.gz")
-    table = table.drop(columns=["casual", "registered", "instant", "dteday"], errors="ignore")
-    table = table.iloc[np.random.RandomState(seed).permutation(len(table))[:8000]]
-    y = table.pop(TABLES[name][0])
-    cut = len(table) * 3 // 4
-    return table[:cut], y[:cut], table[cut:], y[cut:]
+class Table(NamedTuple):
+    path: Path
+    target: str
+    is_class: bool
+    text: list[str]  # the columns that a peer is told of
+    dates: list[str]
+
+    def split(self, seed: int) -> tuple[pd.DataFrame, ...]:
+        """X and y to train on, then to test on: up to 8,000 shuffled rows, split 75 to 25."""
+        rows = pd.read_csv(self.path)
+        rows = rows.iloc[np.random.RandomState(seed).permutation(len(rows))[:8000]]
+        y = rows.pop(self.target)
+        cut = len(rows) * 3 // 4
+        return rows[:cut], y[:cut], rows[cut:], y[cut:]
+
+    def for_catboost(self, X: pd.DataFrame) -> pd.DataFrame:
+        """With dates as numbers, and a word for a missing category."""
+        days = {x: pd.to_datetime(X[x], utc=True) - pd.Timestamp(0, tz="UTC") for x in self.dates}
+        X = X.assign(**{name: span.dt.total_seconds() for name, span in days.items()})
+        return X.fillna(dict.fromkeys(X.select_dtypes(exclude=["number", "bool"]), "missing"))
 
 
-def error(name: str, y: pd.Series, predictions: np.ndarray) -> float:
-    """The share misclassified, or the root mean squared error."""
-    if TABLES[name][1]:
-        return float(np.mean(np.ravel(predictions) != y.to_numpy()))
-    return float(np.sqrt(np.mean((predictions - y.to_numpy()) ** 2)))
+def untuned_tables(folder: Path) -> dict[str, Table]:
+    index = pd.read_csv(folder / "tabular" / "index.csv", keep_default_na=False)
+    return {
+        row.name: Table(
+            folder / "tabular" / f"{row.name}.csv.gz",
+            row.target,
+            row.task == "classes",
+            row.text.split(),
+            row.dates.split(),
+        )
+        for row in index.itertuples()
+        if row.name not in TUNED
+    }

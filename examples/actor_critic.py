@@ -1,4 +1,4 @@
-"""An actor and a critic learn to swing a pendulum up and balance it, with too weak a motor to lift it.
+"""An actor and a critic learn to swing a pendulum up with a weak motor, and to balance it.
 
 The method is the deep deterministic policy gradient (Lillicrap and others, 2016). The critic learns
 what an action is worth, and the actor climbs the gradient that the critic passes back to it.

@@ -65,7 +65,7 @@ class Dense(Layer):
 
 @dataclass(frozen=True)
 class Activation(Layer):
-    """An activation as a layer of its own, as in linear, norm, ReLU. It takes any that `Dense` does."""
+    """Any activation of `Dense` as a layer of its own, as in linear, norm, ReLU."""
 
     activation: ActivationLike
 

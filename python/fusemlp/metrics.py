@@ -52,7 +52,7 @@ def badness(metric: Metric, value: float, higher_is_better: bool | None = None) 
 
 
 class _Squares(NamedTuple):
-    """Each column's weighted sum of squares, as total * 4 ** exponent, so that it cannot overflow."""
+    """Each column's weighted sum of squares, as total * 4 ** exponent, which cannot overflow."""
 
     total: Array
     exponent: Array
@@ -88,7 +88,7 @@ class Tally(NamedTuple):
     def of(
         cls, output: Output, names: Collection[str], z: Array, y: Array, weights: Array
     ) -> Tally:
-        """From linear outputs, targets, and weights of at most 1. It sums only what `names` need."""
+        """From linear outputs, targets, and weights of at most 1. It sums what `names` need."""
         if not (counts := weights > 0).all():
             z, y, weights = z[counts], y[counts], weights[counts]
         tally = cls(float(weights.sum()))

@@ -140,7 +140,7 @@ class MLP:
         assign("biases", self.biases, arrays)
 
     def state_dict(self) -> dict[str, Array]:
-        """Packed copies of every array that decides the model's function, named as in `parameters`."""
+        """A packed copy of every parameter, named as in `parameters`."""
         return {name: view.copy() for name, view in self._model.views().items()}
 
     def load_state_dict(self, arrays: Mapping[str, Any]) -> None:
@@ -156,7 +156,7 @@ class MLP:
         self._model.move_towards(other._model, share)
 
     def with_output(self, output: Output) -> MLP:
-        """A new model with copies of the hidden layers, a fresh output, and no training behind it."""
+        """A new model with copies of the hidden layers, a fresh output and no optimizer state."""
         model = self._model
         net = MLP(
             self.inputs,

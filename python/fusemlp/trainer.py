@@ -23,8 +23,8 @@ class Trainer:
     """Takes the steps that `fit` takes, on batches that you choose.
 
     `step` trains on the output's own cost. `forward`, `backward` and `update` train on a gradient
-    from anywhere, so that networks can be chained. The optimizer's state lives with the network, and
-    is saved with it. A call that raises leaves the network as it was.
+    from anywhere, so that networks can be chained. The optimizer's state lives with the network,
+    and is saved with it. A call that raises leaves the network as it was.
 
     Parameters
     ----------
@@ -83,7 +83,7 @@ class Trainer:
         return self._net
 
     def step(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """One update on the mean cost of a batch, which it returns: with dropout, without penalties."""
+        """One update on a batch's mean cost, which it returns: with dropout, without penalties."""
         if self._model.state is self._try_state and sample_weight is None and self._try_step:
             constants = self._constants
             cost = self._try_step(X, y, self._settings() if constants is None else constants)
@@ -108,7 +108,7 @@ class Trainer:
         return float(totals[0] / totals[1])
 
     def forward(self, X: Any) -> Array:
-        """The linear outputs, (rows, output.width), with dropout on. It keeps what `backward` needs."""
+        """The linear outputs, (rows, output.width), with dropout on. `backward` may follow."""
         self._forward = None
         inputs = self._model.runtime.matrix(X)
         if inputs.is_sparse and not self._learns:
@@ -150,7 +150,7 @@ class Trainer:
         return by_input
 
     def update(self) -> None:
-        """Applies the gradients that `backward` has added up, with the penalties, and clears them."""
+        """Applies the gradients that `backward` has added up, and the penalties. It clears them."""
         if self._rows_summed and self._learns:
             self._with_own_state("update", self._apply)
         self.clear()

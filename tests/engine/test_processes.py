@@ -389,7 +389,8 @@ def test_a_long_shuffle_works_after_the_main_thread_has_ended():
         def train():
             threading.main_thread().join()
             rows = 2**21 + 1
-            fm.MLP(1, [], fm.Gaussian()).fit(np.ones((rows, 1)), np.ones(rows), epochs=1, batch_size=4096)
+            net = fm.MLP(1, [], fm.Gaussian())
+            net.fit(np.ones((rows, 1)), np.ones(rows), epochs=1, batch_size=4096)
             print("trained")
 
         threading.Thread(target=train).start()
@@ -403,7 +404,8 @@ def test_pinning_by_openmp_leaves_an_ensemble_all_the_cores(first):
     script = """
         import fusemlp as fm
         from fusemlp.sklearn import TabularRegressor
-        assert fm.MLP(1, [], fm.Gaussian()).threads == min(len(cores), fm._engine.cores.quota().cores)
+        allowed = min(len(cores), fm._engine.cores.quota().cores)
+        assert fm.MLP(1, [], fm.Gaussian()).threads == allowed
         masks, fit = [], fm.MLP.fit
         fm.MLP.fit = lambda *x, **y: (masks.append(os.sched_getaffinity(0)), fit(*x, **y))
         TabularRegressor(2, epochs=1).fit([[x] for x in range(20)], range(20))

@@ -101,7 +101,9 @@ FORMS = {
     "arrow_table": lambda X, _: pa.Table.from_pandas(X),
     "records": lambda X, _: X.to_dict("records"),
     "columns": lambda X, _: X.to_dict("list"),
-    "only_used": lambda X, _: X.drop(columns=["constant", "prediction"]).assign(empty=[[]] * len(X)),
+    "only_used": lambda X, _: X.drop(columns=["constant", "prediction"]).assign(
+        empty=[[]] * len(X)
+    ),
     "shouted": lambda X, _: X.assign(city=X.city.str.upper() + " ", count=X["count"].astype(str)),
     "spelt_dates": lambda X, _: X.assign(when=X.when.dt.strftime("%A %d %B %Y, %I:%M:%S %p")),
     "pandas_csv": lambda X, folder: through_csv(X, pd.read_csv, folder),

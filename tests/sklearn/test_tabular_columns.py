@@ -41,7 +41,9 @@ def test_thousands_of_small_categories_are_learned(rng):
 
 
 def test_categories_that_say_nothing_do_not_leak_the_target(rng):
-    X = pd.DataFrame({"x": rng.normal(size=6000), "id": pd.Categorical(rng.integers(1500, size=6000))})
+    X = pd.DataFrame(
+        {"x": rng.normal(size=6000), "id": pd.Categorical(rng.integers(1500, size=6000))}
+    )
     y = X.x + rng.normal(size=6000)
     assert TabularRegressor(**QUICK).fit(X[:4000], y[:4000]).score(X[4000:], y[4000:]) > 0.44
 
@@ -56,6 +58,20 @@ def test_spellings_match_unless_training_told_them_apart():
     model.predict({"x": ["ab", "AB", "new"]})
     with pytest.warns(UserWarning, match="Most of X's column 'x'.*'new'"):
         model.predict({"x": ["ab", "new", "newer"]})
+
+
+def test_stray_spellings_in_training_give_the_clean_model(rng, tmp_path):
+    X = pd.DataFrame({"x": rng.choice(["Ely", "Rye", "São"], 200)}, dtype=object)
+    y = (X.x == "Ely") + rng.normal(size=200)
+    stray = X.copy()
+    stray.loc[:20, "x"] = [
+        [x.upper(), f" {x}", x.lower() + " "][i % 3] for i, x in X.x[:21].items()
+    ]
+    model, clean = (TabularRegressor(**QUICK).fit(x, y) for x in (stray, X))
+    np.testing.assert_array_equal(model.predict(stray), clean.predict(X))
+    model.to_onnx(tmp_path / "model.onnx")
+    found = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": stray.x.values})
+    np.testing.assert_allclose(found[0], clean.predict(X), atol=1e-4)
 
 
 def reviews(rng, rows):
@@ -135,7 +151,15 @@ def test_the_report_and_one_warning_tell_how_each_column_was_read():
     assert model.columns_["price"] == ("number", "€ 1.234,5", 0.25, "")
     assert model.columns_["day"][:2] == ("date", "%d.%m.%Y")
     assert model.columns_["code"][:2] == ("category", "3 categories")
-    assert str(model.columns_).splitlines()[4].split() == "'same' left out 0.0% it is constant".split()
+    assert str(model.columns_).splitlines()[4].split() == [
+        "'same'",
+        "left",
+        "out",
+        "0.0%",
+        "it",
+        "is",
+        "constant",
+    ]
     for types, message in (({"typo": "number"}, "'typo'"), ({"day": "numeric"}, "Choose from")):
         with pytest.raises(ValueError, match=message):
             model.set_params(column_types=types).fit(X, n)

@@ -12,6 +12,7 @@ from fusemlp.sklearn import TabularRegressor
 from fusemlp.sklearn.tabular._cells import read_column
 from fusemlp.sklearn.tabular._kinds import fit_column
 from fusemlp.sklearn.tabular._signals import Signals
+from fusemlp.sklearn.tabular._text import _counts
 
 TITLE = "X's column 'x'"
 RNG = np.random.default_rng(0)
@@ -188,7 +189,10 @@ def test_periods_are_their_starts(unit):
     ("kind", "first"), [("%d/%m/%Y %H:%M", "2020-02-01"), ("%m/%d/%Y", "2020-01-02")]
 )
 def test_a_layout_can_be_given(kind, first):
-    assert learn(["01/02/2020 00:00", "03/04/2021 00:00"], kind)[1][0] == pd.Timestamp(first).timestamp()
+    assert (
+        learn(["01/02/2020 00:00", "03/04/2021 00:00"], kind)[1][0]
+        == pd.Timestamp(first).timestamp()
+    )
 
 
 def test_the_time_of_day_is_local_in_any_form():
@@ -253,3 +257,9 @@ def test_a_long_cell_is_just_a_word(piece):
     reading = learn([*map(str, range(50)), long])[0]
     assert np.isnan(read(reading, [long]))
     assert learn([long, long + "?", "1" * 70 + "x!"] * 3)[0].kind == "category"
+
+
+def test_the_hashes_that_saved_models_depend_on_stay_the_same():
+    assert np.flatnonzero(_counts([" café "]).toarray()).tolist() == [
+        7733, 12511, 14160, 17320, 19647, 19761, 23999
+    ]  # fmt: skip

@@ -164,7 +164,7 @@ class Runtime:
         return self._collect(evaluator, [self.layout.stages[x - 1].width for x in nodes], inputs)
 
     def custom_cost(self, data: Dataset) -> tuple[Array, Array]:
-        """Each row's cost and its gradient by the outputs. The user's function sees all the rows."""
+        """Each row's cost and its gradient by the outputs. The user's function sees all rows."""
         outputs = self.all_outputs(data.inputs, data.subset)
         return self.layout.output._evaluate(outputs, data.used(data.targets.array))
 

@@ -56,7 +56,7 @@ class Codec:
     """
 
     def __init__(self, *kinds: type, tensors: dict[str, Array] | None = None) -> None:
-        """With `tensors`, arrays of floats go there and come from there, and the JSON names them."""
+        """With `tensors`, arrays of floats are kept there, and the JSON names them."""
         self._kinds = {kind.__name__: kind for kind in kinds}
         self._tensors = tensors
 

@@ -160,7 +160,7 @@ def _stage(g: Graph, stage: Stage, x: str, width: int, tensors: list[Array]) -> 
             columns = g.Unsqueeze(g.columns(x, 0, len(rate)), [2])
             features = _ACTIVATIONS[stage.activation](g, g.Add(g.Mul(columns, rate), offset), 0)
             maps = maps.reshape(len(rate), -1, maps.shape[1]).swapaxes(1, 2)
-            # An Einsum would say this in one node, but an empty batch crashes ONNX Runtime 1.19 to 1.24.
+            # As one Einsum, this would crash on an empty batch in ONNX Runtime 1.19 to 1.24.
             by_column = g.MatMul(g.Transpose(features, perm=[1, 0, 2]), maps)
             appended = g.Transpose(by_column, perm=[1, 0, 2])
             return g.Concat(x, g.Flatten(appended), axis=1)
@@ -245,7 +245,7 @@ def results_of(g: Graph, output: outputs.Output, z: str) -> dict[str, Result]:
 
 
 def label_array(classes: Array) -> Array:
-    """Labels in a type that ONNX has: numbers as they are, and anything else, such as dates, as text."""
+    """Labels in a type that ONNX has: numbers as they are, and dates and all else as text."""
     if classes.dtype.kind in "biuf":
         return classes
     return np.array([x.decode() if isinstance(x, bytes) else str(x) for x in classes], object)

@@ -75,7 +75,7 @@ def _describe_optimizer(layout: Layout, state: State) -> Document:
 def to_record(model: Model, optimizer: bool = True) -> tuple[Document, dict[str, Array]]:
     """The arrays are packed copies, so a fit on another thread cannot change them."""
     layout, state = model.layout, model.state
-    # A fit on another thread goes on counting, and no parameter may miss more updates than there were.
+    # A fit on another thread goes on counting, and `missed` must not pass `updates`.
     counters = state.counters.copy()
     state = state._replace(counters=counters, missed=np.minimum(state.missed, counters[UPDATES]))
     state = state if optimizer else state.without_optimizer()
@@ -168,7 +168,7 @@ def _is_subclass(part: Any) -> bool:
 
 
 def foreign_parts(layout: Layout) -> dict[str, Any]:
-    """What a record leaves out, as arguments of `from_record`: a cost, and the user's subclasses."""
+    """What a record leaves out, as arguments of `from_record`: a cost, and any subclasses."""
     parts: dict[str, Any] = {"cost": getattr(layout.output, "function", None)}
     if any(map(_is_subclass, (*layout.hidden, layout.output))):
         parts |= {

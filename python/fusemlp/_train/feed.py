@@ -43,7 +43,8 @@ class Chunks:
                 data.weights = cast(data.weights, self._layout.dtype)
                 if not np.isfinite(data.weights).all():
                     raise ValueError(
-                        f"Chunk {index}'s sample_weight is too large for {self._layout.dtype}. Rescale it."
+                        f"Chunk {index}'s sample_weight is too large for {self._layout.dtype}. "
+                        "Rescale it."
                     )
             rows += data.rows
             if data.rows:

@@ -55,7 +55,7 @@ def check_outcome(outcome: int, inputs: Matrix) -> None:
 
 
 class Stepper:
-    """Holds a trainer. As a context, it hands that back for the next fit, unless something failed."""
+    """Holds a trainer. As a context, it hands that back for the next fit, unless this failed."""
 
     def __init__(
         self, model: Model, spec: TrainerSpec, optimization: Optimization, calls_cost: bool = True

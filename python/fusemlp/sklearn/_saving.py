@@ -85,7 +85,8 @@ class Saved(BaseEstimator):  # type: ignore[misc]
                 document["parameters"][name] = _PARAMETERS.encode(getattr(self, name))
             except TypeError as error:
                 warnings.warn(
-                    f"{name} is left out of the file, and will have its default on loading. {error}",
+                    f"{name} is left out of the file, and will have its default on loading. "
+                    f"{error}",
                     stacklevel=3,
                 )
         _io.write(path, document, arrays)

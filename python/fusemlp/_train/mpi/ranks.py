@@ -32,7 +32,7 @@ class Ranks:
         self.rank: int = comm.Get_rank()
 
     def gather(self, work: Callable[[], _Value]) -> list[_Value]:
-        """Runs `work` on every rank, and returns all the results, which are small. If one raises, all do."""
+        """Runs `work` on every rank, and returns all the (small) results. If one raises, all do."""
         result = failure = None
         try:
             result = work()
@@ -63,7 +63,7 @@ class Ranks:
             self._comm.Bcast(message)
 
     def threads_each(self) -> int:
-        """This rank's share of the cores, and of the CPU quota, that it has in common with others."""
+        """This rank's share of the cores and the CPU quota that it has in common with others."""
         host, mine, quota = self._mpi.Get_processor_name(), cores.process_cores(), cores.quota()
         places = self.gather(lambda: (host, mine, quota))
         neighbours = [(theirs, limit) for name, theirs, limit in places if name == host]

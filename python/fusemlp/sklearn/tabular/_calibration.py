@@ -22,7 +22,7 @@ def log_prior(labels: Array, classes: int, weights: Array | None) -> Array:
 def calibrate(
     nets: Sequence[MLP], prior: Array, logits: Array, labels: Array, weights: Array | None
 ) -> None:
-    """Gives held-out rows the least log loss, by a factor on the evidence and a shift for each class.
+    """Gives held-out rows the least log loss, by scaling the evidence and shifting each class.
 
     The evidence is the logits less the prior's. This is temperature scaling (Guo and others, 2017)
     with biases. A weak pull to no change keeps the answer finite when every row is right.

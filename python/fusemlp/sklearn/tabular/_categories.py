@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import datetime as dt
 import math
-import unicodedata
 import warnings
 from collections import Counter
 from dataclasses import dataclass, field
-from decimal import Decimal
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -17,42 +13,17 @@ import numpy as np
 
 from ... import _checks
 from ..._data import Array
-from ._cells import Cells, Raw, as_cells, folded, is_marker
+from ._cells import Cells, Raw, as_cells, is_marker
 from ._features import Encoded, Reading, check_list, check_table
 from ._signals import FOLDS, Signals
+from ._spellings import meaning, merge_spellings, spelling, trimmed
 
-# Each step of training goes over every vector, so only this many categories get one, each seen this often.
+# Each step goes over every vector, so only this many categories get one, each seen this often.
 _MOST_VECTORS, _LEAST_ROWS = 1000, 3
 # With no more categories than this, even one of a single row is kept. With more, it takes two rows.
 _FEW = 16
 # With more than this, each also gets its mean target, which needs fewer rows than a vector does.
 _MANY = 64
-
-
-def spelling(cell: Any) -> str:
-    """Blank text is a missing value, and is spelt "" like one."""
-    if isinstance(cell, dt.datetime) and cell.tzinfo is None and cell.time() == dt.time():
-        cell = cell.date()
-    text = "" if cell is None else str(cell)
-    return text if text.strip() else ""
-
-
-def _trimmed(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", text).split())
-
-
-def _meaning(text: str) -> object:
-    """Equal for all the ways in which readers spell one value: "Ely" and "ELY"; 7, 7.0 and "007"."""
-    text = folded(unicodedata.normalize("NFKC", text))
-    with contextlib.suppress(ArithmeticError):
-        if (
-            "_" not in text
-            and len(text) < 40
-            and (number := Decimal(text)).is_finite()
-            and abs(number.adjusted()) < 40
-        ):
-            return number
-    return {"true": 1, "false": 0}.get(text, text)
 
 
 def count_rows(cells: Cells) -> Counter[str]:
@@ -95,6 +66,7 @@ def _shrunk_means(places: Array, size: int, signals: Signals) -> tuple[Array, Ar
 class CategoryReading(Reading):
     kind: ClassVar[str] = "category"
     categories: list[str] = field(default_factory=list)  # the commonest first
+    respelt: list[str] = field(default_factory=list)  # their other spellings, for ONNX
     vectors: int = 0  # the first so many have codes of their own
     has_other: bool = False  # the next code is for all the others; without it they get -1
     # A row for each category, and a last of zeros.
@@ -104,6 +76,7 @@ class CategoryReading(Reading):
 
     def __post_init__(self) -> None:
         check_list("categories", self.categories, str)
+        check_list("respelt", self.respelt, str)
         _checks.whole("vectors", self.vectors, least=0, most=len(self.categories))
         _checks.flag("has_other", self.has_other)
         check_table("means", self.means, len(self.categories) + 1)
@@ -122,17 +95,26 @@ class CategoryReading(Reading):
         return self.vectors + self.has_other
 
     def fit(self, cells: Cells, counts: Counter[str], signals: Signals) -> Encoded:
-        is_few = len(counts) <= _FEW
-        kept = sorted((-rows, x == "", x) for x, rows in counts.items() if is_few or rows > 1)
-        self.categories = [category for *_, category in kept]
-        self.vectors = min(sum(is_few or -rows >= _LEAST_ROWS for rows, *_ in kept), _MOST_VECTORS)
-        self.has_other = self.vectors < len(counts)
-        self.singles = (len(counts) - len(kept)) / len(cells.places)
-        self.missing = counts[""] / len(cells.places)
-        exact = {category: place for place, category in enumerate(self.categories)}
-        places = np.array([exact.get(spelling(cell), len(kept)) for cell in cells.distinct])[
-            cells.places
-        ]
+        texts = list(counts)
+        numbers = {text: number for number, text in enumerate(texts)}
+        places = np.array([numbers[spelling(cell)] for cell in cells.distinct])[cells.places]
+        heads = merge_spellings(texts, places, signals.values)
+        rows = np.bincount(heads[places], minlength=len(texts))
+        total = np.count_nonzero(rows)
+        is_few = total <= _FEW
+        kept = sorted(
+            np.flatnonzero(rows > (not is_few)).tolist(),
+            key=lambda x: (-rows[x], texts[x] == "", texts[x].casefold()),
+        )
+        self.categories = [texts[x] for x in kept]
+        self.respelt = sorted(texts[x] for x in np.flatnonzero((rows == 0) & (rows[heads] > 1)))
+        self.vectors = min(int(np.sum(is_few | (rows[kept] >= _LEAST_ROWS))), _MOST_VECTORS)
+        self.has_other = bool(self.vectors < total)
+        self.singles = float(total - len(kept)) / len(places)
+        self.missing = counts[""] / len(places)
+        ranks = np.full(len(texts), len(kept))
+        ranks[kept] = range(len(kept))
+        places = ranks[heads][places]
         self.means, plain = np.zeros((len(kept) + 1, 0), np.float32), None
         if len(kept) > _MANY or len(kept) > self.vectors > 0:
             self.means, plain = _shrunk_means(places, len(kept), signals)
@@ -142,7 +124,7 @@ class CategoryReading(Reading):
     def _lookups(self) -> list[tuple[Any, dict[Any, int]]]:
         """From the strictest way to match to the loosest. The commonest category wins a tie."""
         ranked = list(enumerate(self.categories))[::-1]
-        return [(key, {key(x): place for place, x in ranked}) for key in (str, _trimmed, _meaning)]
+        return [(key, {key(x): place for place, x in ranked}) for key in (str, trimmed, meaning)]
 
     @cached_property
     def missing_place(self) -> int:
@@ -173,7 +155,8 @@ class CategoryReading(Reading):
             if counts[is_new & is_given].sum() > max(counts[is_given].sum() / 2, 1):
                 warnings.warn(
                     f"Most of {title} is categories that training never showed, such as "
-                    f"{cells.describe(int((is_new & is_given).argmax()))}. They tell the model nothing.",
+                    f"{cells.describe(int((is_new & is_given).argmax()))}. They tell the model "
+                    "nothing.",
                     stacklevel=5,
                 )
         places = found[cells.places]

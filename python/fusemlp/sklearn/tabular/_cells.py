@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime as dt
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,8 +17,8 @@ from ._zones import zone_named
 
 # Text that stands for a missing value.
 _MARKERS = frozenset(
-    ("", "?", "-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null",
-     "\\n", "none", "missing", "unknown", "0000-00-00", "0000-00-00 00:00:00")
+    ("", "?", "-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "na", "n/a", "n.a.", "#n/a", "<na>",
+     "nan", "nat", "null", "\\n", "none", "missing", "unknown", "0000-00-00", "0000-00-00 00:00:00")
 )  # fmt: skip
 _CONTAINERS = (list, tuple, set, frozenset, dict, np.ndarray, complex)
 
@@ -59,7 +60,7 @@ Raw = Numbers | Times | Cells
 
 
 def folded(text: str) -> str:
-    return " ".join(text.split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", text).split()).casefold()
 
 
 def is_marker(cell: Any) -> bool:

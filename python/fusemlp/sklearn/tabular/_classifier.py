@@ -41,7 +41,7 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
     """An ensemble of networks that classifies the rows of a raw table, with no tuning.
 
     X is a pandas, Polars or Arrow table, an array, a list of dicts or a dict, of numbers, dates,
-    categories and text, with missing values anywhere. Probabilities are calibrated on held-out rows.
+    categories and text, with missing values anywhere. Probabilities are calibrated.
 
     Parameters
     ----------

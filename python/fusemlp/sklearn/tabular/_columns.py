@@ -24,8 +24,9 @@ from ._features import Encoded, Feature, Reading, check_list, refuse_infinity
 _TRUTHS = {"true": 1.0, "false": 0.0}
 _MICROSECOND = np.timedelta64(1, "us")
 _MARKERS = frozenset(
-    ("", "?", "-", "--", ".", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "missing", "unknown")
-)  # fmt: skip
+    ("", "?", "-", "--", ".", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "missing",
+     "unknown")
+)  # fmt: skip  # fmt: skip
 
 
 def number_in(cell: Any) -> float | None:

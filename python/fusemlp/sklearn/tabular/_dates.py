@@ -32,7 +32,8 @@ _ZONE = (
 )
 # The clock and its zone, with whatever joins them to the date.
 _TIME = re.compile(
-    rf"(?:T|(?<=\d{{4}}):|,?\s+(?:(?i:at)\s+|- )?|^){CLOCK}(?:\s*(?P<zone>{_ZONE})(?:\s*[(\[].*[)\]])?)?(?![\d:])"
+    rf"(?:T|(?<=\d{{4}}):|,?\s+(?:(?i:at)\s+|- )?|^){CLOCK}"
+    rf"(?:\s*(?P<zone>{_ZONE})(?:\s*[(\[].*[)\]])?)?(?![\d:])"
 )
 _RESPELLINGS = [
     (re.compile(pattern, re.IGNORECASE), replacement)
@@ -158,7 +159,7 @@ def find_layouts(dates: list[str]) -> list[str]:
     counts = {layout: np.count_nonzero(~np.isnan(days)) for layout, days in read.items()}
     most = max(counts.values(), default=0)
     best = [layout for layout in read if counts[layout] == most and 3 * most > len(dates)]
-    # A short year stands last, unless the first number makes the fewer years and the month has no name.
+    # A short year may stand first only if that makes fewer years, and the month has no name.
     years = {
         x: len(np.unique(read[x].astype("datetime64[s]").astype("datetime64[Y]"))) for x in best
     }
@@ -219,7 +220,7 @@ class DateReading(Measure):
     def learn(
         self, title: str, raw: Raw, stamps: Stamps | None = None, layouts: list[str] | None = None
     ) -> Parsed:
-        """Settles how the column is written, and reads it. The last two save doing their work again."""
+        """Settles how the column is written, and reads it. The last two may be known already."""
         if isinstance(raw, Times):
             self.zones = [] if raw.zone is None else [_zones.canonical(raw.zone)]
             return self.parse(title, raw)

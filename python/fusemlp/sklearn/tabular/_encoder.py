@@ -72,8 +72,8 @@ class Encoder:
         for index, column in enumerate(self.columns):
             if isinstance(column, LeftOut) and column.reason not in (CONSTANT, EMPTY, IGNORED):
                 warnings.warn(
-                    f"{self.title(index)} is left out, because {column.reason}. Use column_types to "
-                    "read it as 'number', 'date' or 'text', or to 'ignore' it.",
+                    f"{self.title(index)} is left out, because {column.reason}. Use column_types "
+                    "to read it as 'number', 'date' or 'text', or to 'ignore' it.",
                     stacklevel=5,
                 )
 

@@ -72,7 +72,7 @@ def _format_1_codes(g: Graph, x: str, column: CategoryColumn) -> str:
 
 def _places(g: Graph, x: str, column: CategoryReading) -> str:
     """ONNX Runtime spells a missing value in an array of objects as `str` does."""
-    texts = ("", "None", "nan", "<NA>", *column.categories)
+    texts = ("", "None", "nan", "<NA>", *column.categories, *column.respelt)
     return _look_up(g, x, {text: column.place_of(text) for text in texts}, len(column.categories))
 
 

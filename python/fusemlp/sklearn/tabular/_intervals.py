@@ -27,7 +27,7 @@ def _range_effects(run: Training, net: MLP) -> Array:
 
 
 def fit_intervals(run: Training, net: MLP, held: Array, errors: Array) -> dict[str, Any]:
-    """Small networks learn the size of the held-out errors, and the ratios of the two set widths."""
+    """Small networks learn the size of the held-out errors, and error over size sets widths."""
     effects = _range_effects(run, net)
     run.inputs, errors = run.inputs[held], abs(errors)
     run.weights = weights = None if run.weights is None else run.weights[held]
@@ -51,9 +51,10 @@ def score_for(scores: Array, coverage: float, may_refuse: bool) -> float:
     """A new row's score is equally likely to fall in any gap between the sorted `scores`."""
     rank = math.ceil(coverage * (len(scores) + 1) - 1e-9 * may_refuse)
     if rank > len(scores) and may_refuse:
+        needed = math.ceil(coverage / (1 - coverage) - 1e-6)
         raise ValueError(
-            f"coverage={coverage} needs the errors of {math.ceil(coverage / (1 - coverage) - 1e-6):,} held-out "
-            f"rows, and this model has {len(scores):,}. Ask for at most "
+            f"coverage={coverage} needs the errors of {needed:,} held-out rows, and this model has "
+            f"{len(scores):,}. Ask for at most "
             f"{math.floor(1e5 * len(scores) / (len(scores) + 1)) / 1e5}, or fit on more rows."
         )
     return float(scores[min(max(rank, 1), len(scores)) - 1])

@@ -52,7 +52,7 @@ def _as_numbers(title: str, cells: Cells, sample: list[Any], markers: int) -> Fi
     count = sum(x is not None for x in found)
     if not are_mostly_values(count, len(found) - count - markers):
         return None
-    # Zeros in front, or several units, mark codes such as 02134 and 4B. They must repeat to be of use.
+    # Zeros in front, or several units, mark codes such as 02134 and 4B, if they repeat.
     repeats = len(cells.places) >= 3 * count
     is_padded = any(
         type(x) is Written and len(x.digits) > 1 and x.digits[0] == "0" and x.digits.isdecimal()

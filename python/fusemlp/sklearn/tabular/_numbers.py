@@ -31,7 +31,9 @@ _NUMBER = re.compile(
     rf"""(?P<limit>[<>]=?|[≤≥])?\s*
     (?P<open>[-+(]?)\s*(?P<currency>{_CURRENCY.pattern})?\s*(?P<sign>[-+(]?)\s*
     (?P<digits>\d(?:[\d.,]|[ '’](?=\d{{3}}))*|[.,]\d+)(?P<power>[eE][-+]?\d+)?
-    (?P<close>[-+)]?)\s*(?P<unit>(?:[^\W\d_]|[%‰°'"{_SIGNS}])(?:[^\W\d_]|[ .°/^$]|[23](?![^\W_])){{0,15}}?)?\s*(?P<end>\)?)""",  # noqa: RUF001
+    (?P<close>[-+)]?)\s*
+    (?P<unit>(?:[^\W\d_]|[%‰°'"{_SIGNS}])(?:[^\W\d_]|[ .°/^$]|[23](?![^\W_])){{0,15}}?)?
+    \s*(?P<end>\)?)""",  # noqa: RUF001
     re.VERBOSE,
 )
 _DURATION = re.compile(rf"(?:(?P<days>-?\d+) days?,? ?\+?)?(?:{CLOCK})?")
@@ -254,6 +256,7 @@ def target_numbers(raw: Raw) -> np.ndarray[Any, Any]:
     for place, cell in enumerate(cells.distinct):
         if found[place] is None and not is_marker(cell):
             raise ValueError(
-                f"y must hold numbers, but has {cells.describe(place)}. For labels, use TabularClassifier."
+                f"y must hold numbers, but has {cells.describe(place)}. For labels, use "
+                "TabularClassifier."
             )
     return NumberReading().learn("y", cells, found).values

@@ -13,7 +13,7 @@ FOLDS = 10
 
 
 class Signals(NamedTuple):
-    """What a training row gets from these comes from other folds, or it would give its target away."""
+    """A training row learns of these from other folds, or it would give its target away."""
 
     values: Array  # (rows, columns), each with mean 0 and variance 1
     weights: Array  # with a mean of 1

@@ -17,10 +17,10 @@ import scipy.sparse
 from sklearn.utils.extmath import randomized_svd
 
 from ..._data import Array
-from ._categories import spelling
 from ._cells import Cells, Raw, as_cells, folded, is_marker
 from ._features import Encoded, Reading, check_table
 from ._signals import FOLDS, Signals
+from ._spellings import spelling
 
 _BITS = 15
 _DIRECTIONS = 24
@@ -32,7 +32,7 @@ _UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{2}")
 
 
 def is_prose(cells: list[Any]) -> bool:
-    """Whether the cells mostly have several words. In Chinese, Japanese and Thai, two signs are one."""
+    """Whether most cells have several words. Two Chinese, Japanese or Thai signs count as one."""
     texts = [cell[:200] for cell in cells if isinstance(cell, str)]
     words = sum(max(len(_WORD.findall(text)), len(_UNSPACED.findall(text))) for text in texts)
     return words >= 1.5 * len(cells) > 0
