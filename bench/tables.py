@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-# The default recipe was chosen on these, so they are not reported.
+# The default recipes were chosen on these, so they are not reported.
 TUNED = (
     "adult", "bank_marketing", "magic", "phoneme", "letter", "california_housing",
     "bike_sharing_hour", "concrete", "power_plant", "kin8nm",
@@ -24,7 +24,8 @@ class Table(NamedTuple):
 
     def split(self, seed: int) -> tuple[pd.DataFrame, ...]:
         """X and y to train on, then to test on: up to 8,000 shuffled rows, split 75 to 25."""
-        rows = pd.read_csv(self.path)
+        # These two give the number of bicycles away.
+        rows = pd.read_csv(self.path).drop(columns=["casual", "registered"], errors="ignore")
         rows = rows.iloc[np.random.RandomState(seed).permutation(len(rows))[:8000]]
         y = rows.pop(self.target)
         cut = len(rows) * 3 // 4
@@ -37,7 +38,7 @@ class Table(NamedTuple):
         return X.fillna(dict.fromkeys(X.select_dtypes(exclude=["number", "bool"]), "missing"))
 
 
-def untuned_tables(folder: Path) -> dict[str, Table]:
+def tables_in(folder: Path, tuned: bool = False) -> dict[str, Table]:
     index = pd.read_csv(folder / "tabular" / "index.csv", keep_default_na=False)
     return {
         row.name: Table(
@@ -48,5 +49,5 @@ def untuned_tables(folder: Path) -> dict[str, Table]:
             row.dates.split(),
         )
         for row in index.itertuples()
-        if row.name not in TUNED
+        if (row.name in TUNED) == tuned
     }

@@ -1,6 +1,6 @@
 """The tabular estimators against CatBoost, with defaults, on tables that they were not tuned to.
 
-python bench/tabular.py --data FOLDER [--seed N]
+python bench/tabular.py --data FOLDER [--seed N] [--skip TABLE ...]
 python bench/tabular.py --scaling          time and memory as the rows grow
 python bench/tabular.py --reading          the time to read a million written rows, and to train
 """
@@ -22,7 +22,7 @@ from fusemlp.sklearn import TabularClassifier, TabularRegressor
 from fusemlp.sklearn.tabular._encoder import Encoder
 from fusemlp.sklearn.tabular._signals import Signals
 from fusemlp.sklearn.tabular._table import read_table
-from tables import Table, untuned_tables
+from tables import Table, tables_in
 from timing import CORES, own_process, time_calls
 
 
@@ -63,8 +63,8 @@ def measure(contender: str, table: Table, seed: int) -> dict[str, float]:
     return result
 
 
-def race(folder: Path, seed: int) -> None:
-    frames, tables = {}, untuned_tables(folder)
+def race(folder: Path, seed: int, skipped: list[str]) -> None:
+    frames, tables = {}, {name: x for name, x in tables_in(folder).items() if name not in skipped}
     for contender in ("fusemlp", "catboost"):
         with own_process(CORES) as call:
             rows = {name: call(measure, contender, x, seed) for name, x in tables.items()}
@@ -121,9 +121,10 @@ def main() -> None:
     task.add_argument("--scaling", action="store_true")
     task.add_argument("--reading", action="store_true")
     parser.add_argument("--seed", type=int, default=0, help="of the split")
+    parser.add_argument("--skip", nargs="+", default=[], metavar="TABLE")
     args = parser.parse_args()
     if args.data:
-        return race(args.data, args.seed)
+        return race(args.data, args.seed, args.skip)
     if args.reading:
         return read_and_train()
     for rows in (5_000, 50_000, 500_000):

@@ -8,11 +8,11 @@ from sklearn.model_selection import train_test_split
 import fusemlp as fm
 
 X, y = load_digits(return_X_y=True)
-X_train, X_test, y_train, y_test = train_test_split(X / 16, y, stratify=y, random_state=0)
+X_train, X_test, y_train, y_test = train_test_split(X, y, stratify=y, random_state=0)
 
 net = fm.MLP(64, [128], fm.Categorical(10), seed=0)
 start = time.perf_counter()
-history = net.fit(X_train, y_train, epochs=50, batch_size=32, optimizer=fm.Adam(0.003))
+history = net.fit(X_train, y_train)
 
 print(net)
 print(f"trained {history.epochs} epochs in {time.perf_counter() - start:.2f} s")

@@ -195,10 +195,28 @@ def raises_everywhere():
     net = model(output=fm.CustomCost(lambda z, y: (next(calls), quartic(z, y))[1]))[0]
     before = bits(net)
     with pytest.raises(StopIteration if is_last else RuntimeError):
-        net.fit(X, y, batch_size=8, comm=comm)
+        net.fit(X, y, epochs=10, batch_size=8, comm=comm)
     assert bits(net) == before
     with pytest.raises(ZeroDivisionError if is_last else RuntimeError):
         model()[0].fit(X, y, callbacks=[lambda *_: 1 / (not is_last)], comm=comm)
+
+
+def scales_and_chooses_together():
+    import pandas as pd
+
+    X = np.random.default_rng(0).normal(size=(900, 2)) * [1e3, 1e-3] + [1.7e9, 0]
+    X = pd.DataFrame(X[np.argsort(X[:, 0])], columns=["time", "dose"])
+    y = 1e7 * X.dose.to_numpy() + (X.time.to_numpy() - 1.7e9) * 10
+    own_X, own_y = shard(X, y, sizes=(700, 0, 200))
+    net, alone = (fm.MLP(2, [16], fm.Gaussian(), seed=seed) for seed in (rank, 0))
+    net.fit(own_X[X.columns[:: -1 if rank else 1]], own_y, epochs=1, comm=comm)
+    alone.fit(X, y, epochs=1)
+    for name in ("input_shift", "input_scale", "target_scale"):
+        np.testing.assert_array_equal(*(x.state_dict()[f"scaling.{name}"] for x in (net, alone)))
+    history = net.fit(own_X, own_y, comm=comm, callbacks=[lambda *_: None] * (rank == 0))
+    assert history.settings["validation_rows"] == 90
+    assert net.score(X, y) > 0.999
+    assert_same_everywhere((history.epochs, pickle.dumps(net)))
 
 
 def fails_before_fit():

@@ -46,7 +46,7 @@ def test_a_log_gets_a_bar_only_on_request(capfd):
     net, X, y = problem()
     net.fit(X, y)
     assert capfd.readouterr() == ("", "")
-    net.fit([(X, y)], progress=True)
+    net.fit([(X, y)], epochs=10, progress=True)
     assert "10.0/10 epochs" in capfd.readouterr().err
 
 
@@ -55,7 +55,7 @@ def test_a_notebook_shows_a_bar():
     cell = type("OutStream", (io.StringIO,), {"__module__": "ipykernel.iostream"})()
     net, X, y = problem()
     with contextlib.redirect_stderr(cell):
-        net.fit(X, y)
+        net.fit(X, y, epochs=10)
     assert "10.0/10 epochs" in cell.getvalue()
 
 

@@ -79,6 +79,7 @@ def test_copy_from_refuses_what_does_not_fit():
 
 def test_with_output_copies_the_hidden_layers_and_nothing_else():
     net, X, y = problem(HIDDEN, dtype="float64", threads=3)
+    X[:, -3:] = 0
     net.fit(X, y, epochs=1)
     before, new = memory_of(net), net.with_output(fm.Gaussian(learn_scale=True))
     assert (new.dtype, new.threads, new.steps_trained, new.output.width) == (net.dtype, 3, 0, 2)

@@ -20,6 +20,9 @@ struct Source {
   const std::int64_t* starts = nullptr;
   const std::int32_t* indices = nullptr;
   Index longest_row = 0;  // in entries
+  // With these, a dense item is read as (x - shift) * factor of its column, in float64.
+  const double* shift = nullptr;
+  const double* factor = nullptr;
 
   [[nodiscard]] bool is_sparse() const { return starts != nullptr; }
 
@@ -37,6 +40,10 @@ struct Source {
     Source slice = *this;
     slice.data = static_cast<const char*>(data) + wanted.begin * column_step * item_bytes();
     slice.columns = wanted.size();
+    if (shift != nullptr) {
+      slice.shift += wanted.begin;
+      slice.factor += wanted.begin;
+    }
     return slice;
   }
 };

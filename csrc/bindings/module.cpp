@@ -7,8 +7,50 @@ namespace {
 
 bool evaluate(Evaluator& evaluator, const Source& inputs, const Source& targets,
               std::span<void* const> results) {
+  const auto scaling = evaluator.model.scaling;
   const NoGil no_gil(inputs.rows * evaluator.model.spec.size);
-  return evaluator.run(inputs, targets, results);
+  return evaluator.run(scaling->of(inputs), targets, results);
+}
+
+// Each argument is an array of float64, or None.
+void set_scaling(Model& model, py::handle input_shift, py::handle input_factor,
+                 py::handle output_shift, py::handle output_factor) {
+  const auto copy = [](py::handle array, Index size, Index padding) {
+    const auto* items = items_of<const double>(array, size);
+    if (items == nullptr) return std::vector<double>();
+    std::vector<double> values(size + padding);
+    std::copy_n(items, size, values.begin());
+    return values;
+  };
+  require(input_shift.is_none() == input_factor.is_none() &&
+              output_shift.is_none() == output_factor.is_none(),
+          "A shift needs its factor.");
+  const Index inputs = model.spec.inputs;
+  const Index outputs = model.spec.outputs();
+  model.scaling = std::make_shared<Scaling>(
+      Scaling{copy(input_shift, inputs, vector_bytes()), copy(input_factor, inputs, vector_bytes()),
+              copy(output_shift, outputs, 0), copy(output_factor, outputs, 0)});
+}
+
+// Linear outputs in the user's units. If those differ from the network's, they are float64.
+py::array unscale(const Model& model, py::array outputs) {
+  const auto scaling = model.scaling;
+  if (scaling->output_shift.empty()) return outputs;
+  const Index width = model.spec.outputs();
+  const Index rows = outputs.shape(0);
+  const void* items = constants_of(model.spec, outputs, rows * width);
+  py::array result = new_matrix(py::dtype::of<double>(), rows, width);
+  auto* to = static_cast<double*>(result.mutable_data());
+  const auto fill = [&](const auto* from) {
+    for (Index at = 0; at < rows * width; at += width) {
+      for (Index j = 0; j < width; ++j) {
+        to[at + j] = from[at + j] * scaling->output_factor[j] + scaling->output_shift[j];
+      }
+    }
+  };
+  model.spec.is_double ? fill(static_cast<const double*>(items))
+                       : fill(static_cast<const float*>(items));
+  return result;
 }
 
 // Fills a list of arrays, and returns whether the input was finite.
@@ -39,7 +81,8 @@ py::object try_evaluator(Evaluator& evaluator, py::handle given, Index most_rows
   }
   py::array result = new_matrix(dtype_of(model), inputs->rows, evaluator.widths[0]);
   void* const items = result.mutable_data();
-  return evaluate(evaluator, *inputs, {}, {&items, 1}) ? py::object(std::move(result)) : py::none();
+  if (!evaluate(evaluator, *inputs, {}, {&items, 1})) return py::none();
+  return unscale(evaluator.model, std::move(result));
 }
 
 // For each of (draws, rows) uniform numbers, the class of its row at which the softmax of the
@@ -106,6 +149,8 @@ PYBIND11_MODULE(native, module) {
            }),
            py::keep_alive<1, 4>())
       .def("note_change", &Model::note_change)
+      .def("set_scaling", &set_scaling)
+      .def("unscale", &unscale)
       .def("count_views", &Model::count_views)
       .def("set_threads", [](Model& self, std::int32_t most, bool is_default, bool unbound) {
         self.threads = Threads{std::max(most, 1), is_default, unbound};

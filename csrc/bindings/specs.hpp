@@ -20,7 +20,7 @@ std::vector<Value> list_of(py::handle items) {
 
 inline CostSpec cost_from(py::handle cost) {
   return {field<std::string>(cost, "name"), field<Index>(cost, "target_width"),
-          list_of<double>(cost.attr("settings"))};
+          list_of<double>(cost.attr("settings")), list_of<double>(cost.attr("by_target"))};
 }
 
 inline ModelSpec model_from(Index inputs, py::handle stages, const py::array& parameters) {

@@ -38,7 +38,8 @@ class PythonTrainer {
                 const py::array& bounds, py::handle settings, py::handle reports, py::handle totals,
                 double seconds, bool is_short) {
     const Index steps = bounds.size() - 1;
-    Batches batches{.inputs = input_source(inputs),
+    const auto scaling = trainer_->model.scaling;
+    Batches batches{.inputs = scaling->of(input_source(inputs)),
                     .targets = source_of(model_, targets, spec().cost.target_width),
                     .bounds = items_of<const std::int64_t>(bounds, 2),
                     .settings = settings_of(settings, steps),
@@ -75,7 +76,8 @@ class PythonTrainer {
     const std::array<std::int64_t, 2> bounds{0, source->rows};
     const Index width = spec().cost.target_width;
     Totals totals{};
-    const Batches batches{.inputs = *source,
+    const auto scaling = trainer_->model.scaling;
+    const Batches batches{.inputs = scaling->of(*source),
                           .targets = {py::reinterpret_borrow<py::array>(targets).data(),
                                       source->rows, width, Element::kFloat64, width},
                           .bounds = bounds.data(),
@@ -92,7 +94,8 @@ class PythonTrainer {
 
   // These two return the outcome, and what they made.
   py::tuple forward(py::handle inputs, Index first_row) {
-    const Source source = input_source(inputs);
+    const auto scaling = trainer_->model.scaling;
+    const Source source = scaling->of(input_source(inputs));
     require(source.rows <= spec().rows && spec().cost.is_external(),
             "The trainer does not fit this batch.");
     py::array outputs = new_matrix(dtype_of(model_), source.rows, model_.outputs());

@@ -13,6 +13,7 @@ namespace {
 // Guards every evaluator's spare buffers. It is held across a fork, so that a child never inherits
 // it locked.
 std::mutex spare_mutex;
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): the handlers run later
 [[maybe_unused]] const int kSpareForkHandlers =
     pthread_atfork([]() noexcept { spare_mutex.lock(); }, []() noexcept { spare_mutex.unlock(); },
                    []() noexcept { spare_mutex.unlock(); });

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <atomic>
+#include <memory>
 
+#include "base/source.hpp"
 #include "kernels/instruction_set.hpp"
 #include "layers/stage.hpp"
 
@@ -22,6 +24,24 @@ struct ModelSpec {
   [[nodiscard]] bool is_finite(const void* flat, Index items) const {
     return is_double ? all_finite(static_cast<const double*>(flat), items)
                      : all_finite(static_cast<const float*>(flat), items);
+  }
+};
+
+// Between the user's units and the network's. Each list is empty or has a number for each column,
+// and those of the inputs go on for a vector more.
+struct Scaling {
+  std::vector<double> input_shift;
+  std::vector<double> input_factor;
+  std::vector<double> output_shift;  // a linear output z is given as z * factor + shift
+  std::vector<double> output_factor;
+
+  // The caller has scaled sparse rows already.
+  [[nodiscard]] Source of(Source inputs) const {
+    if (!input_shift.empty() && !inputs.is_sparse()) {
+      inputs.shift = input_shift.data();
+      inputs.factor = input_factor.data();
+    }
+    return inputs;
   }
 };
 
@@ -56,6 +76,8 @@ class Model {
 
   const ModelSpec spec;
   std::atomic<Threads> threads;
+  // The caller's lock guards this. It is replaced whole, and each call holds on to the one it uses.
+  std::shared_ptr<const Scaling> scaling = std::make_shared<Scaling>();
 
  private:
   std::atomic<Index> views_ = 0;

@@ -46,7 +46,7 @@ struct Categorical {
   }
 };
 
-// A sum over independent outputs of Term::of(z, y, settings).
+// A sum over independent outputs of Term::of(z, y, length, settings).
 template <class Term>
 struct Independent {
   static constexpr bool across_only = false;
@@ -54,9 +54,10 @@ struct Independent {
   template <class Rows, class V = typename Rows::V>
   static V apply(const Rows& outputs) {
     return outputs.sum([&](Index j) {
-      const auto [value, slope] = Term::of(outputs.output(j), outputs.target(j), outputs.settings);
-      outputs.set_gradient(j, slope);
-      return value;
+      const auto [value, slope] = Term::of(outputs.output(j), outputs.target(j),
+                                           outputs.of_target(kLength, j), outputs.settings);
+      outputs.set_gradient(j, slope * outputs.of_target(kSlopeFactor, j));
+      return value * outputs.of_target(kCostFactor, j);
     });
   }
 };
@@ -65,7 +66,7 @@ struct Independent {
 struct Bernoulli : Independent<Bernoulli> {
   static constexpr std::string_view name = "bernoulli";
   template <class V>
-  static ValueAndSlope<V> of(V z, V y, auto settings) {
+  static ValueAndSlope<V> of(V z, V y, V /*length*/, auto settings) {
     const auto [value, tail] = Softplus::apply(-abs(z));
     const V wrong = select(z < 0, -y, 1 - y);
     return {capped(fma(z, wrong, value), settings, 0), wrong + select(z < 0, tail, -tail)};
@@ -82,7 +83,7 @@ struct Bernoulli : Independent<Bernoulli> {
 struct Gaussian : Independent<Gaussian> {
   static constexpr std::string_view name = "gaussian";
   template <class V>
-  static ValueAndSlope<V> of(V z, V y, auto /*settings*/) {
+  static ValueAndSlope<V> of(V z, V y, V /*length*/, auto /*settings*/) {
     return {(z - y) * (z - y) * V(0.5), z - y};
   }
 };
@@ -90,7 +91,7 @@ struct Gaussian : Independent<Gaussian> {
 struct Laplace : Independent<Laplace> {
   static constexpr std::string_view name = "laplace";
   template <class V>
-  static ValueAndSlope<V> of(V z, V y, auto /*settings*/) {
+  static ValueAndSlope<V> of(V z, V y, V /*length*/, auto /*settings*/) {
     return {abs(z - y), sign(z - y)};
   }
 };
@@ -99,8 +100,8 @@ struct Laplace : Independent<Laplace> {
 struct Huber : Independent<Huber> {
   static constexpr std::string_view name = "huber";
   template <class V>
-  static ValueAndSlope<V> of(V z, V y, auto settings) {
-    const V slope = clip(z - y, V(-settings[0]), V(settings[0]));
+  static ValueAndSlope<V> of(V z, V y, V length, auto /*settings*/) {
+    const V slope = clip(z - y, -length, length);
     return {slope * fnma(slope, V(0.5), z - y), slope};
   }
 };
@@ -110,7 +111,7 @@ struct Huber : Independent<Huber> {
 struct Poisson : Independent<Poisson> {
   static constexpr std::string_view name = "poisson";
   template <class V>
-  static ValueAndSlope<V> of(V z, V y, auto /*settings*/) {
+  static ValueAndSlope<V> of(V z, V y, V /*length*/, auto /*settings*/) {
     // The series is good to 1e-13 from 8 up. Below, y! = (y + 8)! / ((y + 1) ... (y + 8)).
     const auto small = y < 8;
     const V n = select(small, y + 8, y);
@@ -160,7 +161,7 @@ struct ScaledGaussian {
     V cost(0);
     for (Index j = 0; j < count; ++j) {
       const NormalTerm<V> term(outputs.output(j), outputs.output(count + j), outputs.target(j),
-                               V(outputs.settings[0]));
+                               outputs.of_target(kLength, j));
       cost += term.cost;
       outputs.set_gradient(j, term.mean_slope);
       outputs.set_gradient(count + j, term.raw_slope);
@@ -189,7 +190,7 @@ struct Mixture {
       V joint = outputs.output(k) - prior_top;
       for (Index j = 0, at = components + k * count; j < count; ++j, ++at) {
         const NormalTerm<V> term(outputs.output(at), outputs.output(at + to_raw), outputs.target(j),
-                                 V(outputs.settings[0]));
+                                 outputs.of_target(kLength, j));
         joint -= term.cost;
         outputs.set_result(at, term.mean_slope);
         outputs.set_result(at + to_raw, term.raw_slope);
@@ -230,8 +231,9 @@ struct Quantile {
       for (Index level = 0; level < levels; ++level) {
         const V z = outputs.output(level * count + j);
         error += level == 0 ? z : Softplus::apply(z).value;
-        const V slope = select(error > 0, V(1), V(0)) - outputs.settings[level];
-        cost = fma(error, slope, cost);
+        V slope = select(error > 0, V(1), V(0)) - outputs.settings[level];
+        cost = fma(error, slope * outputs.of_target(kCostFactor, j), cost);
+        slope *= outputs.of_target(kSlopeFactor, j);
         slopes += slope;
         outputs.set_result(level * count + j, slope);
       }

@@ -15,11 +15,24 @@ template <class T, class From>
 }
 
 template <class T, class From>
+[[gnu::always_inline]] inline Vec<T> load_scaled(const From* from, const double* shift,
+                                                 const double* factor) {
+  std::array<T, kLanes<T>> lanes;
+#pragma omp simd
+  for (Index lane = 0; lane < kLanes<T>; ++lane) {
+    lanes[lane] = static_cast<T>((static_cast<double>(from[lane]) - shift[lane]) * factor[lane]);
+  }
+  return load(lanes.data());
+}
+
+template <class T, class From, bool Scales>
 bool gather_from(const Source& source, Selection selection, Range rows, Matrix<T> to) {
   const auto start = [&](Index row) {
     return static_cast<const From*>(source.data) + selection[row] * source.row_step;
   };
   const Index count = source.columns;
+  const double* const shift = source.shift;
+  const double* const factor = source.factor;
   // Shuffled rows defeat the hardware's prefetcher.
   const Index ahead = ceil_div(machine::kReadAhead, ceil_div(count, kLineItems<From>) * kCacheLine);
   const bool prefetches = selection.order != nullptr && source.column_step == 1;
@@ -44,14 +57,25 @@ bool gather_from(const Source& source, Selection selection, Range rows, Matrix<T
                                                           : whole - kLanes<T>;
     Index at = 0;
     for (; at < by_vectors; at += kLanes<T>) {
-      const Vec<T> items = first_lanes(load_converted<T>(from + at), count - at);
+      const Vec<T> items = first_lanes(Scales ? load_scaled<T>(from + at, shift + at, factor + at)
+                                              : load_converted<T>(from + at),
+                                       count - at);
       store(into + at, items);
       check |= items - items;
     }
-    for (Index i = at; i < count; ++i) into[i] = static_cast<T>(from[i * source.column_step]);
+    for (Index i = at; i < count; ++i) {
+      const auto item = static_cast<double>(from[i * source.column_step]);
+      into[i] = static_cast<T>(Scales ? (item - shift[i]) * factor[i] : item);
+    }
     for (; at < count; at += kLanes<T>) check |= load(into + at) - load(into + at);
   }
   return all(check == 0);
+}
+
+template <class T, class From>
+bool gather_from(const Source& source, Selection selection, Range rows, Matrix<T> to) {
+  return source.shift != nullptr ? gather_from<T, From, true>(source, selection, rows, to)
+                                 : gather_from<T, From, false>(source, selection, rows, to);
 }
 
 }  // namespace

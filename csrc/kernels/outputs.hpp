@@ -7,9 +7,14 @@
 #include <limits>
 #include <span>
 
+#include "base/matrix.hpp"
 #include "kernels/vector.hpp"
 
 namespace fusemlp {
+
+// What differs among targets that were scaled differently: a setting that is a length, such as the
+// least scale, and factors on a target's cost and on its gradient.
+constexpr Index kLength = 0, kCostFactor = 1, kSlopeFactor = 2, kTargetRows = 3;
 
 template <class T, bool Across>
 struct Outputs {
@@ -21,12 +26,16 @@ struct Outputs {
   Index width;
   Index target_width;
   std::span<const T> settings;
+  Matrix<T> by_target;
   V weight;  // multiplies the gradient
 
   [[nodiscard]] Index size() const { return Across ? width : vectors_for<T>(width); }
   [[nodiscard]] V output(Index j) const { return load(values + j * kLanes<T>); }
   [[nodiscard]] V target(Index j) const { return load(targets + j * kLanes<T>); }
   [[nodiscard]] V result(Index j) const { return load(results + j * kLanes<T>); }
+  [[nodiscard]] V of_target(Index row, Index j) const {
+    return Across ? V(*by_target.at(row, j)) : load(by_target.at(row, j * kLanes<T>));
+  }
   [[nodiscard]] V label() const { return Across ? target(0) : V(targets[0]); }
 
   // The number of the output in each lane of vector j.

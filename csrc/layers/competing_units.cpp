@@ -81,7 +81,7 @@ class Softmax : public Stage<T> {
 
   void forward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
     for (Index row = slice.rows.begin; row < slice.rows.end; ++row) {
-      Outputs<T, false>{in_.value.at(row), nullptr, out_.value.at(row), in_.width, 0, {}, {}}
+      Outputs<T, false>{in_.value.at(row), nullptr, out_.value.at(row), in_.width, 0, {}, {}, {}}
           .softmax();
     }
   }
@@ -89,8 +89,14 @@ class Softmax : public Stage<T> {
   // p (g - sum of p g)
   void backward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
     for (Index row = slice.rows.begin; row < slice.rows.end; ++row) {
-      const Outputs<T, false> outputs{
-          out_.value.at(row), out_.gradient.at(row), in_.gradient.at(row), in_.width, 0, {}, {}};
+      const Outputs<T, false> outputs{out_.value.at(row),
+                                      out_.gradient.at(row),
+                                      in_.gradient.at(row),
+                                      in_.width,
+                                      0,
+                                      {},
+                                      {},
+                                      {}};
       const Vec<T> mean =
           outputs.sum([&](Index j) { return outputs.output(j) * outputs.target(j); });
       for (Index j = 0; j < outputs.size(); ++j) {

@@ -8,9 +8,17 @@ namespace fusemlp {
 template <class T>
 Head<T>::Head(const CostSpec& spec, Index width, Index batch_rows)
     : settings_(spec.settings.begin(), spec.settings.end()),
+      by_target_(spec.is_external() ? 0 : kTargetRows, spec.target_width),
       width_(width),
       target_width_(spec.target_width) {
   if (spec.is_external()) return;
+  for (Index row = 0; row < kTargetRows; ++row) {
+    const double usual = row == kLength && !spec.settings.empty() ? spec.settings[0] : 1;
+    for (Index j = 0; j < target_width_; ++j) {
+      *by_target_.at(row, j) = static_cast<T>(
+          spec.by_target.empty() ? usual : spec.by_target.at(row * target_width_ + j));
+    }
+  }
   // Along a row, the last vector is part empty and each row pays for sums across lanes.
   const bool few = width <= 2 * kLanes<T> && width * 2 < batch_rows * 5;
   bool across = true;
@@ -36,7 +44,7 @@ template <class Cost, bool Across, bool Link>
 [[gnu::flatten]] void Head<T>::kernel(const Head& head, const HeadBatch<T>& batch) {
   Outputs<T, Across> outputs{batch.outputs.data, batch.targets.data, batch.results.data,
                              head.width_,        head.target_width_, head.settings_,
-                             Vec<T>(0)};
+                             head.by_target_,    Vec<T>(0)};
   if constexpr (Link) {
     Cost::link(outputs);
   } else {

@@ -15,6 +15,7 @@ struct CostSpec {
   std::string name;
   Index target_width = 0;
   std::vector<double> settings;
+  std::vector<double> by_target;  // the rows of Outputs::by_target, or empty for their defaults
 
   [[nodiscard]] bool is_external() const { return name.empty(); }
 };
@@ -54,6 +55,7 @@ class Head {
   Kernel cost_ = nullptr;
   Kernel link_ = nullptr;
   std::vector<T> settings_;
+  Buffer<T> by_target_;
   Index width_;
   Index target_width_;
   Buffer<T> room_;  // empty unless the kernels work across rows

@@ -111,6 +111,7 @@ struct StageKind {
   static constexpr StageKind of(std::string_view name,
                                 Sparse sparse = Sparse::kNeedsDense) noexcept {
     const auto make = []<class T>(const StageContext<T>& context) -> Stage<T>* {
+      // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): this runs later, outside of()
       return new Kind<T>(context);
     };
     return {name, sparse, {Make<float>{make}, Make<double>{make}}};

@@ -59,6 +59,7 @@ void release_pool() {
   pool_was_released = !pool_is_lost() && kPause != nullptr && kPause(omp_pause_soft) == 0;
 }
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): the handlers run later
 [[maybe_unused]] const int kForkHandlers =
     pthread_atfork(release_pool, nullptr, []() noexcept { pool_is_lost() = !pool_was_released; });
 

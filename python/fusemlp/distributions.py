@@ -18,6 +18,7 @@ from ._data import (
     COUNTS,
     PROBABILITIES,
     Array,
+    as_codes,
     as_labels,
     as_table,
     check_support,
@@ -73,7 +74,7 @@ class Distribution:
 
     def log_prob(self, y: Any) -> Array:
         """The log of the probability, or density, of each row's targets together: (rows,)."""
-        y = real_array("y", y)
+        y = self._numbers(y)
         if y.shape[:1] != self._shape[:1]:
             raise ValueError(f"The distribution has {self._shape[0]} rows; y has shape {y.shape}.")
         return self._log_prob(self._targets(y)).sum(axis=1)
@@ -95,6 +96,9 @@ class Distribution:
 
     def _lacks(self, what: str) -> NoReturn:
         raise TypeError(f"A {type(self).__name__} distribution has no {what}.")
+
+    def _numbers(self, y: Any) -> Array:
+        return real_array("y", y)
 
     def _targets(self, y: Array) -> Array:
         return as_table("y", y, self._shape[1], np.dtype(np.float64)).array.astype(np.float64)
@@ -118,8 +122,8 @@ class Distribution:
 class Categorical(Distribution):
     """Parameters: `logits` and `probabilities`. Labels have no order, so it has no mean."""
 
-    def __init__(self, logits: Array) -> None:
-        self._logits = logits
+    def __init__(self, logits: Array, labels: Array | None = None) -> None:
+        self._logits, self._labels = logits, labels
         self._shape = (len(logits), 1)
 
     @functools.cached_property
@@ -129,6 +133,9 @@ class Categorical(Distribution):
     @property
     def parameters(self) -> dict[str, Array]:
         return {"logits": self._logits, "probabilities": np.exp(self._log)}
+
+    def _numbers(self, y: Any) -> Array:
+        return as_codes("y", y, self._labels)
 
     def _targets(self, y: Array) -> Array:
         classes = self._logits.shape[1]
@@ -140,7 +147,8 @@ class Categorical(Distribution):
         return y * self._log if y.ndim == 2 else np.take_along_axis(self._log, y[:, None], 1)
 
     def _draw(self, rng: Generator, draws: int) -> Array:
-        return choose(self._logits, rng.random((draws, self._shape[0])))
+        codes = choose(self._logits, rng.random((draws, self._shape[0])))
+        return codes if self._labels is None else self._labels[codes]
 
 
 class Bernoulli(Distribution):
@@ -177,9 +185,9 @@ class _Centred(Distribution):
 
     _noise_std: float
 
-    def __init__(self, location: Array, scale: Array | None = None) -> None:
+    def __init__(self, location: Array, scale: Array) -> None:
         self._location = location
-        self._scale = np.ones_like(location) if scale is None else scale
+        self._scale = scale
         self._shape = location.shape
 
     @property
@@ -213,7 +221,7 @@ class _Centred(Distribution):
 
 
 class Gaussian(_Centred):
-    """Parameters: `location` and `scale`, which is 1 unless it is learned."""
+    """Parameters: `location` and `scale`, which is learned, or estimated from the residuals."""
 
     _noise_std = 1.0
 
@@ -228,7 +236,7 @@ class Gaussian(_Centred):
 
 
 class Laplace(_Centred):
-    """Parameters: `location` and `scale`, which is 1."""
+    """Parameters: `location` and `scale`, which is estimated from the residuals."""
 
     _noise_std = math.sqrt(2)
 
@@ -245,11 +253,11 @@ class Laplace(_Centred):
 class Huber(_Centred):
     """The density proportional to exp(-Huber's cost): a normal middle and exponential tails.
 
-    Parameters: `location` and `scale`, which is 1.
+    Parameters: `location` and `scale`, which is estimated from the residuals.
     """
 
-    def __init__(self, location: Array, delta: float) -> None:
-        super().__init__(location)
+    def __init__(self, location: Array, scale: Array, delta: float) -> None:
+        super().__init__(location, scale)
         self._delta = delta
         edge = math.exp(-(delta**2) / 2)
         middle = _ROOT_TWO_PI * math.erf(delta / math.sqrt(2))

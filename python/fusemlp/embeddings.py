@@ -45,8 +45,8 @@ class Scale(Layer):
 class CategoryEmbedding(Layer):
     """Replaces the last len(counts) columns, which hold category codes, by learned vectors.
 
-    Column i has the codes 0 to counts[i] - 1, and becomes min(size, counts[i]) values. Any other
-    value, such as -1 for a category that training never saw, becomes zeros.
+    Column i has the codes 0 to counts[i] - 1, and becomes min(size, counts[i]) values. -1, for a
+    category that training never saw, becomes zeros. So does any other, but training refuses it.
     """
 
     counts: Sequence[int]
@@ -66,6 +66,8 @@ class CategoryEmbedding(Layer):
 
     def _build(self, layout: Layout, name: str) -> None:
         _require_columns(name, len(self.counts), layout)
+        if not layout.affines and layout.width == layout.inputs and not layout.code_counts:
+            layout.code_counts = tuple(self.counts)
         tables = tuple(
             layout.add_parameter(
                 f"{name}.table{index}",

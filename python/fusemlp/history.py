@@ -25,9 +25,13 @@ class History:
     seconds : list of float
         Since the call began.
     best_epoch : int or None
-        Under early stopping, the index in these lists of the epoch whose weights were kept.
+        Under early stopping or without `epochs`, the index in these lists of the epoch whose
+        weights were kept.
     stopped_by : str
-        "epochs", "early_stopping", "callback" or "time_limit".
+        "epochs", "early_stopping", "callback", "time_limit" or "divergence".
+    settings : dict
+        What the call was given or chose: the most `epochs`, `batch_size`, `optimizer`,
+        `weight_decay`, `average` and `validation_rows`.
     """
 
     loss: list[float] = field(default_factory=list)
@@ -38,6 +42,7 @@ class History:
     seconds: list[float] = field(default_factory=list)
     best_epoch: int | None = None
     stopped_by: str = "epochs"
+    settings: dict[str, Any] = field(default_factory=dict, compare=False)
 
     @property
     def epochs(self) -> int:

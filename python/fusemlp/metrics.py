@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple, TypeAlias
@@ -9,22 +10,63 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from ._data import Array
+from ._engine import Units
 from .outputs import Categorical, CustomCost, Huber, Output, Quantile
 
 Metric: TypeAlias = str | Callable[[Array, Array], float]
 
-HIGHER_IS_BETTER = frozenset({"accuracy", "r2"})
+HIGHER_IS_BETTER = frozenset({"accuracy", "r2", "auc", "average_precision"})
+OF_RANKS = ("auc", "average_precision")
+# What scikit-learn calls the second argument of a metric that needs more than labels.
+_SCORE_ARGUMENTS = ("y_score", "y_proba", "y_prob", "probas_pred")
 _FOR_CLASSES = ("accuracy", "error")
 _FOR_NUMBERS = ("mse", "rmse", "mae", "r2")
 
 
 def name_of(metric: Metric) -> str:
-    return metric if isinstance(metric, str) else getattr(metric, "__name__", "metric")
+    if isinstance(metric, str):
+        return metric
+    return getattr(metric, "__name__", None) or getattr(
+        getattr(metric, "func", 0), "__name__", "metric"
+    )
+
+
+def arguments_of(function: Callable[..., float]) -> list[str]:
+    try:
+        return list(inspect.signature(function).parameters)
+    except (TypeError, ValueError):
+        return []
+
+
+def takes_scores(metric: Metric) -> bool:
+    """Whether a classifier must give it probabilities."""
+    if isinstance(metric, str):
+        return metric in OF_RANKS
+    is_named = any(name in _SCORE_ARGUMENTS for name in arguments_of(metric)[1:2])
+    return is_named or "log_loss" in name_of(metric)
+
+
+def of_ranks(name: str, hits: Array, scores: Array, weights: Array) -> float:
+    """The mean over the columns that have both hits and misses, or NaN if none has."""
+    values = []
+    for hit, score in zip(hits.T, scores.T, strict=True):
+        # The weight of the hits and of the misses at each distinct score, from the highest.
+        levels = np.unique_inverse(-score).inverse_indices
+        yes, no = (np.bincount(levels, weights * x) for x in (hit, 1.0 - hit))
+        found, wrong = yes.cumsum(), no.cumsum()
+        if found[-1] > 0 and wrong[-1] > 0:
+            by_level = (
+                1 - (wrong - no / 2) / wrong[-1]
+                if name == "auc"
+                else found / np.maximum(found + wrong, 1e-300)
+            )
+            values.append((yes * by_level).sum() / found[-1])
+    return float(np.mean(values)) if values else math.nan
 
 
 def by_name(metrics: Iterable[Metric], output: Output) -> dict[str, Metric]:
     """Checks that each metric suits the output."""
-    known = [*(_FOR_CLASSES if output.is_classifier else _FOR_NUMBERS)]
+    known = [*(_FOR_CLASSES + OF_RANKS if output.is_classifier else _FOR_NUMBERS)]
     if not isinstance(output, Quantile | CustomCost | Huber):
         known.append("log_loss")
     is_lopsided = isinstance(output, CustomCost) and output.targets != output.outputs
@@ -86,7 +128,13 @@ class Tally(NamedTuple):
 
     @classmethod
     def of(
-        cls, output: Output, names: Collection[str], z: Array, y: Array, weights: Array
+        cls,
+        output: Output,
+        units: Units,
+        names: Collection[str],
+        z: Array,
+        y: Array,
+        weights: Array,
     ) -> Tally:
         """From linear outputs, targets, and weights of at most 1. It sums what `names` need."""
         if not (counts := weights > 0).all():
@@ -96,7 +144,9 @@ class Tally(NamedTuple):
             return tally
         table = y.reshape(len(y), -1)
         if "log_loss" in names:
-            log_loss = -(output._distribution(z).log_prob(y) * weights).sum()
+            log_loss = -(
+                output._distribution(z, units).log_prob(users_targets(output, y)) * weights
+            ).sum()
             tally = tally._replace(log_loss=float(log_loss))
         if any(name in _FOR_CLASSES for name in names):
             tally = tally._replace(hits=float(weights[_hits(output, z, table)].sum()))
@@ -155,12 +205,17 @@ class Tally(NamedTuple):
         return float(np.where(varies, 1 - missed, self.errors.total == 0).mean())
 
 
+def users_targets(output: Output, y: Array) -> Array:
+    """With labels in the place of their codes. Rows of probabilities stay as they are."""
+    return output._named(y) if y.size == len(y) else y
+
+
 def _hits(output: Output, z: Array, y: Array) -> Array:
     """With several labels, a row is right only if all are."""
     if not isinstance(output, Categorical):
         y = y > 0.5
-    elif y.shape[1] > 1:
-        y = y.argmax(axis=1, keepdims=True)
+    else:
+        y = users_targets(output, y.argmax(axis=1, keepdims=True) if y.shape[1] > 1 else y)
     return (output._point(z).reshape(y.shape) == y).all(axis=1)
 
 

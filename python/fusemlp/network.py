@@ -12,16 +12,16 @@ from typing import Any, Self, overload
 import numpy as np
 
 from . import _checks, _io
-from ._data import Array, as_dataset, squeeze
-from ._engine import MAX_THREADS, Model, default_threads
-from ._train import Fit, Options, as_feed, gradients_of, measure
+from ._data import Array, squeeze
+from ._engine import MAX_THREADS, Model, Units, checked_standardize, default_threads
+from ._train import Options, fit_alone, gradients_of, measure
 from .callbacks import Callback, EarlyStopping
 from .distributions import Distribution
 from .history import History
 from .initializers import initial_values
 from .layers import Layer
 from .metrics import Metric
-from .optimizers import Adam, Optimizer
+from .optimizers import Optimizer
 from .outputs import Categorical, Output, layout_of
 from .parameters import Gradients, LiveArrays, LiveParameters, assign, assign_by_name
 from .schedules import Setting
@@ -41,6 +41,9 @@ class MLP:
     seed : int, optional
         Fixes the initial weights, the shuffling and dropout.
     dtype : "float32" or "float64"
+    standardize : "auto" or bool
+        Whether the first `fit` scales inputs and real targets to unit size, inside the model.
+        "auto" does so if some are far from it. Neither changes a model whose weights were set.
     threads : int, optional
         The most threads to use. Results do not depend on it. The default is the cores that the
         process may use, capped by OMP_NUM_THREADS and threadpoolctl.
@@ -57,6 +60,7 @@ class MLP:
         seed: int | None = None,
         dtype: Any = "float32",
         threads: int | None = None,
+        standardize: bool | str = "auto",
     ) -> None:
         if seed is None:
             seed = int.from_bytes(os.urandom(8))
@@ -70,6 +74,12 @@ class MLP:
         if isinstance(output.init, str):
             # Random scales are tiny for some rows, whose huge gradients would stall Adam.
             views["output.weight"][:, output._scales] = 0
+        # Weights that were given, and an output's bias, are meant for the data as it is.
+        is_drawn = not any(np.ndim(x.init) for x in layout.parameters)
+        is_drawn = is_drawn and not np.any(views.get("output.bias", 0))
+        standardize = checked_standardize(standardize)
+        pending = ("inputs", "targets") if standardize and is_drawn else ()
+        self._model.units = Units(standardize=standardize, pending=pending)
 
     @classmethod
     def _of(cls, model: Model) -> Self:
@@ -96,6 +106,15 @@ class MLP:
     @property
     def seed(self) -> int:
         return self._model.state.seed
+
+    @property
+    def standardize(self) -> bool | str:
+        return self._model.units.standardize
+
+    @property
+    def columns(self) -> tuple[Any, ...] | None:
+        """The labels of the first frame that it was fitted on. Later frames are matched by them."""
+        return self._model.units.columns
 
     @property
     def epochs_trained(self) -> int:
@@ -140,13 +159,19 @@ class MLP:
         assign("biases", self.biases, arrays)
 
     def state_dict(self) -> dict[str, Array]:
-        """A packed copy of every parameter, named as in `parameters`."""
-        return {name: view.copy() for name, view in self._model.views().items()}
+        """A packed copy of every parameter, named as in `parameters`, and of any scaling."""
+        arrays = {name: view.copy() for name, view in self._model.views().items()}
+        return arrays | self._model.units.arrays()
 
     def load_state_dict(self, arrays: Mapping[str, Any]) -> None:
-        """Sets every parameter from what `state_dict` gave. If any does not fit, none is set."""
+        """Sets all that `state_dict` gave. If any array does not fit, none is set."""
+        if not isinstance(arrays, Mapping):
+            raise TypeError(
+                f"The arrays must be a dict like state_dict's, not {type(arrays).__name__}."
+            )
+        units, arrays = self._model.units.with_arrays(self._model.layout, arrays)
         assign_by_name(self._model.views(), arrays)
-        self._model.note_new_weights()
+        self._model.note_new_weights(units)
 
     def copy_from(self, other: MLP, share: float = 1.0) -> None:
         """Moves every parameter that share of the way to `other`'s, as for a target network."""
@@ -165,9 +190,15 @@ class MLP:
             seed=self.seed,
             dtype=self.dtype,
             threads=model.runtime.threads,
+            standardize=self.standardize,
         )
-        hidden = {name: x for name, x in model.views().items() if name.startswith("hidden.")}
-        net.load_state_dict(net._model.views() | hidden)
+        own, units, views = net._model.units, model.units, net._model.views()
+        for name, values in model.views().items():
+            if name.startswith("hidden."):
+                views[name][...] = values
+        net._model.note_change()
+        pending = tuple(x for x in own.pending if x == "targets" or x in units.pending)
+        net._model.units = own.replace(columns=units.columns, inputs=units.inputs, pending=pending)
         return net
 
     def reset_optimizer(self) -> None:
@@ -183,12 +214,12 @@ class MLP:
         X: Any,
         y: Any = None,
         *,
-        epochs: int = 10,
-        batch_size: int = 128,
-        optimizer: Optimizer = Adam(),
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        optimizer: Optimizer | None = None,
         l1: float = 0.0,
         l2: float = 0.0,
-        weight_decay: Setting = 0.0,
+        weight_decay: Setting | None = None,
         clip_norm: float | None = None,
         max_norm: float | None = None,
         freeze: Sequence[str] = (),
@@ -207,6 +238,9 @@ class MLP:
     ) -> History:
         """Trains by minibatches, going on from where the last call ended.
 
+        Without `epochs`, it holds out some rows, trains until their loss stops improving, and keeps
+        the best weights. Without `optimizer` too, it chooses the rate, the batch and the decay.
+
         Bad input raises ValueError or TypeError and divergence raises `DivergenceError`. Both
         leave the model as it was.
 
@@ -216,10 +250,11 @@ class MLP:
             (rows, inputs). With `y` left out: an iterable of (X, y) or (X, y, sample_weight)
             chunks, or a function that returns one for each epoch.
         y : array
-        epochs, batch_size : int
-            A short last batch is kept.
-        optimizer : SGD or Adam
-            Its state carries over from the last call if that used the same kind.
+        epochs, batch_size : int, optional
+            A batch has 128 rows, unless it is chosen. A short last one is kept.
+        optimizer : SGD or Adam, optional
+            With `epochs`, the default is Adam(). Its state carries over from the last call if
+            that used the same kind.
         l1, l2 : float
             Add l1 * sum(abs(W)) + l2 * sum(W ** 2), over the weight matrices, to the objective.
         weight_decay : float or schedule
@@ -242,7 +277,8 @@ class MLP:
             rows of X to hold out.
         metrics : list of str or function
             Measured on the training and the validation rows after each epoch: "accuracy", "error",
-            "log_loss", "mse", "rmse", "mae", "r2", or a function of (y, predictions).
+            "auc", "average_precision", "log_loss", "mse", "rmse", "mae", "r2", or a function of
+            (y, predictions).
         early_stopping : bool or EarlyStopping
         callbacks : list of function
             callback(net, history) runs after each epoch, and stops training by returning True.
@@ -257,7 +293,7 @@ class MLP:
         """
 
         def options() -> Options:
-            return Options(
+            return Options.of(
                 epochs=epochs, batch_size=batch_size, optimizer=optimizer, l1=l1, l2=l2,
                 weight_decay=weight_decay, clip_norm=clip_norm, max_norm=max_norm, freeze=freeze,
                 dropout_factor=dropout_factor, average=average, shuffle=shuffle, metrics=metrics,
@@ -273,10 +309,7 @@ class MLP:
                 return fit_shared(comm, sync_every, self, model, arrays, validation, options)
             if sync_every != 1:
                 raise ValueError("sync_every is for training under MPI. Pass comm too.")
-            checked = options()
-            return Fit(
-                self, model, *as_feed(model.layout, self.seed, *arrays, validation), checked
-            ).run()
+            return fit_alone(self, model, arrays, validation, options())
 
         return self._model.train_alone(train)
 
@@ -301,7 +334,7 @@ class MLP:
     def predict_distribution(self, X: Any) -> Distribution:
         """p(y | x) for each row: its parameters, mean, std, quantile, log_prob and sample."""
         model = self._model
-        return model.layout.output._distribution(model.runtime.outputs(X))
+        return model.layout.output._distribution(model.runtime.outputs(X), model.runtime.units)
 
     def linear_outputs(self, X: Any) -> Array:
         """The last affine layer's values, (rows, output.width): a classifier's logits."""
@@ -326,12 +359,12 @@ class MLP:
 
     def loss(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The mean cost, which is the negative log-likelihood, without penalties or dropout."""
-        data = as_dataset(self._model.layout, X, y, sample_weight)
-        return self._model.runtime.total_cost(data) / data.total_weight()
+        data = self._model.runtime.dataset(X, y, sample_weight)
+        return data.cost.reported(self._model.runtime.total_cost(data) / data.total_weight())
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy of a classifier, and R squared otherwise."""
-        data = as_dataset(self._model.layout, X, y, sample_weight)
+        data = self._model.runtime.dataset(X, y, sample_weight)
         return measure(self._model, data, "accuracy" if self.output.is_classifier else "r2")
 
     def gradients(
@@ -339,9 +372,7 @@ class MLP:
     ) -> Gradients:
         """The gradient of `loss`, plus the penalties, with respect to every parameter."""
         l1, l2 = _checks.number("l1", l1, least=0), _checks.number("l2", l2, least=0)
-        return gradients_of(
-            self._model, as_dataset(self._model.layout, X, y, sample_weight), l1, l2
-        )
+        return gradients_of(self._model, self._model.runtime.dataset(X, y, sample_weight), l1, l2)
 
     def input_gradients(self, X: Any, y: Any = None, *, output: int | None = None) -> Array:
         """(rows, inputs): the gradient, with respect to each row of X, of that row's cost.
@@ -350,7 +381,7 @@ class MLP:
         """
         runtime, layout = self._model.runtime, self._model.layout
         if y is not None and output is None:
-            return runtime.input_gradients(as_dataset(layout, X, y))
+            return runtime.input_gradients(runtime.dataset(X, y))
         if y is not None or (output is None and layout.width > 1):
             raise ValueError("Pass either y, for the cost's gradient, or the number of an output.")
         chosen = np.zeros(layout.width, layout.dtype)
@@ -370,7 +401,7 @@ class MLP:
         _io.write(path, *self._record(optimizer))
 
     def to_onnx(self, path: _io.Path) -> None:
-        """Writes a float32 ONNX model with the input `X`, of any number of rows.
+        """Writes an ONNX model with the input `X`, of any number of rows.
 
         Its output `prediction` matches `predict`. A classifier's first is `probabilities`.
         """

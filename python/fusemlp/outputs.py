@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -20,6 +21,10 @@ from ._data import (
     DenseMatrix,
     Encoded,
     Support,
+    array_of_labels,
+    as_class,
+    as_classes,
+    as_codes,
     as_labels,
     as_table,
     check_support,
@@ -27,11 +32,13 @@ from ._data import (
     squeeze,
     weights_by_class,
 )
-from ._engine import Layout, special
+from ._engine import Layout, Units, special
 from .initializers import Initializer, bias_field, settle_bias
 from .layers import as_layers
 
 _SHARES = Support(0, rule="probabilities cannot be negative")
+_MIN_SCALE = 1e-3
+_AS_GIVEN = Units()
 _WHOLE = Support(0.999, 1.001, rule="it must be 1")
 
 
@@ -45,6 +52,9 @@ class Output:
     has_bias: bool = field(default=True, init=False, repr=False)
 
     is_classifier: ClassVar[bool] = False
+    # The power of a real target's scale that its cost grows by. A log-density has 0.
+    _degree: ClassVar[int] = 0
+    _has_fixed_scale: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         settle_bias(self)
@@ -68,13 +78,29 @@ class Output:
         """The linear outputs that set learned scales."""
         return slice(0)
 
+    @property
+    def _locations(self) -> slice | None:
+        """The linear outputs in the units of real targets. Any later ones go through a softplus."""
+        return None
+
+    def _length(self, scale: Any) -> Any:
+        """Its setting that is in the targets' units, for targets that are divided by `scale`."""
+        return scale
+
+    def _numbers(self, name: str, y: Any) -> Array:
+        return real_array(name, y)
+
+    def _named(self, values: Array) -> Array:
+        """Targets or predictions as the user writes them."""
+        return values
+
     def _encode(self, name: str, y: Array, dtype: np.dtype[Any]) -> Encoded:
         cost = self._cost
         targets = as_table(name, y, cost.target_width, dtype)
         check_support(name, targets.array, cost.support)
         return Encoded(targets, cost)
 
-    def _distribution(self, z: Array) -> law.Distribution:
+    def _distribution(self, z: Array, units: Units) -> law.Distribution:
         raise NotImplementedError
 
     def _point(self, z: Array) -> Array:
@@ -90,6 +116,19 @@ def layout_of(inputs: int, hidden: Any, output: Output, dtype: Any) -> Layout:
     return Layout(inputs, layers, output, dtype)
 
 
+def _least_scale(min_scale: float, scale: Any) -> Any:
+    """The default suits targets of unit size, so it follows their scaling."""
+    return min_scale * scale if min_scale == _MIN_SCALE else min_scale
+
+
+def _target_scale(units: Units) -> Any:
+    return units.targets.scale if units.targets else 1.0
+
+
+def _fixed_scale(z: Array, units: Units) -> Array:
+    return np.full_like(z, _target_scale(units) if units.noise is None else units.noise)
+
+
 def _without_nan(logits: Array) -> Array:
     """A NaN among the logits would otherwise pass for a label."""
     if math.isnan(logits.max()):
@@ -101,49 +140,63 @@ def _without_nan(logits: Array) -> Array:
 class Categorical(Output):
     """One of several classes, by a softmax. `predict` gives the likeliest.
 
-    Targets are integer labels, or rows of class probabilities.
+    Targets are labels, or rows of class probabilities.
 
     Parameters
     ----------
-    classes : int
+    classes : int or list
+        Their number, for the labels 0, 1, ...; or the labels: text, numbers, booleans or dates.
     label_smoothing : float
         The share of each target that is spread evenly over all classes.
     class_weight : sequence or mapping, optional
         A weight for each class. In a mapping, a class that is left out has weight 1.
     """
 
-    classes: int
+    classes: int | Sequence[Any]
     label_smoothing: float = 0.0
-    class_weight: Sequence[float] | Mapping[int, float] | None = None
+    class_weight: Sequence[float] | Mapping[Any, float] | None = None
 
     is_classifier: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        classes = _checks.width("classes", self.classes)
+        classes = as_classes(self.classes)
         smoothing = _checks.number("label_smoothing", self.label_smoothing, least=0, below=1)
         weights = self.class_weight
         if weights is not None:
-            weights = tuple(weights_by_class(weights, range(classes)).tolist())
+            labels = classes if isinstance(classes, tuple) else range(classes)
+            if isinstance(weights, Mapping):
+                weights = {as_class(label): x for label, x in weights.items()}
+            weights = tuple(weights_by_class(weights, labels).tolist())
             if not any(weights):
                 raise ValueError("class_weight is zero for every class.")
         _checks.settle(self, classes=classes, label_smoothing=smoothing, class_weight=weights)
 
     @property
     def width(self) -> int:
-        return self.classes
+        return self.classes if isinstance(self.classes, int) else len(self.classes)
+
+    @functools.cached_property
+    def _labels(self) -> Array | None:
+        return array_of_labels(self.classes) if isinstance(self.classes, tuple) else None
+
+    def _numbers(self, name: str, y: Any) -> Array:
+        return as_codes(name, y, self._labels)
+
+    def _named(self, values: Array) -> Array:
+        return values if self._labels is None else self._labels[values]
 
     @property
     def _cost(self) -> Cost:
-        return Cost("categorical", 1, (self.label_smoothing,), Support(0, self.classes - 1, True))
+        return Cost("categorical", 1, (self.label_smoothing,), Support(0, self.width - 1, True))
 
     def _encode(self, name: str, y: Array, dtype: np.dtype[Any]) -> Encoded:
         by_class = None if self.class_weight is None else np.array(self.class_weight)
         if y.ndim != 2 or y.shape[1] == 1:
-            labels = as_labels(name, y, self.classes)
+            labels = as_labels(name, y, self.width)
             targets = DenseMatrix(name, labels.astype(dtype)[:, None], dtype)
             return Encoded(targets, self._cost, None if by_class is None else by_class[labels])
-        soft = as_table(name, y, self.classes, dtype).array
+        soft = as_table(name, y, self.width, dtype).array
         check_support(name, soft, _SHARES)
         sums = soft.sum(axis=1, dtype=np.float64, keepdims=True)
         check_support(f"The sum of {name}", sums, _WHOLE)
@@ -154,14 +207,14 @@ class Categorical(Output):
             weights = sums[:, 0]
         if by_class is not None or (abs(sums - 1) > 8 * np.finfo(dtype).eps).any():
             soft = soft / np.where(sums > 0, sums, 1)
-        cost = Cost("soft_categorical", self.classes, (self.label_smoothing,))
+        cost = Cost("soft_categorical", self.width, (self.label_smoothing,))
         return Encoded(DenseMatrix(name, soft, dtype), cost, weights)
 
-    def _distribution(self, z: Array) -> law.Distribution:
-        return law.Categorical(z)
+    def _distribution(self, z: Array, units: Units) -> law.Distribution:
+        return law.Categorical(z, self._labels)
 
     def _point(self, z: Array) -> Array:
-        return _without_nan(z).argmax(axis=1)
+        return self._named(_without_nan(z).argmax(axis=1))
 
 
 @dataclass(frozen=True)
@@ -185,7 +238,7 @@ class Bernoulli(_Independent):
     def _cost(self) -> Cost:
         return Cost("bernoulli", self.outputs, support=PROBABILITIES)
 
-    def _distribution(self, z: Array) -> law.Distribution:
+    def _distribution(self, z: Array, units: Units) -> law.Distribution:
         return law.Bernoulli(z)
 
     def _point(self, z: Array) -> Array:
@@ -193,16 +246,28 @@ class Bernoulli(_Independent):
 
 
 @dataclass(frozen=True)
-class Gaussian(_Independent):
+class _Real(_Independent):
+    """Its first linear outputs are the targets' locations."""
+
+    _has_fixed_scale: ClassVar[bool] = True
+
+    @property
+    def _locations(self) -> slice:
+        return slice(0, self.outputs)
+
+
+@dataclass(frozen=True)
+class Gaussian(_Real):
     """Real targets. `predict` gives the mean.
 
     With a fixed scale, the cost is half the squared error, summed over the outputs. With
     `learn_scale`, the standard deviation is min_scale + softplus of a second linear output, and the
-    cost is the whole negative log-density.
+    cost is the whole negative log-density. `min_scale` is in the targets' units, but the default
+    shrinks or grows with their scaling.
     """
 
     learn_scale: bool = False
-    min_scale: float = 1e-3
+    min_scale: float = _MIN_SCALE
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -225,29 +290,45 @@ class Gaussian(_Independent):
         name = "scaled_gaussian" if self.learn_scale else "gaussian"
         return Cost(name, self.outputs, (self.min_scale,))
 
-    def _distribution(self, z: Array) -> law.Distribution:
+    @property
+    def _degree(self) -> int:  # type: ignore[override]
+        return 0 if self.learn_scale else 2
+
+    @property
+    def _has_fixed_scale(self) -> bool:  # type: ignore[override]
+        return not self.learn_scale
+
+    def _length(self, scale: Any) -> Any:
+        return _least_scale(self.min_scale, scale) if self.learn_scale else scale
+
+    def _distribution(self, z: Array, units: Units) -> law.Distribution:
         mean, raw = z[:, : self.outputs], z[:, self.outputs :]
-        scale = self.min_scale + np.logaddexp(0, raw) if self.learn_scale else np.ones_like(mean)
-        return law.Gaussian(mean, scale)
+        if not self.learn_scale:
+            return law.Gaussian(mean, _fixed_scale(mean, units))
+        return law.Gaussian(mean, self._length(_target_scale(units)) + np.logaddexp(0, raw))
 
 
 @dataclass(frozen=True)
-class Laplace(_Independent):
+class Laplace(_Real):
     """Real targets, by absolute error. `predict` gives the median."""
+
+    _degree: ClassVar[int] = 1
 
     @property
     def _cost(self) -> Cost:
         return Cost("laplace", self.outputs)
 
-    def _distribution(self, z: Array) -> law.Distribution:
-        return law.Laplace(z)
+    def _distribution(self, z: Array, units: Units) -> law.Distribution:
+        return law.Laplace(z, _fixed_scale(z, units))
 
 
 @dataclass(frozen=True)
-class Huber(_Independent):
+class Huber(_Real):
     """Real targets, by a cost that is half the squared error up to `delta` and linear beyond."""
 
     delta: float = 1.0
+
+    _degree: ClassVar[int] = 2
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -257,8 +338,11 @@ class Huber(_Independent):
     def _cost(self) -> Cost:
         return Cost("huber", self.outputs, (self.delta,))
 
-    def _distribution(self, z: Array) -> law.Distribution:
-        return law.Huber(z, self.delta)
+    def _length(self, scale: Any) -> Any:
+        return self.delta
+
+    def _distribution(self, z: Array, units: Units) -> law.Distribution:
+        return law.Huber(z, _fixed_scale(z, units), self.delta)
 
 
 @dataclass(frozen=True)
@@ -269,7 +353,7 @@ class Poisson(_Independent):
     def _cost(self) -> Cost:
         return Cost("poisson", self.outputs, support=COUNTS)
 
-    def _distribution(self, z: Array) -> law.Distribution:
+    def _distribution(self, z: Array, units: Units) -> law.Distribution:
         return law.Poisson(z)
 
     def _point(self, z: Array) -> Array:
@@ -285,7 +369,7 @@ class Mixture(Output):
 
     components: int
     outputs: int = 1
-    min_scale: float = 1e-3
+    min_scale: float = _MIN_SCALE
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -308,13 +392,20 @@ class Mixture(Output):
     def _cost(self) -> Cost:
         return Cost("mixture", self.outputs, (self.min_scale,))
 
-    def _distribution(self, z: Array) -> law.Distribution:
+    @property
+    def _locations(self) -> slice:
+        return slice(self.components, self._scales.start)
+
+    def _length(self, scale: Any) -> Any:
+        return _least_scale(self.min_scale, scale)
+
+    def _distribution(self, z: Array, units: Units) -> law.Distribution:
         rest = z[:, self.components :].reshape(len(z), 2, self.components, self.outputs)
-        scales = self.min_scale + np.logaddexp(0, rest[:, 1])
+        scales = self._length(_target_scale(units)) + np.logaddexp(0, rest[:, 1])
         return law.Mixture(z[:, : self.components], rest[:, 0], scales)
 
     def _point(self, z: Array) -> Array:
-        return self._distribution(z).mean()
+        return self._distribution(z, _AS_GIVEN).mean()
 
 
 @dataclass(frozen=True)
@@ -327,6 +418,8 @@ class Quantile(Output):
 
     levels: Sequence[float] | float = (0.05, 0.5, 0.95)
     outputs: int = 1
+
+    _degree: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -345,13 +438,17 @@ class Quantile(Output):
         assert isinstance(self.levels, tuple)
         return Cost("quantile", self.outputs, self.levels)
 
-    def _distribution(self, z: Array) -> law.Quantiles:
+    @property
+    def _locations(self) -> slice:
+        return slice(0, self.outputs)
+
+    def _distribution(self, z: Array, units: Units) -> law.Quantiles:
         steps = z.reshape(len(z), -1, self.outputs).copy()
         steps[:, 1:] = np.logaddexp(0, steps[:, 1:])
         return law.Quantiles(self._cost.settings, steps.cumsum(axis=1))
 
     def _point(self, z: Array) -> Array:
-        values = self._distribution(z).values
+        values = self._distribution(z, _AS_GIVEN).values
         return squeeze(values[:, 0] if values.shape[1] == 1 else values)
 
 
@@ -416,7 +513,7 @@ class CustomCost(Output):
             )
         return costs.reshape(-1, 1), gradient.reshape(z.shape)
 
-    def _distribution(self, z: Array) -> law.Distribution:
+    def _distribution(self, z: Array, units: Units) -> law.Distribution:
         raise TypeError("A CustomCost output has no distribution. Use predict for its values.")
 
     def _point(self, z: Array) -> Array:

@@ -29,8 +29,6 @@ def assign(name: str, views: list[Array], given: Iterable[Any]) -> None:
 
 def assign_by_name(views: Mapping[str, Array], given: Mapping[str, Any]) -> None:
     """Copies an array into every view, all or none."""
-    if not isinstance(given, Mapping):
-        raise TypeError(f"The arrays must be a dict like state_dict's, not {type(given).__name__}.")
     missing, unknown = [x for x in views if x not in given], [x for x in given if x not in views]
     if missing or unknown:
         faults = [f"lack {missing}"] * bool(missing) + [f"have {unknown}"] * bool(unknown)

@@ -1,14 +1,15 @@
 """Settings that change in training: the rate, the momentum or the weight decay.
 
-Wherever a schedule is taken, so is any function of the step, which counts from 0 over all of a
-model's fits.
+A schedule counts from the model's first use of it, and an equal one goes on from there. Wherever a
+schedule is taken, so is any function of the step, which counts from 0 over all of a model's fits.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, TypeAlias
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import astuple, dataclass, is_dataclass
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -24,6 +25,7 @@ class Clock(NamedTuple):
     progress: Array  # the share of this call's steps that came before
     step_share: float  # the share that one step is
     plateaus: int  # how often OnPlateau has cut
+    starts: Mapping[str, tuple[int, int]] = {}  # each schedule's first step and epoch
 
 
 class Schedule:
@@ -36,6 +38,14 @@ class Schedule:
 
     def values(self, clock: Clock) -> Array | float:
         raise NotImplementedError
+
+    @functools.cached_property
+    def key(self) -> str:
+        """The same for equal schedules, in any process."""
+        settings: tuple[Any, ...] = astuple(self) if is_dataclass(self) else ()
+        return repr(
+            (type(self).__name__, *(x if isinstance(x, str) else float(x) for x in settings))
+        )
 
     def _check(self, **bounds: dict[str, float]) -> None:
         for name, bound in bounds.items():
@@ -103,7 +113,7 @@ class Exponential(Schedule):
 
 @dataclass(frozen=True)
 class Ramp(Schedule):
-    """Goes in a line from `initial` to `final` over the model's first `epochs`, then stays."""
+    """Goes in a line from `initial` to `final` over its first `epochs`, then stays."""
 
     initial: float
     final: float
@@ -159,7 +169,10 @@ def checked(name: str, setting: Setting, **bounds: float) -> Setting:
 def values_of(name: str, setting: Setting, clock: Clock, **bounds: float) -> Array | float:
     """The setting at each step of the clock."""
     if isinstance(setting, Schedule):
-        values = np.asarray(setting.values(clock))
+        step, epoch = clock.starts.get(setting.key, (0, 0))
+        values = np.asarray(
+            setting.values(clock._replace(step=clock.step - step, epoch=clock.epoch - epoch))
+        )
     elif callable(setting):
         values = np.array([setting(step) for step in clock.step.tolist()], dtype=float)
     else:

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ._data import Array, Cost, DenseMatrix, as_dataset, real_array
+from ._data import Array, Cost, DenseMatrix, real_array
 from ._engine import SLOTS, State
-from ._train import Follower, Stepper, Updates, check_outcome
+from ._train import Follower, Stepper, Updates, check_codes, check_outcome
 from .errors import DivergenceError
 from .network import MLP
 from .optimizers import Adam, Optimizer
@@ -75,6 +75,8 @@ class Trainer:
         # The short way to a step, which holds while the model has this state.
         self._try_step: Callable[..., float | None] | None = None
         self._try_state: State | None = None
+        self._try_scaling: object = None
+        self._outputs: Array | None = None  # of the last forward, if the targets are scaled
         self._forward: tuple[int, int] | None = None  # its rows, and the steps before it
         self._rows_summed = 0  # into the gradient
 
@@ -84,33 +86,58 @@ class Trainer:
 
     def step(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """One update on a batch's mean cost, which it returns: with dropout, without penalties."""
-        if self._model.state is self._try_state and sample_weight is None and self._try_step:
+        runtime = self._model.runtime
+        is_usual = (
+            self._model.state is self._try_state and runtime.target_scaling is self._try_scaling
+        )
+        if is_usual and sample_weight is None and self._try_step:
             constants = self._constants
             cost = self._try_step(X, y, self._settings() if constants is None else constants)
             if cost is not None:
                 return cost
-        data = as_dataset(self._model.layout, X, y, sample_weight)
+        data = runtime.dataset(X, y, sample_weight)
+        check_codes(self._model.layout, data.inputs)
         if not self._learns:
             raise ValueError("freeze leaves no parameter to train.")
-        totals, settings = np.zeros(2), self._settings(1 / data.rows)
+        totals = np.zeros(2)
 
         def take() -> Stepper:
             stepper = self._fused.stepper_for(data.cost, data.inputs)
-            bounds = np.array([0, data.rows], np.int64)
+            bounds, settings = np.array([0, data.rows], np.int64), self._settings(1 / data.rows)
             stepper.run(data, None, bounds, settings, totals=totals, is_short=True)
             return stepper
 
         stepper = self._with_own_state("step", take)
-        output = self._model.layout.output
-        is_plain = data.cost == output._cost and getattr(output, "class_weight", None) is None
-        self._try_step = stepper.trainer.try_step if is_plain else None
-        self._try_state = self._model.state
-        return float(totals[0] / totals[1])
+        self._try_step = self._short_way(stepper)
+        self._try_state, self._try_scaling = self._model.state, runtime.target_scaling
+        return data.cost.reported(float(totals[0] / totals[1]))
+
+    def _short_way(self, stepper: Stepper) -> Callable[..., float | None] | None:
+        """The engine's own checks are enough for plain arrays, unless these need Python's."""
+        layout, scaling = self._model.layout, self._model.runtime.target_scaling
+        output, cost, try_step = layout.output, stepper.spec.cost, stepper.trainer.try_step
+        has_names = any(getattr(output, x, None) is not None for x in ("class_weight", "_labels"))
+        if has_names or layout.code_counts or cost.name != output._cost.name:
+            return None
+        if scaling is None:
+            return try_step
+        shift, scale = scaling.scaling
+        shapes = [scale.shape, *[()] * (len(scale) == 1)]
+
+        def try_scaled(X: Any, y: Any, settings: Array) -> float | None:
+            if type(y) is not np.ndarray or y.dtype.kind not in "iuf" or y.shape[1:] not in shapes:
+                return None
+            found = try_step(X, (y - shift) / scale, settings)
+            return None if found is None else cost.reported(found)
+
+        return try_scaled
 
     def forward(self, X: Any) -> Array:
         """The linear outputs, (rows, output.width), with dropout on. `backward` may follow."""
         self._forward = None
         inputs = self._model.runtime.matrix(X)
+        if self._learns:
+            check_codes(self._model.layout, inputs)
         if inputs.is_sparse and not self._learns:
             raise ValueError("With sparse X and every layer frozen, there is no gradient to find.")
 
@@ -121,7 +148,9 @@ class Trainer:
                 check_outcome(outcome, inputs)
             return outputs
 
-        outputs = self._with_own_state("forward", run)
+        runtime = self._model.runtime
+        outputs = runtime.unscaled(self._with_own_state("forward", run))
+        self._outputs = outputs.copy() if runtime.target_scaling else None
         self._forward = inputs.rows, self._model.state.steps
         return outputs
 
@@ -142,12 +171,15 @@ class Trainer:
                 f"d_outputs must have the shape of forward's outputs, {(rows, layout.width)}, not "
                 f"{given.shape}."
             )
-        matrix = DenseMatrix("d_outputs", given.reshape(rows, -1), layout.dtype)
+        runtime, given = self._model.runtime, given.reshape(rows, -1)
+        if runtime.target_scaling and self._outputs is not None:
+            given = runtime.target_scaling.slopes(self._outputs, given)
+        matrix = DenseMatrix("d_outputs", given, layout.dtype)
         outcome, by_input = self._split.trainer.backward(matrix.all_rows(), self._rows_summed > 0)
         if outcome:
             check_outcome(outcome, matrix)
         self._forward, self._rows_summed = None, self._rows_summed + rows
-        return by_input
+        return None if by_input is None else runtime.by_users_inputs(by_input)
 
     def update(self) -> None:
         """Applies the gradients that `backward` has added up, and the penalties. It clears them."""
@@ -167,8 +199,9 @@ class Trainer:
         self._rows_summed = 0
 
     def _settings(self, gradient_scale: float = 1.0) -> Array:
-        step = _ONE_STEP + self._model.state.steps
-        return self._updates.table(Clock(step, 0, _ONE_STEP, 0.0, 0), gradient_scale)
+        state = self._model.state
+        clock = Clock(_ONE_STEP + state.steps, 0, _ONE_STEP, 0.0, 0, state.starts or {})
+        return self._updates.table(clock, gradient_scale)
 
     def _with_own_state(self, call: str, work: Callable[[], _Result]) -> _Result:
         """Gives the model this optimizer's state, and takes that back if no step was taken."""
@@ -179,7 +212,8 @@ class Trainer:
         try:
             if self._learns and before is not self._own_state:
                 state = model.state_with_slots(SLOTS[self._updates.rule.name])
-                model.state = self._own_state = state.without_epoch().without_average()
+                state = self._updates.started(state.without_epoch().without_average())
+                model.state = self._own_state = state
             return work()
         except BaseException as error:
             if model.state.steps == steps:

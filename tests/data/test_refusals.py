@@ -30,7 +30,14 @@ def assert_refused(match, error=(ValueError, TypeError), output=None, **argument
     net, inputs, y = problem([9, fm.Dropout(0.1)], output)
     net.fit(inputs, y, epochs=1, average=0.9)
     before = memory_of(net)
-    call = {"X": inputs, "y": y, "batch_size": 4, "optimizer": fm.SGD(0.01, 0.5), **arguments}
+    call = {
+        "X": inputs,
+        "y": y,
+        "epochs": 10,
+        "batch_size": 4,
+        "optimizer": fm.SGD(0.01, 0.5),
+        **arguments,
+    }
     with pytest.raises(error, match=match):
         net.fit(**call)
     assert memory_of(net) == before
@@ -117,7 +124,7 @@ def test_bad_targets_are_refused(output, y, match):
     ("name", "value"),
     [
         *[("epochs", x) for x in (0, 2.5, True, "3")],
-        *[("batch_size", x) for x in (0, None)],
+        *[("batch_size", x) for x in (0, 1.5)],
         *[("optimizer", x) for x in ("adam", fm.Adam)],
         *[(name, x) for name in ("l1", "l2", "weight_decay") for x in (-1, np.nan, "0")],
         *[(name, x) for name in ("clip_norm", "max_norm", "time_limit") for x in (0, np.inf)],
@@ -139,7 +146,7 @@ def test_a_senseless_setting_is_refused_by_name(name, value):
     ("match", "arguments"),
     [
         ("'r2' is not one for a Categorical", {"metrics": ["r2"]}),
-        ("'auc' is not one", {"early_stopping": fm.EarlyStopping("auc"), "validation": 0.2}),
+        ("'f1' is not one", {"early_stopping": fm.EarlyStopping("f1"), "validation": 0.2}),
         ("Two metrics", {"metrics": [lambda y, p: 0, lambda y, p: 1]}),
         ("callback must be a function", {"callbacks": [3]}),
         ("schedule of lr", {"optimizer": fm.SGD(lambda step: 0.1 - step / 200)}),

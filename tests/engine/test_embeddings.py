@@ -38,6 +38,8 @@ def test_the_engine_matches_the_reference(engine, dtype, batch_size):
     results = []
     for threads in (1, 3):
         net, X, y = table(batch_size + 21, dtype=dtype, threads=threads)
+        assert_close(net.linear_outputs(X), reference.Network(net).linear_outputs(X), dtype)
+        X[:, -3:] = np.where(X[:, -3:] < [3, 40, 1], np.floor(X[:, -3:]), -1)
         assert_matches_reference(net, X, y, batch_size=batch_size, l2=0.01)
         results.append(bits(net))
     assert results[0] == results[1]

@@ -65,7 +65,7 @@ def test_max_norm_bounds_weights_whose_squares_overflow(inputs, dtype):
 
 
 def test_clip_norm_scales_a_gradient_whose_squares_overflow(dtype):
-    net = fm.MLP(2, [], fm.Laplace(init="zeros", bias=False), dtype=dtype)
+    net = fm.MLP(2, [], fm.Laplace(init="zeros", bias=False), dtype=dtype, standardize=False)
     X = np.array([[3.0, 4.0]]) * float(np.finfo(dtype).max) ** 0.75
     net.fit(X, [1.0], epochs=1, optimizer=fm.SGD(1.0), clip_norm=5)
     assert_close(net.weights[0], [[3], [4]], dtype)

@@ -260,7 +260,7 @@ def test_an_exception_in_a_cost_or_a_callback_reaches_the_caller_and_training_go
             fuse[:] = [error, None, None]
             for callbacks in ([], [callback]):
                 with pytest.raises(type(error)) as caught:
-                    net.fit(X, y, shuffle=False, callbacks=callbacks)
+                    net.fit(X, y, epochs=10, shuffle=False, callbacks=callbacks)
                 assert caught.value is error
             net.fit(X, y, epochs=1, shuffle=False)
             steps = 2 if isinstance(error, ValueError | MemoryError) else 4

@@ -151,15 +151,8 @@ def test_the_report_and_one_warning_tell_how_each_column_was_read():
     assert model.columns_["price"] == ("number", "€ 1.234,5", 0.25, "")
     assert model.columns_["day"][:2] == ("date", "%d.%m.%Y")
     assert model.columns_["code"][:2] == ("category", "3 categories")
-    assert str(model.columns_).splitlines()[4].split() == [
-        "'same'",
-        "left",
-        "out",
-        "0.0%",
-        "it",
-        "is",
-        "constant",
-    ]
+    line = str(model.columns_).splitlines()[4]
+    assert " ".join(line.split()) == "'same' left out 0.0% it is constant"
     for types, message in (({"typo": "number"}, "'typo'"), ({"day": "numeric"}, "Choose from")):
         with pytest.raises(ValueError, match=message):
             model.set_params(column_types=types).fit(X, n)

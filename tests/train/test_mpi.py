@@ -42,6 +42,7 @@ def launch(ranks, name, folder):
         "sends_only_sums_for_metrics",
         "leaves_frozen_layers_alone",
         "raises_everywhere",
+        "scales_and_chooses_together",
     ],
 )
 def test_job(name, ranks, tmp_path):

@@ -66,8 +66,8 @@ def test_a_whole_weight_acts_as_repeated_rows_at_any_scale():
     counts = np.arange(len(X)) % 4
     repeated = np.repeat(X, counts, axis=0), np.repeat(y, counts)
     assert net.score(X, y, counts) == pytest.approx(net.score(*repeated))
-    found = net.fit(X, y, optimizer=fm.SGD(0.1), sample_weight=counts * 1e200).loss
-    assert found == pytest.approx(twin.fit(*repeated, optimizer=fm.SGD(0.1)).loss)
+    found = net.fit(X, y, epochs=10, optimizer=fm.SGD(0.1), sample_weight=counts * 1e200).loss
+    assert found == pytest.approx(twin.fit(*repeated, epochs=10, optimizer=fm.SGD(0.1)).loss)
     assert_all_close(dict(net.parameters), dict(twin.parameters), "float64")
 
 
@@ -91,7 +91,9 @@ def test_history_holds_the_loss_and_metrics_of_each_epoch():
     def note(net, history):
         seen.append([net.loss(*held), net.score(*held), net.score(X, y), zeros(y, net.predict(X))])
 
-    history = net.fit(X, y, validation=held, metrics=["accuracy", zeros], callbacks=[note])
+    history = net.fit(
+        X, y, epochs=10, validation=held, metrics=["accuracy", zeros], callbacks=[note]
+    )
     curves = [history.validation_loss, history.validation_metrics["accuracy"]]
     np.testing.assert_allclose([*curves, *history.metrics.values()], np.transpose(seen))
     assert (history.epochs, history.stopped_by, history.best_epoch) == (10, "epochs", None)
@@ -106,7 +108,9 @@ def test_regression_metrics_follow_their_formulas():
         "rmse": np.sqrt((errors**2).mean()),
         "mae": abs(errors).mean(),
         "r2": np.mean(1 - (errors**2).mean(axis=0) / y.var(axis=0)),
-        "log_loss": -stats.norm.logpdf(errors).sum(axis=1).mean(),
+        "log_loss": -stats.norm.logpdf(errors, scale=net.predict_distribution(X).std())
+        .sum(axis=1)
+        .mean(),
     }
     assert {name: curve[0] for name, curve in found.items()} == pytest.approx(wanted)
     assert net.score(X, np.full(y.shape, 0.1)) == 0
@@ -255,7 +259,7 @@ def test_schedules_follow_their_formulas(schedule, wanted):
 @pytest.mark.parametrize("schedule", [0.25, fm.Exponential(0.25, 1)])
 def test_an_epoch_of_many_steps_meets_each_row_once(schedule):
     rows = 2**15 + 5
-    net = fm.MLP(1, [], fm.Laplace(init="zeros"), seed=0)
+    net = fm.MLP(1, [], fm.Laplace(init="zeros"), seed=0, standardize=False)
     X, y = np.arange(rows)[:, None] % 3, np.full(rows, 1e9)
     net.fit(X, y, epochs=2, batch_size=1, optimizer=fm.SGD(schedule))
     assert (net.steps_trained, net.weights[0].item()) == (2 * rows, X.sum() / 2)

@@ -1,7 +1,20 @@
 """The user's inputs, targets and weights: checked, and in forms that the engine reads."""
 
+from .classes import array_of_labels, as_class, as_classes, as_codes
 from .dataset import Dataset, as_dataset, as_sample_weight, deal, relative
-from .matrix import BLOCK_BYTES, Array, DenseMatrix, Matrix, as_inputs, cast, is_sparse, real_array
+from .labels import Label, as_label, in_order, labels_of, match_labels
+from .matrix import (
+    BLOCK_BYTES,
+    Array,
+    DenseMatrix,
+    Matrix,
+    Scaling,
+    as_inputs,
+    cast,
+    is_sparse,
+    real_array,
+)
+from .scaling import FAR_ABOVE, Moments
 from .targets import (
     COUNTS,
     PROBABILITIES,
@@ -18,23 +31,35 @@ from .targets import (
 __all__ = [
     "BLOCK_BYTES",
     "COUNTS",
+    "FAR_ABOVE",
     "PROBABILITIES",
     "Array",
     "Cost",
     "Dataset",
     "DenseMatrix",
     "Encoded",
+    "Label",
     "Matrix",
+    "Moments",
+    "Scaling",
     "Support",
+    "array_of_labels",
+    "as_class",
+    "as_classes",
+    "as_codes",
     "as_dataset",
     "as_inputs",
+    "as_label",
     "as_labels",
     "as_sample_weight",
     "as_table",
     "cast",
     "check_support",
     "deal",
+    "in_order",
     "is_sparse",
+    "labels_of",
+    "match_labels",
     "real_array",
     "relative",
     "squeeze",

@@ -12,12 +12,16 @@ import numpy as np
 from .matrix import Array, DenseMatrix, Matrix, as_inputs, cast, real_array, refuse_value
 from .targets import Cost, Encoded
 
+_GOLDEN = (5**0.5 - 1) / 2
+
 
 class Reader(Protocol):
     """What data must fit: a model's layout."""
 
     inputs: int
     dtype: np.dtype[Any]
+
+    def read_targets(self, name: str, y: Any) -> Array: ...
 
     def encode(self, name: str, y: Array) -> Encoded: ...
 
@@ -51,6 +55,25 @@ class Dataset:
             replace(self, subset=np.flatnonzero(~is_held)),
             replace(self, subset=np.flatnonzero(is_held)),
         )
+
+    def sample(self, count: int) -> Dataset:
+        """At most that many of the rows that have weight, spread evenly but with no period."""
+        rows = self.subset
+        if self.weights is not None:
+            has_weight = self.used(self.weights) > 0
+            rows = np.flatnonzero(has_weight) if rows is None else rows[has_weight]
+        total = self.rows if rows is None else len(rows)
+        places = np.arange(min(count, total))
+        if count < total:
+            places = ((places + places * _GOLDEN % 1) * (total / count)).astype(np.int64)
+        return replace(self, subset=places if rows is None else rows[places])
+
+    def compact(self) -> Dataset:
+        """A copy of the rows in use, which no change of the user's arrays can reach."""
+        rows = np.arange(self.rows) if self.subset is None else self.subset
+        weights = (None if x is None else x[rows] for x in (self.sample_weight, self.weights))
+        inputs, targets = self.inputs.copy_of(rows), self.targets.copy_of(rows)
+        return Dataset(inputs, self.given[rows], targets, self.cost, next(weights), next(weights))
 
     def fingerprint(self) -> int:
         """Tells data sets apart by a sample of their rows, in whatever form they were given."""
@@ -106,7 +129,7 @@ def as_dataset(
     inputs = as_inputs(X, reader.inputs, reader.dtype, f"{prefix}X", may_be_empty=part)
     if y is None:
         raise ValueError(f"{prefix}y is missing.")
-    given = real_array(f"{prefix}y", y)
+    given = reader.read_targets(f"{prefix}y", y)
     if given.ndim == 0 or len(given) != inputs.rows:
         raise ValueError(
             f"{prefix}X has {inputs.rows} rows, but {prefix}y has shape {given.shape}."

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import sys
-from typing import Any, Final, NoReturn, TypeAlias
+from typing import Any, Final, NamedTuple, NoReturn, Self, TypeAlias
 
 import numpy as np
 
@@ -13,6 +14,13 @@ Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 BLOCK_BYTES = 2**22
 _PACKED: Final = ("C", "A")
 _READABLE = (np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.uint8))
+
+
+class Scaling(NamedTuple):
+    """The network sees (x - shift) / scale of each column, worked out in float64."""
+
+    shift: Array
+    scale: Array
 
 
 def real_array(name: str, given: Any) -> Array:
@@ -57,6 +65,7 @@ def is_sparse(given: object) -> bool:
 class _Checked:
     name: str
     whole: Any
+    is_scaled = False
 
     def take(self, rows: slice | Array) -> Any:
         raise NotImplementedError
@@ -70,7 +79,8 @@ class _Checked:
     def refuse(self) -> NoReturn:
         """After the engine has met a value that is not finite."""
         self.check_finite()
-        raise ValueError(f"{self.name} changed while it was being read.")
+        cause = ", or is out of all proportion to the data of training" * self.is_scaled
+        raise ValueError(f"{self.name} changed while it was being read{cause}.")
 
 
 class DenseMatrix(_Checked):
@@ -95,6 +105,21 @@ class DenseMatrix(_Checked):
 
     def take(self, rows: slice | Array) -> Any:
         return cast(self.array[rows], self.dtype) if self.whole is None else self.whole[rows]
+
+    def scaled(self, scaling: Scaling) -> DenseMatrix:
+        """The engine scales dense rows as it reads them, so they must reach it unrounded."""
+        matrix = self
+        if self.whole is not self.array:
+            matrix = DenseMatrix(self.name, self.array, np.dtype(np.float64))
+        matrix.is_scaled = True
+        return matrix
+
+    def exact(self, rows: slice | Array, first_column: int = 0) -> Array:
+        """In float64, and in the user's units."""
+        return cast(self.array[rows, first_column:], np.dtype(np.float64))
+
+    def copy_of(self, rows: Array) -> DenseMatrix:
+        return DenseMatrix(self.name, self.array[rows], self.dtype)
 
     def nonzeros(self, row: int) -> bytes:
         values = cast(self.array[row], self.dtype)
@@ -122,13 +147,34 @@ class SparseMatrix(_Checked):
         if given.dtype.kind not in "biuf":
             raise TypeError(f"{name} must hold real numbers, not values of type {given.dtype}.")
         self.name = name
-        self.csr = _canonical(name, given)
         self.dtype = dtype
-        self.rows = given.shape[0]
-        self.block_rows = max(1, BLOCK_BYTES // 8 * self.rows // max(self.csr.nnz, self.rows, 1))
-        self._longest_row = int(np.diff(self.csr.indptr).max(initial=0))
-        self.whole = self._parts(self.csr)
+        self.columns = given.shape[1]
+        self._hold(_canonical(name, given))
+
+    def _hold(self, csr: Any) -> Self:
+        self.csr = csr
+        self.rows = csr.shape[0]
+        self.block_rows = max(1, BLOCK_BYTES // 8 * self.rows // max(csr.nnz, self.rows, 1))
+        self._longest_row = int(np.diff(csr.indptr).max(initial=0))
+        self.whole = self._parts(csr)
         self.check_finite()
+        return self
+
+    def scaled(self, scaling: Scaling) -> SparseMatrix:
+        """Only a column that was nearly full in training is shifted, and so gains entries."""
+        csr = self.csr.astype(np.float64)
+        if len(shifted := np.flatnonzero(scaling.shift)):
+            entries = (np.tile(x, self.rows) for x in (scaling.shift[shifted], shifted))
+            csr = csr - type(csr)((*entries, np.arange(self.rows + 1) * len(shifted)), csr.shape)
+        with np.errstate(over="ignore"):
+            csr.data *= 1 / scaling.scale[csr.indices]
+        return copy.copy(self)._hold(csr)
+
+    def exact(self, rows: slice | Array, first_column: int = 0) -> Any:
+        return self.csr[rows][:, first_column:].astype(np.float64)
+
+    def copy_of(self, rows: Array) -> SparseMatrix:
+        return copy.copy(self)._hold(self.csr[rows])
 
     def _parts(self, csr: Any) -> tuple[Array, Array, Array, int]:
         return (

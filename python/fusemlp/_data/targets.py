@@ -32,10 +32,33 @@ class Cost(NamedTuple):
     target_width: int
     settings: tuple[float, ...] = ()
     support: Support = Support()
+    # With scaled targets: the engine's table of them, and the way back to the user's units.
+    by_target: tuple[float, ...] = ()
+    factor: float = 1.0
+    offset: float = 0.0
 
     @property
     def is_external(self) -> bool:
         return not self.name
+
+    def reported(self, cost: float) -> float:
+        """A mean of the engine's costs, in the user's units."""
+        return cost * self.factor + self.offset
+
+    def as_reported(self) -> Cost:
+        """Training gives each scaled target an equal say. This has the reported cost's gradient."""
+        lengths, factors = self._rows()
+        return self._replace(by_target=lengths + factors + factors)
+
+    def as_trained(self) -> Cost:
+        """The reverse: the cost that training lowers."""
+        lengths, factors = self._rows()
+        slopes = self.by_target[len(lengths + factors) :]
+        return self._replace(by_target=lengths + slopes + slopes)
+
+    def _rows(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        width = self.target_width
+        return self.by_target[:width], self.by_target[width : 2 * width]
 
 
 class Encoded(NamedTuple):

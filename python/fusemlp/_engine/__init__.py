@@ -17,6 +17,7 @@ from .specs import (
     settings_table,
 )
 from .state import BLENDS, STEPS, UPDATES, OpenEpoch, Patience, Plateau, State, unaveraged
+from .units import Units, checked_standardize
 
 __all__ = [
     "BLENDS",
@@ -41,6 +42,8 @@ __all__ = [
     "Stage",
     "State",
     "TrainerSpec",
+    "Units",
+    "checked_standardize",
     "cores",
     "default_threads",
     "loader",

@@ -58,6 +58,7 @@ class Layout:
         self.stages: list[Stage] = []
         self.parameters: list[Parameter] = []
         self.affines: list[tuple[Parameter, Parameter | None]] = []  # each weight, and its bias
+        self.code_counts: tuple[int, ...] = ()  # of the last inputs, if those are category codes
         self._part_names = {"hidden"}
         # How many stages come before each hidden layer's values.
         self.nodes = [self.add_part(x, f"hidden.{index}") for index, x in enumerate(hidden)]
@@ -71,6 +72,9 @@ class Layout:
         self._part_names.add(name)
         part._build(self, name)
         return len(self.stages)
+
+    def read_targets(self, name: str, y: Any) -> Array:
+        return self.output._numbers(name, y)
 
     def encode(self, name: str, y: Array) -> Encoded:
         return self.output._encode(name, y, self.dtype)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
+import zlib
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -13,6 +14,7 @@ from .._data import Array
 from .layout import Layout, aligned_zeros
 from .runtime import Runtime
 from .state import State
+from .units import Units
 
 _Result = TypeVar("_Result")
 
@@ -27,7 +29,29 @@ class Model:
         self.runtime = Runtime(layout, self.parameters)
         self.note_change = self.runtime.model.note_change
         self._lent: Callable[[], Array | None] = lambda: None
+        self._drawn: int | None = None  # a checksum from before the user could write to them
         self._claims: dict[int, object] = {}  # by process, since a fork leaves a running fit behind
+
+    @property
+    def units(self) -> Units:
+        """Nothing is pending once the model has been trained, or the user has set a weight."""
+        units = self.runtime.units
+        if units.pending and (self.state.steps or self._is_edited()):
+            units = self.runtime.units = units.replace(pending=())
+        return units
+
+    @units.setter
+    def units(self, units: Units) -> None:
+        self.runtime.set_units(units)
+
+    def take_units(self, units: Units) -> None:
+        """Those of another model, whose parameters this one now has."""
+        self.units, self._drawn = units, None
+        if units.pending and self._lent() is not None:
+            self._drawn = zlib.crc32(self.parameters.data)
+
+    def _is_edited(self) -> bool:
+        return self._drawn is not None and zlib.crc32(self.parameters.data) != self._drawn
 
     def zeros(self, copies: int = 1) -> Array:
         """A flat array, laid out like the parameters."""
@@ -40,6 +64,8 @@ class Model:
     def lend(self) -> Array:
         """The flat array for the user. The engine expects writes until its last view is gone."""
         if (lent := self._lent()) is None:
+            if self._drawn is None and self.runtime.units.pending:
+                self._drawn = zlib.crc32(self.parameters.data)
             # NumPy's views refer to the array that owns the memory, unless a buffer stands between.
             lent = np.asarray(self.parameters.data)
             self.runtime.model.count_views(1)
@@ -53,8 +79,9 @@ class Model:
             return self.state
         return self.state.with_slots(names, self.zeros(len(names)))
 
-    def note_new_weights(self) -> None:
-        """After all the parameters were set: they are no longer an average of earlier ones."""
+    def note_new_weights(self, units: Units) -> None:
+        """After all the parameters were set: they are not drawn, nor an average of earlier ones."""
+        self.units = units.replace(pending=()) if units.pending else units
         if not self.is_training:
             self.state = self.state.without_epoch().without_average()
         self.note_change()
@@ -67,6 +94,14 @@ class Model:
                 f"The networks differ in {name}: this one has {ours.get(name, 'none')}, and the "
                 f"other has {theirs.get(name, 'none')}."
             )
+        # A target network that starts as a copy may meet the scaling only after the first fit.
+        own, units = self.units, other.units
+        is_settled = own.inputs or own.targets or self.state.steps
+        if 0 < share < 1 and is_settled and not own.scales_as(units):
+            raise ValueError(
+                "The networks scale their data differently, so their weights cannot be blended. "
+                "Copy one whole first, with share=1."
+            )
         moved = self.zeros()
         with np.errstate(all="ignore"):
             self.layout.copy(other.layout, other.parameters, moved)
@@ -77,7 +112,9 @@ class Model:
         if not np.isfinite(moved).all():
             raise ValueError("A network cannot be set to NaN or infinite values.")
         self.parameters[:] = moved
-        self.note_new_weights()
+        if share:
+            columns = units.columns or own.columns
+            self.note_new_weights(units.replace(columns=columns, standardize=own.standardize))
 
     def take_over(self, other: Model) -> None:
         """Copies the parameters and state of a model with the same shapes, in any dtype."""
@@ -101,6 +138,7 @@ class Model:
             lead=converted(state.lead),
             epoch=state.epoch and state.epoch._replace(totals=state.epoch.totals.copy()),
         )
+        self.units = other.units
         self.runtime.set_threads(other.runtime.threads)
         self.note_change()
 
@@ -125,11 +163,12 @@ class Snapshot:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._state = state = model.state
+        self._units = model.units
         arrays = model.parameters, state.counters, state.missed, state.slots
         self._contents = [(array, array.copy()) for array in arrays if array is not None]
 
     def restore(self) -> None:
         for array, contents in self._contents:
             array[:] = contents
-        self._model.state = self._state
+        self._model.state, self._model.units = self._state, self._units
         self._model.note_change()

@@ -3,15 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from .._data import BLOCK_BYTES, Array, Cost, Dataset, DenseMatrix, Matrix, as_inputs, cast
+from .._data import (
+    BLOCK_BYTES,
+    Array,
+    Cost,
+    Dataset,
+    DenseMatrix,
+    Matrix,
+    as_dataset,
+    as_inputs,
+    cast,
+    in_order,
+)
 from . import cores, loader
 from .layout import Layout
 from .specs import Answer, TrainerSpec
+from .units import TargetScaling, Units
 
 MAX_THREADS = 1024
 # One call does at most about this many multiply-adds, so that Ctrl-C is heard within 0.2 s.
@@ -39,6 +52,9 @@ class Runtime:
         self.model = self._native.Model(layout.inputs, layout.stages, parameters)
         self.layout = layout
         self.set_threads(None)
+        self.units = Units()
+        self.target_scaling: TargetScaling | None = None
+        self._finish_outputs: Callable[[Array], Array] | None = None  # after the engine's part
         self.call_rows = max(48, _CALL_WORK // max(layout.size, 2048))
         self._evaluators: dict[tuple[Answer, Cost], loader.native.Evaluator] = {}
         self._trainers: dict[TrainerSpec, loader.native.Trainer] = {}  # at most one
@@ -46,6 +62,20 @@ class Runtime:
         self._try_outputs = self._evaluator(Answer.NODES).try_run
         if layout.output.is_classifier:
             self._try_probabilities = self._evaluator(Answer.PROBABILITIES).try_run
+
+    def set_units(self, units: Units) -> None:
+        if not units.scales_as(self.units):
+            inputs, targets = (
+                units.inputs,
+                units.targets and TargetScaling(self.layout, units.targets),
+            )
+            self.model.set_scaling(
+                *((inputs.shift, 1 / inputs.scale) if inputs else (None, None)),
+                *((targets.shift, targets.factor) if targets else (None, None)),
+            )
+            self.target_scaling, self._evaluators = targets, {}
+            self._finish_outputs = targets.finish if targets and len(targets.soft_scale) else None
+        self.units = units
 
     def set_threads(self, count: int | None, unbound: bool = False) -> None:
         """None is the default, which the OpenMP runtime may lower at any call."""
@@ -73,11 +103,11 @@ class Runtime:
             self._trainers = {spec: trainer}
 
     def _evaluator(self, answer: Answer, cost: Cost | None = None) -> loader.native.Evaluator:
-        cost = cost or self.layout.output._cost
-        if (answer, cost) not in self._evaluators:
+        cost, known = cost or self.layout.output._cost, self._evaluators
+        if (answer, cost) not in known:
             last = [len(self.layout.stages)]
-            self._evaluators[answer, cost] = self._native.Evaluator(self.model, cost, answer, last)
-        return self._evaluators[answer, cost]
+            known[answer, cost] = self._native.Evaluator(self.model, cost, answer, last)
+        return known[answer, cost]
 
     def _fill(
         self, evaluator: Any, inputs: Matrix, rows: Rows, targets: Any, results: list[Array]
@@ -116,7 +146,47 @@ class Runtime:
         return results
 
     def matrix(self, X: Any) -> Matrix:
-        return as_inputs(X, self.layout.inputs, self.layout.dtype)
+        units = self.units
+        inputs = as_inputs(in_order("X", X, units.columns), self.layout.inputs, self.layout.dtype)
+        return inputs.scaled(units.inputs) if units.inputs else inputs
+
+    def read(
+        self, X: Any, y: Any, sample_weight: Any = None, *, prefix: str = "", part: bool = False
+    ) -> Dataset:
+        """Checked, but in the user's units."""
+        X = in_order(f"{prefix}X", X, self.units.columns)
+        return as_dataset(self.layout, X, y, sample_weight, prefix=prefix, part=part)
+
+    def scaled(self, data: Dataset) -> Dataset:
+        """What `read` gave, as the engine takes it."""
+        if self.units.inputs:
+            data = dataclasses.replace(data, inputs=data.inputs.scaled(self.units.inputs))
+        return self.target_scaling.data(data) if self.target_scaling else data
+
+    def scaled_pair(self, data: Dataset, held: Dataset | None) -> tuple[Dataset, Dataset | None]:
+        """Two parts of the same rows go on sharing them."""
+        scaled = self.scaled(data)
+        if held is not None and held.inputs is data.inputs:
+            return scaled, dataclasses.replace(scaled, subset=held.subset)
+        return scaled, held and self.scaled(held)
+
+    def dataset(self, X: Any, y: Any, sample_weight: Any = None) -> Dataset:
+        return self.scaled(self.read(X, y, sample_weight))
+
+    def reported(self, cost: float) -> float:
+        return self.target_scaling.cost.reported(cost) if self.target_scaling else cost
+
+    def unscaled(self, outputs: Array) -> Array:
+        """The network's linear outputs, in the user's units."""
+        scaling = self.target_scaling
+        return scaling.finish(self.model.unscale(outputs)) if scaling else outputs
+
+    def by_users_inputs(self, gradient: Array, factor: float = 1.0) -> Array:
+        """In place, from a gradient by the scaled inputs."""
+        if self.units.inputs or factor != 1:
+            with np.errstate(over="ignore"):
+                gradient *= factor / (self.units.inputs.scale if self.units.inputs else np.ones(1))
+        return gradient
 
     def outputs(self, X: Any, finish: Callable[[Array], Array] | None = None) -> Array:
         """The linear outputs, or finish() of them, which is made block by block.
@@ -125,6 +195,8 @@ class Runtime:
         X is not a plain array of a few rows that passes the engine's own.
         """
         if (found := self._try_outputs(X, self._quick_rows)) is not None:
+            if self._finish_outputs:
+                self._finish_outputs(found)
             return finish(found) if finish else found
         inputs = self.matrix(X)
         if finish is None:
@@ -144,7 +216,8 @@ class Runtime:
         return self._collect(evaluator, [self.layout.width], self.matrix(X))[0]
 
     def all_outputs(self, inputs: Matrix, subset: Array | None = None) -> Array:
-        return self._collect(self._evaluator(Answer.NODES), [self.layout.width], inputs, subset)[0]
+        evaluator = self._evaluator(Answer.NODES)
+        return self.unscaled(self._collect(evaluator, [self.layout.width], inputs, subset)[0])
 
     def output_blocks(
         self, inputs: Matrix, subset: Array | None = None
@@ -153,7 +226,7 @@ class Runtime:
         for place, rows in self._blocks(inputs, self.layout.width, subset):
             outputs = np.empty((place.stop - place.start, self.layout.width), self.layout.dtype)
             self._fill(self._evaluator(Answer.NODES), inputs, rows, None, [outputs])
-            yield place, rows, outputs
+            yield place, rows, self.unscaled(outputs)
 
     def nodes(self, inputs: Matrix, nodes: Sequence[int]) -> list[Array]:
         """The values after each of these numbers of stages, in one pass."""
@@ -169,7 +242,7 @@ class Runtime:
         return self.layout.output._evaluate(outputs, data.used(data.targets.array))
 
     def total_cost(self, data: Dataset) -> float:
-        """The sum of each row's cost times its weight."""
+        """The sum of each row's cost times its weight, as the engine counts it."""
         if data.cost.is_external:
             costs = self.custom_cost(data)[0] if data.rows else np.empty((0, 1))
             return weighted_sum(costs, None if data.weights is None else data.used(data.weights))
@@ -184,14 +257,18 @@ class Runtime:
         """Of each row's cost."""
         if data.cost.is_external:
             return self.send_back(data.inputs, cast(self.custom_cost(data)[1], self.layout.dtype))
-        evaluator = self._evaluator(Answer.INPUT_GRADIENTS, data.cost)
-        return self._collect(evaluator, [self.layout.inputs], data.inputs, None, data.targets)[0]
+        evaluator = self._evaluator(Answer.INPUT_GRADIENTS, data.cost.as_reported())
+        found = self._collect(evaluator, [self.layout.inputs], data.inputs, None, data.targets)[0]
+        return self.by_users_inputs(found, data.cost.factor)
 
     def send_back(self, inputs: Matrix, output_gradient: Array) -> Array:
         """Turns a gradient by the linear outputs into one by the inputs."""
         evaluator = self._evaluator(Answer.INPUT_GRADIENTS, Cost("", self.layout.width))
+        if self.target_scaling:
+            output_gradient = self.target_scaling.slopes(self.all_outputs(inputs), output_gradient)
         given = DenseMatrix("The gradient", output_gradient, self.layout.dtype)
-        return self._collect(evaluator, [self.layout.inputs], inputs, None, given)[0]
+        found = self._collect(evaluator, [self.layout.inputs], inputs, None, given)[0]
+        return self.by_users_inputs(found)
 
 
 def weighted_sum(costs: Array, weights: Array | None) -> float:

@@ -7,7 +7,7 @@ whole, in one assignment, and only the engine writes into its arrays, a whole st
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -72,6 +72,9 @@ class State(NamedTuple):
     lead: Array | None = None
     plateau: Plateau = Plateau()
     epoch: OpenEpoch | None = None
+    # The step and the epoch at which each schedule was first used. Format 1 did not record them,
+    # and then the schedules of the next call count from 0.
+    starts: Mapping[str, tuple[int, int]] | None = {}
 
     @property
     def steps(self) -> int:

@@ -3,7 +3,8 @@
 from .atomic import Path, destination
 from .codec import PARTS, Codec
 from .container import Document, blaming, from_bytes, read, to_bytes, write
-from .onnx import Graph, class_results, export, label_array, linear_outputs, results_of
+from .graph import Graph
+from .onnx import class_results, export, label_array, linear_outputs, results_of
 from .records import foreign_parts, from_record, to_record
 
 __all__ = [

@@ -2,107 +2,18 @@
 
 from __future__ import annotations
 
+import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from .. import _checks, outputs
-from .._data import Array
+from .. import outputs
+from .._data import Array, Scaling
 from .._engine import Model, Stage
-from ..config import __version__
-from .atomic import Path, write_atomically
-
-OPSET = 18
-IR_VERSION = 8
-
-# An output's value, its type, and its shape after the rows.
-Result = tuple[str, Any, tuple[int, ...]]
-
-
-class Graph:
-    """graph.Add(x, 1.0) appends a node and returns the name of its value.
-
-    An operand that is not a name becomes a constant: int64 if it is whole, float32 if it is a
-    Python float, and otherwise of its own type.
-    """
-
-    def __init__(self) -> None:
-        self.onnx = _checks.optional_module("onnx", "onnx")
-        self._nodes: list[Any] = []
-        self._constants: list[Any] = []
-        self._inputs: list[Any] = []
-        self._taken: set[str] = set()
-
-    def _name(self, stem: str) -> str:
-        name = f"{stem}_{len(self._taken)}"
-        while name in self._taken:
-            name += "_"
-        self._taken.add(name)
-        return name
-
-    def code(self, dtype: Any) -> int:
-        return self.onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-
-    def _info(self, name: str, dtype: Any, shape: Sequence[int]) -> Any:
-        return self.onnx.helper.make_tensor_value_info(name, self.code(dtype), ["rows", *shape])
-
-    def input(self, name: str, dtype: Any, shape: Sequence[int], is_optional: bool = False) -> str:
-        """Declare all inputs first, so that no made-up name can clash with theirs.
-
-        An optional one stands for a single row of zeros or empty text when it is not given.
-        """
-        self._taken.add(name)
-        self._inputs.append(self._info(name, dtype, shape))
-        if is_optional:
-            self._inputs[-1].type.tensor_type.shape.dim[0].Clear()
-            default = np.full([1, *shape], "" if dtype is object else 0, dtype)
-            self._constants.append(self.onnx.numpy_helper.from_array(default, name))
-        return name
-
-    def _operand(self, value: Any) -> str:
-        if isinstance(value, str):
-            return value
-        array = np.asarray(value, np.float32 if type(value) is float else None, order="C")
-        self._constants.append(self.onnx.numpy_helper.from_array(array, self._name("constant")))
-        return self._constants[-1].name
-
-    def __getattr__(self, operator: str) -> Callable[..., str]:
-        def add(*operands: Any, **attributes: Any) -> str:
-            names, name = [self._operand(x) for x in operands], self._name(operator)
-            self._nodes.append(self.onnx.helper.make_node(operator, names, [name], **attributes))
-            return name
-
-        return add
-
-    def columns(self, x: str, first: int, last: int) -> str:
-        return self.Slice(x, [first], [last], [1])
-
-    def shaped(self, x: str, *shape: int, dtype: Any = np.float32) -> Result:
-        """Rows of that shape, less a last axis of one output."""
-        shape = shape[:-1] if shape[-1:] == (1,) else shape
-        return self.Reshape(x, [-1, *shape]), dtype, shape
-
-    def save(
-        self, path: Path, results: Mapping[str, Result], notes: Mapping[str, str] = {}
-    ) -> None:
-        helper = self.onnx.helper
-        if sum(len(constant.raw_data) for constant in self._constants) >= 2**31 - 2**24:
-            raise ValueError("The model is over the 2 GB that an ONNX file can hold.")
-        for name, (value, _, _) in results.items():
-            self._nodes.append(helper.make_node("Identity", [value], [name]))
-        declared = [self._info(name, *result[1:]) for name, result in results.items()]
-        model = helper.make_model(
-            helper.make_graph(self._nodes, "fusemlp", self._inputs, declared, self._constants),
-            opset_imports=[helper.make_opsetid("", OPSET)]
-            + [helper.make_opsetid("ai.onnx.ml", 2)] * any(x.domain for x in self._nodes),
-            ir_version=IR_VERSION,
-            producer_name="fusemlp",
-            producer_version=__version__,
-        )
-        helper.set_model_props(model, dict(notes))
-        write_atomically(path, [model.SerializeToString()])
+from .atomic import Path
+from .graph import Graph, Result
 
 
 def _gelu(g: Graph, x: str, _: float) -> str:
@@ -192,37 +103,67 @@ def cast_to_float32(name: str, values: Array) -> Array:
     return values.astype(np.float32)
 
 
-def _mixture(g: Graph, z: str, output: outputs.Mixture) -> dict[str, Result]:
+class _Real:
+    """Takes real values from the network's units to the user's, in float64."""
+
+    def __init__(self, g: Graph, output: outputs.Output, scaling: Scaling | None) -> None:
+        self.g, self.output, self.scaling = g, output, scaling
+        self.dtype = _exact_type(scaling)
+
+    def _stretched(self, x: str, shift: Any, shape: tuple[int, ...]) -> Result:
+        g = self.g
+        if self.scaling is not None:
+            x = g.Cast(g.Reshape(x, [-1, *shape]), to=g.code(np.float64))
+            x = g.Cast(g.Add(g.Mul(x, self.scaling.scale), shift), to=g.code(self.dtype))
+        return g.shaped(x, *shape, dtype=self.dtype)
+
+    def location(self, x: str, *shape: int) -> Result:
+        return self._stretched(x, self.scaling and self.scaling.shift, shape)
+
+    def scale(self, raw: str, *shape: int) -> Result:
+        unit = self.scaling.scale if self.scaling else np.ones(1)
+        least = (self.output._length(unit) / unit).astype(np.float32)
+        x = self.g.Add(self.g.Softplus(self.g.Reshape(raw, [-1, *shape])), least)
+        return self._stretched(x, np.zeros(1), shape)
+
+
+def _exact_type(scaling: Scaling | None) -> type:
+    """float32, unless that would round a column by a thousandth of its spread, as with a time."""
+    is_fine = scaling is None or (abs(scaling.shift) < 2**14 * scaling.scale).all()
+    return np.float32 if is_fine else np.float64
+
+
+def _mixture(g: Graph, z: str, output: outputs.Mixture, real: _Real) -> dict[str, Result]:
     count, shape = output.components, (output.components, output.outputs)
     size = math.prod(shape)
     weights = g.Softmax(g.columns(z, 0, count), axis=1)
     means = g.Reshape(g.columns(z, count, count + size), [-1, *shape])
-    scales = g.Add(g.Softplus(g.columns(z, count + size, count + 2 * size)), output.min_scale)
     mean = g.ReduceSum(g.Mul(g.Unsqueeze(weights, [2]), means), [1], keepdims=0)
     return {
-        "prediction": g.shaped(mean, output.outputs),
+        "prediction": real.location(mean, output.outputs),
         "weights": (weights, np.float32, (count,)),
-        "location": g.shaped(means, *shape),
-        "scale": g.shaped(scales, *shape),
+        "location": real.location(means, *shape),
+        "scale": real.scale(g.columns(z, count + size, count + 2 * size), *shape),
     }
 
 
-def _quantiles(g: Graph, z: str, output: outputs.Quantile) -> Result:
+def _quantiles(g: Graph, z: str, output: outputs.Quantile, real: _Real) -> Result:
     count, levels = output.outputs, output.width // output.outputs
     if levels == 1:
-        return g.shaped(z, count)
+        return real.location(z, count)
     steps = g.Concat(g.columns(z, 0, count), g.Softplus(g.columns(z, count, output.width)), axis=1)
-    return g.shaped(g.CumSum(g.Reshape(steps, [-1, levels, count]), 1), levels, count)
+    return real.location(g.CumSum(g.Reshape(steps, [-1, levels, count]), 1), levels, count)
 
 
-def results_of(g: Graph, output: outputs.Output, z: str) -> dict[str, Result]:
+def results_of(
+    g: Graph, output: outputs.Output, z: str, scaling: Scaling | None = None
+) -> dict[str, Result]:
     """`prediction` is what `predict` gives, and `probabilities` what `predict_proba` does."""
+    real = _Real(g, output, scaling)
     match output:
         case outputs.Categorical():
-            return {
-                "probabilities": (g.Softmax(z, axis=1), np.float32, (output.classes,)),
-                "prediction": (g.ArgMax(z, axis=1, keepdims=0), np.int64, ()),
-            }
+            classes = np.arange(output.width) if output._labels is None else output._labels
+            return class_results(g, g.Softmax(z, axis=1), z, classes)
         case outputs.Bernoulli():
             labels = g.Cast(g.Greater(z, 0.0), to=g.code(np.int64))
             return {
@@ -230,18 +171,17 @@ def results_of(g: Graph, output: outputs.Output, z: str) -> dict[str, Result]:
                 "prediction": g.shaped(labels, output.outputs, dtype=np.int64),
             }
         case outputs.Gaussian(learn_scale=True, outputs=count):
-            scale = g.Add(g.Softplus(g.columns(z, count, 2 * count)), output.min_scale)
             return {
-                "prediction": g.shaped(g.columns(z, 0, count), count),
-                "scale": g.shaped(scale, count),
+                "prediction": real.location(g.columns(z, 0, count), count),
+                "scale": real.scale(g.columns(z, count, 2 * count), count),
             }
         case outputs.Mixture():
-            return _mixture(g, z, output)
+            return _mixture(g, z, output, real)
         case outputs.Quantile():
-            return {"prediction": _quantiles(g, z, output)}
+            return {"prediction": _quantiles(g, z, output, real)}
         case outputs.Poisson():
             z = g.Exp(z)
-    return {"prediction": g.shaped(z, output.width)}
+    return {"prediction": real.location(z, output.width)}
 
 
 def label_array(classes: Array) -> Array:
@@ -261,6 +201,11 @@ def class_results(g: Graph, probabilities: str, scores: str, classes: Array) -> 
 
 
 def export(model: Model, path: Path) -> None:
-    g = Graph()
-    z = linear_outputs(g, model, g.input("X", np.float32, [model.layout.inputs]))
-    g.save(path, results_of(g, model.layout.output, z))
+    g, units = Graph(), model.units
+    x = g.input("X", _exact_type(units.inputs), [model.layout.inputs])
+    if units.inputs:
+        shift, scale = units.inputs
+        x = g.Mul(g.Sub(g.Cast(x, to=g.code(np.float64)), shift), 1 / scale)
+        x = g.Cast(x, to=g.code(np.float32))
+    results = results_of(g, model.layout.output, linear_outputs(g, model, x), units.targets)
+    g.save(path, results, {"feature_names": json.dumps(units.columns)} if units.columns else {})

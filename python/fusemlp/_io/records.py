@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .. import _checks
-from .._data import Array
+from .._data import Array, as_label
 from .._engine import (
     SLOTS,
     STEPS,
@@ -22,6 +22,8 @@ from .._engine import (
     Patience,
     Plateau,
     State,
+    Units,
+    checked_standardize,
     unaveraged,
 )
 from ..errors import ModelFileError
@@ -74,7 +76,7 @@ def _describe_optimizer(layout: Layout, state: State) -> Document:
 
 def to_record(model: Model, optimizer: bool = True) -> tuple[Document, dict[str, Array]]:
     """The arrays are packed copies, so a fit on another thread cannot change them."""
-    layout, state = model.layout, model.state
+    layout, state, units = model.layout, model.state, model.units
     # A fit on another thread goes on counting, and `missed` must not pass `updates`.
     counters = state.counters.copy()
     state = state._replace(counters=counters, missed=np.minimum(state.missed, counters[UPDATES]))
@@ -86,6 +88,10 @@ def to_record(model: Model, optimizer: bool = True) -> tuple[Document, dict[str,
         "dtype": layout.dtype.name,
         "seed": state.seed,
         "progress": {"epochs": state.epochs, "shuffles": state.shuffles, "steps": state.steps},
+        "starts": None if state.starts is None else {x: [*y] for x, y in state.starts.items()},
+        "columns": _CODEC.encode(units.columns),
+        "standardize": units.standardize,
+        "pending": list(units.pending),
         "optimizer": _describe_optimizer(layout, state) if optimizer else None,
     }
     arrays = {
@@ -99,7 +105,7 @@ def to_record(model: Model, optimizer: bool = True) -> tuple[Document, dict[str,
                 parameter.view, (model.parameters, state.iterate, state.lead)
             )
             unaveraged(average, iterate, lead, arrays[f"optimizer.iterate.{parameter.name}"])
-    return document, arrays
+    return document, arrays | units.arrays()
 
 
 def _check_arrays(layout: Layout, extras: Sequence[str], arrays: Mapping[str, Array]) -> None:
@@ -152,6 +158,29 @@ def _with_optimizer(model: Model, plain: Mapping[str, Any]) -> State:
     )
 
 
+def _units_in(document: Document, inputs: int) -> Units:
+    """A file of format 1 has none of this, and its model is never scaled."""
+    if (columns := _CODEC.decode(document.get("columns"))) is not None:
+        columns = tuple(map(as_label, columns))
+        if not len(columns) == len(set(columns)) == inputs:
+            raise ValueError("each input needs a label of its own")
+    standardize = checked_standardize(document.get("standardize", False))
+    pending = tuple(x for x in ("inputs", "targets") if x in document.get("pending", ()))
+    return Units(columns, standardize=standardize, pending=pending)
+
+
+def _starts_in(document: Document, state: State) -> dict[str, tuple[int, int]] | None:
+    if (starts := document.get("starts")) is None:
+        return None
+    return {
+        name: (
+            _checks.whole("A first step", step, least=0, most=state.steps),
+            _checks.whole("A first epoch", epoch, least=0),
+        )
+        for name, (step, epoch) in starts.items()
+    }
+
+
 def _for_pickle(part: Any) -> Any:
     """A copy without initial values, which may be large or be functions that pickle refuses."""
     part = copy.copy(part)
@@ -198,14 +227,18 @@ def from_record(
         if (slots := tuple(optimizer["slots"])) not in SLOTS.values():
             raise ModelFileError(f"no optimizer keeps the state {slots}.")
         extras = [*slots, *(name for name in ("iterate", "lead") if optimizer[f"has_{name}"])]
+    units, arrays = _units_in(document, layout.inputs).with_arrays(layout, arrays)
     _check_arrays(layout, extras, arrays)
 
     model = Model(layout, _checks.whole("seed", document["seed"], least=0, most=2**64 - 1))
     progress = document["progress"]
     model.state.counters[STEPS] = _count(progress, "steps")
     model.state = model.state._replace(
-        epochs=_count(progress, "epochs"), shuffles=_count(progress, "shuffles")
+        epochs=_count(progress, "epochs"),
+        shuffles=_count(progress, "shuffles"),
+        starts=_starts_in(document, model.state),
     )
+    model.units = units
     state = model.state if optimizer is None else _with_optimizer(model, optimizer)
     for prefix, flat in _flat_arrays(model.parameters, state).items():
         for name, view in layout.views(flat).items():

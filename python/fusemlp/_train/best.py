@@ -16,16 +16,20 @@ class BestWeights:
         self.value = value
         self._kept: tuple[Array, Array | None] | None = None
 
+    @property
+    def has_weights(self) -> bool:
+        return self._kept is not None
+
     def offer(self, value: float) -> bool:
         """Between epochs. Returns whether the present weights are the best."""
         if is_best := value < self.value:
             self.value, self._kept = value, (self._model.parameters.copy(), self._model.state.lead)
         return is_best
 
-    def restore(self) -> bool:
-        """Returns whether there were any to go back to."""
+    def restore(self, model: Model | None = None) -> bool:
+        """To its own model, or to a copy of that. Returns whether there were any to go back to."""
         if self._kept is not None:
-            model, (parameters, lead) = self._model, self._kept
+            model, (parameters, lead) = model or self._model, self._kept
             model.parameters[:] = parameters
             model.state = model.state.without_epoch()._replace(iterate=None, lead=lead)
             model.note_change()

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from .. import _checks
-from .._data import Array, Dataset, as_dataset, cast, deal, is_sparse
-from .._engine import Layout, special
+from .._data import Array, Dataset, cast, deal, is_sparse, labels_of
+from .._engine import Model, special
+from .standardize import NOISE_ROWS, Survey, check_codes, remember_labels
 
+_FIRST_ROWS, _FIRST_CELLS = 1000, 2**21
 _NO_TARGETS = "y is missing. Pass X and y, or an iterable of (X, y) chunks alone."
 
 
@@ -24,26 +28,64 @@ def unpack(what: str, given: Any) -> tuple[Any, ...]:
 class Chunks:
     """Training data that comes in pieces, anew for each epoch."""
 
-    def __init__(self, layout: Layout, source: Any) -> None:
+    def __init__(self, model: Model, source: Any) -> None:
         is_table = hasattr(source, "shape") or is_sparse(source)
         if is_table or not (callable(source) or isinstance(source, Iterable)):
             raise ValueError(_NO_TARGETS)
-        self._layout = layout
+        self._model = model
         self._source = source
         self.is_one_shot = isinstance(source, Iterator)
+        self._begun: Iterator[Dataset] | None = None  # a pass whose first chunks have been read
+        self.recent: deque[Dataset] = deque()  # copies of some rows, if the model needs its errors
+
+    def survey(self, counts_rows: bool) -> Survey:
+        """Reading a source once more may change what it gives next, so that is not done lightly.
+
+        The first chunks show whether there is anything to scale, and the first epoch goes on from
+        them. They alone decide the scaling of a source that can be read only once.
+        """
+        if not (self._model.units.pending or counts_rows):
+            return Survey()
+        rest, first, surveys = self._read(), deque[Dataset](), []
+        for data in rest:
+            surveys.append(Survey.of(self._model, data))
+            rows = sum(x.rows for x in first) + data.rows
+            if rows >= min(_FIRST_ROWS, _FIRST_CELLS // data.inputs.columns):
+                first.append(data)
+                break
+            first.append(data.compact())  # the source may fill its arrays again
+        survey = Survey.total(surveys)
+        reads_all = (
+            counts_rows or isinstance(self._source, Sequence) or survey.finds_far(self._model)
+        )
+        if self.is_one_shot or not reads_all:
+            self._begun = itertools.chain((first.popleft() for _ in surveys), rest)
+            return survey
+        return Survey.total(itertools.chain([survey], (Survey.of(self._model, x) for x in rest)))
 
     def __iter__(self) -> Iterator[Dataset]:
-        rows = 0
+        parts, self._begun = self._begun or self._read(), None
+        for data in map(self._model.runtime.scaled, parts):
+            if self._model.layout.output._has_fixed_scale:
+                self.recent.append(data.sample(NOISE_ROWS // 4).compact())
+                while sum(x.rows for x in self.recent) > NOISE_ROWS or len(self.recent) > 64:
+                    self.recent.popleft()
+            yield data
+
+    def _read(self) -> Iterator[Dataset]:
+        rows, model = 0, self._model
         for index, chunk in enumerate(self._source() if callable(self._source) else self._source):
             if isinstance(chunk, list | tuple) and chunk and isinstance(chunk[0], Real):
                 raise ValueError(_NO_TARGETS)
             arrays = unpack("With y left out, each chunk", chunk)
-            data = as_dataset(self._layout, *arrays, prefix=f"Chunk {index}'s ", part=True)
+            remember_labels(model, labels_of(arrays[0]))
+            data = model.runtime.read(*arrays, prefix=f"Chunk {index}'s ", part=True)
+            check_codes(model.layout, data.inputs)
             if data.weights is not None:
-                data.weights = cast(data.weights, self._layout.dtype)
+                data.weights = cast(data.weights, model.layout.dtype)
                 if not np.isfinite(data.weights).all():
                     raise ValueError(
-                        f"Chunk {index}'s sample_weight is too large for {self._layout.dtype}. "
+                        f"Chunk {index}'s sample_weight is too large for {model.layout.dtype}. "
                         "Rescale it."
                     )
             rows += data.rows
@@ -51,6 +93,12 @@ class Chunks:
                 yield data
         if rows == 0:
             raise ValueError("The chunks hold no rows.")
+
+
+def strata_of(data: Dataset) -> Array | None:
+    """Each row's label, if it has one."""
+    is_label = data.cost.name in ("categorical", "bernoulli") and data.cost.target_width == 1
+    return data.used(data.targets.array[:, 0]) if is_label else None
 
 
 def held_out(data: Dataset, validation: Any, seed: int) -> Array | None:
@@ -67,32 +115,29 @@ def held_out(data: Dataset, validation: Any, seed: int) -> Array | None:
     count = round(_checks.number("validation", validation, above=0, below=1) * data.rows)
     hands = np.zeros(data.rows, bool)
     hands[(2 * np.arange(count) + 1) * data.rows // max(2 * count, 1)] = True
-    is_label = data.cost.name in ("categorical", "bernoulli") and data.cost.target_width == 1
-    order = special.shuffled(data.rows, seed, 2**64 - 1)
-    return deal(hands, order, data.targets.array[:, 0] if is_label else None)
+    return deal(hands, special.shuffled(data.rows, seed, 2**64 - 1), strata_of(data))
 
 
-def own_validation(layout: Layout, validation: Any, part: bool = False) -> Dataset:
+def own_validation(model: Model, validation: Any, part: bool = False) -> Dataset:
     arrays = unpack("validation, unless it is a fraction or a mask of the rows,", validation)
-    held = as_dataset(layout, *arrays, prefix="The validation ", part=part)
+    held = model.runtime.read(*arrays, prefix="The validation ", part=part)
     held.inputs.check_finite()
     return held
 
 
-def as_feed(
-    layout: Layout, seed: int, X: Any, y: Any, sample_weight: Any, validation: Any
-) -> tuple[Dataset | Chunks, Dataset | None]:
-    if y is None and sample_weight is not None:
-        raise ValueError("y is missing. With chunks, put sample_weight in each chunk.")
-    data = Chunks(layout, X) if y is None else as_dataset(layout, X, y, sample_weight)
+def read_training(model: Model, arrays: tuple[Any, ...], part: bool = False) -> Dataset:
+    remember_labels(model, labels_of(arrays[0]))
+    data = model.runtime.read(*arrays, part=part)
+    check_codes(model.layout, data.inputs)
+    return data
+
+
+def split(model: Model, data: Dataset, validation: Any) -> tuple[Dataset, Dataset | None]:
+    """The rows to train on, and those to validate on."""
     if validation is None:
         return data, None
-    if isinstance(data, Chunks):
-        if not isinstance(validation, tuple | list):
-            raise ValueError("Chunks cannot be split. Pass validation=(X, y).")
-        return data, own_validation(layout, validation)
-    if (is_held := held_out(data, validation, seed)) is None:
-        return data, own_validation(layout, validation)
+    if (is_held := held_out(data, validation, model.state.seed)) is None:
+        return data, own_validation(model, validation)
     data.inputs.check_finite()
     training, held = data.split(is_held)
     if not (training.rows and held.rows):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import math
 import time
 import zlib
@@ -32,6 +34,7 @@ from .feed import Chunks
 from .options import Options
 from .progress import Progress
 from .scoring import Scores
+from .standardize import estimate_noise, residuals_of
 from .stepper import CALL_SECONDS, Stepper, batch_bounds
 
 # The most steps whose settings are laid out at a time.
@@ -53,11 +56,15 @@ class Fit:
         self.start = time.monotonic()
         self.deadline = self.start + (options.time_limit or math.inf)
         self.progress = Progress(options.progress, options.epochs)
-        if options.stopping is not None and held is None:
+        if options.stopping is not None and held is None and options.pace is None:
             raise ValueError("early_stopping needs validation: (X, y), or a fraction such as 0.1.")
+        self.history.settings = options.described(0 if held is None else held.rows)
         self.best, self.patience = BestWeights(model), Patience()
+        self.keeps_best = options.stopping is not None or options.pace is not None
+        self._own_loss = math.nan  # of the last epoch, in the units that training lowers
         self.watched = by_name([*options.metrics, *options.monitored], model.layout.output)
         self.asked = by_name(options.metrics, model.layout.output)
+        self.shows_noise = bool(options.callbacks) or "log_loss" in self.watched  # after each epoch
         self.frozen = model.layout.frozen(options.freeze)
         if len(self.frozen) == len(model.layout.parameters):
             raise ValueError("freeze leaves no parameter to train.")
@@ -107,8 +114,10 @@ class Fit:
             self._stepper = None
             if self.model.state.epoch is not None:
                 self.model.state = self.model.state.at_rest(self.model.parameters)
-            self.best.restore()
+            if self.keeps_best:
+                self.best.restore()
             self.progress.close()
+        self._estimate_noise()
         return self.history
 
     def _recover(self, error: BaseException, before: Snapshot) -> None:
@@ -116,15 +125,40 @@ class Fit:
         is_refusal = isinstance(error, ValueError | TypeError | DivergenceError | MemoryError)
         # Ctrl-C may come between a step that diverges and the error that reports it.
         trained = self.model.parameters, self.iterate, self.model.state.slots
+        best = self._best_so_far() if isinstance(error, DivergenceError) else None
         if is_refusal or not all(x is None or np.isfinite(x).all() for x in trained):
+            units = self.model.units
             before.restore()
+            self.keeps_best = bool(self.options.early_stopping) and self.best.has_weights
+            if self.keeps_best:
+                self.model.units = units  # which those weights need
         if isinstance(error, DivergenceError):
-            kept = self.history.best_epoch is not None
+            kept = self.keeps_best
+            self.history.stopped_by = "divergence"
             raise DivergenceError(
                 f"Training diverged in epoch {self.history.epochs + 1}: {error}. Lower the "
                 "learning rate, scale the inputs and targets, or set clip_norm. The model "
                 + ("has its best epoch's weights." if kept else "is as it was before this call.")
+                + " This error's `model` is the best so far." * (best is not None and not kept),
+                self.history,
+                best,
             ) from None
+
+    def _best_so_far(self) -> Any:
+        """A copy of the model with the best epoch's weights, and a fresh optimizer."""
+        if not self.best.has_weights:
+            return None
+        twin = copy.copy(self.net)
+        self.best.restore(twin._model)
+        twin.reset_optimizer()
+        return twin
+
+    def _residuals(self) -> list[tuple[Array, Array]]:
+        data = self.held or self.data
+        return residuals_of(self.model, [data] if isinstance(data, Dataset) else data.recent)
+
+    def _estimate_noise(self) -> None:
+        estimate_noise(self.model, self._residuals)
 
     def _own_seed(self, seed: int) -> int:
         """Processes that share a fit each derive their own."""
@@ -133,7 +167,9 @@ class Fit:
     def _begin(self) -> None:
         """Makes the state fit these options."""
         model, options = self.model, self.options
-        state = model.state_with_slots(SLOTS[options.rule.name])
+        if options.stopping is None and options.pace and model.state.steps and self.held:
+            self.best.offer(self._held_loss(self.held, as_trained=True))
+        state = options.started(model.state_with_slots(SLOTS[options.rule.name]))
         if options.average is None:
             state = state.without_average()
         monitor = "" if options.plateau is None else options.plateau.monitor
@@ -247,7 +283,14 @@ class Fit:
         state, ahead = self.model.state, np.arange(len(gradient_scale))
         step_share = 1 / ((self.epoch_steps or 1) * self.options.epochs)
         progress = (self.steps_done + ahead) * step_share
-        clock = Clock(state.steps + ahead, state.epochs, progress, step_share, state.plateau.cuts)
+        clock = Clock(
+            state.steps + ahead,
+            state.epochs,
+            progress,
+            step_share,
+            state.plateau.cuts,
+            state.starts or {},
+        )
         return self.options.table(clock, gradient_scale)
 
     def _seconds(self) -> float:
@@ -268,19 +311,25 @@ class Fit:
         return float(cost / weight) if weight else 0.0
 
     def _values(self, data: Dataset, metrics: Mapping[str, Metric]) -> dict[str, float]:
-        return Scores.of(self.model, data, metrics).values(metrics)
+        return Scores.of(self.model, data, metrics).values(self.model.layout.output, metrics)
 
     def _losses(self) -> History:
         """Of the open epoch, as a history of it alone."""
         epoch, held = self.model.state.epoch, self.held
         assert epoch is not None
-        record = History([self._mean(lambda: epoch.totals)])
+        self._own_loss = self._mean(lambda: epoch.totals)
+        record = History([self.model.runtime.reported(self._own_loss)])
         if held is not None:
-            runtime = self.model.runtime
-            record.validation_loss = [
-                self._mean(lambda: (runtime.total_cost(held), held.total_weight()))
-            ]
+            self._own_loss = self._held_loss(held)
+            record.validation_loss = [self.model.runtime.reported(self._own_loss)]
+            if self.options.pace is not None and held.cost.as_trained() != held.cost:
+                self._own_loss = self._held_loss(held, as_trained=True)
         return record
+
+    def _held_loss(self, held: Dataset, as_trained: bool = False) -> float:
+        """The reported loss heeds little but the largest of several targets, and training all."""
+        data = dataclasses.replace(held, cost=held.cost.as_trained()) if as_trained else held
+        return self._mean(lambda: (self.model.runtime.total_cost(data), held.total_weight()))
 
     def _measure(self, record: History) -> History:
         on_training = self.watched if self.held is None else self.asked
@@ -310,8 +359,14 @@ class Fit:
         )
 
     def _is_stalled(self, record: History) -> bool:
+        pace, loss = self.options.pace, badness("loss", self._own_loss)
+        has_stalled = pace is not None and pace.has_stalled(loss)
         if (rule := self.options.stopping) is None:
-            return False
+            # Without early stopping they are only for the error that a divergence would raise.
+            is_needed = pace is not None or self.history.epochs < self.options.epochs
+            if is_needed and self.best.offer(loss) and pace is not None:
+                self.history.best_epoch = self.history.epochs - 1
+            return has_stalled
         value = badness(rule.monitor, record.latest(name_of(rule.monitor)), rule.higher_is_better)
         if self.best.offer(value):
             self.history.best_epoch = self.history.epochs - 1
@@ -324,6 +379,8 @@ class Fit:
 
     def _end_epoch(self, record: History) -> str:
         """Returns why training should stop, if it should."""
+        if self.shows_noise:
+            self._estimate_noise()
         self._close_epoch(self._measure(record))
         record.learning_rate, record.seconds = [self._rate], [time.monotonic() - self.start]
         self.history._extend(record)

@@ -37,13 +37,17 @@ def sum_gradients(model: Model, data: Dataset, gradient: Array) -> float:
     totals = np.zeros(2)
     if data.cost.is_external:
         data, totals[0] = _with_gradient_as_targets(model, data)
-    spec = TrainerSpec(data.cost, min(data.rows, _BATCH_ROWS), data.inputs.is_sparse)
+    cost = data.cost.as_reported()
+    spec = TrainerSpec(cost, min(data.rows, _BATCH_ROWS), data.inputs.is_sparse)
     bounds, total_weight = batch_bounds(0, data.rows, spec.rows), data.total_weight()
     settings = settings_table(len(bounds) - 1, gradient_scale=1 / total_weight)
     gradient[:] = 0
     with Stepper(model, spec, Optimization(gradient=gradient), calls_cost=False) as stepper:
         stepper.run(data, data.subset, bounds, settings, totals=totals)
-    return float(totals[0]) / total_weight
+    if cost.factor != 1:
+        with np.errstate(all="ignore"):
+            gradient *= np.float64(cost.factor)
+    return cost.reported(float(totals[0]) / total_weight)
 
 
 def gradients_of(model: Model, data: Dataset, l1: float, l2: float) -> Gradients:

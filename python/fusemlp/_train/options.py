@@ -4,12 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from .. import _checks
 from ..callbacks import Callback, EarlyStopping
 from ..metrics import Metric
+from ..optimizers import Adam
 from ..schedules import OnPlateau, Schedule
+from .pace import Pace
 from .updates import Updates
+
+# What a setting of None means, unless the recipe chooses it.
+_USUAL: dict[str, Any] = {"epochs": 1, "batch_size": 128, "optimizer": Adam(), "weight_decay": 0.0}
 
 
 @dataclass(kw_only=True)
@@ -23,6 +29,13 @@ class Options(Updates):
     callbacks: Sequence[Callback]
     time_limit: float | None
     progress: bool | None
+    unset: tuple[str, ...] = ()  # the settings that the caller left out
+    pace: Pace | None = None  # when to slow down and to stop, if `epochs` is one of them
+
+    @classmethod
+    def of(cls, **given: Any) -> Options:
+        unset = tuple(name for name in _USUAL if given[name] is None)
+        return cls(**given | {name: _USUAL[name] for name in unset}, unset=unset)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,13 +62,23 @@ class Options(Updates):
             self.early_stopping if isinstance(self.early_stopping, EarlyStopping) else None
         )
         if self.stopping is None and _checks.flag("early_stopping", self.early_stopping or False):
-            self.stopping = EarlyStopping()
+            self.stopping = None if "epochs" in self.unset else EarlyStopping()
 
         self.is_sized = any(isinstance(x, Schedule) and x.is_sized for x in self.schedules)
         plateaus = [x for x in self.schedules if isinstance(x, OnPlateau)]
         if len({(x.monitor, x.patience, x.min_delta) for x in plateaus}) > 1:
             raise ValueError("All OnPlateau schedules must share monitor, patience and min_delta.")
         self.plateau = plateaus[0] if plateaus else None
+
+    def described(self, validation_rows: int) -> dict[str, Any]:
+        """For `History`."""
+        names = ("epochs", "batch_size", "optimizer", "weight_decay", "average")
+        settings = {name: getattr(self, name) for name in names}
+        # As text, so that a history can be pickled whatever functions the settings hold.
+        plain = {
+            x: y if isinstance(y, int | float | None) else repr(y) for x, y in settings.items()
+        }
+        return plain | {"validation_rows": validation_rows}
 
     @property
     def monitored(self) -> list[Metric]:

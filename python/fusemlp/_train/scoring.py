@@ -2,49 +2,82 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from .._data import Array, Dataset
 from .._engine import Model
-from ..metrics import Metric, Tally
+from ..metrics import OF_RANKS, Metric, Tally, arguments_of, of_ranks, takes_scores, users_targets
+from ..outputs import Categorical, Output
 
 
 class Scores(NamedTuple):
-    """Built-in metrics need only the tally. A function needs every target and prediction."""
+    """Most built-in metrics need only the tally. The others need some of these for every row."""
 
     tally: Tally
-    y: list[Array]
-    predictions: list[Array]
+    rows: dict[str, list[Array]]  # the blocks of "y", "weights", "predictions" and "scores"
 
     @classmethod
     def of(cls, model: Model, data: Dataset, metrics: Mapping[str, Metric]) -> Scores:
-        output, tally, predictions = model.layout.output, Tally(), []
-        names = [metric for metric in metrics.values() if isinstance(metric, str)]
-        has_function = len(names) < len(metrics)
+        output, tally, kept = model.layout.output, Tally(), defaultdict(list)
+        names = [x for x in metrics.values() if isinstance(x, str) and x not in OF_RANKS]
+        needs = {_wants_scores(output, x) for x in metrics.values() if x not in names}
         for _, rows, z in model.runtime.output_blocks(data.inputs, data.subset):
+            y = data.given[rows]
+            weights = np.ones(len(z)) if data.sample_weight is None else data.sample_weight[rows]
             if names:
-                weights = (
-                    np.ones(len(z)) if data.sample_weight is None else data.sample_weight[rows]
-                )
-                tally = tally.plus(Tally.of(output, names, z, data.given[rows], weights))
-            if has_function:
-                predictions.append(output._point(z))
-        return cls(tally, [data.used(data.given)] if predictions else [], predictions)
+                tally = tally.plus(Tally.of(output, model.units, names, z, y, weights))
+            if needs:
+                kept["y"].append(y)
+                kept["weights"].append(weights)
+            if False in needs:
+                kept["predictions"].append(output._point(z))
+            if True in needs:
+                # In float64, so that confident rows keep their order.
+                law = output._distribution(z.astype(np.float64), model.units)
+                kept["scores"].append(law.parameters["probabilities"])
+        return cls(tally, dict(kept))
 
     def plus(self, other: Scores) -> Scores:
-        return Scores(
-            self.tally.plus(other.tally), self.y + other.y, self.predictions + other.predictions
+        rows = {x: self.rows.get(x, []) + other.rows.get(x, []) for x in self.rows | other.rows}
+        return Scores(self.tally.plus(other.tally), rows)
+
+    def values(self, output: Output, metrics: Mapping[str, Metric]) -> dict[str, float]:
+        rows = {name: np.concatenate(blocks) for name, blocks in self.rows.items()}
+        return {name: self._value(output, metric, rows) for name, metric in metrics.items()}
+
+    def _value(self, output: Output, metric: Metric, rows: Mapping[str, Array]) -> float:
+        if not _wants_scores(output, metric):
+            if isinstance(metric, str):
+                return self.tally.value(metric)
+            return _call(
+                metric, users_targets(output, rows["y"]), rows["predictions"], rows["weights"]
+            )
+        # A function gets the classes' numbers, since those are the order of the columns.
+        y, scores = rows["y"], rows["scores"]
+        is_binary = isinstance(output, Categorical) and output.width == 2 and y.size == len(y)
+        if not isinstance(metric, str):
+            return _call(metric, y, scores[:, 1] if is_binary else scores, rows["weights"])
+        hits = y.reshape(len(y), -1)
+        if isinstance(output, Categorical) and y.size == len(y):
+            hits = hits == np.arange(output.width)
+        first = int(isinstance(output, Categorical) and output.width == 2)
+        return of_ranks(
+            metric, hits[:, first:], scores.reshape(hits.shape)[:, first:], rows["weights"]
         )
 
-    def values(self, metrics: Mapping[str, Metric]) -> dict[str, float]:
-        rows = [x[0] if len(x) == 1 else np.concatenate(x) for x in (self.y, self.predictions) if x]
-        return {
-            name: self.tally.value(metric) if isinstance(metric, str) else float(metric(*rows))
-            for name, metric in metrics.items()
-        }
+
+def _call(function: Callable[..., float], y: Array, answers: Array, weights: Array) -> float:
+    if weights.min() < weights.max() and "sample_weight" in arguments_of(function):
+        return float(function(y, answers, sample_weight=weights))
+    return float(function(y, answers))
+
+
+def _wants_scores(output: Output, metric: Metric) -> bool:
+    return output.is_classifier and takes_scores(metric)
 
 
 def measure(model: Model, data: Dataset, metric: str) -> float:

@@ -8,10 +8,13 @@ from dataclasses import dataclass
 from .. import _checks
 from .._data import Array
 from .._engine import Optimizer as EngineOptimizer
-from .._engine import State, settings_table
+from .._engine import Plateau, State, settings_table
 from ..optimizers import Optimizer
-from ..schedules import Clock, Setting, checked, values_of
+from ..schedules import Clock, OnPlateau, Schedule, Setting, checked, values_of
 from .stepper import optimizer_for
+
+# A model remembers when this many schedules began.
+_MOST_STARTS = 32
 
 
 @dataclass(kw_only=True)
@@ -49,6 +52,18 @@ class Updates:
             self.dropout_factor,
         )
         self.schedules = [x for x in settings if not isinstance(x, float)]
+
+    def started(self, state: State) -> State:
+        """The state, with a start for each schedule that is new to it."""
+        starts = dict(state.starts or {})
+        for schedule in self.schedules:
+            if isinstance(schedule, Schedule) and not schedule.is_sized:
+                is_new = state.starts is not None and schedule.key not in starts
+                now = (state.steps, state.epochs_trained) if is_new else (0, 0)
+                starts[schedule.key] = starts.pop(schedule.key, now)
+                if is_new and isinstance(schedule, OnPlateau):
+                    state = state._replace(plateau=Plateau())
+        return state._replace(starts=dict(list(starts.items())[-_MOST_STARTS:]))
 
     def engine_optimizer(self, state: State) -> EngineOptimizer:
         return optimizer_for(state, self.rule, self.clip_norm, self.max_norm)

@@ -13,7 +13,7 @@ from .._train import DROPOUT_STREAM
 from ..network import MLP
 from ..optimizers import Optimizer
 from ..outputs import Categorical, CustomCost
-from .activations import log_softmax, sigmoid
+from .activations import log_softmax, sigmoid, softplus
 from .costs import COSTS
 from .layers import Pass, Result, affine, chain
 from .optimizers import RULES, State, Step
@@ -25,7 +25,10 @@ def _at(setting: Any, step: int) -> float:
 
 
 class Network:
-    """A float64 copy of a model that has not been trained yet, or whose training will not go on."""
+    """A float64 copy of a model that has not been trained yet, or whose training will not go on.
+
+    It takes on the model's scaling, and never finds one.
+    """
 
     def __init__(self, net: MLP) -> None:
         self.hidden, self.output, self.seed = net.hidden, net.output, net.seed
@@ -35,15 +38,36 @@ class Network:
         self.states: dict[str, State] = defaultdict(dict)
         self.updates: dict[str, int] = defaultdict(int)
         self.steps = self.shuffles = 0
+        units = net._model.units
+        self.input_shift = units.inputs.shift if units.inputs else 0.0
+        self.input_scale = units.inputs.scale if units.inputs else 1.0
+        self.target_scaling = units.targets
 
     def _forward(self, X: Any, run: Pass) -> Result:
-        hidden, hidden_back = chain(self.hidden, np.asarray(X, np.float64), "hidden", run)
+        scaled = (np.asarray(X, np.float64) - self.input_shift) / self.input_scale
+        hidden, hidden_back = chain(self.hidden, scaled, "hidden", run)
         z, output_back = affine(hidden, "output", run)
-        return z, lambda gradient: hidden_back(output_back(gradient))
+        z, slopes = self._in_users_units(z)
+        return z, lambda gradient: hidden_back(output_back(gradient * slopes)) / self.input_scale
+
+    def _in_users_units(self, z: Array) -> tuple[Array, Array]:
+        """The linear outputs, and their slopes."""
+        z, slopes = z.copy(), np.ones_like(z)
+        if self.target_scaling is not None and (locations := self.output._locations):
+            for column in range(locations.start, z.shape[1]):
+                shift, scale = (x[(column - locations.start) % len(x)] for x in self.target_scaling)
+                own = z[:, column].copy()
+                if column < locations.stop:
+                    z[:, column], slopes[:, column] = own * scale + shift, scale
+                else:
+                    size = scale * softplus(own)
+                    z[:, column] = size + np.log(-np.expm1(-size))
+                    slopes[:, column] = scale * sigmoid(own) / sigmoid(z[:, column])
+        return z, slopes
 
     def _targets(self, y: Any, sample_weight: Any) -> tuple[Array, Array, Callable[..., Any]]:
         """The targets as a table, the rows' weights with a mean of 1, and cost(z, y)."""
-        y = np.asarray(y, np.float64)
+        y = self.output._numbers("y", y).astype(np.float64)
         targets, cost, weights = self.output._encode("y", y, y.dtype)
         weights = np.ones(len(y)) * (1 if weights is None else weights)
         weights *= 1 if sample_weight is None else sample_weight
@@ -51,7 +75,10 @@ class Network:
         def function(z: Array, y: Array) -> Any:
             if isinstance(self.output, CustomCost):
                 return self.output._evaluate(z, y)
-            return COSTS[cost.name](z, y, cost.settings)
+            settings = cost.settings
+            if self.target_scaling is not None and not self.output._degree:
+                settings = (self.output._length(self.target_scaling.scale),)
+            return COSTS[cost.name](z, y, settings)
 
         return targets.array, weights / weights.mean(), function
 
@@ -103,6 +130,8 @@ class Network:
         sample_weight: Any = None,
     ) -> list[float]:
         """Trains as `MLP.fit` does and returns each epoch's loss. Schedules must be functions."""
+        if self.target_scaling is not None:
+            raise ValueError("The reference trains only on targets that the model does not scale.")
         X = np.asarray(X)
         y, weights, cost = self._targets(y, sample_weight)
         sums: dict[str, Any] = defaultdict(float)  # of the parameters, for their moving average

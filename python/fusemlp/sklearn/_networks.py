@@ -34,7 +34,7 @@ def drawn(
 ) -> MLP:
     """Takes the same numbers from `rng` as scikit-learn does: W0, b0, W1, b1 and so on."""
     is_logistic = any(isinstance(x, Dense) and x.activation == "sigmoid" for x in hidden)
-    net = MLP(inputs, hidden, output, seed=0, dtype=dtype)
+    net = MLP(inputs, hidden, output, seed=0, dtype=dtype, standardize=False)
     for weight, bias in zip(net.weights, net.biases, strict=True):
         limit = math.sqrt((2 if is_logistic else 6) / sum(weight.shape))
         weight[...] = rng.uniform(-limit, limit, weight.shape)
@@ -67,7 +67,9 @@ def rebuilt(
     intercepts: Sequence[Array],
 ) -> MLP:
     """A network with these weights. If they have the old one's shapes, its training goes on."""
-    net = MLP(inputs, hidden, output, seed=0 if old is None else old.seed, dtype=dtype)
+    net = MLP(
+        inputs, hidden, output, seed=0 if old is None else old.seed, dtype=dtype, standardize=False
+    )
     if old is not None:
         net.threads = old._model.runtime.threads
         if [*old._model.layout.shapes.values()] == [*net._model.layout.shapes.values()]:

@@ -14,6 +14,7 @@ from ... import _checks
 from ..._data import Array, Dataset
 from ..._engine import Model, Optimization, Snapshot, cores
 from ...callbacks import Checkpoint
+from ...errors import DivergenceError
 from ...history import History
 from ...metrics import Metric
 from ..fit import Fit
@@ -44,10 +45,13 @@ class SharedFit(Fit):
         if self.rows == 0:
             raise ValueError("X has no rows on any rank.")
         has_validation = any(setup.balance_weights(ranks, held, "validation"))
+        has_callbacks = any(ranks.gather(lambda: bool(options.callbacks)))
         if ranks.rank > 0:
             options.progress = False
             options.callbacks = [x for x in options.callbacks if not isinstance(x, Checkpoint)]
         super().__init__(net, model, data, held if has_validation else None, options)
+        self.shows_noise = has_callbacks or "log_loss" in self.watched
+        self.history.settings["validation_rows"] = sum(ranks.gather(lambda: held.rows))
         self.global_bounds = batch_bounds(0, self.rows, min(options.batch_size, self.rows))
         self.bounds = own_bounds(self.global_bounds, self.shard_rows, ranks.rank)
         self.most_own_rows = max(1, int(np.diff(self.bounds).max()))  # in one step
@@ -146,7 +150,11 @@ class SharedFit(Fit):
 
     def _recover(self, error: BaseException, before: Snapshot) -> None:
         """The steps after one rank's failure are worthless on all."""
-        before.restore()
+        if not isinstance(error, DivergenceError):
+            units = self.model.units
+            before.restore()
+            if self.keeps_best and self.best.has_weights:
+                self.model.units = units
         super()._recover(error, before)
 
     def _mean(self, totals: Callable[[], Any]) -> float:
@@ -155,8 +163,15 @@ class SharedFit(Fit):
     def _values(self, data: Dataset, metrics: Mapping[str, Metric]) -> dict[str, float]:
         parts = self.ranks.gather_on_first(lambda: Scores.of(self.model, data, metrics))
         return self.ranks.gather(
-            lambda: functools.reduce(Scores.plus, parts).values(metrics) if parts else {}
+            lambda: (
+                functools.reduce(Scores.plus, parts).values(self.model.layout.output, metrics)
+                if parts
+                else {}
+            )
         )[0]
+
+    def _residuals(self) -> list[tuple[Array, Array]]:
+        return [x for own in self.ranks.gather(super()._residuals) for x in own]
 
     def _run_callbacks(self) -> bool:
         return any(self.ranks.gather(super()._run_callbacks))
@@ -180,15 +195,12 @@ def fit_shared(
         settings = setup.shared_settings(model.layout, local["options"], validation)
         return {**settings, "sync_every": _checks.whole("sync_every", sync_every)}
 
-    def read() -> None:
-        local["data"], local["held"] = setup.read_shard(model, arrays, validation)
-
     setup.require_same(ranks, describe)
     before, share = Snapshot(model), ranks.threads_each()
     try:
         setup.take_first_ranks_state(ranks, model)
-        ranks.gather(read)
-        fit = SharedFit(ranks, net, model, **local, sync_every=sync_every)
+        shard = setup.read_shard(ranks, model, arrays, validation, local["options"])
+        fit = SharedFit(ranks, net, model, *shard, sync_every)
     except BaseException:
         before.restore()
         raise

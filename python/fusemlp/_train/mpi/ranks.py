@@ -46,13 +46,18 @@ class Ranks:
                 raise failure[0](f"rank {rank} raised {failure[1]}")
         return [result for result, _ in answers]
 
+    def run(self, work: Callable[[], _Value]) -> _Value:
+        """The same, but each rank gets its own result alone."""
+        results: list[_Value] = []
+        self.gather(lambda: results.append(work()))
+        return results[0]
+
     def gather_on_first(self, work: Callable[[], _Value]) -> list[_Value] | None:
         """The same for results of any size, which only rank 0 gets."""
         from mpi4py.util import pkl5
 
-        results: list[_Value] = []
-        self.gather(lambda: results.append(work()))
-        return pkl5.Intracomm(self._comm).gather(results[0])
+        result = self.run(work)
+        return pkl5.Intracomm(self._comm).gather(result)
 
     def sum(self, array: Array) -> None:
         for message in _messages(array):

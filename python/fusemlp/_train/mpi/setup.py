@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ..._data import Dataset, as_dataset, cast, relative
+from ..._data import Dataset, cast, labels_of, relative
 from ..._engine import Layout, Model
-from ..feed import held_out, own_validation
+from .. import recipe
+from ..feed import held_out, own_validation, read_training
 from ..options import Options
+from ..standardize import Survey, remember_labels
 from .ranks import Ranks
 
 # The product of two row counts must fit in 64 bits.
@@ -62,9 +64,9 @@ def take_first_ranks_state(ranks: Ranks, model: Model) -> None:
             x: None if (flat := getattr(own, x)) is None else len(flat) // model.layout.size
             for x in names
         }
-        return own._replace(slots=None, iterate=None, lead=None), copies
+        return own._replace(slots=None, iterate=None, lead=None), copies, model.units
 
-    state, copies = ranks.gather(outline)[0]
+    state, copies, units = ranks.gather(outline)[0]
 
     def make_room() -> None:
         if ranks.rank > 0:
@@ -77,20 +79,40 @@ def take_first_ranks_state(ranks: Ranks, model: Model) -> None:
     for array in (model.parameters, *(getattr(model.state, name) for name in names)):
         if array is not None:
             ranks.copy_from_first(array)
+    model.take_units(units)
     model.note_change()
 
 
-def read_shard(model: Model, arrays: tuple[Any, ...], validation: Any) -> tuple[Dataset, Dataset]:
-    """This rank's training and validation rows. Either may be none."""
-    data = as_dataset(model.layout, *arrays, part=True)
+def _split(model: Model, data: Dataset, validation: Any) -> tuple[Dataset, Dataset]:
     data.inputs.check_finite()
     if validation is not None:
         if (is_held := held_out(data, validation, model.state.seed)) is None:
-            return data, own_validation(model.layout, validation, part=True)
+            return data, own_validation(model, validation, part=True)
         # A shard that is too small for a fraction only trains.
         if is_held.any() and not (is_held.all() and isinstance(validation, Real)):
             return data.split(is_held)
     return data, dataclasses.replace(data, subset=np.arange(0))
+
+
+def read_shard(
+    ranks: Ranks, model: Model, arrays: tuple[Any, ...], validation: Any, options: Options
+) -> tuple[Dataset, Dataset, Options]:
+    """This rank's training and validation rows, of which either may be none, and the settings."""
+    if model.units.columns is None:
+        for labels in ranks.gather(lambda: labels_of(arrays[0])):
+            remember_labels(model, labels)
+    data = ranks.run(lambda: read_training(model, arrays, part=True))
+    shards = ranks.gather(lambda: (data.rows, validation is None))
+    rows = sum(count for count, _ in shards)
+    if "epochs" in options.unset and all(has_none for _, has_none in shards):
+        validation = ranks.run(lambda: recipe.own_holdout(data, model.state.seed, rows))
+    training, held = ranks.run(lambda: _split(model, data, validation))
+    survey = Survey.total(ranks.gather(lambda: Survey.of(model, training)))
+    survey.settle(model)
+    # Processors of different makes may round differently.
+    model.units = ranks.gather(lambda: model.units)[0]
+    scaled, scaled_held = ranks.run(lambda: model.runtime.scaled_pair(training, held))
+    return scaled, scaled_held or held, recipe.complete(options, model.layout, survey.rows)
 
 
 def _scale_to_largest(ranks: Ranks, data: Dataset, name: str) -> None:
@@ -108,12 +130,12 @@ def balance_weights(ranks: Ranks, data: Dataset, what: str) -> list[int]:
     for name in ("sample_weight", "weights"):
         _scale_to_largest(ranks, data, name)
     if data.weights is not None:
-        data.weights = cast(data.weights, data.inputs.dtype)
+        data.weights = cast(data.weights, data.targets.dtype)
     rows, weights = zip(*ranks.gather(lambda: (data.rows, data.total_weight())), strict=True)
     if sum(rows) > MAX_ROWS:
         raise ValueError(f"The ranks have more than {MAX_ROWS:,} {what} rows in all.")
     if sum(rows) and not sum(weights):
         raise ValueError(f"The weight of every {what} row, on every rank, is zero.")
     if data.weights is not None and sum(rows):
-        data.weights = cast(data.weights * np.float64(sum(rows) / sum(weights)), data.inputs.dtype)
+        data.weights = cast(data.weights * np.float64(sum(rows) / sum(weights)), data.targets.dtype)
     return list(rows)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._data import Array
+from ..._data import Array, Label, as_label
 from ._categories import CategoryReading
 from ._cells import read_column
 from ._columns import CategoryColumn, NumberColumn
@@ -19,7 +19,7 @@ from ._features import Encoded, Feature, LeftOut, Reading, check_list
 from ._kinds import CONSTANT, EMPTY, IGNORED, check_kind, fit_column
 from ._numbers import NumberReading
 from ._signals import Signals
-from ._table import Label, Table, as_label, find_columns, read_table
+from ._table import Table, find_columns, read_table
 from ._text import TextReading
 
 

@@ -53,4 +53,4 @@ class Recipe:
             "early_stopping": EarlyStopping(patience=self.epochs),
             "dropout_factor": Cosine(1.0),
         }
-        return MLP(self.inputs, self.hidden, output, seed=seed), settings
+        return MLP(self.inputs, self.hidden, output, seed=seed, standardize=False), settings

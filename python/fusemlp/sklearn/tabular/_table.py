@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ import pandas as pd
 import scipy.sparse
 from sklearn.utils import check_array
 
-Label = Any
+from ..._data import Label, as_label, match_labels
 
 
 class Table(NamedTuple):
@@ -21,21 +20,6 @@ class Table(NamedTuple):
     column: Callable[[int], Any]  # for `read_column`
     width: int
     rows: int
-
-
-def as_label(given: Any) -> Label:
-    """A form that a file can hold, and that equal labels share."""
-    if type(given) in (str, int) or given is None:
-        return given
-    if isinstance(given, tuple):
-        return tuple(map(as_label, given))
-    if isinstance(given, np.generic) and given.dtype.kind in "biufU":
-        given = given.item()
-    if isinstance(given, str):
-        return str.__str__(given)
-    if isinstance(given, int | float) and given == given:
-        return int(given) if given % 1 == 0 else float(given)
-    return (type(given).__name__, str(given))
 
 
 def _labelled(labels: Sequence[Any], column: Callable[[int], Any], rows: int) -> Table:
@@ -101,40 +85,13 @@ def read_table(X: Any) -> Table:
     return Table(None, lambda index: array[:, index], array.shape[1], len(array))
 
 
-def _loosely(label: Label) -> str:
-    return str(label).strip().casefold()
-
-
 def find_columns(
     table: Table, known: list[Label] | None, width: int, wanted: Sequence[int], owner: str
 ) -> dict[int, int]:
-    """The table's column for each wanted one of training's.
-
-    Labels decide, unless either side has none, or has only 0, 1, ... where the other has names. A
-    label may be spelt otherwise, as 2021 is "2021" in a CSV file, if nothing else could be meant.
-    """
-    labels = table.labels
-    if labels is not None and known is not None:
-        places = {label: place for place, label in enumerate(labels)}
-        found = {index: places.get(known[index], -1) for index in wanted}
-        if min(found.values(), default=0) >= 0:
-            return found
-        spare = places.keys() - known
-        ours, theirs = Counter(map(_loosely, known)), Counter(map(_loosely, spare))
-        respelt = {
-            _loosely(x): places[x] for x in spare if ours[_loosely(x)] == theirs[_loosely(x)] == 1
-        }
-        found = {
-            i: respelt.get(_loosely(known[i]), -1) if at < 0 else at for i, at in found.items()
-        }
-        if not (missing := [known[index] for index, place in found.items() if place < 0]):
-            return found
-        is_numbered = list(range(width)) in (labels, known) and table.width == width
-        if not is_numbered or len(spare) < len(labels):
-            raise ValueError(f"X lacks columns that it had in training: {missing}.")
-        warnings.warn(
-            "X's labels are not those of training, so its columns count by position.", stacklevel=4
-        )
+    """The table's column for each wanted one of training's: by label, if both sides have them."""
+    has_labels = table.labels is not None and known is not None
+    if has_labels and (found := match_labels(table.labels or (), known or (), wanted)) is not None:
+        return found
     if table.width != width:
         raise ValueError(
             f"X has {table.width} features, but {owner} is expecting {width} features as input."

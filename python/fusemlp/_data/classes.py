@@ -1,0 +1,68 @@
+"""Classes that have labels of their own."""
+
+from __future__ import annotations
+
+import datetime as dt
+import reprlib
+from collections.abc import Iterable, Set
+from typing import Any
+
+import numpy as np
+
+from .. import _checks
+from .matrix import Array, real_array
+
+
+def as_class(label: Any) -> Any:
+    """A label in a form that a file can hold."""
+    if isinstance(label, dt.date | np.datetime64):
+        return np.datetime64(label)
+    label = label.item() if isinstance(label, np.generic) else label
+    if not isinstance(label, str | bytes | int | float) or label != label:
+        raise TypeError(f"A class's label must be text, a number or a date, not {label!r}.")
+    return label
+
+
+def as_classes(given: Any) -> int | tuple[Any, ...]:
+    """Their number, or their labels. A set has no order, so it is sorted."""
+    if (
+        isinstance(given, str | bytes)
+        or not isinstance(given, Iterable)
+        or getattr(given, "ndim", 1) == 0
+    ):
+        return _checks.width("classes", given)
+    labels = tuple(map(as_class, sorted(given, key=str) if isinstance(given, Set) else given))
+    if len(set(labels)) < _checks.width("classes", len(labels)):
+        raise ValueError(f"classes must name each label once, not be {reprlib.repr(labels)}.")
+    return labels
+
+
+def array_of_labels(labels: tuple[Any, ...]) -> Array:
+    is_uniform = len(set(map(type, labels))) == 1 and not isinstance(labels[0], str | bytes)
+    return np.array(labels, None if is_uniform else object)
+
+
+def as_codes(name: str, y: Any, labels: Array | None) -> Array:
+    """The place of each target among the labels. Rows of probabilities stay as they are."""
+    if labels is None:
+        try:
+            return real_array(name, y)
+        except (TypeError, ValueError) as error:
+            error.args = (f"{error} For other labels, name them: Categorical(['cat', 'dog']).",)
+            raise
+    y = np.asarray(y, object if isinstance(y, list | tuple) else None)
+    if y.ndim == 0 or y.shape[1:] not in ((), (1,)):
+        return real_array(name, y)
+    given = y = y.ravel()
+    if labels.dtype.kind == "M":
+        y, labels = y.astype("datetime64[us]"), labels.astype("datetime64[us]")
+    places = {label: place for place, label in enumerate(labels.tolist())}
+    distinct, inverse = (y, slice(None)) if y.dtype == object else np.unique_inverse(y)
+    codes = np.array([places.get(x, -1) for x in distinct.tolist()], np.int64)[inverse]
+    if codes.min(initial=0) < 0:
+        row = int(codes.argmin())
+        raise ValueError(
+            f"{name} has the label {given[row : row + 1].tolist()[0]!r} at row {row}, but the "
+            f"classes are {reprlib.repr(list(places))}."
+        )
+    return codes

@@ -1,0 +1,118 @@
+"""Finds the columns that are far from unit size, and how to bring them to it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .matrix import Array, Scaling
+
+# A table is left as it is unless a column passes one of these.
+FAR_ABOVE = 6.0
+_NARROW, _TINY = 0.1, 1e-3  # the range of any column, and of one that keeps its zeros
+# With this share of zeros a column is not shifted. Its mean is then at most 7 deviations.
+_MANY_ZEROS = 0.02
+_FEW_ENTRIES = 30
+
+
+def _rounded(values: Array, unit: Array) -> Array:
+    """To a millionth of `unit`, so that the order in which sums were taken leaves no trace."""
+    step = np.ldexp(1.0, np.frexp(unit)[1] - 21)
+    return np.where(abs(values) < step * 2.0**52, np.round(values / step) * step, values)
+
+
+class Moments(NamedTuple):
+    """Of each column, over some rows. They can be added, and nothing in them overflows."""
+
+    rows: int
+    weight: float
+    entries: Array  # that are not zero
+    share: Array  # of the weight, that those have
+    mean: Array
+    deviation: Array
+    low: Array
+    high: Array
+
+    @classmethod
+    def of(cls, block: Any, weights: Array) -> Moments:
+        """Of a dense or sparse block of float64 rows, whose weights are positive."""
+        total = float(weights.sum())
+        shares = weights / total
+        if isinstance(block, np.ndarray):
+            low, high, is_entry = block.min(axis=0), block.max(axis=0), block != 0
+            unit = np.maximum(np.maximum(-low, high), 1e-300)
+            entries, share = is_entry.sum(axis=0), np.einsum("r,rc->c", shares, is_entry)
+            block = block / unit
+            mean = np.einsum("r,rc->c", shares, block)
+            block -= mean
+            variance = np.einsum("r,rc,rc->c", shares, block, block)
+        else:
+            block.eliminate_zeros()
+            low, high = (np.ravel(x(axis=0).toarray()) for x in (block.min, block.max))
+            unit = np.maximum(np.maximum(-low, high), 1e-300)
+            columns, own = block.indices, shares.repeat(np.diff(block.indptr))
+            values = block.data / unit[columns]
+            entries, share, mean = (
+                np.bincount(columns, x, len(unit)) for x in (None, own, own * values)
+            )
+            zeros = np.where(entries < len(weights), np.maximum(1 - share, 0), 0)
+            squares = np.bincount(columns, own * (values - mean[columns]) ** 2, len(unit))
+            variance = squares + zeros * mean**2
+        deviation = np.sqrt(variance) * unit
+        return cls(len(weights), total, entries, share, mean * unit, deviation, low, high)
+
+    def plus(self, other: Moments) -> Moments:
+        weight = self.weight + other.weight
+        ours, theirs = self.weight / weight, other.weight / weight
+        within = np.hypot(ours**0.5 * self.deviation, theirs**0.5 * other.deviation)
+        between = 2 * (ours * theirs) ** 0.5 * (other.mean / 2 - self.mean / 2)
+        return Moments(
+            self.rows + other.rows,
+            weight,
+            self.entries + other.entries,
+            ours * self.share + theirs * other.share,
+            ours * self.mean + theirs * other.mean,
+            np.hypot(within, between),
+            np.minimum(self.low, other.low),
+            np.maximum(self.high, other.high),
+        )
+
+    @np.errstate(all="ignore")
+    def are_far(self) -> Array:
+        """From unit size. A few values may be small or close by chance, so they must be more so."""
+        keeps_zeros, span = self.share <= 1 - _MANY_ZEROS, self.high - self.low
+        least = np.where(
+            keeps_zeros,
+            _TINY ** np.maximum(3 / self.entries, 1),
+            _NARROW ** max(10 / max(self.rows - 1, 1), 1),
+        )
+        is_offset = (abs(self.mean) > np.maximum(2, 3 * self.deviation)) & (self.rows >= 10)
+        is_large = np.hypot(self.mean, self.deviation) > FAR_ABOVE
+        return is_large | ((span > 0) & ((span < least) | (is_offset & ~keeps_zeros)))
+
+    @np.errstate(all="ignore")
+    def scaling(self, free: Array, may_shift: bool, always: bool) -> Scaling | None:
+        """For the `free` columns, or None if they need none.
+
+        A column with many zeros keeps them, and is divided by the size of its other values.
+        """
+        far = self.are_far() & free
+        if not (always or far.any()):
+            return None
+        shifts = (self.share > 1 - _MANY_ZEROS) & may_shift
+        size = np.hypot(self.mean, self.deviation) / np.sqrt(self.share)
+        is_constant = self.low == self.high
+        scale = np.where(shifts, np.where(is_constant, np.fmax(size, 1), self.deviation), size)
+        # A column that is seldom set, as a pixel at the edge is, goes by others of its kind.
+        is_sparse = (self.share < 0.5) & free
+        if (seen := is_sparse & (self.entries > 0)).any():
+            usual = np.quantile(size[seen], 0.5, method="lower")
+            scale = np.where(
+                is_sparse & (self.entries < _FEW_ENTRIES), np.fmax(scale, usual), scale
+            )
+        scale = np.where(scale > 1e-300, _rounded(scale, scale), 1)
+        shift = np.where(shifts, _rounded(self.mean, scale), 0)
+        is_near = (abs(np.log2(scale)) < 1) & (abs(shift) < 0.5) & ~far & (not always)
+        moves = free & ~is_near
+        return Scaling(np.where(moves, shift, 0), np.where(moves, scale, 1))

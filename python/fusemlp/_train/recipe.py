@@ -1,0 +1,68 @@
+"""The settings that a fit without `epochs` chooses, from the sizes of the data and the network."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from .._data import Array, Dataset
+from .._engine import Layout
+from ..optimizers import Adam
+from .feed import held_out, strata_of
+from .options import Options
+from .pace import Pace
+
+# Fewer rows than this are all needed for training, and a class with fewer keeps all of its own.
+_LEAST_ROWS, _LEAST_OF_CLASS = 50, 5
+_MOST_HELD = 50_000
+# These were chosen with bench/defaults.py --tuned.
+_PEAK_RATE, _USUAL_WIDTH = 0.01, 128
+_SHRINK, _SHRINK_STEPS = (
+    1e-3,
+    200,
+)  # the share of a weight that a step takes, in epochs up to so long
+_EPOCHS, _LEAST_STEPS, _MOST_STEPS = 200, 4000, 200_000
+_PATIENCE, _PATIENCE_STEPS = 6, 100
+
+
+def own_holdout(data: Dataset, seed: int, all_rows: int) -> Array | None:
+    """Which rows to validate on, if there are enough. `all_rows` counts other ranks' too."""
+    if all_rows < _LEAST_ROWS:
+        return None
+    share = min(0.2 if all_rows < 500 else 0.1, _MOST_HELD / all_rows)
+    usable = data.sample(data.rows)
+    is_held = np.zeros(data.rows, bool)
+    is_held[usable.subset] = held_out(usable, share, seed)
+    if (strata := strata_of(data)) is not None and data.cost.name == "categorical":
+        labels = strata.astype(np.int64)
+        is_held &= np.bincount(labels)[labels] >= _LEAST_OF_CLASS
+    return is_held if is_held.any() else None
+
+
+def complete(options: Options, layout: Layout, rows: int | None) -> Options:
+    """`rows` is None for data that can be read only once."""
+    if "epochs" not in options.unset:
+        return options
+    chosen: dict[str, Any] = {}
+    chooses = "optimizer" in options.unset
+    batch = options.batch_size
+    if chooses and rows and "batch_size" in options.unset:
+        batch = chosen["batch_size"] = min(max(2 ** round(math.log2(2 * rows**0.5)), 32), 1024)
+    steps = -(-(rows or 1) // batch)  # in an epoch
+    epochs = round(min(max(_EPOCHS, _LEAST_STEPS / steps), max(_MOST_STEPS / steps, 3)))
+    patience = math.ceil(min(max(_PATIENCE, _PATIENCE_STEPS / steps), epochs / 20))
+    # A step moves a unit's sum by more, the more inputs the unit has.
+    widest = max(weight.shape[0] for weight, _ in layout.affines)
+    peak = _PEAK_RATE * min(max((_USUAL_WIDTH / widest) ** 0.5, 0.2), 1)
+    is_density = layout.output._locations is not None and layout.output._degree == 0
+    is_relative = not (is_density or layout.output._cost.is_external)
+    pace = Pace(peak, patience if chooses else 2 * patience, is_relative)
+    if chooses:
+        chosen["optimizer"] = Adam(pace if rows else peak / 3, beta2=0.99)
+        chosen["average"] = options.average or 1 - 1 / max(100, min(steps, 1000))
+        if "weight_decay" in options.unset and not (options.l1 or options.l2):
+            chosen["weight_decay"] = _SHRINK / peak * min(_SHRINK_STEPS / steps, 1) if rows else 0.0
+    return dataclasses.replace(options, **chosen, epochs=epochs if rows else 1, pace=pace)
