@@ -255,6 +255,11 @@ class _Real(_Independent):
     def _locations(self) -> slice:
         return slice(0, self.outputs)
 
+    @functools.cached_property
+    def _half_width(self) -> float:
+        """Of the central 90%, at a fixed scale of 1."""
+        return float(self._distribution(np.zeros((1, self.width)), _AS_GIVEN)._quantile(0.95)[0, 0])
+
 
 @dataclass(frozen=True)
 class Gaussian(_Real):

@@ -48,6 +48,15 @@ def test_categories_that_say_nothing_do_not_leak_the_target(rng):
     assert TabularRegressor(**QUICK).fit(X[:4000], y[:4000]).score(X[4000:], y[4000:]) > 0.44
 
 
+def test_a_vector_and_a_mean_together_do_not_give_the_target_away(rng):
+    X = pd.DataFrame({"who": pd.Categorical(rng.integers(600, size=6000))})
+    y = rng.normal(size=600)[X.who] / 2 + rng.normal(size=6000)
+    model = TabularRegressor(2, random_state=0).fit(X[:3000], y[:3000])
+    low, high = model.predict_interval(X[3000:]).T
+    assert np.mean((low < y[3000:]) & (y[3000:] < high)) > 0.87
+    assert model.score(X[3000:], y[3000:]) > 0
+
+
 def test_spellings_match_unless_training_told_them_apart():
     X = pd.DataFrame({"x": ["ab", "AB", "São", "007", None] * 20})
     model = TabularRegressor(**QUICK).fit(X, [0, 1, 2, 3, 4] * 20)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from .._data import Array
 from .._engine import Model
 
@@ -23,7 +25,10 @@ class BestWeights:
     def offer(self, value: float) -> bool:
         """Between epochs. Returns whether the present weights are the best."""
         if is_best := value < self.value:
-            self.value, self._kept = value, (self._model.parameters.copy(), self._model.state.lead)
+            parameters = self._model.parameters
+            room = np.empty_like(parameters) if self._kept is None else self._kept[0]
+            room[:] = parameters
+            self.value, self._kept = value, (room, self._model.state.lead)
         return is_best
 
     def restore(self, model: Model | None = None) -> bool:

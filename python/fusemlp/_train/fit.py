@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import math
 import time
@@ -27,10 +26,10 @@ from .._engine import (
 )
 from ..errors import DivergenceError
 from ..history import History
-from ..metrics import Metric, badness, by_name, name_of
+from ..metrics import Metric, badness, by_name
 from ..schedules import Clock
-from .best import BestWeights
 from .feed import Chunks
+from .judge import Judge
 from .options import Options
 from .progress import Progress
 from .scoring import Scores
@@ -59,8 +58,7 @@ class Fit:
         if options.stopping is not None and held is None and options.pace is None:
             raise ValueError("early_stopping needs validation: (X, y), or a fraction such as 0.1.")
         self.history.settings = options.described(0 if held is None else held.rows)
-        self.best, self.patience = BestWeights(model), Patience()
-        self.keeps_best = options.stopping is not None or options.pace is not None
+        self.judge = Judge(model, options, self.history)
         self._own_loss = math.nan  # of the last epoch, in the units that training lowers
         self.watched = by_name([*options.metrics, *options.monitored], model.layout.output)
         self.asked = by_name(options.metrics, model.layout.output)
@@ -114,48 +112,29 @@ class Fit:
             self._stepper = None
             if self.model.state.epoch is not None:
                 self.model.state = self.model.state.at_rest(self.model.parameters)
-            if self.keeps_best:
-                self.best.restore()
+            self.judge.finish()
             self.progress.close()
         self._estimate_noise()
         return self.history
 
     def _recover(self, error: BaseException, before: Snapshot) -> None:
         """Bad data and divergence leave the model as it was. Other exceptions keep the progress."""
-        is_refusal = isinstance(error, ValueError | TypeError | DivergenceError | MemoryError)
+        if isinstance(error, DivergenceError):
+            raise self.judge.diverged(self.net, error, before) from None
+        if not self._keeps_progress(error):
+            self.judge.go_back(before)
+
+    def _keeps_progress(self, error: BaseException) -> bool:
+        if isinstance(error, ValueError | TypeError | MemoryError):
+            return False
         # Ctrl-C may come between a step that diverges and the error that reports it.
         trained = self.model.parameters, self.iterate, self.model.state.slots
-        best = self._best_so_far() if isinstance(error, DivergenceError) else None
-        if is_refusal or not all(x is None or np.isfinite(x).all() for x in trained):
-            units = self.model.units
-            before.restore()
-            self.keeps_best = bool(self.options.early_stopping) and self.best.has_weights
-            if self.keeps_best:
-                self.model.units = units  # which those weights need
-        if isinstance(error, DivergenceError):
-            kept = self.keeps_best
-            self.history.stopped_by = "divergence"
-            raise DivergenceError(
-                f"Training diverged in epoch {self.history.epochs + 1}: {error}. Lower the "
-                "learning rate, scale the inputs and targets, or set clip_norm. The model "
-                + ("has its best epoch's weights." if kept else "is as it was before this call.")
-                + " This error's `model` is the best so far." * (best is not None and not kept),
-                self.history,
-                best,
-            ) from None
-
-    def _best_so_far(self) -> Any:
-        """A copy of the model with the best epoch's weights, and a fresh optimizer."""
-        if not self.best.has_weights:
-            return None
-        twin = copy.copy(self.net)
-        self.best.restore(twin._model)
-        twin.reset_optimizer()
-        return twin
+        return all(x is None or np.isfinite(x).all() for x in trained)
 
     def _residuals(self) -> list[tuple[Array, Array]]:
         data = self.held or self.data
-        return residuals_of(self.model, [data] if isinstance(data, Dataset) else data.recent)
+        parts = [data] if isinstance(data, Dataset) else data.recent
+        return residuals_of(self.model, parts, self.steps_done * self.options.batch_size)
 
     def _estimate_noise(self) -> None:
         estimate_noise(self.model, self._residuals)
@@ -168,7 +147,7 @@ class Fit:
         """Makes the state fit these options."""
         model, options = self.model, self.options
         if options.stopping is None and options.pace and model.state.steps and self.held:
-            self.best.offer(self._held_loss(self.held, as_trained=True))
+            self.judge.best.offer(self._held_loss(self.held, as_trained=True))
         state = options.started(model.state_with_slots(SLOTS[options.rule.name]))
         if options.average is None:
             state = state.without_average()
@@ -358,21 +337,6 @@ class Fit:
             plateau=Plateau(monitor, patience, cuts),
         )
 
-    def _is_stalled(self, record: History) -> bool:
-        pace, loss = self.options.pace, badness("loss", self._own_loss)
-        has_stalled = pace is not None and pace.has_stalled(loss)
-        if (rule := self.options.stopping) is None:
-            # Without early stopping they are only for the error that a divergence would raise.
-            is_needed = pace is not None or self.history.epochs < self.options.epochs
-            if is_needed and self.best.offer(loss) and pace is not None:
-                self.history.best_epoch = self.history.epochs - 1
-            return has_stalled
-        value = badness(rule.monitor, record.latest(name_of(rule.monitor)), rule.higher_is_better)
-        if self.best.offer(value):
-            self.history.best_epoch = self.history.epochs - 1
-        self.patience = self.patience.after(value, rule.min_delta)
-        return self.patience.waited >= rule.patience
-
     def _run_callbacks(self) -> bool:
         answers = [callback(self.net, self.history) for callback in self.options.callbacks]
         return any(answer is True or answer is np.True_ for answer in answers)
@@ -386,7 +350,7 @@ class Fit:
         self.history._extend(record)
         curves = {"loss": record.loss, "validation_loss": record.validation_loss}
         self._show_progress(**{name: curve[0] for name, curve in curves.items() if curve})
-        stalled = self._is_stalled(record)
+        stalled = self.judge.is_stalled(self._own_loss)
         if self._run_callbacks():
             return "callback"
         return "early_stopping" if stalled else "time_limit" if self.is_late else ""

@@ -122,11 +122,17 @@ class Survey(NamedTuple):
             model.note_change()
 
 
-def residuals_of(model: Model, parts: Iterable[Dataset]) -> list[tuple[Array, Array]]:
-    """The sizes of the errors of a sample of each part, in the user's units, and their weights."""
+def residuals_of(
+    model: Model, parts: Iterable[Dataset], trained_rows: int
+) -> list[tuple[Array, Array]]:
+    """The sizes of the errors of a sample of each part, in the user's units, and their weights.
+
+    After a short fit the sample is small, so that it adds little to the time.
+    """
     found = []
+    count = min(max(trained_rows // 16, NOISE_ROWS // 8), NOISE_ROWS)
     for data in parts:
-        sample = data.sample(min(max(_CELLS // 4 // model.layout.width, 100), NOISE_ROWS))
+        sample = data.sample(min(max(_CELLS // 4 // model.layout.width, 100), count))
         for _, rows, z in model.runtime.output_blocks(data.inputs, sample.subset):
             weights = np.ones(len(z)) if data.weights is None else data.weights[rows]
             errors = abs(np.subtract(z, data.given[rows].reshape(z.shape), dtype=np.float64))
@@ -147,8 +153,7 @@ def estimate_noise(model: Model, residuals: Callable[[], list[tuple[Array, Array
         sizes = np.partition(errors, place, axis=0)[place]
     else:
         sizes = np.quantile(errors, level, axis=0, method="inverted_cdf", weights=weights)
-    standard = output._distribution(np.zeros((1, output.width)), Units())
-    noise = sizes / standard._quantile((1 + _COVERAGE) / 2)[0]
+    noise = sizes / output._half_width
     if np.isfinite(noise).all():
         units = model.units
         least = np.finfo(model.layout.dtype).eps * (units.targets.scale if units.targets else 1)

@@ -14,7 +14,6 @@ from ... import _checks
 from ..._data import Array, Dataset
 from ..._engine import Model, Optimization, Snapshot, cores
 from ...callbacks import Checkpoint
-from ...errors import DivergenceError
 from ...history import History
 from ...metrics import Metric
 from ..fit import Fit
@@ -148,14 +147,9 @@ class SharedFit(Fit):
                 self.ranks.copy_from_first(array)
         self.model.note_change()
 
-    def _recover(self, error: BaseException, before: Snapshot) -> None:
+    def _keeps_progress(self, error: BaseException) -> bool:
         """The steps after one rank's failure are worthless on all."""
-        if not isinstance(error, DivergenceError):
-            units = self.model.units
-            before.restore()
-            if self.keeps_best and self.best.has_weights:
-                self.model.units = units
-        super()._recover(error, before)
+        return False
 
     def _mean(self, totals: Callable[[], Any]) -> float:
         return super()._mean(lambda: np.sum(self.ranks.gather(totals), axis=0))

@@ -15,7 +15,7 @@ from ... import _checks
 from ..._data import Array
 from ._cells import Cells, Raw, as_cells, is_marker
 from ._features import Encoded, Reading, check_list, check_table
-from ._signals import FOLDS, Signals
+from ._signals import Signals
 from ._spellings import meaning, merge_spellings, spelling, trimmed
 
 # Each step goes over every vector, so only this many categories get one, each seen this often.
@@ -34,31 +34,34 @@ def count_rows(cells: Cells) -> Counter[str]:
 
 
 def _shrunk_means(places: Array, size: int, signals: Signals) -> tuple[Array, Array]:
-    """Each category's mean signal, and for each row the same from the other folds.
+    """Each category's mean signal, and for each row the same from the rows before it.
 
-    A mean is drawn to zero by the ratio of the variance within categories to that between them.
-    The place `size` stands for no category.
+    The order is random (Prokhorenkova and others, 2018). From all other rows, the mean would fall
+    as a row's own target rises, which a network that knows the category could read. A mean is drawn
+    to zero by the ratio of the variance within categories to that between them. The place `size`
+    stands for no category.
     """
-    values, weights, folds = signals
+    values, weights, turns = signals
     weights = np.where(places < size, weights, 0)
-    cell = places * FOLDS + folds
+    order = np.lexsort((turns, places))
+    firsts = np.searchsorted(places[order], places[order])
 
-    def sums(terms: Array) -> Array:
-        return np.bincount(cell, terms, (size + 1) * FOLDS).reshape(-1, FOLDS)
+    def sums(terms: Array) -> tuple[Array, Array]:
+        """For each category, and for each row."""
+        running, earlier = np.append(0, terms[order].cumsum()), np.empty(len(places))
+        earlier[order] = running[:-1] - running[firsts]
+        return np.bincount(places, terms, size + 1), earlier
 
-    by_fold = sums(weights)
-    total, squared = by_fold.sum(axis=1), sums(weights**2).sum(axis=1)
+    total, earlier = sums(weights)
+    # Two rows of one category covary by the variance between categories.
+    pairs = max((total**2).sum() - (weights**2).sum(), 1e-12)
     table, own = (np.zeros((rows, values.shape[1]), np.float32) for rows in (size + 1, len(places)))
     for column, signal in enumerate(values.T):
-        signal_by_fold = sums(weights * signal)
-        signal_total = signal_by_fold.sum(axis=1)
-        # Two rows of one category covary by the variance between categories.
-        pairs = (total**2 - squared).sum()
-        between = ((signal_total**2).sum() - ((weights * signal) ** 2).sum()) / max(pairs, 1e-12)
+        signal_total, signal_earlier = sums(weights * signal)
+        between = ((signal_total**2).sum() - ((weights * signal) ** 2).sum()) / pairs
         prior = np.clip(1 / max(between, 1e-3) - 1, 0.05, None)
         table[:, column] = signal_total / (total + prior)
-        others = np.maximum(total[places] - by_fold.ravel()[cell], 0)
-        own[:, column] = (signal_total[places] - signal_by_fold.ravel()[cell]) / (others + prior)
+        own[:, column] = signal_earlier / (earlier + prior)
     return table, own
 
 

@@ -9,15 +9,14 @@ import numpy as np
 from ..._data import Array
 
 _MOST_COLUMNS = 8
-FOLDS = 10
 
 
 class Signals(NamedTuple):
-    """A training row learns of these from other folds, or it would give its target away."""
+    """A training row learns of these from other rows, or it would give its target away."""
 
     values: Array  # (rows, columns), each with mean 0 and variance 1
     weights: Array  # with a mean of 1
-    folds: Array
+    turns: Array  # each row's place in a random order
 
     @classmethod
     def of(cls, y: Array, classes: int | None, weights: Array | None) -> Signals:
@@ -33,4 +32,4 @@ class Signals(NamedTuple):
         values = values - weights @ values / len(y)
         spread = np.sqrt(weights @ values**2 / len(y))
         values = (values / np.where(spread > 0, spread, 1)).astype(np.float32)
-        return cls(values, weights, rng.permutation(len(y)) % FOLDS)
+        return cls(values, weights, rng.permutation(len(y)))

@@ -19,14 +19,14 @@ from sklearn.utils.extmath import randomized_svd
 from ..._data import Array
 from ._cells import Cells, Raw, as_cells, folded, is_marker
 from ._features import Encoded, Reading, check_table
-from ._signals import FOLDS, Signals
+from ._signals import Signals
 from ._spellings import spelling
 
 _BITS = 15
 _DIRECTIONS = 24
 # The characters that are hashed at a time, and that the reductions are learned from.
 _BLOCK_CHARACTERS, _SAMPLE_CHARACTERS = 2**19, 2**21
-_RIDGE, _RIDGE_STEPS = 0.5, 20
+_RIDGE, _RIDGE_STEPS, _FOLDS = 0.5, 20, 5
 _WORD = re.compile(r"[^\W\d_]{2,}\S*|[\u0e00-\u0e7f\u3040-\u9fff]{2}")
 _UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{2}")
 
@@ -80,11 +80,11 @@ def _ridge(X: Any, signals: Signals) -> tuple[Array, Array]:
 
     One run of conjugate gradients solves for every fold and every signal, as columns.
     """
-    values, weights, folds = signals
-    folds, width = folds % (FOLDS // 2), values.shape[1]
-    masks = (folds[:, None] != np.arange(FOLDS // 2 + 1)) * weights[:, None]
+    values, weights, turns = signals
+    folds, width = turns % _FOLDS, values.shape[1]
+    masks = (folds[:, None] != np.arange(_FOLDS + 1)) * weights[:, None]
     masks = masks.repeat(width, axis=1).astype(np.float32)
-    residual = X.T @ (masks * np.tile(values, FOLDS // 2 + 1))
+    residual = X.T @ (masks * np.tile(values, _FOLDS + 1))
     solution, direction, size = np.zeros_like(residual), residual.copy(), (residual**2).sum(axis=0)
     for _ in range(_RIDGE_STEPS):
         image = X.T @ (masks * (X @ direction)) + _RIDGE * direction

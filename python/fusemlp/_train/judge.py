@@ -1,0 +1,67 @@
+"""Decides after each epoch whether a fit has stalled, and keeps its best weights."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from .._engine import Model, Patience, Snapshot
+from ..errors import DivergenceError
+from ..history import History
+from ..metrics import badness, name_of
+from .best import BestWeights
+from .options import Options
+
+
+class Judge:
+    def __init__(self, model: Model, options: Options, history: History) -> None:
+        self._model, self._options, self._history = model, options, history
+        self.best, self._patience = BestWeights(model), Patience()
+        # Otherwise the best weights are only for the error that a divergence would raise.
+        self._ends_with_best = options.stopping is not None or options.pace is not None
+
+    def is_stalled(self, own_loss: float) -> bool:
+        """Of the history's last epoch. `own_loss` is in the units that training lowers."""
+        options, history, value = self._options, self._history, badness("loss", own_loss)
+        has_stalled = options.pace is not None and options.pace.has_stalled(value)
+        if (rule := options.stopping) is not None:
+            latest = history.latest(name_of(rule.monitor))
+            value = badness(rule.monitor, latest, rule.higher_is_better)
+            self._patience = self._patience.after(value, rule.min_delta)
+            has_stalled = self._patience.waited >= rule.patience
+        is_needed = self._ends_with_best or history.epochs < options.epochs
+        if is_needed and self.best.offer(value) and self._ends_with_best:
+            history.best_epoch = history.epochs - 1
+        return has_stalled
+
+    def go_back(self, before: Snapshot) -> None:
+        """Only early stopping that was asked for keeps its best weights even so."""
+        units = self._model.units
+        before.restore()
+        self._ends_with_best = bool(self._options.early_stopping) and self.best.has_weights
+        if self._ends_with_best:
+            self._model.units = units  # which those weights need
+
+    def diverged(self, net: Any, cause: DivergenceError, before: Snapshot) -> DivergenceError:
+        """Goes back, and returns the error for the user."""
+        twin = None
+        if self.best.has_weights:
+            twin = copy.copy(net)
+            self.best.restore(twin._model)
+            twin.reset_optimizer()
+        self.go_back(before)
+        self._history.stopped_by = "divergence"
+        outcome = "has its best epoch's weights."
+        if not self._ends_with_best:
+            outcome = "is as it was before this call."
+            outcome += "" if twin is None else " This error's `model` is the best so far."
+        return DivergenceError(
+            f"Training diverged in epoch {self._history.epochs + 1}: {cause}. Lower the learning "
+            f"rate, or set clip_norm. The model {outcome}",
+            self._history,
+            twin,
+        )
+
+    def finish(self) -> None:
+        if self._ends_with_best:
+            self.best.restore()
