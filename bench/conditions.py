@@ -77,7 +77,7 @@ def memory_over_parameters() -> float:
     X = np.random.default_rng(0).standard_normal((20_000, 1024), np.float32)
     net = fm.MLP(1024, [1024] * 4, fm.Gaussian(), seed=0)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    net.fit(X, X[:, 0], epochs=1)
+    net.fit(X, X[:, 0], epochs=2)
     grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
     return grown * 1024 / sum(weights.nbytes for weights in net.weights)
 

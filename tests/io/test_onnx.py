@@ -53,11 +53,13 @@ def test_every_output_exports(name, dtype, tmp_path):
     assert_exports(net, X, tmp_path)
 
 
-def test_an_empty_batch_gives_no_rows_and_meets_no_einsum(tmp_path):
-    """ONNX Runtime 1.19 to 1.24 crashes in an Einsum that has no rows."""
+def test_an_empty_batch_gives_no_rows_and_meets_no_node_that_crashes(tmp_path):
+    """ONNX Runtime 1.20 crashes in these if there are no rows."""
     net, X, _ = problem(EMBEDDINGS)
     net.to_onnx(path := tmp_path / "net.onnx")
-    assert "Einsum" not in {node.op_type for node in onnx.load(path).graph.node}
+    assert not {"Einsum", "MatMul", "Transpose"} & {
+        node.op_type for node in onnx.load(path).graph.node
+    }
     assert onnxruntime.InferenceSession(path).run(None, {"X": X[:0]})[0].shape == (0, 5)
 
 

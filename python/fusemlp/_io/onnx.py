@@ -70,10 +70,8 @@ def _stage(g: Graph, stage: Stage, x: str, width: int, tensors: list[Array]) -> 
             rate, offset, maps = tensors
             columns = g.Unsqueeze(g.columns(x, 0, len(rate)), [2])
             features = _ACTIVATIONS[stage.activation](g, g.Add(g.Mul(columns, rate), offset), 0)
-            maps = maps.reshape(len(rate), -1, maps.shape[1]).swapaxes(1, 2)
-            # As one Einsum, this would crash on an empty batch in ONNX Runtime 1.19 to 1.24.
-            by_column = g.MatMul(g.Transpose(features, perm=[1, 0, 2]), maps)
-            appended = g.Transpose(by_column, perm=[1, 0, 2])
+            # On an empty batch, Einsum and batched MatMul crash older versions of ONNX Runtime.
+            appended = g.Conv(features, maps[:, None], group=len(rate))
             return g.Concat(x, g.Flatten(appended), axis=1)
         case "dropout":
             dropped, rescales = stage.settings
