@@ -269,3 +269,11 @@ def test_a_frames_columns_are_matched_by_label():
     for call in (net.predict, lambda X: net.fit(X, y), lambda X: fm.Trainer(net).step(X, y)):
         with pytest.raises(ValueError, match=r"lacks columns.*\['c'\]"):
             call(frame.rename(columns={"c": "z"}))
+
+
+def test_zeros_that_stand_for_unknown_do_not_hide_the_other_values():
+    rng = np.random.default_rng(0)
+    years, is_known = rng.normal(1980, 30, (2000, 1)), rng.random(2000) > 0.05
+    net = fm.MLP(1, [16], fm.Gaussian(), seed=0)
+    net.fit(years * is_known[:, None], years[:, 0])
+    assert net.score(years[is_known], years[is_known, 0]) > 0.99

@@ -104,6 +104,11 @@ class Moments(NamedTuple):
         size = np.hypot(self.mean, self.deviation) / np.sqrt(self.share)
         is_constant = self.low == self.high
         scale = np.where(shifts, np.where(is_constant, np.fmax(size, 1), self.deviation), size)
+        # Zeros that stand for "unknown" among years, say, would leave the years all alike.
+        centre = self.mean / self.share
+        spread = np.sqrt(np.fmax((size / centre) ** 2 - 1, 0))  # of the others, over their mean
+        has_gaps = may_shift & ~shifts & (self.share > 0.5) & (spread > 1e-6) & (spread < 0.1)
+        scale = np.where(has_gaps, size / 10, scale)
         # A column that is seldom set, as a pixel at the edge is, goes by others of its kind.
         is_sparse = (self.share < 0.5) & free
         if (seen := is_sparse & (self.entries > 0)).any():
@@ -112,7 +117,9 @@ class Moments(NamedTuple):
                 is_sparse & (self.entries < _FEW_ENTRIES), np.fmax(scale, usual), scale
             )
         scale = np.where(scale > 1e-300, _rounded(scale, scale), 1)
-        shift = np.where(shifts, _rounded(self.mean, scale), 0)
+        shift = np.where(
+            shifts | has_gaps, _rounded(np.where(has_gaps, centre, self.mean), scale), 0
+        )
         is_near = (abs(np.log2(scale)) < 1) & (abs(shift) < 0.5) & ~far & (not always)
         moves = free & ~is_near
         return Scaling(np.where(moves, shift, 0), np.where(moves, scale, 1))

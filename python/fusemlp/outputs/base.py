@@ -1,0 +1,108 @@
+"""What every output has."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+
+from .. import _checks
+from .. import distributions as law
+from .._data import (
+    Array,
+    Cost,
+    Encoded,
+    as_table,
+    check_support,
+    real_array,
+    squeeze,
+)
+from .._engine import Layout, Units
+from ..initializers import Initializer, bias_field, settle_bias
+from ..layers import as_layers
+
+
+@dataclass(frozen=True)
+class Output:
+    """The base of all outputs. `init` and `bias` are those of the last layer, as for `Dense`."""
+
+    _: KW_ONLY
+    init: Initializer = field(default="glorot", repr=False, compare=False)
+    bias: Initializer = bias_field()
+    has_bias: bool = field(default=True, init=False, repr=False)
+
+    is_classifier: ClassVar[bool] = False
+    # The power of a real target's scale that its cost grows by. A log-density has 0.
+    _degree: ClassVar[int] = 0
+    _has_fixed_scale: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        settle_bias(self)
+
+    def _build(self, layout: Layout, name: str) -> None:
+        layout.add_affine(
+            name, _checks.width("The output's width", self.width), self.init, self.bias
+        )
+
+    @property
+    def width(self) -> int:
+        """The number of linear outputs."""
+        return self._cost.target_width
+
+    @property
+    def _cost(self) -> Cost:
+        raise NotImplementedError
+
+    @property
+    def _scales(self) -> slice:
+        """The linear outputs that set learned scales."""
+        return slice(0)
+
+    @property
+    def _locations(self) -> slice | None:
+        """The linear outputs in the units of real targets. Any later ones go through a softplus."""
+        return None
+
+    def _length(self, scale: Any) -> Any:
+        """Its setting that is in the targets' units, for targets that are divided by `scale`."""
+        return scale
+
+    def _numbers(self, name: str, y: Any) -> Array:
+        return real_array(name, y)
+
+    def _named(self, values: Array) -> Array:
+        """Targets or predictions as the user writes them."""
+        return values
+
+    def _encode(self, name: str, y: Array, dtype: np.dtype[Any]) -> Encoded:
+        cost = self._cost
+        targets = as_table(name, y, cost.target_width, dtype)
+        check_support(name, targets.array, cost.support)
+        return Encoded(targets, cost)
+
+    def _distribution(self, z: Array, units: Units) -> law.Distribution:
+        raise NotImplementedError
+
+    def _point(self, z: Array) -> Array:
+        """The point estimate, from the linear outputs."""
+        return squeeze(z[:, : self._cost.target_width])
+
+
+def layout_of(inputs: int, hidden: Any, output: Output, dtype: Any) -> Layout:
+    """Checks an architecture and lays it out, without allocating."""
+    layers = as_layers(hidden)
+    if not isinstance(output, Output):
+        raise TypeError(f"output must be a distribution such as Categorical(10): {output!r}.")
+    return Layout(inputs, layers, output, dtype)
+
+
+@dataclass(frozen=True)
+class Independent(Output):
+    """One or more targets, each with a distribution of its own."""
+
+    outputs: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _checks.settle(self, outputs=_checks.width("outputs", self.outputs))

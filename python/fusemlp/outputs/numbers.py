@@ -1,0 +1,250 @@
+"""Outputs for real targets and counts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, ClassVar
+
+import numpy as np
+
+from .. import _checks
+from .. import distributions as law
+from .._data import (
+    COUNTS,
+    Array,
+    Cost,
+    squeeze,
+)
+from .._engine import Units
+from .base import Independent, Output
+
+_MIN_SCALE = 1e-3
+_AS_GIVEN = Units()
+
+
+def _least_scale(min_scale: float, scale: Any) -> Any:
+    """The default suits targets of unit size, so it follows their scaling."""
+    return min_scale * scale if min_scale == _MIN_SCALE else min_scale
+
+
+def _target_scale(units: Units) -> Any:
+    return units.targets.scale if units.targets else 1.0
+
+
+def _fixed_scale(z: Array, units: Units) -> Array:
+    return np.full_like(z, _target_scale(units) if units.noise is None else units.noise)
+
+
+@dataclass(frozen=True)
+class _Real(Independent):
+    """Its first linear outputs are the targets' locations."""
+
+    _has_fixed_scale: ClassVar[bool] = True
+
+    @property
+    def _locations(self) -> slice:
+        return slice(0, self.outputs)
+
+    @functools.cached_property
+    def _half_width(self) -> float:
+        """Of the central 90%, at a fixed scale of 1."""
+        return float(self._distribution(np.zeros((1, self.width)), _AS_GIVEN)._quantile(0.95)[0, 0])
+
+
+@dataclass(frozen=True)
+class Gaussian(_Real):
+    """Real targets. `predict` gives the mean.
+
+    With a fixed scale, the cost is half the squared error, summed over the outputs. With
+    `learn_scale`, the standard deviation is min_scale + softplus of a second linear output, and the
+    cost is the whole negative log-density. `min_scale` is in the targets' units, but the default
+    shrinks or grows with their scaling.
+    """
+
+    learn_scale: bool = False
+    min_scale: float = _MIN_SCALE
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _checks.settle(
+            self,
+            learn_scale=_checks.flag("learn_scale", self.learn_scale),
+            min_scale=_checks.number("min_scale", self.min_scale, least=1e-12),
+        )
+
+    @property
+    def width(self) -> int:
+        return self.outputs * (2 if self.learn_scale else 1)
+
+    @property
+    def _scales(self) -> slice:
+        return slice(self.outputs, None)
+
+    @property
+    def _cost(self) -> Cost:
+        name = "scaled_gaussian" if self.learn_scale else "gaussian"
+        return Cost(name, self.outputs, (self.min_scale,))
+
+    @property
+    def _degree(self) -> int:  # type: ignore[override]
+        return 0 if self.learn_scale else 2
+
+    @property
+    def _has_fixed_scale(self) -> bool:  # type: ignore[override]
+        return not self.learn_scale
+
+    def _length(self, scale: Any) -> Any:
+        return _least_scale(self.min_scale, scale) if self.learn_scale else scale
+
+    def _distribution(self, z: Array, units: Units) -> law.Distribution:
+        mean, raw = z[:, : self.outputs], z[:, self.outputs :]
+        if not self.learn_scale:
+            return law.Gaussian(mean, _fixed_scale(mean, units))
+        return law.Gaussian(mean, self._length(_target_scale(units)) + np.logaddexp(0, raw))
+
+
+@dataclass(frozen=True)
+class Laplace(_Real):
+    """Real targets, by absolute error. `predict` gives the median."""
+
+    _degree: ClassVar[int] = 1
+
+    @property
+    def _cost(self) -> Cost:
+        return Cost("laplace", self.outputs)
+
+    def _distribution(self, z: Array, units: Units) -> law.Distribution:
+        return law.Laplace(z, _fixed_scale(z, units))
+
+
+@dataclass(frozen=True)
+class Huber(_Real):
+    """Real targets, by a cost that is half the squared error up to `delta` and linear beyond."""
+
+    delta: float = 1.0
+
+    _degree: ClassVar[int] = 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _checks.settle(self, delta=_checks.number("delta", self.delta, above=0))
+
+    @property
+    def _cost(self) -> Cost:
+        return Cost("huber", self.outputs, (self.delta,))
+
+    def _length(self, scale: Any) -> Any:
+        return self.delta
+
+    def _distribution(self, z: Array, units: Units) -> law.Distribution:
+        return law.Huber(z, _fixed_scale(z, units), self.delta)
+
+
+@dataclass(frozen=True)
+class Poisson(Independent):
+    """Counts, with rate exp(z), which `predict` gives. Targets may be fractional, as rates are."""
+
+    @property
+    def _cost(self) -> Cost:
+        return Cost("poisson", self.outputs, support=COUNTS)
+
+    def _distribution(self, z: Array, units: Units) -> law.Distribution:
+        return law.Poisson(z)
+
+    def _point(self, z: Array) -> Array:
+        return squeeze(np.exp(z))
+
+
+@dataclass(frozen=True)
+class Mixture(Output):
+    """A mixture of diagonal Gaussians (Bishop, 1994). `predict` gives its mean.
+
+    Each standard deviation is min_scale + softplus of a linear output, so none can collapse.
+    """
+
+    components: int
+    outputs: int = 1
+    min_scale: float = _MIN_SCALE
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _checks.settle(
+            self,
+            components=_checks.width("components", self.components),
+            outputs=_checks.width("outputs", self.outputs),
+            min_scale=_checks.number("min_scale", self.min_scale, least=1e-12),
+        )
+
+    @property
+    def width(self) -> int:
+        return self.components * (1 + 2 * self.outputs)
+
+    @property
+    def _scales(self) -> slice:
+        return slice(self.components * (1 + self.outputs), None)
+
+    @property
+    def _cost(self) -> Cost:
+        return Cost("mixture", self.outputs, (self.min_scale,))
+
+    @property
+    def _locations(self) -> slice:
+        return slice(self.components, self._scales.start)
+
+    def _length(self, scale: Any) -> Any:
+        return _least_scale(self.min_scale, scale)
+
+    def _distribution(self, z: Array, units: Units) -> law.Distribution:
+        rest = z[:, self.components :].reshape(len(z), 2, self.components, self.outputs)
+        scales = self._length(_target_scale(units)) + np.logaddexp(0, rest[:, 1])
+        return law.Mixture(z[:, : self.components], rest[:, 0], scales)
+
+    def _point(self, z: Array) -> Array:
+        return self._distribution(z, _AS_GIVEN).mean()
+
+
+@dataclass(frozen=True)
+class Quantile(Output):
+    """Quantiles at ascending `levels`, by the pinball loss summed over them. They never cross.
+
+    `predict` gives them all, as (rows, levels) or (rows, levels, outputs). With one level, that
+    axis is left out.
+    """
+
+    levels: Sequence[float] | float = (0.05, 0.5, 0.95)
+    outputs: int = 1
+
+    _degree: ClassVar[int] = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        given = np.atleast_1d(self.levels).tolist()
+        levels = tuple(_checks.number("A quantile level", x, above=0, below=1) for x in given)
+        if not levels or any(low >= high for low, high in pairwise(levels)):
+            raise ValueError(f"levels must be one or more ascending numbers, not {self.levels!r}.")
+        _checks.settle(self, levels=levels, outputs=_checks.width("outputs", self.outputs))
+
+    @property
+    def width(self) -> int:
+        return len(self._cost.settings) * self.outputs
+
+    @property
+    def _cost(self) -> Cost:
+        assert isinstance(self.levels, tuple)
+        return Cost("quantile", self.outputs, self.levels)
+
+    @property
+    def _locations(self) -> slice:
+        return slice(0, self.outputs)
+
+    def _distribution(self, z: Array, units: Units) -> law.Quantiles:
+        steps = z.reshape(len(z), -1, self.outputs).copy()
+        steps[:, 1:] = np.logaddexp(0, steps[:, 1:])
+        return law.Quantiles(self._cost.settings, steps.cumsum(axis=1))
+
+    def _point(self, z: Array) -> Array:
+        values = self._distribution(z, _AS_GIVEN).values
+        return squeeze(values[:, 0] if values.shape[1] == 1 else values)
