@@ -37,12 +37,14 @@ CASES: dict[str, tuple[list[Any], Any]] = {
     "CategoryEmbedding": ([fm.CategoryEmbedding([20] * CODES), *twice(UNITS)], CLASSES),
     "PeriodicEmbedding": ([fm.PeriodicEmbedding(20), *twice(UNITS)], CLASSES),
     "PiecewiseEmbedding": ([fm.PiecewiseEmbedding(20), *twice(UNITS)], CLASSES),
+    "GridEmbedding": ([fm.GridEmbedding(20), *twice(UNITS)], CLASSES),
     "label smoothing": (twice(UNITS), fm.Categorical(10, 0.1)),
     "Bernoulli": (twice(UNITS), fm.Bernoulli(5)),
     "Gaussian": (twice(UNITS), fm.Gaussian()),
     "learned scale": (twice(UNITS), fm.Gaussian(2, learn_scale=True)),
     "Mixture": (twice(UNITS), fm.Mixture(5, 2)),
     "Poisson": (twice(UNITS), fm.Poisson()),
+    "Tweedie": (twice(UNITS), fm.Tweedie()),
     "Laplace": (twice(UNITS), fm.Laplace()),
     "Huber": (twice(UNITS), fm.Huber()),
     "Quantile": (twice(UNITS), fm.Quantile()),
@@ -58,7 +60,7 @@ def problem(name: str) -> tuple[fm.MLP, np.ndarray, np.ndarray]:
     if isinstance(net.output, fm.Categorical):
         return net, X, X[:, :10].argmax(axis=1)
     y = X[:, : net.output.outputs] + rng.standard_normal((ROWS, net.output.outputs), np.float32)
-    is_whole = isinstance(net.output, fm.Bernoulli | fm.Poisson)
+    is_whole = isinstance(net.output, fm.Bernoulli | fm.Poisson | fm.Tweedie)
     return net, X, (y > 0).astype(np.float32) if is_whole else y
 
 

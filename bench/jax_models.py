@@ -55,6 +55,14 @@ def forward(layers: Any, p: Any, prefix: str, x: Any, step: Any) -> Any:
                     features = jax.lax.stop_gradient(nn.hard_tanh(angles))
                 maps = p[f"{name}.map"].reshape(layer.columns, layer.size, -1)
                 x = jnp.hstack([x, jnp.einsum("rck,csk->rcs", features, maps).reshape(len(x), -1)])
+            case fm.GridEmbedding(columns=count):
+                values = 0
+                for grid, pieces in enumerate(layer.pieces):
+                    points = p[f"{name}.grid{grid}.weight"].T.reshape(count, pieces + 1, -1)
+                    way = (nn.hard_tanh(x[:, :count, None]) + 1) * pieces / 2
+                    hats = nn.relu(1 - abs(way - jnp.arange(pieces + 1)))
+                    values += jnp.einsum("rck,cks->rcs", hats, points).reshape(len(x), -1)
+                x = jnp.hstack([x, values])
     return x
 
 
@@ -77,6 +85,9 @@ def costs(output: Any, z: Any, y: Any) -> Any:
             return -nn.logsumexp(nn.log_softmax(z[:, :count]) + parts.sum(axis=2), axis=1)
         case fm.Poisson():
             return jnp.exp(z) - y * z + jax.lax.lgamma(y + 1)
+        case fm.Tweedie(power=power):
+            low, high = 1 - power, 2 - power
+            return y**high / (low * high) - y * jnp.exp(low * z) / low + jnp.exp(high * z) / high
         case fm.Laplace():
             return abs(z - y)
         case fm.Huber(delta=delta):

@@ -49,6 +49,12 @@ NUMBER_EMBEDDINGS = [
     fm.Dense(9, "tanh"),
 ]
 EMBEDDINGS = [fm.CategoryEmbedding([3, 40, 1], size=19, rate_factor=2), *NUMBER_EMBEDDINGS]
+GRIDS = [
+    fm.Scale(),
+    fm.GridEmbedding(3, size=7, pieces=(1, 5, 32), std=(1, 0.3, 0.05), rate_factor=(2, 1, 0.5)),
+    fm.GridEmbedding(2),
+    fm.Dense(9, "tanh"),
+]
 
 OUTPUTS = {
     "categorical": fm.Categorical(5),
@@ -63,6 +69,8 @@ OUTPUTS = {
     "laplace": fm.Laplace(2),
     "huber": fm.Huber(2, delta=0.7),
     "poisson": fm.Poisson(2),
+    "tweedie": fm.Tweedie(2, power=1.3),
+    "gamma": fm.Tweedie(power=2),
     "mixture": fm.Mixture(3, 2, min_scale=0.3),
     "quantile": fm.Quantile([0.1, 0.5, 0.8], 2),
     "no_bias": fm.Gaussian(2, bias=False),
@@ -78,6 +86,8 @@ def targets_for(output, rows, rng):
         return rng.integers(2, size=shape)
     if isinstance(output, fm.Poisson):
         return rng.poisson(2, shape) * rng.integers(1, 4, shape)
+    if isinstance(output, fm.Tweedie):
+        return rng.gamma(2, size=shape) * (rng.random(shape) < output.power / 2)
     return rng.normal(size=shape)
 
 

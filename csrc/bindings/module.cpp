@@ -1,5 +1,6 @@
 // The extension module. It is compiled once, and linked with the kernels of each instruction set.
 #include "base/random.hpp"
+#include "bindings/columns.hpp"
 #include "bindings/training.hpp"
 
 namespace fusemlp {
@@ -188,6 +189,9 @@ PYBIND11_MODULE(native, module) {
     return logits.itemsize() == sizeof(double) ? choose_classes<double>(logits, uniforms)
                                                : choose_classes<float>(logits, uniforms);
   });
+
+  module.def("place_columns", &place_columns);
+  module.def("look_up_tables", &look_up_tables);
 
   module.def("available_threads", &available_threads);
   module.def("set_thread_policy",

@@ -134,6 +134,25 @@ struct Poisson : Independent<Poisson> {
   }
 };
 
+// Half the Tweedie deviance of the mean exp(z). Settings: the power p, above 1 and at most 2, where
+// it is the gamma deviance.
+struct Tweedie : Independent<Tweedie> {
+  static constexpr std::string_view name = "tweedie";
+  template <class V>
+  static ValueAndSlope<V> of(V z, V y, V /*length*/, auto settings) {
+    const V low(1 - settings[0]);
+    const V high(2 - settings[0]);
+    const V grown = exp(high * z);
+    // In terms of u = log(y / mean), the large terms cancel before rounding.
+    const auto is_zero = y == 0;
+    const V u = log(select(is_zero, V(1), y)) - z;
+    const V ratio = select(is_zero, V(0), exp(u));
+    const V first = settings[0] == 2 ? u : expm1(high * u) / high;
+    const V cost = select(is_zero, 1 / high, (first - expm1(u)) / low);
+    return {grown * cost, grown * (1 - ratio)};
+  }
+};
+
 // One normal density whose scale is floor + softplus(raw).
 template <class V>
 struct NormalTerm {
@@ -250,6 +269,6 @@ struct Quantile {
 };
 
 using Costs = Registry<Categorical<false>, Categorical<true>, Bernoulli, Gaussian, Laplace, Huber,
-                       Poisson, ScaledGaussian, Mixture, Quantile>;
+                       Poisson, Tweedie, ScaledGaussian, Mixture, Quantile>;
 
 }  // namespace fusemlp

@@ -7,7 +7,13 @@ from .activations import ELU, LeakyReLU, PReLU
 from .callbacks import Checkpoint, EarlyStopping
 from .config import __version__, show_config
 from .distributions import Distribution
-from .embeddings import CategoryEmbedding, PeriodicEmbedding, PiecewiseEmbedding, Scale
+from .embeddings import (
+    CategoryEmbedding,
+    GridEmbedding,
+    PeriodicEmbedding,
+    PiecewiseEmbedding,
+    Scale,
+)
 from .errors import DivergenceError, ModelFileError
 from .files import load
 from .history import History
@@ -25,6 +31,7 @@ from .outputs import (
     Mixture,
     Poisson,
     Quantile,
+    Tweedie,
 )
 from .parameters import Gradients
 from .schedules import Cosine, Exponential, OnPlateau, Ramp, StepDecay
@@ -50,6 +57,7 @@ __all__ = [
     "Exponential",
     "Gaussian",
     "Gradients",
+    "GridEmbedding",
     "History",
     "Huber",
     "Laplace",
@@ -70,6 +78,7 @@ __all__ = [
     "Scale",
     "StepDecay",
     "Trainer",
+    "Tweedie",
     "Uniform",
     "__version__",
     "load",

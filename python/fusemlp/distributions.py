@@ -324,6 +324,21 @@ class Poisson(Distribution):
         return rng.poisson(self._mean(), shape)
 
 
+class Tweedie(Distribution):
+    """Parameters: `mean`. Its dispersion is not learned, so it has nothing else."""
+
+    def __init__(self, mean: Array) -> None:
+        self._means = mean
+        self._shape = mean.shape
+
+    @property
+    def parameters(self) -> dict[str, Array]:
+        return {"mean": self.mean()}
+
+    def _mean(self) -> Array:
+        return self._means
+
+
 class Mixture(Distribution):
     """Parameters: `weights`, (rows, components), and each component's `location` and `scale`."""
 

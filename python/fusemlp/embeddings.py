@@ -16,6 +16,8 @@ from ._engine import Layout, Stage
 from .initializers import Initializer, Normal, Uniform
 from .layers import Layer
 
+_MOST_GRIDS = 16
+
 
 def _factor(value: float) -> float:
     return _checks.number("rate_factor", value, least=0)
@@ -145,3 +147,57 @@ class PiecewiseEmbedding(_NumberEmbedding):
             return np.broadcast_to(self.features - 1 - 2 * np.arange(self.features), shape)
 
         self._add(layout, name, "hard_tanh", self.features, offsets, False)
+
+
+@dataclass(frozen=True)
+class GridEmbedding(Layer):
+    """For each of the first `columns` columns, appends `size` learned piecewise-linear functions.
+
+    Each is a sum over even grids from -1 to 1, with these numbers of `pieces`, and is flat outside.
+    Coarse grids learn trends and fine ones details. A row looks up two points of each grid, however
+    fine that is. `std`, of the initial values, and `rate_factor` may have a number for each grid.
+    The points count as weights, so penalties and decay flatten the functions.
+    """
+
+    columns: int
+    size: int = 4
+    pieces: Sequence[int] = (4, 16)
+    _: KW_ONLY
+    std: float | Sequence[float] = 0.5
+    rate_factor: float | Sequence[float] = 1.0
+
+    def __post_init__(self) -> None:
+        if np.ndim(self.pieces) != 1 or not 0 < len(self.pieces) <= _MOST_GRIDS:
+            raise ValueError(f"pieces must list 1 to {_MOST_GRIDS} grids, not be {self.pieces!r}.")
+        _checks.settle(
+            self,
+            columns=_checks.width("columns", self.columns),
+            size=_checks.width("size", self.size),
+            pieces=tuple(_checks.width("A number of pieces", x) for x in self.pieces),
+            std=self._for_each_grid("std"),
+            rate_factor=self._for_each_grid("rate_factor"),
+        )
+        _checks.width("size times the points of a grid", self.size * (max(self.pieces) + 1))
+
+    def _for_each_grid(self, name: str) -> tuple[float, ...]:
+        given = getattr(self, name)
+        if np.shape(given) not in ((), (len(self.pieces),)):
+            raise ValueError(f"{name} must be a number, or one for each grid, not {given!r}.")
+        values = given if np.ndim(given) else [given] * len(self.pieces)
+        return tuple(_checks.number(name, x, least=0) for x in values)
+
+    def _build(self, layout: Layout, name: str) -> None:
+        _require_columns(name, self.columns, layout)
+        settings = zip(self.pieces, *map(self._for_each_grid, ("std", "rate_factor")), strict=True)
+        grids = tuple(
+            layout.add_parameter(
+                f"{name}.grid{index}.weight",
+                ((pieces + 1) * self.size, self.columns),
+                Normal(std),
+                is_weight=True,
+                transposed=True,
+                rate_factor=factor,
+            )
+            for index, (pieces, std, factor) in enumerate(settings)
+        )
+        layout.add_stage(Stage("grid_embedding", layout.width + self.columns * self.size, grids))

@@ -37,7 +37,8 @@ class MLP:
     hidden : list of layers
         A whole number stands for a ReLU layer. An empty list gives a linear model.
     output : Output
-        Categorical, Bernoulli, Gaussian, Mixture, Poisson, Laplace, Huber, Quantile or CustomCost.
+        Categorical, Bernoulli, Gaussian, Mixture, Poisson, Tweedie, Laplace, Huber, Quantile or
+        CustomCost.
     seed : int, optional
         Fixes the initial weights, the shuffling and dropout.
     dtype : "float32" or "float64"

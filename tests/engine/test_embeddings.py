@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 
 import fusemlp as fm
-from cases import EMBEDDINGS, NUMBER_EMBEDDINGS, assert_close, bits, problem
+from cases import EMBEDDINGS, GRIDS, NUMBER_EMBEDDINGS, assert_close, bits, problem
 from checks import assert_gradients_match_differences, assert_matches_reference
 from fusemlp import reference
 
@@ -18,8 +18,9 @@ def table(rows=37, **settings):
     return net, X, y
 
 
-def test_number_gradients_match_finite_differences():
-    assert_gradients_match_differences(*problem(NUMBER_EMBEDDINGS))
+@pytest.mark.parametrize("hidden", [NUMBER_EMBEDDINGS, GRIDS])
+def test_number_gradients_match_finite_differences(hidden):
+    assert_gradients_match_differences(*problem(hidden))
 
 
 def test_category_gradients_match_finite_differences():
@@ -45,8 +46,35 @@ def test_the_engine_matches_the_reference(engine, dtype, batch_size):
     assert results[0] == results[1]
 
 
-def test_onnx_runtime_agrees(tmp_path):
-    net, X, _ = table()
+@pytest.mark.parametrize("batch_size", [1, 16, 600])
+def test_grids_match_the_reference(engine, dtype, batch_size):
+    results = []
+    for threads in (1, 3):
+        net, X, y = problem(GRIDS, rows=batch_size + 21, dtype=dtype, threads=threads)
+        assert_matches_reference(net, X, y, batch_size=batch_size, l2=0.01, max_norm=2)
+        results.append(bits(net))
+    assert results[0] == results[1]
+
+
+def test_a_grid_is_linear_between_its_points_and_flat_outside():
+    net = fm.MLP(1, [fm.GridEmbedding(1, 1, [1, 2])], fm.Gaussian())
+    net.parameters["hidden.0.grid0.weight"][:, 0] = [0, 100]
+    net.parameters["hidden.0.grid1.weight"][:, 0] = [4, 8, 0]
+    X = np.array([[-1e30], [-1], [-0.5], [0], [0.75], [1], [1e30]])
+    np.testing.assert_allclose(net.activations(X)[0][:, 1], [4, 4, 31, 58, 89.5, 100, 100])
+
+
+@pytest.mark.parametrize(
+    "settings", [{"pieces": 4}, {"pieces": []}, {"pieces": [0]}, {"std": [1]}, {"rate_factor": -1}]
+)
+def test_a_malformed_grid_is_refused(settings):
+    with pytest.raises(ValueError, match=next(iter(settings))):
+        fm.GridEmbedding(2, **settings)
+
+
+@pytest.mark.parametrize("make", [table, lambda: problem(GRIDS)])
+def test_onnx_runtime_agrees(make, tmp_path):
+    net, X, _ = make()
     net.to_onnx(tmp_path / "net.onnx")
     found = onnxruntime.InferenceSession(tmp_path / "net.onnx").run(["probabilities"], {"X": X})
     assert_close(found[0], net.predict_proba(X), "float32")

@@ -115,6 +115,7 @@ def test_any_thread_count_gives_the_same_bits(batch_size, settings, dtype):
         [fm.Scale(), fm.Dropout(0.2), fm.Activation("prelu"), fm.Dropout(0.1), 40],
         [fm.Scale(), fm.PeriodicEmbedding(30), fm.Scale(), 300],
         [fm.Scale(), fm.CategoryEmbedding([2] * 40), fm.PiecewiseEmbedding(90), 20],
+        [fm.Scale(), fm.GridEmbedding(90, 3), 20],
     ],
 )
 def test_sparse_input_gives_the_bits_of_dense_input(hidden, optimizer, dtype):

@@ -2,7 +2,7 @@
 
 from .classes import array_of_labels, as_class, as_classes, as_codes
 from .dataset import Dataset, as_dataset, as_sample_weight, deal, relative
-from .labels import Label, as_label, in_order, labels_of, match_labels
+from .labels import Label, as_label, in_order, labels_of, match_labels, places_of
 from .matrix import (
     BLOCK_BYTES,
     Array,
@@ -60,6 +60,7 @@ __all__ = [
     "is_sparse",
     "labels_of",
     "match_labels",
+    "places_of",
     "real_array",
     "relative",
     "squeeze",

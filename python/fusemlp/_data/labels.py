@@ -35,6 +35,14 @@ def labels_of(X: Any) -> tuple[Label, ...] | None:
     return tuple(map(as_label, given.tolist() if hasattr(given, "tolist") else given))
 
 
+def places_of(labels: Sequence[Label], name: str = "X") -> dict[Label, int]:
+    places = {label: place for place, label in enumerate(labels)}
+    if len(places) < len(labels):
+        twice = Counter(labels).most_common(1)[0][0]
+        raise ValueError(f"{name} has more than one column called {twice!r}.")
+    return places
+
+
 def _loosely(label: Label) -> str:
     return str(label).strip().casefold()
 
@@ -47,10 +55,7 @@ def match_labels(
     That is for when one side has only 0, 1, ... where the other has names. A label may be spelt
     otherwise, as 2021 is "2021" in a CSV file, if nothing else could be meant.
     """
-    places = {label: place for place, label in enumerate(labels)}
-    if len(places) < len(labels):
-        twice = Counter(labels).most_common(1)[0][0]
-        raise ValueError(f"{name} has more than one column called {twice!r}.")
+    places = places_of(labels, name)
     found = {index: places.get(known[index], -1) for index in wanted}
     if min(found.values(), default=0) >= 0:
         return found

@@ -45,6 +45,18 @@ def _look_up(g: Graph, codes: str, table: Array) -> str:
     return g.Flatten(g.Gather(np.vstack([table, np.zeros_like(table[:1])]), rows))
 
 
+def _on_grid(g: Graph, numbers: str, points: Array) -> str:
+    """(rows, columns, size), from `points` of the shape (columns, pieces + 1, size)."""
+    columns, count, size = points.shape
+    way = g.Mul(g.Add(g.Clip(numbers, -1.0, 1.0), 1.0), (count - 1) / 2)
+    piece = g.Min(g.Floor(way), count - 2.0)
+    # The second bound is for a NaN, which goes on in the share.
+    below = g.Clip(g.Cast(piece, to=g.code(np.int64)), 0, count - 2)
+    places, table = g.Add(below, np.arange(columns) * count), points.reshape(-1, size)
+    rises = g.Gather(np.diff(table, axis=0), places)
+    return g.Add(g.Gather(table, places), g.Mul(g.Unsqueeze(g.Sub(way, piece), [2]), rises))
+
+
 def _stage(g: Graph, stage: Stage, x: str, width: int, tensors: list[Array]) -> str:
     match stage.kind:
         case "affine":
@@ -73,6 +85,11 @@ def _stage(g: Graph, stage: Stage, x: str, width: int, tensors: list[Array]) -> 
             # On an empty batch, Einsum and batched MatMul crash older versions of ONNX Runtime.
             appended = g.Conv(features, maps[:, None], group=len(rate))
             return g.Concat(x, g.Flatten(appended), axis=1)
+        case "grid_embedding":
+            count = tensors[0].shape[1]
+            numbers, size = g.columns(x, 0, count), (stage.width - width) // count
+            parts = [_on_grid(g, numbers, points.T.reshape(count, -1, size)) for points in tensors]
+            return g.Concat(x, g.Flatten(g.Sum(*parts)), axis=1)
         case "dropout":
             dropped, rescales = stage.settings
             return x if rescales else g.Mul(x, 1 - dropped)
@@ -177,7 +194,7 @@ def results_of(
             return _mixture(g, z, output, real)
         case outputs.Quantile():
             return {"prediction": _quantiles(g, z, output, real)}
-        case outputs.Poisson():
+        case outputs.Poisson() | outputs.Tweedie():
             z = g.Exp(z)
     return {"prediction": real.location(z, output.width)}
 

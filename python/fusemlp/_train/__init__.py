@@ -2,12 +2,12 @@
 
 from .alone import fit_alone
 from .best import BestWeights
+from .feed import check_codes
 from .follower import Follower
 from .gradients import gradients_of, sum_gradients
 from .options import Options
 from .progress import Progress
 from .scoring import measure
-from .standardize import check_codes
 from .stepper import DROPOUT_STREAM, Stepper, batch_bounds, check_outcome, optimizer_for
 from .updates import Updates
 

@@ -11,12 +11,39 @@ from typing import Any
 import numpy as np
 
 from .. import _checks
-from .._data import Array, Dataset, cast, deal, is_sparse, labels_of
-from .._engine import Model, special
-from .standardize import NOISE_ROWS, Survey, check_codes, remember_labels
+from .._data import BLOCK_BYTES, Array, Dataset, Label, Matrix, cast, deal, is_sparse, labels_of
+from .._engine import Layout, Model, special
+from .noise import NOISE_ROWS
+from .standardize import Survey
 
 _FIRST_ROWS, _FIRST_CELLS = 1000, 2**21
 _NO_TARGETS = "y is missing. Pass X and y, or an iterable of (X, y) chunks alone."
+
+
+def remember_labels(model: Model, labels: tuple[Label, ...] | None) -> None:
+    """Those of the first frame whose columns all have their own."""
+    is_new = labels is not None and model.runtime.units.columns is None
+    if labels and is_new and len(set(labels)) == len(labels) == model.layout.inputs:
+        model.units = model.units.replace(columns=labels)
+
+
+def check_codes(layout: Layout, inputs: Matrix) -> None:
+    """An embedding would turn a code that it does not have into zeros."""
+    if not layout.code_counts or layout.stages[0].kind != "category_embedding":
+        return
+    counts, first = np.array(layout.code_counts), layout.inputs - len(layout.code_counts)
+    size = max(1, BLOCK_BYTES // 8 // len(counts))
+    for start in range(0, inputs.rows, size):
+        codes: Any = inputs.exact(slice(start, start + size), first)
+        codes = codes.toarray() if inputs.is_sparse else codes
+        if not (is_code := codes == np.clip(np.floor(codes), -1, counts - 1)).all():
+            inputs.check_finite()
+            row, column = np.argwhere(~is_code)[0]
+            raise ValueError(
+                f"{inputs.name} has {codes[row, column]:g} at row {start + row}, column "
+                f"{first + column}, but CategoryEmbedding's codes for it are the whole numbers "
+                f"from 0 to {counts[column] - 1}, and -1 for an unknown category."
+            )
 
 
 def unpack(what: str, given: Any) -> tuple[Any, ...]:

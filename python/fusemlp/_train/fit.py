@@ -30,10 +30,10 @@ from ..metrics import Metric, badness, by_name
 from ..schedules import Clock
 from .feed import Chunks
 from .judge import Judge
+from .noise import estimate_noise, residuals_of
 from .options import Options
 from .progress import Progress
 from .scoring import Scores
-from .standardize import estimate_noise, residuals_of
 from .stepper import CALL_SECONDS, Stepper, batch_bounds
 
 # The most steps whose settings are laid out at a time.

@@ -3,7 +3,7 @@
 from .base import Output, layout_of
 from .classes import Bernoulli, Categorical
 from .custom import CustomCost
-from .numbers import Gaussian, Huber, Laplace, Mixture, Poisson, Quantile
+from .numbers import Gaussian, Huber, Laplace, Mixture, Poisson, Quantile, Tweedie
 
 __all__ = [
     "Bernoulli",
@@ -16,6 +16,7 @@ __all__ = [
     "Output",
     "Poisson",
     "Quantile",
+    "Tweedie",
     "layout_of",
 ]
 

@@ -36,6 +36,7 @@ class Output:
     # The power of a real target's scale that its cost grows by. A log-density has 0.
     _degree: ClassVar[int] = 0
     _has_fixed_scale: ClassVar[bool] = False
+    _is_logarithm: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         settle_bias(self)

@@ -16,6 +16,7 @@ from .._data import (
     COUNTS,
     Array,
     Cost,
+    Support,
     squeeze,
 )
 from .._engine import Units
@@ -23,6 +24,8 @@ from .base import Independent, Output
 
 _MIN_SCALE = 1e-3
 _AS_GIVEN = Units()
+_AMOUNTS = Support(0, rule="Tweedie targets cannot be negative")
+_SIZES = Support(float(np.finfo(np.float32).tiny), rule="gamma targets must be positive")
 
 
 def _least_scale(min_scale: float, scale: Any) -> Any:
@@ -43,6 +46,8 @@ class _Real(Independent):
     """Its first linear outputs are the targets' locations."""
 
     _has_fixed_scale: ClassVar[bool] = True
+    # A fixed scale is set so that the distribution and the errors agree on this central share.
+    _coverage: ClassVar[float] = 0.9
 
     @property
     def _locations(self) -> slice:
@@ -50,8 +55,9 @@ class _Real(Independent):
 
     @functools.cached_property
     def _half_width(self) -> float:
-        """Of the central 90%, at a fixed scale of 1."""
-        return float(self._distribution(np.zeros((1, self.width)), _AS_GIVEN)._quantile(0.95)[0, 0])
+        """Of the central interval that holds `_coverage`, at a fixed scale of 1."""
+        noise = self._distribution(np.zeros((1, self.width)), _AS_GIVEN)
+        return float(noise._quantile((1 + self._coverage) / 2)[0, 0])
 
 
 @dataclass(frozen=True)
@@ -144,7 +150,17 @@ class Huber(_Real):
 
 
 @dataclass(frozen=True)
-class Poisson(Independent):
+class _Positive(Independent):
+    """Its linear outputs are the logarithms of the targets' means."""
+
+    _is_logarithm: ClassVar[bool] = True
+
+    def _point(self, z: Array) -> Array:
+        return squeeze(np.exp(z))
+
+
+@dataclass(frozen=True)
+class Poisson(_Positive):
     """Counts, with rate exp(z), which `predict` gives. Targets may be fractional, as rates are."""
 
     @property
@@ -154,8 +170,27 @@ class Poisson(Independent):
     def _distribution(self, z: Array, units: Units) -> law.Distribution:
         return law.Poisson(z)
 
-    def _point(self, z: Array) -> Array:
-        return squeeze(np.exp(z))
+
+@dataclass(frozen=True)
+class Tweedie(_Positive):
+    """Amounts whose variance grows as their mean to a `power`. `predict` gives the mean, exp(z).
+
+    Between 1 and 2, it suits costs that are often exactly zero. 2 is the gamma distribution, for
+    positive targets. The cost is half the deviance.
+    """
+
+    power: float = 1.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _checks.settle(self, power=_checks.number("power", self.power, above=1, most=2))
+
+    @property
+    def _cost(self) -> Cost:
+        return Cost("tweedie", self.outputs, (self.power,), _SIZES if self.power == 2 else _AMOUNTS)
+
+    def _distribution(self, z: Array, units: Units) -> law.Distribution:
+        return law.Tweedie(np.exp(z))
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,16 @@ def poisson(z: Array, y: Array, _: Settings) -> Pair:
     return (np.exp(z) - y * z + log_factorial).sum(axis=1), np.exp(z) - y
 
 
+def tweedie(z: Array, y: Array, settings: Settings) -> Pair:
+    (power,), mean = settings, np.exp(z)
+    low, high = 1 - power, 2 - power
+    if power == 2:
+        costs = y / mean - np.log(y / mean) - 1
+    else:
+        costs = y**high / (low * high) - y * mean**low / low + mean**high / high
+    return costs.sum(axis=1), (mean - y) * mean**low
+
+
 def _normal(mean: Array, raw: Array, y: Array, min_scale: float) -> tuple[Array, Array, Array]:
     """The negative log-density, and its derivatives by the mean and by the raw scale."""
     scale = min_scale + softplus(raw)
@@ -87,6 +97,7 @@ COSTS: dict[str, Callable[[Array, Array, Settings], Pair]] = {
     "laplace": lambda z, y, _: (abs(z - y).sum(axis=1), np.sign(z - y)),
     "huber": huber,
     "poisson": poisson,
+    "tweedie": tweedie,
     "scaled_gaussian": scaled_gaussian,
     "mixture": mixture,
     "quantile": quantile,

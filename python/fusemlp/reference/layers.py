@@ -10,7 +10,13 @@ import numpy as np
 
 from .._data import Array
 from ..activations import name_and_setting
-from ..embeddings import CategoryEmbedding, PeriodicEmbedding, Scale, _NumberEmbedding
+from ..embeddings import (
+    CategoryEmbedding,
+    GridEmbedding,
+    PeriodicEmbedding,
+    Scale,
+    _NumberEmbedding,
+)
 from ..layers import Activation, Dense, Dropout, Layer, LayerNorm, Maxout, Residual, as_layers
 from .activations import ACTIVATIONS, log_softmax, rectifier
 from .random import draw, dropout_keeps
@@ -182,3 +188,30 @@ def number_embedding(layer: _NumberEmbedding, x: Array, name: str, run: Pass) ->
         return by_input
 
     return np.hstack([x, np.einsum("rck,csk->rcs", features, maps).reshape(len(x), -1)]), back
+
+
+@apply.register
+def grid_embedding(layer: GridEmbedding, x: Array, name: str, run: Pass) -> Result:
+    run.stages += 1
+    numbers = x[:, : layer.columns, None]
+    hats, values, slopes = [], [], []
+    for index, pieces in enumerate(layer.pieces):
+        points = run.parameters[f"{name}.grid{index}.weight"].T.reshape(
+            layer.columns, -1, layer.size
+        )
+        way = (np.clip(numbers, -1, 1) + 1) * pieces / 2
+        hats.append(np.maximum(1 - abs(way - np.arange(pieces + 1)), 0))
+        values.append(np.einsum("rck,cks->rcs", hats[-1], points))
+        is_inside = (np.floor(way) == np.arange(pieces)) & (abs(numbers) < 1)
+        slopes.append(np.einsum("rck,cks->rcs", is_inside, np.diff(points, axis=1) * pieces / 2))
+
+    def back(gradient: Array) -> Array:
+        by_input, by_appended = np.split(gradient.copy(), [x.shape[1]], axis=1)
+        by_appended = by_appended.reshape(len(x), layer.columns, layer.size)
+        for index, hat in enumerate(hats):
+            by_points = np.einsum("rck,rcs->cks", hat, by_appended)
+            run.gradients[f"{name}.grid{index}.weight"] = by_points.reshape(layer.columns, -1).T
+        by_input[:, : layer.columns] += (by_appended * np.sum(slopes, axis=0)).sum(axis=2)
+        return by_input
+
+    return np.hstack([x, np.sum(values, axis=0).reshape(len(x), -1)]), back

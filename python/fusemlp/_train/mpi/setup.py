@@ -12,9 +12,9 @@ import numpy as np
 from ..._data import Dataset, cast, labels_of, relative
 from ..._engine import Layout, Model
 from .. import recipe
-from ..feed import held_out, own_validation, read_training
+from ..feed import held_out, own_validation, read_training, remember_labels
 from ..options import Options
-from ..standardize import Survey, remember_labels
+from ..standardize import Survey
 from .ranks import Ranks
 
 # The product of two row counts must fit in 64 bits.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ import pandas as pd
 import scipy.sparse
 from sklearn.utils import check_array
 
-from ..._data import Label, as_label, match_labels
+from ..._data import Label, as_label, match_labels, places_of
 
 
 class Table(NamedTuple):
@@ -24,10 +23,7 @@ class Table(NamedTuple):
 
 def _labelled(labels: Sequence[Any], column: Callable[[int], Any], rows: int) -> Table:
     labels = [as_label(label) for label in labels]
-    if len(set(labels)) < len(labels):
-        raise ValueError(
-            f"X has more than one column called {Counter(labels).most_common(1)[0][0]!r}."
-        )
+    places_of(labels)  # which refuses a repeated one
     if not (rows and labels):
         raise ValueError(f"X has shape {(rows, len(labels))}, but needs a row and a column.")
     return Table(labels, column, len(labels), rows)
