@@ -1,136 +1,190 @@
-"""The tabular estimators against CatBoost, with defaults, on tables that they were not tuned to.
+"""The tabular estimators against CatBoost and LightGBM, on tables that they were not tuned to.
 
-python bench/tabular.py --data FOLDER [--seed N] [--skip TABLE ...]
-python bench/tabular.py --scaling          time and memory as the rows grow
-python bench/tabular.py --reading          the time to read a million written rows, and to train
+python bench/tabular.py                errors and times, with defaults on every side
+python bench/tabular.py --rows 1333    the same on so many rows, of which three quarters train
+python bench/tabular.py --useless      the score with and without a thousand columns of noise
+python bench/tabular.py --curve        the error as time_limit grows
+
+The tables come from packages of the bench extra, or from the folder given as --data.
 """
 
 from __future__ import annotations
 
 import argparse
-import resource
+import os
 import statistics
 import time
+import warnings
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 from sklearn.metrics import log_loss, root_mean_squared_error
 
+from fusemlp._engine import loader
 from fusemlp.sklearn import TabularClassifier, TabularRegressor
-from fusemlp.sklearn.tabular._encoder import Encoder
-from fusemlp.sklearn.tabular._signals import Signals
-from fusemlp.sklearn.tabular._table import read_table
 from tables import Table, tables_in
 from timing import CORES, own_process, time_calls
 
+# An error ratio under this counts as this, so that one easy table cannot carry the mean.
+FLOOR = 0.85
+MULTIPLES = (0.5, 2, 5, 20)
 
-def make(contender: str, table: Table, X: pd.DataFrame) -> Any:
+
+def prepare(contender: str, table: Table, X: pd.DataFrame, X_test: pd.DataFrame) -> tuple[Any, ...]:
+    """The model, and both tables as it takes them."""
     if contender == "fusemlp":
-        return (TabularClassifier if table.is_class else TabularRegressor)(random_state=0)
+        return (
+            (TabularClassifier if table.is_class else TabularRegressor)(random_state=0),
+            X,
+            X_test,
+        )
+    X, X_test = table.for_trees(X), table.for_trees(X_test)
+    words = list(X.select_dtypes(exclude=["number", "bool"]))
+    if contender == "lightgbm":
+        import lightgbm
+
+        kind = lightgbm.LGBMClassifier if table.is_class else lightgbm.LGBMRegressor
+        types = {x: pd.CategoricalDtype(pd.concat([X[x], X_test[x]]).unique()) for x in words}
+        return kind(n_jobs=CORES, verbose=-1), X.astype(types), X_test.astype(types)
     import catboost
 
-    kind = catboost.CatBoostClassifier if table.is_class else catboost.CatBoostRegressor
-    categories = [x for x in X.select_dtypes(exclude=["number", "bool"]) if x not in table.text]
-    return kind(
-        cat_features=categories,
-        text_features=table.text or None,
+    model = (catboost.CatBoostClassifier if table.is_class else catboost.CatBoostRegressor)(
+        cat_features=[x for x in words if x not in table.text],
+        text_features=list(table.text) or None,
         thread_count=CORES,
         verbose=0,
         allow_writing_files=False,
     )
+    return model, X, X_test
 
 
-def measure(contender: str, table: Table, seed: int) -> dict[str, float]:
+def fit(model: Any, table: Table, *parts: Any) -> dict[str, float]:
     """The error is the log loss, or the root mean squared error."""
-    X, y, X_test, y_test = table.split(seed)
-    if contender == "catboost":
-        X, X_test = table.for_catboost(X), table.for_catboost(X_test)
-    model = make(contender, table, X)
-    start = time.perf_counter()
-    model.fit(X, y)
-    result = {"seconds": time.perf_counter() - start}
+    (X, y, X_test, y_test), start = parts, time.perf_counter()
+    with warnings.catch_warnings(action="ignore"):
+        model.fit(X, y)
+    seconds = time.perf_counter() - start
     if table.is_class:
-        result["error"] = log_loss(y_test, model.predict_proba(X_test), labels=model.classes_)
+        error = log_loss(y_test, model.predict_proba(X_test), labels=model.classes_)
     else:
-        result["error"] = root_mean_squared_error(y_test, model.predict(X_test))
+        error = root_mean_squared_error(y_test, model.predict(X_test))
+    return {"error": error, "seconds": seconds}
+
+
+def measure(contender: str, table: Table, seed: int, rows: int) -> dict[str, float]:
+    X, y, X_test, y_test = table.split(seed, rows)
+    model, X, X_test = prepare(contender, table, X, X_test)
+    result = fit(model, table, X, y, X_test, y_test)
     if contender == "fusemlp" and not table.is_class:
         low, high = model.predict_interval(X_test).T
         result["90% covers"] = np.mean((low <= y_test) & (y_test <= high))
-    row = X_test[:1]
-    result["row ms"] = time_calls(lambda: model.predict(row), 0.1) * 1e3
+    row, many = X_test[:1], X_test.sample(50_000, replace=True, random_state=0)
+    predict = model.predict_proba if table.is_class else model.predict
+    result["row ms"] = time_calls(lambda: predict(row), 0.05) * 1e3
+    if seed == 0:
+        result["50,000 ms"] = time_calls(lambda: predict(many), 0) * 1e3
     return result
 
 
-def race(folder: Path, seed: int, skipped: list[str]) -> None:
-    frames, tables = {}, {name: x for name, x in tables_in(folder).items() if name not in skipped}
-    for contender in ("fusemlp", "catboost"):
-        with own_process(CORES) as call:
-            rows = {name: call(measure, contender, x, seed) for name, x in tables.items()}
-        frames[contender] = pd.DataFrame(rows).T
-    frames["ratio"] = (frames["fusemlp"] / frames["catboost"]).dropna(axis=1)
+def race(tables: dict[str, Table], splits: int, rows: int) -> None:
+    """Every average is a geometric mean: over a table's splits, and then over the tables."""
+    frames, held_back = {}, ["fusemlp avx2"] * (loader.native.vector_bytes > 32)
+    for contender in ("fusemlp", *held_back, "lightgbm", "catboost"):
+        setting = {"FUSEMLP_ISA": "avx2"} if contender in held_back else {}
+        with mock.patch.dict(os.environ, setting), own_process(CORES) as call:
+            found = {
+                (name, seed): call(measure, contender.split()[0], table, seed, rows)
+                for name, table in tables.items()
+                for seed in range(splits)
+            }
+        frames[contender] = np.exp(np.log(pd.DataFrame(found).T).groupby(level=0).mean())
+    ratios = {x: (frames[x] / frames["catboost"]).dropna(axis=1) for x in list(frames)[:-1]}
     print(pd.concat(frames, axis=1).to_string(float_format="{:.4g}".format, na_rep=""))
-    for name, ratios in frames["ratio"].items():
-        print(f"{name} over CatBoost's, geometric mean: {statistics.geometric_mean(ratios):.3f}")
-
-
-def read_and_train(rows: int = 1_000_000) -> None:
-    """Every column is text, and nearly every price, time and note is distinct."""
-    rng = np.random.default_rng(0)
-    price, words = rng.lognormal(8, 2, rows), [f"{x:x}ly" for x in rng.integers(2**20, size=5000)]
-    times = pd.to_datetime(rng.integers(15 * 10**8, 17 * 10**8, rows), unit="s")
-    X = pd.DataFrame(
-        {
-            "price": [f"${x:,.2f}" for x in price],
-            "share": [f"{x:.1f}%" for x in rng.uniform(0, 100, rows)],
-            "time": times.strftime("%m/%d/%Y %I:%M:%S %p"),
-            "day": times.strftime("%d %B %Y"),
-            "shop": [f"shop {x}" for x in rng.integers(50_000, size=rows)],
-            "note": [" ".join(x) for x in rng.choice(words, (rows, 8)).tolist()],
-        }
+    print(
+        "Over CatBoost's:",
+        pd.concat(ratios, axis=1).to_string(float_format="{:.3f}".format),
+        sep="\n",
     )
-    y = np.log(price) + rng.normal(size=rows)
-    start = time.perf_counter()
-    Encoder.fit_transform(read_table(X), None, lambda: Signals.of(y, None, None))
-    middle = time.perf_counter()
-    print(TabularRegressor(random_state=0).fit(X, y).columns_)
-    reading, fitting = middle - start, time.perf_counter() - middle
-    print(f"Reading takes {reading:.1f} s, and the rest of the fit {fitting - reading:.1f} s.")
+    for contender, frame in ratios.items():
+        worst, frame["error"] = frame["error"].max(), frame["error"].clip(FLOOR)
+        means = (f"{name} {statistics.geometric_mean(x):.3f}" for name, x in frame.items())
+        print(f"{contender}: {', '.join(means)}; the worst error {worst:.3f}")
 
 
-def fit_made_up(rows: int) -> tuple[float, float]:
-    """The seconds of a default fit, and the megabytes that it adds to the process's peak."""
-    rng = np.random.default_rng(0)
-    X = pd.DataFrame(rng.normal(size=(rows, 10))).add_prefix("x")
-    X["group"] = rng.integers(50, size=rows).astype(str)
-    X["id"] = [f"row {row}" for row in range(rows)]
-    y = X.x0 * X.x1 + rng.normal(size=rows)
-    before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
-    TabularRegressor(random_state=0).fit(X, y)
-    grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-    return time.perf_counter() - start, grown / 1024
+def with_noise(contender: str, table: Table, columns: int) -> float:
+    """Accuracy, or R squared."""
+    rng, (X, y, X_test, y_test) = np.random.default_rng(0), table.split(0)
+    X, X_test = (
+        x.join(pd.DataFrame(rng.normal(size=(len(x), columns)), x.index).add_prefix("noise"))
+        for x in (X, X_test)
+    )
+    model, X, X_test = prepare(contender, table, X, X_test)
+    fit(model, table, X, y, X_test, y_test)
+    return float(model.score(X_test, y_test))
+
+
+def useless(tables: dict[str, Table]) -> None:
+    scores = {}
+    for contender in ("fusemlp", "lightgbm"):
+        with own_process(CORES) as call:
+            clean, noisy = (
+                pd.Series(
+                    {name: call(with_noise, contender, x, columns) for name, x in tables.items()}
+                )
+                for columns in (0, 1000)
+            )
+        scores[contender] = pd.DataFrame({"clean": clean, "noisy": noisy, "lost": clean - noisy})
+    frame = pd.concat(scores, axis=1)
+    frame.loc["mean"] = frame.mean()
+    print(frame.to_string(float_format="{:.3f}".format))
+
+
+def errors_by_time(table: Table) -> dict[float, float]:
+    """Over the default's error, for each multiple of its time."""
+    X, _, X_test, _ = parts = table.split(0)
+    model = prepare("fusemlp", table, X, X_test)[0]
+    error, seconds = fit(model, table, *parts).values()
+    return {
+        x: fit(model.set_params(time_limit=x * seconds), table, *parts)["error"] / error
+        for x in MULTIPLES
+    }
+
+
+def curve(tables: dict[str, Table]) -> None:
+    with own_process(CORES) as call:
+        frame = pd.DataFrame({name: call(errors_by_time, x) for name, x in tables.items()}).T
+    frame.loc["geometric mean"] = frame.apply(statistics.geometric_mean)
+    print(frame.to_string(float_format="{:.3f}".format))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    task = parser.add_mutually_exclusive_group(required=True)
-    task.add_argument("--data", type=Path)
-    task.add_argument("--scaling", action="store_true")
-    task.add_argument("--reading", action="store_true")
-    parser.add_argument("--seed", type=int, default=0, help="of the split")
-    parser.add_argument("--skip", nargs="+", default=[], metavar="TABLE")
+    parser.add_argument("--data", type=Path)
+    parser.add_argument(
+        "--tuned", action="store_true", help="the other half of the folder's tables"
+    )
+    parser.add_argument("--only", nargs="+", metavar="TABLE")
+    parser.add_argument("--splits", type=int, default=3)
+    parser.add_argument("--rows", type=int, default=8000)
+    task = parser.add_mutually_exclusive_group()
+    task.add_argument("--useless", action="store_true")
+    task.add_argument("--curve", action="store_true")
     args = parser.parse_args()
-    if args.data:
-        return race(args.data, args.seed, args.skip)
-    if args.reading:
-        return read_and_train()
-    for rows in (5_000, 50_000, 500_000):
-        with own_process(CORES) as call:
-            seconds, megabytes = call(fit_made_up, rows)
-        print(f"{rows:>9,} rows: {seconds:6.1f} s, {megabytes:5.0f} MB", flush=True)
+    if args.tuned and args.data is None:
+        parser.error("--tuned needs --data")
+    tables = tables_in(args.data, args.tuned)
+    tables = {name: tables[name] for name in args.only or tables}
+    if args.useless:
+        useless(tables)
+    elif args.curve:
+        curve(tables)
+    else:
+        race(tables, args.splits, args.rows)
 
 
 if __name__ == "__main__":

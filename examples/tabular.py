@@ -1,11 +1,10 @@
-"""Fits a raw table with no tuning, and draws its intervals and the columns that matter."""
+"""Fits a raw table with no tuning, and draws its intervals, its errors and what drives it."""
 
 import argparse
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
-from sklearn.inspection import permutation_importance
 from sklearn.model_selection import train_test_split
 
 from fusemlp.sklearn import TabularRegressor
@@ -24,7 +23,7 @@ def made_up_rentals(rows: int) -> pd.DataFrame:
             "record": [f"R{row}" for row in range(rows)],
             "time": time,
             "sky": sky,
-            "temperature": np.where(rng.random(rows) < 0.05, np.nan, warmth),
+            "temperature": np.where(rng.random(rows) < 0.05, np.nan, warmth.to_numpy().round(1)),
             "wind": np.where(rng.random(rows) < 0.05, "?", rng.gamma(2, 3, rows).round(1)),
             "rentals": rng.poisson(rate * rng.gamma(60, 1 / 60, rows)),
         }
@@ -46,20 +45,33 @@ model = TabularRegressor(random_state=0).fit(X, y)
 predicted = model.predict(X_test)
 low, high = model.predict_interval(X_test, 0.9).T
 covered = np.mean((low <= y_test) & (y_test <= high))
-importance = permutation_importance(model, X_test, y_test, n_repeats=3, random_state=0)
-drops = pd.Series(importance.importances_mean, X.columns).sort_values()
-print(f"R squared {model.score(X_test, y_test):.3f}; the 90% intervals cover {covered:.1%}")
-print(f"The most important column is {drops.index[-1]}")
+shares = pd.Series(model.feature_importances_, X.columns).sort_values()
+print(f"R squared {model.score(X_test, y_test):.3f}, and {model.held_out_score_:.3f} held out")
+print(f"The 90% intervals cover {covered:.1%}. The most important column is {shares.index[-1]}")
 
 plt.rcParams["text.parse_math"] = False
-figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3.8), layout="constrained")
+figure, axes = plt.subplots(2, 2, figsize=(10, 7), layout="constrained")
+intervals, held_out, importances, one_row = axes.flat
 shown = np.argsort(predicted)[:: max(1, len(predicted) // 120)]
 places = range(len(shown))
-left.vlines(places, low[shown], high[shown], "lightsteelblue", label="90% interval")
-left.plot(places, predicted[shown], label="prediction")
-left.plot(places, y_test[shown], "k.", markersize=3, label="truth")
-left.set(xlabel="test rows, in order of prediction", ylabel=args.target)
-left.legend()
-right.barh(drops.index, drops)
-right.set(xlabel="fall in R squared when the column is shuffled")
+intervals.vlines(places, low[shown], high[shown], "lightsteelblue", label="90% interval")
+intervals.plot(places, predicted[shown], label="prediction")
+intervals.plot(places, y_test[shown], "k.", markersize=3, label="truth")
+intervals.set(xlabel="test rows, in order of prediction", ylabel=args.target)
+intervals.legend()
+
+held_out.plot(model.held_out_predictions_, y, ".", markersize=2, alpha=0.4)
+held_out.axline((y.mean(), y.mean()), slope=1, color="k", linewidth=0.8)
+held_out.set(
+    xlabel=f"held-out prediction (R squared {model.held_out_score_:.2f})", ylabel=args.target
+)
+
+importances.barh(shares.index, shares)
+importances.set(xlabel="importance: share of the error that shuffling adds")
+
+row = predicted.argmax()
+parts = pd.Series(model.explain(X_test.iloc[[row]])[0], X.columns)[shares.index]
+labels = [f"{name} = {str(X_test[name].iloc[row])[:13]}" for name in parts.index]
+one_row.barh(labels, parts, color=np.where(parts > 0, "tab:red", "tab:blue"))
+one_row.set(xlabel=f"why one row gets {predicted[row]:.0f}, and not {model.expected_value_:.0f}")
 figure.savefig(args.out, dpi=90)

@@ -37,7 +37,7 @@ class Embedding : public Stage<T> {
       } else if (in_.has_gradient) {
         T* to = in_.gradient.at(row);
         std::fill(std::copy_n(out_.gradient.at(row), kept_, to), to + in_.gradient.stride, T{0});
-        differentiate(row, to + read_.begin);
+        differentiate(row, read_.end > in_.first_with_gradient ? to + read_.begin : nullptr);
       } else {
         differentiate(row, nullptr);
       }
@@ -58,6 +58,7 @@ class Embedding : public Stage<T> {
         made_gradient_(in_.is_sparse ? copies_.from(0, 2 * read.size())
                                      : out_.gradient.from(0, kept)) {
     out_.sparse.added = in_.sparse.added + made();
+    out_.first_with_gradient = in_.has_gradient ? std::min(in_.first_with_gradient, kept) : kept;
   }
 
   // Writes what it makes of the row.
@@ -405,17 +406,16 @@ class GridEmbedding : public Embedding<T> {
   }
 
   void differentiate(Index row, T* to) override {
-    if (to == nullptr) return;
     const T* gradient = this->made_gradient(row);
-    for (const Grid& grid : grids_) {
-      for (Index column = 0; column < columns_; ++column) {
-        if (!(std::abs(this->source(row, column)) < 1)) continue;
+    for (Index column = 0; to != nullptr && column < columns_; ++column, gradient += size_) {
+      T total = 0;
+      for (const Grid& grid : grids_) {
         const T* low = grid.points.at(column, *grid.places.at(row, column));
-        T rise = 0;
-        for (Index i = 0; i < size_; ++i)
-          rise += gradient[column * size_ + i] * (low[size_ + i] - low[i]);
-        to[column] += rise * (grid.pieces / 2);
+        for (Index i = 0; i < size_; ++i) {
+          total += gradient[i] * (low[size_ + i] - low[i]) * (grid.pieces / 2);
+        }
       }
+      if (std::abs(this->source(row, column)) < 1) to[column] += total;
     }
   }
 

@@ -47,6 +47,7 @@ struct Node {
   }
 
   Index width;
+  Index first_with_gradient = 0;  // no earlier stage needs the gradient by the columns before it
   bool has_gradient;
   bool is_sparse;  // then `sparse` takes the place of `value` and `gradient`
   Buffer<T> value;

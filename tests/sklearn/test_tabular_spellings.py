@@ -23,7 +23,7 @@ AMOUNTS = (RNG.normal(size=80) * 10.0 ** RNG.integers(1, 8, 80)).round(2)
 def learn(cells, kind=None):
     """The column's reading, and the values that it finds."""
     signals = Signals.of(np.arange(len(cells)), None, None)
-    reading, encoded = fit_column(TITLE, read_column(TITLE, cells), kind, lambda: signals)
+    reading, encoded = fit_column(TITLE, read_column(TITLE, cells), kind, signals)
     return reading, encoded.values
 
 

@@ -5,6 +5,7 @@ from .cores import unpinned
 from .layout import MAX_NESTING, Layout, Parameter
 from .model import Model, Snapshot
 from .runtime import MAX_THREADS, Runtime, default_threads
+from .special import look_up_tables, place_columns
 from .specs import (
     SLOTS,
     Answer,
@@ -47,6 +48,8 @@ __all__ = [
     "cores",
     "default_threads",
     "loader",
+    "look_up_tables",
+    "place_columns",
     "settings_table",
     "special",
     "unaveraged",

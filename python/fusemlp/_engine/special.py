@@ -1,4 +1,4 @@
-"""Functions that NumPy lacks: for the predicted distributions, and for shuffling."""
+"""Functions that NumPy lacks: for the predicted distributions, for shuffling, and for tables."""
 
 from __future__ import annotations
 
@@ -21,6 +21,18 @@ def shuffled(rows: int, seed: int, counter: int) -> Array:
     for first in range(0, rows, _SHUFFLE_ROWS):
         loader.native.permute(order, seed, counter, first, min(first + _SHUFFLE_ROWS, rows))
     return order
+
+
+def place_columns(
+    curves: tuple[Array, ...], values: tuple[Array, ...] | Array, inputs: Array, threads: int
+) -> None:
+    """Fills the first inputs with each column's ranks, and the next with its squashed values."""
+    loader.native.place_columns(curves, values, inputs, threads)
+
+
+def look_up_tables(tables: tuple[Any, ...], inputs: Array, threads: int) -> None:
+    """Fills each table's inputs with its row for the values of its keys."""
+    loader.native.look_up_tables(tables, inputs, threads)
 
 
 def log_gamma(x: Any) -> Array:

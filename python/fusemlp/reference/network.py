@@ -34,7 +34,7 @@ class Network:
         self.hidden, self.output, self.seed = net.hidden, net.output, net.seed
         self.parameters = {name: x.astype(np.float64) for name, x in net.parameters.items()}
         self.rate_factors = {x.name: x.tensor.rate_factor for x in net._model.layout.parameters}
-        self.weight_names = [weight.name for weight, _ in net._model.layout.affines]
+        self.weight_names = [x.name for x in net._model.layout.parameters if x.tensor.is_weight]
         self.states: dict[str, State] = defaultdict(dict)
         self.updates: dict[str, int] = defaultdict(int)
         self.steps = self.shuffles = 0

@@ -2,43 +2,61 @@
 
 from __future__ import annotations
 
-import functools
-import time
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.utils import check_random_state, column_or_1d
+from sklearn.utils import column_or_1d
 from sklearn.utils.validation import check_is_fitted
 
-from ... import _checks, _io
-from ..._data import BLOCK_BYTES, Array, as_sample_weight, relative
-from ..._train import Progress
+from ... import _io
+from ..._data import Array, is_sparse, labels_of, match_labels
 from ...errors import ModelFileError
 from ...network import MLP
-from ...outputs import Output
 from .._saving import Record, Saved
-from ._encoder import ENCODER_PARTS, Encoder, tag_format_1
-from ._ensemble import Budget, Member, assign_folds, held_out_outputs, train_members
-from ._recipe import Recipe
+from ._encoder import ENCODER_PARTS, Encoder, Onlooker, tag_format_1
+from ._explain import contributions
 from ._report import Report
-from ._signals import Signals
-from ._table import Table, read_table
+from ._tasks import Sizes, blended
+from ._training import Training
 
-# The held-out rows that calibration sees, at least, however many classes there are.
-_LEAST_SAMPLE = 500
+# The attributes that both estimators save.
+SAVED = {
+    "_encoder": Encoder,
+    "member_weights_": np.ndarray,
+    "feature_importances_": np.ndarray,
+    "held_out_predictions_": np.ndarray,
+    "held_out_score_": float,
+    "_background": np.ndarray,
+}
+
+
+def _as_targets(name: str, y: Any, rows: int) -> Array:
+    """One target for each row, or a row of several."""
+    # As objects, a list that mixes text with NaN still shows its NaN.
+    has_text = isinstance(y, list | tuple) and any(isinstance(x, str) for x in y)
+    y = y.toarray() if is_sparse(y) else np.asarray(y, object if has_text else None)
+    if y.ndim != 2 or y.shape[1] < 2:
+        y = column_or_1d(y, warn=True)
+    if len(y) != rows:
+        table = name.replace("y", "X")
+        raise ValueError(
+            f"{table} and {name} have inconsistent numbers of samples: {rows}, {len(y)}."
+        )
+    return y
 
 
 class TabularEstimator(Saved):
-    n_members: int
-    epochs: int | None
-    column_types: Any = None  # which a pickle of format 1 lacks
-    time_limit: float | None
-    n_jobs: int | None
-    progress: bool | None
-    random_state: Any
+    # A pickle of format 1 lacks these parameters.
+    column_types: Any = None
+    hidden_layer_sizes: Any = None
+    learning_rate: float | None = None
+    dropout: float | None = None
+    weight_decay: float | None = None
 
     _encoder: Encoder
+    members_: list[MLP]
+    _sizes: Sizes | None = None
     _network_attributes: ClassVar[tuple[str, ...]] = ("members_",)  # each is a list
 
     def __sklearn_tags__(self) -> Any:
@@ -46,38 +64,41 @@ class TabularEstimator(Saved):
         tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.categorical = True
         return tags
 
-    def _begin(self, X: Any, y: Any, sample_weight: Any) -> Training:
-        members = _checks.whole("n_members", self.n_members, least=2, most=1000)
-        epochs = None if self.epochs is None else _checks.whole("epochs", self.epochs)
-        deadline = None
-        if self.time_limit is not None:
-            deadline = time.time() + _checks.number("time_limit", self.time_limit, above=0)
-        if self.progress is not None:
-            _checks.flag("progress", self.progress)
+    def _begin(
+        self, X: Any, y: Any, X_val: Any, y_val: Any, groups: Any
+    ) -> tuple[Training, dict[str, Array]]:
+        """Returns the targets too, by name."""
         if y is None:
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
-        table = read_table(X)
-        # As objects, a list that mixes text with NaN still shows its NaN.
-        has_text = isinstance(y, list | tuple) and any(isinstance(x, str) for x in y)
-        y = column_or_1d(np.asarray(y, object if has_text else None), warn=True)
-        if len(y) != table.rows:
-            raise ValueError(
-                f"X and y have inconsistent numbers of samples: {table.rows}, {len(y)}."
-            )
-        weights = (
-            None if sample_weight is None else relative(as_sample_weight(sample_weight, len(y)))
-        )
-        return Training(self, table, y, weights, members, epochs, deadline)
+        if (X_val is None) != (y_val is None):
+            raise ValueError("X_val and y_val go together. Pass both, or neither.")
+        run = Training(self, X, X_val, groups)
+        targets = {"y": _as_targets("y", y, run.rows)}
+        if y_val is not None:
+            targets["y_val"] = own = _as_targets("y_val", y_val, run.own_rows)
+            if own.shape[1:] != targets["y"].shape[1:]:
+                raise ValueError(
+                    f"y_val has the shape {own.shape}, but y has {targets['y'].shape}."
+                )
+            if own.ndim == 2 and (labels := labels_of(y)) and (given := labels_of(y_val)):
+                places = match_labels(given, labels, range(len(labels)), "y_val")
+                targets["y_val"] = own if places is None else own[:, list(places.values())]
+        return run, targets
 
-    def _adopt(self, encoder: Encoder, **fitted: Any) -> Self:
+    def _adopt(self, **fitted: Any) -> Self:
         """Replaces the whole fitted state at once, so that a failed fit changes nothing."""
-        self.__dict__.pop("feature_names_in_", None)
-        self.__dict__.update(fitted, _encoder=encoder, n_features_in_=len(encoder.columns))
-        if encoder.names is not None and all(isinstance(name, str) for name in encoder.names):
-            self.feature_names_in_ = np.array(encoder.names, object)
+        for name in ("feature_names_in_", *self._saved):
+            self.__dict__.pop(name, None)
+        self.__dict__.update(fitted)
+        self._name_features()
         return self
+
+    def _name_features(self) -> None:
+        names, self.n_features_in_ = self._encoder.names, len(self._encoder.columns)
+        if names is not None and all(isinstance(name, str) for name in names):
+            self.feature_names_in_ = np.array(names, object)
 
     @property
     def columns_(self) -> Report:
@@ -85,9 +106,45 @@ class TabularEstimator(Saved):
         check_is_fitted(self)
         return Report.of(self._encoder)
 
-    def _inputs(self, X: Any, see: Any = None) -> Array:
-        check_is_fitted(self)
+    def _inputs(self, X: Any, see: Onlooker | None = None) -> Array:
+        if "_encoder" not in self.__dict__:
+            check_is_fitted(self)
         return self._encoder.transform(X, type(self).__name__, see)
+
+    def _weights(self) -> list[float]:
+        """The members of a model in format 1 count equally."""
+        if (weights := self.__dict__.get("member_weights_")) is None:
+            return [1 / len(self.members_)] * len(self.members_)
+        return weights.tolist()
+
+    def _answer(self, inputs: Array) -> Array:
+        return blended(self.members_, self._weights(), inputs, self._sizes)
+
+    def _explained(self, inputs: Array) -> Array:
+        """What `explain` accounts for."""
+        raise NotImplementedError
+
+    def _reference_rows(self) -> Array:
+        check_is_fitted(self)
+        if "_background" not in self.__dict__:
+            raise AttributeError(
+                "This model is from a version that could not explain. Fit it again."
+            )
+        return self.__dict__["_background"]
+
+    def explain(self, X: Any) -> Array:
+        """(rows, columns): each column's contribution to each row's prediction.
+
+        They add up to the prediction less `expected_value_`. With two classes that is the second's
+        probability. More classes, labels, targets or quantiles add their axes at the end.
+        """
+        background = self._reference_rows()
+        return contributions(self._encoder, self._inputs(X), background, self._explained)
+
+    @property
+    def expected_value_(self) -> Any:
+        """The mean prediction for the made-up rows with which `explain` compares."""
+        return self._explained(self._reference_rows()).mean(axis=0)
 
     def save(self, path: _io.Path) -> None:
         """Writes the model and its preprocessing, without pickle, for `fusemlp.load`."""
@@ -129,7 +186,18 @@ class TabularEstimator(Saved):
         return document["attributes"]
 
     def _check_loaded(self) -> None:
-        self._adopt(self._encoder)
+        self._name_features()
+        members, (columns, width) = len(self.members_), (self.n_features_in_, self._encoder.width)
+        shapes = {
+            "member_weights_": (members,),
+            "feature_importances_": (columns,),
+            "_background": (width,),
+        }
+        for name in shapes.keys() & vars(self).keys():
+            array = getattr(self, name)
+            is_real = array.dtype.kind == "f" and np.isfinite(array).all()
+            if not is_real or array.shape[name == "_background" :] != shapes[name]:
+                raise ModelFileError(f"its {name} does not fit its networks and columns.")
         for name in self._network_attributes:
             if {net.inputs for net in getattr(self, name)} != {self._encoder.width}:
                 raise ModelFileError("its networks disagree with its columns.")
@@ -139,70 +207,3 @@ class TabularEstimator(Saved):
     def _is_consistent(self) -> bool:
         """Whether the attributes that a file gave can predict together."""
         raise NotImplementedError
-
-
-class Training:
-    """The checked data and settings of one fit."""
-
-    def __init__(
-        self,
-        owner: TabularEstimator,
-        table: Table,
-        y: Array,
-        weights: Array | None,
-        members: int,
-        epochs: int | None,
-        deadline: float | None,
-    ) -> None:
-        self._table, self.y, self.weights = table, y, weights
-        self._owner, self._members, self._epochs, self._deadline = owner, members, epochs, deadline
-        self._rng = check_random_state(owner.random_state)
-
-    def encode(self, targets: Array, classes: int | None = None) -> Array:
-        """Learns to read the table. Returns the targets of the rows that have weight.
-
-        The others could fill a fold, so they are left out.
-        """
-        weights = self.weights
-        if weights is not None and not weights.any():
-            raise ValueError("sample_weight or class_weight is zero for every row.")
-        if (len(targets) if weights is None else np.count_nonzero(weights)) < 2:
-            raise ValueError("Training needs at least 2 rows, but there is only 1 sample.")
-        signals = functools.cache(lambda: Signals.of(targets, classes, weights))
-        self.encoder, self.inputs = Encoder.fit_transform(
-            self._table, self._owner.column_types, signals
-        )
-        if weights is not None and not (kept := weights > 0).all():
-            self.inputs, self.weights, targets = self.inputs[kept], weights[kept], targets[kept]
-        return targets
-
-    def train(
-        self, targets: Array, output: Output, *, is_minor: bool = False, time_share: float = 1.0
-    ) -> tuple[list[MLP], Array, Array]:
-        """Returns the networks, the rows that they held out, and those rows' linear outputs.
-
-        With very many outputs, the rows are a sample.
-        """
-        recipe = Recipe.for_table(self.encoder, len(targets), self._epochs, is_minor)
-        count = min(2 if is_minor else self._members, len(targets))
-        # Few members would each lose too many rows, so some folds then go unheld.
-        folds = count if is_minor else min(max(count, 5), len(targets))
-        fold_of = assign_folds(targets, folds, self._rng)
-        members = [
-            Member(*recipe.member(output, int(self._rng.randint(2**31))), fold)
-            for fold in range(count)
-        ]
-        deadline = self._deadline and time.time() + time_share * (self._deadline - time.time())
-        progress = Progress(False if is_minor else self._owner.progress, count, "member")
-        arrays = self.inputs, targets, self.weights
-        try:
-            nets = train_members(
-                members, arrays, fold_of, Budget(deadline, progress), self._owner.n_jobs
-            )
-        finally:
-            progress.close()
-        held = np.flatnonzero(fold_of < count)
-        most = max(_LEAST_SAMPLE, BLOCK_BYTES // 2 // output.width)
-        if output.width > 1 and len(held) > most:
-            held = self._rng.choice(held, most, replace=False)
-        return nets, held, held_out_outputs(nets, self.inputs, fold_of, held)

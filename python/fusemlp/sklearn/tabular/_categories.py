@@ -14,8 +14,8 @@ import numpy as np
 from ... import _checks
 from ..._data import Array
 from ._cells import Cells, Raw, as_cells, is_marker
-from ._features import Encoded, Reading, check_list, check_table
-from ._signals import Signals
+from ._features import Encoded, EncodedCell, Reading, check_list, check_table
+from ._signals import Signals, shrunk_means
 from ._spellings import meaning, merge_spellings, spelling, trimmed
 
 # Each step goes over every vector, so only this many categories get one, each seen this often.
@@ -31,38 +31,6 @@ def count_rows(cells: Cells) -> Counter[str]:
     for cell, rows in zip(cells.distinct, cells.counts.tolist(), strict=True):
         counts[spelling(cell)] += rows
     return counts
-
-
-def _shrunk_means(places: Array, size: int, signals: Signals) -> tuple[Array, Array]:
-    """Each category's mean signal, and for each row the same from the rows before it.
-
-    The order is random (Prokhorenkova and others, 2018). From all other rows, the mean would fall
-    as a row's own target rises, which a network that knows the category could read. A mean is drawn
-    to zero by the ratio of the variance within categories to that between them. The place `size`
-    stands for no category.
-    """
-    values, weights, turns = signals
-    weights = np.where(places < size, weights, 0)
-    order = np.lexsort((turns, places))
-    firsts = np.searchsorted(places[order], places[order])
-
-    def sums(terms: Array) -> tuple[Array, Array]:
-        """For each category, and for each row."""
-        running, earlier = np.append(0, terms[order].cumsum()), np.empty(len(places))
-        earlier[order] = running[:-1] - running[firsts]
-        return np.bincount(places, terms, size + 1), earlier
-
-    total, earlier = sums(weights)
-    # Two rows of one category covary by the variance between categories.
-    pairs = max((total**2).sum() - (weights**2).sum(), 1e-12)
-    table, own = (np.zeros((rows, values.shape[1]), np.float32) for rows in (size + 1, len(places)))
-    for column, signal in enumerate(values.T):
-        signal_total, signal_earlier = sums(weights * signal)
-        between = ((signal_total**2).sum() - ((weights * signal) ** 2).sum()) / pairs
-        prior = np.clip(1 / max(between, 1e-3) - 1, 0.05, None)
-        table[:, column] = signal_total / (total + prior)
-        own[:, column] = signal_earlier / (earlier + prior)
-    return table, own
 
 
 @dataclass(kw_only=True)
@@ -120,7 +88,7 @@ class CategoryReading(Reading):
         places = ranks[heads][places]
         self.means, plain = np.zeros((len(kept) + 1, 0), np.float32), None
         if len(kept) > _MANY or len(kept) > self.vectors > 0:
-            self.means, plain = _shrunk_means(places, len(kept), signals)
+            self.means, plain = shrunk_means(places, len(kept), signals)
         return Encoded(None, plain, self.codes_at(places))
 
     @cached_property
@@ -145,6 +113,14 @@ class CategoryReading(Reading):
     def codes_at(self, places: Array) -> Array:
         return np.where(places < self.vectors, places, self.vectors if self.has_other else -1)
 
+    def encode_cell(self, cell: Any) -> EncodedCell | None:
+        is_missing = cell is None or (type(cell) is float and cell != cell)
+        if not (is_missing or type(cell) in (str, int, bool)):
+            return None
+        place = self.place_of(None if is_missing else cell)
+        code = place if place < self.vectors else self.vectors if self.has_other else -1
+        return math.nan, self.means[place].tolist() if self.plain_width else (), code
+
     def encode(self, title: str, raw: Raw) -> Encoded:
         cells = as_cells(title, raw)
         found = np.array([self.place_of(cell) for cell in cells.distinct])
@@ -160,7 +136,7 @@ class CategoryReading(Reading):
                     f"Most of {title} is categories that training never showed, such as "
                     f"{cells.describe(int((is_new & is_given).argmax()))}. They tell the model "
                     "nothing.",
-                    stacklevel=5,
+                    stacklevel=7,
                 )
         places = found[cells.places]
         return Encoded(

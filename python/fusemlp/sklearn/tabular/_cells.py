@@ -20,6 +20,7 @@ _MARKERS = frozenset(
     ("", "?", "-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "na", "n/a", "n.a.", "#n/a", "<na>",
      "nan", "nat", "null", "\\n", "none", "missing", "unknown", "0000-00-00", "0000-00-00 00:00:00")
 )  # fmt: skip
+_FEW_ROWS = 500
 _CONTAINERS = (list, tuple, set, frozenset, dict, np.ndarray, complex)
 
 
@@ -116,7 +117,7 @@ def _from_array(title: str, values: Array) -> Raw:
         case "m":
             return Numbers(_seconds(values), _seconds(values))
         case "b" | "i" | "u" | "f":
-            return Numbers(values.astype(np.float64), values)
+            return Numbers(values.astype(np.float64, copy=False), values)
         case "c":
             raise ValueError(f"Complex data not supported, and {title} is complex.")
     return cells_of(title, values)
@@ -130,6 +131,11 @@ def _from_pandas(title: str, column: Any) -> Raw:
         return Numbers(column.to_numpy(np.float64, na_value=np.nan), column)
     if isinstance(dtype, pd.DatetimeTZDtype) and zone_named(str(dtype.tz)) is not None:
         return Times(_seconds(column.to_numpy(f"datetime64[{dtype.unit}]")), str(dtype.tz))
+    if isinstance(dtype, pd.StringDtype | pd.CategoricalDtype) and len(column) > _FEW_ROWS:
+        # These find their distinct values without making an object for each row.
+        places, distinct = column.factorize(use_na_sentinel=False)
+        cells = cells_of(title, distinct.to_numpy(object), isinstance(dtype, pd.CategoricalDtype))
+        return Cells(cells.distinct, cells.places[places], cells.is_declared)
     if isinstance(dtype, pd.ArrowDtype):
         return _from_narwhals(title, nw.from_native(column, series_only=True))
     return cells_of(title, column.to_numpy(object), isinstance(dtype, pd.CategoricalDtype))

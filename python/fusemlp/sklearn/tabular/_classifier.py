@@ -10,31 +10,89 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
-from ..._data import BLOCK_BYTES, Array, relative
+from ..._data import BLOCK_BYTES, Array, as_codes, relative
 from ..._io import Path
-from ...outputs import Categorical
+from ...outputs import Bernoulli, Categorical
 from .._labels import row_weights
-from ._base import TabularEstimator
-from ._calibration import calibrate, log_prior
+from ._base import SAVED, TabularEstimator
+from ._calibration import calibrated, fit_calibration, log_prior
 from ._cells import cells_of
-from ._encoder import Encoder
 from ._export import export_classifier
+from ._tasks import OneClass, SeveralLabels
+from ._training import Training
+
+# The held-out rows that calibration sees, at least, however many classes there are.
+_LEAST_SAMPLE = 500
+# More held-out probabilities than this would dwarf the model, and are not kept.
+_MOST_HELD_OUT = 2**24
 
 
-def _classes_and_labels(y: Array) -> tuple[Array, Array]:
+def _checked_labels(name: str, y: Array) -> Array:
     if y.dtype == object:
-        cells = cells_of("y", y)
+        cells = cells_of(name, y)
         missing = np.array([cell is None for cell in cells.distinct])[cells.places]
         if not missing.any() and not any(isinstance(cell, str) for cell in cells.distinct):
             y = np.array(cells.distinct)[cells.places] if np.isscalar(cells.distinct[0]) else y
     else:
         missing = y != y
     if missing.any():
-        raise ValueError(f"y has a missing value (NaN) at row {missing.argmax()}. Drop that row.")
+        raise ValueError(
+            f"{name} has a missing value (NaN) at row {missing.argmax()}. Drop that row."
+        )
     if y.dtype.kind == "f" and np.isinf(y).any():
-        raise ValueError(f"y has an infinite value (infinity) at row {np.isinf(y).argmax()}.")
-    check_classification_targets(y)
-    return np.unique(y, return_inverse=True)
+        raise ValueError(f"{name} has an infinite value (infinity) at row {np.isinf(y).argmax()}.")
+    return y
+
+
+def _classes_and_labels(targets: Mapping[str, Array]) -> tuple[Array, Array]:
+    check_classification_targets(y := _checked_labels("y", targets["y"]))
+    classes, labels = np.unique(y, return_inverse=True)
+    if "y_val" in targets:
+        own = as_codes("y_val", _checked_labels("y_val", targets["y_val"]), classes)
+        labels = np.concatenate([labels, own])
+    return classes, labels
+
+
+def _marks(name: str, y: Array) -> Array:
+    marks = np.column_stack([_checked_labels(name, column) for column in y.T])
+    if not (is_mark := (marks == 0) | (marks == 1)).all():
+        row, column = np.argwhere(~is_mark)[0]
+        raise ValueError(
+            f"{name} has several columns, so each must hold 0 or 1 for one label, but it has "
+            f"{y[row].tolist()[column]!r} at row {row}, column {column}. For several targets of "
+            "other classes, use scikit-learn's MultiOutputClassifier."
+        )
+    return marks
+
+
+def _decided(probabilities: Array, is_multilabel: bool) -> Array:
+    return (probabilities > 0.5).astype(np.int64) if is_multilabel else probabilities.argmax(axis=1)
+
+
+def _calibration_of(run: Training, prior: Array) -> Array:
+    race, rows = run.race, run.race.folds.held_rows
+    if len(rows) > (most := max(_LEAST_SAMPLE, min(BLOCK_BYTES // 8 // len(prior), 50_000))):
+        rows = run.rng.choice(rows, most, replace=False)
+    weights = None if race.task.weights is None else race.task.weights[rows]
+    return fit_calibration(
+        prior, race.held_out(rows), race.task.targets[rows], weights, len(race.inputs)
+    )
+
+
+def _held_out(
+    run: Training, labels: Array, weights: Array | None, calibration: Array | None
+) -> dict[str, Any]:
+    count, width = run.own_rows or run.rows, run.race.task.width
+    kept = np.empty((count, width)) if count * width <= _MOST_HELD_OUT else None
+    labels, is_right = labels[-count:], np.empty(count, bool)
+    for rows, answers in run.held_out_blocks():
+        found = answers if calibration is None else calibrated(answers, calibration)
+        matches = _decided(found, labels.ndim == 2) == labels[rows]
+        is_right[rows] = matches.reshape(len(rows), -1).all(axis=1)
+        if kept is not None:
+            kept[rows] = found
+    score = float(np.average(is_right, weights=None if weights is None else weights[-count:]))
+    return {"held_out_score_": score} | ({} if kept is None else {"held_out_predictions_": kept})
 
 
 class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc]
@@ -45,18 +103,20 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
 
     Parameters
     ----------
-    n_members : int
-        The number of networks. Each holds out another fold of the rows, to pick its best epoch.
+    n_members : int, optional
+        The number of networks that are kept. The default is 6, or more with a `time_limit`.
     epochs : int, optional
-        The default depends on the table's size.
+        The most for each network. The default depends on the table's size.
+    hidden_layer_sizes, learning_rate, dropout, weight_decay : optional
+        By default each recipe in the race has its own. One that is given holds for all.
     class_weight : dict or "balanced", optional
     column_types : dict, optional
         Overrides how columns are read, by label: "number", "date", "category", "text" or "ignore";
         "1,234.5" or "1.234,5" for numbers; or a layout of dates, such as "%d/%m/%Y".
     time_limit : float, optional
-        Seconds for the whole fit, which the members share.
+        Seconds for the whole fit. Any that the usual fit leaves go to a search for better recipes.
     n_jobs : int, optional
-        Members that train at once. The default is every core. Results do not depend on it.
+        Networks that train at once. The default is every core. Results do not depend on it.
     progress : bool, optional
         By default a bar appears after a second, in a terminal or a notebook only.
     random_state : int or RandomState, optional
@@ -66,18 +126,34 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
     classes_ : array
     columns_ : dict
         For each column: its kind, its layout, its missing share, and why it was left out if it was.
+    feature_importances_ : array
+        Each column's share of the rise in the held-out loss when columns are shuffled.
+    held_out_predictions_ : array
+        `predict_proba` for each row of X, or of X_val, by networks that did not train on it.
+    held_out_score_ : float
+        The `score` of those.
     members_ : list of MLP
+    member_weights_ : array
     n_features_in_, feature_names_in_
     """
 
     __module__ = "fusemlp.sklearn"  # which is what pickles name
-    _saved: ClassVar[Mapping[str, Any]] = {"_encoder": Encoder, "classes_": np.ndarray}
+    _saved: ClassVar[Mapping[str, Any]] = SAVED | {
+        "classes_": np.ndarray,
+        "_calibration": np.ndarray,
+    }
+    classes_: Array
+    _calibration: Array | None = None
 
     def __init__(
         self,
-        n_members: int = 6,
+        n_members: int | None = None,
         *,
         epochs: int | None = None,
+        hidden_layer_sizes: Any = None,
+        learning_rate: float | None = None,
+        dropout: float | None = None,
+        weight_decay: float | None = None,
         class_weight: Any = None,
         column_types: Mapping[Any, str] | None = None,
         time_limit: float | None = None,
@@ -87,6 +163,10 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
     ) -> None:
         self.n_members = n_members
         self.epochs = epochs
+        self.hidden_layer_sizes = hidden_layer_sizes
+        self.learning_rate = learning_rate
+        self.dropout = dropout
+        self.weight_decay = weight_decay
         self.class_weight = class_weight
         self.column_types = column_types
         self.time_limit = time_limit
@@ -94,47 +174,111 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
         self.progress = progress
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        run = self._begin(X, y, sample_weight)
-        classes, labels = _classes_and_labels(run.y)
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+        groups: Any = None,
+    ) -> Self:
+        """Races recipes on held-out rows, and keeps networks of the best.
+
+        Parameters
+        ----------
+        X : table
+        y : array
+            A label for each row, or a matrix of 0 and 1 with a column for each of several labels.
+        sample_weight : array, optional
+        X_val, y_val, sample_weight_val : optional
+            Rows to hold out in place of folds, such as the latest ones. Nothing trains on them.
+        groups : array, optional
+            A label for each row, such as a person's ID. A group is held out as a whole.
+        """
+        run, targets = self._begin(X, y, X_val, y_val, groups)
+        weights = run.weights_of(sample_weight, sample_weight_val)
+        if is_multilabel := targets["y"].ndim == 2:
+            marks = [_marks(name, given) for name, given in targets.items()]
+            labels = np.vstack(marks).astype(np.uint8)
+            classes = np.arange(labels.shape[1])
+        else:
+            classes, labels = _classes_and_labels(targets)
         if self.class_weight is not None:
-            run.weights = relative(row_weights(self.class_weight, classes, labels, run.weights))
-        labels = run.encode(labels, len(classes))
-        prior = log_prior(labels, len(classes), run.weights)
-        members, held, logits = run.train(labels, Categorical(len(classes), bias=prior))
-        calibrate(
-            members, prior, logits, labels[held], None if run.weights is None else run.weights[held]
-        )
-        return self._adopt(run.encoder, classes_=classes, members_=members)
+            weights = relative(row_weights(self.class_weight, classes, labels, weights))
+        with run.running():
+            kept = run.prepare(labels, None if is_multilabel else len(classes), weights)
+            own = None if weights is None else weights[kept]
+            fitted: dict[str, Any] = {"classes_": classes}
+            if is_multilabel:
+                run.train(SeveralLabels(labels[kept], own))
+            else:
+                prior = log_prior(labels[kept], len(classes), own)
+                run.train(OneClass(labels[kept], own, prior=prior))
+                fitted["_calibration"] = _calibration_of(run, prior)
+            fitted |= _held_out(run, labels, weights, fitted.get("_calibration"))
+            return self._adopt(**run.fitted(), **fitted)
+
+    @property
+    def _is_multilabel(self) -> bool:
+        return isinstance(self.members_[0].output, Bernoulli)
 
     def _is_consistent(self) -> bool:
         outputs = {(type(net.output), net.output.width) for net in self.members_}
-        return self.classes_.ndim == 1 and outputs == {(Categorical, len(self.classes_))}
+        calibration, count = self._calibration, len(self.classes_)
+        if calibration is not None and not (
+            calibration.shape == (3, count)
+            and (np.isfinite(calibration) & (calibration >= 0)).all()
+        ):
+            return False
+        return self.classes_.ndim == 1 and outputs in ({(Categorical, count)}, {(Bernoulli, count)})
 
     def predict_proba(self, X: Any) -> Array:
-        """The mean of the members' probabilities, with a column for each of `classes_`."""
+        """A column for each of `classes_`."""
         inputs = self._inputs(X)
         result = np.empty((len(inputs), len(self.classes_)))
-        for rows, probabilities in self._probabilities(inputs):
-            result[rows] = probabilities
+        for rows in self._blocks(inputs):
+            result[rows] = self._probabilities(inputs[rows])
         return result
 
     def predict(self, X: Any) -> Array:
-        blocks = self._probabilities(self._inputs(X))
-        likeliest = np.concatenate([probabilities.argmax(axis=1) for _, probabilities in blocks])
-        return self.classes_[likeliest]
+        """The likeliest class; or with several labels, 0 or 1 for each."""
+        inputs = self._inputs(X)
+        found = np.concatenate(
+            [
+                _decided(self._probabilities(inputs[x]), self._is_multilabel)
+                for x in self._blocks(inputs)
+            ]
+        )
+        return found if self._is_multilabel else self.classes_[found]
 
-    def _probabilities(self, inputs: Array) -> Iterator[tuple[slice, Array]]:
-        """Block by block, since there may be thousands of classes."""
+    def _blocks(self, inputs: Array) -> Iterator[slice]:
+        """There may be thousands of classes."""
         size = max(64, BLOCK_BYTES // 8 // len(self.classes_))
-        for first in range(0, len(inputs), size):
-            block = inputs[first : first + size]
-            total = np.zeros((len(block), len(self.classes_)))
-            for net in self.members_:
-                total += net.predict_proba(block)
-            yield slice(first, first + size), total / total.sum(axis=1, keepdims=True)
+        return (slice(first, first + size) for first in range(0, len(inputs), size))
+
+    def _probabilities(self, inputs: Array) -> Array:
+        answer = self._answer(inputs)
+        if self._calibration is not None:
+            return calibrated(answer, self._calibration)
+        return (
+            answer.clip(0, 1) if self._is_multilabel else answer / answer.sum(axis=1, keepdims=True)
+        )
+
+    def _explained(self, inputs: Array) -> Array:
+        found = self._probabilities(inputs)
+        return found[:, 1] if found.shape[1] == 2 and not self._is_multilabel else found
 
     def to_onnx(self, path: Path) -> None:
         """Writes the preprocessing and all members as one graph, with an input for each column."""
         check_is_fitted(self)
-        export_classifier(self._encoder, self.members_, self.classes_, path)
+        export_classifier(
+            self._encoder, self.members_, self._weights(), self._calibration, self.classes_, path
+        )

@@ -5,6 +5,7 @@ A time of day and a zone explain themselves. Only the date needs a layout, which
 
 from __future__ import annotations
 
+import contextlib
 import datetime as dt
 import re
 import warnings
@@ -51,6 +52,8 @@ _SHAPE = re.compile(
     rf"(?=.*\d)(\d++\W*+)*(?i:{_MONTHS})(\W*+\d++)*|\d+([-/]|\. ?)\d+([-/]|\. ?)\d+\.?"
     r"|\d{4}[-/]\d\d?|\d\d?[-/]\d{4}|\d{8}"
 )
+
+_PLAIN = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d)?Z?)?")
 
 
 class Stamps(NamedTuple):
@@ -248,6 +251,15 @@ class DateReading(Measure):
         self._warn_of_zones(title, [zone])
         return Parsed(raw.values + offsets)
 
+    def _value_in(self, cell: Any) -> float | None:
+        if type(cell) is str and self.pattern == _ISO and _PLAIN.fullmatch(cell):
+            with contextlib.suppress(ValueError):
+                cell = dt.datetime.fromisoformat(cell)
+        if type(cell) not in (dt.datetime, pd.Timestamp) or cell.tzinfo not in (None, dt.UTC):
+            return None
+        is_at_home = self.zones == ([] if cell.tzinfo is None else ["UTC"])
+        return cell.replace(tzinfo=dt.UTC).timestamp() if is_at_home else None
+
     def _check_zone(self, title: str, zone: str, what: str) -> None:
         if bool(zone) != bool(self.zones):
             known = f"a time zone ({', '.join(self.zones[:3])})" if self.zones else "no time zone"
@@ -264,7 +276,7 @@ class DateReading(Measure):
                 warnings.warn(
                     f"{title} had times in {', '.join(self.zones[:3])} in training, and now in "
                     f"{zones[0]}, which is taken for their local time.",
-                    stacklevel=7,
+                    stacklevel=9,
                 )
 
     def _days_of(self, title: str, cells: Cells, stamps: Stamps) -> Array:

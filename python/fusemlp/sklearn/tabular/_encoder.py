@@ -1,26 +1,31 @@
-"""A whole table to the network's inputs: ranks, scaled numbers, plain numbers, category codes."""
+"""A whole table to the network's inputs: ranks, scaled numbers, plain numbers, effects, codes."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._data import Array, Label, as_label
+from ..._engine import default_threads, look_up_tables, place_columns
 from ._categories import CategoryReading
 from ._cells import read_column
 from ._columns import CategoryColumn, NumberColumn
 from ._dates import DateReading
+from ._effects import Effect
 from ._features import Encoded, Feature, LeftOut, Reading, check_list
-from ._kinds import CONSTANT, EMPTY, IGNORED, check_kind, fit_column
+from ._kinds import CONSTANT, EMPTY, IGNORED, NESTED, USELESS, check_kind, fit_column
 from ._numbers import NumberReading
 from ._signals import Signals
 from ._table import Table, find_columns, read_table
 from ._text import TextReading
+
+# see(number, feature, values) is called for each feature.
+Onlooker = Callable[[int, Feature, Array], None]
 
 
 def _overrides(table: Table, column_types: Any) -> dict[int, str]:
@@ -37,21 +42,43 @@ def _overrides(table: Table, column_types: Any) -> dict[int, str]:
     return overrides
 
 
+class Span(NamedTuple):
+    """The inputs that one column gives."""
+
+    ranks: range
+    scaled: range
+    plain: range
+    codes: range
+
+    @property
+    def inputs(self) -> list[int]:
+        return [place for part in self for place in part]
+
+
 @dataclass
 class Encoder:
     names: list[Label] | None
     columns: list[Reading]
+    effects: list[Effect] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         check_list("columns", self.columns, Reading)
+        check_list("effects", self.effects, Effect)
         if self.names is not None:
             check_list("names", self.names, str | int | float | tuple | None)
             if self.columns and not len(self.columns) == len(self.names) == len(set(self.names)):
                 raise ValueError("each column needs a name of its own")
+        if any(key >= self.width for effect in self.effects for key in effect.keys):
+            raise ValueError("an effect reads an input that does not exist")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of format 1 has no effects."""
+        self.names, self.columns = state["names"], state["columns"]
+        self.effects = state.get("effects", [])
 
     @classmethod
     def fit_transform(
-        cls, table: Table, column_types: Any, signals: Callable[[], Signals]
+        cls, table: Table, column_types: Any, signals: Signals
     ) -> tuple[Encoder, Array]:
         overrides, titles = _overrides(table, column_types), cls(table.labels, [])
         columns, parts = [], []
@@ -70,12 +97,38 @@ class Encoder:
 
     def _warn_of_left_out(self) -> None:
         for index, column in enumerate(self.columns):
-            if isinstance(column, LeftOut) and column.reason not in (CONSTANT, EMPTY, IGNORED):
+            if isinstance(column, LeftOut) and column.reason not in (
+                CONSTANT,
+                EMPTY,
+                IGNORED,
+                NESTED,
+            ):
                 warnings.warn(
                     f"{self.title(index)} is left out, because {column.reason}. Use column_types "
                     "to read it as 'number', 'date' or 'text', or to 'ignore' it.",
                     stacklevel=5,
                 )
+
+    def narrowed(self, kept: Collection[int]) -> tuple[Encoder, list[int]]:
+        """With only those of its columns, and which of its inputs remain. It has no effects yet."""
+        columns = [
+            x
+            if index in kept or not x.is_used
+            else LeftOut(USELESS, x.kind in ("category", "text"), x.missing)
+            for index, x in enumerate(self.columns)
+        ]
+        return Encoder(self.names, columns), sorted(
+            x for index in kept for x in self.spans[index].inputs
+        )
+
+    def with_effects(self, effects: list[Effect]) -> Encoder:
+        """Their keys are its present inputs, of which the codes will move to make room."""
+        first, room = self.effect_inputs.start, sum(x.table.shape[1] for x in effects)
+        moved = [
+            Effect([key + room * (key >= first) for key in x.keys], x.edges, x.table)
+            for x in effects
+        ]
+        return Encoder(self.names, self.columns, moved)
 
     def label(self, index: int) -> Label:
         return index if self.names is None else self.names[index]
@@ -97,55 +150,105 @@ class Encoder:
         return [column.count for column in self.columns if column.count > 1]
 
     @cached_property
+    def effect_inputs(self) -> slice:
+        first = 2 * self.features + sum(column.plain_width for column in self.columns)
+        return slice(first, first + sum(effect.table.shape[1] for effect in self.effects))
+
+    @cached_property
     def width(self) -> int:
         """A table in which nothing varies gives one column of zeros."""
-        plain = sum(column.plain_width for column in self.columns)
-        return max(1, 2 * self.features + plain + len(self.counts))
+        return max(1, self.effect_inputs.stop + len(self.counts))
 
-    def transform(
-        self, X: Any, owner: str, see: Callable[[int, Feature, Array], None] | None = None
-    ) -> Array:
-        """see(number, feature, values) is called for each feature."""
+    @cached_property
+    def spans(self) -> dict[int, Span]:
+        """Of each used column."""
+        spans, starts = {}, (0, self.features, 2 * self.features, self.effect_inputs.stop)
+        for index in self.used:
+            column = self.columns[index]
+            sizes = *[len(column.features)] * 2, column.plain_width, int(column.count > 1)
+            spans[index] = Span(
+                *(range(x, x + size) for x, size in zip(starts, sizes, strict=True))
+            )
+            starts = tuple(part.stop for part in spans[index])  # type: ignore[assignment]
+        return spans
+
+    @cached_property
+    def _curves(self) -> tuple[Array, ...]:
+        return tuple(feature.curve for column in self.columns for feature in column.features)
+
+    @cached_property
+    def tables(self) -> tuple[tuple[int, Array, tuple[int, ...], tuple[Array, ...]], ...]:
+        """For each effect: the first input that it fills, its table, its keys and their edges."""
+        tables, first = [], self.effect_inputs.start
+        for effect in self.effects:
+            edges = tuple(map(np.ascontiguousarray, effect.edges))
+            tables.append((first, np.ascontiguousarray(effect.table), tuple(effect.keys), edges))
+            first += effect.table.shape[1]
+        return tuple(tables)
+
+    def fill_effects(self, inputs: Array) -> Array:
+        if self.effects:
+            look_up_tables(self.tables, inputs, _threads_for(len(inputs)))
+        return inputs
+
+    def transform(self, X: Any, owner: str, see: Onlooker | None = None) -> Array:
         table = read_table(X)
         places = find_columns(table, self.names, len(self.columns), self.used, owner)
 
-        def parts() -> Iterator[Encoded]:
-            for index in self.used:
-                title = self.title(index)
-                yield self.columns[index].encode(
-                    title, read_column(title, table.column(places[index]))
-                )
+        def encode(index: int) -> Encoded:
+            title = self.title(index)
+            return self.columns[index].encode(
+                title, read_column(title, table.column(places[index]))
+            )
 
-        return self._assemble(parts(), table.rows, see)
+        if table.rows == 1 and table.first_row is not None and see is None and self.used:
+            return self._one_row(table.first_row(), places, encode)
+        parts: Iterator[Encoded] = map(encode, self.used)
+        return self._assemble(parts, table.rows, see)
 
-    def _assemble(
-        self,
-        parts: Iterator[Encoded],
-        rows: int,
-        see: Callable[[int, Feature, Array], None] | None = None,
+    def _one_row(
+        self, cells: list[Any], places: Mapping[int, int] | range, encode: Callable[[int], Encoded]
     ) -> Array:
-        inputs = np.zeros((rows, self.width), np.float32)
-        number, plain, code = 0, 2 * self.features, self.width - len(self.counts)
-        for index, (values, plain_values, codes) in zip(self.used, parts, strict=True):
+        """The short way for serving. A cell that is not a plain one goes the long way."""
+        numbers: list[float] = []
+        plain: list[float] = []
+        codes: list[int] = []
+        for index in self.used:
             column = self.columns[index]
-            for feature in column.features:
-                assert values is not None
-                inputs[:, self.features + number] = scaled = feature.scaled(values)
-                inputs[:, number] = np.interp(scaled, feature.knots, feature.ranks)
-                if see is not None:
-                    see(number, feature, values)
-                number += 1
-            if column.plain_width:
-                inputs[:, plain : plain + column.plain_width] = plain_values
-                plain += column.plain_width
+            value, own, code = column.encode_cell(cells[places[index]]) or encode(index).first()
+            numbers += [value] * len(column.features)
+            plain += own
             if column.count > 1:
-                inputs[:, code] = codes
-                code += 1
-        return inputs
+                codes.append(code)
+        inputs = np.empty((1, self.width), np.float32)
+        inputs[0, 2 * self.features : self.effect_inputs.start] = plain
+        inputs[0, self.effect_inputs.stop :] = codes
+        place_columns(self._curves, np.array(numbers), inputs, 1)
+        return self.fill_effects(inputs)
+
+    def _assemble(self, parts: Iterable[Encoded], rows: int, see: Onlooker | None = None) -> Array:
+        inputs = np.zeros((rows, self.width), np.float32)
+        numbers: list[Array] = []
+        for (index, span), (values, plain, codes) in zip(self.spans.items(), parts, strict=True):
+            for feature in self.columns[index].features:
+                numbers.append(np.require(values, np.float64, ("C", "A")))
+                if see is not None:
+                    see(len(numbers) - 1, feature, numbers[-1])
+            if span.plain:
+                inputs[:, span.plain.start : span.plain.stop] = plain
+            if span.codes:
+                inputs[:, span.codes.start] = codes
+        place_columns(self._curves, tuple(numbers), inputs, _threads_for(rows))
+        return self.fill_effects(inputs)
+
+
+def _threads_for(rows: int) -> int:
+    return default_threads() if rows > 256 else 1
 
 
 ENCODER_PARTS = (
     Encoder,
+    Effect,
     Feature,
     NumberReading,
     DateReading,

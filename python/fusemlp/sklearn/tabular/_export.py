@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from ..._data import Array
-from ..._io import Graph, Path, class_results, label_array, linear_outputs
+from ..._io import Graph, Path, class_results, label_array, linear_outputs, results_of
 from ...network import MLP
+from ...outputs import Bernoulli, Poisson, Tweedie
+from ._amounts import Units
 from ._categories import CategoryReading
 from ._columns import CategoryColumn
 from ._dates import DateReading
+from ._effects import Effect
 from ._encoder import Encoder
 from ._features import Feature, LeftOut
 from ._measures import MISSING, Measure
+from ._tasks import Sizes
 from ._text import TextReading
 from ._zones import changes_of
 
@@ -49,11 +54,49 @@ def _scaled(g: Graph, x: str, feature: Feature) -> str:
     return g.Div(z, g.Sqrt(g.Add(g.Div(g.Mul(z, z), _double(9)), _double(1))))
 
 
-def _rank(g: Graph, scaled: str, feature: Feature) -> str:
-    """Linear interpolation, as a sum of ramps."""
-    knots, ranks = np.array(feature.knots), np.array(feature.ranks)
-    ramps = g.Clip(g.Div(g.Sub(scaled, knots[:-1]), np.diff(knots)), _double(0), _double(1))
-    return g.Add(g.ReduceSum(g.Mul(ramps, np.diff(ranks)), [1]), ranks[0])
+def _padded(lists: Sequence[Any], size: int, fill: float) -> Array:
+    """One after another, each made up to that size."""
+    return np.concatenate([np.append(x, [fill] * (size - len(x))) for x in lists])
+
+
+def _search(g: Graph, x: str, lists: Sequence[Any]) -> tuple[str, int]:
+    """Bisects each column's sorted list, and returns the size to which it padded them.
+
+    For a value in column i, it gives i times that size, plus how many items are at most the value.
+    """
+    size = 2 ** max(map(len, lists)).bit_length()
+    items = g.Identity(_padded(lists, size, np.inf))
+    places = g.Expand(np.arange(len(lists)) * size, g.Shape(x))
+    for step in (size >> np.arange(1, size.bit_length())).tolist():
+        is_past = g.LessOrEqual(g.Gather(items, g.Add(places, step - 1)), x)
+        places = g.Where(is_past, g.Add(places, step), places)
+    return places, size
+
+
+def _ranks(g: Graph, scaled: str, features: Sequence[Feature]) -> str:
+    """On each piece between knots, and beyond the ends, a rank is a start plus a slope's share."""
+    places, size = _search(g, scaled, [x.knots for x in features])
+    knots, starts, slopes = (
+        g.Gather(_padded(lists, size, 0), places)
+        for lists in (
+            [[0, *x.knots] for x in features],
+            [[x.ranks[0], *x.ranks] for x in features],
+            [[0, *np.diff(x.ranks) / np.maximum(np.diff(x.knots), 1e-300)] for x in features],
+        )
+    )
+    return g.Add(starts, g.Mul(slopes, g.Sub(scaled, knots)))
+
+
+def _effect(g: Graph, inputs: str, effect: Effect, shift: Callable[[int], int]) -> str:
+    """An unknown value sends its row past the table, where there are zeros."""
+    row: Any = 0
+    for key, edges in zip(effect.keys, effect.edges, strict=True):
+        values = g.Cast(g.columns(inputs, shift(key), shift(key) + 1), to=g.code(np.float64))
+        places = np.arange(len(edges) + 1)
+        numbers = np.where(places % 2, places // 2, len(effect.table))
+        row = g.Add(g.Mul(row, len(edges) // 2), g.Gather(numbers, _search(g, values, [edges])[0]))
+    table = np.vstack([effect.table, np.zeros_like(effect.table[:1])])
+    return g.Flatten(g.Gather(table, g.Min(row, len(effect.table))))
 
 
 def _look_up(g: Graph, x: str, numbers: Mapping[str, int], default: int) -> str:
@@ -112,7 +155,7 @@ def _declare(g: Graph, encoder: Encoder) -> tuple[list[str], dict[int, str]]:
 
 def _encoded(g: Graph, encoder: Encoder) -> str:
     inputs, words = _declare(g, encoder)
-    ranks, numbers, plain, codes = [], [], [], []
+    numbers, plain, codes = [], [], []
     for index in encoder.used:
         column, x = encoder.columns[index], g.Unsqueeze(inputs[index], [1])
         if isinstance(column, CategoryColumn):
@@ -126,39 +169,88 @@ def _encoded(g: Graph, encoder: Encoder) -> str:
         else:
             if isinstance(column, DateReading) and column.home_zone is not None:
                 x = _local_clock(g, x, column.home_zone)
-            for feature in column.features:
-                numbers.append(_scaled(g, x, feature))
-                ranks.append(_rank(g, numbers[-1], feature))
+            numbers += [_scaled(g, x, feature) for feature in column.features]
             if column.plain_width:
                 plain.append(g.IsNaN(x))
             if isinstance(column, Measure) and column.words:
                 codes.append(_word_codes(g, x, words[index], column))
-    parts = [g.Cast(x, to=g.code(np.float32)) for x in (*ranks, *numbers, *plain, *codes)]
-    if not parts:
+    if numbers:
+        scaled = g.Concat(*numbers, axis=1)
+        numbers = [
+            _ranks(g, scaled, [x for each in encoder.columns for x in each.features]),
+            scaled,
+        ]
+    first, last = (
+        [g.Cast(x, to=g.code(np.float32)) for x in part] for part in (numbers + plain, codes)
+    )
+    if not first + last:
         return g.ConstantOfShape(g.Concat(g.Shape(inputs[0]), [1], axis=0))
-    return g.Concat(*parts, axis=1)
+    x, room = g.Concat(*first, *last, axis=1), encoder.effect_inputs
+
+    def shift(key: int) -> int:
+        """To its place while there are no effects."""
+        return key if key < room.start else key - room.stop + room.start
+
+    effects = [_effect(g, x, effect, shift) for effect in encoder.effects]
+    return g.Concat(*first, *effects, *last, axis=1) if effects else x
 
 
-def export_classifier(encoder: Encoder, members: Sequence[MLP], classes: Array, path: Path) -> None:
-    g = Graph()
-    x = _encoded(g, encoder)
-    mean = g.Mean(*(g.Softmax(linear_outputs(g, net._model, x), axis=1) for net in members))
-    notes = {"classes": json.dumps(label_array(classes).tolist())}
-    g.save(path, class_results(g, mean, mean, classes), notes)
-
-
-def export_regressor(
+def _blended(
+    g: Graph,
     encoder: Encoder,
     members: Sequence[MLP],
-    centre: float,
-    scale: float,
-    bounds: tuple[float, float],
+    weights: Sequence[float],
+    sizes: Sizes | None = None,
+) -> str:
+    """As `blended`, in float64."""
+    x, terms = _encoded(g, encoder), []
+    for net, weight in zip(members, weights, strict=True):
+        z = linear_outputs(g, net._model, x)
+        if sizes is not None and isinstance(net.output, Poisson | Tweedie):
+            z = g.Min(g.Cast(z, to=g.code(np.float64)), sizes.most_logarithm)
+            answer = g.Mul(g.Sub(g.Exp(z), _double(1)), sizes.mean)
+        else:
+            name = "probabilities" if net.output.is_classifier else "prediction"
+            answer = g.Cast(results_of(g, net.output, z)[name][0], to=g.code(np.float64))
+        terms.append(g.Mul(g.Reshape(answer, [-1, net.output.width]), _double(weight)))
+    return g.Sum(*terms)
+
+
+def export_classifier(
+    encoder: Encoder,
+    members: Sequence[MLP],
+    weights: Sequence[float],
+    calibration: Array | None,
+    classes: Array,
     path: Path,
 ) -> None:
     g = Graph()
-    x = _encoded(g, encoder)
-    mean = g.Cast(
-        g.Mean(*(linear_outputs(g, net._model, x) for net in members)), to=g.code(np.float64)
+    mean = _blended(g, encoder, members, weights)
+    if calibration is not None:
+        powers, factors, floors = calibration
+        odds = g.Mul(g.Pow(mean, powers), factors)
+        mean = g.Add(g.Mul(g.Div(odds, g.ReduceSum(odds, [1])), 1 - floors.sum()), floors)
+    mean = g.Cast(mean, to=g.code(np.float32))
+    if isinstance(members[0].output, Bernoulli):
+        marks = g.Cast(g.Greater(mean, 0.5), to=g.code(np.int64))
+        results = {
+            "probabilities": g.shaped(mean, len(classes)),
+            "prediction": g.shaped(marks, len(classes), dtype=np.int64),
+        }
+    else:
+        results = class_results(g, mean, mean, classes)
+    g.save(path, results, {"classes": json.dumps(label_array(classes).tolist())})
+
+
+def export_regressor(
+    encoder: Encoder, members: Sequence[MLP], weights: Sequence[float], units: Units, path: Path
+) -> None:
+    g, count = Graph(), np.size(units.mean)
+    levels = members[0].output.width // count
+    shape = (count,) if levels == 1 else (levels, count)
+    answer = g.Reshape(_blended(g, encoder, members, weights, units.sizes), [-1, *shape])
+    mean, scale, low, high = (
+        np.array(x, _double) for x in (units.mean, units.scale, *units.bounds)
     )
-    value = g.Clip(g.Add(g.Mul(mean, _double(scale)), _double(centre)), *map(_double, bounds))
-    g.save(path, {"prediction": g.shaped(value, 1, dtype=np.float64)})
+    value = g.Min(g.Max(g.Add(g.Mul(answer, scale), mean), low), high)
+    g.save(path, {"prediction": g.shaped(value, *shape, dtype=np.float64)})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -15,7 +16,9 @@ from ._cells import Raw
 DAY = 86_400.0
 # The cycles that a date is also placed in: a day, a week and a year.
 PERIODS = (DAY, 7 * DAY, 365.2425 * DAY)
-PIECES = 32
+# A number's rank is linear between at most this many knots.
+_KNOTS = 129
+_QUARTERS = np.linspace(0, 1, 5)
 
 
 def check_list(name: str, given: Any, kinds: Any) -> None:
@@ -67,15 +70,28 @@ class Feature:
         if len(values) == 0 or values.min() == values.max():
             return None
         # Halves, so that no difference overflows.
-        points = np.quantile(values / 2, np.linspace(0, 1, PIECES + 1))
-        low, centre, high = points[PIECES // 4 :: PIECES // 4][:3]
-        spread = max(high - low or points[-1] / 2 - points[0] / 2, np.finfo(float).tiny)
+        values = np.sort(values)
+        least, low, centre, high, most = np.interp(
+            _QUARTERS * (len(values) - 1), np.arange(len(values)), values / 2
+        )
+        spread = max(high - low or most / 2 - least / 2, np.finfo(float).tiny)
         feature = cls(period, float(centre), float(spread))
-        knots = np.unique(feature.scaled(points * 2))
-        feature.knots, feature.ranks = knots.tolist(), np.linspace(-1, 1, len(knots)).tolist()
+        # A value takes room by the root of its rows, so a common one leaves some for the others.
+        knots, rows = np.unique(feature.scaled(values), return_counts=True)
+        places = np.sqrt(rows).cumsum() - np.sqrt(rows) / 2
+        if len(knots) > _KNOTS:
+            kept = np.unique(places.searchsorted(np.linspace(places[0], places[-1], _KNOTS)))
+            knots, places = knots[kept], places[kept]
+        ranks = 2 * (places - places[0]) / (places[-1] - places[0] or 1) - 1
+        feature.knots, feature.ranks = knots.tolist(), ranks.tolist()
         if not period:
-            feature.low, feature.high = float(values.min()), float(values.max())
+            feature.low, feature.high = float(values[0]), float(values[-1])
         return feature
+
+    @property
+    def curve(self) -> Array:
+        """As the engine takes it."""
+        return np.array([self.period, self.centre, self.spread, *self.knots, *self.ranks])
 
     def excess(self, values: Array) -> Array:
         """How far outside the range of training each value lies, in lengths of that range."""
@@ -92,12 +108,20 @@ class Feature:
         return z / np.sqrt(1 + z * z / 9)
 
 
+# One row's value, its plain numbers and its code.
+EncodedCell = tuple[float, Sequence[float], int]
+
+
 class Encoded(NamedTuple):
     """One column's inputs. Each part is None if the column has none."""
 
     values: Array | None = None  # for its features
     plain: Array | None = None  # (rows, plain_width), of about unit size
     codes: Array | None = None
+
+    def first(self) -> EncodedCell:
+        value, plain, code = (x if x is None else x[0].tolist() for x in self)
+        return math.nan if value is None else value, plain or (), code or 0
 
 
 class Reading:
@@ -127,6 +151,10 @@ class Reading:
 
     def encode(self, title: str, raw: Raw) -> Encoded:
         raise NotImplementedError
+
+    def encode_cell(self, cell: Any) -> EncodedCell | None:
+        """What `encode` would give for one cell, or None unless that is quickly known."""
+        return None
 
 
 @dataclass

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from ..._data import Array
 from ._categories import CategoryReading, count_rows
 from ._cells import Cells, Numbers, Raw, Times, as_cells, is_marker
 from ._dates import DateReading, date_pattern, distinct_dates, find_layouts, take_apart
@@ -18,6 +18,8 @@ from ._text import TextReading, is_prose
 
 KINDS = ("number", "date", "category", "text", "ignore")
 CONSTANT, EMPTY, IGNORED = "it is constant", "it is empty", "column_types ignores it"
+NESTED = "each of its values belongs to one of the groups"
+USELESS = "the held-out rows were predicted better without it"
 _UNIQUE = "nearly every row has a value of its own, as with an ID"
 # A rule sees this many of a column's distinct cells before it reads them all.
 _SAMPLE = 500
@@ -80,9 +82,14 @@ def _as_dates(title: str, cells: Cells, sample: list[Any], markers: int) -> Fitt
     return _measured(title, reading, reading.learn(title, cells, stamps))
 
 
-def _as_categories_or_text(
-    cells: Cells, kind: str | None, signals: Callable[[], Signals]
-) -> Fitted:
+def _is_nested(cells: Cells, turns: Array) -> bool:
+    """Whether rows come in groups, and no value is in two. It then tells nothing of a new group."""
+    turn_of = np.empty(len(cells.distinct), turns.dtype)
+    turn_of[cells.places] = turns
+    return bool(turns.max() + 1 < len(turns) and (turn_of[cells.places] == turns).all())
+
+
+def _as_categories_or_text(cells: Cells, kind: str | None, signals: Signals) -> Fitted:
     counts, rows = count_rows(cells), len(cells.places)
     missing = counts[""] / rows
     if len(counts) == 1:
@@ -93,9 +100,11 @@ def _as_categories_or_text(
             kind = "text"
     if kind == "text":
         text = TextReading()
-        return text, text.fit(cells, signals())
+        return text, text.fit(cells, signals)
+    if _is_nested(cells, signals.turns):
+        return LeftOut(NESTED, True, missing), Encoded()
     categories = CategoryReading()
-    encoded = categories.fit(cells, counts, signals())
+    encoded = categories.fit(cells, counts, signals)
     return (
         (categories, encoded)
         if categories.is_used
@@ -103,7 +112,7 @@ def _as_categories_or_text(
     )
 
 
-def fit_column(title: str, raw: Raw, kind: str | None, signals: Callable[[], Signals]) -> Fitted:
+def fit_column(title: str, raw: Raw, kind: str | None, signals: Signals) -> Fitted:
     """`kind` is the user's override, if there is one."""
     if kind in ("category", "text") or (
         kind is None and isinstance(raw, Cells) and raw.is_declared

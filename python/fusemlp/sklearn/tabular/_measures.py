@@ -7,14 +7,14 @@ import warnings
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from ... import _checks
 from ..._data import Array
 from ._cells import Cells, Raw, folded, is_marker
-from ._features import Encoded, Feature, Reading, check_list, refuse_infinity
+from ._features import Encoded, EncodedCell, Feature, Reading, check_list, refuse_infinity
 
 # Among this many distinct values or fewer, one word makes a column of categories.
 FEW = 20
@@ -85,6 +85,16 @@ class Measure(Reading):
         refuse_infinity(title, parsed.values)
         return self._encoded(title, parsed)
 
+    def _value_in(self, cell: Any) -> float | None:
+        """If it is a plain one, and finite."""
+        raise NotImplementedError
+
+    def encode_cell(self, cell: Any) -> EncodedCell | None:
+        if cell is None or (type(cell) is float and cell != cell):
+            return math.nan, (1,) * self.has_flag, self.codes[MISSING]
+        value = self._value_in(cell)
+        return None if value is None else (value, (0,) * self.has_flag, 0)
+
     @cached_property
     def codes(self) -> dict[str, int]:
         """Of each word, and of a missing value."""
@@ -115,7 +125,7 @@ class Measure(Reading):
         if all(is_marker(word) or word in ("<", ">") for word in self.words):
             raise ValueError(f"{message}.")
         warnings.warn(
-            f"{message}, which training never showed. It counts as missing.", stacklevel=6
+            f"{message}, which training never showed. It counts as missing.", stacklevel=9
         )
 
 

@@ -47,6 +47,7 @@ _SPACES = str.maketrans("", "", " '’")  # noqa: RUF001
 # A bare number beside these is on another scale.
 _SCALES = frozenset(("%", "‰", "k", "m", "b", "mn", "bn", "thousand", "million", "billion"))
 _LONGEST = 80
+_PLAIN = float, int
 _TRUTHS = {"true": 1.0, "false": 0.0}
 
 
@@ -218,6 +219,9 @@ class NumberReading(Measure):
         )
         return self._read(title, cells, found)
 
+    def _value_in(self, cell: Any) -> float | None:
+        return float(cell) if isinstance(cell, _PLAIN) and abs(cell) < 1e308 else None
+
     def parse(self, title: str, raw: Raw) -> Parsed:
         if isinstance(raw, Numbers) or (isinstance(raw, Times) and np.isnan(raw.values).all()):
             return Parsed(raw.values)
@@ -247,16 +251,16 @@ class NumberReading(Measure):
         return Parsed(np.array(values, np.float64)[cells.places], cells, words)
 
 
-def target_numbers(raw: Raw) -> np.ndarray[Any, Any]:
+def target_numbers(name: str, raw: Raw) -> np.ndarray[Any, Any]:
     """A regression target, with NaN where it is missing."""
     if isinstance(raw, Numbers):
         return raw.values
-    cells = as_cells("y", raw)
+    cells = as_cells(name, raw)
     found = read_cells(cells.distinct)
     for place, cell in enumerate(cells.distinct):
         if found[place] is None and not is_marker(cell):
             raise ValueError(
-                f"y must hold numbers, but has {cells.describe(place)}. For labels, use "
+                f"{name} must hold numbers, but has {cells.describe(place)}. For labels, use "
                 "TabularClassifier."
             )
-    return NumberReading().learn("y", cells, found).values
+    return NumberReading().learn(name, cells, found).values

@@ -19,21 +19,32 @@ class Table(NamedTuple):
     column: Callable[[int], Any]  # for `read_column`
     width: int
     rows: int
+    first_row: Callable[[], list[Any]] | None = None  # its cells
 
 
-def _labelled(labels: Sequence[Any], column: Callable[[int], Any], rows: int) -> Table:
+def _labelled(
+    labels: Sequence[Any],
+    column: Callable[[int], Any],
+    rows: int,
+    first_row: Callable[[], list[Any]] | None = None,
+) -> Table:
     labels = [as_label(label) for label in labels]
     places_of(labels)  # which refuses a repeated one
     if not (rows and labels):
         raise ValueError(f"X has shape {(rows, len(labels))}, but needs a row and a column.")
-    return Table(labels, column, len(labels), rows)
+    return Table(labels, column, len(labels), rows, first_row)
 
 
 def _from_rows(rows: Sequence[Mapping[Any, Any]]) -> Table:
     if not all(isinstance(row, Mapping) for row in rows):
         raise TypeError("X mixes dicts with other rows. Give every row as a dict.")
     keys = list(dict.fromkeys(key for row in rows for key in row))
-    return _labelled(keys, lambda index: [row.get(keys[index]) for row in rows], len(rows))
+    return _labelled(
+        keys,
+        lambda index: [row.get(keys[index]) for row in rows],
+        len(rows),
+        lambda: [*rows[0].values()],
+    )
 
 
 def _from_dict(X: Mapping[Any, Any]) -> Table:
@@ -52,7 +63,12 @@ def read_table(X: Any) -> Table:
     if isinstance(X, pd.DataFrame):
         labels = X.columns.tolist()
         is_flat = X.columns.nlevels == 1 and all(type(label) is str for label in labels)
-        return _labelled(labels, lambda i: X[labels[i]] if is_flat else X.iloc[:, i], len(X))
+        return _labelled(
+            labels,
+            lambda i: X[labels[i]] if is_flat else X.iloc[:, i],
+            len(X),
+            lambda: X.iloc[0].tolist(),
+        )
     if scipy.sparse.issparse(X):
         raise TypeError("X is sparse, but a table must be dense. MLP takes sparse input as it is.")
     if isinstance(X, Mapping):
@@ -65,7 +81,10 @@ def read_table(X: Any) -> Table:
         frame = nw.from_native(X, allow_series=True, pass_through=True)
         if isinstance(frame, nw.DataFrame):
             return _labelled(
-                frame.columns, lambda i: frame.get_column(frame.columns[i]), len(frame)
+                frame.columns,
+                lambda i: frame.get_column(frame.columns[i]),
+                len(frame),
+                lambda: [*frame.row(0)],
             )
         if isinstance(frame, nw.LazyFrame):
             raise TypeError(f"X is a {type(X).__name__}, which has no rows yet. Collect it first.")
@@ -78,13 +97,16 @@ def read_table(X: Any) -> Table:
     elif np.ma.isMaskedArray(X):
         X = np.array(X.tolist(), dtype=object)
     array = check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
-    return Table(None, lambda index: array[:, index], array.shape[1], len(array))
+    first_row = array[0].tolist if array.dtype.kind in "biufUO" else None
+    return Table(None, lambda index: array[:, index], array.shape[1], len(array), first_row)
 
 
 def find_columns(
     table: Table, known: list[Label] | None, width: int, wanted: Sequence[int], owner: str
-) -> dict[int, int]:
+) -> dict[int, int] | range:
     """The table's column for each wanted one of training's: by label, if both sides have them."""
+    if table.labels == known and table.width == width:
+        return range(width)
     has_labels = table.labels is not None and known is not None
     if has_labels and (found := match_labels(table.labels or (), known or (), wanted)) is not None:
         return found
@@ -92,4 +114,4 @@ def find_columns(
         raise ValueError(
             f"X has {table.width} features, but {owner} is expecting {width} features as input."
         )
-    return {index: index for index in wanted}
+    return range(width)

@@ -137,7 +137,7 @@ class TextReading(Reading):
         X = _weighted(counts, rarity)
         X.sum_duplicates()
         directions = randomized_svd(X, min(_DIRECTIONS, len(sample)), n_iter=3, random_state=0)[2].T
-        scores, held_out = _ridge(X, Signals(*(part[sample] for part in signals)))
+        scores, held_out = _ridge(X, signals.at(sample))
         self.table = np.column_stack([rarity, directions, scores]).astype(np.float32)
         numbers = self._numbers(texts)[cells.places]
         numbers[sample, -1 - scores.shape[1] : -1] = held_out

@@ -1,0 +1,231 @@
+"""Races recipes on held-out rows, and makes an ensemble of the leaders.
+
+All entrants run the first lap, in which each trains one network. The better half go on to the
+second, and half of those run the other three. A recipe is judged by its share of the best blend.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..._data import BLOCK_BYTES, Array
+from ...errors import DivergenceError
+from ...network import MLP
+from ._encoder import Encoder
+from ._folds import FOLDS, Folds
+from ._members import Budget, Member, train_members
+from ._recipe import RECIPES, Recipe
+from ._tasks import Task, answer_of, blended
+
+# A finalist has a network for each fold, and an ensemble keeps this many for each finalist.
+SEATS = 3
+# A fold is judged on at most this many rows, and so many cells.
+_JUDGED_ROWS, _JUDGED_CELLS = 10_000, 2**18
+# With time to spare, the search ends after this many races in a row that gain nothing.
+_PATIENCE, _MOST_RACES = 8, 100
+# The laps that are run between two rankings.
+_STAGES = range(1), range(1, 2), range(2, FOLDS)
+# Short of time, the field shrinks before the recipes are left less than this share of their epochs.
+_LEAST_HASTE = 0.7
+_TIMED_ROWS = 2048
+
+
+@dataclass(eq=False)
+class Entrant:
+    recipe: Recipe
+    nets: list[MLP] = field(default_factory=list)  # one for each lap that it has run
+    gists: list[Array] = field(default_factory=list)  # of each one's answers on its judged rows
+    share: float = 0.0
+
+
+def field_sizes(finalists: int) -> tuple[int, ...]:
+    """How many run each lap."""
+    return -(-7 * finalists // 2), 2 * finalists, *[finalists] * (FOLDS - 2)
+
+
+@dataclass
+class Race:
+    encoder: Encoder
+    inputs: Array
+    task: Task
+    folds: Folds
+    budget: Budget
+    rng: np.random.RandomState
+    overrides: Mapping[str, Any]  # the user's, for every recipe
+    leaders: list[Entrant] = field(default_factory=list)  # the largest share first
+
+    def __post_init__(self) -> None:
+        self.rows = int(np.count_nonzero(self.folds.of_row < 0) or len(self.inputs))
+        most = min(max(_JUDGED_CELLS // self.task.targets[0].size, 100), _JUDGED_ROWS)
+        held = (np.flatnonzero(self.folds.is_held(fold)) for fold in range(self.folds.number))
+        self.judged = [
+            x if len(x) <= most else np.sort(self.rng.choice(x, most, replace=False)) for x in held
+        ]
+
+    def enter(self, recipe: Recipe) -> Entrant:
+        return Entrant(dataclasses.replace(recipe, **self.overrides))
+
+    def member(self, recipe: Recipe, lap: int) -> Member:
+        output, targets = self.task.goal(recipe.multiplies)
+        net = recipe.network(self.encoder, output, int(self.rng.randint(2**31)))
+        data = targets, self.task.weights, self.folds.is_held(lap)
+        return Member(net, recipe.settings(self.rows), *data, recipe.work(self.encoder, self.rows))
+
+    def record(self, entrant: Entrant, net: MLP) -> None:
+        """The network of its next lap."""
+        rows = self.judged[len(entrant.nets) % self.folds.number]
+        blocks = np.array_split(rows, math.ceil(len(rows) * net.output.width * 8 / BLOCK_BYTES))
+        gists = [
+            self.task.gist(answer_of(net, self.inputs[x], self.task.sizes), x)
+            for x in blocks
+            if len(x)
+        ]
+        entrant.nets.append(net)
+        entrant.gists.append(np.concatenate(gists, dtype=np.float64))
+
+    def _run(self, entrants: Sequence[Entrant], laps: range, later_members: int) -> None:
+        runs = [(entrant, lap) for lap in laps for entrant in entrants]
+        members = [self.member(entrant.recipe, lap) for entrant, lap in runs]
+        later = later_members * sum(member.work for member in members) / len(members)
+        nets = train_members(members, self.inputs, self.budget, later)
+        for (entrant, _), net in zip(runs, nets, strict=True):
+            self.record(entrant, net)
+
+    def gists(self, entrants: Sequence[Entrant], laps: int) -> tuple[list[Array], Array]:
+        """Of the first laps together, and their rows. Laps on the same fold give their mean."""
+        step = self.folds.number
+        folds = range(min(laps, step))
+        gists = [
+            np.concatenate([np.mean(x.gists[fold:laps:step], axis=0) for fold in folds])
+            for x in entrants
+        ]
+        return gists, np.concatenate([self.judged[fold] for fold in folds])
+
+    def _rank(self, entrants: Sequence[Entrant], laps: int) -> tuple[list[Entrant], float]:
+        """Sets their shares by greedy selection (Caruana and others, 2004), with its cost."""
+        (gists, rows), cost = self.gists(entrants, laps), self.task.cost
+        picks, total = np.zeros(len(entrants)), np.zeros_like(gists[0])
+        alone = costs = [cost(gist, rows) for gist in gists]
+        for count in range(1, 1 + min(max(12, 2 * len(entrants)), 32)):
+            if count > 1:
+                costs = [cost((total + gist) / count, rows) for gist in gists]
+            picks[best := int(np.argmin(costs))] += 1
+            total += gists[best]
+        for entrant, share in zip(entrants, picks / picks.sum(), strict=True):
+            entrant.share = float(share)
+        return [entrants[index] for index in np.lexsort((np.array(alone), -picks))], min(costs)
+
+    def trial(self, recipe: Recipe, later_members: int) -> tuple[MLP, float]:
+        """The recipe's network in the first lap, and its cost."""
+        self._run([entrant := self.enter(recipe)], range(1), later_members)
+        return entrant.nets[0], self.task.cost(entrant.gists[0], self.judged[0])
+
+    def _affordable_networks(self) -> float:
+        """About how many can train in the time that is left, by the time of a few rows."""
+        recipe, rows = self.enter(RECIPES[0]).recipe, slice(_TIMED_ROWS)
+        (output, targets), inputs = self.task.goal(False), self.inputs[rows]
+        net = recipe.network(self.encoder, output, 0)
+        settings: dict[str, Any] = recipe.settings(self.rows) | {"epochs": 2, "progress": False}
+        net.threads = 1
+        try:
+            first, second = net.fit(inputs, targets[rows], **settings).seconds
+        except DivergenceError:
+            return math.inf
+        seconds = (second - first) * recipe.epochs_for(self.rows) * self.rows / len(inputs)
+        return self.budget.seconds_left * self.budget.jobs / max(seconds, 1e-9)
+
+    def _plan(self, finalists: int) -> tuple[tuple[int, ...], float]:
+        """The field's sizes, and the share of their epochs that a time limit leaves the recipes."""
+        networks = math.inf if self.budget.deadline is None else self._affordable_networks()
+        plans = field_sizes(finalists), field_sizes(min(finalists, 2)), field_sizes(1)
+        sizes = next((x for x in plans if networks >= _LEAST_HASTE * sum(x)), (1,) * FOLDS)
+        return sizes, min(networks / sum(sizes), 1)
+
+    def run(self, finalists: int) -> None:
+        sizes, haste = self._plan(finalists)
+        more = (RECIPES[x % len(RECIPES)].varied(self.rng) for x in range(len(RECIPES), sizes[0]))
+        entrants = [self.enter(recipe) for recipe in (*RECIPES[: sizes[0]], *more)]
+        for entrant in entrants if haste < 1 else ():
+            epochs = max(round(haste * entrant.recipe.epochs_for(self.rows)), 1)
+            entrant.recipe = dataclasses.replace(entrant.recipe, epochs=epochs)
+        for laps in _STAGES:
+            entrants = entrants[: sizes[laps.start]]
+            self._run(entrants, laps, sum(sizes[laps.stop :]))
+            entrants, _ = self._rank(entrants, laps.stop)
+        self.leaders = entrants
+
+    def search(self) -> None:
+        """Until the deadline, relatives of the leaders challenge them."""
+        self.leaders, best = self._rank(self.leaders, FOLDS)
+        waited = 0
+        for race in range(_MOST_RACES):
+            if waited == _PATIENCE or self.budget.seconds_left <= 0:
+                break
+            winners = self._challenge(effort=min(2.0 + race, 4))
+            leaders, cost = self._rank([*self.leaders, *winners], FOLDS)
+            self.leaders = [
+                x for place, x in enumerate(leaders) if x.share > 0 or place < len(self.leaders)
+            ]
+            best, waited = (cost, 0) if cost < best - 1e-4 * abs(best) else (best, waited + 1)
+
+    def _challenge(self, effort: float) -> list[Entrant]:
+        """The challengers that earned a share after each lap, and ran all the laps in time."""
+        sizes = field_sizes(2)
+        shares = np.array([x.share for x in self.leaders] + [0.03] * len(RECIPES))
+        parents = [*(x.recipe for x in self.leaders), *RECIPES]
+        drawn = self.rng.choice(len(parents), sizes[1], p=shares / shares.sum())
+        entrants = [self.enter(parents[index].varied(self.rng, effort)) for index in drawn]
+        for laps in _STAGES:
+            self._run(entrants, laps, 0)
+            if self.budget.seconds_left <= 0 and laps.stop < FOLDS:
+                return []
+            ranked, _ = self._rank([*self.leaders, *entrants], laps.stop)
+            entrants = [x for x in ranked if x in entrants and x.share > 0][: sizes[-1]]
+            if not entrants:
+                break
+        return entrants
+
+    def ensemble(self, count: int) -> tuple[list[MLP], Array]:
+        """That many of the leaders' networks, and their weights.
+
+        Seats go by the leaders' shares (Sainte-Laguë), and to the folds that have had the fewest.
+        """
+        shares = {x: x.share + 0.02 for x in self.leaders}  # a finalist is never worthless
+        seats: dict[Entrant, list[int]] = {x: [] for x in self.leaders}
+        by_lap = [0] * FOLDS
+        for _ in range(min(count, FOLDS * len(seats))):
+            open_ = (x for x in seats if len(seats[x]) < FOLDS)
+            laps = seats[max(open_, key=lambda x: shares[x] / (2 * len(seats[x]) + 1))]
+            laps.append(min((x for x in range(FOLDS) if x not in laps), key=by_lap.__getitem__))
+            by_lap[laps[-1]] += 1
+        weights = np.array([shares[x] / len(laps) for x, laps in seats.items() for _ in laps])
+        return [x.nets[lap] for x, laps in seats.items() for lap in laps], weights / weights.sum()
+
+    def answer(self, inputs: Array, laps: slice = slice(None)) -> Array:
+        """The blend of the leaders' networks of those laps."""
+        pairs = [
+            (net, x.share / len(x.nets[laps]))
+            for x in self.leaders
+            for net in x.nets[laps]
+            if x.share
+        ]
+        nets, weights = zip(*pairs, strict=True)
+        return blended(nets, weights, inputs, self.task.sizes)
+
+    def held_out(self, rows: Array, inputs: Array | None = None) -> Array:
+        """The leaders' blended answer for each row, from their networks that did not train on it.
+
+        `inputs` may stand in for those of the rows.
+        """
+        inputs = self.inputs[rows] if inputs is None else inputs
+        total, step = np.zeros((len(rows), self.task.width)), self.folds.number
+        for fold in range(step):
+            if len(places := np.flatnonzero(self.folds.of_row[rows] == fold)):
+                total[places] = self.answer(inputs[places], slice(fold, None, step))
+        return total

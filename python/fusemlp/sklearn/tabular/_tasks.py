@@ -1,0 +1,147 @@
+"""What is predicted: the members' output and targets, and how their answers are judged.
+
+An answer is a matrix with a row for each row. An ensemble's is a weighted mean of its members'.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._data import Array
+from ...network import MLP
+from ...outputs import Bernoulli, Categorical, Gaussian, Laplace, Output, Poisson, Quantile, Tweedie
+from ._calibration import log_prior
+
+_TINY = 1e-30
+
+
+def answer_of(net: MLP, inputs: Array, sizes: Sizes | None = None) -> Array:
+    """Probabilities, or targets that have been standardised."""
+    if net.output.is_classifier:
+        return net.predict_proba(inputs).reshape(len(inputs), -1)
+    if sizes is None or not isinstance(net.output, Poisson | Tweedie):
+        return net.predict(inputs).reshape(len(inputs), -1)
+    return np.expm1(np.minimum(net.linear_outputs(inputs), sizes.most_logarithm)) * sizes.mean
+
+
+def blended(
+    nets: Sequence[MLP], weights: Sequence[float], inputs: Array, sizes: Sizes | None = None
+) -> Array:
+    total = np.multiply(answer_of(nets[0], inputs, sizes), weights[0], dtype=np.float64)
+    for net, weight in zip(nets[1:], weights[1:], strict=True):
+        total += np.multiply(answer_of(net, inputs, sizes), weight, dtype=np.float64)
+    return total
+
+
+class Sizes(NamedTuple):
+    """For members that give the logarithm of each target over its mean."""
+
+    mean: Array  # in standard deviations
+    most_logarithm: Array  # since an exponential must not run away on a strange row
+
+
+@dataclass
+class Task:
+    targets: Array  # a row for each row
+    weights: Array | None
+    sizes: Sizes | None = None
+
+    @cached_property
+    def width(self) -> int:
+        return self.goal(False)[0].width
+
+    @property
+    def strata(self) -> Array:
+        """Folds get rows of all of these."""
+        return self.targets if self.targets.ndim == 1 else self.targets[:, 0]
+
+    def goal(self, multiplies: bool) -> tuple[Output, Array]:
+        """A member's output, and its targets."""
+        raise NotImplementedError
+
+    def gist(self, answers: Array, rows: Array) -> Array:
+        """What the costs need of the answers. It must be linear in them."""
+        return answers
+
+    def costs(self, gist: Array, rows: Array) -> Array:
+        """Any shape that begins with the rows."""
+        raise NotImplementedError
+
+    def cost(self, gist: Array, rows: Array) -> float:
+        """The mean. It is infinite if a member has diverged."""
+        costs = self.costs(gist, rows).reshape(len(rows), -1)
+        if self.weights is not None:
+            costs = costs * (self.weights[rows] / self.weights[rows].mean())[:, None]
+        return total if np.isfinite(total := float(costs.mean())) else np.inf
+
+
+@dataclass(kw_only=True)
+class OneClass(Task):
+    prior: Array  # the logits of the classes' shares
+
+    def goal(self, multiplies: bool) -> tuple[Output, Array]:
+        return Categorical(len(self.prior), bias=self.prior), self.targets
+
+    def gist(self, answers: Array, rows: Array) -> Array:
+        return answers[np.arange(len(rows)), self.targets[rows]]
+
+    def costs(self, gist: Array, rows: Array) -> Array:
+        return -np.log(gist + _TINY)
+
+
+class SeveralLabels(Task):
+    def goal(self, multiplies: bool) -> tuple[Output, Array]:
+        priors = [np.diff(log_prior(marks, 2, self.weights))[0] for marks in self.targets.T]
+        return Bernoulli(len(priors), bias=np.array(priors)), self.targets
+
+    def gist(self, answers: Array, rows: Array) -> Array:
+        return np.where(self.targets[rows], answers, 1 - answers)
+
+    def costs(self, gist: Array, rows: Array) -> Array:
+        return -np.log(gist + 1e-7)
+
+
+class Loss(NamedTuple):
+    """A Tweedie deviance, of which a power of 0 is the squared error; or else the pinball loss."""
+
+    power: float = 0.0
+    levels: tuple[float, ...] = ()
+
+
+@dataclass(kw_only=True)
+class Amounts(Task):
+    """Its targets are standardised. They have `sizes` if none is ever negative."""
+
+    loss: Loss
+    ratios: Array | None  # of those targets to their means
+
+    def at(self, rows: Array | slice) -> Amounts:
+        weights, ratios = (None if x is None else x[rows] for x in (self.weights, self.ratios))
+        return Amounts(self.targets[rows], weights, self.sizes, loss=self.loss, ratios=ratios)
+
+    def goal(self, multiplies: bool) -> tuple[Output, Array]:
+        (power, levels), count = self.loss, self.targets.shape[1]
+        if levels:
+            return Laplace(count) if levels == (0.5,) else Quantile(levels, count), self.targets
+        if self.ratios is None or not (power or multiplies):
+            return Gaussian(count), self.targets
+        return Tweedie(count, power) if power > 1 else Poisson(count), self.ratios
+
+    def costs(self, gist: Array, rows: Array) -> Array:
+        (power, levels), targets = self.loss, self.targets[rows]
+        if levels:
+            errors = targets[:, None] - gist.reshape(len(rows), len(levels), -1)
+            return errors * (np.array(levels)[:, None] - (errors < 0))
+        if not power or self.sizes is None or self.ratios is None:
+            return (gist - targets) ** 2
+        logarithm = np.log(np.maximum(1 + gist / self.sizes.mean, _TINY))
+
+        def integral(exponent: float) -> Array:
+            return np.expm1(exponent * logarithm) / exponent if exponent else logarithm
+
+        return integral(2 - power) - self.ratios[rows] * integral(1 - power)
