@@ -48,6 +48,28 @@ def arm(x: Array) -> Array:
     return abs((x[:3] * exp(1j * x[3:].cumsum(axis=0))).sum(axis=0))
 
 
+def wing(x: Array) -> Array:
+    """The weight of a light aircraft's wing (Forrester, Sóbester and Keane, 2008)."""
+    area, fuel, aspect, degrees, pressure, taper, thickness, load, gross, paint = x
+    sweep = cos(np.radians(degrees))
+    shape = (aspect / sweep**2) ** 0.6 * taper**0.04 * (100 * thickness / sweep) ** -0.3
+    size = area**0.758 * fuel**0.0035 * pressure**0.006 * (load * gross) ** 0.49
+    return 0.036 * size * shape + area * paint
+
+
+def ringing(x: Array) -> Array:
+    """A damped oscillator, at 64 times."""
+    (frequency, damping, phase), time = x[..., None], np.linspace(0, 0.01, 64)
+    return 0.002 * exp(-damping * time) * cos(frequency * time + phase)
+
+
+def spectrum(x: Array) -> Array:
+    """The light that passes a gas with two absorption lines, at 100 wavelengths."""
+    (centre, gap, width, depth), wavelength = x[..., None], np.linspace(500, 600, 100)
+    lines = (1 / (1 + ((wavelength - centre - side * gap) / width) ** 2) for side in (-1, 1))
+    return exp(-depth * sum(lines))
+
+
 # Each function, and the range of each of its inputs.
 Simulator = tuple[Callable[[Array], Array], list[tuple[float, float]]]
 TUNED: list[Simulator] = [
@@ -63,6 +85,12 @@ UNTUNED: list[Simulator] = [
     (ishigami, [(-pi, pi)] * 3),
     (arm, [(0, 1000)] * 3 + [(0, 2 * pi)] * 3),
 ]  # fmt: skip
+WING: Simulator = wing, [
+    (150, 200), (220, 300), (6, 10), (-10, 10), (16, 45), (0.5, 1), (0.08, 0.18), (2.5, 6),
+    (1700, 2500), (0.025, 0.08),
+]  # fmt: skip
+RINGING: Simulator = ringing, [(500, 1500), (0, 300), (0, pi)]
+SPECTRUM: Simulator = spectrum, [(535, 565), (5, 20), (4, 10), (0.2, 2)]
 
 
 def rows_of(simulator: Simulator, count: int) -> tuple[Array, Array]:

@@ -114,8 +114,17 @@ def assert_all_close(found, wanted, dtype, slack=1):
         assert_close(found[name], wanted[name], dtype, slack)
 
 
+SECOND_ORDER = {
+    "soap_float64": fm.SOAP(0.01, epsilon=1e-4),
+    "bfgs_float64": fm.BFGS(),
+    "lbfgs_float64": fm.LBFGS(),
+}
+
+
 def stored_training(name):
     """How the fixture of that name was trained, and is resumed."""
+    if name in SECOND_ORDER:
+        return {"batch_size": 5, "optimizer": SECOND_ORDER[name]}
     if name.startswith("momentum"):
         rate = fm.OnPlateau(0.05, patience=1, min_delta=9)
         return {"batch_size": 5, "optimizer": fm.SGD(rate, 0.8), "average": 0.7}

@@ -84,6 +84,19 @@ def averages_weights():
     assert_same_everywhere((bits(net), net._model.state.slots.tobytes(), history.loss))
 
 
+def preconditions_together():
+    (net, X, y), (alone, _, _) = model(seed=0), model(seed=0)
+    settings = {"epochs": 40, "batch_size": 101, "optimizer": fm.SOAP(0.003, epsilon=1e-4)}
+    alone.fit(X, y, **settings)
+    net.fit(*shard(X, y), comm=comm, **settings)
+    assert_all_close(dict(net.parameters), dict(alone.parameters), "float64", slack=1e5)
+    history = net.fit(*shard(X, y), comm=comm, sync_every=3, **settings | {"batch_size": 12})
+    assert history.loss[-1] < history.loss[0]
+    assert_same_everywhere((bits(net), net._model.state.slots.tobytes()))
+    with pytest.raises(ValueError, match="LBFGS runs in one process"):
+        net.fit(*shard(X, y), comm=comm, optimizer=fm.LBFGS())
+
+
 def stops_together():
     net, X, y = model()
     X, y = shard(X, y)

@@ -1,6 +1,7 @@
 // The extension module. It is compiled once, and linked with the kernels of each instruction set.
 #include "base/random.hpp"
 #include "bindings/columns.hpp"
+#include "bindings/curvature.hpp"
 #include "bindings/training.hpp"
 
 namespace fusemlp {
@@ -192,6 +193,9 @@ PYBIND11_MODULE(native, module) {
 
   module.def("place_columns", &place_columns);
   module.def("look_up_tables", &look_up_tables);
+
+  module.def("multiply_inverse", &multiply_inverse);
+  module.def("multiply_pairs", &multiply_pairs);
 
   module.def("available_threads", &available_threads);
   module.def("set_thread_policy",

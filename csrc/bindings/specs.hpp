@@ -50,14 +50,31 @@ inline ModelSpec model_from(Index inputs, py::handle stages, const py::array& pa
   return model;
 }
 
+inline RuleSpec rule_from(const ModelSpec& model, py::handle rule, py::handle bases) {
+  RuleSpec spec{field<std::string>(rule, "name"), field<double>(rule, "beta2"),
+                field<double>(rule, "epsilon"), field<bool>(rule, "corrects_epsilon")};
+  if (bases.is_none()) return spec;
+  const auto side_from = [](const py::object& side) {
+    return side.is_none() ? SideSpec{-1, -1}
+                          : SideSpec{field<Index>(side, "state"), field<Index>(side, "proposal")};
+  };
+  for (const py::handle matrix : bases.attr("matrices")) {
+    spec.matrices.push_back({field<Index>(matrix, "weight"), field<bool>(matrix, "has_bias"),
+                             side_from(matrix.attr("left")), side_from(matrix.attr("right"))});
+  }
+  spec.proposal_items = static_cast<Index>(py::len(bases.attr("proposals")));
+  spec.proposals = constants_of(model, bases.attr("proposals"), 0);
+  spec.proposed_for = items_of<const std::int64_t>(bases.attr("proposed_for"), 1);
+  require(spec.proposed_for != nullptr, "Proposals need the number of their update.");
+  return spec;
+}
+
 inline Optimizer optimizer_from(const ModelSpec& model, py::handle given) {
-  const py::object rule = given.attr("rule");
   const py::object slots = given.attr("slots");
   auto* counters = reinterpret_cast<Counters*>(items_of<std::int64_t>(given.attr("counters"), 3));
   auto* missed = items_of<std::int64_t>(given.attr("missed"), model.tensors);
   require(counters != nullptr && missed != nullptr, "An optimizer needs its counters.");
-  return {{field<std::string>(rule, "name"), field<double>(rule, "beta2"),
-           field<double>(rule, "epsilon"), field<bool>(rule, "corrects_epsilon")},
+  return {rule_from(model, given.attr("rule"), given.attr("bases")),
           numbers_of(model, slots, 0),
           static_cast<Index>(py::len(slots)),
           counters,

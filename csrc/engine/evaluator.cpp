@@ -24,12 +24,16 @@ class TypedEvaluator : public Evaluator {
   TypedEvaluator(Model& model, const CostSpec& cost, Answer answer, std::vector<Index> nodes)
       : Evaluator(model, answer >= Answer::kCosts ? cost.target_width : 0),
         spec_(model.spec),
-        cost_(answer == Answer::kNodes ? CostSpec{} : cost),
         answer_(answer),
+        is_jacobian_(answer == Answer::kJacobianByInputs || answer == Answer::kJacobianByOutputs),
+        differentiates_(is_jacobian_ || answer == Answer::kInputGradients),
+        cost_(answer == Answer::kNodes || is_jacobian_ ? CostSpec{} : cost),
         nodes_(std::move(nodes)) {
     if (answer == Answer::kNodes) {
       for (const Index node : nodes_) widths.push_back(spec_.stages.at(node - 1).width);
       spec_.stages.resize(std::max(nodes_.at(0), std::ranges::max(nodes_)));
+    } else if (is_jacobian_) {
+      widths = {spec_.outputs(), spec_.outputs() * spec_.inputs};
     } else {
       widths = {answer == Answer::kCosts           ? 1
                 : answer == Answer::kProbabilities ? spec_.outputs()
@@ -47,8 +51,7 @@ class TypedEvaluator : public Evaluator {
     }
     // A block's rows share each pass over the weights, but should stay in L2 between stages.
     const Index rows = std::clamp<Index>(machine::kL2Share / kBytes<T> / widest / 48, 2, 4) * 48;
-    const std::size_t sparse_nodes =
-        answer == Answer::kInputGradients ? 0 : count_sparse_nodes(spec_);
+    const std::size_t sparse_nodes = differentiates_ ? 0 : count_sparse_nodes(spec_);
     dense_ = {0, std::min(rows, rows_within_budget(spec_, 0))};
     sparse_ = {sparse_nodes, std::min(rows, rows_within_budget(spec_, sparse_nodes))};
   }
@@ -71,8 +74,7 @@ class TypedEvaluator : public Evaluator {
     others.reserve(team - 1);
     for (Index index = 1; index < team; ++index) others.emplace_back(*this, request);
     // Few rows and many weights: the team shares one block, and each thread reads a part of them.
-    const bool shares_block =
-        team > 1 && answer_ != Answer::kInputGradients && rows <= block_rows && is_large;
+    const bool shares_block = team > 1 && !differentiates_ && rows <= block_rows && is_large;
     const Plan plan = shares_block ? first.room->batch.network.plan(rows, team, 1) : Plan{};
     const Index size = std::min(block_rows, ceil_div(rows, team));
     std::atomic<bool> finite = true;
@@ -116,11 +118,12 @@ class TypedEvaluator : public Evaluator {
     Room(const TypedEvaluator& owner, Index rows, std::size_t sparse_nodes)
         : rows(rows),
           sparse_nodes(sparse_nodes),
-          batch(owner.spec_, rows, owner.target_width, owner.answer_ == Answer::kInputGradients,
-                sparse_nodes),
+          batch(owner.spec_, rows, owner.target_width, owner.differentiates_, sparse_nodes),
           scratch(batch.network, owner.cost_, owner.spec_.outputs(), kHeadRows),
           results(owner.answer_ == Answer::kNodes ? 0 : rows, owner.spec_.outputs()),
-          row_cycles(batch.network.row_cycles()) {}
+          row_cycles(
+              batch.network.row_cycles() *
+              (owner.is_jacobian_ ? std::min(owner.spec_.inputs, owner.spec_.outputs()) + 1 : 1)) {}
 
     static constexpr Index kHeadRows = 4;  // a middle way between one row and many
     Index rows;
@@ -177,6 +180,12 @@ class TypedEvaluator : public Evaluator {
       return finite;
     }
     const Node<T>& output = network.output();
+    if (is_jacobian_) {
+      copy_out<T>(output.value, rows, output.width, request.results[0], block.begin);
+      fill_jacobian(network, pass, static_cast<T*>(request.results[1]) + block.begin * widths[1],
+                    worker, scratch.workspace);
+      return finite;
+    }
     const HeadBatch<T> batch =
         room.batch.for_head(output.has_gradient ? output.gradient : room.results, 1);
     Matrix<T> answer = batch.results;
@@ -197,6 +206,25 @@ class TypedEvaluator : public Evaluator {
     return finite;
   }
 
+  // After one forward pass, it sends each unit vector of one end to the other end.
+  void fill_jacobian(Network<T>& network, const Pass& pass, T* to, Worker& worker,
+                     Workspace<T>& workspace) const {
+    const bool by_inputs = answer_ == Answer::kJacobianByInputs;
+    const Node<T>& near = by_inputs ? network.input() : network.output();
+    const Node<T>& far = by_inputs ? network.output() : network.input();
+    const Range rows{0, pass.rows};
+    std::fill(near.gradient.data, near.gradient.at(pass.rows), T{0});
+    for (Index unit = 0; unit < near.width; ++unit) {
+      for (Index row = 0; row < pass.rows; ++row) *near.gradient.at(row, unit) = 1;
+      by_inputs ? network.tangent(pass, rows, workspace)
+                : network.backward(pass, rows, {}, worker, workspace);
+      for (Index row = 0; row < pass.rows; ++row) {
+        *near.gradient.at(row, unit) = 0;
+        std::copy_n(far.gradient.at(row), far.width, to + (row * near.width + unit) * far.width);
+      }
+    }
+  }
+
   static void copy_node(const Node<T>& node, Range rows, void* to, Index first) {
     if (!node.is_sparse) return copy_out<T>(node.value, rows, node.width, to, first);
     for (Index row = rows.begin; row < rows.end; ++row) {
@@ -206,8 +234,10 @@ class TypedEvaluator : public Evaluator {
   }
 
   ModelSpec spec_;
-  CostSpec cost_;
   Answer answer_;
+  bool is_jacobian_;
+  bool differentiates_;
+  CostSpec cost_;
   std::vector<Index> nodes_;
   Form dense_{};
   Form sparse_{};

@@ -10,7 +10,16 @@
 
 namespace fusemlp {
 
-enum class Answer : std::uint8_t { kNodes, kProbabilities, kCosts, kInputGradients };
+// The two Jacobians give the linear outputs, and then their derivatives: for each row, those by one
+// input after another, or those of one output after another.
+enum class Answer : std::uint8_t {
+  kNodes,
+  kProbabilities,
+  kJacobianByInputs,
+  kJacobianByOutputs,
+  kCosts,
+  kInputGradients
+};
 
 // Runs rows through a model without changing it. Any number of threads may call at once.
 class Evaluator {

@@ -144,6 +144,11 @@ class Network {
     }
   }
 
+  // From a change of the input, in its gradient's place, to that of the output.
+  void tangent(const Pass& pass, Range rows, Workspace<T>& workspace) {
+    for (const auto& stage : stages_) stage->tangent(pass, rows, workspace);
+  }
+
   // The last stage comes first: its operands are the most likely to be in cache.
   void update(Index rows, const Updater<T>& updater, const Plan& plan, Rank rank,
               Workspace<T>& workspace) {

@@ -17,6 +17,7 @@
 #include "base/sums.hpp"
 #include "engine/batch.hpp"
 #include "engine/interface.hpp"
+#include "optim/matrix_rule.hpp"
 #include "optim/sweeps.hpp"
 
 namespace fusemlp {
@@ -50,11 +51,16 @@ class Passes {
 
   void configure(Optimization optimization) {
     rule_.reset();
+    matrix_rule_.reset();
     if (const auto& optimizer = optimization.optimizer) {
       const Rule<T> rule(optimizer->rule);
-      if (optimizer->slot_items != rule.slots * model_.size) {
+      if (optimizer->slot_items < rule.slots * model_.size ||
+          (!rule.spec.matrices.empty() && optimization.gradient == nullptr)) {
         throw std::invalid_argument("The optimizer's state does not fit its rule.");
       }
+      matrix_rule_ = MatrixRule<T>::make(rule.spec, tensors_of(model_),
+                                         static_cast<T*>(optimizer->slots), optimizer->slot_items);
+      if (matrix_rule_) matrix_rule_->make_room(std::ssize(scratches_));
       rule_ = rule;
     }
     optimization_ = std::move(optimization);
@@ -77,6 +83,7 @@ class Passes {
     }
     while (std::ssize(scratches_) < team)
       scratches_.emplace_back(network(), spec_.cost, model_.outputs(), spec_.rows);
+    if (matrix_rule_) matrix_rule_->make_room(team);
   }
 
   // Each thread reads these at every step, so they must not lie beside what a step writes.
@@ -169,7 +176,10 @@ class Passes {
       worker.wait();
       factor = static_cast<T>(std::min(1.0, limit / sweeps_.norm()));
     }
-    sweeps_.apply({gradient(), 0}, 1, factor, updater(settings, counters), worker);
+    const Updater<T> own = updater(settings, counters);
+    sweeps_.apply({gradient(), 0}, 1, factor, own, worker,
+                  matrix_rule_ ? &matrix_rule_->claims() : nullptr);
+    if (matrix_rule_) matrix_rule_->apply(gradient(), factor, own, worker);
   }
 
   // What follows the update of the weights: the bound on their norms, and their average.
@@ -328,6 +338,7 @@ class Passes {
   std::deque<ThreadScratch<T>> scratches_;
   Optimization optimization_;
   std::optional<Rule<T>> rule_;
+  std::unique_ptr<MatrixRule<T>> matrix_rule_;
   std::vector<std::int64_t> missed_;
   std::exception_ptr error_;
   std::atomic<bool> bad_input_ = false;

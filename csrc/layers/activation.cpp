@@ -28,6 +28,11 @@ class Activation : public Stage<T> {
     backward_.epilogue()({out_.gradient.from(slice.rows.begin, 0), slice.rows, {0, in_.width}});
   }
 
+  void tangent(const Pass& /*pass*/, Range rows, Workspace<T>& /*workspace*/) override {
+    const BackwardTarget<T> slope = activation_.backward(out_.gradient);
+    slope.epilogue()({in_.gradient.from(rows.begin, 0), rows, {0, in_.width}});
+  }
+
   [[nodiscard]] Index cycles() const override {
     return (activation_.is_cheap() ? machine::kPlainVector : machine::kSmoothVector) *
            vectors_for<T>(in_.width);
@@ -54,6 +59,9 @@ class ActivationSlope : public Stage<T> {
   void backward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
     in_.activation.epilogue()({in_.gradient.from(slice.rows.begin, 0), slice.rows, {0, in_.width}});
   }
+
+  // The affine stage has applied the slope.
+  void tangent(const Pass& /*pass*/, Range /*rows*/, Workspace<T>& /*workspace*/) override {}
 
   [[nodiscard]] Index cycles() const override {
     return machine::kPlainVector * vectors_for<T>(in_.width);

@@ -51,6 +51,16 @@ class Affine : public Stage<T> {
     multiply_back(pass, weights_, slice.rows, inputs, in_.activation.epilogue(), workspace);
   }
 
+  void tangent(const Pass& /*pass*/, Range rows, Workspace<T>& workspace) override {
+    const Epilogue<T> slope = out_.activation.epilogue();
+    const Range units{0, out_.width};
+    if (weights_.transposed) {
+      multiply_by_dots<T>(in_.gradient, weights_.stored, rows, units, in_.width, slope);
+    } else {
+      multiply<T>({{in_.gradient}, weights_, rows, units, in_.width}, slope, workspace.dense);
+    }
+  }
+
   [[nodiscard]] bool has_backward() const override { return in_.has_gradient; }
 
   // (fan_in x rows) (rows x units), or its transpose

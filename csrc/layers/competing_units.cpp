@@ -45,6 +45,16 @@ class Maxout : public Stage<T> {
     }
   }
 
+  void tangent(const Pass& /*pass*/, Range rows, Workspace<T>& /*workspace*/) override {
+    const Index units = out_.width;
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      for (Index unit = 0; unit < units; ++unit) {
+        const auto winner = static_cast<Index>(*winners_.at(row, unit));
+        *out_.gradient.at(row, unit) = *in_.gradient.at(row, winner * units + unit);
+      }
+    }
+  }
+
   [[nodiscard]] Index cycles() const override {
     return machine::kPlainVector * vectors_for<T>(in_.width);
   }
@@ -86,27 +96,30 @@ class Softmax : public Stage<T> {
     }
   }
 
-  // p (g - sum of p g)
   void backward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
-    for (Index row = slice.rows.begin; row < slice.rows.end; ++row) {
-      const Outputs<T, false> outputs{out_.value.at(row),
-                                      out_.gradient.at(row),
-                                      in_.gradient.at(row),
-                                      in_.width,
-                                      0,
-                                      {},
-                                      {},
-                                      {}};
+    multiply_by_jacobian(out_.gradient, slice.rows, in_.gradient);
+  }
+
+  void tangent(const Pass& /*pass*/, Range rows, Workspace<T>& /*workspace*/) override {
+    multiply_by_jacobian(in_.gradient, rows, out_.gradient);
+  }
+
+  [[nodiscard]] Index cycles() const override {
+    return 2 * machine::kRowReduction + machine::kSmoothVector * vectors_for<T>(in_.width);
+  }
+
+ private:
+  // p (g - sum of p g), which is symmetric.
+  void multiply_by_jacobian(Matrix<T> from, Range rows, Matrix<T> to) const {
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      const Outputs<T, false> outputs{
+          out_.value.at(row), from.at(row), to.at(row), in_.width, 0, {}, {}, {}};
       const Vec<T> mean =
           outputs.sum([&](Index j) { return outputs.output(j) * outputs.target(j); });
       for (Index j = 0; j < outputs.size(); ++j) {
         outputs.set_result(j, outputs.output(j) * (outputs.target(j) - mean));
       }
     }
-  }
-
-  [[nodiscard]] Index cycles() const override {
-    return 2 * machine::kRowReduction + machine::kSmoothVector * vectors_for<T>(in_.width);
   }
 };
 

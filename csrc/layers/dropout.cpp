@@ -54,6 +54,10 @@ class Dropout : public Stage<T> {
     }
   }
 
+  void tangent(const Pass& pass, Range rows, Workspace<T>& /*workspace*/) override {
+    apply(pass, rows, in_.gradient, out_.gradient);
+  }
+
   [[nodiscard]] Index cycles() const override {
     return machine::kPlainVector * vectors_for<T>(in_.width);
   }

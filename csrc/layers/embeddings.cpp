@@ -44,6 +44,14 @@ class Embedding : public Stage<T> {
     }
   }
 
+  void tangent(const Pass& /*pass*/, Range rows, Workspace<T>& /*workspace*/) final {
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      T* to = std::copy_n(in_.gradient.at(row), kept_, out_.gradient.at(row));
+      for (Index i = 0; i < made(); ++i)
+        to[i] = change_of(row, i, in_.gradient.at(row, read_.begin));
+    }
+  }
+
  protected:
   using Stage<T>::in_;
   using Stage<T>::out_;
@@ -65,6 +73,8 @@ class Embedding : public Stage<T> {
   virtual void embed(Index row, T* to) = 0;
   // Adds the gradient by the columns that it reads to `to`, unless that is null.
   virtual void differentiate(Index /*row*/, T* /*to*/) {}
+  // The change of one value that it makes, for these changes of the columns that it reads.
+  virtual T change_of(Index /*row*/, Index /*value*/, const T* /*changes*/) const { return 0; }
 
   [[nodiscard]] T source(Index row, Index column) const { return *source_.at(row, column); }
   [[nodiscard]] const T* source_row(Index row) const { return source_.at(row); }
@@ -181,6 +191,7 @@ class NumberEmbedding : public Embedding<T> {
         span_(vectors_for<T>(spec_.tensors[0].columns) * kLanes<T>),
         needs_slopes_(context.in.has_gradient || !spec_.tensors[0].is_frozen ||
                       !spec_.tensors[1].is_frozen),
+        learns_(spec_.learns()),
         rates_(context.tensor(0)),
         offsets_(context.tensor(1)),
         maps_(context.tensor(2)),
@@ -238,7 +249,7 @@ class NumberEmbedding : public Embedding<T> {
     }
   }
 
-  // Also turns the slopes into gradients with respect to a x + b.
+  // If it learns, it also turns the slopes into gradients with respect to a x + b.
   void differentiate(Index row, T* to) override {
     const T* gradient = this->made_gradient(row);
     for (Index column = 0; needs_slopes_ && column < columns_; ++column) {
@@ -249,11 +260,22 @@ class NumberEmbedding : public Embedding<T> {
           sum = fma(Vec<T>(gradient[map]), load(maps_.at(map, k)), sum);
         }
         T* slope = slopes_.at(row, column * span_ + k);
-        store(slope, sum *= load(slope));
+        sum *= load(slope);
+        if (learns_) store(slope, sum);
         by_input = fma(sum, load(rates_.at(column, k)), by_input);
       }
       if (to != nullptr) to[column] += reduce_add(by_input);
     }
+  }
+
+  T change_of(Index row, Index map, const T* changes) const override {
+    const Index column = map / size_;
+    Vec<T> sum(0);
+    for (Index k = 0; k < span_; k += kLanes<T>) {
+      const Vec<T> slope = load(slopes_.at(row, column * span_ + k)) * load(rates_.at(column, k));
+      sum = fma(slope, load(maps_.at(map, k)), sum);
+    }
+    return reduce_add(sum) * changes[column];
   }
 
   // Both activations are zero at zero, so the padding stays zero.
@@ -274,6 +296,7 @@ class NumberEmbedding : public Embedding<T> {
   Index size_;
   Index span_;  // the features, padded to whole vectors
   bool needs_slopes_;
+  bool learns_;
   Matrix<T> rates_;
   Matrix<T> offsets_;
   Matrix<T> maps_;
@@ -409,14 +432,23 @@ class GridEmbedding : public Embedding<T> {
     const T* gradient = this->made_gradient(row);
     for (Index column = 0; to != nullptr && column < columns_; ++column, gradient += size_) {
       T total = 0;
-      for (const Grid& grid : grids_) {
-        const T* low = grid.points.at(column, *grid.places.at(row, column));
-        for (Index i = 0; i < size_; ++i) {
-          total += gradient[i] * (low[size_ + i] - low[i]) * (grid.pieces / 2);
-        }
-      }
-      if (std::abs(this->source(row, column)) < 1) to[column] += total;
+      for (Index i = 0; i < size_; ++i) total += gradient[i] * slope_of(row, column, i);
+      to[column] += total;
     }
+  }
+
+  T change_of(Index row, Index value, const T* changes) const override {
+    return slope_of(row, value / size_, value % size_) * changes[value / size_];
+  }
+
+  // Of a column's value number i.
+  [[nodiscard]] T slope_of(Index row, Index column, Index i) const {
+    T slope = 0;
+    for (const Grid& grid : grids_) {
+      const T* low = grid.points.at(column, *grid.places.at(row, column) + i);
+      slope += (low[size_] - low[0]) * (grid.pieces / 2);
+    }
+    return std::abs(this->source(row, column)) < 1 ? slope : 0;
   }
 
   Index columns_;

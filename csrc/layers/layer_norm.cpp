@@ -37,24 +37,30 @@ class LayerNorm : public Stage<T> {
     });
   }
 
-  // With s the standardised input and g = gain * gradient: (g - mean(g) - s mean(g s)) / deviation.
-  // Leaves the terms of the gain's gradient in the place of s.
+  // If it learns, it leaves the terms of the gain's gradient in the place of the standardised
+  // input.
   void backward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
+    const bool learns = this->spec_.learns();
     for (Index row = slice.rows.begin; row < slice.rows.end; ++row) {
       T* standard = standard_.at(row);
       const T* gradient = out_.gradient.at(row);
-      const auto scaled = [&](Index at) { return load(gradient + at) * load(gain_ + at); };
-      const Vec<T> offset(mean(scaled));
-      const Vec<T> tilt(mean([&](Index at) { return scaled(at) * load(standard + at); }));
-      const Vec<T> inverse(*inverse_.at(row, 1));
-      for (Index column = 0; column < in_.width; column += kLanes<T>) {
-        const Vec<T> x = load(standard + column);
-        if (in_.has_gradient) {
-          const Vec<T> back = fnma(x, tilt, scaled(column) - offset) * inverse;
-          store(in_.gradient.at(row, column), first_lanes(back, in_.width - column));
-        }
-        store(standard + column, x * load(gradient + column));
+      if (in_.has_gradient) {
+        through_norm(
+            row, [&](Index at) { return load(gradient + at) * load(gain_ + at); },
+            in_.gradient.at(row));
       }
+      for (Index at = 0; learns && at < in_.width; at += kLanes<T>) {
+        store(standard + at, load(standard + at) * load(gradient + at));
+      }
+    }
+  }
+
+  void tangent(const Pass& /*pass*/, Range rows, Workspace<T>& /*workspace*/) override {
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      T* to = out_.gradient.at(row);
+      through_norm(row, [&](Index at) { return load(in_.gradient.at(row, at)); }, to);
+      for (Index at = 0; at < in_.width; at += kLanes<T>)
+        store(to + at, load(to + at) * load(gain_ + at));
     }
   }
 
@@ -74,6 +80,19 @@ class LayerNorm : public Stage<T> {
     const auto vector = [&](Index i) { return term(i * kLanes<T>); };
     return reduce_add(sum_terms<Vec<T>>(vectors_for<T>(in_.width), vector)) /
            static_cast<T>(in_.width);
+  }
+
+  // With s the standardised input: (g - mean(g) - s mean(g s)) / deviation, which is symmetric.
+  template <class Term>
+  void through_norm(Index row, const Term& g, T* to) const {
+    const T* standard = standard_.at(row);
+    const Vec<T> offset(mean(g));
+    const Vec<T> tilt(mean([&](Index at) { return g(at) * load(standard + at); }));
+    const Vec<T> inverse(*inverse_.at(row, 1));
+    for (Index at = 0; at < in_.width; at += kLanes<T>) {
+      const Vec<T> result = fnma(load(standard + at), tilt, g(at) - offset) * inverse;
+      store(to + at, first_lanes(result, in_.width - at));
+    }
   }
 
   // Stores the values less their mean, and returns their variance.

@@ -76,6 +76,14 @@ class PerUnit : public Stage<T> {
     });
   }
 
+  void tangent(const Pass& /*pass*/, Range rows, Workspace<T>& /*workspace*/) override {
+    for_each_vector<T>(rows, in_.width, [&](Index row, Index column) {
+      const Vec<T> slope =
+          Function::apply(load(in_.value.at(row, column)), load(numbers_ + column)).slope;
+      store(out_.gradient.at(row, column), load(in_.gradient.at(row, column)) * slope);
+    });
+  }
+
   void update(Index rows, const Updater<T>& updater, Rank rank, Partition /*partition*/,
               Workspace<T>& /*workspace*/) override {
     const Tensor& tensor = this->spec_.tensors[0];

@@ -29,6 +29,10 @@ class Fork : public Stage<T> {
     add_rows<T>(out_.gradient, joined_, slice.rows, in_.width, in_.gradient);
   }
 
+  void tangent(const Pass& /*pass*/, Range rows, Workspace<T>& /*workspace*/) override {
+    copy_rows<T>(in_.gradient, rows, in_.width, out_.gradient);
+  }
+
   [[nodiscard]] Index cycles() const override {
     return machine::kPlainVector * vectors_for<T>(in_.width);
   }
@@ -43,15 +47,18 @@ class Join : public Stage<T> {
   using Stage<T>::out_;
 
  public:
-  explicit Join(const StageContext<T>& context)
-      : Stage<T>(context), skipped_(context.far_end->value) {}
+  explicit Join(const StageContext<T>& context) : Stage<T>(context), skipped_(*context.far_end) {}
 
   void forward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
-    add_rows<T>(in_.value, skipped_, slice.rows, in_.width, out_.value);
+    add_rows<T>(in_.value, skipped_.value, slice.rows, in_.width, out_.value);
   }
 
   void backward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
     copy_rows<T>(out_.gradient, slice.rows, in_.width, in_.gradient);
+  }
+
+  void tangent(const Pass& /*pass*/, Range rows, Workspace<T>& /*workspace*/) override {
+    add_rows<T>(in_.gradient, skipped_.gradient, rows, in_.width, out_.gradient);
   }
 
   [[nodiscard]] Index cycles() const override {
@@ -59,7 +66,7 @@ class Join : public Stage<T> {
   }
 
  private:
-  Matrix<T> skipped_;
+  const Node<T>& skipped_;
 };
 
 }  // namespace

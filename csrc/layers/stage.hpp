@@ -78,6 +78,10 @@ class Stage {
   // out.gradient -> in.gradient. It runs only if has_backward().
   virtual void backward(const Pass& pass, const Slice& slice, Workspace<T>& workspace) = 0;
 
+  // in.gradient -> out.gradient, where both now hold a change of the values. Like backward(), it
+  // may follow one forward pass many times if the stage does not learn. Its rows are dense.
+  virtual void tangent(const Pass& pass, Range rows, Workspace<T>& workspace) = 0;
+
   [[nodiscard]] virtual bool has_backward() const { return out_.has_gradient; }
 
   // Sums this thread's piece of each parameter's gradient over the rows, and hands it to the

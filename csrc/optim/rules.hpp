@@ -66,6 +66,11 @@ struct Adam {
   }
 };
 
-using Optimizers = Registry<Sgd, Momentum, Nesterov, Adam>;
+// A MatrixRule updates its layers' matrices. This is for all other tensors.
+struct Soap : Adam {
+  static constexpr std::string_view name = "soap";
+};
+
+using Optimizers = Registry<Sgd, Momentum, Nesterov, Adam, Soap>;
 
 }  // namespace fusemlp

@@ -116,9 +116,10 @@ double Sweeps<T>::norm() const {
 
 template <class T>
 void Sweeps<T>::apply(Matrix<T> gradients, Index count, T factor, const Updater<T>& updater,
-                      Rank rank) const {
+                      Rank rank, const std::vector<bool>* skipped) const {
   T* sum = gradients.at(rank.index * count / rank.size);  // a row that this thread wrote
   for (const Chunk& chunk : own_chunks(chunks_, rank)) {
+    if (skipped != nullptr && (*skipped)[chunk.tensor->number]) continue;
     const Index end = count == 1 && factor == 1 ? 0 : chunk.items.end;
     for (Index at = chunk.items.begin; at < end; at += kLanes<T>) {
       Vec<T> total = load(gradients.at(0, at));

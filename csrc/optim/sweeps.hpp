@@ -17,9 +17,10 @@ class Sweeps {
   [[nodiscard]] double squares() const;
   [[nodiscard]] double norm() const;
 
-  // Applies `factor` times the sum of the stored gradients, which are the first `count` rows.
-  void apply(Matrix<T> gradients, Index count, T factor, const Updater<T>& updater,
-             Rank rank) const;
+  // Applies `factor` times the sum of the stored gradients, which are the first `count` rows. It
+  // leaves out the tensors that are marked as `skipped`.
+  void apply(Matrix<T> gradients, Index count, T factor, const Updater<T>& updater, Rank rank,
+             const std::vector<bool>* skipped = nullptr) const;
 
   // average += share * (parameters - average)
   void blend(const T* parameters, T* average, T share, Rank rank) const;

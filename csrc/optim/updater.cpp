@@ -12,7 +12,11 @@ class Update {
  public:
   using Context = TensorUpdate<T>;
 
-  explicit Update(const Context& target) : Update(target, target.coefficients) {}
+  explicit Update(const Context& target)
+      : weights_(target.values),
+        slots_(target.slots),
+        slot_step_(target.slot_step),
+        c_(target.coefficients.template as<Vec<T>>()) {}
 
   [[gnu::always_inline]] void operator()(Index row, Index column, Vec<T> gradient) const {
     const Index at = row * weights_.stride + column;
@@ -34,13 +38,6 @@ class Update {
   }
 
  private:
-  Update(const Context& target, const Coefficients<T>& c)
-      : weights_(target.values),
-        slots_(target.slots),
-        slot_step_(target.slot_step),
-        c_{c.rate,    c.momentum, c.momentum_gap, c.beta2, c.beta2_gap,
-           c.epsilon, c.l1,       c.twice_l2,     c.decay} {}
-
   Matrix<T> weights_;
   T* slots_;
   Index slot_step_;

@@ -21,12 +21,31 @@ struct StepSettings {
   double dropout_factor;
 };
 
+// Where the state for the rows or the columns of a matrix lies, in items. Without any, it is -1.
+struct SideSpec {
+  Index state;     // among the slots: two square matrices, the statistics and then their basis
+  Index proposal;  // among the proposals: one, for the next basis
+};
+
+// A weight tensor that a MatrixRule updates, perhaps with the next tensor as one more row.
+struct MatrixSpec {
+  Index weight;
+  bool has_bias;
+  SideSpec left;
+  SideSpec right;
+};
+
 // An optimizer, with the settings that hold for all its steps.
 struct RuleSpec {
   std::string name;
   double beta2 = 0;
   double epsilon = 0;
   bool corrects_epsilon = true;
+  std::vector<MatrixSpec> matrices{};
+  // Between calls, the caller may propose bases for the update that has this number.
+  const void* proposals = nullptr;
+  Index proposal_items = 0;
+  const std::int64_t* proposed_for = nullptr;
 };
 
 // The numbers of one step, for one tensor.
@@ -41,6 +60,11 @@ struct Coefficients {
   Number l1;
   Number twice_l2;
   Number decay;  // the share of a weight that decoupled decay removes
+
+  template <class Other>
+  [[nodiscard, gnu::always_inline]] Coefficients<Other> as() const {
+    return {rate, momentum, momentum_gap, beta2, beta2_gap, epsilon, l1, twice_l2, decay};
+  }
 };
 
 // An optimizer's compiled code. `plain` leaves out L1 and decoupled decay, which are rare.
@@ -110,6 +134,11 @@ class Updater {
     if (!tensor.is_weight) c.l1 = c.twice_l2 = c.decay = 0;
     return update;
   }
+
+  // These three are only for an updater that has a rule.
+  [[nodiscard]] std::int64_t number() const { return updates_; }
+  [[nodiscard]] double rate() const { return settings_->rate; }
+  [[nodiscard]] bool has_penalty() const { return settings_->l1 != 0 || settings_->l2 != 0; }
 
  private:
   [[nodiscard]] Coefficients<T> coefficients(std::int64_t updates) const;

@@ -20,7 +20,7 @@ from .history import History
 from .initializers import Normal, Uniform
 from .layers import Activation, Dense, Dropout, LayerNorm, Maxout, Residual
 from .network import MLP
-from .optimizers import SGD, Adam
+from .optimizers import BFGS, LBFGS, SGD, SOAP, Adam
 from .outputs import (
     Bernoulli,
     Categorical,
@@ -38,9 +38,12 @@ from .schedules import Cosine, Exponential, OnPlateau, Ramp, StepDecay
 from .trainer import Trainer
 
 __all__ = [
+    "BFGS",
     "ELU",
+    "LBFGS",
     "MLP",
     "SGD",
+    "SOAP",
     "Activation",
     "Adam",
     "Bernoulli",

@@ -21,14 +21,15 @@ class History:
     metrics, validation_metrics : dict of lists
         Measured at the end of each epoch.
     learning_rate : list of float
-        At each epoch's last step.
+        At each epoch's last step. For BFGS and LBFGS, the length that the line search found.
     seconds : list of float
         Since the call began.
     best_epoch : int or None
         Under early stopping or without `epochs`, the index in these lists of the epoch whose
         weights were kept.
     stopped_by : str
-        "epochs", "early_stopping", "callback", "time_limit" or "divergence".
+        "epochs", "early_stopping", "callback", "time_limit" or "divergence"; or "converged", when
+        BFGS or LBFGS finds that no step lowers the cost.
     settings : dict
         What the call was given or chose: the most `epochs`, `batch_size`, `optimizer`,
         `weight_decay`, `average` and `validation_rows`.

@@ -14,7 +14,7 @@ import numpy as np
 from . import _checks, _io
 from ._data import Array, squeeze
 from ._engine import MAX_THREADS, Model, Units, checked_standardize, default_threads
-from ._train import Options, fit_alone, gradients_of, measure
+from ._train import Options, fit_alone, gradients_of, jacobian_of, measure
 from .callbacks import Callback, EarlyStopping
 from .distributions import Distribution
 from .history import History
@@ -253,9 +253,9 @@ class MLP:
         y : array
         epochs, batch_size : int, optional
             A batch has 128 rows, unless it is chosen. A short last one is kept.
-        optimizer : SGD or Adam, optional
+        optimizer : SGD, Adam, SOAP, BFGS or LBFGS, optional
             With `epochs`, the default is Adam(). Its state carries over from the last call if
-            that used the same kind.
+            that used the same kind. For the last two, an epoch is one step on all the rows.
         l1, l2 : float
             Add l1 * sum(abs(W)) + l2 * sum(W ** 2), over the weight matrices, to the objective.
         weight_decay : float or schedule
@@ -389,6 +389,13 @@ class MLP:
         chosen[_checks.whole("output", output or 0, least=0, most=layout.width - 1)] = 1
         inputs = runtime.matrix(X)
         return runtime.send_back(inputs, np.broadcast_to(chosen, (inputs.rows, layout.width)))
+
+    def jacobian(self, X: Any) -> Array:
+        """(rows, outputs, inputs): the derivatives of `predict`, or of a classifier's probabilities.
+
+        They are in the units of X and y. Several quantiles count as outputs, level after level.
+        """
+        return jacobian_of(self._model, X)
 
     def _record(self, optimizer: bool = True) -> tuple[_io.Document, dict[str, Array]]:
         document, arrays = _io.to_record(self._model, _checks.flag("optimizer", optimizer))

@@ -8,6 +8,9 @@ from . import _checks
 from ._engine import Rule
 from .schedules import Setting, checked
 
+# Finding the eigenvectors of a longer side would take many seconds, and could not be interrupted.
+_MOST_SIDE = 2048
+
 
 class Optimizer:
     """The base of all optimizers."""
@@ -83,3 +86,65 @@ class Adam(Optimizer):
     @property
     def _momentum(self) -> Setting:
         return self.beta1
+
+
+@dataclass(frozen=True)
+class SOAP(Optimizer):
+    """SOAP (Vyas and others, 2024): Adam in the eigenbases of each layer's gradients.
+
+    On smooth functions with little noise it needs several times fewer steps than Adam. A side of a
+    weight matrix with more than `longest_side` units keeps its plain basis, and other parameters get
+    plain Adam. `lr` and `beta1` may be schedules; a `Cosine` that ends at zero works best.
+    """
+
+    lr: Setting = 3e-3
+    beta1: Setting = 0.95
+    beta2: float = 0.95
+    epsilon: float = 1e-12
+    longest_side: int = 256
+
+    def __post_init__(self) -> None:
+        adam = Adam(self.lr, self.beta1, self.beta2, self.epsilon)
+        longest = _checks.whole("longest_side", self.longest_side, most=_MOST_SIDE)
+        _checks.settle(self, **vars(adam), longest_side=longest)
+
+    @property
+    def _rule(self) -> Rule:
+        return Rule("soap", self.beta2, self.epsilon, longest_side=self.longest_side)
+
+    @property
+    def _momentum(self) -> Setting:
+        return self.beta1
+
+
+class QuasiNewton(Optimizer):
+    """An epoch is one step on all the rows, whose length a line search finds."""
+
+    lr = 1.0  # the length that is tried first
+
+    @property
+    def _rule(self) -> Rule:
+        return Rule("sgd")
+
+    @property
+    def _momentum(self) -> Setting:
+        return 0.0
+
+
+@dataclass(frozen=True)
+class BFGS(QuasiNewton):
+    """Self-scaled BFGS (Oren and Luenberger, 1974), for the least error that a small network allows.
+
+    It keeps a number for each pair of parameters, so it takes at most 8,192 that are not frozen.
+    Use it with dtype="float64".
+    """
+
+
+@dataclass(frozen=True)
+class LBFGS(QuasiNewton):
+    """Limited-memory BFGS (Liu and Nocedal, 1989), which keeps the last `memory` steps."""
+
+    memory: int = 30
+
+    def __post_init__(self) -> None:
+        _checks.settle(self, memory=_checks.whole("memory", self.memory, most=10_000))

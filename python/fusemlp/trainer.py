@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ._data import Array, Cost, DenseMatrix, real_array
-from ._engine import SLOTS, State
+from ._engine import Slots, State
 from ._train import Follower, Stepper, Updates, check_codes, check_outcome
 from .errors import DivergenceError
 from .network import MLP
-from .optimizers import Adam, Optimizer
+from .optimizers import Adam, Optimizer, QuasiNewton
 from .schedules import Clock, Schedule, Setting
 
 _Result = TypeVar("_Result")
@@ -29,7 +29,7 @@ class Trainer:
     Parameters
     ----------
     net : MLP
-    optimizer : SGD or Adam
+    optimizer : SGD, Adam or SOAP
         A setting may be a number, `Exponential` or a function of `net.steps_trained`.
     l1, l2, weight_decay, clip_norm, max_norm, freeze
         As for `MLP.fit`. With every layer frozen, `backward` gives only the gradient by the input.
@@ -49,6 +49,8 @@ class Trainer:
     ) -> None:
         if not isinstance(net, MLP):
             raise TypeError(f"Trainer needs an MLP, not {type(net).__name__}.")
+        if isinstance(optimizer, QuasiNewton):
+            raise TypeError(f"{type(optimizer).__name__} needs all the rows at each step. Use fit.")
         self._net, self._model = net, net._model
         self._updates = Updates(
             optimizer=optimizer,
@@ -115,7 +117,7 @@ class Trainer:
     def _short_way(self, stepper: Stepper) -> Callable[..., float | None] | None:
         """The engine's own checks are enough for plain arrays, unless these need Python's."""
         layout, scaling = self._model.layout, self._model.runtime.target_scaling
-        output, cost, try_step = layout.output, stepper.spec.cost, stepper.trainer.try_step
+        output, cost, try_step = layout.output, stepper.spec.cost, stepper.try_step
         has_names = any(getattr(output, x, None) is not None for x in ("class_weight", "_labels"))
         if has_names or layout.code_counts or cost.name != output._cost.name:
             return None
@@ -190,6 +192,7 @@ class Trainer:
     def _apply(self) -> None:
         settings = self._settings() if self._constants is None else self._constants
         self._split.follow_state()
+        self._split.prepare()
         if self._split.trainer.update(settings):
             self.clear()
             raise DivergenceError("a gradient is NaN or infinite")
@@ -211,7 +214,7 @@ class Trainer:
         before, steps = model.state, model.state.steps
         try:
             if self._learns and before is not self._own_state:
-                state = model.state_with_slots(SLOTS[self._updates.rule.name])
+                state = model.state_with_slots(Slots.of(self._updates.rule))
                 state = self._updates.started(state.without_epoch().without_average())
                 model.state = self._own_state = state
             return work()

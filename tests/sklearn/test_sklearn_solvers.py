@@ -2,18 +2,15 @@
 
 import copy
 import re
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import scipy.optimize
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import Ridge
-from threadpoolctl import ThreadpoolController
 
-from fusemlp._train import Stepper
-from fusemlp.sklearn import MLPClassifier, MLPRegressor, _lbfgs
+from fusemlp._train import Landscape, Stepper
+from fusemlp.sklearn import MLPClassifier, MLPRegressor
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -54,15 +51,18 @@ def test_one_step_matches_arithmetic_by_hand():
     ("kind", "y"), [(MLPClassifier, LABELS), (MLPClassifier, LABELS == 0), (MLPRegressor, Z)]
 )
 def test_lbfgs_gets_the_gradient_of_its_loss(kind, y, activation, monkeypatch):
-    real, slopes = scipy.optimize.minimize, []
+    real, slopes = Landscape.start, []
 
-    def checking(function, start, **settings):
-        steps = 1e-6 * np.eye(len(start))
-        slopes.append([(function(start + x)[0] - function(start - x)[0]) / 2e-6 for x in steps])
-        slopes.append(function(start)[1])
-        return real(function, start, **settings)
+    def checking(landscape):
+        start = real(landscape)
+        steps, at = 1e-6 * np.eye(len(start.place)), landscape.at
+        slopes.append(
+            [(at(start.place + x).value - at(start.place - x).value) / 2e-6 for x in steps]
+        )
+        slopes.append(start.gradient)
+        return start
 
-    monkeypatch.setattr(scipy.optimize, "minimize", checking)
+    monkeypatch.setattr(Landscape, "start", checking)
     model = kind(**SMALL, activation=activation, solver="lbfgs", alpha=2, max_iter=1)
     model.fit(X, y, np.arange(len(X)) / 50)
     assert_allclose(*slopes, atol=1e-7)
@@ -242,17 +242,3 @@ def test_a_scorer_that_takes_no_weights_still_stops_a_weighted_fit(scoring):
     with pytest.warns(UserWarning, match="takes no sample_weight"):
         model.fit(X, X[:, 0], sample_weight=np.arange(len(X)) % 3 + 1)
     assert model.best_validation_score_ > model.validation_scores_[0]
-
-
-def test_lbfgs_keeps_the_engines_threads_when_limiting_blas_limits_openmp(monkeypatch):
-    """An OpenMP build of OpenBLAS has no count of its own."""
-    pools, seen, run = ThreadpoolController(), [], Stepper.run
-    monkeypatch.setattr(
-        _lbfgs, "_thread_pools", lambda: SimpleNamespace(limit=lambda **_: pools.limit(limits=1))
-    )
-    model = MLPRegressor(**SMALL, solver="lbfgs")
-    monkeypatch.setattr(
-        Stepper, "run", lambda *x, **y: seen.append(model.network_.threads) or run(*x, **y)
-    )
-    model.fit(X, Z)
-    assert set(seen) == {model.network_.threads}

@@ -36,6 +36,7 @@ def launch(ranks, name, folder):
         "matches_one_process",
         "uses_every_row_once",
         "averages_weights",
+        "preconditions_together",
         "stops_together",
         "shares_the_cores",
         "divides_a_quota",

@@ -1,13 +1,13 @@
 """The model below `MLP`, and the only code that imports the compiled engine."""
 
 from . import cores, loader, special
-from .cores import unpinned
+from .cores import one_blas_thread, unpinned
 from .layout import MAX_NESTING, Layout, Parameter
 from .model import Model, Snapshot
 from .runtime import MAX_THREADS, Runtime, default_threads
+from .slots import EXACT_UPDATES, SLOTS, Bases, Slots
 from .special import look_up_tables, place_columns
 from .specs import (
-    SLOTS,
     Answer,
     Optimization,
     Optimizer,
@@ -17,17 +17,30 @@ from .specs import (
     TrainerSpec,
     settings_table,
 )
-from .state import BLENDS, STEPS, UPDATES, OpenEpoch, Patience, Plateau, State, unaveraged
+from .state import (
+    BLENDS,
+    STEPS,
+    UPDATES,
+    Curvature,
+    OpenEpoch,
+    Patience,
+    Plateau,
+    State,
+    unaveraged,
+)
 from .units import Units, checked_standardize
 
 __all__ = [
     "BLENDS",
+    "EXACT_UPDATES",
     "MAX_NESTING",
     "MAX_THREADS",
     "SLOTS",
     "STEPS",
     "UPDATES",
     "Answer",
+    "Bases",
+    "Curvature",
     "Layout",
     "Model",
     "OpenEpoch",
@@ -39,6 +52,7 @@ __all__ = [
     "Plateau",
     "Rule",
     "Runtime",
+    "Slots",
     "Snapshot",
     "Stage",
     "State",
@@ -49,6 +63,7 @@ __all__ = [
     "default_threads",
     "loader",
     "look_up_tables",
+    "one_blas_thread",
     "place_columns",
     "settings_table",
     "special",

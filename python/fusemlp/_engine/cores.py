@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Quota(NamedTuple):
@@ -82,3 +82,15 @@ def unpinned() -> Iterator[None]:
         yield
     finally:
         os.sched_setaffinity(0, before)
+
+
+@functools.cache
+def _blas_pools() -> Any:
+    import threadpoolctl
+
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
+def one_blas_thread() -> contextlib.AbstractContextManager[object]:
+    """NumPy's threads would spin on the engine's cores, and their number can change a sum's bits."""
+    return _blas_pools().limit(limits=1)

@@ -89,6 +89,11 @@ class Layout:
         self.stages.append(stage)
         self.width = stage.width
 
+    def stride_for(self, columns: int) -> int:
+        """An odd number of cache lines, so that a column spreads over all the sets of a cache."""
+        line = _CACHE_LINE // self.dtype.itemsize
+        return (-(-columns // line) | 1) * line
+
     def add_parameter(
         self,
         name: str,
@@ -100,9 +105,7 @@ class Layout:
         rate_factor: float = 1.0,
     ) -> Tensor:
         rows, columns = (1, *shape)[-2:][:: -1 if transposed else 1]
-        # An odd number of cache lines, so that a column spreads over all the sets of a cache.
-        line = _CACHE_LINE // self.dtype.itemsize
-        stride = (-(-columns // line) | 1) * line
+        stride = self.stride_for(columns)
         tensor = Tensor(self.size, rows, columns, stride, transposed, is_weight, rate_factor)
         self.size += rows * stride
         if self.size > MAX_PARAMETERS:

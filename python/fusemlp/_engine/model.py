@@ -13,6 +13,7 @@ import numpy as np
 from .._data import Array
 from .layout import Layout, aligned_zeros
 from .runtime import Runtime
+from .slots import Slots
 from .state import State
 from .units import Units
 
@@ -53,9 +54,9 @@ class Model:
     def _is_edited(self) -> bool:
         return self._drawn is not None and zlib.crc32(self.parameters.data) != self._drawn
 
-    def zeros(self, copies: int = 1) -> Array:
+    def zeros(self) -> Array:
         """A flat array, laid out like the parameters."""
-        return aligned_zeros(copies * self.layout.size, self.layout.dtype)
+        return aligned_zeros(self.layout.size, self.layout.dtype)
 
     def views(self) -> dict[str, Array]:
         """Each parameter by name, for fusemlp's own code."""
@@ -73,11 +74,11 @@ class Model:
             self._lent = weakref.ref(lent)
         return lent
 
-    def state_with_slots(self, names: tuple[str, ...]) -> State:
+    def state_with_slots(self, kind: Slots) -> State:
         """The optimizer starts afresh if the last one was of another kind."""
-        if self.state.slots is not None and names == self.state.slot_names:
+        if self.state.slots is not None and kind == self.state.slot_kind:
             return self.state
-        return self.state.with_slots(names, self.zeros(len(names)))
+        return self.state.with_slots(kind, kind.new(self.layout))
 
     def note_new_weights(self, units: Units) -> None:
         """After all the parameters were set: they are not drawn, nor an average of earlier ones."""
@@ -122,18 +123,20 @@ class Model:
         def converted(flat: Array | None) -> Array | None:
             if flat is None:
                 return None
-            copies = flat.reshape(-1, other.layout.size)
-            result = self.zeros(len(copies))
-            for source, copy in zip(copies, result.reshape(-1, self.layout.size), strict=True):
-                self.layout.copy(other.layout, source, copy)
+            self.layout.copy(other.layout, flat, result := self.zeros())
             return result
 
-        state = other.state.at_rest(other.parameters)
+        state, slots = other.state.at_rest(other.parameters), None
+        if state.slots is not None:
+            kind, slots = state.slot_kind, state.slot_kind.new(self.layout)
+            for ours, theirs in zip(kind.parts(self.layout), kind.parts(other.layout), strict=True):
+                ours.view(slots)[...] = theirs.view(state.slots)
         self.layout.copy(other.layout, other.parameters, self.parameters)
         self.state = state._replace(
             counters=state.counters.copy(),
             missed=state.missed.copy(),
-            slots=converted(state.slots),
+            slots=slots,
+            curvature=state.curvature and state.curvature.copy(),
             iterate=converted(state.iterate),
             lead=converted(state.lead),
             epoch=state.epoch and state.epoch._replace(totals=state.epoch.totals.copy()),
@@ -164,7 +167,13 @@ class Snapshot:
         self._model = model
         self._state = state = model.state
         self._units = model.units
-        arrays = model.parameters, state.counters, state.missed, state.slots
+        arrays = (
+            model.parameters,
+            state.counters,
+            state.missed,
+            state.slots,
+            state.curvature and state.curvature.matrix,
+        )
         self._contents = [(array, array.copy()) for array in arrays if array is not None]
 
     def restore(self) -> None:

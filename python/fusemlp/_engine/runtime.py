@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -260,6 +261,25 @@ class Runtime:
         evaluator = self._evaluator(Answer.INPUT_GRADIENTS, data.cost.as_reported())
         found = self._collect(evaluator, [self.layout.inputs], data.inputs, None, data.targets)[0]
         return self.by_users_inputs(found, data.cost.factor)
+
+    def jacobian_blocks(self, inputs: Matrix) -> Iterator[tuple[slice, Array, Array]]:
+        """Each block's place, its linear outputs, and their derivatives, in the network's units.
+
+        Those have the shape (rows, inputs, outputs), and last only until the next block.
+        """
+        ends = self.layout.inputs, self.layout.width
+        by_inputs = ends[0] <= ends[1]
+        evaluator = self._evaluator(
+            Answer.JACOBIAN_BY_INPUTS if by_inputs else Answer.JACOBIAN_BY_OUTPUTS
+        )
+        size = min(self.call_rows // (min(ends) + 1), BLOCK_BYTES // 8 // math.prod(ends))
+        size = min(max(size, 1), inputs.block_rows, inputs.rows)
+        z, found = (np.empty((size, x), self.layout.dtype) for x in (ends[1], math.prod(ends)))
+        for first in range(0, inputs.rows, size):
+            count = min(size, inputs.rows - first)
+            self._fill(evaluator, inputs, place := slice(first, first + count), None, [z, found])
+            slopes = found[:count].reshape(count, *sorted(ends))
+            yield place, z[:count], slopes if by_inputs else slopes.swapaxes(1, 2)
 
     def send_back(self, inputs: Matrix, output_gradient: Array) -> Array:
         """Turns a gradient by the linear outputs into one by the inputs."""

@@ -4,19 +4,11 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._data import Array, Cost
-
-# The numbers that each of the engine's rules keeps for each parameter.
-SLOTS = {
-    "sgd": (),
-    "momentum": ("velocity",),
-    "nesterov": ("velocity",),
-    "adam": ("mean", "square"),
-}
 
 
 class Tensor(NamedTuple):
@@ -44,6 +36,7 @@ class Rule(NamedTuple):
     beta2: float = 0.0
     epsilon: float = 0.0
     corrects_epsilon: bool = True
+    longest_side: int = 0  # of a matrix, that gets a basis
 
 
 class Optimizer(NamedTuple):
@@ -54,6 +47,7 @@ class Optimizer(NamedTuple):
     dropout_seed: int
     clip_norm: float
     max_norm: float
+    bases: Any = None  # the `Bases` of a rule that has matrices
 
 
 class Optimization(NamedTuple):
@@ -97,8 +91,10 @@ def settings_table(
 class Answer(enum.IntEnum):
     NODES = 0
     PROBABILITIES = 1
-    COSTS = 2
-    INPUT_GRADIENTS = 3
+    JACOBIAN_BY_INPUTS = 2
+    JACOBIAN_BY_OUTPUTS = 3
+    COSTS = 4
+    INPUT_GRADIENTS = 5
 
 
 class Outcome(enum.IntEnum):

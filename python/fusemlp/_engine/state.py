@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._data import Array
+from .slots import Slots
 
 # The places in `State.counters`.
 STEPS, UPDATES, BLENDS = range(3)
@@ -56,16 +57,32 @@ class OpenEpoch(NamedTuple):
         return self.fingerprint() if callable(self.fingerprint) else self.fingerprint
 
 
+class Curvature(NamedTuple):
+    """An estimate of the inverse Hessian, in float64, over the packed parameters that train."""
+
+    frozen: tuple[int, ...]  # the numbers of the others
+    # L-BFGS has the last steps, each with the change of the gradient as a second row.
+    pairs: tuple[Array, ...] = ()
+    # BFGS has a matrix, and a change that its next product will make, as `multiply_inverse` says.
+    matrix: Array | None = None
+    change: Array | None = None
+
+    def copy(self) -> Curvature:
+        """Only the matrix is ever written to."""
+        return self if self.matrix is None else self._replace(matrix=self.matrix.copy())
+
+
 class State(NamedTuple):
-    """Arrays of real numbers are flat, and laid out like the parameters."""
+    """Arrays of real numbers are flat. The average's are laid out like the parameters."""
 
     seed: int
     counters: Array
     missed: Array  # for each parameter, the optimizer's updates during which it was frozen
     epochs: int = 0  # that have ended
     shuffles: int = 0
-    slot_names: tuple[str, ...] = ()
-    slots: Array | None = None  # the optimizer's, one after another
+    slot_kind: Slots = Slots()
+    slots: Array | None = None  # the optimizer's, as their kind lays them out
+    curvature: Curvature | None = None  # which a quasi-Newton method has in their place
     # Under weight averaging the parameters are the average. Within an epoch, `iterate` is what
     # trains. Between epochs it is `lead` away from them, so that it follows an edit of the weights.
     iterate: Array | None = None
@@ -97,13 +114,15 @@ class State(NamedTuple):
             return self
         return self._replace(iterate=None, lead=None, counters=self._counters_without(BLENDS))
 
-    def with_slots(self, names: tuple[str, ...], slots: Array | None) -> State:
+    def with_slots(self, kind: Slots, slots: Array | None) -> State:
         """A fresh start for the optimizer."""
         counters, missed = self._counters_without(UPDATES), np.zeros_like(self.missed)
-        return self._replace(slot_names=names, slots=slots, counters=counters, missed=missed)
+        return self._replace(
+            slot_kind=kind, slots=slots, curvature=None, counters=counters, missed=missed
+        )
 
     def without_optimizer(self) -> State:
-        bare = self.without_epoch().without_average().with_slots((), None)
+        bare = self.without_epoch().without_average().with_slots(Slots(), None)
         return bare._replace(plateau=Plateau())
 
     def at_rest(self, parameters: Array) -> State:

@@ -16,11 +16,13 @@ from .._engine import (
     SLOTS,
     STEPS,
     UPDATES,
+    Curvature,
     Layout,
     Model,
     OpenEpoch,
     Patience,
     Plateau,
+    Slots,
     State,
     Units,
     checked_standardize,
@@ -34,20 +36,55 @@ from .container import Document
 
 _CODEC = Codec(*PARTS)
 # What format 1 does not say of the optimizer.
-_DEFAULTS: Document = {"has_iterate": False, "missed": {}, "epoch": None}
+_DEFAULTS: Document = {
+    "has_iterate": False,
+    "missed": {},
+    "epoch": None,
+    "longest_side": 0,
+    "curvature": None,
+}
+_MATRIX, _CHANGE, _PAIRS = (f"optimizer.curvature.{x}" for x in ("matrix", "change", "pairs"))
 
 
-def _flat_arrays(parameters: Array, state: State) -> dict[str, Array]:
-    """Each array that is laid out like the parameters, by the prefix of its tensors' names."""
+def _views(layout: Layout, parameters: Array, state: State) -> dict[str, Array]:
+    """Each array of the model's dtype, by its name in a file."""
     flats = {"": parameters}
-    if state.slots is not None:
-        copies = state.slots.reshape(-1, parameters.size)
-        flats |= {f"optimizer.{x}.": flat for x, flat in zip(state.slot_names, copies, strict=True)}
     if state.iterate is not None:
         flats["optimizer.iterate."] = state.iterate
     elif state.lead is not None:
         flats["optimizer.lead."] = state.lead
-    return flats
+    views = {
+        x + name: view for x, flat in flats.items() for name, view in layout.views(flat).items()
+    }
+    if state.slots is not None:
+        views |= {f"optimizer.{x.name}": x.view(state.slots) for x in state.slot_kind.parts(layout)}
+    return views
+
+
+def _curvature_arrays(curvature: Curvature | None) -> dict[str, Array]:
+    if curvature is None:
+        return {}
+    if curvature.matrix is not None and curvature.change is not None:
+        return {_MATRIX: curvature.matrix.copy(), _CHANGE: curvature.change}
+    return {_PAIRS: np.stack(curvature.pairs)} if curvature.pairs else {}
+
+
+def _take_curvature(layout: Layout, plain: Any, arrays: dict[str, Array]) -> Curvature:
+    """Its arrays leave the dict."""
+    frozen = layout.frozen(plain["frozen"])
+    size = layout.count - sum(math.prod(layout.parameters[number].shape) for number in frozen)
+
+    def take(name: str, shape: tuple[int, ...]) -> Array:
+        array = arrays.pop(name)
+        if (array.dtype, array.shape) != (np.float64, shape) or not np.isfinite(array).all():
+            raise ModelFileError(f"its {name} must be finite float64 of the shape {shape}.")
+        return array.copy()
+
+    if _MATRIX in arrays:
+        return Curvature(frozen, (), take(_MATRIX, (size**2 + 1,)), take(_CHANGE, (2 * size + 2,)))
+    if _PAIRS in arrays:
+        return Curvature(frozen, tuple(take(_PAIRS, (*arrays[_PAIRS].shape[:1], 2, size))))
+    return Curvature(frozen)
 
 
 def _describe_optimizer(layout: Layout, state: State) -> Document:
@@ -61,7 +98,10 @@ def _describe_optimizer(layout: Layout, state: State) -> Document:
         "updates": updates,
         "blends": blends,
         "missed": {x: n for x, n in zip(layout.shapes, state.missed.tolist(), strict=True) if n},
-        "slots": list(state.slot_names),
+        "slots": list(state.slot_kind.names),
+        "longest_side": state.slot_kind.longest_side,
+        "curvature": state.curvature
+        and {"frozen": [layout.parameters[x].name for x in state.curvature.frozen]},
         "has_iterate": state.iterate is not None,
         "has_lead": state.iterate is None and state.lead is not None,
         "plateau": {
@@ -94,11 +134,8 @@ def to_record(model: Model, optimizer: bool = True) -> tuple[Document, dict[str,
         "pending": list(units.pending),
         "optimizer": _describe_optimizer(layout, state) if optimizer else None,
     }
-    arrays = {
-        prefix + name: view.copy()
-        for prefix, flat in _flat_arrays(model.parameters, state).items()
-        for name, view in layout.views(flat).items()
-    }
+    arrays = {name: view.copy() for name, view in _views(layout, model.parameters, state).items()}
+    arrays |= _curvature_arrays(state.curvature)
     if state.iterate is not None and state.lead is not None:
         for parameter in layout.parameters:
             average, iterate, lead = map(
@@ -108,9 +145,12 @@ def to_record(model: Model, optimizer: bool = True) -> tuple[Document, dict[str,
     return document, arrays | units.arrays()
 
 
-def _check_arrays(layout: Layout, extras: Sequence[str], arrays: Mapping[str, Array]) -> None:
+def _check_arrays(
+    layout: Layout, kind: Slots, extras: Sequence[str], arrays: Mapping[str, Array]
+) -> None:
     prefixes = ["", *(f"optimizer.{name}." for name in extras)]
     wanted = {prefix + x: shape for prefix in prefixes for x, shape in layout.shapes.items()}
+    wanted |= {f"optimizer.{part.name}": part.shape for part in kind.parts(layout)}
     for name in sorted(wanted.keys() | arrays.keys()):
         needs = (layout.dtype, wanted[name]) if name in wanted else None
         has = (arrays[name].dtype, arrays[name].shape) if name in arrays else None
@@ -140,8 +180,8 @@ def _open_epoch(plain: Mapping[str, Any], steps: int) -> OpenEpoch:
     )
 
 
-def _with_optimizer(model: Model, plain: Mapping[str, Any]) -> State:
-    state = model.state_with_slots(tuple(plain["slots"]))
+def _with_optimizer(model: Model, kind: Slots, plain: Mapping[str, Any]) -> State:
+    state = model.state_with_slots(kind)
     updates = _count(plain, "updates")
     state.counters[1:] = updates, _count(plain, "blends")
     numbers = {name: number for number, name in enumerate(model.layout.shapes)}
@@ -222,13 +262,16 @@ def from_record(
             output = dataclasses.replace(output, function=cost)
     layout = layout_of(document["inputs"], hidden, output, document["dtype"])
     optimizer = document["optimizer"] and _DEFAULTS | document["optimizer"]
-    extras = []
+    units, arrays = _units_in(document, layout.inputs).with_arrays(layout, arrays)
+    extras, kind, curvature = [], Slots(), None
     if optimizer is not None:
         if (slots := tuple(optimizer["slots"])) not in SLOTS.values():
             raise ModelFileError(f"no optimizer keeps the state {slots}.")
-        extras = [*slots, *(name for name in ("iterate", "lead") if optimizer[f"has_{name}"])]
-    units, arrays = _units_in(document, layout.inputs).with_arrays(layout, arrays)
-    _check_arrays(layout, extras, arrays)
+        kind = Slots(slots, _count(optimizer, "longest_side"))
+        extras = [name for name in ("iterate", "lead") if optimizer[f"has_{name}"]]
+        if optimizer["curvature"] is not None:
+            curvature = _take_curvature(layout, optimizer["curvature"], arrays)
+    _check_arrays(layout, kind, extras, arrays)
 
     model = Model(layout, _checks.whole("seed", document["seed"], least=0, most=2**64 - 1))
     progress = document["progress"]
@@ -239,9 +282,8 @@ def from_record(
         starts=_starts_in(document, model.state),
     )
     model.units = units
-    state = model.state if optimizer is None else _with_optimizer(model, optimizer)
-    for prefix, flat in _flat_arrays(model.parameters, state).items():
-        for name, view in layout.views(flat).items():
-            view[...] = arrays[prefix + name]
-    model.state = state.at_rest(model.parameters)
+    state = model.state if optimizer is None else _with_optimizer(model, kind, optimizer)
+    for name, view in _views(layout, model.parameters, state).items():
+        view[...] = arrays[name]
+    model.state = state.at_rest(model.parameters)._replace(curvature=curvature)
     return model

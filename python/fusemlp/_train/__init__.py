@@ -4,9 +4,10 @@ from .alone import fit_alone
 from .best import BestWeights
 from .feed import check_codes
 from .follower import Follower
-from .gradients import gradients_of, sum_gradients
+from .gradients import gradients_of, jacobian_of
 from .options import Options
 from .progress import Progress
+from .quasi_newton import Descent, Landscape, LimitedMemory
 from .scoring import measure
 from .stepper import DROPOUT_STREAM, Stepper, batch_bounds, check_outcome, optimizer_for
 from .updates import Updates
@@ -14,7 +15,10 @@ from .updates import Updates
 __all__ = [
     "DROPOUT_STREAM",
     "BestWeights",
+    "Descent",
     "Follower",
+    "Landscape",
+    "LimitedMemory",
     "Options",
     "Progress",
     "Stepper",
@@ -24,7 +28,7 @@ __all__ = [
     "check_outcome",
     "fit_alone",
     "gradients_of",
+    "jacobian_of",
     "measure",
     "optimizer_for",
-    "sum_gradients",
 ]

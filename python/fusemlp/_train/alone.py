@@ -6,9 +6,11 @@ from typing import Any
 
 from .._engine import Model, Snapshot
 from ..history import History
+from ..optimizers import QuasiNewton
 from . import recipe
 from .feed import Chunks, own_validation, read_training, split
 from .fit import Fit
+from .full_batch import FullBatchFit, check_full_batch
 from .options import Options
 from .standardize import Survey
 
@@ -31,7 +33,8 @@ def _on_arrays(net: Any, model: Model, arrays: Any, validation: Any, options: Op
     if model.units.pending:
         Survey.of(model, data).settle(model)
     options = recipe.complete(options, model.layout, data.rows)
-    return Fit(net, model, *model.runtime.scaled_pair(data, held), options)
+    kind = FullBatchFit if isinstance(options.optimizer, QuasiNewton) else Fit
+    return kind(net, model, *model.runtime.scaled_pair(data, held), options)
 
 
 def fit_alone(
@@ -40,6 +43,8 @@ def fit_alone(
     X, y, sample_weight = arrays
     if y is None and sample_weight is not None:
         raise ValueError("y is missing. With chunks, put sample_weight in each chunk.")
+    if isinstance(options.optimizer, QuasiNewton):
+        check_full_batch(model, options, has_arrays=y is not None)
     before = Snapshot(model)
     try:
         if y is None:

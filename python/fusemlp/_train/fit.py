@@ -13,12 +13,12 @@ import numpy as np
 
 from .._data import Array, Dataset
 from .._engine import (
-    SLOTS,
     Model,
     OpenEpoch,
     Optimization,
     Patience,
     Plateau,
+    Slots,
     Snapshot,
     TrainerSpec,
     special,
@@ -98,8 +98,9 @@ class Fit:
                 try:
                     if epoch == 0:
                         self._begin()
-                    self._train_epoch()
-                    losses = self._losses()
+                    if (losses := self._train_epoch()) is None:
+                        self.history.stopped_by = "converged"
+                        break
                 except BaseException as error:
                     self._recover(error, before)
                     raise
@@ -143,12 +144,21 @@ class Fit:
         """Processes that share a fit each derive their own."""
         return seed
 
+    def _offer_start(self) -> None:
+        """A fit that chooses when to stop never leaves a trained model worse than it found it."""
+        if (
+            self.options.stopping is None
+            and self.options.pace
+            and self.model.state.steps
+            and self.held
+        ):
+            self.judge.best.offer(self._held_loss(self.held, as_trained=True))
+
     def _begin(self) -> None:
         """Makes the state fit these options."""
         model, options = self.model, self.options
-        if options.stopping is None and options.pace and model.state.steps and self.held:
-            self.judge.best.offer(self._held_loss(self.held, as_trained=True))
-        state = options.started(model.state_with_slots(SLOTS[options.rule.name]))
+        self._offer_start()
+        state = options.started(model.state_with_slots(Slots.of(options.rule)))
         if options.average is None:
             state = state.without_average()
         monitor = "" if options.plateau is None else options.plateau.monitor
@@ -163,10 +173,10 @@ class Fit:
 
     def _optimization(self) -> Optimization:
         model, options = self.model, self.options
-        optimizer = options.engine_optimizer(model.state)
+        optimizer = options.engine_optimizer(model)
         return Optimization(
             optimizer._replace(dropout_seed=self._own_seed(optimizer.dropout_seed)),
-            gradient=model.zeros() if options.clip_norm else None,
+            gradient=model.zeros() if options.stores_gradient else None,
             average=model.parameters if options.average else None,
             average_decay=options.average or 0.0,
         )
@@ -209,7 +219,8 @@ class Fit:
         self.totals = epoch.totals
         return state.steps - epoch.first_step
 
-    def _train_epoch(self) -> None:
+    def _train_epoch(self) -> History | None:
+        """Returns its losses, or None if no step lowers the cost."""
         to_skip = None
         for part in [self.data] if isinstance(self.data, Dataset) else self.data:
             if to_skip is None:
@@ -218,6 +229,7 @@ class Fit:
             to_skip = self._train_on(part, self._order(part), to_skip)
             if self.is_late:
                 break
+        return self._losses()
 
     def _order(self, data: Dataset) -> Array | None:
         if not self.options.shuffle:
@@ -294,9 +306,12 @@ class Fit:
 
     def _losses(self) -> History:
         """Of the open epoch, as a history of it alone."""
-        epoch, held = self.model.state.epoch, self.held
+        epoch = self.model.state.epoch
         assert epoch is not None
-        self._own_loss = self._mean(lambda: epoch.totals)
+        return self._with_held_loss(self._mean(lambda: epoch.totals))
+
+    def _with_held_loss(self, training_loss: float) -> History:
+        self._own_loss, held = training_loss, self.held
         record = History([self.model.runtime.reported(self._own_loss)])
         if held is not None:
             self._own_loss = self._held_loss(held)

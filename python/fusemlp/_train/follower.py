@@ -48,17 +48,21 @@ class Follower:
         self.follow_state()
         return stepper
 
+    def prepare(self) -> None:
+        assert self._stepper is not None
+        self._stepper.prepare()
+
     def follow_state(self) -> None:
         if self._state is not self._model.state and self._stepper is not None:
             self._stepper.configure(self._optimization())
             self._state = self._model.state
 
     def _optimization(self) -> Optimization:
-        if (self._is_split or self._updates.clip_norm) and self._gradient is None:
+        if (self._is_split or self._updates.stores_gradient) and self._gradient is None:
             self._gradient = self._model.zeros()
         state = self._model.state
         if len(self._frozen) < len(self._model.layout.parameters):
-            return Optimization(self._updates.engine_optimizer(state), self._gradient)
+            return Optimization(self._updates.engine_optimizer(self._model), self._gradient)
         # With nothing to train it needs only the count of steps, for dropout, and no slots.
-        stateless = optimizer_for(state._replace(slots=self._model.zeros(0)), Rule("sgd"))
+        stateless = optimizer_for(state._replace(slots=self._model.parameters[:0]), Rule("sgd"))
         return Optimization(stateless, self._gradient)

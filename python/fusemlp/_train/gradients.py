@@ -1,8 +1,9 @@
-"""The gradient of the loss over a whole data set."""
+"""Derivatives over a whole data set: of the loss, and of the predictions."""
 
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -32,34 +33,62 @@ def _with_gradient_as_targets(model: Model, data: Dataset) -> tuple[Dataset, flo
     return dataclasses.replace(data, targets=targets, cost=Cost("", model.layout.width)), total
 
 
-def sum_gradients(model: Model, data: Dataset, gradient: Array) -> float:
-    """Sets `gradient` to that of the mean cost, which it returns."""
-    totals = np.zeros(2)
-    if data.cost.is_external:
-        data, totals[0] = _with_gradient_as_targets(model, data)
-    cost = data.cost.as_reported()
-    spec = TrainerSpec(cost, min(data.rows, _BATCH_ROWS), data.inputs.is_sparse)
-    bounds, total_weight = batch_bounds(0, data.rows, spec.rows), data.total_weight()
-    settings = settings_table(len(bounds) - 1, gradient_scale=1 / total_weight)
-    gradient[:] = 0
-    with Stepper(model, spec, Optimization(gradient=gradient), calls_cost=False) as stepper:
-        stepper.run(data, data.subset, bounds, settings, totals=totals)
-    if cost.factor != 1:
-        with np.errstate(all="ignore"):
-            gradient *= np.float64(cost.factor)
-    return cost.reported(float(totals[0]) / total_weight)
+class FullGradient:
+    """The mean cost of all the rows, and its gradient, at the model's weights of the moment."""
+
+    def __init__(self, model: Model, data: Dataset, frozen: tuple[int, ...] = ()) -> None:
+        self._model, self.data = model, data if data.subset is None else data.compact()
+        self.gradient, self._weight = model.zeros(), data.total_weight()
+        cost = Cost("", model.layout.width) if data.cost.is_external else data.cost
+        spec = TrainerSpec(cost, min(data.rows, _BATCH_ROWS), data.inputs.is_sparse, False, frozen)
+        self._bounds = batch_bounds(0, data.rows, spec.rows)
+        self._settings = settings_table(len(self._bounds) - 1, gradient_scale=1 / self._weight)
+        self.stepper = Stepper(model, spec, Optimization(gradient=self.gradient), calls_cost=False)
+
+    def __call__(self) -> float:
+        data, totals = self.data, np.zeros(2)
+        if data.cost.is_external:
+            data, totals[0] = _with_gradient_as_targets(self._model, data)
+        self.gradient[:] = 0
+        self.stepper.run(data, None, self._bounds, self._settings, totals=totals)
+        return float(totals[0]) / self._weight
 
 
 def gradients_of(model: Model, data: Dataset, l1: float, l2: float) -> Gradients:
-    layout, flat = model.layout, model.zeros()
+    layout, cost = model.layout, data.cost.as_reported()
+    full = FullGradient(model, dataclasses.replace(data, cost=cost))
     try:
-        objective = sum_gradients(model, data, flat)
+        with full.stepper:
+            objective, flat = cost.reported(full()), full.gradient
     except DivergenceError:
         raise FloatingPointError("The loss is NaN or infinite, so has no gradient.") from None
-    by_weights = layout.weights_in(flat)
-    if l1 or l2:
-        for gradient, weight in zip(by_weights, layout.weights_in(model.parameters), strict=True):
+    if cost.factor != 1:
+        with np.errstate(all="ignore"):
+            flat *= np.float64(cost.factor)
+    for parameter in layout.parameters:
+        if (l1 or l2) and parameter.tensor.is_weight:
+            gradient, weight = parameter.view(flat), parameter.view(model.parameters)
             gradient += l1 * np.sign(weight) + 2 * l2 * weight
             size = abs(weight).astype(np.float64)
             objective += float(((l1 + l2 * size) * size).sum())
-    return Gradients(by_weights, layout.biases_in(flat), layout.views(flat), objective)
+    return Gradients(layout.weights_in(flat), layout.biases_in(flat), layout.views(flat), objective)
+
+
+def jacobian_of(model: Model, X: Any) -> Array:
+    runtime, units, output = model.runtime, model.units, model.layout.output
+    inputs, result = runtime.matrix(X), np.empty(0)
+    factor: Any = 1 / units.inputs.scale[:, None] if units.inputs else None
+    for place, z, slopes in runtime.jacobian_blocks(inputs):
+        block = output._point_slopes(z[:, None], slopes)
+        if place.start == 0:
+            dtype = np.float64 if units.targets else model.layout.dtype
+            # In the order in which the engine wrote it, so that no block is transposed.
+            result = np.empty_like(block, dtype, shape=(inputs.rows, *block.shape[1:]))
+            if units.targets:
+                scale = np.resize(units.targets.scale, block.shape[2])
+                factor = scale if factor is None else factor * scale
+        if factor is None:
+            result[place] = block
+        else:
+            np.multiply(block, factor, out=result[place], casting="same_kind")
+    return result.swapaxes(1, 2)

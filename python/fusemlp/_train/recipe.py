@@ -10,7 +10,7 @@ import numpy as np
 
 from .._data import Array, Dataset
 from .._engine import Layout
-from ..optimizers import Adam
+from ..optimizers import Adam, QuasiNewton
 from .feed import held_out, strata_of
 from .options import Options
 from .pace import Pace
@@ -20,10 +20,8 @@ _LEAST_ROWS, _LEAST_OF_CLASS = 50, 5
 _MOST_HELD = 50_000
 # These were chosen with bench/defaults.py --tuned.
 _PEAK_RATE, _USUAL_WIDTH = 0.01, 128
-_SHRINK, _SHRINK_STEPS = (
-    1e-3,
-    200,
-)  # the share of a weight that a step takes, in epochs up to so long
+# The share of a weight that decay takes in a step, in epochs of up to so many steps.
+_SHRINK, _SHRINK_STEPS = 1e-3, 200
 _EPOCHS, _LEAST_STEPS, _MOST_STEPS = 200, 4000, 200_000
 _PATIENCE, _PATIENCE_STEPS = 6, 100
 
@@ -48,7 +46,8 @@ def complete(options: Options, layout: Layout, rows: int | None) -> Options:
         return options
     chosen: dict[str, Any] = {}
     chooses = "optimizer" in options.unset
-    batch = options.batch_size
+    is_full_batch = isinstance(options.optimizer, QuasiNewton)
+    batch = rows if is_full_batch and rows else options.batch_size
     if chooses and rows and "batch_size" in options.unset:
         batch = chosen["batch_size"] = min(max(2 ** round(math.log2(2 * rows**0.5)), 32), 1024)
     steps = -(-(rows or 1) // batch)  # in an epoch

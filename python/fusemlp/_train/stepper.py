@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 
 from .._data import Array, Dataset, Matrix
-from .._engine import Model, Optimization, Optimizer, Outcome, Rule, State, TrainerSpec
+from .._engine import UPDATES, Model, Optimization, Optimizer, Outcome, Rule, State, TrainerSpec
 from ..errors import DivergenceError
 
 # The engine returns this often, for Ctrl-C and the progress bar.
@@ -73,6 +74,24 @@ class Stepper:
         self.trainer.configure(
             optimization._replace(cost=self._cost) if self._cost else optimization
         )
+        own = optimization.optimizer
+        self._with_bases = own if own is not None and own.bases is not None else None
+
+    def prepare(self) -> int:
+        """Does what must come before the next step. Returns how many steps that is good for."""
+        if (optimizer := self._with_bases) is None:
+            return sys.maxsize
+        return optimizer.bases.prepare(int(optimizer.counters[UPDATES]))
+
+    @property
+    def try_step(self) -> Callable[[Any, Any, Array], float | None]:
+        """The engine's short way to one step."""
+
+        def prepared(X: Any, y: Any, settings: Array) -> float | None:
+            self.prepare()
+            return self.trainer.try_step(X, y, settings)
+
+        return self.trainer.try_step if self._with_bases is None else prepared
 
     def __enter__(self) -> Self:
         return self
@@ -115,9 +134,10 @@ class Stepper:
                 rows = span if order is None else order[span]
                 weights = None if data.weights is None else data.weights[rows]
                 arrays = data.inputs.take(rows), data.targets.take(rows), weights, None
+            own_bounds = bounds[done : min(end, done + self.prepare()) + 1]
             count, outcome = self.trainer.run(
                 *arrays,
-                bounds[done : end + 1] - first_row if first_row else bounds[done : end + 1],
+                own_bounds - first_row if first_row else own_bounds,
                 settings[done:],
                 None if reports is None else reports[done:],
                 totals,

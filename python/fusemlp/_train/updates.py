@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from .. import _checks
 from .._data import Array
+from .._engine import Bases, Model, Plateau, State, settings_table
 from .._engine import Optimizer as EngineOptimizer
-from .._engine import Plateau, State, settings_table
 from ..optimizers import Optimizer
 from ..schedules import Clock, OnPlateau, Schedule, Setting, checked, values_of
 from .stepper import optimizer_for
@@ -32,7 +32,9 @@ class Updates:
 
     def __post_init__(self) -> None:
         if not isinstance(self.optimizer, Optimizer):
-            raise TypeError(f"optimizer must be an SGD or an Adam, not {self.optimizer!r}.")
+            raise TypeError(
+                f"optimizer must be an SGD, Adam, SOAP, BFGS or LBFGS, not {self.optimizer!r}."
+            )
         self.l1 = _checks.number("l1", self.l1, least=0)
         self.l2 = _checks.number("l2", self.l2, least=0)
         self.weight_decay = checked("weight_decay", self.weight_decay, least=0)
@@ -65,8 +67,17 @@ class Updates:
                     state = state._replace(plateau=Plateau())
         return state._replace(starts=dict(list(starts.items())[-_MOST_STARTS:]))
 
-    def engine_optimizer(self, state: State) -> EngineOptimizer:
-        return optimizer_for(state, self.rule, self.clip_norm, self.max_norm)
+    @property
+    def stores_gradient(self) -> bool:
+        """Otherwise each piece of it is applied as soon as it is summed."""
+        return bool(self.clip_norm or self.rule.longest_side)
+
+    def engine_optimizer(self, model: Model) -> EngineOptimizer:
+        state = model.state
+        optimizer = optimizer_for(state, self.rule, self.clip_norm, self.max_norm)
+        if not self.rule.longest_side:
+            return optimizer
+        return optimizer._replace(bases=Bases(model.layout, state.slot_kind, optimizer.slots))
 
     def table(self, clock: Clock, gradient_scale: Array | float = 1.0) -> Array:
         """The settings of each step of the clock."""

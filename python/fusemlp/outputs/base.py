@@ -23,6 +23,21 @@ from ..initializers import Initializer, bias_field, settle_bias
 from ..layers import as_layers
 
 
+def sigmoid(z: Array) -> Array:
+    return np.exp(-np.logaddexp(0, -z))
+
+
+def softmax(logits: Array) -> Array:
+    powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return powers / powers.sum(axis=-1, keepdims=True)
+
+
+def through_softmax(logits: Array, slopes: Array) -> Array:
+    """The derivatives of the probabilities, from those of the logits."""
+    shares = softmax(logits)
+    return shares * (slopes - (shares * slopes).sum(axis=-1, keepdims=True))
+
+
 @dataclass(frozen=True)
 class Output:
     """The base of all outputs. `init` and `bias` are those of the last layer, as for `Dense`."""
@@ -88,6 +103,13 @@ class Output:
     def _point(self, z: Array) -> Array:
         """The point estimate, from the linear outputs."""
         return squeeze(z[:, : self._cost.target_width])
+
+    def _point_slopes(self, z: Array, slopes: Array) -> Array:
+        """Derivatives of the real predictions, or of the probabilities, from those of z.
+
+        The outputs are the last axis of both, and z broadcasts against its slopes.
+        """
+        return slopes[..., : self._cost.target_width]
 
 
 def layout_of(inputs: int, hidden: Any, output: Output, dtype: Any) -> Layout:

@@ -30,7 +30,7 @@ from .._data import (
     weights_by_class,
 )
 from .._engine import Units, special
-from .base import Independent, Output
+from .base import Independent, Output, sigmoid, through_softmax
 
 _SHARES = Support(0, rule="probabilities cannot be negative")
 _WHOLE = Support(0.999, 1.001, rule="it must be 1")
@@ -123,6 +123,9 @@ class Categorical(Output):
     def _point(self, z: Array) -> Array:
         return self._named(_without_nan(z).argmax(axis=1))
 
+    def _point_slopes(self, z: Array, slopes: Array) -> Array:
+        return through_softmax(z, slopes)
+
 
 @dataclass(frozen=True)
 class Bernoulli(Independent):
@@ -139,3 +142,6 @@ class Bernoulli(Independent):
 
     def _point(self, z: Array) -> Array:
         return squeeze(_without_nan(z) > 0).astype(np.int64)
+
+    def _point_slopes(self, z: Array, slopes: Array) -> Array:
+        return slopes * (sigmoid(z) * sigmoid(-z))

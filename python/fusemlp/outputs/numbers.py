@@ -20,7 +20,7 @@ from .._data import (
     squeeze,
 )
 from .._engine import Units
-from .base import Independent, Output
+from .base import Independent, Output, sigmoid, softmax, through_softmax
 
 _MIN_SCALE = 1e-3
 _AS_GIVEN = Units()
@@ -158,6 +158,9 @@ class _Positive(Independent):
     def _point(self, z: Array) -> Array:
         return squeeze(np.exp(z))
 
+    def _point_slopes(self, z: Array, slopes: Array) -> Array:
+        return slopes * np.exp(z)
+
 
 @dataclass(frozen=True)
 class Poisson(_Positive):
@@ -240,6 +243,12 @@ class Mixture(Output):
     def _point(self, z: Array) -> Array:
         return self._distribution(z, _AS_GIVEN).mean()
 
+    def _point_slopes(self, z: Array, slopes: Array) -> Array:
+        logits, shape = z[..., : self.components], (self.components, self.outputs)
+        means, moves = (x[..., self._locations].reshape(*x.shape[:-1], *shape) for x in (z, slopes))
+        shifts = through_softmax(logits, slopes[..., : self.components])
+        return (shifts[..., None] * means + softmax(logits)[..., None] * moves).sum(axis=-2)
+
 
 @dataclass(frozen=True)
 class Quantile(Output):
@@ -283,3 +292,8 @@ class Quantile(Output):
     def _point(self, z: Array) -> Array:
         values = self._distribution(z, _AS_GIVEN).values
         return squeeze(values[:, 0] if values.shape[1] == 1 else values)
+
+    def _point_slopes(self, z: Array, slopes: Array) -> Array:
+        steps = slopes * np.where(np.arange(self.width) < self.outputs, 1, sigmoid(z))
+        by_level = steps.reshape(*slopes.shape[:-1], -1, self.outputs)
+        return by_level.cumsum(axis=-2).reshape(slopes.shape)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._data import Array
+from .._engine import Slots
 from .._train import DROPOUT_STREAM
 from ..network import MLP
 from ..optimizers import Optimizer
@@ -34,6 +35,7 @@ class Network:
         self.hidden, self.output, self.seed = net.hidden, net.output, net.seed
         self.parameters = {name: x.astype(np.float64) for name, x in net.parameters.items()}
         self.rate_factors = {x.name: x.tensor.rate_factor for x in net._model.layout.parameters}
+        self._layout, self.all_updates = net._model.layout, 0
         self.weight_names = [x.name for x in net._model.layout.parameters if x.tensor.is_weight]
         self.states: dict[str, State] = defaultdict(dict)
         self.updates: dict[str, int] = defaultdict(int)
@@ -152,8 +154,8 @@ class Network:
                 gradients = {name: gradients[name] for name in trained}
                 norm = np.sqrt(sum((gradient**2).sum() for gradient in gradients.values()))
                 clipped = clip_norm / norm if norm > clip_norm else 1
-                for name, gradient in gradients.items():
-                    self._update(name, clipped * gradient, optimizer, (l1, l2, weight_decay))
+                gradients = {name: clipped * gradient for name, gradient in gradients.items()}
+                self._update(gradients, optimizer, (l1, l2, weight_decay))
                 for name in set(self.weight_names) & set(trained):
                     norms = np.linalg.norm(self.parameters[name], axis=0)
                     self.parameters[name] /= np.maximum(norms / max_norm, 1)
@@ -165,13 +167,40 @@ class Network:
         return losses
 
     def _update(
-        self, name: str, gradient: Array, optimizer: Optimizer, penalties: tuple[Any, ...]
+        self, gradients: dict[str, Array], optimizer: Optimizer, penalties: tuple[Any, ...]
     ) -> None:
-        value = self.parameters[name]
-        l1, l2, decay = (_at(x, self.steps) * (name in self.weight_names) for x in penalties)
+        l1, l2, decay = (_at(x, self.steps) for x in penalties)
         rate, momentum = _at(optimizer.lr, self.steps), _at(optimizer._momentum, self.steps)
-        self.updates[name] += 1
-        step = Step(optimizer._rule, rate * self.rate_factors[name], momentum, self.updates[name])
-        gradient = gradient + l1 * np.sign(value) + 2 * l2 * value
-        change = RULES[step.rule.name](gradient, self.states[name], step)
-        self.parameters[name] = value + change - rate * decay * value
+        rule, values = optimizer._rule, dict(self.parameters)
+        matrices = {
+            self._layout.parameters[x.weight].name: x for x in Slots.of(rule).matrices(self._layout)
+        }
+        self.all_updates += 1
+        for name in gradients.keys() & self.weight_names:
+            gradients[name] = gradients[name] + l1 * np.sign(values[name]) + 2 * l2 * values[name]
+            self.parameters[name] = values[name] * (1 - rate * decay)
+        for name in list(gradients):
+            if (gradient := gradients.pop(name, None)) is None:
+                continue
+            self.updates[name] += 1
+            step = Step(
+                rule, rate * self.rate_factors[name], momentum, self.updates[name], self.all_updates
+            )
+            bias, by_bias = name.replace(".weight", ".bias"), None
+            if matrix := matrices.get(name):
+                sides = [matrix.left, matrix.right]
+                sides = (
+                    sides[::-1]
+                    if self._layout.parameters[matrix.weight].tensor.transposed
+                    else sides
+                )
+                step = step._replace(axes=tuple(axis for axis in (0, 1) if sides[axis]))
+                if matrix.has_bias:
+                    by_bias = gradients.pop(bias, None)
+                    gradient = np.vstack(
+                        [gradient, 0 * values[bias] if by_bias is None else by_bias]
+                    )
+            change = RULES[rule.name](gradient, self.states[name], step)
+            self.parameters[name] = self.parameters[name] + change[: len(values[name])]
+            if by_bias is not None:
+                self.parameters[bias] = values[bias] + change[-1]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._data import Array
-from .._engine import Rule
+from .._engine import EXACT_UPDATES, Rule
 
 State = dict[str, Any]
 
@@ -17,7 +17,9 @@ class Step(NamedTuple):
     rule: Rule
     rate: float
     momentum: float
-    number: int  # from 1
+    number: int  # of this parameter's updates, from 1
+    overall: int = 0  # the same, with those that it missed while it was frozen
+    axes: tuple[int, ...] = ()
 
 
 def momentum(gradient: Array, state: State, step: Step) -> Array:
@@ -38,9 +40,49 @@ def adam(gradient: Array, state: State, step: Step) -> Array:
     return -step.rate * mean / (np.sqrt(square) + step.rule.epsilon)
 
 
+def _next_basis(statistics: Array, basis: Array, number: int) -> Array:
+    """With a vector in each column."""
+    if not statistics.any():
+        return basis
+    if number in EXACT_UPDATES:
+        return np.linalg.eigh(statistics)[1]
+    images = statistics @ basis / np.trace(statistics) + np.float32(1e-6) * basis
+    order = np.argsort(-np.diag(basis.T @ statistics @ basis), kind="stable")
+    return np.linalg.qr(images[:, order])[0]
+
+
+def soap(gradient: Array, state: State, step: Step) -> Array:
+    """`step.axes` are those of the gradient that have a basis. Without any, it is Adam."""
+    if not step.axes:
+        return adam(gradient, state, step)
+
+    def along(axis: int, matrix: Array, values: Array) -> Array:
+        return values @ matrix.T if axis else matrix @ values
+
+    period = min(1 << max(step.overall // 8, 1).bit_length() - 1, 32)
+    turned = gradient
+    for axis in step.axes:
+        size = gradient.shape[axis]
+        statistics, basis = state.get(f"side{axis}", (np.zeros((size, size)), np.eye(size)))
+        if step.overall % period == 0 and "mean" in state:
+            basis, old = _next_basis(statistics, basis, step.overall), basis
+            state["mean"] = along(axis, basis.T @ old, state["mean"])
+            state["square"] = along(axis, (basis.T @ old) ** 2, state["square"])
+        if period == 1 or step.overall % 2:
+            statistics = 0.8 * statistics + (
+                gradient.T @ gradient if axis else gradient @ gradient.T
+            )
+        state[f"side{axis}"], turned = (statistics, basis), along(axis, basis.T, turned)
+    change = np.clip(adam(turned, state, step), -step.rate, step.rate)
+    for axis in step.axes:
+        change = along(axis, state[f"side{axis}"][1], change)
+    return change
+
+
 RULES: dict[str, Callable[[Array, State, Step], Array]] = {
     "sgd": lambda gradient, _, step: -step.rate * gradient,
     "momentum": momentum,
     "nesterov": nesterov,
     "adam": adam,
+    "soap": soap,
 }

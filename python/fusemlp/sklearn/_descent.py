@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._data import Array
-from .._engine import SLOTS, Optimization, Patience, Rule, TrainerSpec, settings_table
+from .._engine import Optimization, Patience, Rule, Slots, TrainerSpec, settings_table
 from .._train import BestWeights, Stepper, batch_bounds, optimizer_for
 from ..errors import DivergenceError
 from ._objective import Objective
@@ -107,7 +107,7 @@ class Descent:
             rule = Rule("nesterov" if model.nesterovs_momentum else "momentum")
         if not self.is_partial:
             network.state = network.state.without_optimizer()
-        network.state = network.state_with_slots(SLOTS[rule.name]).without_epoch().without_average()
+        network.state = network.state_with_slots(Slots.of(rule)).without_epoch().without_average()
         return Optimization(
             optimizer_for(network.state, rule), reports_squares=bool(model.alpha > 0)
         )

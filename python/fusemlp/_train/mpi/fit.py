@@ -16,6 +16,7 @@ from ..._engine import Model, Optimization, Snapshot, cores
 from ...callbacks import Checkpoint
 from ...history import History
 from ...metrics import Metric
+from ...optimizers import QuasiNewton
 from ..fit import Fit
 from ..options import Options
 from ..scoring import Scores
@@ -140,7 +141,9 @@ class SharedFit(Fit):
         """Ends an epoch with the same bits everywhere, even if the ranks' processors differ."""
         for array in (self.trained, self.model.state.slots, self.optimization.average):
             if array is not None:
-                if self.sync_every > 1 and array is not self.trained:
+                # Moments in different bases have no mean.
+                is_turned = array is self.model.state.slots and self.options.rule.longest_side
+                if self.sync_every > 1 and array is not self.trained and not is_turned:
                     self.ranks.sum(self._weigh(array))
                     if array is self.model.parameters:
                         self._restore_frozen(array)
@@ -186,6 +189,10 @@ def fit_shared(
 
     def describe() -> dict[str, Any]:
         local["options"] = make_options()
+        if isinstance(optimizer := local["options"].optimizer, QuasiNewton):
+            raise ValueError(
+                f"{type(optimizer).__name__} runs in one process. With comm, use SOAP."
+            )
         settings = setup.shared_settings(model.layout, local["options"], validation)
         return {**settings, "sync_every": _checks.whole("sync_every", sync_every)}
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..._data import Dataset, cast, labels_of, relative
 from ..._engine import Layout, Model
+from ..._engine.layout import aligned_zeros
 from .. import recipe
 from ..feed import held_out, own_validation, read_training, remember_labels
 from ..options import Options
@@ -60,19 +61,19 @@ def take_first_ranks_state(ranks: Ranks, model: Model) -> None:
     own, names = model.state, ("slots", "iterate", "lead")
 
     def outline() -> Any:
-        copies = {
-            x: None if (flat := getattr(own, x)) is None else len(flat) // model.layout.size
-            for x in names
-        }
-        return own._replace(slots=None, iterate=None, lead=None), copies, model.units
+        sizes = {x: None if (flat := getattr(own, x)) is None else len(flat) for x in names}
+        return own._replace(slots=None, curvature=None, iterate=None, lead=None), sizes, model.units
 
-    state, copies, units = ranks.gather(outline)[0]
+    state, sizes, units = ranks.gather(outline)[0]
 
     def make_room() -> None:
         if ranks.rank > 0:
             # The first rank's totals for an open epoch count once.
             epoch = state.epoch and state.epoch._replace(totals=np.zeros(2))
-            arrays = {x: None if n is None else model.zeros(n) for x, n in copies.items()}
+            arrays = {
+                x: None if n is None else aligned_zeros(n, model.layout.dtype)
+                for x, n in sizes.items()
+            }
             model.state = state._replace(epoch=epoch, **arrays)
 
     ranks.gather(make_room)

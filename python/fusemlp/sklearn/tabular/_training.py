@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 from sklearn.utils import check_random_state
-from threadpoolctl import ThreadpoolController
 
 from ... import _checks
 from ..._data import BLOCK_BYTES, Array, as_sample_weight, relative
+from ..._engine import one_blas_thread
 from ..._train import Progress
 from ._effects import find_effects
 from ._encoder import Encoder
@@ -34,8 +34,6 @@ _USUAL_MEMBERS, _MOST_SEARCHED_MEMBERS = 6, 60
 _MOST_KEYS = 64
 # The share of a time limit that is kept for what follows the race.
 _RESERVE = 0.08
-
-_thread_pools = functools.cache(ThreadpoolController)
 
 
 def _overrides(owner: Any) -> dict[str, Any]:
@@ -87,11 +85,10 @@ class Training:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """NumPy's threads would fight the members', and their number could change a sum's bits."""
         assert self._budget.progress is not None
         with (
             contextlib.closing(self._budget.progress),
-            _thread_pools().limit(limits=1, user_api="blas"),
+            one_blas_thread(),
         ):
             yield
 
