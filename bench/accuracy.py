@@ -90,9 +90,8 @@ def race(tuned: bool, chart: Path | None) -> None:
         ):
             values.append(theirs / times[0])
     for peer, values in leads.items():
-        print(
-            f"Sooner than {peer}: {statistics.geometric_mean(values):.1f}x, at least {min(values):.1f}x"
-        )
+        mean = statistics.geometric_mean(values)
+        print(f"Sooner than {peer}: {mean:.1f}x, at least {min(values):.1f}x")
     if chart:
         draw(targets, found, chart)
 
@@ -128,7 +127,8 @@ def quasi_newton(tuned: bool, seconds: float = 5.0) -> None:
         taken, adam = our_adam(problem, epochs, "float64")
         ratios.append(errors[0] / adam)
         print(
-            f"{problem.name:11} BFGS {errors[0]:.1e}  L-BFGS {errors[1]:.1e}  Adam {adam:.1e} in {taken:.1f} s"
+            f"{problem.name:11} BFGS {errors[0]:.1e}  L-BFGS {errors[1]:.1e}  "
+            f"Adam {adam:.1e} in {taken:.1f} s"
         )
     print(f"BFGS's error over Adam's, geometric mean: {statistics.geometric_mean(ratios):.3f}")
 
@@ -157,9 +157,7 @@ def jacobians() -> None:
             net = fm.MLP(inputs, [fm.Dense(64, "tanh")] * 2, fm.Gaussian(outputs), seed=0)
             X = np.random.default_rng(0).normal(size=(rows, inputs)).astype(np.float32)
             whole, one = (time_calls(lambda f=f, X=X: f(X)) for f in (net.jacobian, net.predict))
-            print(
-                f"{inputs:3} inputs, {outputs:3} outputs, {rows:6,} rows: {whole / one:.1f}x predict"
-            )
+            print(f"{inputs:3} inputs, {outputs:3} outputs, {rows:6,} rows: {whole / one:.1f}x")
 
 
 def main() -> None:

@@ -163,8 +163,8 @@ def scipy_lbfgs(problem: Problem) -> Curve:
         yield seconds, problem.error(lambda x, at=point: predict(unravel(at), x))
 
 
-def torch_soap(problem: Problem, rate: float = 0.02, batch: int = 256) -> Curve:
-    """That of the package pytorch-optimizer."""
+def torch_soap(problem: Problem, rate: float = 0.04, batch: int = 1024) -> Curve:
+    """That of the package pytorch-optimizer, at its best settings on the tuned simulators."""
     import torch
     from pytorch_optimizer import SOAP
     from torch import nn

@@ -23,6 +23,8 @@ def fusemlp_model(job: Workload, dtype: str = "float32") -> tuple[Any, Any]:
     import fusemlp as fm
 
     output = fm.Categorical(job.classes) if job.classes > 1 else fm.Bernoulli()
+    if job.is_regression:
+        output = fm.Gaussian(job.classes)
     hidden = [fm.Dense(units, job.activation) for units in job.hidden]
     net = fm.MLP(job.inputs, hidden, output, seed=0, dtype=dtype)
     net.weights = initial_weights(job)
@@ -98,6 +100,8 @@ def jax_model(job: Workload) -> tuple[Callable[..., Any], Any]:
         for weight, bias in layers[:-1]:
             x = activation(x @ weight + bias)
         z = x @ layers[-1][0] + layers[-1][1]
+        if job.is_regression:
+            return ((z - labels) ** 2).sum(axis=1).mean() / 2
         if job.classes == 1:
             return jax.nn.softplus((1 - 2 * labels) * z[:, 0]).mean()
         return -(jax.nn.one_hot(labels, job.classes) * jax.nn.log_softmax(z)).sum(axis=1).mean()
@@ -119,6 +123,7 @@ def torch_step(
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     torch.set_flush_denormal(True)
     activations = {"relu": nn.ReLU, "tanh": nn.Tanh, "sigmoid": nn.Sigmoid, "identity": nn.Identity}
+    activations["silu"] = nn.SiLU
     layers: list[nn.Module] = []
     for weight in initial_weights(job):
         linear = nn.Linear(*weight.shape)
@@ -128,7 +133,9 @@ def torch_step(
     kind = torch.optim.SGD if job.optimizer == "sgd" else torch.optim.Adam
     optimizer = kind(model.parameters(), lr=job.rate, fused=True)
     inputs, labels, cost = torch.tensor(X), torch.tensor(y), nn.CrossEntropyLoss()
-    if job.classes == 1:
+    if job.is_regression:
+        cost = nn.MSELoss()
+    elif job.classes == 1:
         labels, cost = labels.float()[:, None], nn.BCEWithLogitsLoss()
 
     def step(inputs: Any, labels: Any) -> float:
@@ -154,7 +161,7 @@ def torch_epochs(job: Workload, X: np.ndarray, y: np.ndarray) -> Epochs:
 def estimator_settings(job: Workload) -> dict[str, Any]:
     return {
         "hidden_layer_sizes": job.hidden,
-        "activation": job.activation.replace("sigmoid", "logistic"),
+        "activation": job.activation.replace("sigmoid", "logistic").replace("silu", "tanh"),
         "solver": job.optimizer,
         "batch_size": job.batch,
         "learning_rate_init": job.rate,
@@ -165,14 +172,15 @@ def estimator_settings(job: Workload) -> dict[str, Any]:
 
 
 def sklearn_epochs(job: Workload, X: np.ndarray, y: np.ndarray) -> Epochs:
-    """It draws its own initial weights, and gives two classes one output."""
-    from sklearn.neural_network import MLPClassifier
+    """It draws its own initial weights, and gives two classes one output. tanh stands in for SiLU."""
+    from sklearn.neural_network import MLPClassifier, MLPRegressor
 
     warnings.simplefilter("ignore")
     settings = estimator_settings(job) | {"random_state": np.random.RandomState(0)}
-    model = MLPClassifier(**settings, alpha=0)
+    model = (MLPRegressor if job.is_regression else MLPClassifier)(**settings, alpha=0)
+    classes = {} if job.is_regression else {"classes": np.arange(max(job.classes, 2))}
     while True:
-        yield model.partial_fit(X, y, classes=np.arange(max(job.classes, 2))).loss_
+        yield model.partial_fit(X, y, **classes).loss_
 
 
 CONTENDERS: dict[str, Callable[..., Epochs]] = {

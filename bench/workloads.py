@@ -21,6 +21,7 @@ class Workload:
     classes: int
     rows: int = 0  # of made-up data
     density: float = 1.0
+    is_regression: bool = False  # then `classes` counts its targets
 
     @property
     def rate(self) -> float:
@@ -55,7 +56,10 @@ SEVEN = (
 
 
 def drawn(seed: int, count: int) -> list[Workload]:
-    """Shapes that nothing was tuned to. Sizes are log-uniform, so small ones are as common."""
+    """Shapes that nothing was tuned to. Sizes are log-uniform, so small ones are as common.
+
+    The last fifth are regressions by small, smooth networks.
+    """
     rng = np.random.default_rng(seed)
 
     def size(least: int, most: int) -> int:
@@ -72,6 +76,16 @@ def drawn(seed: int, count: int) -> list[Workload]:
             "classes": size(1, 1000),
             "density": float(rng.choice([1, 1, 0.5, 0.2, 0.05])),
         }
+        if index >= 0.8 * count:
+            settings = {
+                "hidden": (size(32, 96),) * rng.integers(2, 4),
+                "activation": str(rng.choice(["tanh", "silu"])),
+                "optimizer": "adam",
+                "batch": 128,
+                "inputs": size(3, 10),
+                "classes": size(1, 8),
+                "is_regression": True,
+            }
         shape = Workload("", "normal", **settings)
         # Enough steps for an epoch of some 30 ms, within 200 MB of rows.
         steps = 4e9 / ((shape.batch + 30) * shape.row_flops + 3e5)
@@ -103,6 +117,8 @@ def load(workload: Workload, folder: Path) -> tuple[np.ndarray, np.ndarray]:
             X *= rng.random(X.shape, np.float32) < workload.density
         teacher = rng.standard_normal((workload.inputs, max(workload.classes, 2)), np.float32)
         y = np.concatenate([(part @ teacher).argmax(axis=1) for part in np.array_split(X, 16)])
+        if workload.is_regression:
+            y = np.sin(X @ teacher[:, : workload.classes] / 2)
     elif workload.data.endswith("mnist"):
         pixels, y = images(folder / workload.data)
         X = pixels / np.float32(255)

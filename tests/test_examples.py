@@ -84,6 +84,12 @@ def test_mixture(run):
     assert printed["mixture of three"][0] < printed["one Gaussian"][0] - 0.5
 
 
+def test_emulator(run):
+    printed = run("emulator", "--quick")
+    assert 3 * printed["SOAP"][0] < printed["Adam"][0]
+    assert max(printed["median error of the recovered values"]) < 1
+
+
 def test_autoencoder(run):
     printed = run("autoencoder", "--quick")
     assert printed["mean error of a rebuilt pixel"][0] < 0.12

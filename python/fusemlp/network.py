@@ -391,7 +391,7 @@ class MLP:
         return runtime.send_back(inputs, np.broadcast_to(chosen, (inputs.rows, layout.width)))
 
     def jacobian(self, X: Any) -> Array:
-        """(rows, outputs, inputs): the derivatives of `predict`, or of a classifier's probabilities.
+        """(rows, outputs, inputs): the derivatives of `predict`, or of `predict_proba`.
 
         They are in the units of X and y. Several quantiles count as outputs, level after level.
         """

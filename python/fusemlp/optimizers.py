@@ -93,8 +93,8 @@ class SOAP(Optimizer):
     """SOAP (Vyas and others, 2024): Adam in the eigenbases of each layer's gradients.
 
     On smooth functions with little noise it needs several times fewer steps than Adam. A side of a
-    weight matrix with more than `longest_side` units keeps its plain basis, and other parameters get
-    plain Adam. `lr` and `beta1` may be schedules; a `Cosine` that ends at zero works best.
+    weight matrix with more than `longest_side` units keeps its plain basis, and other parameters
+    get plain Adam. `lr` and `beta1` may be schedules; a `Cosine` that ends at zero works best.
     """
 
     lr: Setting = 3e-3
@@ -133,7 +133,7 @@ class QuasiNewton(Optimizer):
 
 @dataclass(frozen=True)
 class BFGS(QuasiNewton):
-    """Self-scaled BFGS (Oren and Luenberger, 1974), for the least error that a small network allows.
+    """Self-scaled BFGS (Oren and Luenberger, 1974), for a small network's least error.
 
     It keeps a number for each pair of parameters, so it takes at most 8,192 that are not frozen.
     Use it with dtype="float64".

@@ -407,7 +407,7 @@ def test_pinning_by_openmp_leaves_an_ensemble_all_the_cores(first):
         allowed = min(len(cores), fm._engine.cores.quota().cores)
         assert fm.MLP(1, [], fm.Gaussian()).threads == allowed
         masks, fit = [], fm.MLP.fit
-        fm.MLP.fit = lambda *x, **y: (masks.append(os.sched_getaffinity(0)), fit(*x, **y))
+        fm.MLP.fit = lambda *x, **y: masks.append(os.sched_getaffinity(0)) or fit(*x, **y)
         TabularRegressor(2, epochs=1).fit([[x] for x in range(20)], range(20))
         assert masks and all(mask == cores for mask in masks), masks
     """

@@ -247,7 +247,7 @@ def test_a_time_limit_ends_the_fit_with_a_usable_model():
 
 def test_a_progress_bar_counts_members(capsys):
     TabularRegressor(**QUICK, progress=True).fit(*messy(50))
-    assert "9.0/9 members" in capsys.readouterr().err
+    assert "11.0/11 members" in capsys.readouterr().err
 
 
 def test_any_number_of_jobs_gives_the_same_model():
@@ -358,7 +358,7 @@ def test_members_train_on_every_core_unless_joblib_is_told_otherwise(monkeypatch
     TabularClassifier(**QUICK).fit(X, y)
     with joblib.parallel_config(n_jobs=3):
         TabularClassifier(**QUICK).fit(X, y)
-    assert jobs == [5] * 3 + [3] * 3
+    assert jobs == [5] * 4 + [3] * 4
 
 
 def test_the_recipe_can_be_written_with_public_names():

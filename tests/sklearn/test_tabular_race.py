@@ -137,11 +137,33 @@ def test_the_ensemble_has_as_many_members_as_were_asked_for(count, rng):
 
 def test_a_member_stops_when_it_stops_improving(rng, monkeypatch):
     epochs, fit = [], fm.MLP.fit
-    monkeypatch.setattr(
-        fm.MLP, "fit", lambda *x, **y: epochs.append(fit(*x, **y).epochs / y["epochs"])
-    )
+
+    def watched(*arguments, **settings):
+        history = fit(*arguments, **settings)
+        epochs.append(history.epochs / settings["epochs"])
+        return history
+
+    monkeypatch.setattr(fm.MLP, "fit", watched)
     TabularClassifier(random_state=0).fit(rng.normal(size=(2000, 5)), rng.random(2000) < 0.5)
     assert np.mean(epochs) < 0.7
+
+
+def test_the_members_learn_from_every_row_that_is_not_for_validation(rng, monkeypatch):
+    rows, fit = [], fm.MLP.fit
+
+    def watched(net, **settings):
+        history = fit(net, **settings)
+        if isinstance(net.output, fm.Categorical):
+            rows.append(len(settings["X"]) - history.settings["validation_rows"])
+        return history
+
+    monkeypatch.setattr(fm.MLP, "fit", watched)
+    X = rng.normal(size=(500, 3))
+    model = TabularClassifier(3, epochs=10, random_state=0).fit(X, X[:, 0] > 0)
+    assert rows == [400] * 9 + [500] * 3
+    rows.clear()
+    model.fit(X[:450], X[:450, 0] > 0, X_val=X[450:], y_val=X[450:, 0] > 0)
+    assert rows == [450] * 9
 
 
 def test_spare_time_goes_to_challengers(rng, monkeypatch):

@@ -141,7 +141,8 @@ def test_validation_early_stopping_and_callbacks_work(optimizer, output):
     is_held, seen = np.arange(60) < 20, []
     history = net.fit(
         scipy.sparse.csr_array(X), y, epochs=500, optimizer=optimizer, validation=is_held,
-        early_stopping=True, metrics=["mae"], callbacks=lambda net, _: seen.append(net.loss(X[20:], y[20:])),
+        early_stopping=True, metrics=["mae"],
+        callbacks=lambda net, _: seen.append(net.loss(X[20:], y[20:])),
     )  # fmt: skip
     assert history.stopped_by == "early_stopping"
     assert seen == pytest.approx(history.loss, rel=1e-4, abs=1e-7)

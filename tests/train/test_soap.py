@@ -43,7 +43,7 @@ def test_the_engine_matches_the_reference(name, engine):
 
 @pytest.mark.parametrize("hidden", [[], [40], LAYERS["no_bias"], LAYERS["residual"]])
 def test_narrow_and_unusual_layers_match_the_reference(hidden, engine, dtype):
-    """A large epsilon keeps Adam from magnifying the rounding in directions that have no gradient."""
+    """A large epsilon keeps Adam from magnifying the rounding in directions with no gradient."""
     net, X, y = problem(hidden, fm.Gaussian(2), rows=100, dtype=dtype, standardize=False)
     assert_matches_reference(
         net, X, y, slack=30, optimizer=fm.SOAP(1e-3, epsilon=0.01), batch_size=50

@@ -92,5 +92,5 @@ def _blas_pools() -> Any:
 
 
 def one_blas_thread() -> contextlib.AbstractContextManager[object]:
-    """NumPy's threads would spin on the engine's cores, and their number can change a sum's bits."""
+    """NumPy's threads would spin on the engine's cores, and their number can change a sum."""
     return _blas_pools().limit(limits=1)

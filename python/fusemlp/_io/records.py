@@ -76,7 +76,7 @@ def _take_curvature(layout: Layout, plain: Any, arrays: dict[str, Array]) -> Cur
 
     def take(name: str, shape: tuple[int, ...]) -> Array:
         array = arrays.pop(name)
-        if (array.dtype, array.shape) != (np.float64, shape) or not np.isfinite(array).all():
+        if array.dtype != np.float64 or array.shape != shape or not np.isfinite(array).all():
             raise ModelFileError(f"its {name} must be finite float64 of the shape {shape}.")
         return array.copy()
 

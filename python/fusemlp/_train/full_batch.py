@@ -38,8 +38,8 @@ def check_full_batch(model: Model, options: Options, has_arrays: bool) -> None:
     count = layout.count - sum(math.prod(layout.parameters[number].shape) for number in frozen)
     if not isinstance(options.optimizer, LBFGS) and count > _MOST_DENSE:
         raise ValueError(
-            f"BFGS takes at most {_MOST_DENSE:,} parameters, and this network has {count:,} to train, "
-            f"whose matrix would need {8 * count**2 / 2**30:,.1f} GiB. Use LBFGS or SOAP."
+            f"BFGS takes at most {_MOST_DENSE:,} parameters, and this network has {count:,} to "
+            f"train, whose matrix would need {8 * count**2 / 2**30:,.1f} GiB. Use LBFGS or SOAP."
         )
 
 
@@ -60,7 +60,7 @@ class FullBatchFit(Fit):
         self._start_here()
 
     def _start_here(self) -> None:
-        """With the last fit's estimate, if that was of the same kind and over the same parameters."""
+        """With the last fit's estimate, if it was of the same kind and the same parameters."""
         model, optimizer = self.model, self.options.optimizer
         self._twin.parameters[:], self._twin.units = model.parameters, model.units
         self._twin.runtime.set_threads(model.runtime.threads)

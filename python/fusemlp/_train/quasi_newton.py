@@ -47,7 +47,7 @@ class Landscape:
         self._weights = slice(sum(math.prod(x.shape) for x in trained if x.tensor.is_weight))
 
     def at(self, place: Array) -> Point:
-        """At the nearest place that the model's dtype has. Where that overflows, the value is inf."""
+        """At the nearest place that the model's dtype has. An overflow gives the value inf."""
         self.evaluations += 1
         with np.errstate(all="ignore"):
             self.model.parameters[self.places] = place = place.astype(self.model.layout.dtype)

@@ -85,7 +85,7 @@ def fit_intervals(run: Training, answers: Array, net: MLP) -> dict[str, Any]:
         )
         for fold in range(2)
     ]
-    nets = [lean(x, slice(0, 0)) for x in train_members(members, inputs, run.last_budget())]
+    nets = [lean(x.net, slice(0, 0)) for x in train_members(members, inputs, run.last_budget())]
     for fold, each in enumerate(nets):
         errors[folds.is_held(fold)] /= answer_of(each, inputs[folds.is_held(fold)])
     return {

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,6 +34,12 @@ class Member(NamedTuple):
     weights: Array | None
     is_held: Array
     work: float = 1.0  # in proportion to its time
+    length: float = 1.0  # the share of its schedule that it runs at most
+
+
+class Trained(NamedTuple):
+    net: MLP
+    length: float  # the share of its schedule that the weights have run; 0 if it diverged
 
 
 @dataclass
@@ -81,37 +87,44 @@ def _data_for(member: Member, inputs: Array) -> dict[str, Any]:
         arrays, validation = (
             [None if x is None else x[rows] for x in arrays] for rows in (own, member.is_held)
         )
-    names = "X", "y", "sample_weight"
+    names, validation = ("X", "y", "sample_weight"), validation if member.is_held.any() else None
     return dict(zip(names, arrays, strict=True), validation=validation, epochs=epochs)
 
 
-def _train(member: Member, inputs: Array, budget: Budget, time_share: float, threads: int) -> MLP:
+def _train(
+    member: Member, inputs: Array, budget: Budget, time_share: float, threads: int
+) -> Trained:
     net, settings = member.net, member.settings | _data_for(member, inputs)
     epochs, is_brief = settings["epochs"], member.settings["epochs"] * len(inputs) < _BRIEF_ROWS
+    last = math.ceil(member.length * epochs)
 
     def after_epoch(*_: object) -> bool:
         budget.advance(1 / epochs)
-        return budget.is_cancelled
+        return budget.is_cancelled or net.epochs_trained >= last
 
-    net.threads = min(threads, default_threads())
-    # One that diverges keeps its best weights so far, and the race judges those.
-    with contextlib.suppress(DivergenceError):
-        net.fit(
+    is_watched, net.threads = not is_brief or last < epochs, min(threads, default_threads())
+    try:
+        history = net.fit(
             **settings,
-            early_stopping=EarlyStopping(patience=max(epochs // 4, 3)),
-            callbacks=[] if is_brief else [after_epoch],
+            early_stopping=EarlyStopping(patience=max(epochs // 4, 3))
+            if member.is_held.any()
+            else False,
+            callbacks=[after_epoch] * is_watched,
             time_limit=budget.deadline and max(time_share * budget.seconds_left, 1e-6),
             progress=False,
         )
+        kept = history.epochs if history.best_epoch is None else history.best_epoch + 1
+    except DivergenceError:  # It keeps its best weights so far, and the race judges those.
+        kept = 0
     net.threads = None
-    budget.advance(1 if is_brief else 1 - net.epochs_trained / epochs)
+    budget.advance(1 - is_watched * net.epochs_trained / epochs)
     net.reset_optimizer()  # whose state would triple its size
-    return net
+    return Trained(net, kept / epochs)
 
 
 def train_members(
     members: Sequence[Member], inputs: Array, budget: Budget, later_work: float = 0.0
-) -> list[MLP]:
+) -> list[Trained]:
     """Each gets its share of the time that is left, of which `later_work` needs some too."""
     order = sorted(range(len(members)), key=lambda index: -members[index].work)
     threads = max(budget.jobs // len(members), 1)

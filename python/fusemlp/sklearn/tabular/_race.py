@@ -2,11 +2,13 @@
 
 All entrants run the first lap, in which each trains one network. The better half go on to the
 second, and half of those run the other three. A recipe is judged by its share of the best blend.
+The finalists then train again on all rows, for as long as served them best in the laps.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,7 +25,7 @@ from ._members import Budget, Member, train_members
 from ._recipe import RECIPES, Recipe
 from ._tasks import Task, answer_of, blended
 
-# A finalist has a network for each fold, and an ensemble keeps this many for each finalist.
+# An ensemble has about this many networks for each finalist.
 SEATS = 3
 # A fold is judged on at most this many rows, and so many cells.
 _JUDGED_ROWS, _JUDGED_CELLS = 10_000, 2**18
@@ -34,6 +36,8 @@ _STAGES = range(1), range(1, 2), range(2, FOLDS)
 # Short of time, the field shrinks before the recipes are left less than this share of their epochs.
 _LEAST_HASTE = 0.7
 _TIMED_ROWS = 2048
+# This is added to each share, since a finalist is never worthless.
+_LEAST_SHARE = 0.02
 
 
 @dataclass(eq=False)
@@ -41,6 +45,8 @@ class Entrant:
     recipe: Recipe
     nets: list[MLP] = field(default_factory=list)  # one for each lap that it has run
     gists: list[Array] = field(default_factory=list)  # of each one's answers on its judged rows
+    lengths: list[float] = field(default_factory=list)  # the share of its schedule that each kept
+    refitted: list[MLP] = field(default_factory=list)  # on all rows
     share: float = 0.0
 
 
@@ -77,25 +83,25 @@ class Race:
         data = targets, self.task.weights, self.folds.is_held(lap)
         return Member(net, recipe.settings(self.rows), *data, recipe.work(self.encoder, self.rows))
 
-    def record(self, entrant: Entrant, net: MLP) -> None:
-        """The network of its next lap."""
-        rows = self.judged[len(entrant.nets) % self.folds.number]
+    def _gist(self, net: MLP, lap: int) -> Array:
+        rows = self.judged[lap % self.folds.number]
         blocks = np.array_split(rows, math.ceil(len(rows) * net.output.width * 8 / BLOCK_BYTES))
         gists = [
             self.task.gist(answer_of(net, self.inputs[x], self.task.sizes), x)
             for x in blocks
             if len(x)
         ]
-        entrant.nets.append(net)
-        entrant.gists.append(np.concatenate(gists, dtype=np.float64))
+        return np.concatenate(gists, dtype=np.float64)
 
     def _run(self, entrants: Sequence[Entrant], laps: range, later_members: int) -> None:
         runs = [(entrant, lap) for lap in laps for entrant in entrants]
         members = [self.member(entrant.recipe, lap) for entrant, lap in runs]
         later = later_members * sum(member.work for member in members) / len(members)
         nets = train_members(members, self.inputs, self.budget, later)
-        for (entrant, _), net in zip(runs, nets, strict=True):
-            self.record(entrant, net)
+        for (entrant, lap), (net, length) in zip(runs, nets, strict=True):
+            entrant.gists.append(self._gist(net, lap))
+            entrant.nets.append(net)
+            entrant.lengths.append(length)
 
     def gists(self, entrants: Sequence[Entrant], laps: int) -> tuple[list[Array], Array]:
         """Of the first laps together, and their rows. Laps on the same fold give their mean."""
@@ -147,7 +153,7 @@ class Race:
         sizes = next((x for x in plans if networks >= _LEAST_HASTE * sum(x)), (1,) * FOLDS)
         return sizes, min(networks / sum(sizes), 1)
 
-    def run(self, finalists: int) -> None:
+    def run(self, finalists: int, members: int) -> None:
         sizes, haste = self._plan(finalists)
         more = (RECIPES[x % len(RECIPES)].varied(self.rng) for x in range(len(RECIPES), sizes[0]))
         entrants = [self.enter(recipe) for recipe in (*RECIPES[: sizes[0]], *more)]
@@ -159,6 +165,30 @@ class Race:
             self._run(entrants, laps, sum(sizes[laps.stop :]))
             entrants, _ = self._rank(entrants, laps.stop)
         self.leaders = entrants
+        self._refit(self._seats(members))
+
+    def _refit(self, counts: Mapping[Entrant, int]) -> None:
+        """Trains that many networks on all rows, unless some rows are only for validation.
+
+        Nothing is held out to judge them by. One is kept if it ran its length in time, and fits
+        the first fold as well as the network that never saw it.
+        """
+        if self.rows < len(self.inputs) or self.budget.seconds_left <= 0:
+            return
+        owners = [x for x, count in counts.items() for _ in range(count)]
+        members = [
+            self.member(x.recipe, 0)._replace(
+                is_held=np.zeros(self.rows, bool), length=float(np.mean(x.lengths))
+            )
+            for x in owners
+        ]
+        nets = train_members(members, self.inputs, self.budget)
+        for owner, member, (net, length) in zip(owners, members, nets, strict=True):
+            costs = [
+                self.task.cost(x, self.judged[0]) for x in (self._gist(net, 0), owner.gists[0])
+            ]
+            if length >= member.length - 1e-9 and costs[0] <= costs[1]:
+                owner.refitted.append(net)
 
     def search(self) -> None:
         """Until the deadline, relatives of the leaders challenge them."""
@@ -172,6 +202,8 @@ class Race:
             self.leaders = [
                 x for place, x in enumerate(leaders) if x.share > 0 or place < len(self.leaders)
             ]
+            if newcomers := [x for x in winners if x.share > 0]:
+                self._refit(dict.fromkeys(newcomers, SEATS))
             best, waited = (cost, 0) if cost < best - 1e-4 * abs(best) else (best, waited + 1)
 
     def _challenge(self, effort: float) -> list[Entrant]:
@@ -191,21 +223,26 @@ class Race:
                 break
         return entrants
 
-    def ensemble(self, count: int) -> tuple[list[MLP], Array]:
-        """That many of the leaders' networks, and their weights.
-
-        Seats go by the leaders' shares (Sainte-Laguë), and to the folds that have had the fewest.
-        """
-        shares = {x: x.share + 0.02 for x in self.leaders}  # a finalist is never worthless
-        seats: dict[Entrant, list[int]] = {x: [] for x in self.leaders}
-        by_lap = [0] * FOLDS
+    def _seats(self, count: int) -> dict[Entrant, int]:
+        """By the leaders' shares (Sainte-Laguë)."""
+        seats = dict.fromkeys(self.leaders, 0)
         for _ in range(min(count, FOLDS * len(seats))):
-            open_ = (x for x in seats if len(seats[x]) < FOLDS)
-            laps = seats[max(open_, key=lambda x: shares[x] / (2 * len(seats[x]) + 1))]
-            laps.append(min((x for x in range(FOLDS) if x not in laps), key=by_lap.__getitem__))
-            by_lap[laps[-1]] += 1
-        weights = np.array([shares[x] / len(laps) for x, laps in seats.items() for _ in laps])
-        return [x.nets[lap] for x, laps in seats.items() for lap in laps], weights / weights.sum()
+            open_ = (x for x in seats if seats[x] < FOLDS)
+            seats[max(open_, key=lambda x: (x.share + _LEAST_SHARE) / (2 * seats[x] + 1))] += 1
+        return seats
+
+    def ensemble(self, count: int) -> list[tuple[MLP, Recipe, float]]:
+        """That many of the leaders' networks, with their weights.
+
+        Those that saw all rows come first, and then those of each lap in turn.
+        """
+        seats, laps = self._seats(count), itertools.cycle(range(FOLDS))
+        total = sum(x.share + _LEAST_SHARE for x in seats if seats[x])
+        return [
+            (net, x.recipe, (x.share + _LEAST_SHARE) / total / own)
+            for x, own in seats.items()
+            for net in itertools.islice(itertools.chain(x.refitted, (x.nets[i] for i in laps)), own)
+        ]
 
     def answer(self, inputs: Array, laps: slice = slice(None)) -> Array:
         """The blend of the leaders' networks of those laps."""

@@ -69,10 +69,9 @@ class Training:
             self._members = _checks.whole("n_members", self._members, least=2, most=1000)
         self._finalists = -(-(self._members or _USUAL_MEMBERS) // SEATS)
         wanted = None if owner.progress is None else _checks.flag("progress", owner.progress)
-        self.deadline, progress = (
-            None,
-            Progress(wanted, sum(field_sizes(self._finalists)), "member"),
-        )
+        refits = (self._members or _USUAL_MEMBERS) * (X_val is None)
+        self.deadline = None
+        progress = Progress(wanted, sum(field_sizes(self._finalists)) + refits, "member")
         if limit is not None:
             limit = _checks.number("time_limit", limit, above=0)
             self.deadline, progress = start + limit, Progress(wanted, limit, "second")
@@ -187,7 +186,7 @@ class Training:
         self._add_effects(survey)
         self.race = self._race_on(task, folds)
         self._budget.done = 0
-        self.race.run(self._finalists)
+        self.race.run(self._finalists, self._members or _USUAL_MEMBERS)
         if self.deadline is not None:
             self.race.search()
 
@@ -224,9 +223,9 @@ class Training:
                 if self.deadline is None
                 else min(max(FOLDS * leaders, _USUAL_MEMBERS), _MOST_SEARCHED_MEMBERS)
             )
-        nets, weights = race.ensemble(count)
+        nets, recipes, weights = zip(*race.ensemble(count), strict=True)
         encoder, unused = race.encoder, slice(0, 0)
-        if not any(x.recipe.uses_effects and set(x.nets) & set(nets) for x in race.leaders):
+        if not any(x.uses_effects for x in recipes):
             encoder, unused = encoder.with_effects([]), encoder.effect_inputs
         self.final_encoder, self.final_inputs = encoder, race.inputs
         if unused.stop > unused.start:
@@ -234,7 +233,7 @@ class Training:
         return {
             "_encoder": encoder,
             "members_": [lean(net, unused) for net in nets],
-            "member_weights_": weights,
+            "member_weights_": np.array(weights),
             "feature_importances_": importances_of(race, self.rng),
             "_background": background_of(encoder, self.final_inputs, self.rng),
         }
