@@ -4,7 +4,7 @@
 #include <numbers>
 
 #include "base/registry.hpp"
-#include "kernels/vector.hpp"
+#include "kernels/exponentials.hpp"
 
 namespace fusemlp {
 
@@ -13,12 +13,6 @@ struct ValueAndSlope {
   V value;
   V slope;
 };
-
-// A constant of any precision, in every lane.
-template <class V>
-[[gnu::always_inline]] inline V splat(double value) {
-  return V(static_cast<typename V::value_type>(value));
-}
 
 // In all of these, `setting` is the one number that the activation may have. One whose slope is
 // a + b y - y^2 at the value y gives {a, b} as `slope_by_value`, and its slopes are not stored.
@@ -62,7 +56,7 @@ struct Tanh {
   static constexpr std::array slope_by_value{1, 0};
   template <class V>
   static ValueAndSlope<V> apply(V x, V /*setting*/) {
-    const V y = tanh(x);
+    const V y = rational_tanh(x);
     return {y, fnma(y, y, V(1))};
   }
 };
@@ -75,15 +69,13 @@ struct HardTanh {
   }
 };
 
-// 1 / (1 + exp(-x)), from exp(-|x|), which cannot overflow.
 struct Sigmoid {
   static constexpr std::string_view name = "sigmoid";
   static constexpr std::array slope_by_value{0, 1};
   template <class V>
   static ValueAndSlope<V> apply(V x, V /*setting*/ = V(0)) {
-    const V small = exp(-abs(x));
-    const V large = 1 / (1 + small);
-    return {select(x < 0, small * large, large), small * large * large};
+    const V y = logistic(x);
+    return {y, fnma(y, y, y)};
   }
 };
 
@@ -92,8 +84,9 @@ struct Softplus {
   static constexpr std::string_view name = "softplus";
   template <class V>
   static ValueAndSlope<V> apply(V x, V /*setting*/ = V(0)) {
-    const V small = exp(-abs(x));
-    return {select(x < 0, V(0), x) + log1p(small), select(x < 0, small, V(1)) / (1 + small)};
+    const V small = bounded_exp(-abs(x));
+    return {select(x < 0, V(0), x) + bounded_log1p(small),
+            select(x < 0, small, V(1)) / (1 + small)};
   }
 };
 
@@ -102,7 +95,7 @@ struct Elu {
   static constexpr std::string_view name = "elu";
   template <class V>
   static ValueAndSlope<V> apply(V x, V setting) {
-    const V below = setting * expm1(min(x, V(0)));
+    const V below = setting * bounded_expm1(x);  // which is not used above zero
     return {select(x <= 0, below, x), select(x <= 0, below + setting, V(1))};
   }
 };
@@ -125,7 +118,7 @@ struct Gelu {
   static ValueAndSlope<V> apply(V x, V /*setting*/) {
     const V scaled = x * splat<V>(1 / std::numbers::sqrt2);
     const V gate = fma(erf(scaled), V(0.5), V(0.5));
-    const V bump = exp(-scaled * scaled) * splat<V>(std::numbers::inv_sqrtpi);
+    const V bump = bounded_exp(-scaled * scaled) * splat<V>(std::numbers::inv_sqrtpi);
     return {x * gate, fma(scaled, bump, gate)};
   }
 };
@@ -146,7 +139,7 @@ struct Mish {
   template <class V>
   static ValueAndSlope<V> apply(V x, V /*setting*/) {
     const V capped = min(x, V(22));  // from here up the gate is 1 in double precision
-    const V e = exp(capped);
+    const V e = bounded_exp(capped);
     const V n = e * (e + 2);
     const V inverse = 1 / (n + 2);
     const V gate = n * inverse;

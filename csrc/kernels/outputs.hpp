@@ -8,7 +8,7 @@
 #include <span>
 
 #include "base/matrix.hpp"
-#include "kernels/vector.hpp"
+#include "kernels/exponentials.hpp"
 
 namespace fusemlp {
 
@@ -73,7 +73,7 @@ struct Outputs {
   // Sets the results to exp(output - top), and returns their sum.
   [[nodiscard]] V exponentiate(V top) const {
     return sum([&](Index j) {
-      const V power = exp(inside(j, output(j) - top));
+      const V power = bounded_exp(inside(j, output(j) - top));
       set_result(j, power);
       return power;
     });

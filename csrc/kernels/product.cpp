@@ -81,13 +81,13 @@ void for_each_panel(const Product<T>& product, Range rows, Index slice_depth,
   }
 }
 
-// Covers fewer than 2 * Rows rows. So few do not earn a copy of the tiles for each epilogue.
-template <int Rows, int Vectors, class T>
-void short_tiles(const Panel<T>& panel, Index row, const Epilogue<T>& epilogue) {
-  if (row + Rows <= panel.rows.end) {
-    row = dense_tiles<Rows, Vectors, T, Epilogue<T>>(panel, row, &epilogue);
-  }
-  if constexpr (Rows > 1) short_tiles<Rows / 2, Vectors>(panel, row, epilogue);
+// Covers the rows that are too few for a whole tile. They do not earn a copy for each epilogue.
+template <int Vectors, class T>
+void short_tile(const Panel<T>& panel, Index row, const Epilogue<T>& epilogue) {
+  if (row == panel.rows.end) return;
+  with_constant<kTileRows[Vectors - 1] - 1>(panel.rows.end - row, [&](auto height) {
+    dense_tiles<height(), Vectors, T, Epilogue<T>>(panel, row, &epilogue);
+  });
 }
 
 }  // namespace
@@ -99,17 +99,19 @@ void multiply(const Product<T>& product, const Epilogue<T>& epilogue, Scratch<T>
   const Tiles<T>& tiles = epilogue.tiles != nullptr ? *epilogue.tiles : kTiles<T, Epilogue<T>>;
   const void* context = epilogue.tiles != nullptr ? epilogue.context : &epilogue;
   const bool skip = scratch.skips_zeros && skipping_pays(product, footprint.ignores_zero);
+  // A narrow tile uses a part of each line of a transposed A, which must stay in L1 for the next.
+  const Index dense_depth = product.a.transposed && kTileVectors <= 2 ? kMaskDepth : kDenseDepth;
   for (Range rows{0, product.rows.begin}; rows.end < product.rows.end;) {
     rows = product.rows.block(rows.end, kBlockRows);
     if (!skip) {
       for_each_panel<kTileVectors>(
-          product, rows, kDenseDepth, footprint, scratch,
+          product, rows, dense_depth, footprint, scratch,
           [&](const Panel<T>& panel, Index vectors, Index) {
             const bool is_short = rows.size() < kTileRows[vectors - 1];
             const Index row =
                 is_short ? rows.begin : tiles.dense[vectors - 1](panel, rows.begin, context);
             with_constant<kTileVectors>(
-                vectors, [&](auto width) { short_tiles<4, width()>(panel, row, epilogue); });
+                vectors, [&](auto width) { short_tile<width()>(panel, row, epilogue); });
           });
       continue;
     }

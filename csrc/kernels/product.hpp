@@ -63,10 +63,10 @@ struct Epilogue {
   void operator()(const Block<T>& block) const { function(context, block); }
 };
 
-// The kernel that skips zeros works on one row, so its 8 independent sums lie side by side.
-constexpr int kRowVectors = 8;
+// The most cache lines of a row that any kernel covers at a time.
+constexpr Index kPanelLines = 8;
 // Rows that pass over one panel of B, whose waiting sums must stay in L2.
-constexpr Index kBlockRows = machine::kL2Share / (kRowVectors * kCacheLine);
+constexpr Index kBlockRows = machine::kL2Share / (kPanelLines * kCacheLine);
 // The depth of a dense panel of B, which is at most 4 cache lines wide and must stay in L2 too.
 constexpr Index kDenseDepth = machine::kL2Share / (4 * kCacheLine);
 
@@ -84,9 +84,9 @@ constexpr Index mask_stride(Index rows) {
 template <class T>
 struct Scratch {
   Scratch(Index rows, Index width, bool transposes)
-      : partial(std::min(transposes ? std::max(rows, width) : rows, kBlockRows) * kRowVectors *
+      : partial(std::min(transposes ? std::max(rows, width) : rows, kBlockRows) * kPanelLines *
                 kLineItems<T>),
-        packed(std::min(std::max(rows, width), kDenseDepth) * kRowVectors * kLineItems<T>),
+        packed(std::min(std::max(rows, width), kDenseDepth) * kPanelLines * kLineItems<T>),
         masks(std::max(ceil_div(width, kMaskDepth) * mask_stride(rows),
                        transposes ? ceil_div(rows, kMaskDepth) * mask_stride(width) : 0)) {}
 

@@ -45,12 +45,12 @@ class Sums {
   // Adds the outer product of a column of A and a row of B.
   [[gnu::always_inline]] void add(const T* a, Index row_step, const T* b) {
     std::array<Vec<T>, Vectors> right;
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int v = 0; v < Vectors; ++v) right[v] = load(b + v * kLanes<T>);
 #pragma GCC unroll 8
     for (int r = 0; r < Rows; ++r) {
       const Vec<T> left(a[r * row_step]);
-#pragma GCC unroll 8
+#pragma GCC unroll 16
       for (int v = 0; v < Vectors; ++v) {
         sums_[r * Vectors + v] = fma(left, right[v], sums_[r * Vectors + v]);
       }
@@ -74,15 +74,11 @@ class Sums {
   }
 
   template <class Operation>
-  [[gnu::always_inline]] void leave(const Panel<T>& panel, const Operation& epilogue) const {
-    if (!panel.finish) {
-      spill(partial_);
-    } else if constexpr (std::is_same_v<Operation, Epilogue<T>>) {
-      alignas(kCacheLine) std::array<T, Rows * kWidth> block;
-      spill(block.data());
-      epilogue(
-          {{block.data(), kWidth}, {row_, row_ + Rows}, {panel.column, panel.column + kWidth}});
-    } else {
+  [[gnu::always_inline]] void leave(const Panel<T>& panel, const Operation& epilogue,
+                                    T* finished) const {
+    if (!panel.finish || std::is_same_v<Operation, Epilogue<T>>) {
+      spill(panel.finish ? finished : partial_);
+    } else if constexpr (!std::is_same_v<Operation, Epilogue<T>>) {
 #pragma GCC unroll 32
       for (int i = 0; i < kCount; ++i) {
         epilogue(row_ + i / Vectors, panel.column + i % Vectors * kLanes<T>, sums_[i]);
@@ -110,12 +106,47 @@ class Sums {
   Index row_;
 };
 
+// Finished rows that wait in L1 for an epilogue that does not run in registers. The end of each
+// call of that leaves the processor idle for a chain of latencies, so a call takes several tiles.
+template <class T, int Vectors>
+class Finished {
+ public:
+  explicit Finished(Index row) : rows_{row, row} {}
+
+  [[nodiscard]] T* room() { return sums_.data() + rows_.size() * kWidth; }
+
+  // Takes that many rows from room(). It hands all on if there is no room for as many again.
+  template <class Operation>
+  [[gnu::always_inline]] void add(Index count, const Panel<T>& panel, const Operation& epilogue) {
+    rows_.end += count;
+    if ((rows_.size() + count) * Vectors > kVectors) hand_on(panel, epilogue, rows_.end);
+  }
+
+  template <class Operation>
+  [[gnu::always_inline]] void hand_on(const Panel<T>& panel, const Operation& epilogue,
+                                      Index next_row) {
+    if constexpr (std::is_same_v<Operation, Epilogue<T>>) {
+      if (panel.finish && !rows_.empty())
+        epilogue({{sums_.data(), kWidth}, rows_, {panel.column, panel.column + kWidth}});
+    }
+    rows_ = {next_row, next_row};
+  }
+
+ private:
+  static constexpr Index kVectors = 64;  // 4 KB at most
+  static constexpr Index kWidth = Vectors * kLanes<T>;
+
+  alignas(kCacheLine) std::array<T, kVectors * kLanes<T>> sums_;
+  Range rows_;
+};
+
 // Covers the panel's rows from `row` on with tiles of Rows. Returns the first row that is left.
 // The arguments are copied because a vector store may alias anything that has an address.
 template <int Rows, int Vectors, class T, class Operation>
 [[gnu::noinline]] Index dense_tiles(const Panel<T>& shared, Index row, const void* context) {
   const Panel<T> panel = shared;
   const Operation epilogue(*static_cast<const typename Operation::Context*>(context));
+  Finished<T, Vectors> finished(row);
   for (; row + Rows <= panel.rows.end; row += Rows) {
     Sums<T, Rows, Vectors> sums(panel, row);
     sums.claim(panel);
@@ -129,8 +160,10 @@ template <int Rows, int Vectors, class T, class Operation>
       a += panel.depth_step;
       b += panel.b.stride;
     }
-    sums.leave(panel, epilogue);
+    sums.leave(panel, epilogue, finished.room());
+    finished.add(Rows, panel, epilogue);
   }
+  finished.hand_on(panel, epilogue, row);
   return row;
 }
 
@@ -142,9 +175,13 @@ void skipping_rows(const Panel<T>& shared, Matrix<Mask> masks, const void* conte
       panel.depth <= kMaskDepth &&
       (panel.finish ? !panel.resume && panel.footprint.ignores_zero : panel.resume);
   const T* a = panel.a;
+  Finished<T, Vectors> finished(panel.rows.begin);
   for (Index row = panel.rows.begin; row < panel.rows.end; ++row, a += panel.row_step) {
     const Mask* word = masks.data++;
-    if (may_pass && *word == 0) continue;
+    if (may_pass && *word == 0) {
+      finished.hand_on(panel, epilogue, row + 1);
+      continue;
+    }
     Sums<T, 1, Vectors> sums(panel, row);
     sums.claim(panel);
     for (Index first = 0; first < panel.depth; first += kMaskDepth, word += masks.stride) {
@@ -153,8 +190,10 @@ void skipping_rows(const Panel<T>& shared, Matrix<Mask> masks, const void* conte
         sums.add(a + depth * panel.depth_step, 0, panel.b.at(depth));
       }
     }
-    sums.leave(panel, epilogue);
+    sums.leave(panel, epilogue, finished.room());
+    finished.add(1, panel, epilogue);
   }
+  finished.hand_on(panel, epilogue, panel.rows.end);
 }
 
 // Both kernels with one operation compiled in, for panels that are 1, 2, ... vectors wide.

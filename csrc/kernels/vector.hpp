@@ -38,6 +38,10 @@ constexpr std::array<int, 4> kTileRows =
     kHas32Registers ? std::array{8, 8, 8, 6} : std::array{8, 6, 0, 0};
 constexpr int kTileVectors = kHas32Registers ? 4 : 2;
 
+// The kernel that skips zeros works on one row, so its independent sums, of which 8 keep both units
+// busy, lie side by side. Narrow vectors allow more, until their 64 rows of B fill most of L1.
+constexpr int kRowVectors = kVectorBytes == 64 ? 8 : 13;
+
 // A tile of dot products holds rows x columns sums and one vector for each column.
 constexpr int kDotRows = kHas32Registers ? 4 : 2;
 constexpr int kDotColumns = 4;

@@ -20,7 +20,7 @@ Head<T>::Head(const CostSpec& spec, Index width, Index batch_rows)
     }
   }
   // Along a row, the last vector is part empty and each row pays for sums across lanes.
-  const bool few = width <= 2 * kLanes<T> && width * 2 < batch_rows * 5;
+  const bool few = width <= std::max<Index>(2 * kLanes<T>, 32) && width * 2 < batch_rows * 5;
   bool across = true;
   Costs::find(spec.name, [&]<class Cost>(Cost) {
     across = few || Cost::across_only;

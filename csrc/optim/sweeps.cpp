@@ -47,7 +47,7 @@ void bound_columns(Matrix<T> weights, Index rows, Index width, T bound) {
   std::array<Vec<T>, kRowVectors> factors;
   factors.fill(Vec<T>(0));
   for (Index row = 0; row < rows; ++row) {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (Index v = 0; v < kRowVectors; ++v) {
       if (v == vectors) break;
       const Vec<T> weight = load(weights.at(row, v * kLanes<T>));
