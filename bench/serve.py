@@ -1,4 +1,4 @@
-"""Races `predict_proba` against ONNX Runtime, and measures a server's start-up and memory."""
+"""Races `predict_proba` against ONNX Runtime and OpenVINO, and measures start-up and memory."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 import fusemlp as fm
 from timing import CORE_COUNTS, CORES, own_process, time_calls
@@ -39,19 +41,34 @@ def time_fusemlp(path: Path, rows: int) -> float:
     return time_calls(lambda: net.predict_proba(next(batches)))
 
 
-def time_onnx_runtime(path: Path, rows: int, threads: int) -> float:
+def onnx_runtime(path: Path, threads: int) -> Callable[[np.ndarray], np.ndarray]:
     import onnxruntime
 
-    net = fm.load(path)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(path.with_suffix(".onnx"), options)
-    feeds, wanted = itertools.cycle([{"X": X} for X in inputs(rows, net.inputs)]), ["probabilities"]
-    net.threads, feed = 1, next(feeds)
-    np.testing.assert_allclose(
-        session.run(wanted, feed)[0], net.predict_proba(feed["X"]), atol=1e-4
-    )
-    return time_calls(lambda: session.run(wanted, next(feeds)))
+    session = onnxruntime.InferenceSession(path, options)
+    return lambda X: session.run(None, {"X": X})[0]
+
+
+def openvino(path: Path, threads: int) -> Callable[[np.ndarray], np.ndarray]:
+    """In float32, which is not its default on every processor."""
+    sys.modules["openvino_telemetry"] = None  # Without it, the import reports to no one.
+    from openvino import Core
+
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    request = Core().compile_model(path, "CPU", settings).create_infer_request()
+    return lambda X: request.infer(X, share_inputs=True, share_outputs=True)[0]
+
+
+PEERS = {"ONNX Runtime": onnx_runtime, "OpenVINO": openvino}
+
+
+def time_peer(peer: str, path: Path, rows: int, threads: int) -> float:
+    net, predict = fm.load(path), PEERS[peer](path.with_suffix(".onnx"), threads)
+    net.threads, batches = 1, itertools.cycle(inputs(rows, net.inputs))
+    X = next(batches)
+    np.testing.assert_allclose(predict(X), net.predict_proba(X), atol=1e-4)
+    return time_calls(lambda: predict(next(batches)))
 
 
 def save_for_serving(shape: tuple[int, ...], path: Path) -> None:
@@ -86,20 +103,21 @@ def main() -> None:
         paths = [Path(folder, f"{index}.safetensors") for index in range(len(SHAPES))]
         for shape, path in zip(SHAPES, paths, strict=True):
             save_for_serving(shape, path)
-        print(f"{'Microseconds a call':32}{'ONNX Runtime':>14}{'fusemlp':>12}{'ratio':>8}")
         for rows in ROWS:
+            times = {}
             with own_process(CORES) as call:
                 ours = [call(time_fusemlp, path, rows) for path in paths]
-            with own_process(CORES) as call:
-                theirs = [
-                    min(call(time_onnx_runtime, path, rows, threads) for threads in CORE_COUNTS)
-                    for path in paths
-                ]
-            ratios = [peer / own for peer, own in zip(theirs, ours, strict=True)]
-            for shape, peer, own, ratio in zip(SHAPES, theirs, ours, ratios, strict=True):
-                name = "-".join(map(str, shape))
-                print(f"{rows:>6} x {name:23}{peer * 1e6:14,.1f}{own * 1e6:12,.1f}{ratio:7.2f}x")
-            print(f"Geometric mean for {rows} rows: {statistics.geometric_mean(ratios):.2f}x")
+            for peer in PEERS:
+                with own_process(CORES) as call:
+                    times[peer] = [
+                        min(call(time_peer, peer, path, rows, threads) for threads in CORE_COUNTS)
+                        for path in paths
+                    ]
+            frame = pd.DataFrame(times, ["-".join(map(str, x)) for x in SHAPES]).div(ours, axis=0)
+            frame["the faster"] = frame.min(axis=1)
+            frame["our microseconds"] = np.array(ours) * 1e6
+            frame.loc["geometric mean"] = frame.apply(statistics.geometric_mean)
+            print(f"{rows:,} rows:", frame.to_string(float_format="{:,.2f}".format), sep="\n")
         with own_process(CORES) as call:
             print(f"Peak memory grew {call(memory_growth, paths[0])} KB in a million calls")
         serve = f"import fusemlp; fusemlp.load({str(paths[1])!r}).predict_proba([[0.0] * 784])"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.sparse
 from mpi4py import MPI
 
 import fusemlp as fm
@@ -95,6 +96,19 @@ def preconditions_together():
     assert_same_everywhere((bits(net), net._model.state.slots.tobytes()))
     with pytest.raises(ValueError, match="LBFGS runs in one process"):
         net.fit(*shard(X, y), comm=comm, optimizer=fm.LBFGS())
+
+
+def updates_touched_rows_together():
+    (net, X, y), (alone, _, _) = model(seed=0), model(seed=0)
+    X[:, 3] = 0
+    X, first = scipy.sparse.csr_array(X), net.weights[0][3].copy()
+    settings = {"epochs": 5, "batch_size": 101, "optimizer": fm.Adam(lazy=True), "l2": 0.1}
+    alone.fit(X, y, **settings)
+    net.fit(*shard(X, y), comm=comm, **settings)
+    assert_all_close(dict(net.parameters), dict(alone.parameters), "float64", slack=1e3)
+    net.fit(*shard(X, y), comm=comm, sync_every=3, weight_decay=1, **settings | {"batch_size": 12})
+    np.testing.assert_allclose(net.weights[0][3], first * 0.999**45)
+    assert_same_everywhere((bits(net), net._model.state.slots.tobytes()))
 
 
 def stops_together():

@@ -20,6 +20,8 @@ constexpr Index kBeyondL2 = 768 * kKilobyte;
 constexpr Index kFarStride = 2 * kKilobyte;
 // Reads that must be on their way to hide the latency of memory.
 constexpr Index kReadAhead = 4 * kKilobyte;
+// The same, in scattered rows of a few cache lines.
+constexpr Index kRowsAhead = 32;
 // The buffers of a batch may take this much, or as much as the parameters if that is more.
 constexpr Index kBatchBudget = 16 * kKilobyte * kKilobyte;
 // Each shard of a batch has its own gradient, which must stay in L2 (bits).

@@ -81,6 +81,7 @@ struct CostCall {
 struct Optimization {
   std::optional<Optimizer> optimizer;  // without one, steps add to `gradient`, with dropout off
   void* gradient = nullptr;            // if set, a gradient is stored here before it is applied
+  Mask* marks = nullptr;               // of its touched rows, for a trainer that goes by rows
   Average average;
   bool reports_squares = false;
   // These run on one thread while the others wait, and may throw. An external cost without the
@@ -125,6 +126,9 @@ struct TrainerSpec {
   bool gives_input_gradient = false;
   std::vector<Index> frozen;   // the numbers of tensors, ascending
   void* parameters = nullptr;  // what it trains, if not the model's own
+  // A sparse first layer and embedding tables are updated only where a batch touches them. With
+  // plain SGD and no L1, that differs from updating them whole only by rounding.
+  bool goes_by_rows = false;
 };
 
 // One way to run a step. All give the same bits.

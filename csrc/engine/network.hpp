@@ -97,6 +97,12 @@ class Network {
     reserved_entries_ = entries;
   }
 
+  // The most terms that a batch gives any tensor that goes by rows.
+  [[nodiscard]] Index most_terms(const Source& source) const {
+    const Index added = sparse_nodes_ > 0 ? nodes_[sparse_nodes_ - 1].sparse.added : 0;
+    return source.most_entries(rows_) + rows_ * (added + 1);
+  }
+
   // The plan is empty if it would divide every stage by rows alone.
   [[nodiscard]] Plan plan(Index rows, Index team, double row_penalty) {
     Plan plan;

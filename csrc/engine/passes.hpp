@@ -16,9 +16,7 @@
 #include "base/random.hpp"
 #include "base/sums.hpp"
 #include "engine/batch.hpp"
-#include "engine/interface.hpp"
-#include "optim/matrix_rule.hpp"
-#include "optim/sweeps.hpp"
+#include "engine/gradient.hpp"
 
 namespace fusemlp {
 
@@ -27,7 +25,8 @@ struct Step {
   const Batches& batches;
   const Plan& plan;
   Index index;
-  Counters counters;  // before this step
+  Counters counters;  // these two before this step
+  Shrinkage owed;
 
   [[nodiscard]] Index rows() const { return batches.bounds[index + 1] - batches.bounds[index]; }
   [[nodiscard]] const StepSettings& settings() const { return batches.settings[index]; }
@@ -40,12 +39,18 @@ class Passes {
       : model_(model),
         spec_(spec),
         sparse_nodes_(spec.takes_sparse ? count_sparse_nodes(model) : 0),
+        first_weights_(
+            std::ranges::find(model.stages, kinds::kAffine.name, &StageSpec::kind)->tensors.at(0)),
         sweeps_(tensors_of(model)),
+        stored_(model),
         shards_(count_shards()),
         piece_rows_(count_piece_rows()),
         sums_shards_(shards_ > 1 || piece_rows_ < spec.rows),
         shard_gradients_(sums_shards_ ? shards_ : 0, model.size),
         shard_totals_(shards_, 2) {
+    for (const Tensor& tensor : tensors_of(model)) {
+      if (tensor.goes_by_rows) row_units_ = std::max(row_units_, tensor.units());
+    }
     grow(1);
   }
 
@@ -55,7 +60,9 @@ class Passes {
     if (const auto& optimizer = optimization.optimizer) {
       const Rule<T> rule(optimizer->rule);
       if (optimizer->slot_items < rule.slots * model_.size ||
-          (!rule.spec.matrices.empty() && optimization.gradient == nullptr)) {
+          (!rule.spec.matrices.empty() &&
+           (optimization.gradient == nullptr || stored_.has_rows())) ||
+          (stored_.has_rows() && optimizer->slot_items != rule.slots * model_.size)) {
         throw std::invalid_argument("The optimizer's state does not fit its rule.");
       }
       matrix_rule_ = MatrixRule<T>::make(rule.spec, tensors_of(model_),
@@ -63,10 +70,12 @@ class Passes {
       if (matrix_rule_) matrix_rule_->make_room(std::ssize(scratches_));
       rule_ = rule;
     }
+    stored_.configure(optimization);
     optimization_ = std::move(optimization);
   }
 
   [[nodiscard]] const Optimization& optimization() const { return optimization_; }
+  [[nodiscard]] StoredGradient<T>& stored() { return stored_; }
   [[nodiscard]] Network<T>& network() { return batches_.front().network; }
   [[nodiscard]] Workspace<T>& workspace(Rank rank) { return scratches_[rank.index].workspace; }
 
@@ -84,6 +93,7 @@ class Passes {
     while (std::ssize(scratches_) < team)
       scratches_.emplace_back(network(), spec_.cost, model_.outputs(), spec_.rows);
     if (matrix_rule_) matrix_rule_->make_room(team);
+    reserve_terms();
   }
 
   // Each thread reads these at every step, so they must not lie beside what a step writes.
@@ -96,6 +106,8 @@ class Passes {
 
   void reserve(const Source& inputs) {
     for (Batch<T>& batch : batches_) batch.network.reserve(inputs);
+    most_terms_ = stored_.has_rows() ? network().most_terms(inputs) : 0;
+    reserve_terms();
   }
 
   Plan plan(Index team, double row_penalty) {
@@ -103,13 +115,15 @@ class Passes {
   }
 
   // Rows of a batch, with the dropout of the step that has these counters.
-  [[nodiscard]] Pass pass(Range rows, const Counters& counters, double dropout_factor) const {
+  [[nodiscard]] Pass pass(Range rows, const Counters& counters, double dropout_factor,
+                          Shrinkage owed) const {
     const auto& optimizer = optimization_.optimizer;
     return {.rows = rows.size(),
             .first_row = rows.begin,
             .is_training = optimizer.has_value(),
             .dropout_key = optimizer ? draw(optimizer->dropout_seed, counters.steps) : 0,
-            .dropout_factor = dropout_factor};
+            .dropout_factor = dropout_factor,
+            .owed = owed};
   }
 
   // All that comes before the update. After a barrier, has_failed() says whether it went wrong.
@@ -153,37 +167,46 @@ class Passes {
   }
 
   // Returns false, with nothing changed, if sharing the gradient threw.
-  bool update(const Step& step, Worker& worker) {
-    if (gradient() != nullptr) hand_over(step, {gradient(), !rule_}, worker);
+  bool update(Step& step, Worker& worker) {
+    if (stored_.exists()) hand_over(step, receiver(!rule_, worker), worker);
     if (!rule_) return true;
-    if (gradient() == nullptr) {
-      hand_over(step, updater(step.settings(), step.counters), worker);
+    if (!stored_.exists()) {
+      hand_over(step, updater(step.settings(), step.counters, step.owed), worker);
     } else {
-      if (optimization_.share_gradient && !call_out(optimization_.share_gradient, worker))
-        return false;
+      if (optimization_.share_gradient) {
+        if (!call_out(optimization_.share_gradient, worker)) return false;
+        stored_.find_rows(worker);
+      }
       worker.wait();
-      apply_stored(step.settings(), step.counters, worker);
+      apply_stored(step.settings(), step.counters, step.owed, worker);
     }
-    finish(step.counters, worker);
+    finish(step.settings(), step.counters, step.owed, worker);
     return true;
   }
 
-  // Clips the stored gradient and applies it.
-  void apply_stored(const StepSettings& settings, const Counters& counters, Worker& worker) {
-    T factor = 1;
-    if (const double limit = optimizer().clip_norm; limit > 0) {
-      sweeps_.measure(gradient(), false, worker);
-      worker.wait();
-      factor = static_cast<T>(std::min(1.0, limit / sweeps_.norm()));
-    }
-    const Updater<T> own = updater(settings, counters);
-    sweeps_.apply({gradient(), 0}, 1, factor, own, worker,
-                  matrix_rule_ ? &matrix_rule_->claims() : nullptr);
-    if (matrix_rule_) matrix_rule_->apply(gradient(), factor, own, worker);
+  [[nodiscard]] Updater<T> receiver(bool adds, Rank rank) const {
+    const bool is_whole = !first_weights_.goes_by_rows && !first_weights_.is_frozen;
+    return stored_.receiver(adds, is_whole ? &first_weights_ : nullptr, rank);
   }
 
-  // What follows the update of the weights: the bound on their norms, and their average.
-  void finish(const Counters& counters, Worker& worker) {
+  void apply_stored(const StepSettings& settings, const Counters& counters, Shrinkage owed,
+                    Worker& worker) {
+    stored_.apply(optimizer().clip_norm, updater(settings, counters, owed), matrix_rule_.get(),
+                  worker, workspace(worker).terms);
+  }
+
+  // What follows the update of the weights: the decay that is owed, the bound on their norms, and
+  // their average.
+  void finish(const StepSettings& settings, const Counters& counters, Shrinkage& owed,
+              Worker& worker) {
+    constexpr double kLeastLevel = 1e-100;
+    if (owed.stamps != nullptr) owed.level *= shrinking(settings);
+    if (owed.level != 1 && (settles_each_step() || owed.level < kLeastLevel)) {
+      worker.wait();
+      owed.settle(first_weights_, parameters(),
+                  worker.part_of({0, first_weights_.inputs()}, kLineItems<T>));
+      owed.level = 1;
+    }
     if (const double limit = optimizer().max_norm; limit > 0) {
       worker.wait();
       sweeps_.bound_norms(parameters(), limit, worker);
@@ -194,6 +217,26 @@ class Passes {
       sweeps_.blend(parameters(), static_cast<T*>(values), static_cast<T>(share), worker);
     }
   }
+
+  // The weights of the first product, which alone can be owed any decay.
+  [[nodiscard]] const Tensor& first_weights() const { return first_weights_; }
+
+  // By which a step shrinks the weights of an input that it does not touch.
+  [[nodiscard]] double shrinking(const StepSettings& settings) const {
+    const bool is_plain = rule_ && rule_->slots == 0;
+    return 1 - settings.rate *
+                   (settings.decay + (is_plain ? 2 * settings.l2 * first_weights_.rate_factor : 0));
+  }
+
+  // Then all the weights are read at each step, or a step waits for the caller's code.
+  [[nodiscard]] bool settles_each_step() const {
+    const Optimization& own = optimization_;
+    return spec_.parameters != nullptr || own.average.values != nullptr || own.reports_squares ||
+           own.cost || own.share_gradient || (rule_ && optimizer().max_norm > 0);
+  }
+
+  // Whether a weight of a tensor that goes by rows has become NaN or infinite since the last call.
+  bool take_broken_row() { return has_broken_row_.exchange(false); }
 
   [[nodiscard]] bool has_failed() const { return diverged_ || bad_input_ || error_; }
 
@@ -209,25 +252,23 @@ class Passes {
  private:
   static constexpr Index kGrain = 8;  // rows, of the tallest tile
 
-  static std::vector<Tensor> tensors_of(const ModelSpec& model) {
-    std::vector<Tensor> tensors;
-    for (const StageSpec& stage : model.stages) {
-      for (const Tensor& tensor : stage.tensors) tensors.push_back(tensor);
-    }
-    return tensors;
+  void reserve_terms() {
+    for (ThreadScratch<T>& scratch : scratches_)
+      scratch.workspace.terms.reserve(most_terms_, row_units_);
   }
 
   [[nodiscard]] T* parameters() const { return static_cast<T*>(model_.parameters); }
-  [[nodiscard]] T* gradient() const { return static_cast<T*>(optimization_.gradient); }
   // These two are called only with an optimizer.
   // NOLINTBEGIN(bugprone-unchecked-optional-access)
   [[nodiscard]] const Optimizer& optimizer() const { return optimization_.optimizer.value(); }
 
-  [[nodiscard]] Updater<T> updater(const StepSettings& settings, const Counters& counters) const {
-    return {rule_.value(),        settings,
-            counters.updates + 1, missed_.empty() ? nullptr : missed_.data(),
-            parameters(),         static_cast<T*>(optimizer().slots),
-            model_.size};
+  [[nodiscard]] Updater<T> updater(const StepSettings& settings, const Counters& counters,
+                                   Shrinkage owed) {
+    Updater<T> updater(rule_.value(), settings, counters.updates + 1,
+                       missed_.empty() ? nullptr : missed_.data(), parameters(),
+                       static_cast<T*>(optimizer().slots), model_.size);
+    updater.rows = {owed, owed.level * shrinking(settings), nullptr, &has_broken_row_};
+    return updater;
   }
   // NOLINTEND(bugprone-unchecked-optional-access)
 
@@ -235,7 +276,8 @@ class Passes {
   [[nodiscard]] Index count_shards() const {
     constexpr Index kMostShards = 16;
     const Index rows = spec_.rows;
-    if (spec_.cost.is_external() || rows < 32 || model_.bytes() > machine::kMostShardedModel)
+    if (spec_.cost.is_external() || rows < 32 || stored_.has_rows() ||
+        model_.bytes() > machine::kMostShardedModel)
       return 1;
     Index batch_items = rows * model_.inputs;
     for (const StageSpec& stage : model_.stages) batch_items += 2 * rows * stage.width;
@@ -256,7 +298,7 @@ class Passes {
   // Forward, cost and backward, for this thread's share of some rows of the step.
   void propagate(const Step& step, Batch<T>& batch, Range of_step, Rank rank, Worker& worker) {
     const Batches& data = step.batches;
-    const Pass pass = this->pass(of_step, step.counters, step.settings().dropout_factor);
+    const Pass pass = this->pass(of_step, step.counters, step.settings().dropout_factor, step.owed);
     const Selection selection{data.order, data.bounds[step.index] + of_step.begin};
     const Range rows = rank.part_of({0, pass.rows});
     Network<T>& network = batch.network;
@@ -328,7 +370,11 @@ class Passes {
   const ModelSpec& model_;
   const TrainerSpec& spec_;
   std::size_t sparse_nodes_;
+  Tensor first_weights_;
   Sweeps<T> sweeps_;
+  StoredGradient<T> stored_;
+  Index row_units_ = 0;  // the most of a tensor that goes by rows
+  Index most_terms_ = 0;
   Index shards_;
   Index piece_rows_;  // the most that a Batch holds
   bool sums_shards_;
@@ -343,6 +389,7 @@ class Passes {
   std::exception_ptr error_;
   std::atomic<bool> bad_input_ = false;
   std::atomic<bool> diverged_ = false;
+  std::atomic<bool> has_broken_row_ = false;
 };
 
 }  // namespace fusemlp

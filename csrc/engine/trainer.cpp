@@ -5,6 +5,21 @@
 namespace fusemlp {
 namespace {
 
+// Sparse rows that are made dense may go through in pieces, whose gradients are added up whole.
+void choose_rows(ModelSpec& model, const TrainerSpec& spec) {
+  const std::size_t sparse_nodes = spec.takes_sparse ? count_sparse_nodes(model) : 0;
+  if (spec.takes_sparse && sparse_nodes == 0) return;
+  for (std::size_t index = 0; index < model.stages.size(); ++index) {
+    StageSpec& stage = model.stages[index];
+    for (Tensor& tensor : stage.tensors) {
+      const bool has_rows = stage.kind == kinds::kCategoryEmbedding.name ||
+                            (index + 1 == sparse_nodes && tensor.is_weight);
+      tensor.goes_by_rows = has_rows && !tensor.is_frozen &&
+                            (!tensor.transposed || tensor.rows <= kMostTransposedUnits);
+    }
+  }
+}
+
 ModelSpec as_trained(ModelSpec model, const TrainerSpec& spec) {
   if (spec.parameters != nullptr) model.parameters = spec.parameters;
   if (!spec.frozen.empty() && (spec.frozen.front() < 0 || spec.frozen.back() >= model.tensors)) {
@@ -17,6 +32,7 @@ ModelSpec as_trained(ModelSpec model, const TrainerSpec& spec) {
     learns = learns || stage.learns();
   }
   if (!learns) throw std::invalid_argument("Every parameter is frozen, so nothing can be trained.");
+  if (spec.goes_by_rows) choose_rows(model, spec);
   return model;
 }
 
@@ -32,11 +48,12 @@ class TypedTrainer : public Trainer {
   void configure(Optimization optimization) override { passes_.configure(std::move(optimization)); }
 
   std::pair<Index, Outcome> run(const Batches& batches) override {
-    if (batches.is_short && !seems_finite()) return {0, Outcome::kDiverged};
+    if ((batches.is_short || checks_rows()) && !seems_finite()) return {0, Outcome::kDiverged};
     const Threads threads = model.threads;
     list_strategies(threads);
     passes_.reserve(batches.inputs);
     passes_.copy_missed_updates();
+    Debt debt(*this, {batches.settings, static_cast<std::size_t>(batches.steps)});
     Index done = 0;
     Outcome outcome = Outcome::kFine;
     double now = seconds_now();
@@ -46,18 +63,22 @@ class TypedTrainer : public Trainer {
       const double start = now;
       const double until = std::min(deadline, now + tuner_.seconds_left());
       const Counters counters = this->counters();
+      const Shrinkage owed = debt.owed;
       is_late_ = false;
       run_as(strategies_[tuner_.strategy()], threads, [&](const Plan& plan, Worker& worker) {
-        const Index last = run_steps({batches, plan, first, counters}, until, worker);
-        if (worker.index == 0) done = last;
+        const Step last = run_steps({batches, plan, first, counters, owed}, until, worker);
+        if (worker.index != 0) return;
+        done = last.index;
+        debt.owed = last.owed;
       });
       if (passes_.optimization().optimizer) note_change();
       outcome = passes_.take_outcome();
       now = seconds_now();
       tuner_.report(now - start, batches.bounds[done] - batches.bounds[first]);
     } while (done < batches.steps && now < deadline && outcome == Outcome::kFine);
-    if (outcome == Outcome::kFine && !batches.is_short && !is_finite())
-      outcome = Outcome::kDiverged;
+    const bool finite = checks_rows() ? has_stayed_finite() : batches.is_short || is_finite();
+    if (outcome == Outcome::kFine && !batches.is_short && !finite) outcome = Outcome::kDiverged;
+    if (batches.is_short) debt.show_to_views();
     return {done, outcome};
   }
 
@@ -65,7 +86,8 @@ class TypedTrainer : public Trainer {
     pass_.rows = 0;
     if (!seems_finite()) return Outcome::kDiverged;
     passes_.reserve(inputs);
-    const Pass pass = passes_.pass({first_row, first_row + inputs.rows}, counters(), 1);
+    const Debt debt(*this, {});
+    const Pass pass = passes_.pass({first_row, first_row + inputs.rows}, counters(), 1, debt.owed);
     Network<T>& network = passes_.network();
     std::atomic<bool> finite = true;
     run_part(step_cycles_ / 3, [&](const Plan& plan, Worker& worker) {
@@ -85,11 +107,14 @@ class TypedTrainer : public Trainer {
     Network<T>& network = passes_.network();
     if (!gather<T>(output_gradient, {}, {0, pass_.rows}, network.output().gradient))
       return Outcome::kBadInput;
+    const Debt debt(*this, {});
+    pass_.owed = debt.owed;
     run_part(step_cycles_ / 3, [&](const Plan& plan, Worker& worker) {
       const Range rows = worker.part_of({0, pass_.rows});
       network.backward(pass_, rows, plan, worker, passes_.workspace(worker));
       worker.wait();
-      network.update(pass_.rows, {gradient(), adds}, plan, worker, passes_.workspace(worker));
+      network.update(pass_.rows, passes_.receiver(adds, worker), plan, worker,
+                     passes_.workspace(worker));
       if (input_gradient != nullptr)
         copy_out<T>(network.input().gradient, rows, trained_.inputs, input_gradient);
     });
@@ -98,16 +123,23 @@ class TypedTrainer : public Trainer {
   }
 
   Outcome update(const StepSettings& settings) override {
-    if (!all_finite(gradient(), trained_.size)) return Outcome::kDiverged;
+    if (!passes_.stored().is_finite()) return Outcome::kDiverged;
     Counters now = counters();
     passes_.copy_missed_updates();
+    Debt debt(*this, {&settings, 1});
+    const Shrinkage before = debt.owed;
+    const bool was_finite = checks_rows() && model.is_known_finite();
     run_part(machine::kPlainVector * trained_.bytes() / vector_bytes(),
              [&](const Plan& /*plan*/, Worker& worker) {
-               passes_.apply_stored(settings, now, worker);
-               passes_.finish(now, worker);
+               Shrinkage owed = before;
+               passes_.apply_stored(settings, now, owed, worker);
+               passes_.finish(settings, now, owed, worker);
+               if (worker.index == 0) debt.owed = owed;
              });
     count_step(now, true);
     note_change();
+    if (was_finite) has_stayed_finite();
+    debt.show_to_views();
     return Outcome::kFine;
   }
 
@@ -118,7 +150,43 @@ class TypedTrainer : public Trainer {
   // A scan costs up to a fifth of a small step.
   static constexpr Index kCallsBetweenScans = 32;
 
-  [[nodiscard]] T* gradient() const { return static_cast<T*>(passes_.optimization().gradient); }
+  // The decay that is owed during a call with these steps. It goes back into the model's ledger.
+  class Debt {
+   public:
+    Debt(TypedTrainer& trainer, std::span<const StepSettings> steps) : model_(trainer.model) {
+      const Passes<T>& passes = trainer.passes_;
+      const Tensor& weights = passes.first_weights();
+      const bool shrinks =
+          weights.goes_by_rows &&
+          std::ranges::any_of(steps, [&](const auto& step) { return passes.shrinking(step) != 1; });
+      if (!weights.goes_by_rows || passes.settles_each_step()) {
+        model_.settle();
+        if (shrinks) owed = model_.ledger.blank(weights);
+      } else if (shrinks || model_.ledger.is_open()) {
+        hold_.emplace(model_.ledger);
+        model_.ledger.open(weights);
+        owed = model_.ledger.owed();
+      }
+    }
+    Debt(const Debt&) = delete;
+    ~Debt() {
+      if (hold_) model_.ledger.set_level(owed.level);
+    }
+
+    // A user who holds a view of the weights may look at any of them.
+    void show_to_views() {
+      if (!hold_ || !model_.has_views()) return;
+      model_.ledger.set_level(owed.level);
+      model_.settle(*hold_);
+      hold_.reset();
+    }
+
+    Shrinkage owed;
+
+   private:
+    Model& model_;
+    std::optional<Ledger::Hold> hold_;
+  };
 
   [[nodiscard]] Counters counters() const {
     const auto& optimizer = passes_.optimization().optimizer;
@@ -180,7 +248,7 @@ class TypedTrainer : public Trainer {
   }
 
   // Returns the step after the last that ran.
-  Index run_steps(Step step, double until, Worker& worker) {
+  Step run_steps(Step step, double until, Worker& worker) {
     const Batches& batches = step.batches;
     const bool keeps_books = worker.index == worker.size - 1;
     const Index between_clocks = policy_ == ThreadPolicy::kRotating
@@ -210,7 +278,7 @@ class TypedTrainer : public Trainer {
       worker.wait();
       if (is_late_) break;
     }
-    return step.index;
+    return step;
   }
 
   // Skipped zeros can hide a broken weight from the cost. The slots after the first are checked
@@ -224,9 +292,33 @@ class TypedTrainer : public Trainer {
                        optimizer->slot_items - size));
   }
 
+  // Whether the steps check the rows that they write, so that only the rest needs a scan.
+  [[nodiscard]] bool checks_rows() {
+    return passes_.stored().has_rows() && spec.parameters == nullptr;
+  }
+
+  // After steps that check rows, on a model that was finite.
+  bool has_stayed_finite() {
+    const StoredGradient<T>& stored = passes_.stored();
+    const auto& optimizer = passes_.optimization().optimizer;
+    bool finite = !passes_.take_broken_row() &&
+                  stored.is_finite_but_for_rows(static_cast<const T*>(trained_.parameters));
+    for (Index at = trained_.size; optimizer && at < optimizer->slot_items; at += trained_.size) {
+      finite =
+          finite && stored.is_finite_but_for_rows(static_cast<const T*>(optimizer->slots) + at);
+    }
+    if (finite) model.note_finite(model.changes());
+    return finite;
+  }
+
   // Scans if something else has changed the model, and otherwise now and then.
   bool seems_finite() {
     const Index changes = model.changes();
+    if (checks_rows()) {
+      const bool finite = model.is_known_finite() || is_finite();
+      if (finite) model.note_finite(changes);
+      return finite;
+    }
     if (changes == known_changes_ && --calls_to_scan_ > 0) return true;
     const bool finite = is_finite();
     known_changes_ = changes;

@@ -12,33 +12,75 @@ void add_scaled(T factor, const T* from, Index count, T* to) {
   }
 }
 
+// Starts to fetch the weights of some entries, which are seldom in any cache.
+template <class T>
+void prefetch(const SparseRow<T>& entries, Range wanted, const Operand<T>& w, Shrinkage owed,
+              Range columns) {
+  const Index step = w.transposed ? 1 : kLineItems<T>;
+  for (Index entry = wanted.begin; entry < wanted.end; ++entry) {
+    const Index input = entries.columns[entry];
+    for (Index unit = columns.begin; unit < columns.block(columns.begin, 4 * step).end;
+         unit += step) {
+      __builtin_prefetch(w.transposed ? w.stored.at(unit, input) : w.stored.at(input, unit));
+    }
+    if (owed.stamps != nullptr) __builtin_prefetch(owed.stamps + input);
+  }
+}
+
+// What is owed is rounded into each weight first, as settling it would.
+template <int Vectors, class T>
+void sum_weights(const SparseRow<T>& entries, Range wanted, Matrix<T> w, Shrinkage owed, T* to) {
+  std::array<Vec<T>, Vectors> sums;
+  sums.fill(Vec<T>(0));
+  for (Index entry = wanted.begin; entry < wanted.end; ++entry) {
+    const Index input = entries.columns[entry];
+    const Vec<T> value(entries.values[entry]);
+    const Vec<T> factor(owed.factor<T>(input));
+#pragma GCC unroll 8
+    for (int v = 0; v < Vectors; ++v) {
+      sums[v] = fma(value, load(w.at(input, v * kLanes<T>)) * factor, sums[v]);
+    }
+  }
+#pragma GCC unroll 8
+  for (int v = 0; v < Vectors; ++v) store(to + v * kLanes<T>, sums[v]);
+}
+
 }  // namespace
 
 template <class T>
-void multiply_sparse(std::span<const SparseRow<T>> x, const Operand<T>& w, Range rows, Range inputs,
-                     Range all_columns, const Epilogue<T>& epilogue) {
-  alignas(kCacheLine) std::array<T, 32 * kLanes<T>> sums;
+void multiply_sparse(std::span<const SparseRow<T>> x, const Operand<T>& w, Shrinkage owed,
+                     Range rows, Range inputs, Range all_columns, const Epilogue<T>& epilogue) {
+  constexpr int kVectors = 8;
+  alignas(kCacheLine) std::array<T, 4 * kVectors * kLanes<T>> sums;
+  const auto entries_of = [&](Index row) {
+    return Range{x[row].first_from(inputs.begin), x[row].first_from(inputs.end)};
+  };
   for (Index first = all_columns.begin; first < all_columns.end; first += std::ssize(sums)) {
     const Range columns = all_columns.block(first, std::ssize(sums));
+    const Index vectors = vectors_for<T>(columns.size());
+    Range next = rows.empty() ? Range{} : entries_of(rows.begin);
     for (Index row = rows.begin; row < rows.end; ++row) {
       const SparseRow<T>& entries = x[row];
-      const Range wanted{entries.first_from(inputs.begin), entries.first_from(inputs.end)};
-      std::fill_n(sums.begin(), vectors_for<T>(columns.size()) * kLanes<T>, T{0});
+      const Range wanted = next;
+      if (row + 1 < rows.end) prefetch(x[row + 1], next = entries_of(row + 1), w, owed, columns);
       if (w.transposed) {
+        std::fill_n(sums.begin(), vectors * kLanes<T>, T{0});
         for (Index unit = columns.begin; unit < columns.end; ++unit) {
           std::array<T, kLanes<T>> lanes{};
           for (Index entry = wanted.begin; entry < wanted.end; ++entry) {
             const Index input = entries.columns[entry];
             T& lane = lanes[input % kLanes<T>];
-            lane = lane_fma(entries.values[entry], *w.stored.at(unit, input), lane);
+            const T weight = *w.stored.at(unit, input) * owed.factor<T>(input);
+            lane = lane_fma(entries.values[entry], weight, lane);
           }
           sums[unit - first] = reduce_add(load(lanes.data()));
         }
-      } else {
-        for (Index entry = wanted.begin; entry < wanted.end; ++entry) {
-          add_scaled(entries.values[entry], w.stored.at(entries.columns[entry], first),
-                     columns.size(), sums.data());
-        }
+      }
+      for (Index v = 0; !w.transposed && v < vectors; v += kVectors) {
+        with_constant<kVectors>(vectors - v, [&](auto count) {
+          const Index at = v * kLanes<T>;
+          sum_weights<count()>(entries, wanted, w.stored.from(0, first + at), owed, &sums[at]);
+        });
       }
       epilogue({{sums.data(), 0}, {row, row + 1}, columns});
     }
@@ -87,13 +129,13 @@ void multiply_sparse_transposed(std::span<const SparseRow<T>> x, Matrix<T> d, In
   }
 }
 
-template void multiply_sparse(std::span<const SparseRow<float>>, const Operand<float>&, Range,
-                              Range, Range, const Epilogue<float>&);
+template void multiply_sparse(std::span<const SparseRow<float>>, const Operand<float>&, Shrinkage,
+                              Range, Range, Range, const Epilogue<float>&);
 template void multiply_sparse_transposed(std::span<const SparseRow<float>>, Matrix<float>, Index,
                                          Range, bool, const Epilogue<float>&,
                                          SparseScratch<float>&);
-template void multiply_sparse(std::span<const SparseRow<double>>, const Operand<double>&, Range,
-                              Range, Range, const Epilogue<double>&);
+template void multiply_sparse(std::span<const SparseRow<double>>, const Operand<double>&, Shrinkage,
+                              Range, Range, Range, const Epilogue<double>&);
 template void multiply_sparse_transposed(std::span<const SparseRow<double>>, Matrix<double>, Index,
                                          Range, bool, const Epilogue<double>&,
                                          SparseScratch<double>&);

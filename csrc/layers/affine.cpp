@@ -29,15 +29,15 @@ class Affine : public Stage<T> {
   }
 
   // (rows x fan_in) (fan_in x units)
-  void forward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& workspace) override {
+  void forward(const Pass& pass, const Slice& slice, Workspace<T>& workspace) override {
     Range inputs{0, in_.width};
     if (halved_) {
       inputs = Slice{{}, {.halves = 2}, slice.half}.half_of<T>(in_.width);
-      sum(slice, inputs, halves_[slice.half].keep.forward(), workspace);
+      sum(pass, slice, inputs, halves_[slice.half].keep.forward(), workspace);
       if (slice.partition.halves == 2) return;
       inputs = {inputs.end, in_.width};
     }
-    sum(slice, inputs, activation_.forward(), workspace);
+    sum(pass, slice, inputs, activation_.forward(), workspace);
   }
 
   void join_halves(Range rows) override {
@@ -70,6 +70,7 @@ class Affine : public Stage<T> {
       update_vector<T>(spec_.tensors[1], out_.gradient, rows, updater, rank);
     const Tensor& tensor = spec_.tensors[0];
     if (tensor.is_frozen) return;
+    if (tensor.goes_by_rows) return update_touched(rows, updater, rank, workspace.terms);
     const TensorUpdate<T> target = updater.of(tensor);
     if (in_.is_sparse && workspace.sparse) {
       return multiply_sparse_transposed<T>(std::span(in_.sparse.rows).first(rows), out_.gradient,
@@ -112,11 +113,11 @@ class Affine : public Stage<T> {
   };
 
   // The forward product over some of the inputs.
-  void sum(const Slice& slice, Range inputs, const Epilogue<T>& epilogue,
+  void sum(const Pass& pass, const Slice& slice, Range inputs, const Epilogue<T>& epilogue,
            Workspace<T>& workspace) const {
     const Range units = slice.part_of<T>({0, out_.width});
     if (in_.is_sparse) {
-      multiply_sparse<T>(in_.sparse.rows, weights_, slice.rows, inputs, units, epilogue);
+      multiply_sparse<T>(in_.sparse.rows, weights_, pass.owed, slice.rows, inputs, units, epilogue);
     } else if (weights_.transposed) {
       multiply_by_dots<T>(in_.value, weights_.stored, slice.rows, units, in_.width, epilogue);
     } else {
@@ -152,7 +153,7 @@ class Affine : public Stage<T> {
       const SparseRow<T>& entries = in_.sparse.rows[row];
       for (Index first = 0; first < entries.count; first += kPicked) {
         const Index count = std::min(kPicked, entries.count - first);
-        for (Index i = 0; i < count; ++i) pick(entries.columns[first + i], picked.at(i));
+        for (Index i = 0; i < count; ++i) pick(entries.columns[first + i], pass.owed, picked.at(i));
         multiply_back(pass, {picked}, {row, row + 1}, {0, count}, target.epilogue(), workspace);
         std::copy_n(sums.begin(), count, in_.sparse.gradients_of(row) + first);
       }
@@ -160,10 +161,29 @@ class Affine : public Stage<T> {
   }
 
   // Copies the weights that leave one input.
-  void pick(Index input, T* to) const {
+  void pick(Index input, Shrinkage owed, T* to) const {
     const Matrix<T> stored = weights_.stored;
-    if (!weights_.transposed) return copy_rows<T>(stored.from(input, 0), {0, 1}, out_.width, {to});
-    for (Index unit = 0; unit < out_.width; ++unit) to[unit] = *stored.at(unit, input);
+    const T factor = owed.factor<T>(input);
+    if (weights_.transposed) {
+      for (Index unit = 0; unit < out_.width; ++unit) to[unit] = *stored.at(unit, input) * factor;
+      return;
+    }
+    for (Index unit = 0; unit < out_.width; unit += kLanes<T>) {
+      store(to + unit, load(stored.at(input, unit)) * factor);
+    }
+  }
+
+  // A stored zero touches nothing.
+  void update_touched(Index rows, const Updater<T>& updater, Rank rank, RowTerms<T>& terms) const {
+    const RowShare share(spec_.tensors[0], rank);
+    for (Index row = 0; row < rows; ++row) {
+      const SparseRow<T>& entries = in_.sparse.rows[row];
+      for (Index i = 0; i < entries.count; ++i) {
+        const bool is_own = share.has(entries.columns[i]);
+        terms.add_if(entries.values[i] != 0 && is_own, entries.columns[i], row, entries.values[i]);
+      }
+    }
+    update_rows<T>(spec_.tensors[0], terms, out_.gradient, updater);
   }
 
   Operand<T> weights_;

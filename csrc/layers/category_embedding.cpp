@@ -15,12 +15,22 @@ class CategoryEmbedding : public Embedding<T> {
       : CategoryEmbedding(context, context.in.width - std::ssize(context.spec.tensors)) {}
 
   void update(Index rows, const Updater<T>& updater, Rank rank, Partition /*partition*/,
-              Workspace<T>& /*workspace*/) override {
+              Workspace<T>& workspace) override {
     const Range mine = rank.part_of({0, std::ssize(tables_)});
-    for (Index which = mine.begin; which < mine.end; ++which) {
+    for (Index which = 0; which < std::ssize(tables_); ++which) {
       const Table& table = tables_[which];
       const Tensor& tensor = spec_.tensors[which];
-      if (tensor.is_frozen) continue;
+      if (tensor.goes_by_rows) {
+        const RowShare share(tensor, rank);
+        for (Index row = 0; row < rows; ++row) {
+          const Index code = code_at(row, which);
+          workspace.terms.add_if(code >= 0 && share.has(code), code, row, 1);
+        }
+        update_rows<T>(tensor, workspace.terms, this->made_gradients().from(0, table.place),
+                       updater);
+      }
+      if (tensor.goes_by_rows || tensor.is_frozen || which < mine.begin || which >= mine.end)
+        continue;
       std::fill(table.sums.data, table.sums.at(tensor.rows), T{0});
       for (Index row = 0; row < rows; ++row) {
         const Index code = code_at(row, which);
@@ -48,7 +58,7 @@ class CategoryEmbedding : public Embedding<T> {
     Index place = 0;
     for (std::size_t which = 0; which < tables_.size(); ++which) {
       const Tensor& tensor = spec_.tensors[which];
-      const bool learns = context.out.has_gradient && !tensor.is_frozen;
+      const bool learns = context.out.has_gradient && !tensor.is_frozen && !tensor.goes_by_rows;
       tables_[which] = {context.tensor(which), place,
                         Buffer<T>(learns ? tensor.rows : 0, tensor.columns)};
       place += tensor.columns;

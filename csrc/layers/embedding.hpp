@@ -79,6 +79,7 @@ class Embedding : public Stage<T> {
   [[nodiscard]] T source(Index row, Index column) const { return *source_.at(row, column); }
   [[nodiscard]] const T* source_row(Index row) const { return source_.at(row); }
   [[nodiscard]] const T* made_gradient(Index row) const { return made_gradient_.at(row); }
+  [[nodiscard]] Matrix<T> made_gradients() const { return made_gradient_; }
 
  private:
   [[nodiscard]] Index made() const { return out_.width - kept_; }

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "layers/node.hpp"
-#include "optim/updater.hpp"
+#include "optim/row_updates.hpp"
 
 namespace fusemlp {
 
@@ -33,6 +33,7 @@ struct Pass {
   bool rows_are_apart = false;  // no row's result may depend on how many others there are
   std::uint64_t dropout_key = 0;
   double dropout_factor = 1;  // multiplies every dropout rate
+  Shrinkage owed{};           // to the weights of the product that takes sparse rows
 };
 
 // What each thread has to itself.
@@ -40,6 +41,7 @@ template <class T>
 struct Workspace {
   Scratch<T> dense;
   std::optional<SparseScratch<T>> sparse;
+  RowTerms<T> terms{};
 };
 
 // All that a stage is built from.

@@ -61,13 +61,25 @@ class KeepGradient {
   Matrix<T> kept_;
 };
 
+template <class T, class Operation>
+void run_on_rows(const void* context, const RowBlock<T>& block) {
+  const Operation operation(*static_cast<const TensorUpdate<T>*>(context));
+  const RowBlock<T> own = block;  // which no store can alias
+  for_each_vector<T>({0, std::ssize(own.rows)}, own.width, [&](Index row, Index column) {
+    operation(own.rows[row], column, load(own.sums.at(row, column)));
+  });
+}
+
+template <class T, class Operation>
+constexpr UpdateFunctions<T> kFunctions{run_on_block<T, Operation>, run_on_rows<T, Operation>};
+
 }  // namespace
 
 template <class T>
 Rule<T>::Rule(RuleSpec given) : spec(std::move(given)) {
   Optimizers::find(spec.name, [&]<class Optimizer>(Optimizer) {
-    plain = run_on_block<T, Update<T, Optimizer, true>>;
-    general = run_on_block<T, Update<T, Optimizer, false>>;
+    plain = kFunctions<T, Update<T, Optimizer, true>>;
+    general = kFunctions<T, Update<T, Optimizer, false>>;
     // Only a rule without state leaves a tile enough registers.
     if constexpr (Optimizer::slots == 0) plain_tiles = &kTiles<T, Update<T, Optimizer, true>>;
     slots = Optimizer::slots;
@@ -108,7 +120,7 @@ Updater<T>::Updater(const Rule<T>& rule, const StepSettings& settings, std::int6
       missed_(missed),
       whole_{{parameters}, slots, rule.slots, size, coefficients(updates)} {
   const bool plain = settings.l1 == 0 && settings.decay == 0;
-  whole_.function = plain ? rule.plain : rule.general;
+  whole_.functions = plain ? rule.plain : rule.general;
   whole_.tiles = plain ? rule.plain_tiles : nullptr;
   whole_.ignores_zero = plain && rule.slots == 0 && settings.l2 == 0;
 }
@@ -116,8 +128,8 @@ Updater<T>::Updater(const Rule<T>& rule, const StepSettings& settings, std::int6
 template <class T>
 Updater<T>::Updater(T* gradient, bool add)
     : whole_{.values = {gradient},
-             .function = add ? run_on_block<T, KeepGradient<T, true>>
-                             : run_on_block<T, KeepGradient<T, false>>,
+             .functions = add ? kFunctions<T, KeepGradient<T, true>>
+                             : kFunctions<T, KeepGradient<T, false>>,
              .ignores_zero = add} {}
 
 template struct Rule<float>;

@@ -1,11 +1,13 @@
 // What one step does with a gradient: applies an optimizer's rule, or stores it.
 #pragma once
 
+#include <atomic>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "base/tensor.hpp"
+#include "base/shrinkage.hpp"
 #include "kernels/product.hpp"
 
 namespace fusemlp {
@@ -67,14 +69,29 @@ struct Coefficients {
   }
 };
 
+// The gradients of some scattered rows of a tensor, one after another.
+template <class T>
+struct RowBlock {
+  Matrix<T> sums;
+  std::span<const std::int32_t> rows;
+  Index width;
+};
+
+// What is done with a gradient, for both kinds of block. The context is a TensorUpdate.
+template <class T>
+struct UpdateFunctions {
+  BlockFunction<T> on_block = nullptr;
+  void (*on_rows)(const void* context, const RowBlock<T>& block) = nullptr;
+};
+
 // An optimizer's compiled code. `plain` leaves out L1 and decoupled decay, which are rare.
 template <class T>
 struct Rule {
   explicit Rule(RuleSpec given);
 
   RuleSpec spec;
-  BlockFunction<T> plain = nullptr;
-  BlockFunction<T> general = nullptr;
+  UpdateFunctions<T> plain;
+  UpdateFunctions<T> general;
   const Tiles<T>* plain_tiles = nullptr;
   Index slots = 0;
   bool corrects_bias = false;
@@ -99,17 +116,25 @@ struct TensorUpdate {
   Index slot_count = 0;
   Index slot_step = 0;
   Coefficients<T> coefficients{};
-  BlockFunction<T> function = nullptr;
+  UpdateFunctions<T> functions{};
   const Tiles<T>* tiles = nullptr;
   bool ignores_zero = false;
 
   // It holds a pointer to this object.
   [[nodiscard]] Epilogue<T> epilogue() const {
-    return {function,
+    return {functions.on_block,
             this,
             {values.stride, values.data, nullptr, slots, slot_count, slot_step, ignores_zero},
             tiles};
   }
+};
+
+// What a step needs for the tensors that go by rows.
+struct RowStep {
+  Shrinkage owed;
+  double next_level = 1;
+  Mask* marks = nullptr;                    // if set, each row that gets a gradient is marked
+  std::atomic<bool>* has_broken = nullptr;  // set if a weight becomes NaN or infinite
 };
 
 template <class T>
@@ -139,6 +164,8 @@ class Updater {
   [[nodiscard]] std::int64_t number() const { return updates_; }
   [[nodiscard]] double rate() const { return settings_->rate; }
   [[nodiscard]] bool has_penalty() const { return settings_->l1 != 0 || settings_->l2 != 0; }
+
+  RowStep rows;
 
  private:
   [[nodiscard]] Coefficients<T> coefficients(std::int64_t updates) const;

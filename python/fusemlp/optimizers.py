@@ -63,12 +63,16 @@ class Adam(Optimizer):
 
     m and v are moving averages of the gradient and its square, corrected for their start at zero.
     `lr` and `beta1` may be schedules. With `fit`'s `weight_decay`, this is AdamW.
+
+    With `lazy`, a step leaves alone the weights and the averages of the columns of a sparse X, and of
+    the codes of a `CategoryEmbedding`, that its batch does not have. Weight decay still reaches them.
     """
 
     lr: Setting = 1e-3
     beta1: Setting = 0.9
     beta2: float = 0.999
     epsilon: float = 1e-8
+    lazy: bool = False
 
     def __post_init__(self) -> None:
         _checks.settle(
@@ -77,11 +81,12 @@ class Adam(Optimizer):
             beta1=checked("beta1", self.beta1, least=0, below=1),
             beta2=_checks.number("beta2", self.beta2, least=0, below=1),
             epsilon=_checks.number("epsilon", self.epsilon, above=0),
+            lazy=_checks.flag("lazy", self.lazy),
         )
 
     @property
     def _rule(self) -> Rule:
-        return Rule("adam", self.beta2, self.epsilon)
+        return Rule("adam", self.beta2, self.epsilon, is_lazy=self.lazy)
 
     @property
     def _momentum(self) -> Setting:
@@ -106,7 +111,8 @@ class SOAP(Optimizer):
     def __post_init__(self) -> None:
         adam = Adam(self.lr, self.beta1, self.beta2, self.epsilon)
         longest = _checks.whole("longest_side", self.longest_side, most=_MOST_SIDE)
-        _checks.settle(self, **vars(adam), longest_side=longest)
+        shared = {x: getattr(adam, x) for x in ("lr", "beta1", "beta2", "epsilon")}
+        _checks.settle(self, **shared, longest_side=longest)
 
     @property
     def _rule(self) -> Rule:

@@ -37,6 +37,7 @@ def launch(ranks, name, folder):
         "uses_every_row_once",
         "averages_weights",
         "preconditions_together",
+        "updates_touched_rows_together",
         "stops_together",
         "shares_the_cores",
         "divides_a_quota",

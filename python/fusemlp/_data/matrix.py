@@ -155,7 +155,7 @@ class SparseMatrix(_Checked):
         self.csr = csr
         self.rows = csr.shape[0]
         self.block_rows = max(1, BLOCK_BYTES // 8 * self.rows // max(csr.nnz, self.rows, 1))
-        self._longest_row = int(np.diff(csr.indptr).max(initial=0))
+        self._longest_row = int((csr.indptr[1:] - csr.indptr[:-1]).max(initial=0))
         self.whole = self._parts(csr)
         self.check_finite()
         return self
@@ -203,8 +203,30 @@ class SparseMatrix(_Checked):
             refuse_value(self.name, self.csr.data[entry], place, self.dtype)
 
 
+def _copy_if_canonical(given: Any) -> Any:
+    """Of compressed rows. It takes a quarter of the time of SciPy's checks for a small batch."""
+    csr = copy.copy(given)
+    parts = np.array(given.data), np.array(given.indices), np.array(given.indptr)
+    csr.data, csr.indices, csr.indptr = values, columns, starts = parts
+    is_shaped = values.shape == columns.shape == (values.size,) and starts.shape == (
+        csr.shape[0] + 1,
+    )
+    if not (
+        is_shaped and values.size and columns.dtype == starts.dtype and columns.dtype.kind == "i"
+    ):
+        return None
+    if starts[0] or starts[-1] != values.size or (starts[1:] < starts[:-1]).any():
+        return None
+    rises = np.empty(values.size + 1, bool)
+    np.greater(columns[1:], columns[:-1], out=rises[1:-1])
+    rises[starts] = True
+    return csr if rises.all() and 0 <= columns.min() <= columns.max() < csr.shape[1] else None
+
+
 def _canonical(name: str, given: Any) -> Any:
     """A copy, whose indices are checked before SciPy's own compiled code follows them."""
+    if given.format == "csr" and (csr := _copy_if_canonical(given)) is not None:
+        return csr
     try:
         if given.format == "lil":
             if list(map(len, given.rows)) != list(map(len, given.data)):

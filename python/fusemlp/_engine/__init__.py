@@ -3,9 +3,10 @@
 from . import cores, loader, special
 from .cores import one_blas_thread, unpinned
 from .layout import MAX_NESTING, Layout, Parameter
-from .model import Model, Snapshot
+from .model import Model
 from .runtime import MAX_THREADS, Runtime, default_threads
 from .slots import EXACT_UPDATES, SLOTS, Bases, Slots
+from .snapshot import Reach, Snapshot
 from .special import look_up_tables, place_columns
 from .specs import (
     Answer,
@@ -50,6 +51,7 @@ __all__ = [
     "Parameter",
     "Patience",
     "Plateau",
+    "Reach",
     "Rule",
     "Runtime",
     "Slots",

@@ -30,6 +30,12 @@ class Parameter(NamedTuple):
     init: Any
     tensor: Tensor
 
+    def padded(self, flat: Array) -> Array:
+        """As `view`, but always a matrix, and with the padding of its stored rows."""
+        offset, rows, _, stride, transposed = self.tensor[:5]
+        stored = flat[offset : offset + rows * stride].reshape(rows, stride)
+        return stored.T if transposed else stored
+
     def view(self, flat: Array) -> Array:
         """This parameter's part of an array that is laid out like the parameters."""
         offset, rows, columns, stride, transposed = self.tensor[:5]
@@ -65,6 +71,8 @@ class Layout:
         self.add_part(output, "output")
         self.shapes = {parameter.name: parameter.shape for parameter in self.parameters}
         self.row_bytes = (self.inputs + sum(x.width for x in self.stages)) * self.dtype.itemsize
+        # The stages before the first product, through which sparse rows stay sparse if they can.
+        self.lead_in = self.stages[: [x.kind for x in self.stages].index("affine")]
         # A parameter whose rate is zero is always frozen.
         self._fixed = tuple(i for i, x in enumerate(self.parameters) if not x.tensor.rate_factor)
 
@@ -82,6 +90,11 @@ class Layout:
     @property
     def count(self) -> int:
         return sum(math.prod(parameter.shape) for parameter in self.parameters)
+
+    @property
+    def is_large(self) -> bool:
+        """A pass over all the weights of a smaller model costs little beside a step."""
+        return self.size * self.dtype.itemsize > 2**18
 
     def add_stage(self, stage: Stage) -> None:
         if len(self.stages) == MAX_STAGES:

@@ -25,13 +25,20 @@ class Model:
 
     def __init__(self, layout: Layout, seed: int) -> None:
         self.layout = layout
-        self.parameters = self.zeros()  # never replaced: the engine and the user point into it
+        self._stored = self.zeros()  # never replaced: the engine and the user point into it
         self.state = State(seed, np.zeros(3, np.int64), np.zeros(len(layout.parameters), np.int64))
-        self.runtime = Runtime(layout, self.parameters)
+        self.runtime = Runtime(layout, self._stored)
         self.note_change = self.runtime.model.note_change
+        # Sparse steps put off the decay of the weights that they do not touch, until this is called.
+        self.settle = self.runtime.model.settle
         self._lent: Callable[[], Array | None] = lambda: None
         self._drawn: int | None = None  # a checksum from before the user could write to them
         self._claims: dict[int, object] = {}  # by process, since a fork leaves a running fit behind
+
+    @property
+    def parameters(self) -> Array:
+        self.settle()
+        return self._stored
 
     @property
     def units(self) -> Units:
@@ -58,12 +65,17 @@ class Model:
         """A flat array, laid out like the parameters."""
         return aligned_zeros(self.layout.size, self.layout.dtype)
 
+    def marks(self) -> Array:
+        """For the engine to note which rows of a stored gradient have been touched."""
+        return np.zeros(self.layout.size // 64 + 2 * len(self.layout.parameters), np.uint64)
+
     def views(self) -> dict[str, Array]:
         """Each parameter by name, for fusemlp's own code."""
         return self.layout.views(self.parameters)
 
     def lend(self) -> Array:
         """The flat array for the user. The engine expects writes until its last view is gone."""
+        self.settle()
         if (lent := self._lent()) is None:
             if self._drawn is None and self.runtime.units.pending:
                 self._drawn = zlib.crc32(self.parameters.data)
@@ -158,26 +170,3 @@ class Model:
         finally:
             if self._claims.get(process) is claim:
                 del self._claims[process]
-
-
-class Snapshot:
-    """A copy of all that training writes into, to go back to."""
-
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self._state = state = model.state
-        self._units = model.units
-        arrays = (
-            model.parameters,
-            state.counters,
-            state.missed,
-            state.slots,
-            state.curvature and state.curvature.matrix,
-        )
-        self._contents = [(array, array.copy()) for array in arrays if array is not None]
-
-    def restore(self) -> None:
-        for array, contents in self._contents:
-            array[:] = contents
-        self._model.state, self._model.units = self._state, self._units
-        self._model.note_change()

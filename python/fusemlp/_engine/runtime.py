@@ -100,7 +100,10 @@ class Runtime:
 
     def keep_trainer(self, spec: TrainerSpec, trainer: loader.native.Trainer) -> None:
         trainer.configure(None)
-        if spec.parameters is None and spec.rows * self.layout.row_bytes <= _KEPT_TRAINER_BYTES:
+        layout = self.layout
+        spared = (layout.inputs + sum(x.width for x in layout.lead_in)) * spec.takes_sparse
+        row_bytes = layout.row_bytes - spared * layout.dtype.itemsize
+        if spec.parameters is None and spec.rows * row_bytes <= _KEPT_TRAINER_BYTES:
             self._trainers = {spec: trainer}
 
     def _evaluator(self, answer: Answer, cost: Cost | None = None) -> loader.native.Evaluator:

@@ -37,6 +37,7 @@ class Rule(NamedTuple):
     epsilon: float = 0.0
     corrects_epsilon: bool = True
     longest_side: int = 0  # of a matrix, that gets a basis
+    is_lazy: bool = False  # it leaves alone the rows that a batch does not touch
 
 
 class Optimizer(NamedTuple):
@@ -58,6 +59,7 @@ class Optimization(NamedTuple):
     reports_squares: bool = False
     cost: Callable[..., None] | None = None
     share_gradient: Callable[[], None] | None = None
+    marks: Array | None = None
 
 
 class TrainerSpec(NamedTuple):
@@ -67,6 +69,7 @@ class TrainerSpec(NamedTuple):
     gives_input_gradient: bool = False
     frozen: tuple[int, ...] = ()
     parameters: Array | None = None
+    goes_by_rows: bool = False
 
 
 def settings_table(

@@ -12,6 +12,7 @@ from .feed import Chunks, own_validation, read_training, split
 from .fit import Fit
 from .full_batch import FullBatchFit, check_full_batch
 from .options import Options
+from .reach import reach_of_setup, reach_of_steps
 from .standardize import Survey
 
 
@@ -45,12 +46,16 @@ def fit_alone(
         raise ValueError("y is missing. With chunks, put sample_weight in each chunk.")
     if isinstance(options.optimizer, QuasiNewton):
         check_full_batch(model, options, has_arrays=y is not None)
-    before = Snapshot(model)
+    first_reach = reach_of_setup(model.layout, options)
+    before = Snapshot(model, first_reach)
     try:
         if y is None:
             fit = _on_chunks(net, model, Chunks(model, X), validation, options)
         else:
             fit = _on_arrays(net, model, arrays, validation, options)
+        if first_reach.rows:
+            fit.judge.best.reach = reach_of_steps(model.layout, fit.options, fit.data)
+            before.extend(fit.judge.best.reach)
     except BaseException:
         before.restore()
         raise

@@ -69,6 +69,7 @@ class Fit:
         # With an average, that goes to the parameters and this is what trains.
         self.iterate = model.zeros() if options.average else None
         self.epoch_steps = self._count_steps()
+        self.goes_by_rows = options.goes_by_rows(model.layout)
         self.steps_done = 0  # in this call
         self.is_late = False
         self._rate = math.nan
@@ -111,6 +112,7 @@ class Fit:
                 self._stepper.__exit__()
         finally:
             self._stepper = None
+            self.model.settle()
             if self.model.state.epoch is not None:
                 self.model.state = self.model.state.at_rest(self.model.parameters)
             self.judge.finish()
@@ -179,6 +181,7 @@ class Fit:
             gradient=model.zeros() if options.stores_gradient else None,
             average=model.parameters if options.average else None,
             average_decay=options.average or 0.0,
+            marks=model.marks() if self.goes_by_rows else None,
         )
 
     def _fingerprint(self, first_part: Dataset) -> int | Callable[[], int]:
@@ -229,6 +232,7 @@ class Fit:
             to_skip = self._train_on(part, self._order(part), to_skip)
             if self.is_late:
                 break
+        self.model.settle()
         return self._losses()
 
     def _order(self, data: Dataset) -> Array | None:
@@ -240,7 +244,15 @@ class Fit:
         return order if data.subset is None else data.subset[order]
 
     def _stepper_for(self, data: Dataset, rows: int) -> Stepper:
-        spec = TrainerSpec(data.cost, rows, data.inputs.is_sparse, False, self.frozen, self.iterate)
+        spec = TrainerSpec(
+            data.cost,
+            rows,
+            data.inputs.is_sparse,
+            False,
+            self.frozen,
+            self.iterate,
+            self.goes_by_rows,
+        )
         if self._stepper is None or self._stepper.spec[:3] != spec[:3]:
             self._stepper = Stepper(self.model, spec, self.optimization)
         return self._stepper

@@ -19,6 +19,7 @@ class Follower:
     ) -> None:
         self._model, self._updates, self._frozen, self._is_split = model, updates, frozen, is_split
         self._gradient: Array | None = None
+        self._marks = model.marks() if updates.goes_by_rows(model.layout) else None
         self._stepper: Stepper | None = None
         self._state: State | None = None
         self._small_at = -2  # the step that last had a batch of half the room or less
@@ -39,7 +40,12 @@ class Follower:
             fits, self._small_at = fits and self._small_at < steps - 1, steps
         if stepper is None or not fits or rows > stepper.spec.rows:
             spec = TrainerSpec(
-                cost, rows, inputs.is_sparse, self._is_split and not inputs.is_sparse, self._frozen
+                cost,
+                rows,
+                inputs.is_sparse,
+                self._is_split and not inputs.is_sparse,
+                self._frozen,
+                goes_by_rows=self._marks is not None,
             )
             self._stepper = stepper = Stepper(
                 self._model, spec, self._optimization(), calls_cost=not self._is_split
@@ -62,7 +68,9 @@ class Follower:
             self._gradient = self._model.zeros()
         state = self._model.state
         if len(self._frozen) < len(self._model.layout.parameters):
-            return Optimization(self._updates.engine_optimizer(self._model), self._gradient)
+            return Optimization(
+                self._updates.engine_optimizer(self._model), self._gradient, marks=self._marks
+            )
         # With nothing to train it needs only the count of steps, for dropout, and no slots.
         stateless = optimizer_for(state._replace(slots=self._model.parameters[:0]), Rule("sgd"))
-        return Optimization(stateless, self._gradient)
+        return Optimization(stateless, self._gradient, marks=self._marks)

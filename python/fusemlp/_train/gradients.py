@@ -40,7 +40,14 @@ class FullGradient:
         self._model, self.data = model, data if data.subset is None else data.compact()
         self.gradient, self._weight = model.zeros(), data.total_weight()
         cost = Cost("", model.layout.width) if data.cost.is_external else data.cost
-        spec = TrainerSpec(cost, min(data.rows, _BATCH_ROWS), data.inputs.is_sparse, False, frozen)
+        spec = TrainerSpec(
+            cost,
+            min(data.rows, _BATCH_ROWS),
+            data.inputs.is_sparse,
+            False,
+            frozen,
+            goes_by_rows=model.layout.is_large,
+        )
         self._bounds = batch_bounds(0, data.rows, spec.rows)
         self._settings = settings_table(len(self._bounds) - 1, gradient_scale=1 / self._weight)
         self.stepper = Stepper(model, spec, Optimization(gradient=self.gradient), calls_cost=False)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from .. import _checks
 from .._data import Array
-from .._engine import Bases, Model, Plateau, State, settings_table
+from .._engine import Bases, Layout, Model, Plateau, State, settings_table
 from .._engine import Optimizer as EngineOptimizer
 from ..optimizers import Optimizer
 from ..schedules import Clock, OnPlateau, Schedule, Setting, checked, values_of
@@ -71,6 +71,11 @@ class Updates:
     def stores_gradient(self) -> bool:
         """Otherwise each piece of it is applied as soon as it is summed."""
         return bool(self.clip_norm or self.rule.longest_side)
+
+    def goes_by_rows(self, layout: Layout) -> bool:
+        """Whether steps update only the rows that they touch, of the tensors that have such rows."""
+        is_plain = self.rule.name == "sgd" and not (self.l1 or self.max_norm)
+        return self.rule.is_lazy or (is_plain and layout.is_large)
 
     def engine_optimizer(self, model: Model) -> EngineOptimizer:
         state = model.state

@@ -31,12 +31,17 @@ class Pass:
     parameters: dict[str, Array]
     dropout_key: int | None = None  # None in prediction
     gradients: dict[str, Array] = field(default_factory=dict)
+    # For the parameters that a lazy rule updates by rows: whether the batch touches each row.
+    touched: dict[str, Array] = field(default_factory=dict)
+    is_sparse: bool = False  # until the first product
     stages: int = 0  # so far; the engine's dropout masks depend on the stage's number
 
 
 def affine(x: Array, name: str, run: Pass) -> Result:
     run.stages += 1
     weight = run.parameters[f"{name}.weight"]
+    if run.is_sparse:
+        run.touched[f"{name}.weight"], run.is_sparse = x.any(axis=0), False
 
     def back(gradient: Array) -> Array:
         run.gradients[f"{name}.weight"] = x.T @ gradient
@@ -156,6 +161,7 @@ def category_embedding(layer: CategoryEmbedding, x: Array, name: str, run: Pass)
     kept = x.shape[1] - len(layer.counts)
     one_hots = [x[:, [kept + i]] == np.arange(count) for i, count in enumerate(layer.counts)]
     parts = [one_hot @ run.parameters[f"{name}.table{i}"] for i, one_hot in enumerate(one_hots)]
+    run.touched |= {f"{name}.table{i}": one_hot.any(axis=0) for i, one_hot in enumerate(one_hots)}
 
     def back(gradient: Array) -> Array:
         ends = np.cumsum([kept, *(part.shape[1] for part in parts[:-1])])

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._data import Array
+from .._data import Array, is_sparse
 from .._engine import Slots
 from .._train import DROPOUT_STREAM
 from ..network import MLP
@@ -85,10 +85,10 @@ class Network:
         return targets.array, weights / weights.mean(), function
 
     def _batch(
-        self, X: Any, y: Array, weights: Array, cost: Callable[..., Any], key: int | None = None
+        self, X: Any, y: Array, weights: Array, cost: Callable[..., Any], run: Pass | None = None
     ) -> tuple[float, dict[str, Array], Array]:
         """The mean weighted cost, and its gradients by the parameters and by X."""
-        run = Pass(self.parameters, key)
+        run = run or Pass(self.parameters)
         z, back = self._forward(X, run)
         costs, gradient = cost(z, y)
         by_input = back(gradient * weights[:, None] / len(z))
@@ -134,7 +134,7 @@ class Network:
         """Trains as `MLP.fit` does and returns each epoch's loss. Schedules must be functions."""
         if self.target_scaling is not None:
             raise ValueError("The reference trains only on targets that the model does not scale.")
-        X = np.asarray(X)
+        was_sparse, X = is_sparse(X), X.toarray() if is_sparse(X) else np.asarray(X)
         y, weights, cost = self._targets(y, sample_weight)
         sums: dict[str, Any] = defaultdict(float)  # of the parameters, for their moving average
         losses = []
@@ -149,13 +149,14 @@ class Network:
             losses.append(0.0)
             for rows in np.split(order, range(batch_size, len(X), batch_size)):
                 key = draw(self.seed ^ DROPOUT_STREAM, self.steps)
-                loss, gradients, _ = self._batch(X[rows], y[rows], weights[rows], cost, key)
+                run = Pass(self.parameters, key, is_sparse=was_sparse)
+                loss, gradients, _ = self._batch(X[rows], y[rows], weights[rows], cost, run)
                 losses[-1] += loss * len(rows) / len(X)
                 gradients = {name: gradients[name] for name in trained}
                 norm = np.sqrt(sum((gradient**2).sum() for gradient in gradients.values()))
                 clipped = clip_norm / norm if norm > clip_norm else 1
                 gradients = {name: clipped * gradient for name, gradient in gradients.items()}
-                self._update(gradients, optimizer, (l1, l2, weight_decay))
+                self._update(gradients, optimizer, (l1, l2, weight_decay), run.touched)
                 for name in set(self.weight_names) & set(trained):
                     norms = np.linalg.norm(self.parameters[name], axis=0)
                     self.parameters[name] /= np.maximum(norms / max_norm, 1)
@@ -167,7 +168,11 @@ class Network:
         return losses
 
     def _update(
-        self, gradients: dict[str, Array], optimizer: Optimizer, penalties: tuple[Any, ...]
+        self,
+        gradients: dict[str, Array],
+        optimizer: Optimizer,
+        penalties: tuple[Any, ...],
+        touched: dict[str, Array],
     ) -> None:
         l1, l2, decay = (_at(x, self.steps) for x in penalties)
         rate, momentum = _at(optimizer.lr, self.steps), _at(optimizer._momentum, self.steps)
@@ -200,7 +205,12 @@ class Network:
                     gradient = np.vstack(
                         [gradient, 0 * values[bias] if by_bias is None else by_bias]
                     )
-            change = RULES[rule.name](gradient, self.states[name], step)
+            state, before = self.states[name], dict(self.states[name])
+            change = RULES[rule.name](gradient, state, step)
+            if rule.is_lazy and name in touched:
+                rows = touched[name][:, None]
+                change = change * rows
+                state |= {x: np.where(rows, state[x], before.get(x, 0)) for x in state}
             self.parameters[name] = self.parameters[name] + change[: len(values[name])]
             if by_bias is not None:
                 self.parameters[bias] = values[bias] + change[-1]

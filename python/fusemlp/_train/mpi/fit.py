@@ -50,6 +50,7 @@ class SharedFit(Fit):
             options.progress = False
             options.callbacks = [x for x in options.callbacks if not isinstance(x, Checkpoint)]
         super().__init__(net, model, data, held if has_validation else None, options)
+        self.goes_by_rows = options.rule.is_lazy  # the exchange costs by all the weights anyway
         self.shows_noise = has_callbacks or "log_loss" in self.watched
         self.history.settings["validation_rows"] = sum(ranks.gather(lambda: held.rows))
         self.global_bounds = batch_bounds(0, self.rows, min(options.batch_size, self.rows))
@@ -118,6 +119,7 @@ class SharedFit(Fit):
         for at in range(0, last - first, self.sync_every):
             own = bounds[at : at + self.sync_every + 1]
             stepper.run(data, order, own, settings[at:], totals=self.totals)
+            self.model.settle()
             self._weigh(self.exchanged)
             self._exchange()
             self._restore_frozen(self.exchanged)
@@ -139,6 +141,7 @@ class SharedFit(Fit):
 
     def _reconcile(self) -> None:
         """Ends an epoch with the same bits everywhere, even if the ranks' processors differ."""
+        self.model.settle()
         for array in (self.trained, self.model.state.slots, self.optimization.average):
             if array is not None:
                 # Moments in different bases have no mean.

@@ -94,7 +94,7 @@ class Recipe:
         return {
             "epochs": self.epochs_for(rows),
             "batch_size": round(self.batch * batch),
-            "optimizer": Adam(Cosine(self.rate, warmup=0.05), beta2=0.95),
+            "optimizer": Adam(Cosine(self.rate, warmup=0.05), beta2=0.95, lazy=True),
             "weight_decay": self.decay,
             "l1": self.l1,
             "average": self.average,

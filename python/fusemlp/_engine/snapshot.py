@@ -1,0 +1,72 @@
+"""Copies of a model's arrays to go back to, which leave out what training cannot change."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from .._data import Array
+from .layout import Layout
+from .model import Model
+
+
+class Reach(NamedTuple):
+    """What may change of the arrays that are laid out like the parameters."""
+
+    layout: Layout
+    rows: Mapping[int, Array] = {}  # by a parameter's number. Any other may change everywhere.
+
+    def _parts(self, flat: Array) -> list[tuple[Array, Array | None]]:
+        """Each is a view, and its rows that may change, or None for all."""
+        size = self.layout.size
+        if not self.rows or len(flat) % size:
+            return [(flat, None)]
+        return [
+            (parameter.padded(copy), self.rows.get(number))
+            for copy in flat.reshape(-1, size)
+            for number, parameter in enumerate(self.layout.parameters)
+        ]
+
+    def take(self, flat: Array, room: list[Array] | None = None) -> list[Array]:
+        """A copy, which may be written over an earlier one."""
+        found = []
+        for place, (view, rows) in enumerate(self._parts(flat)):
+            if rows is None:
+                found.append(room[place] if room else np.empty_like(view))
+                found[-1][...] = view
+            else:  # take would first copy a transposed view whole
+                found.append(view.take(rows, axis=0) if view.flags.c_contiguous else view[rows])
+        return found
+
+    def put(self, flat: Array, contents: list[Array]) -> None:
+        for (view, rows), values in zip(self._parts(flat), contents, strict=True):
+            view[... if rows is None else rows] = values
+
+
+class Snapshot:
+    """A copy of all that training writes into."""
+
+    def __init__(self, model: Model, reach: Reach | None = None) -> None:
+        self._model = model
+        self._state = state = model.state
+        self._units = model.units
+        self._copies: list[tuple[Reach, Array, list[Array]]] = []  # the latest first
+        self.extend(reach or Reach(model.layout))
+        others = state.counters, state.missed, state.curvature and state.curvature.matrix
+        self._others = [(x, x.copy()) for x in others if x is not None]
+
+    def extend(self, reach: Reach) -> None:
+        """To what may change from now on. What it has already stays as it was then."""
+        flats = self._model.parameters, self._state.slots
+        self._copies[:0] = [(reach, x, reach.take(x)) for x in flats if x is not None]
+
+    def restore(self) -> None:
+        self._model.settle()
+        for reach, flat, contents in self._copies:
+            reach.put(flat, contents)
+        for array, values in self._others:
+            array[:] = values
+        self._model.state, self._model.units = self._state, self._units
+        self._model.note_change()

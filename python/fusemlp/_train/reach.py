@@ -1,0 +1,51 @@
+"""Which rows of a sparse first layer, or of an embedding, a fit can change."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .._data import Dataset, DenseMatrix, SparseMatrix
+from .._engine import Layout, Reach
+from .options import Options
+
+# A parameter with fewer items is quicker to copy than the data is to search.
+_LEAST_ITEMS = 2**18
+
+
+def _candidates(layout: Layout, options: Options) -> dict[int, int | None]:
+    """Each large one's number, and the column of X that has its codes, if it is a table."""
+    rewrites = options.average or options.max_norm or options.callbacks
+    if rewrites or not options.goes_by_rows(layout):
+        return {}
+    found: dict[int, int | None] = {}
+    if layout.stages[0].kind == "category_embedding":
+        columns = range(layout.inputs - len(layout.code_counts), layout.inputs)
+        found |= enumerate(columns)
+    shrinks = options.weight_decay != 0 or (options.l2 and not options.rule.is_lazy)
+    if not shrinks and all(x.kind == "dropout" for x in layout.lead_in):
+        found[list(layout.shapes).index(layout.affines[0][0].name)] = None
+    sizes = {x: np.prod(layout.parameters[x].shape) for x in found}
+    return {x: column for x, column in found.items() if sizes[x] >= _LEAST_ITEMS}
+
+
+def reach_of_setup(layout: Layout, options: Options) -> Reach:
+    """Before the data has been read."""
+    return Reach(layout, dict.fromkeys(_candidates(layout, options), np.zeros(0, int)))
+
+
+def reach_of_steps(layout: Layout, options: Options, data: object) -> Reach:
+    """Nothing is known of the chunks to come."""
+    if not isinstance(data, Dataset):
+        return Reach(layout)
+    found, inputs = {}, data.inputs
+    for number, column in _candidates(layout, options).items():
+        count = layout.parameters[number].shape[0]
+        is_touched = np.zeros(count, bool)
+        if column is not None and isinstance(inputs, DenseMatrix) and inputs.rows < count:
+            is_touched[np.asarray(inputs.array[:, column], np.int64)] = True
+        elif column is None and isinstance(inputs, SparseMatrix) and inputs.csr.nnz < count:
+            is_touched[inputs.csr.indices] = True
+        else:
+            continue
+        found[number] = np.flatnonzero(is_touched)
+    return Reach(layout, found)
