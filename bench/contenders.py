@@ -172,7 +172,7 @@ def estimator_settings(job: Workload) -> dict[str, Any]:
 
 
 def sklearn_epochs(job: Workload, X: np.ndarray, y: np.ndarray) -> Epochs:
-    """It draws its own initial weights, and gives two classes one output. tanh stands in for SiLU."""
+    """It draws its own initial weights, and gives two classes one output. It has tanh for SiLU."""
     from sklearn.neural_network import MLPClassifier, MLPRegressor
 
     warnings.simplefilter("ignore")

@@ -107,9 +107,8 @@ def jacobian(case: Case, who: str) -> Call:
 
 def metric(name: str, output: Any, case: Case, who: str) -> Call:
     """The peer is scikit-learn's function, on predictions that are as quick as ours."""
-    from sklearn import metrics
-
     from fusemlp._train.scoring import Scores
+    from sklearn import metrics
 
     net, y = case.network(output)
     if who == "fusemlp" and name in ("accuracy", "r2"):
@@ -140,7 +139,9 @@ def distribution(method: str, kind: str, case: Case, who: str) -> Call:
     net, y = case.network(output)
     z, rng = net.linear_outputs(case.X), np.random.default_rng(0)
     if who == "fusemlp":
-        argument = {"log_prob": {"y": y}, "sample": {"seed": rng}, "quantile": {"q": 0.9}}[method]
+        argument = {"log_prob": {"y": y}, "sample": {"seed": rng}, "quantile": {"levels": 0.9}}[
+            method
+        ]
         units = net._model.units
         return lambda: getattr(net.output._distribution(z, units), method)(**argument)
     import torch

@@ -7,6 +7,8 @@ from scipy import integrate, special, stats
 
 import fusemlp as fm
 from cases import OUTPUTS, problem
+from fusemlp._engine import special as kernels
+from fusemlp.reference.activations import log_softmax as reference_log_softmax
 
 LEVELS = [1e-6, 0.1, 0.5, 0.77, 1 - 1e-6]
 
@@ -155,3 +157,14 @@ def test_what_a_distribution_lacks_is_named():
     }.items():
         with pytest.raises((TypeError, ValueError), match=match):
             call()
+
+
+@pytest.mark.parametrize("width", [1, 3, 8, 17, 67])
+def test_the_engine_s_softplus_and_log_softmax_match_numpy(width, engine, dtype):
+    z = (np.random.default_rng(0).normal(size=(37, width)) * 30).astype(dtype)
+    z[1], z[2, 0], z[3, -1] = z[1] + 1e6, np.nan, -np.inf if width > 1 else 0
+    wide, close = z.astype(np.float64), {"rtol": 8 * np.finfo(dtype).eps, "atol": 1e-37}
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(kernels.softplus(z), np.logaddexp(0, wide), **close)
+        wanted = reference_log_softmax(wide)
+    np.testing.assert_allclose(kernels.log_softmax(z), wanted, close["rtol"], close["rtol"])

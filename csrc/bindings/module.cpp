@@ -3,6 +3,7 @@
 #include "bindings/columns.hpp"
 #include "bindings/curvature.hpp"
 #include "bindings/training.hpp"
+#include "kernels/packed.hpp"
 
 namespace fusemlp {
 namespace {
@@ -122,6 +123,21 @@ double complementary_error(double x) { return std::erfc(x); }
 // NOLINTNEXTLINE(concurrency-mt-unsafe): the GIL is held
 double log_gamma(double x) { return std::lgamma(x); }
 
+// Calls body(items) on a packed array of either type.
+template <class Body>
+void with_items(const py::array& values, const Body& body) {
+  values.itemsize() == sizeof(double) ? body(items_of<double>(values, 0))
+                                      : body(items_of<float>(values, 0));
+}
+void softplus(const py::array& values) {
+  with_items(values, [&](auto* items) { softplus_in_place(items, values.size()); });
+}
+void log_softmax(const py::array& values) {
+  require(values.ndim() == 2, "Logits are a matrix.");
+  with_items(values,
+             [&](auto* items) { log_softmax_in_place(items, values.shape(0), values.shape(1)); });
+}
+
 // Float32 operations a second, over all the threads.
 double multiply_add_rate(Index threads, Index rounds) {
   const NoGil no_gil;
@@ -185,6 +201,8 @@ PYBIND11_MODULE(native, module) {
   module.attr("has_openmp") = has_openmp();
 
   // NumPy lacks these, and the predicted distributions need them.
+  module.def("softplus_in_place", &softplus);
+  module.def("log_softmax_in_place", &log_softmax);
   module.def("erfc_in_place", &transform<complementary_error>);
   module.def("lgamma_in_place", &transform<log_gamma>);
   module.def("choose_classes", [](const py::array& logits, const py::array& uniforms) {

@@ -42,8 +42,16 @@ struct ThreadScratch {
 // Copies rows to a packed matrix, whose first row is `first`.
 template <class T>
 void copy_out(Matrix<T> from, Range rows, Index width, void* to, Index first = 0) {
-  for (Index row = rows.begin; row < rows.end; ++row) {
-    std::copy_n(from.at(row), width, static_cast<T*>(to) + (first + row) * width);
+  T* packed = static_cast<T*>(to) + first * width;
+  // A call of memmove costs as much as a few items do.
+  if (width > 4) {
+    for (Index row = rows.begin; row < rows.end; ++row)
+      std::copy_n(from.at(row), width, packed + row * width);
+    return;
+  }
+  for (Index column = 0; column < width; ++column) {
+    for (Index row = rows.begin; row < rows.end; ++row)
+      packed[row * width + column] = *from.at(row, column);
   }
 }
 

@@ -34,6 +34,17 @@ bool skipping_pays(const Product<T>& product, bool ignores_zero) {
   return fixed + density * terms + std::min(density * depth, 1.F) * epilogue < dense + epilogue;
 }
 
+// The depth of a dense panel. A narrow tile takes a line or less from each row of B, and of a
+// transposed A. Unless those are packed, prefetching misses them, so they must stay in L1.
+template <class T>
+Index dense_depth(const Product<T>& product) {
+  if (kTileVectors > 2) return kDenseDepth;
+  if (product.a.transposed) return kMaskDepth;
+  const bool is_packed =
+      product.b.transposed || product.b.stored.stride * kBytes<T> > machine::kFarStride;
+  return is_packed ? kDenseDepth : 2 * kMaskDepth;
+}
+
 // B's panel as rows of vectors: transposed if need be, and packed if `crowded`.
 template <class T>
 Matrix<T> panel_of_b(const Operand<T>& b, Range depths, Range columns, bool crowded, T* room) {
@@ -99,13 +110,11 @@ void multiply(const Product<T>& product, const Epilogue<T>& epilogue, Scratch<T>
   const Tiles<T>& tiles = epilogue.tiles != nullptr ? *epilogue.tiles : kTiles<T, Epilogue<T>>;
   const void* context = epilogue.tiles != nullptr ? epilogue.context : &epilogue;
   const bool skip = scratch.skips_zeros && skipping_pays(product, footprint.ignores_zero);
-  // A narrow tile uses a part of each line of a transposed A, which must stay in L1 for the next.
-  const Index dense_depth = product.a.transposed && kTileVectors <= 2 ? kMaskDepth : kDenseDepth;
   for (Range rows{0, product.rows.begin}; rows.end < product.rows.end;) {
     rows = product.rows.block(rows.end, kBlockRows);
     if (!skip) {
       for_each_panel<kTileVectors>(
-          product, rows, dense_depth, footprint, scratch,
+          product, rows, dense_depth(product), footprint, scratch,
           [&](const Panel<T>& panel, Index vectors, Index) {
             const bool is_short = rows.size() < kTileRows[vectors - 1];
             const Index row =

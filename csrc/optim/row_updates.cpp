@@ -69,7 +69,8 @@ class RowTarget {
       for (Index copy = 0; copy <= target_.slot_count; ++copy) {
         for (Index unit = 0; unit < tensor_.rows; ++unit) {
           T* stored = start(copy, 0) + unit * tensor_.stride;
-          for (Index i = 0; i < count_; ++i) body(stored[rows_[i]], room[copy * kCopy + i * kMostTransposedUnits + unit]);
+          for (Index i = 0; i < count_; ++i)
+            body(stored[rows_[i]], room[copy * kCopy + i * kMostTransposedUnits + unit]);
         }
       }
     };
@@ -101,7 +102,8 @@ class RowTarget {
     Vec<T> check(0);
     for_each_vector<T>({0, count_}, units, [&](Index i, Index column) {
       const Index at = places[i] * values.stride + column;
-      check |= (load(values.data + at) - load(values.data + at)) | (load(last + at) - load(last + at));
+      check |=
+          (load(values.data + at) - load(values.data + at)) | (load(last + at) - load(last + at));
     });
     if (!all(check == 0)) *step_.has_broken = true;
   }

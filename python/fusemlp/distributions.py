@@ -25,7 +25,15 @@ from ._data import (
     real_array,
     squeeze,
 )
-from ._engine.special import bisect, choose, log_gamma, log_softmax, normal_cdf, normal_quantile
+from ._engine.special import (
+    bisect,
+    choose,
+    log_gamma,
+    log_softmax,
+    normal_cdf,
+    normal_quantile,
+    softplus,
+)
 
 if TYPE_CHECKING:
     from numpy.random import Generator
@@ -43,6 +51,11 @@ def _generator(seed: Any) -> Generator:
     if seed is None:
         return _unseeded(os.getpid())
     return seed if type(seed) is np.random.Generator else np.random.default_rng(seed)
+
+
+def _row_sums(terms: Array) -> Array:
+    """Along the last axis. For a short one, `sum` is several times slower."""
+    return np.einsum("...i->...", terms)
 
 
 class Distribution:
@@ -77,7 +90,7 @@ class Distribution:
         y = self._numbers(y)
         if y.shape[:1] != self._shape[:1]:
             raise ValueError(f"The distribution has {self._shape[0]} rows; y has shape {y.shape}.")
-        return self._log_prob(self._targets(y)).sum(axis=1)
+        return _row_sums(self._log_prob(self._targets(y)))
 
     def sample(self, count: int | None = None, seed: Any = None) -> Array:
         """A draw for each row, or `count` of them along a new first axis.
@@ -101,7 +114,9 @@ class Distribution:
         return real_array("y", y)
 
     def _targets(self, y: Array) -> Array:
-        return as_table("y", y, self._shape[1], np.dtype(np.float64)).array.astype(np.float64)
+        return as_table("y", y, self._shape[1], np.dtype(np.float64)).array.astype(
+            np.float64, copy=False
+        )
 
     def _mean(self) -> Array:
         self._lacks("mean")
@@ -156,7 +171,7 @@ class Bernoulli(Distribution):
 
     def __init__(self, logits: Array) -> None:
         self._logits = logits
-        self._log_yes, self._log_no = -np.logaddexp(0, -logits), -np.logaddexp(0, logits)
+        self._log_yes, self._log_no = -softplus(-logits), -softplus(logits)
         self._shape = logits.shape
 
     @property
@@ -195,6 +210,7 @@ class _Centred(Distribution):
         return {"location": squeeze(self._location), "scale": squeeze(self._scale)}
 
     def _noise_cost(self, noise: Array) -> Array:
+        """It may write over the noise."""
         raise NotImplementedError
 
     def _noise_quantile(self, level: Any) -> Array:
@@ -213,11 +229,17 @@ class _Centred(Distribution):
         return self._location + self._scale * float(self._noise_quantile(level))
 
     def _log_prob(self, y: Array) -> Array:
-        noise = (y - self._location) / self._scale
-        return -self._noise_cost(noise) - np.log(self._scale)
+        noise = y - self._location
+        noise /= self._scale
+        cost = self._noise_cost(noise)
+        cost += np.log(self._scale)
+        return np.negative(cost, out=cost)
 
     def _sample(self, rng: Generator, shape: tuple[int, ...]) -> Array:
-        return self._location + self._scale * self._noise(rng, shape)
+        values = self._noise(rng, shape)
+        values *= self._scale
+        values += self._location
+        return values
 
 
 class Gaussian(_Centred):
@@ -226,7 +248,10 @@ class Gaussian(_Centred):
     _noise_std = 1.0
 
     def _noise_cost(self, noise: Array) -> Array:
-        return noise**2 / 2 + math.log(_ROOT_TWO_PI)
+        noise *= noise
+        noise *= 0.5
+        noise += math.log(_ROOT_TWO_PI)
+        return noise
 
     def _noise_quantile(self, level: Any) -> Array:
         return normal_quantile(level)
@@ -369,13 +394,15 @@ class Mixture(Distribution):
         return bisect(cdf, level, each.min(axis=1), each.max(axis=1))
 
     def _log_prob(self, y: Array) -> Array:
-        joint = self._log_weights + self._parts._log_prob(y[:, None]).sum(axis=2)
+        joint = self._log_weights + _row_sums(self._parts._log_prob(y[:, None]))
         return np.logaddexp.reduce(joint, axis=1, keepdims=True)
 
     def _sample(self, rng: Generator, shape: tuple[int, ...]) -> Array:
         components = choose(np.ascontiguousarray(self._log_weights), rng.random(shape[:2]))
         chosen = np.arange(shape[1]), components
-        return rng.normal(self._parts._mean()[chosen], self._parts._std()[chosen])
+        return Gaussian(self._parts._location[chosen], self._parts._scale[chosen])._sample(
+            rng, shape
+        )
 
 
 class Quantiles(Distribution):

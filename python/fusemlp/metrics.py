@@ -101,8 +101,13 @@ class _Squares(NamedTuple):
 
     @classmethod
     def of(cls, values: Array, weights: Array) -> _Squares:
+        with np.errstate(all="ignore"):
+            total = np.einsum("i,ij,ij->j", weights, values, values)
+        if ((total > 1e-100) & (total < 1e100)).all():
+            return cls(total, np.zeros(len(total), int))
         exponent = np.frexp(np.maximum(abs(values).max(axis=0), 1e-307))[1]
-        return cls((np.ldexp(values, -exponent) ** 2 * weights).sum(axis=0), exponent)
+        values = np.ldexp(values, -exponent)
+        return cls(np.einsum("i,ij,ij->j", weights, values, values), exponent)
 
     def in_units_of(self, exponent: Array) -> Array:
         return np.ldexp(self.total, 2 * (self.exponent - exponent))
@@ -151,16 +156,19 @@ class Tally(NamedTuple):
         if any(name in _FOR_CLASSES for name in names):
             tally = tally._replace(hits=float(weights[_hits(output, z, table)].sum()))
         if any(name in _FOR_NUMBERS for name in names):
-            table, weights = table.astype(np.float64), weights[:, None]
-            errors, shares = _point_table(output, z, table.shape) - table, weights / tally.weight
-            # Measured from the first row, the mean of a constant is exact.
-            mean = table[0] + ((table - table[0]) * shares).sum(axis=0)
-            tally = tally._replace(
-                mean_error=float((abs(errors) * shares).sum(axis=0).mean()),
-                errors=_Squares.of(errors, weights),
-                mean=mean,
-                spread=_Squares.of(table - mean, weights),
+            errors = np.subtract(_point_table(output, z, table.shape), table, dtype=np.float64)
+            tally, shares = (
+                tally._replace(errors=_Squares.of(errors, weights)),
+                weights / tally.weight,
             )
+            if "mae" in names:
+                sizes = np.einsum("i,ij->j", shares, np.abs(errors, out=errors))
+                tally = tally._replace(mean_error=float(sizes.mean()))
+            if "r2" in names:
+                # Measured from the first row, the mean of a constant is exact.
+                offsets = np.subtract(table, table[0], out=errors, dtype=np.float64)
+                offsets -= (middle := np.einsum("i,ij->j", shares, offsets))
+                tally = tally._replace(mean=table[0] + middle, spread=_Squares.of(offsets, weights))
         return tally
 
     def plus(self, other: Tally) -> Tally:
@@ -169,7 +177,7 @@ class Tally(NamedTuple):
         weight = self.weight + other.weight
         share, gap = other.weight / weight, other.mean - self.mean
         # Chan, Golub and LeVeque (1979).
-        between = _Squares.of(gap[None], np.array(self.weight * share))
+        between = _Squares.of(gap.reshape(1, -1), np.array([self.weight * share]))
         return Tally(
             weight,
             self.hits + other.hits,

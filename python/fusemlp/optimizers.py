@@ -64,8 +64,9 @@ class Adam(Optimizer):
     m and v are moving averages of the gradient and its square, corrected for their start at zero.
     `lr` and `beta1` may be schedules. With `fit`'s `weight_decay`, this is AdamW.
 
-    With `lazy`, a step leaves alone the weights and the averages of the columns of a sparse X, and of
-    the codes of a `CategoryEmbedding`, that its batch does not have. Weight decay still reaches them.
+    With `lazy`, a step leaves alone the weights and the averages of the columns of a sparse X,
+    and of the codes of a `CategoryEmbedding`, that its batch does not have. Weight decay still
+    reaches them.
     """
 
     lr: Setting = 1e-3

@@ -109,3 +109,23 @@ def test_a_cost_that_couples_rows_sees_them_all():
     assert net.loss(X, y) == pytest.approx(costs.mean())
     assert_close(net.gradients(X, y).weights[0], X.T @ slopes / len(X), "float64")
     assert_close(net.input_gradients(X, y), slopes @ net.weights[0].T, "float64")
+
+
+@pytest.mark.parametrize(
+    ("name", "exact"),
+    [
+        ("tanh", np.tanh),
+        ("sigmoid", lambda x: 1 / (1 + np.exp(-x))),
+        ("softplus", lambda x: np.logaddexp(0, x)),
+        ("elu", lambda x: np.where(x > 0, x, np.expm1(x))),
+    ],
+)
+def test_activations_are_good_to_their_last_places_and_saturate_exactly(name, exact, engine, dtype):
+    tiny = np.geomspace(1e-30, 1, 200)
+    x = np.concatenate([np.linspace(-60, 60, 20_001), tiny, -tiny]).astype(dtype)
+    net = fm.MLP(1, [fm.Activation(name)], fm.Gaussian(), dtype=dtype)
+    found = net.activations(x[:, None], layer=0)[:, 0]
+    np.testing.assert_allclose(found, exact(x.astype(np.float64)), 5 * np.finfo(dtype).eps)
+    far = np.array([[-1e30], [-800], [800], [1e30]], dtype)
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(net.activations(far, layer=0), exact(far))

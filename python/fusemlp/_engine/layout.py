@@ -39,9 +39,9 @@ class Parameter(NamedTuple):
     def view(self, flat: Array) -> Array:
         """This parameter's part of an array that is laid out like the parameters."""
         offset, rows, columns, stride, transposed = self.tensor[:5]
-        stored = flat[offset : offset + rows * stride].reshape(rows, stride)[:, :columns]
         if len(self.shape) == 1:
-            return stored[0]
+            return flat[offset : offset + columns]
+        stored = flat[offset : offset + rows * stride].reshape(rows, stride)[:, :columns]
         return stored.T if transposed else stored
 
 

@@ -29,7 +29,7 @@ class Model:
         self.state = State(seed, np.zeros(3, np.int64), np.zeros(len(layout.parameters), np.int64))
         self.runtime = Runtime(layout, self._stored)
         self.note_change = self.runtime.model.note_change
-        # Sparse steps put off the decay of the weights that they do not touch, until this is called.
+        # Sparse steps put off the decay of the weights that they do not touch until this is called.
         self.settle = self.runtime.model.settle
         self._lent: Callable[[], Array | None] = lambda: None
         self._drawn: int | None = None  # a checksum from before the user could write to them

@@ -55,12 +55,23 @@ def bisect(cdf: Callable[[Array], Array], level: Any, low: Array, high: Array) -
 
 
 def normal_quantile(level: Any) -> Array:
-    return bisect(normal_cdf, level, np.array(-40.0), np.array(40.0))
+    from statistics import NormalDist  # which takes 10 ms to import
+
+    if isinstance(level, float) and 0 < level < 1:
+        return np.array(NormalDist().inv_cdf(level))
+    inside = np.clip(level, 5e-324, 1 - 2**-53)
+    return np.asarray(np.frompyfunc(NormalDist().inv_cdf, 1, 1)(inside), np.float64)
+
+
+def softplus(x: Array) -> Array:
+    """log(1 + exp(x))"""
+    loader.native.softplus_in_place(values := np.array(x, order="C"))
+    return values
 
 
 def log_softmax(logits: Array) -> Array:
-    shifted = logits - logits.max(axis=1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    loader.native.log_softmax_in_place(values := np.array(logits, order="C"))
+    return values
 
 
 def refuse_nan_outputs() -> NoReturn:

@@ -12,6 +12,7 @@ import numpy as np
 from .. import _checks
 from .._data import BLOCK_BYTES, Array, Cost, Dataset, DenseMatrix, Label, Scaling, cast, real_array
 from .layout import Layout
+from .special import softplus
 
 PREFIX = "scaling."
 
@@ -125,14 +126,14 @@ class TargetScaling:
     def finish(self, z: Array) -> Array:
         """In place, for linear outputs whose locations are in the user's units already."""
         if len(self.soft_scale):
-            size = np.maximum(np.logaddexp(0, z[:, self.soft]) * self.soft_scale, 1e-300)
+            size = np.maximum(softplus(z[:, self.soft]) * self.soft_scale, 1e-300)
             z[:, self.soft] = size + np.log(-np.expm1(-size))
         return z
 
     def slopes(self, z: Array, by_outputs: Array) -> Array:
         """A gradient by the user's linear outputs z, as one by the network's."""
         result = by_outputs * self.factor
-        size = np.maximum(np.logaddexp(0, z[:, self.soft]), 1e-300)
+        size = np.maximum(softplus(z[:, self.soft]), 1e-300)
         result[:, self.soft] *= (
             self.soft_scale * np.expm1(-size / self.soft_scale) / np.expm1(-size)
         )

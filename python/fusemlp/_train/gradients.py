@@ -63,7 +63,7 @@ class FullGradient:
 
 def gradients_of(model: Model, data: Dataset, l1: float, l2: float) -> Gradients:
     layout, cost = model.layout, data.cost.as_reported()
-    full = FullGradient(model, dataclasses.replace(data, cost=cost))
+    full = FullGradient(model, data if cost is data.cost else dataclasses.replace(data, cost=cost))
     try:
         with full.stepper:
             objective, flat = cost.reported(full()), full.gradient
@@ -72,13 +72,19 @@ def gradients_of(model: Model, data: Dataset, l1: float, l2: float) -> Gradients
     if cost.factor != 1:
         with np.errstate(all="ignore"):
             flat *= np.float64(cost.factor)
-    for parameter in layout.parameters:
-        if (l1 or l2) and parameter.tensor.is_weight:
+    for parameter in layout.parameters if l1 or l2 else ():
+        if parameter.tensor.is_weight:
             gradient, weight = parameter.view(flat), parameter.view(model.parameters)
             gradient += l1 * np.sign(weight) + 2 * l2 * weight
             size = abs(weight).astype(np.float64)
             objective += float(((l1 + l2 * size) * size).sum())
-    return Gradients(layout.weights_in(flat), layout.biases_in(flat), layout.views(flat), objective)
+    views = layout.views(flat)
+    weights = [views[weight.name] for weight, _ in layout.affines]
+    has_biases = all(bias for _, bias in layout.affines)
+    biases = (
+        [views[x.name] for _, x in layout.affines if x] if has_biases else layout.biases_in(flat)
+    )
+    return Gradients(weights, biases, views, objective)
 
 
 def jacobian_of(model: Model, X: Any) -> Array:

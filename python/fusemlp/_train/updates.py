@@ -73,7 +73,7 @@ class Updates:
         return bool(self.clip_norm or self.rule.longest_side)
 
     def goes_by_rows(self, layout: Layout) -> bool:
-        """Whether steps update only the rows that they touch, of the tensors that have such rows."""
+        """Whether steps update only the rows that they touch, of a sparse layer or a table."""
         is_plain = self.rule.name == "sgd" and not (self.l1 or self.max_norm)
         return self.rule.is_lazy or (is_plain and layout.is_large)
 

@@ -19,12 +19,13 @@ from .._data import (
     squeeze,
 )
 from .._engine import Layout, Units
+from .._engine.special import softplus
 from ..initializers import Initializer, bias_field, settle_bias
 from ..layers import as_layers
 
 
 def sigmoid(z: Array) -> Array:
-    return np.exp(-np.logaddexp(0, -z))
+    return np.exp(-softplus(-z))
 
 
 def softmax(logits: Array) -> Array:

@@ -20,6 +20,7 @@ from .._data import (
     squeeze,
 )
 from .._engine import Units
+from .._engine.special import softplus
 from .base import Independent, Output, sigmoid, softmax, through_softmax
 
 _MIN_SCALE = 1e-3
@@ -109,7 +110,7 @@ class Gaussian(_Real):
         mean, raw = z[:, : self.outputs], z[:, self.outputs :]
         if not self.learn_scale:
             return law.Gaussian(mean, _fixed_scale(mean, units))
-        return law.Gaussian(mean, self._length(_target_scale(units)) + np.logaddexp(0, raw))
+        return law.Gaussian(mean, self._length(_target_scale(units)) + softplus(raw))
 
 
 @dataclass(frozen=True)
@@ -237,7 +238,7 @@ class Mixture(Output):
 
     def _distribution(self, z: Array, units: Units) -> law.Distribution:
         rest = z[:, self.components :].reshape(len(z), 2, self.components, self.outputs)
-        scales = self._length(_target_scale(units)) + np.logaddexp(0, rest[:, 1])
+        scales = self._length(_target_scale(units)) + softplus(rest[:, 1])
         return law.Mixture(z[:, : self.components], rest[:, 0], scales)
 
     def _point(self, z: Array) -> Array:
@@ -286,7 +287,7 @@ class Quantile(Output):
 
     def _distribution(self, z: Array, units: Units) -> law.Quantiles:
         steps = z.reshape(len(z), -1, self.outputs).copy()
-        steps[:, 1:] = np.logaddexp(0, steps[:, 1:])
+        steps[:, 1:] = softplus(steps[:, 1:])
         return law.Quantiles(self._cost.settings, steps.cumsum(axis=1))
 
     def _point(self, z: Array) -> Array:

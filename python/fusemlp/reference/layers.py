@@ -41,7 +41,7 @@ def affine(x: Array, name: str, run: Pass) -> Result:
     run.stages += 1
     weight = run.parameters[f"{name}.weight"]
     if run.is_sparse:
-        run.touched[f"{name}.weight"], run.is_sparse = x.any(axis=0), False
+        run.touched[f"{name}.weight"], run.is_sparse = np.count_nonzero(x, axis=0) > 0, False
 
     def back(gradient: Array) -> Array:
         run.gradients[f"{name}.weight"] = x.T @ gradient
