@@ -210,7 +210,7 @@ class _Centred(Distribution):
         return {"location": squeeze(self._location), "scale": squeeze(self._scale)}
 
     def _noise_cost(self, noise: Array) -> Array:
-        """It may write over the noise."""
+        """Summed over the last axis."""
         raise NotImplementedError
 
     def _noise_quantile(self, level: Any) -> Array:
@@ -231,9 +231,7 @@ class _Centred(Distribution):
     def _log_prob(self, y: Array) -> Array:
         noise = y - self._location
         noise /= self._scale
-        cost = self._noise_cost(noise)
-        cost += np.log(self._scale)
-        return np.negative(cost, out=cost)
+        return -(self._noise_cost(noise) + _row_sums(np.log(self._scale)))[..., None]
 
     def _sample(self, rng: Generator, shape: tuple[int, ...]) -> Array:
         values = self._noise(rng, shape)
@@ -248,10 +246,8 @@ class Gaussian(_Centred):
     _noise_std = 1.0
 
     def _noise_cost(self, noise: Array) -> Array:
-        noise *= noise
-        noise *= 0.5
-        noise += math.log(_ROOT_TWO_PI)
-        return noise
+        squares = np.einsum("...i,...i->...", noise, noise)
+        return squares / 2 + noise.shape[-1] * math.log(_ROOT_TWO_PI)
 
     def _noise_quantile(self, level: Any) -> Array:
         return normal_quantile(level)
@@ -266,7 +262,7 @@ class Laplace(_Centred):
     _noise_std = math.sqrt(2)
 
     def _noise_cost(self, noise: Array) -> Array:
-        return abs(noise) + math.log(2)
+        return _row_sums(abs(noise) + math.log(2))
 
     def _noise_quantile(self, level: Any) -> Array:
         return np.sign(0.5 - level) * np.log(2 * min(level, 1 - level))
@@ -292,7 +288,7 @@ class Huber(_Centred):
 
     def _noise_cost(self, noise: Array) -> Array:
         slope = np.clip(noise, -self._delta, self._delta)
-        return slope * (noise - slope / 2) + math.log(self._total)
+        return _row_sums(slope * (noise - slope / 2) + math.log(self._total))
 
     def _noise_quantile(self, level: Any) -> Array:
         area = np.minimum(level, 1 - level) * self._total
@@ -394,8 +390,8 @@ class Mixture(Distribution):
         return bisect(cdf, level, each.min(axis=1), each.max(axis=1))
 
     def _log_prob(self, y: Array) -> Array:
-        joint = self._log_weights + _row_sums(self._parts._log_prob(y[:, None]))
-        return np.logaddexp.reduce(joint, axis=1, keepdims=True)
+        joint = self._log_weights + self._parts._log_prob(y[:, None])[..., 0]
+        return np.logaddexp.reduce(np.asfortranarray(joint), axis=1, keepdims=True)
 
     def _sample(self, rng: Generator, shape: tuple[int, ...]) -> Array:
         components = choose(np.ascontiguousarray(self._log_weights), rng.random(shape[:2]))

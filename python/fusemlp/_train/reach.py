@@ -6,6 +6,7 @@ import numpy as np
 
 from .._data import Dataset, DenseMatrix, SparseMatrix
 from .._engine import Layout, Reach
+from ..optimizers import QuasiNewton
 from .options import Options
 
 # A parameter with fewer items is quicker to copy than the data is to search.
@@ -15,7 +16,7 @@ _LEAST_ITEMS = 2**18
 def _candidates(layout: Layout, options: Options) -> dict[int, int | None]:
     """Each large one's number, and the column of X that has its codes, if it is a table."""
     rewrites = options.average or options.max_norm or options.callbacks
-    if rewrites or not options.goes_by_rows(layout):
+    if rewrites or isinstance(options.optimizer, QuasiNewton) or not options.goes_by_rows(layout):
         return {}
     found: dict[int, int | None] = {}
     if layout.stages[0].kind == "category_embedding":
@@ -29,8 +30,9 @@ def _candidates(layout: Layout, options: Options) -> dict[int, int | None]:
 
 
 def reach_of_setup(layout: Layout, options: Options) -> Reach:
-    """Before the data has been read."""
-    return Reach(layout, dict.fromkeys(_candidates(layout, options), np.zeros(0, int)))
+    """Everything, unless it pays to see the data first. Reading that sets only the last bias."""
+    others = range(len(layout.parameters) - 1) if _candidates(layout, options) else ()
+    return Reach(layout, dict.fromkeys(others, np.zeros(0, int)))
 
 
 def reach_of_steps(layout: Layout, options: Options, data: object) -> Reach:
