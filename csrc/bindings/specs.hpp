@@ -51,8 +51,11 @@ inline ModelSpec model_from(Index inputs, py::handle stages, const py::array& pa
 }
 
 inline RuleSpec rule_from(const ModelSpec& model, py::handle rule, py::handle bases) {
-  RuleSpec spec{field<std::string>(rule, "name"), field<double>(rule, "beta2"),
-                field<double>(rule, "epsilon"), field<bool>(rule, "corrects_epsilon")};
+  RuleSpec spec{field<std::string>(rule, "name"),
+                field<double>(rule, "beta2"),
+                field<double>(rule, "epsilon"),
+                field<bool>(rule, "corrects_epsilon"),
+                {}};
   if (bases.is_none()) return spec;
   const auto side_from = [](const py::object& side) {
     return side.is_none() ? SideSpec{-1, -1}

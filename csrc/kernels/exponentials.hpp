@@ -68,6 +68,7 @@ struct Series<double> {
 };
 
 // Horner's rule on pairs of terms, whose chain of latencies is half as long.
+// NOLINTBEGIN(readability-redundant-parentheses): it sees some in a template's reference argument
 template <const auto& Terms, std::size_t First = 0, class V>
 [[gnu::always_inline]] inline V polynomial(V x, V square) {
   constexpr double kEven = Terms[First];
@@ -81,6 +82,7 @@ template <const auto& Terms, std::size_t First = 0, class V>
   }
   return pair;
 }
+// NOLINTEND(readability-redundant-parentheses)
 
 // exp(x) = scale (1 + rest). The scale is 0 at kLeast and infinite at kMost, between which x must
 // lie.

@@ -20,7 +20,8 @@ class GridEmbedding : public Embedding<T> {
     for (std::size_t which = 0; which < grids_.size(); ++which) {
       const Tensor& tensor = spec_.tensors[which];
       const bool learns = context.out.has_gradient && !tensor.is_frozen;
-      grids_[which] = {context.tensor(which), static_cast<T>(tensor.columns / size_ - 1),
+      const Index pieces = tensor.columns / size_ - 1;
+      grids_[which] = {context.tensor(which), static_cast<T>(pieces),
                        Buffer<std::int32_t>(context.rows, columns_),
                        Buffer<T>(context.rows, columns_),
                        Buffer<T>(learns ? columns_ : 0, tensor.columns)};

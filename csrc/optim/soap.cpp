@@ -107,6 +107,7 @@ class Layer {
     for (std::optional<Side<T>>* side : {&left_, &right_}) {
       if (!*side || !(*side)->refresh(is_proposed, scratch)) continue;
       const Matrix<T> turn = (*side)->turn;
+      const Index size = (*side)->size;
       for (const Matrix<T> moment : moments) {
         if (side == &left_) {
           multiply_into<T>(first_, {turn}, {moment}, all, rows_, width, scratch);
@@ -114,7 +115,7 @@ class Layer {
           multiply_into<T>(first_, {moment}, {turn, true}, all, width, width, scratch);
         }
         copy_rows<T>(first_, all, width, moment);
-        for_each_vector<T>({0, (*side)->size}, (*side)->size, [&](Index row, Index column) {
+        for_each_vector<T>({0, size}, size, [&](Index row, Index column) {
           store(turn.at(row, column), load(turn.at(row, column)) * load(turn.at(row, column)));
         });
       }

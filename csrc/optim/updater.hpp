@@ -43,7 +43,7 @@ struct RuleSpec {
   double beta2 = 0;
   double epsilon = 0;
   bool corrects_epsilon = true;
-  std::vector<MatrixSpec> matrices{};
+  std::vector<MatrixSpec> matrices;
   // Between calls, the caller may propose bases for the update that has this number.
   const void* proposals = nullptr;
   Index proposal_items = 0;
