@@ -157,10 +157,8 @@ class Tally(NamedTuple):
             tally = tally._replace(hits=float(weights[_hits(output, z, table)].sum()))
         if any(name in _FOR_NUMBERS for name in names):
             errors = np.subtract(_point_table(output, z, table.shape), table, dtype=np.float64)
-            tally, shares = (
-                tally._replace(errors=_Squares.of(errors, weights)),
-                weights / tally.weight,
-            )
+            tally = tally._replace(errors=_Squares.of(errors, weights))
+            shares = weights / tally.weight
             if "mae" in names:
                 sizes = np.einsum("i,ij->j", shares, np.abs(errors, out=errors))
                 tally = tally._replace(mean_error=float(sizes.mean()))

@@ -208,12 +208,9 @@ def _copy_if_canonical(given: Any) -> Any:
     csr = copy.copy(given)
     parts = np.array(given.data), np.array(given.indices), np.array(given.indptr)
     csr.data, csr.indices, csr.indptr = values, columns, starts = parts
-    is_shaped = values.shape == columns.shape == (values.size,) and starts.shape == (
-        csr.shape[0] + 1,
-    )
-    if not (
-        is_shaped and values.size and columns.dtype == starts.dtype and columns.dtype.kind == "i"
-    ):
+    if not (values.size and columns.dtype == starts.dtype and columns.dtype.kind == "i"):
+        return None
+    if [x.shape for x in parts] != [(values.size,), (values.size,), (csr.shape[0] + 1,)]:
         return None
     if starts[0] or starts[-1] != values.size or (starts[1:] < starts[:-1]).any():
         return None

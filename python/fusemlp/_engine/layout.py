@@ -38,11 +38,9 @@ class Parameter(NamedTuple):
 
     def view(self, flat: Array) -> Array:
         """This parameter's part of an array that is laid out like the parameters."""
-        offset, rows, columns, stride, transposed = self.tensor[:5]
         if len(self.shape) == 1:
-            return flat[offset : offset + columns]
-        stored = flat[offset : offset + rows * stride].reshape(rows, stride)[:, :columns]
-        return stored.T if transposed else stored
+            return flat[self.tensor.offset : self.tensor.offset + self.shape[0]]
+        return self.padded(flat)[: self.shape[0], : self.shape[1]]
 
 
 def aligned_zeros(size: int, dtype: np.dtype[Any]) -> Array:

@@ -78,7 +78,7 @@ def gradients_of(model: Model, data: Dataset, l1: float, l2: float) -> Gradients
             gradient += l1 * np.sign(weight) + 2 * l2 * weight
             size = abs(weight).astype(np.float64)
             objective += float(((l1 + l2 * size) * size).sum())
-    views = layout.views(flat)
+    views = layout.views(flat)  # made once, since each costs a small call about 1% of its time
     weights = [views[weight.name] for weight, _ in layout.affines]
     has_biases = all(bias for _, bias in layout.affines)
     biases = (

@@ -24,7 +24,7 @@ class Trial(NamedTuple):
 
 
 def _cubic(near: Trial, far: Trial) -> tuple[float, bool]:
-    """The share of the way from `near` to `far` where their cubic is least, and if it is."""
+    """How far from `near` to `far` their cubic's minimum lies, and whether it has one."""
     bend = 3 * (near.value - far.value) / (far.length - near.length) + near.slope + far.slope
     size = max(abs(bend), abs(near.slope), abs(far.slope)) or 1.0
     root = size * math.sqrt(max((bend / size) ** 2 - (near.slope / size) * (far.slope / size), 0))

@@ -87,7 +87,8 @@ def _data_for(member: Member, inputs: Array) -> dict[str, Any]:
         arrays, validation = (
             [None if x is None else x[rows] for x in arrays] for rows in (own, member.is_held)
         )
-    names, validation = ("X", "y", "sample_weight"), validation if member.is_held.any() else None
+    names = "X", "y", "sample_weight"
+    validation = validation if member.is_held.any() else None
     return dict(zip(names, arrays, strict=True), validation=validation, epochs=epochs)
 
 
@@ -102,13 +103,13 @@ def _train(
         budget.advance(1 / epochs)
         return budget.is_cancelled or net.epochs_trained >= last
 
-    is_watched, net.threads = not is_brief or last < epochs, min(threads, default_threads())
+    is_watched = not is_brief or last < epochs
+    stopping = EarlyStopping(patience=max(epochs // 4, 3))
+    net.threads = min(threads, default_threads())
     try:
         history = net.fit(
             **settings,
-            early_stopping=EarlyStopping(patience=max(epochs // 4, 3))
-            if member.is_held.any()
-            else False,
+            early_stopping=stopping if member.is_held.any() else False,
             callbacks=[after_epoch] * is_watched,
             time_limit=budget.deadline and max(time_share * budget.seconds_left, 1e-6),
             progress=False,

@@ -67,9 +67,10 @@ class Training:
         self._members, limit = owner.n_members, owner.time_limit
         if self._members is not None:
             self._members = _checks.whole("n_members", self._members, least=2, most=1000)
-        self._finalists = -(-(self._members or _USUAL_MEMBERS) // SEATS)
+        self._seats = self._members or _USUAL_MEMBERS
+        self._finalists = -(-self._seats // SEATS)
         wanted = None if owner.progress is None else _checks.flag("progress", owner.progress)
-        refits = (self._members or _USUAL_MEMBERS) * (X_val is None)
+        refits = self._seats * (X_val is None)
         self.deadline = None
         progress = Progress(wanted, sum(field_sizes(self._finalists)) + refits, "member")
         if limit is not None:
@@ -186,7 +187,7 @@ class Training:
         self._add_effects(survey)
         self.race = self._race_on(task, folds)
         self._budget.done = 0
-        self.race.run(self._finalists, self._members or _USUAL_MEMBERS)
+        self.race.run(self._finalists, self._seats)
         if self.deadline is not None:
             self.race.search()
 
