@@ -76,11 +76,18 @@ OUTPUTS = {
     "no_bias": fm.Gaussian(2, bias=False),
     "custom": fm.CustomCost(quartic, 2),
 }
+MORE_OUTPUTS = {
+    "one_scale": fm.Gaussian(learn_scale=True),
+    "one_component": fm.Mixture(1),
+    "one_level": fm.Quantile(0.5),
+    "one_level_of_two": fm.Quantile(0.5, 2),
+    "three_levels": fm.Quantile(),
+}
 
 
 def targets_for(output, rows, rng):
     if isinstance(output, fm.Categorical):
-        return (rng.permutation(rows) + 2) % output.classes
+        return (rng.permutation(rows) + 2) % output.width
     shape = (rows, output.outputs)
     if isinstance(output, fm.Bernoulli):
         return rng.integers(2, size=shape)

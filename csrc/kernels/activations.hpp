@@ -123,6 +123,22 @@ struct Gelu {
   }
 };
 
+// GELU's tanh form: x * (1 + tanh(u)) / 2 = x * sigmoid(2 u), with u = sqrt(2 / pi) (x + c x^3).
+struct GeluTanh {
+  static constexpr std::string_view name = "gelu_tanh";
+  template <class V>
+  static ValueAndSlope<V> apply(V x, V /*setting*/) {
+    constexpr double kLinear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+    constexpr double kCubic = kLinear * 0.044715;
+    const V near = min(max(x, V(-30)), V(30));  // beyond which the gate is 0 or 1
+    const V square = near * near;
+    const auto [gate, gate_slope] =
+        Sigmoid::apply(near * fma(square, splat<V>(kCubic), splat<V>(kLinear)));
+    const V rise = fma(square, splat<V>(3 * kCubic), splat<V>(kLinear));
+    return {x * gate, fma(near * rise, gate_slope, gate)};
+  }
+};
+
 // x * sigmoid(x)
 struct Silu {
   static constexpr std::string_view name = "silu";
@@ -157,6 +173,6 @@ struct Sin {
 };
 
 using Activations = Registry<Identity, Relu, LeakyRelu, Abs, Tanh, HardTanh, Sigmoid, Softplus, Elu,
-                             Selu, Gelu, Silu, Mish, Sin>;
+                             Selu, Gelu, GeluTanh, Silu, Mish, Sin>;
 
 }  // namespace fusemlp

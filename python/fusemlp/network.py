@@ -408,12 +408,31 @@ class MLP:
         """
         _io.write(path, *self._record(optimizer))
 
-    def to_onnx(self, path: _io.Path) -> None:
-        """Writes an ONNX model with the input `X`, of any number of rows.
+    def to_onnx(self, path: _io.Path, *, dtype: Any = "float32") -> None:
+        """Writes an ONNX model with the input `X`, of any number of rows, in that `dtype`.
 
         Its output `prediction` matches `predict`. A classifier's first is `probabilities`.
         """
-        _io.export(self._model, path)
+        _io.export_onnx(self._model, path, dtype)
+
+    def to_c(
+        self, path: _io.Path, name: str = "model", *, jacobian: bool = False, dtype: Any = None
+    ) -> None:
+        """Writes a C99 source file to `path`, and a header beside it that ends in `.h`.
+
+        They have `void model_predict(const float *row, float *result)`, which gives what `predict`
+        does, or a classifier's probabilities.
+
+        Parameters
+        ----------
+        name : str
+            The start of every name in the files.
+        jacobian : bool
+            Adds `model_jacobian`, which gives the derivatives as well.
+        dtype : "float32" or "float64", optional
+            For float or double. The default is the model's.
+        """
+        _io.export_c(self._model, path, name, jacobian, dtype)
 
     def __getstate__(self) -> dict[str, Any]:
         """The file's bytes, and whatever of the user's a file cannot hold."""

@@ -4,23 +4,15 @@ import numpy as np
 import pytest
 
 import fusemlp as fm
-from cases import EMBEDDINGS, LAYERS, OUTPUTS, assert_close, problem
+from cases import EMBEDDINGS, GRIDS, LAYERS, MORE_OUTPUTS, OUTPUTS, assert_close, problem
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 
-MORE_OUTPUTS = {
-    "one_scale": fm.Gaussian(learn_scale=True),
-    "one_component": fm.Mixture(1),
-    "one_level": fm.Quantile(0.5),
-    "one_level_of_two": fm.Quantile(0.5, 2),
-    "three_levels": fm.Quantile(),
-}
 
-
-def assert_exports(net, X, folder):
-    path = str(folder / "net.onnx")
-    net.to_onnx(path)
+def assert_exports(net, X, folder, dtype="float32"):
+    X, path = X.astype(dtype), str(folder / "net.onnx")
+    net.to_onnx(path, dtype=dtype)
     onnx.checker.check_model(path, full_check=True)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
@@ -36,8 +28,8 @@ def assert_exports(net, X, folder):
             else:
                 wanted = net.predict_distribution(rows).parameters[name]
             assert found.shape == wanted.shape
-            assert found.dtype == (np.int64 if wanted.dtype.kind == "i" else np.float32)
-            assert_close(found, wanted, "float32")
+            assert found.dtype == (np.int64 if wanted.dtype.kind == "i" else dtype)
+            assert_close(found, wanted, dtype)
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -45,12 +37,21 @@ def test_every_layer_exports(name, dtype, tmp_path):
     net, X, _ = problem(LAYERS[name], fm.Gaussian(3), dtype=dtype)
     assert_exports(net, X, tmp_path)
     assert_exports(net, X * (1 if name == "sin" else 100), tmp_path)
+    assert_exports(net, X, tmp_path, dtype)
+
+
+@pytest.mark.parametrize("hidden", [EMBEDDINGS, GRIDS], ids=["embeddings", "grids"])
+def test_embeddings_keep_float64(hidden, tmp_path):
+    net, X, _ = problem(hidden, dtype="float64")
+    X[5:, -3:] = np.random.default_rng(0).integers(-1, 5, (len(X) - 5, 3))
+    assert_exports(net, X, tmp_path, "float64")
 
 
 @pytest.mark.parametrize("name", OUTPUTS | MORE_OUTPUTS)
 def test_every_output_exports(name, dtype, tmp_path):
     net, X, _ = problem(output=(OUTPUTS | MORE_OUTPUTS)[name], dtype=dtype)
     assert_exports(net, X, tmp_path)
+    assert_exports(net, X, tmp_path, dtype)
 
 
 def test_an_empty_batch_gives_no_rows_and_meets_no_node_that_crashes(tmp_path):

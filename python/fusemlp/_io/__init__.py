@@ -1,10 +1,11 @@
-"""Models as files, as bytes and as ONNX graphs."""
+"""Models as files, as bytes, as ONNX graphs and as C."""
 
 from .atomic import Path, destination
+from .c import export_c
 from .codec import PARTS, Codec
 from .container import Document, blaming, from_bytes, read, to_bytes, write
-from .graph import Graph
-from .onnx import class_results, export, label_array, linear_outputs, results_of
+from .description import class_results, label_array, linear_outputs, results_of
+from .onnx import Graph, export_onnx
 from .records import foreign_parts, from_record, to_record
 
 __all__ = [
@@ -16,7 +17,8 @@ __all__ = [
     "blaming",
     "class_results",
     "destination",
-    "export",
+    "export_c",
+    "export_onnx",
     "foreign_parts",
     "from_bytes",
     "from_record",

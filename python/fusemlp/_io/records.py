@@ -114,14 +114,9 @@ def _describe_optimizer(layout: Layout, state: State) -> Document:
     }
 
 
-def to_record(model: Model, optimizer: bool = True) -> tuple[Document, dict[str, Array]]:
-    """The arrays are packed copies, so a fit on another thread cannot change them."""
-    layout, state, units = model.layout, model.state, model.units
-    # A fit on another thread goes on counting, and `missed` must not pass `updates`.
-    counters = state.counters.copy()
-    state = state._replace(counters=counters, missed=np.minimum(state.missed, counters[UPDATES]))
-    state = state if optimizer else state.without_optimizer()
-    document = {
+def describe(model: Model, state: State, optimizer: bool) -> Document:
+    layout, units = model.layout, model.units
+    return {
         "inputs": layout.inputs,
         "hidden": _CODEC.encode(list(layout.hidden)),
         "output": _CODEC.encode(layout.output),
@@ -134,6 +129,15 @@ def to_record(model: Model, optimizer: bool = True) -> tuple[Document, dict[str,
         "pending": list(units.pending),
         "optimizer": _describe_optimizer(layout, state) if optimizer else None,
     }
+
+
+def to_record(model: Model, optimizer: bool = True) -> tuple[Document, dict[str, Array]]:
+    """The arrays are packed copies, so a fit on another thread cannot change them."""
+    layout, state, units = model.layout, model.state, model.units
+    # A fit on another thread goes on counting, and `missed` must not pass `updates`.
+    counters = state.counters.copy()
+    state = state._replace(counters=counters, missed=np.minimum(state.missed, counters[UPDATES]))
+    state = state if optimizer else state.without_optimizer()
     arrays = {name: view.copy() for name, view in _views(layout, model.parameters, state).items()}
     arrays |= _curvature_arrays(state.curvature)
     if state.iterate is not None and state.lead is not None:
@@ -142,7 +146,7 @@ def to_record(model: Model, optimizer: bool = True) -> tuple[Document, dict[str,
                 parameter.view, (model.parameters, state.iterate, state.lead)
             )
             unaveraged(average, iterate, lead, arrays[f"optimizer.iterate.{parameter.name}"])
-    return document, arrays | units.arrays()
+    return describe(model, state, optimizer), arrays | units.arrays()
 
 
 def _check_arrays(

@@ -48,6 +48,12 @@ def gelu(z: Array, _: float) -> Pair:
     return gated(z, cdf, np.exp(-(z**2) / 2) / math.sqrt(2 * math.pi))
 
 
+def gelu_tanh(z: Array, _: float) -> Pair:
+    factor, cubic = math.sqrt(2 / math.pi), 0.044715
+    curve = np.tanh(factor * (z + cubic * z**3))
+    return gated(z, (1 + curve) / 2, (1 - curve**2) / 2 * factor * (1 + 3 * cubic * z**2))
+
+
 def mish(z: Array, _: float) -> Pair:
     gate = np.tanh(softplus(z))
     return gated(z, gate, (1 - gate**2) * sigmoid(z))
@@ -65,6 +71,7 @@ ACTIVATIONS: dict[str, Callable[[Array, float], Pair]] = {
     "elu": elu,
     "selu": selu,
     "gelu": gelu,
+    "gelu_tanh": gelu_tanh,
     "silu": lambda z, _: gated(z, sigmoid(z), sigmoid(z) * sigmoid(-z)),
     "mish": mish,
     "sin": lambda z, _: (np.sin(z), np.cos(z)),

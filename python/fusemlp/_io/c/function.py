@@ -1,0 +1,76 @@
+"""The body of a C function: the loops that it needs, and their arrays on the stack."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+from .loops import ITEM_BYTES, Loop, Tensor, Writer, counting
+from .program import Program
+
+_VARIABLE = re.compile(r"\bv\d+\b")
+
+
+def needed(loops: Sequence[Loop], results: Iterable[Tensor]) -> list[Loop]:
+    arrays, kept = {x.array for x in results}, []
+    for loop in reversed(loops):
+        if loop.target.array in arrays:
+            arrays.update(x.array for x in loop.operands)
+            kept.append(loop)
+    return kept[::-1]
+
+
+def statements(g: Program, loops: Sequence[Loop]) -> list[list[str]]:
+    """The lines of each. The first to write into an array sets all of it."""
+    written, found = set(), []
+    for loop in loops:
+        whole, zeros = g.variables[loop.target.array], []
+        is_first = whole.array not in written
+        if is_first and loop.target.size < whole.size:
+            zeros, is_first = counting("j", whole.size, [f"{whole.array}[j] = 0;"]), False
+        written.add(whole.array)
+        found.append(zeros + Writer(loop, is_first).lines())
+    return found
+
+
+class Stack:
+    """Lets variables share an array when their lives do not overlap.
+
+    `once` are the statements that run once, and `repeated` those of a loop that comes after them.
+    """
+
+    def __init__(
+        self, g: Program, once: Sequence[list[str]], repeated: Sequence[list[str]] = ()
+    ) -> None:
+        uses = [dict.fromkeys(_VARIABLE.findall(" ".join(x))) for x in (*once, *repeated)]
+        ends = {name: place for place, names in enumerate(uses) for name in names}
+        for name in (x for names in uses[: len(once)] for x in names):
+            ends[name] = len(uses) if ends[name] >= len(once) else ends[name]
+        self._arrays: dict[str, Tensor] = {}
+        self._homes: dict[str, str] = {}
+        free: list[Tensor] = []
+        for place, names in enumerate(uses):
+            for name in names:
+                if name not in self._homes:
+                    self._homes[name] = self._take(g.variables[name], free)
+            free += (self._arrays[self._homes[x]] for x in names if ends[x] == place)
+
+    def _take(self, variable: Tensor, free: list[Tensor]) -> str:
+        """The smallest free array that is large enough, or else the largest, which then grows."""
+        if fitting := [x for x in free if x.type == variable.type]:
+            array = min(
+                fitting, key=lambda x: (x.size < variable.size, abs(x.size - variable.size))
+            )
+            free.remove(array)
+        else:
+            array = variable._replace(array=f"a{len(self._arrays)}")
+        self._arrays[array.array] = array.shaped(max(array.size, variable.size))
+        return array.array
+
+    @property
+    def bytes(self) -> int:
+        return sum(x.size * ITEM_BYTES[x.type] for x in self._arrays.values())
+
+    def body(self, lines: Iterable[str]) -> list[str]:
+        declared = [f"{x.type} {x.array}[{x.size}] $ALIGNED;" for x in self._arrays.values()]
+        return declared + [_VARIABLE.sub(lambda x: self._homes[x[0]], line) for line in lines]

@@ -1,0 +1,208 @@
+"""The one kind of statement that generated C is made of, and its text."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+# Stands for an array whose every item is its own index.
+COUNTER = "#"
+ITEM_BYTES = {"float": 4, "double": 8, "int": 4}
+VECTOR_BYTES, WIDE_BYTES = 32, 64
+# 8 vectors of sums hide the latency of the additions, and 13 leave registers for the operands.
+_PANEL_VECTORS, _MOST_PANEL_VECTORS = 8, 13
+# Compilers vectorise sums badly or not at all, so those are written for a type of several lanes.
+# It is a single number where the compiler or the processor has no vectors.
+PREAMBLE = """\
+#if defined(__GNUC__) && (defined(__SSE2__) || defined(__ARM_NEON))
+#define $ALIGNED __attribute__((aligned(64)))
+#define $OF_BYTES(count) __attribute__((vector_size(count), aligned(4), may_alias))
+#else
+#define $ALIGNED
+#define $OF_BYTES(count)
+#endif
+#if defined(__AVX512F__)
+typedef real $vector $OF_BYTES(32), $wide $OF_BYTES(64);
+#elif defined(__AVX__)
+typedef real $vector $OF_BYTES(32), $wide $OF_BYTES(32);
+#else
+typedef real $vector $OF_BYTES(16), $wide $OF_BYTES(16);
+#endif
+#define $LANES(type) ((int)sizeof(type) / (int)sizeof(real))
+#if (defined(__clang__) || (defined(__GNUC__) && __GNUC__ >= 8)) && \\
+    (defined(__SSE2__) || defined(__ARM_NEON))
+#define $UNROLLED _Pragma("GCC unroll 32")
+#else
+#define $UNROLLED
+#endif"""
+
+
+class Tensor(NamedTuple):
+    """Adjacent items of a C array. With an empty shape, `array` is any expression."""
+
+    array: str
+    type: str
+    shape: tuple[int, ...] = ()
+    offset: int = 0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def shaped(self, *shape: int) -> Tensor:
+        return self._replace(shape=shape)
+
+
+class Loop(NamedTuple):
+    """target += formula(*operands), over the shape to which they all broadcast.
+
+    So an axis that the target lacks is summed over. Arrays start at zero. `slopes` are the
+    formula's derivatives by the first operands, in which {y} is the target, and "" is zero.
+    """
+
+    target: Tensor
+    formula: str
+    operands: tuple[Tensor, ...]
+    slopes: tuple[str, ...] = ()
+    skips_zeros: bool = False  # of the first operand, in a product of a vector and a matrix
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return np.broadcast_shapes(*(x.shape for x in (self.target, *self.operands)))
+
+
+def scratch_bytes(loop: Loop) -> int:
+    """The most that its sums, and any list of nonzeros, take of the stack."""
+    listed = loop.operands[0].size if loop.skips_zeros else 0
+    return _MOST_PANEL_VECTORS * VECTOR_BYTES + listed * ITEM_BYTES["int"]
+
+
+def block(head: str, body: Sequence[str]) -> list[str]:
+    if head and len(body) == 1 and len(head) + len(body[0]) < 90:
+        return [f"{head} {body[0]}"]
+    return [f"{head} {{".lstrip(), *(f"  {line}" for line in body), "}"]
+
+
+def counting(index: str, end: int | str, body: Sequence[str], step: int = 1) -> list[str]:
+    advance = f"++{index}" if step == 1 else f"{index} += {step}"
+    return block(f"for (int {index} = 0; {index} < {end}; {advance})", body)
+
+
+def _each(count: str, statement: str) -> list[str]:
+    return ["$UNROLLED", *counting("j", count, [statement])]
+
+
+class Writer:
+    """The text of a loop.
+
+    If it `is_first`, the target holds no zeros yet, and is overwritten.
+    """
+
+    def __init__(self, loop: Loop, is_first: bool) -> None:
+        self.loop, self.is_first, self.shape = loop, is_first, loop.shape
+        self.axes = [axis for axis, size in enumerate(self.shape) if size > 1]
+        self.summed = [axis for axis in self.axes if not self._stride(loop.target, axis)]
+        self.lanes = VECTOR_BYTES // ITEM_BYTES[loop.target.type]
+
+    def _stride(self, tensor: Tensor, axis: int) -> int:
+        shape = (1,) * (len(self.shape) - len(tensor.shape)) + tensor.shape
+        return math.prod(shape[axis + 1 :]) if shape[axis] > 1 else 0
+
+    def _item(self, tensor: Tensor, last: str = "") -> str:
+        """`last` is the index along the last axis, if that is not its own counter."""
+        if not tensor.shape:
+            return tensor.array
+        terms = [str(tensor.offset)] if tensor.offset else []
+        for axis in self.axes:
+            index = last if last and axis == self.axes[-1] else f"i{axis}"
+            if stride := self._stride(tensor, axis):
+                terms.append(index if stride == 1 else f"{index} * {stride}")
+        place = " + ".join(terms) or "0"
+        return f"({place})" if tensor.array == COUNTER else f"{tensor.array}[{place}]"
+
+    def _term(self, last: str = "", vector: str = "") -> str:
+        """With a `vector` type, it is of the j-th vector from there."""
+        items = [self._item(x, last) for x in self.loop.operands]
+        for place, operand in enumerate(self.loop.operands if vector else ()):
+            if self._stride(operand, self.axes[-1]):
+                items[place] = f"((const {vector} *)&{items[place]})[j]"
+        return self.loop.formula.format(*items)
+
+    def _store(self, value: str) -> str:
+        return f"{self._item(self.loop.target)} {'=' if self.is_first else '+='} {value};"
+
+    def _over(self, axes: Sequence[int], body: list[str]) -> list[str]:
+        for axis in reversed(axes):
+            body = counting(f"i{axis}", self.shape[axis], body)
+        return body
+
+    def lines(self) -> list[str]:
+        if not self.summed:
+            return self._over(self.axes, [self._store(self._term())])
+        kept = [axis for axis in self.axes[:-1] if axis not in self.summed]
+        body = [*(self._dot() if self.axes[-1] in self.summed else self._panels())]
+        return self._over(kept, body) if kept else block("", body)
+
+    def _sums(self, width: int) -> tuple[str, str, list[str]]:
+        """The vector type for that many items, the number of them, and their declaration."""
+        is_wide = not width * VECTOR_BYTES // self.lanes % WIDE_BYTES
+        vector = "$wide" if is_wide else "$vector"
+        count = f"{width} / $LANES({vector})"
+        declaration = [f"const {vector} zero = {{0}};", f"{vector} sums[{count}];"]
+        return vector, count, declaration + _each(count, "sums[j] = zero;")
+
+    def _dot(self) -> Iterator[str]:
+        """A sum along the last axis goes into up to four vectors, and then across their lanes."""
+        last, size = self.axes[-1], self.shape[self.axes[-1]]
+        width = min(size // (2 * self.lanes), 4) * self.lanes
+        whole = size - size % width if width else 0
+        yield f"{self.loop.target.type} sum = 0;"
+        if whole:
+            vector, count, declaration = self._sums(width)
+            yield from declaration
+            step = _each(count, f"sums[j] += {self._term('p', vector)};")
+            yield from self._over(self.summed[:-1], counting("p", whole, step, width))
+            yield f"{vector} total = zero;"
+            yield from _each(count, "total += sums[j];")
+            lane = f"((const {self.loop.target.type} *)&total)[j]"
+            yield from _each(f"$LANES({vector})", f"sum += {lane};")
+        if whole < size:
+            rest = (
+                f"for (int i{last} = {whole}; i{last} < {size}; ++i{last}) sum += {self._term()};"
+            )
+            yield from self._over(self.summed[:-1], [rest])
+        yield self._store("sum")
+
+    def _panels(self) -> Iterator[str]:
+        """A sum along other axes is made for as many columns at a time as fit in registers."""
+        last, size = self.axes[-1], self.shape[self.axes[-1]]
+        in_vectors, width = size - size % self.lanes, _PANEL_VECTORS * self.lanes
+        whole = max(0, -((_MOST_PANEL_VECTORS * self.lanes - in_vectors) // width)) * width
+        if self.loop.skips_zeros:
+            (axis,), first = self.summed, self._item(self.loop.operands[0])
+            yield f"int used[{self.shape[axis]}], count = 0;"
+            yield from self._over(
+                [axis], [f"used[count] = i{axis};", f"count += $nonzero({first});"]
+            )
+        if whole:
+            yield from counting("p", whole, self._panel("p", width), width)
+        if whole < in_vectors:
+            yield from block("", self._panel(str(whole), in_vectors - whole))
+        if in_vectors < size:
+            body = self._over(self.summed, [f"sum += {self._term()};"])
+            body = [f"{self.loop.target.type} sum = 0;", *body, self._store("sum")]
+            yield from block(f"for (int i{last} = {in_vectors}; i{last} < {size}; ++i{last})", body)
+
+    def _panel(self, first: str, width: int) -> list[str]:
+        vector, count, declaration = self._sums(width)
+        body = _each(count, f"sums[j] += {self._term(first, vector)};")
+        if self.loop.skips_zeros:
+            body = counting("n", "count", [f"const int i{self.summed[0]} = used[n];", *body])
+        else:
+            body = self._over(self.summed, body)
+        target = f"(({vector} *)&{self._item(self.loop.target, first)})[j]"
+        store = _each(count, f"{target} {'=' if self.is_first else '+='} sums[j];")
+        return [*declaration, *body, *store]

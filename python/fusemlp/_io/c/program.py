@@ -1,0 +1,204 @@
+"""ONNX's operators as loops over one row."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..._data import Array
+from ..description import Builder, Named
+from ..spelled_out import SELU_ALPHA, SELU_SCALE, SPELLED_OUT
+from .loops import COUNTER, VECTOR_BYTES, WIDE_BYTES, Loop, Tensor
+
+# Each operator's formula, and then its derivative by each operand. Settings follow the operands.
+# A $ marks a function of maths.py. At a corner the slopes are the engine's.
+_ELEMENTWISE = {
+    "Abs": ("$abs({0})", "$pick({0} > 0, 1, -1)"),
+    "Add": ("{0} + {1}", "1", "1"),
+    "Clip": ("$pick({0} > {2}, {2}, $pick({0} < {1}, {1}, {0}))", "$pick(({0} > {1}) & ({0} < {2}), 1, 0)"),
+    "Div": ("{0} / {1}", "1 / {1}", "-{y} / {1}"),
+    "Elu": ("$pick({0} > 0, {0}, {1} * $expm1({0}))", "$pick({0} > 0, 1, {y} + {1})"),
+    "Erf": ("$erf({0})", "$erf_slope({0})"),
+    "Exp": ("$exp({0})", "{y}"),
+    "Floor": ("$floor({0})",),
+    "LeakyRelu": ("{0} * $pick({0} > 0, 1, {1})", "$pick({0} > 0, 1, {1})"),
+    "Max": ("$pick({0} >= {1}, {0}, {1} + 0 * {0})", "$pick({0} >= {1}, 1, 0)", "$pick({0} < {1}, 1, 0)"),
+    "Min": ("$pick({0} > {1}, {1}, {0})", "$pick({0} > {1}, 0, 1)", "$pick({0} > {1}, 1, 0)"),
+    "Mish": ("{0} * $mish_gate({0})", "$mish_slope({0})"),
+    "Mul": ("{0} * {1}", "{1}", "{0}"),
+    "Relu": ("$pick({0} <= 0, 0, {0})", "$pick({0} > 0, 1, 0)"),
+    "Sigmoid": ("1 / (1 + $exp(-{0}))", "{y} * (1 - {y})"),
+    "Softplus": ("$softplus({0})", "1 / (1 + $exp(-{0}))"),
+    "Sqrt": ("$sqrt({0})", "1 / (2 * {y})"),
+    "Sub": ("{0} - {1}", "1", "-1"),
+    "Tanh": ("$tanh({0})", "1 - {y} * {y}"),
+}  # fmt: skip
+_ELEMENTWISE["PRelu"] = _ELEMENTWISE["LeakyRelu"]
+# A product looks for zeros in a row that is not too long to list, if it has enough work to spare.
+_MOST_LISTED, _LEAST_SKIPPED_BYTES = 2**13, 128
+
+
+class Program(Builder):
+    """Its values are `Tensor`s of one row. It has only the forms that the description uses."""
+
+    def __init__(self, dtype: Any) -> None:
+        super().__init__(dtype)
+        self.real = "float" if self.dtype == np.float32 else "double"
+        self.loops: list[Loop] = []
+        self.constants: dict[str, Array] = {}
+        self.variables: dict[str, Tensor] = {}  # each array, whole
+        self._has_zeros = {"row"}
+
+    def literal(self, number: float) -> str:
+        """A subnormal number is zero, as it is to the engine."""
+        number = self.dtype.type(number)
+        text = str(number) if abs(number) >= np.finfo(self.dtype).tiny else "0.0"
+        return text + "f" * (self.real == "float")
+
+    def variable(self, shape: Sequence[int], kind: str = "") -> Tensor:
+        name = f"v{len(self.variables)}"
+        self.variables[name] = Tensor(name, kind or self.real, tuple(shape))
+        return self.variables[name]
+
+    def tensor(self, x: Any) -> Tensor:
+        if isinstance(x, Tensor):
+            return x
+        if isinstance(x, int):
+            return Tensor(str(x), "int")
+        if isinstance(x, float):
+            return Tensor(f"({self.literal(x)})" if x < 0 else self.literal(x), self.real)
+        name, array = x if isinstance(x, Named) else (f"constant_{len(self.constants)}", x)
+        self.constants[name := "$" + name.replace(".", "_")] = array
+        return Tensor(name, self.real if array.dtype.kind == "f" else "int", array.shape)
+
+    def apply(self, formulas: Sequence[str], *given: Any, kind: str = "") -> Tensor:
+        operands = tuple(map(self.tensor, given))
+        target = self.variable(np.broadcast_shapes(*(x.shape for x in operands)), kind)
+        self.loops.append(Loop(target, formulas[0], operands, tuple(formulas[1:])))
+        return target
+
+    def add_to(self, target: Tensor, x: Tensor) -> Tensor:
+        self.loops.append(Loop(target, "{0}", (x,), ("1",)))
+        return target
+
+    def __getattr__(self, operator: str) -> Callable[..., Tensor]:
+        if operator not in _ELEMENTWISE:
+            return functools.partial(SPELLED_OUT[operator], self)
+
+        def apply(*operands: Any, **settings: float) -> Tensor:
+            kind = getattr(operands[0], "type", "")
+            return self.apply(_ELEMENTWISE[operator], *operands, *settings.values(), kind=kind)
+
+        return apply
+
+    def Relu(self, x: Tensor) -> Tensor:
+        self._has_zeros.add((y := self.apply(_ELEMENTWISE["Relu"], x)).array)
+        return y
+
+    def Selu(self, x: Tensor) -> Tensor:
+        return self.Mul(self.Elu(x, alpha=SELU_ALPHA), SELU_SCALE)
+
+    def Sin(self, x: Tensor) -> Tensor:
+        """The few angles that are too large for the first loop are left to the second."""
+        y = self.apply(("$wave({0}, 0)", "$wave({0}, 1)"), x)
+        self.loops.append(Loop(y, "$far_wave({0}, 0)", (x,), ("$far_wave({0}, 1)",)))
+        return y
+
+    def Clip(self, x: Tensor, low: float, high: float) -> Tensor:
+        if x.type == "int":
+            return self.apply(["{0} < {1} ? {1} : {0} > {2} ? {2} : {0}"], x, low, high, kind="int")
+        return self.apply(_ELEMENTWISE["Clip"], x, low, high)
+
+    def Greater(self, a: Tensor, b: Any) -> Tensor:
+        return self.apply(["{0} > {1}"], a, b, kind="int")
+
+    def Equal(self, a: Tensor, b: Any) -> Tensor:
+        return self.apply(["{0} >= {1} && {0} <= {1}"], a, b, kind="int")
+
+    def Where(self, *operands: Any) -> Tensor:
+        slopes = "", "$pick({0}, 1, 0)", "$pick({0}, 0, 1)"
+        return self.apply(["$pick({0}, {1}, {2})", *slopes], *operands)
+
+    def Cast(self, x: Tensor, to: Any) -> Tensor:
+        """To an index. A NaN becomes 0."""
+        return x if x.type == "int" else self.apply(["{0} > 0 ? (int){0} : 0"], x, kind="int")
+
+    def Identity(self, x: Any) -> Tensor:
+        return self.tensor(x)
+
+    def Reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        return x.shaped(1, *shape[1:])
+
+    def Flatten(self, x: Tensor) -> Tensor:
+        return x.shaped(1, x.size)
+
+    def Unsqueeze(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        return x.shaped(*x.shape[: axes[0]], 1, *x.shape[axes[0] :])
+
+    def columns(self, x: Tensor, first: int, last: int) -> Tensor:
+        return x._replace(shape=(1, last - first), offset=x.offset + first)
+
+    def Concat(self, *parts: Tensor, axis: int) -> Tensor:
+        whole, end = self.variable([1, sum(x.size for x in parts)]), 0
+        for part in parts:
+            self.add_to(self.columns(whole, end, end := end + part.size), part)
+        return whole
+
+    def Sum(self, *parts: Tensor) -> Tensor:
+        return functools.reduce(self.Add, parts)
+
+    def Gather(self, table: Any, rows: Tensor) -> Tensor:
+        """Labels stay as their places."""
+        if isinstance(table, np.ndarray):
+            return rows
+        array, _, (_, size), _ = self.tensor(table)
+        places = rows.shaped(*rows.shape, 1), Tensor(COUNTER, "int", (size,))
+        return self.apply([f"{array}[{{0}} * {size} + {{1}}]"], *places)
+
+    def ArgMax(self, x: Tensor, axis: int, keepdims: int) -> Tensor:
+        start = x._replace(shape=(1,))
+        return self.apply([f"$first_largest(&{{0}}, {x.size})"], start, kind="int")
+
+    def Softmax(self, x: Tensor, axis: int) -> Tensor:
+        largest = self.apply([f"$largest(&{{0}}, {x.size})"], x._replace(shape=(1,)))
+        powers = self.Exp(self.Sub(x, largest))
+        return self.Div(powers, self.ReduceSum(powers, [1]))
+
+    def ReduceSum(self, x: Tensor, axes: Sequence[int], keepdims: int = 1) -> Tensor:
+        before, after = x.shape[: axes[0]], x.shape[axes[0] + 1 :]
+        total = self.add_to(self.variable([*before, 1, *after]), x)
+        return total if keepdims else total.shaped(*before, *after)
+
+    def ReduceMax(self, x: Tensor, axes: Sequence[int], keepdims: int) -> Tensor:
+        width = x.shape[2]
+        pieces = (self.columns(x, first, first + width) for first in range(0, x.size, width))
+        return functools.reduce(self.Max, pieces)
+
+    def CumSum(self, x: Tensor, axis: int) -> Tensor:
+        _, levels, count = x.shape
+        sums, mask = self.variable([levels, 1, count]), np.tri(levels, dtype=self.dtype)
+        self.loops.append(Loop(sums, "{0} * {1}", (x, self.tensor(mask[..., None])), ("{1}",)))
+        return sums.shaped(*x.shape)
+
+    def Gemm(self, x: Tensor, weight: Named, bias: Named | None = None) -> Tensor:
+        """A few units would leave lanes empty, so each of those has its own row of weights."""
+        (inputs, units), lanes = weight.array.shape, VECTOR_BYTES // self.dtype.itemsize
+        is_narrow = units < 2 * lanes <= inputs // 2 or units < lanes // 2
+        lanes *= WIDE_BYTES // VECTOR_BYTES if units > 16 * lanes else 1
+        padded = units if is_narrow else math.ceil(units / lanes) * lanes
+        y = self.variable([padded, 1] if is_narrow else [1, padded])
+        if bias is not None:
+            self.add_to(
+                y, self.tensor(bias.as_(np.pad(bias.array, (0, padded - units)))).shaped(*y.shape)
+            )
+        matrix = np.pad(weight.array, [(0, 0), (0, padded - units)])
+        skips = x.array in self._has_zeros and 1 < inputs <= _MOST_LISTED and not is_narrow
+        skips = skips and units * self.dtype.itemsize >= _LEAST_SKIPPED_BYTES
+        factors = (x, matrix.T) if is_narrow else (x.shaped(inputs, 1), matrix)
+        operands = factors[0], self.tensor(weight.as_(factors[1]))
+        self.loops.append(Loop(y, "{0} * {1}", operands, ("{1}",), skips))
+        return y.shaped(1, units)

@@ -1,0 +1,286 @@
+"""What each stage and each output computes, in ONNX's operators.
+
+An ONNX graph and a C program are both made by running these functions on a `Builder`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from .. import outputs
+from .._data import Array, Scaling
+from .._engine import Model, Stage
+
+# Whatever a builder uses to stand for a tensor. Its first axis is the rows.
+Value: TypeAlias = Any
+# An output's value, its type, and its shape after the rows.
+Result: TypeAlias = tuple[Value, Any, tuple[int, ...]]
+
+
+class Named(NamedTuple):
+    """A constant that starts with the items of the parameter of that name."""
+
+    name: str
+    array: Array
+
+    def as_(self, array: Array) -> Named:
+        return Named(self.name, array)
+
+
+class Builder:
+    """builder.Add(x, 1.0) appends an operator and returns its value.
+
+    An operand that is not a value becomes a constant: of the builder's `dtype` if it is a Python
+    float, and otherwise of its own type.
+    """
+
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = np.dtype(dtype)
+
+    def __getattr__(self, operator: str) -> Callable[..., Value]:
+        raise NotImplementedError
+
+    def code(self, dtype: Any) -> Any:
+        """The type as `Cast` takes it."""
+        return np.dtype(dtype)
+
+    def outer_type(self, scaling: Scaling | None) -> np.dtype[Any]:
+        """The type of the inputs or the targets, in the user's units."""
+        return self.dtype
+
+    def columns(self, x: Value, first: int, last: int) -> Value:
+        return self.Slice(x, [first], [last], [1])
+
+    def shaped(self, x: Value, *shape: int, dtype: Any = None) -> Result:
+        """Rows of that shape, less a last axis of one output."""
+        shape = shape[:-1] if shape[-1:] == (1,) else shape
+        return self.Reshape(x, [-1, *shape]), dtype or self.dtype, shape
+
+
+def _gated(g: Builder, x: Value, curve: Value) -> Value:
+    return g.Mul(x, g.Mul(g.Add(curve, 1.0), 0.5))
+
+
+def _gelu_tanh(g: Builder, x: Value, _: float) -> Value:
+    inner = g.Mul(x, g.Add(g.Mul(g.Mul(x, x), 0.044715), 1.0))
+    return _gated(g, x, g.Tanh(g.Mul(inner, math.sqrt(2 / math.pi))))
+
+
+_ACTIVATIONS: dict[str, Callable[[Builder, Value, float], Value]] = {
+    "identity": lambda g, x, _: x,
+    "relu": lambda g, x, _: g.Relu(x),
+    "leaky_relu": lambda g, x, slope: g.LeakyRelu(x, alpha=slope),
+    "abs": lambda g, x, _: g.Abs(x),
+    "tanh": lambda g, x, _: g.Tanh(x),
+    "hard_tanh": lambda g, x, _: g.Clip(x, -1.0, 1.0),
+    "sigmoid": lambda g, x, _: g.Sigmoid(x),
+    "softplus": lambda g, x, _: g.Softplus(x),
+    "elu": lambda g, x, alpha: g.Elu(x, alpha=alpha),
+    "selu": lambda g, x, _: g.Selu(x),
+    "gelu": lambda g, x, _: _gated(g, x, g.Erf(g.Div(x, math.sqrt(2)))),
+    "gelu_tanh": _gelu_tanh,
+    "silu": lambda g, x, _: g.Mul(x, g.Sigmoid(x)),
+    "mish": lambda g, x, _: g.Mish(x),
+    "sin": lambda g, x, _: g.Sin(x),
+}
+
+
+def _look_up(g: Builder, codes: Value, table: Named) -> Value:
+    """Any value but a code takes an added row of zeros."""
+    count = len(table.array)
+    is_code = g.Equal(codes, g.Clip(g.Floor(codes), 0.0, count - 1.0))
+    rows = g.Cast(g.Where(is_code, codes, float(count)), to=g.code(np.int64))
+    return g.Flatten(g.Gather(table.as_(np.pad(table.array, [(0, 1), (0, 0)])), rows))
+
+
+def _on_grid(g: Builder, numbers: Value, grid: Named, size: int) -> Value:
+    """(rows, columns, size)"""
+    count, columns = len(grid.array) // size, grid.array.shape[1]
+    way = g.Mul(g.Add(g.Clip(numbers, -1.0, 1.0), 1.0), (count - 1) / 2)
+    piece = g.Min(g.Floor(way), count - 2.0)
+    # The second bound is for a NaN, which goes on in the share.
+    below = g.Clip(g.Cast(piece, to=g.code(np.int64)), 0, count - 2)
+    places = g.Add(below, np.arange(columns) * count)
+    table = g.Identity(grid.as_(grid.array.T.reshape(-1, size)))
+    start, end = g.Gather(table, places), g.Gather(table, g.Add(places, 1))
+    return g.Add(start, g.Mul(g.Unsqueeze(g.Sub(way, piece), [2]), g.Sub(end, start)))
+
+
+def _stage(g: Builder, stage: Stage, x: Value, width: int, tensors: list[Named]) -> Value:
+    match stage.kind:
+        case "affine":
+            return _ACTIVATIONS[stage.activation](g, g.Gemm(x, *tensors), stage.settings[0])
+        case "activation":
+            return _ACTIVATIONS[stage.activation](g, x, stage.settings[0])
+        case "prelu":
+            return g.PRelu(x, *tensors)
+        case "softmax":
+            return g.Softmax(x, axis=1)
+        case "maxout":
+            pieces = g.Reshape(x, [-1, width // stage.width, stage.width])
+            return g.ReduceMax(pieces, [1], keepdims=0)
+        case "layer_norm":
+            return g.LayerNormalization(x, *tensors, epsilon=stage.settings[0])
+        case "scale":
+            return g.Mul(x, *tensors)
+        case "category_embedding":
+            kept = width - len(tensors)
+            parts = [_look_up(g, g.columns(x, i, i + 1), t) for i, t in enumerate(tensors, kept)]
+            return g.Concat(*([g.columns(x, 0, kept)] if kept else []), *parts, axis=1)
+        case "number_embedding":
+            rate, offset, maps = tensors
+            columns = g.Unsqueeze(g.columns(x, 0, count := len(rate.array)), [2])
+            features = _ACTIVATIONS[stage.activation](g, g.Add(g.Mul(columns, rate), offset), 0)
+            # On an empty batch, Einsum and batched MatMul crash older versions of ONNX Runtime.
+            appended = g.Conv(features, maps.as_(maps.array[:, None]), group=count)
+            return g.Concat(x, g.Flatten(appended), axis=1)
+        case "grid_embedding":
+            numbers = g.columns(x, 0, count := tensors[0].array.shape[1])
+            parts = [_on_grid(g, numbers, grid, (stage.width - width) // count) for grid in tensors]
+            return g.Concat(x, g.Flatten(g.Sum(*parts)), axis=1)
+        case "dropout":
+            dropped, rescales = stage.settings
+            return x if rescales else g.Mul(x, 1 - dropped)
+    raise NotImplementedError(f"The stage {stage.kind!r} cannot be exported.")
+
+
+@np.errstate(over="ignore")
+def _finite(name: str, values: Array, dtype: np.dtype[Any]) -> Array:
+    if not np.isfinite(values := values.astype(dtype)).all():
+        cure = " Export it with dtype='float64', unless that is NaN." * (dtype == np.float32)
+        raise ValueError(f"{name} has a value that is not finite in {dtype}.{cure}")
+    return values
+
+
+def _scaled_inputs(g: Builder, x: Value, scaling: Scaling) -> Value:
+    """The shift comes in two parts, so that its rounding does not show beside a small scale."""
+    dtype = g.outer_type(scaling)
+    shift, factor = (
+        _finite("The scaling of X", x, dtype) for x in (scaling.shift, 1 / scaling.scale)
+    )
+    x = g.Mul(g.Sub(x, shift) if shift.any() else x, factor)
+    if abs(rest := (scaling.shift - shift) / scaling.scale).max() > np.finfo(dtype).eps:
+        x = g.Sub(x, rest.astype(dtype))
+    return x if dtype == g.dtype else g.Cast(x, to=g.code(g.dtype))
+
+
+def linear_outputs(g: Builder, model: Model, x: Value) -> Value:
+    """Appends the network's layers, after any scaling of its inputs."""
+    if scaling := model.units.inputs:
+        x = _scaled_inputs(g, x, scaling)
+    values = (Named(name, _finite(name, view, g.dtype)) for name, view in model.views().items())
+    forks = []
+    width = model.layout.inputs
+    for stage in model.layout.stages:
+        if stage.kind == "fork":
+            forks.append(x)
+        elif stage.kind == "join":
+            x = g.Add(x, forks.pop())
+        else:
+            x = _stage(g, stage, x, width, [next(values) for _ in stage.tensors])
+        width = stage.width
+    return x
+
+
+class _Real:
+    """Takes real values from the network's units to the user's."""
+
+    def __init__(self, g: Builder, output: outputs.Output, scaling: Scaling | None) -> None:
+        self.g, self.output, self.scaling = g, output, scaling
+        self.dtype = g.outer_type(scaling)
+
+    def _stretched(self, x: Value, shape: tuple[int, ...], is_shifted: bool) -> Result:
+        g, dtype = self.g, self.dtype
+        if self.scaling is not None:
+            shift, scale = (_finite("The scaling of y", x, dtype) for x in self.scaling)
+            x = g.Reshape(x, [-1, *shape])
+            x = g.Mul(x if dtype == g.dtype else g.Cast(x, to=g.code(dtype)), scale)
+            x = g.Add(x, shift) if is_shifted else x
+        return g.shaped(x, *shape, dtype=dtype)
+
+    def location(self, x: Value, *shape: int) -> Result:
+        return self._stretched(x, shape, is_shifted=True)
+
+    def scale(self, raw: Value, *shape: int) -> Result:
+        unit = self.scaling.scale if self.scaling else np.ones(1)
+        least = (self.output._length(unit) / unit).astype(self.g.dtype)
+        x = self.g.Add(self.g.Softplus(self.g.Reshape(raw, [-1, *shape])), least)
+        return self._stretched(x, shape, is_shifted=False)
+
+
+def _mixture(g: Builder, z: Value, output: outputs.Mixture, real: _Real) -> dict[str, Result]:
+    count, shape = output.components, (output.components, output.outputs)
+    size = math.prod(shape)
+    weights = g.Softmax(g.columns(z, 0, count), axis=1)
+    means = g.Reshape(g.columns(z, count, count + size), [-1, *shape])
+    mean = g.ReduceSum(g.Mul(g.Unsqueeze(weights, [2]), means), [1], keepdims=0)
+    return {
+        "prediction": real.location(mean, output.outputs),
+        "weights": (weights, g.dtype, (count,)),
+        "location": real.location(means, *shape),
+        "scale": real.scale(g.columns(z, count + size, count + 2 * size), *shape),
+    }
+
+
+def _quantiles(g: Builder, z: Value, output: outputs.Quantile, real: _Real) -> Result:
+    count, levels = output.outputs, output.width // output.outputs
+    if levels == 1:
+        return real.location(z, count)
+    steps = g.Concat(g.columns(z, 0, count), g.Softplus(g.columns(z, count, output.width)), axis=1)
+    return real.location(g.CumSum(g.Reshape(steps, [-1, levels, count]), 1), levels, count)
+
+
+def results_of(
+    g: Builder, output: outputs.Output, z: Value, scaling: Scaling | None = None
+) -> dict[str, Result]:
+    """`prediction` is what `predict` gives, and `probabilities` what `predict_proba` does."""
+    real = _Real(g, output, scaling)
+    match output:
+        case outputs.Categorical():
+            classes = np.arange(output.width) if output._labels is None else output._labels
+            return class_results(g, g.Softmax(z, axis=1), z, classes)
+        case outputs.Bernoulli():
+            labels = g.Cast(g.Greater(z, 0.0), to=g.code(np.int64))
+            return {
+                "probabilities": g.shaped(g.Sigmoid(z), output.outputs),
+                "prediction": g.shaped(labels, output.outputs, dtype=np.int64),
+            }
+        case outputs.Gaussian(learn_scale=True, outputs=count):
+            return {
+                "prediction": real.location(g.columns(z, 0, count), count),
+                "scale": real.scale(g.columns(z, count, 2 * count), count),
+            }
+        case outputs.Mixture():
+            return _mixture(g, z, output, real)
+        case outputs.Quantile():
+            return {"prediction": _quantiles(g, z, output, real)}
+        case outputs.Poisson() | outputs.Tweedie():
+            z = g.Exp(z)
+    return {"prediction": real.location(z, output.width)}
+
+
+def label_array(classes: Array) -> Array:
+    """Labels in a type that ONNX has: numbers as they are, and dates and all else as text."""
+    if classes.dtype.kind in "biuf":
+        return classes
+    return np.array([x.decode() if isinstance(x, bytes) else str(x) for x in classes], object)
+
+
+def class_results(
+    g: Builder, probabilities: Value, scores: Value, classes: Array
+) -> dict[str, Result]:
+    """For a classifier that predicts the label with the highest score."""
+    labels = label_array(classes)
+    return {
+        "probabilities": (probabilities, g.dtype, (len(classes),)),
+        "prediction": (g.Gather(labels, g.ArgMax(scores, axis=1, keepdims=0)), labels.dtype, ()),
+    }
+
+
+def is_too_coarse(scaling: Scaling) -> Array:
+    """Where float32 would round a column by a thousandth of its spread, as with a time."""
+    return (abs(scaling.shift) >= 2**14 * scaling.scale) | (abs(np.log2(scaling.scale)) > 100)

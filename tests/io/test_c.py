@@ -1,0 +1,234 @@
+"""Generated C, compiled and called."""
+
+import ctypes
+import re
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import fusemlp as fm
+from cases import EMBEDDINGS, GRIDS, LAYERS, MORE_OUTPUTS, OUTPUTS, assert_close, problem
+from fusemlp import activations
+
+pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="It needs a C compiler.")
+
+WARNINGS = (
+    "-Werror -Wall -Wextra -pedantic -Wshadow -Wconversion -Wdouble-promotion -Wfloat-equal "
+    "-Wcast-qual -Wundef -Wvla -Wmissing-declarations"
+).split()  # noqa: SIM905
+CORTEX_M = ["arm-none-eabi-gcc", "-std=c99", "-mthumb", "-Os"]
+COMPILERS = {
+    "gcc": ["gcc", "-std=c99", "-O3"],
+    "g++": ["g++", "-x", "c++", "-std=c++11", "-O2"],
+    "clang": ["clang", "-std=c99", "-O2"],
+    "clang++": ["clang++", "-x", "c++", "-std=c++20"],
+    "cortex-m0": [*CORTEX_M, "-mcpu=cortex-m0"],
+    "cortex-m4": [*CORTEX_M, "-mcpu=cortex-m4", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16"],
+}
+EVERYTHING = [
+    *EMBEDDINGS[:-1],
+    GRIDS[2],
+    150,
+    fm.Dense(3, "identity"),
+    *map(fm.Activation, activations.NAMES),
+    fm.Residual([fm.LayerNorm(), fm.Dropout(0.1, rescale=False), fm.Maxout(3)]),
+]
+
+
+class Compiled:
+    def __init__(self, net, folder, flags=("-O1",), name="model", **settings):
+        net.to_c(source := folder / f"{name}.c", name, **settings)
+        library = source.with_suffix(".so")
+        command = ["cc", "-std=c99", *WARNINGS, *flags, "-shared", "-fPIC", source, "-lm"]
+        subprocess.run([*command, "-o", library], check=True)
+        self.library, self.name = ctypes.CDLL(str(library)), name
+        self.dtype = np.dtype(settings.get("dtype", net.dtype))
+
+    def call(self, function, X, *like):
+        """Fills an array of the shape of each of `like`, row by row. Also gives what is returned."""
+        arrays = [np.ascontiguousarray(X, self.dtype)]
+        arrays += [np.full(x.shape, np.nan, self.dtype) for x in like]
+        function = getattr(self.library, f"{self.name}_{function}")
+        rows = [[x[i : i + 1].ctypes for x in arrays] for i in range(len(X))]
+        return [*arrays[1:], [function(*pointers) for pointers in rows]]
+
+    def strings(self, name, count):
+        found = (ctypes.c_char_p * count).in_dll(self.library, f"{self.name}_{name}")
+        return [x.decode() for x in found]
+
+
+def answers(net, X):
+    return net.predict_proba(X) if net.output.is_classifier else net.predict(X)
+
+
+def assert_agrees(net, X, code, slack=1):
+    wanted, slopes = answers(net, X), net.jacobian(X)
+    assert_close(code.call("predict", X, wanted)[0], wanted, net.dtype, slack)
+    result, jacobian, _ = code.call("jacobian", X, wanted, slopes)
+    assert_close(result, wanted, net.dtype, slack)
+    assert_close(jacobian, slopes, net.dtype, slack)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_every_layer_predicts_and_has_its_jacobian(name, dtype, tmp_path):
+    # With more outputs than inputs the derivatives go forwards, and otherwise backwards.
+    net, X, _ = problem(LAYERS[name], fm.Gaussian(13 if dtype == "float64" else 3), dtype=dtype)
+    assert_agrees(net, X, Compiled(net, tmp_path, jacobian=True))
+
+
+@pytest.mark.parametrize("outputs", [2, 12])
+@pytest.mark.parametrize("hidden", [EMBEDDINGS, GRIDS], ids=["embeddings", "grids"])
+def test_embeddings_take_codes_and_anything_else(hidden, outputs, dtype, tmp_path):
+    net, X, _ = problem(hidden, fm.Gaussian(outputs), dtype=dtype)
+    X[5:, -3:] = np.random.default_rng(0).integers(-1, 5, (len(X) - 5, 3))
+    X[0, -2] = 1e30 if hidden is EMBEDDINGS else 0
+    assert_agrees(net, X, Compiled(net, tmp_path, jacobian=True))
+
+
+@pytest.mark.parametrize("name", OUTPUTS | MORE_OUTPUTS)
+def test_every_output_gives_its_prediction_and_its_distribution(name, tmp_path):
+    output = (OUTPUTS | MORE_OUTPUTS)[name]
+    _, X, y = problem(output=output, inputs=4)
+    X, y = 900 + 70 * X, 50 + 9 * y if output._locations else y
+    net = fm.MLP(4, [fm.Dense(9, "tanh")], output, seed=0)
+    net.fit(X, y, epochs=2)
+    assert "scaling.input_scale" in net.state_dict()
+    assert_agrees(net, X, code := Compiled(net, tmp_path, jacobian=True))
+    if isinstance(output, fm.Categorical):
+        assert code.call("classify", X)[0] == net.predict(X).tolist()
+    if isinstance(output, fm.Mixture) or getattr(output, "learn_scale", False):
+        wanted = [*net.predict_distribution(X).parameters.values()]
+        for found, parameter in zip(code.call("distribution", X, *wanted), wanted, strict=False):
+            assert_close(found, parameter, "float32")
+
+
+@pytest.mark.parametrize("flags", ["-O0", "-O3 -march=native", "-O2 -ffast-math"])
+@pytest.mark.parametrize(
+    "widths", [(1, 1, 1), (70, 105, 15), (300, 200, 33), (2, 64, 168)], ids=str
+)
+def test_products_of_any_shape_agree(widths, flags, dtype, tmp_path):
+    inputs, units, outputs = widths
+    hidden = [units, fm.LayerNorm(), fm.Dense(units, "gelu")]
+    net, X, _ = problem(hidden, fm.Gaussian(outputs), 5, inputs, density=0.6, dtype=dtype)
+    assert_agrees(net, X, Compiled(net, tmp_path, flags.split(), jacobian=True))
+
+
+@pytest.mark.parametrize("name", activations.NAMES)
+def test_activations_are_exact_at_corners_and_far_out_and_pass_a_nan_on(name, dtype, tmp_path):
+    net = fm.MLP(2, [fm.Activation(name)], fm.Gaussian(2, init=np.eye(2), bias=False), dtype=dtype)
+    sizes = np.concatenate([[0, 1], np.geomspace(1e-12, 1e12, 150), np.linspace(0, 30, 150)])
+    X = np.stack([sizes, -sizes], axis=1).astype(dtype)
+    code, step = (
+        Compiled(net, tmp_path, ["-O3"], jacobian=True),
+        {"float32": 2e-6}.get(dtype, 1e-14),
+    )
+    result, jacobian, _ = code.call("jacobian", X, X, slopes := net.jacobian(X))
+    np.testing.assert_allclose(result, net.predict(X), rtol=step, atol=step)
+    np.testing.assert_allclose(jacobian, slopes, rtol=step, atol=4 * step)
+    assert np.isnan(code.call("predict", [[np.nan, 0]], X[:1])[0][0, 0])
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_it_compiles_without_a_warning(compiler, dtype, tmp_path):
+    command = COMPILERS[compiler]
+    if not shutil.which(command[0]):
+        pytest.skip(f"It needs {command[0]}.")
+    for output in (fm.Categorical(["é", "b"]), OUTPUTS["mixture"]):
+        hidden = EVERYTHING if output.is_classifier else []
+        problem(hidden, output, dtype=dtype)[0].to_c(tmp_path / "model.c", jacobian=True)
+        (tmp_path / "user.c").write_text('#include "model.h"\n#include "model.h"\n')
+        subprocess.run([*command, *WARNINGS, "-c", "model.c", "user.c"], cwd=tmp_path, check=True)
+
+
+@pytest.mark.skipif(not shutil.which(CORTEX_M[0]), reason="It needs the Cortex-M compiler.")
+def test_firmware_gets_no_writable_data_no_doubles_and_no_library_but_maths(tmp_path):
+    problem(EVERYTHING)[0].to_c(tmp_path / "model.c", jacobian=True)
+    subprocess.run([*COMPILERS["cortex-m4"], "-c", "model.c"], cwd=tmp_path, check=True)
+    listing = subprocess.check_output(["arm-none-eabi-nm", "model.o"], cwd=tmp_path, text=True)
+    symbols = [line.split()[-2:] for line in listing.splitlines()]
+    assert {kind for kind, _ in symbols} <= set("TtRrU")
+    # Compilers write the last two for plain loops, even where there is no C library.
+    allowed = {"sinf", "cosf", "sqrtf", "floorf", "memset", "memcpy"}
+    assert {name for kind, name in symbols if kind == "U"} <= allowed
+
+
+def test_threads_get_the_same_answers(tmp_path):
+    net, X, _ = problem([200, 200], rows=500)
+    code, wanted = Compiled(net, tmp_path), net.predict_proba(X)
+    with ThreadPoolExecutor(4) as pool:
+        for found in pool.map(lambda _: code.call("predict", X, wanted)[0], range(8)):
+            assert_close(found, wanted, "float32")
+
+
+def test_labels_and_names_stay_text(tmp_path):
+    texts = [
+        '"; int x = 1; //',
+        "*/ #error",
+        "a\\",
+        "??/",
+        "new\nline\r",
+        "é猫1",
+        "$H {0} %s v0",
+        "",
+    ]
+    X = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 8)), columns=texts)
+    net = fm.MLP(8, [4], fm.Categorical(texts), seed=0)
+    net.fit(X, texts * 5, epochs=1)
+    code = Compiled(net, tmp_path, name="Pets_2")
+    assert code.strings("labels", 8) == code.strings("columns", 8) == texts
+    assert [texts[x] for x in code.call("classify", X)[0]] == net.predict(X).tolist()
+    assert code.call("classify", [[np.nan] * 8]) == [[-1]]
+    net.to_c(tmp_path / "*\\\n#error.c")
+    assert all("#error" not in x.read_text("ascii") for x in tmp_path.glob("*.[ch]"))
+
+
+def test_two_models_share_one_unit(tmp_path):
+    for name in ("first", "second"):
+        problem([fm.Dense(5, "tanh")])[0].to_c(tmp_path / f"{name}.c", name=name)
+    includes = [f'#include "{x}.{y}"\n' for y in "hc" for x in ("first", "second")]
+    (tmp_path / "both.c").write_text("".join(includes))
+    subprocess.run(["cc", "-std=c99", *WARNINGS, "-c", "both.c"], cwd=tmp_path, check=True)
+
+
+def test_the_stack_does_not_grow_with_depth(tmp_path):
+    sizes = []
+    for depth in (3, 30):
+        fm.MLP(64, [64] * depth, fm.Gaussian()).to_c(tmp_path / "model.c")
+        sizes.append(re.findall(r"([\d,]+)\s+bytes", (tmp_path / "model.h").read_text()))
+    assert sizes[0] == sizes[1] != []
+
+
+def test_a_column_that_a_float_cannot_hold_is_named_and_doubles_hold_it(tmp_path):
+    rng = np.random.default_rng(0)
+    X, net = rng.normal([0, 1.7e9], [1, 1e3], (200, 2)), fm.MLP(2, [8], fm.Gaussian(), seed=0)
+    net.fit(X, X[:, 0], epochs=2)
+    with pytest.warns(UserWarning, match="column 1 of X.*float64"):
+        single = Compiled(net, tmp_path, name="single")
+    for code, rows in ((single, X.astype("f4")), (Compiled(net, tmp_path, dtype="float64"), X)):
+        assert_close(code.call("predict", rows, X[:, 0])[0], net.predict(rows), "float32")
+
+
+@pytest.mark.parametrize("name", ["", "2a", "a b", "a;", "é", "_a", "a__b", "a\n", "a" * 99, None])
+def test_a_name_that_is_not_an_identifier_is_refused(name, tmp_path):
+    with pytest.raises(ValueError, match="C identifier"):
+        problem()[0].to_c(tmp_path / "model.c", name=name)
+    assert not list(tmp_path.iterdir())
+
+
+def test_what_cannot_be_written_is_refused_and_leaves_no_file(tmp_path):
+    ruined, path = problem()[0], tmp_path / "model.c"
+    ruined.weights[0][0, 0] = np.nan
+    for net, to, cause in [
+        (ruined, path, "hidden.0.weight.*not finite"),
+        (problem()[0], tmp_path / "model.h", "names the source"),
+        (fm.MLP(1, [], fm.Categorical(["a", "b\0"])), path, "zero byte"),
+        (fm.MLP(1, [200_000], fm.Gaussian()), path, "stack"),
+        (fm.MLP(4096, [], fm.Gaussian(4096, init=0.0)), path, "at most 16,777,216"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            net.to_c(to)
+    assert not list(tmp_path.iterdir())
