@@ -144,3 +144,21 @@ def stored_training(name):
 
 def bits(net):
     return {name: values.tobytes() for name, values in net.parameters.items()}
+
+
+def answers(net, X):
+    return net.predict_proba(X) if net.output.is_classifier else net.predict(X)
+
+
+def assert_imported(net, X, outputs):
+    """It gives the source's outputs, or their exponentials after a log-softmax, and then learns."""
+    found, X = answers(net, X.reshape(len(X), -1)), X.reshape(len(X), -1)
+    is_logarithm = net.output.is_classifier and outputs.max() <= 0
+    assert_close(
+        found, (np.exp(outputs) if is_logarithm else outputs).reshape(found.shape), net.dtype
+    )
+    y = np.roll(net.predict(X), 1, axis=0)
+    y[0] = y[1]
+    before = net.loss(X, y)
+    net.fit(X, y, epochs=20, optimizer=fm.Adam(1e-4), dropout_factor=0)
+    assert net.loss(X, y) < before

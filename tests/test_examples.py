@@ -3,6 +3,7 @@
 import gzip
 import re
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -88,6 +89,15 @@ def test_emulator(run):
     printed = run("emulator", "--quick")
     assert 3 * printed["SOAP"][0] < printed["Adam"][0]
     assert max(printed["median error of the recovered values"]) < 1
+
+
+@pytest.mark.skipif(not shutil.which("gfortran"), reason="It needs gfortran.")
+def test_c_and_fortran(run):
+    printed = run("c_and_fortran", draws=False)
+    assert printed["labels from C that are predict's"] == [178, 178]
+    assert printed["largest difference in a probability"][0] < 1e-5
+    assert printed["the true distance and height there"] == pytest.approx([50, 9], abs=0.1)
+    assert printed["difference from predict"][0] < 1e-11
 
 
 def test_autoencoder(run):

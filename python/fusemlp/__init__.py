@@ -17,6 +17,7 @@ from .embeddings import (
 from .errors import DivergenceError, ModelFileError
 from .files import load
 from .history import History
+from .importing import from_onnx, from_sklearn, from_torch
 from .initializers import Normal, Uniform
 from .layers import Activation, Dense, Dropout, LayerNorm, Maxout, Residual
 from .network import MLP
@@ -84,6 +85,9 @@ __all__ = [
     "Tweedie",
     "Uniform",
     "__version__",
+    "from_onnx",
+    "from_sklearn",
+    "from_torch",
     "load",
     "show_config",
 ]

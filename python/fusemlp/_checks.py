@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import math
+import os
 from collections.abc import Iterable
 from numbers import Integral, Real
 from types import ModuleType
@@ -26,6 +27,13 @@ def whole(name: str, value: object, least: int = 1, most: int = 2**62) -> int:
     if value > most:
         raise ValueError(f"{name} must be at most {most:,}, not {value:,}.")
     return value
+
+
+def seed(value: object) -> int:
+    """None draws one."""
+    if value is None:
+        return int.from_bytes(os.urandom(8))
+    return whole("seed", value, least=0, most=2**64 - 1)
 
 
 def width(name: str, value: object) -> int:

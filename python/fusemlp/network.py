@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import math
-import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, overload
@@ -63,10 +62,8 @@ class MLP:
         threads: int | None = None,
         standardize: bool | str = "auto",
     ) -> None:
-        if seed is None:
-            seed = int.from_bytes(os.urandom(8))
         layout = layout_of(inputs, hidden, output, dtype)
-        self._model = Model(layout, _checks.whole("seed", seed, least=0, most=2**64 - 1))
+        self._model = Model(layout, _checks.seed(seed))
         if threads is not None:
             self.threads = threads
         views, rng = self._model.views(), np.random.default_rng(self.seed)
@@ -432,7 +429,9 @@ class MLP:
         dtype : "float32" or "float64", optional
             For float or double. The default is the model's.
         """
-        _io.export_c(self._model, path, name, jacobian, dtype)
+        from ._io.c import export_c
+
+        export_c(self._model, path, name, jacobian, dtype)
 
     def __getstate__(self) -> dict[str, Any]:
         """The file's bytes, and whatever of the user's a file cannot hold."""

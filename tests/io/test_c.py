@@ -11,15 +11,15 @@ import pandas as pd
 import pytest
 
 import fusemlp as fm
-from cases import EMBEDDINGS, GRIDS, LAYERS, MORE_OUTPUTS, OUTPUTS, assert_close, problem
+from cases import EMBEDDINGS, GRIDS, LAYERS, MORE_OUTPUTS, OUTPUTS, answers, assert_close, problem
 from fusemlp import activations
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="It needs a C compiler.")
 
-WARNINGS = (
-    "-Werror -Wall -Wextra -pedantic -Wshadow -Wconversion -Wdouble-promotion -Wfloat-equal "
-    "-Wcast-qual -Wundef -Wvla -Wmissing-declarations"
-).split()  # noqa: SIM905
+WARNINGS = """
+    -Werror -Wall -Wextra -pedantic -Wshadow -Wconversion -Wdouble-promotion -Wfloat-equal
+    -Wcast-qual -Wundef -Wvla -Wmissing-declarations
+""".split()  # noqa: SIM905
 CORTEX_M = ["arm-none-eabi-gcc", "-std=c99", "-mthumb", "-Os"]
 COMPILERS = {
     "gcc": ["gcc", "-std=c99", "-O3"],
@@ -49,7 +49,7 @@ class Compiled:
         self.dtype = np.dtype(settings.get("dtype", net.dtype))
 
     def call(self, function, X, *like):
-        """Fills an array of the shape of each of `like`, row by row. Also gives what is returned."""
+        """Fills an array like each of `like`, row by row. Also gives what is returned."""
         arrays = [np.ascontiguousarray(X, self.dtype)]
         arrays += [np.full(x.shape, np.nan, self.dtype) for x in like]
         function = getattr(self.library, f"{self.name}_{function}")
@@ -59,10 +59,6 @@ class Compiled:
     def strings(self, name, count):
         found = (ctypes.c_char_p * count).in_dll(self.library, f"{self.name}_{name}")
         return [x.decode() for x in found]
-
-
-def answers(net, X):
-    return net.predict_proba(X) if net.output.is_classifier else net.predict(X)
 
 
 def assert_agrees(net, X, code, slack=1):

@@ -1,7 +1,9 @@
-"""Models as files, as bytes, as ONNX graphs and as C."""
+"""Models as files, as bytes, as ONNX graphs and as C.
+
+`c` and `importers` are imported on first use, which keeps the start of a program short.
+"""
 
 from .atomic import Path, destination
-from .c import export_c
 from .codec import PARTS, Codec
 from .container import Document, blaming, from_bytes, read, to_bytes, write
 from .description import class_results, label_array, linear_outputs, results_of
@@ -17,7 +19,6 @@ __all__ = [
     "blaming",
     "class_results",
     "destination",
-    "export_c",
     "export_onnx",
     "foreign_parts",
     "from_bytes",

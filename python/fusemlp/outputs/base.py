@@ -113,11 +113,15 @@ class Output:
         return slopes[..., : self._cost.target_width]
 
 
+def check_output(output: Any) -> None:
+    if not isinstance(output, Output):
+        raise TypeError(f"output must be a distribution such as Categorical(10): {output!r}.")
+
+
 def layout_of(inputs: int, hidden: Any, output: Output, dtype: Any) -> Layout:
     """Checks an architecture and lays it out, without allocating."""
     layers = as_layers(hidden)
-    if not isinstance(output, Output):
-        raise TypeError(f"output must be a distribution such as Categorical(10): {output!r}.")
+    check_output(output)
     return Layout(inputs, layers, output, dtype)
 
 

@@ -7,6 +7,7 @@ from .._checks import optional_module
 
 optional_module("sklearn", "sklearn")
 
+from . import _export  # noqa: E402
 from ._classifier import MLPClassifier  # noqa: E402
 from ._regressor import MLPRegressor  # noqa: E402
 
@@ -14,7 +15,18 @@ if TYPE_CHECKING:
     from .tabular._classifier import TabularClassifier
     from .tabular._regressor import TabularRegressor
 
-__all__ = ["MLPClassifier", "MLPRegressor", "TabularClassifier", "TabularRegressor"]
+__all__ = [
+    "MLPClassifier",
+    "MLPRegressor",
+    "TabularClassifier",
+    "TabularRegressor",
+    "register_skl2onnx",
+]
+
+
+def register_skl2onnx() -> None:
+    """Lets skl2onnx convert `MLPClassifier` and `MLPRegressor`, alone or in a Pipeline."""
+    _export.register(MLPClassifier, MLPRegressor)
 
 
 def __getattr__(name: str) -> Any:

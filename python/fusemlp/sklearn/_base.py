@@ -285,9 +285,9 @@ class BaseMLP(NetworkHolder):
                 f"it does not have a feature name for each of {net.inputs} inputs."
             )
 
-    def to_onnx(self, path: Path) -> None:
-        """Writes a float32 ONNX model with the input `X`, of any number of rows.
+    def to_onnx(self, path: Path, *, dtype: Any = "float32") -> None:
+        """Writes an ONNX model with the input `X`, of any number of rows, in that `dtype`.
 
         Its output `prediction` matches `predict`. A classifier's first is `probabilities`.
         """
-        _export.export(self, path)
+        _export.export(self, path, dtype)

@@ -1,4 +1,4 @@
-"""A drop-in estimator as an ONNX graph."""
+"""A drop-in estimator as an ONNX graph, by itself or as a part of one that skl2onnx makes."""
 
 from __future__ import annotations
 
@@ -7,22 +7,87 @@ from typing import Any
 
 import numpy as np
 
+from .._checks import optional_module
 from .._io import Graph, Path, class_results, label_array, linear_outputs, results_of
 
+_LEAST_OPSET, _OPSET_OF_MISH = 11, 18
 
-def export(estimator: Any, path: Path) -> None:
+
+def _results(g: Graph, estimator: Any, x: str, classes: Any) -> dict[str, Any]:
     net = estimator.network_
-    g = Graph()
-    z = linear_outputs(g, net._model, g.input("X", np.float32, [net.inputs]))
-    if net.output.is_classifier and estimator._label_form == "single":
-        # One class and two both have a single logit.
-        logits = g.Pad(z, [0, 1, 0, 0]) if len(estimator.classes_) == 2 else z
-        results = class_results(g, g.Softmax(logits, axis=1), logits, estimator.classes_)
-    else:
-        results = results_of(g, net.output, z)
+    z = linear_outputs(g, net._model, x)
+    if not net.output.is_classifier or estimator._label_form != "single":
+        return results_of(g, net.output, z)
+    # One class and two both have a single logit.
+    logits = g.Pad(z, [0, 1, 0, 0]) if len(classes) == 2 else z
+    return class_results(g, g.Softmax(logits, axis=1), logits, classes)
+
+
+def export(estimator: Any, path: Path, dtype: Any) -> None:
+    g = Graph(dtype)
+    x = g.input("X", g.dtype, [estimator.network_.inputs])
     notes = {
         note: json.dumps(label_array(getattr(estimator, name)).tolist())
         for note, name in [("classes", "classes_"), ("feature_names", "feature_names_in_")]
         if hasattr(estimator, name)
     }
-    g.save(path, results, notes)
+    g.save(path, _results(g, estimator, x, getattr(estimator, "classes_", None)), notes)
+
+
+def _is_double(operator: Any) -> bool:
+    return type(operator.inputs[0].type).__name__ == "DoubleTensorType"
+
+
+def _declare(operator: Any) -> None:
+    """The outputs have the types that skl2onnx gives those of scikit-learn's own perceptrons."""
+    from skl2onnx.common import data_types as types
+
+    estimator, rows = operator.raw_operator, operator.inputs[0].get_first_dimension()
+    real = types.DoubleTensorType if _is_double(operator) else types.FloatTensorType
+    if (classes := getattr(estimator, "classes_", None)) is None:
+        operator.outputs[0].type = real([rows, estimator.network_.output.width])
+        return
+    label = types.Int64TensorType if classes.dtype.kind in "biuf" else types.StringTensorType
+    shape = [rows] if estimator._label_form == "single" else [rows, len(classes)]
+    operator.outputs[0].type, operator.outputs[1].type = label(shape), real([rows, len(classes)])
+
+
+def _convert(scope: Any, operator: Any, container: Any) -> None:
+    if container.target_opset < _LEAST_OPSET:
+        raise ValueError(f"fusemlp's estimators need a target_opset of {_LEAST_OPSET} or more.")
+    estimator, g = operator.raw_operator, Graph(np.float64 if _is_double(operator) else np.float32)
+    if container.target_opset < _OPSET_OF_MISH:
+        g.spelled_out.add("Mish")
+    classes = getattr(estimator, "classes_", None)
+    if classes is not None and classes.dtype.kind in "biuf":
+        classes = classes.astype(np.int64)
+    x = g.Cast(g.input("X", g.dtype, []), to=g.code(g.dtype))
+    results = {name: value for name, (value, *_) in _results(g, estimator, x, classes).items()}
+    if classes is None:
+        values = [g.Reshape(results["prediction"], [-1, estimator.network_.output.width])]
+    else:
+        values = [results["prediction"], results["probabilities"]]
+    names = {"X": operator.inputs[0].full_name}
+    names |= zip(map(g.Identity, values), operator.output_full_names, strict=True)
+    for made in (*(x.name for x in g.constants), *(node.output[0] for node in g.nodes)):
+        names.setdefault(made, scope.get_unique_variable_name(made))
+    for tensor in g.constants:
+        items = [*tensor.string_data] or g.onnx.numpy_helper.to_array(tensor).ravel()
+        container.add_initializer(names[tensor.name], tensor.data_type, [*tensor.dims], items)
+    for node in g.nodes:
+        container.add_node(
+            node.op_type,
+            [names[x] for x in node.input],
+            [names[x] for x in node.output],
+            name=scope.get_unique_operator_name(node.op_type),
+            **{x.name: g.onnx.helper.get_attribute_value(x) for x in node.attribute},
+        )
+
+
+def register(classifier: type, regressor: type) -> None:
+    update = optional_module("skl2onnx", "skl2onnx").update_registered_converter
+    choices = {"zipmap": [True, False, "columns"], "output_class_labels": [False, True]}
+    update(
+        classifier, "FusemlpMLPClassifier", _declare, _convert, options=choices | {"nocl": [False]}
+    )
+    update(regressor, "FusemlpMLPRegressor", _declare, _convert)

@@ -147,8 +147,8 @@ class _Files:
         text = (
             f"A multilayer perceptron, written by fusemlp {__version__}. It is C99 and C++, and "
             "needs only the maths library. Its functions allocate nothing and keep no state, so "
-            f"any threads may call them at once. Their arrays take up to {self.stack_bytes:,} bytes "
-            "of the stack. */"
+            f"any threads may call them at once. Their arrays take up to {self.stack_bytes:,} "
+            "bytes of the stack. */"
         )
         return textwrap.fill(text, 96, initial_indent="/* ", subsequent_indent="   ")
 

@@ -143,7 +143,8 @@ def _parts(number: Fraction, bits: int, count: int) -> list[float]:
     if count == 1:
         return [float(number)]
     step = Fraction(2) ** (math.frexp(number)[1] - bits)
-    return [float(part := number // step * step), *_parts(number - part, bits, count - 1)]
+    part = number // step * step
+    return [float(part), *_parts(number - part, bits, count - 1)]
 
 
 def _words(g: Program) -> dict[str, str]:

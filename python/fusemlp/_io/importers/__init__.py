@@ -1,0 +1,12 @@
+"""Reads the models of other libraries.
+
+A front end records what its model does as a `trace` of steps. `recognition` finds out, by running
+them, which layers those steps are, and `assembly` makes a network of them.
+"""
+
+from .assembly import Imported
+from .onnx import read_onnx
+from .sklearn import read_sklearn
+from .torch import read_torch
+
+__all__ = ["Imported", "read_onnx", "read_sklearn", "read_torch"]

@@ -1,0 +1,163 @@
+"""Ends a chain of layers with an output, and checks the whole against its source."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..._data import Array, Scaling, as_label
+from ..._engine import Model, Units
+from ...layers import Layer
+from ...outputs import Bernoulli, Categorical, Gaussian, Output, Poisson, layout_of
+from ...outputs.base import sigmoid, softmax
+from .chain import Chain, Map
+
+_CHECKED_ROWS = 26
+
+
+def _log_softmax(z: Array) -> Array:
+    return z - np.logaddexp.reduce(z, axis=1, keepdims=True)
+
+
+# What a source may do to the linear outputs, and the output that then suits it.
+LINKS: dict[str, Callable[[Array], Array]] = {
+    "": np.asarray,
+    "softmax": softmax,
+    "log_softmax": _log_softmax,
+    "sigmoid": sigmoid,
+    "exp": np.exp,
+}
+_OUTPUTS: dict[str, Callable[..., Output]] = {
+    "": Gaussian,
+    "softmax": Categorical,
+    "log_softmax": Categorical,
+    "sigmoid": Bernoulli,
+    "exp": Poisson,
+}
+
+
+def link_of(output: Output) -> str:
+    if output.is_classifier:
+        return "softmax" if isinstance(output, Categorical) else "sigmoid"
+    return "exp" * output._is_logarithm
+
+
+@dataclass
+class Imported:
+    """All that makes a network, and what is needed to check it."""
+
+    inputs: int
+    hidden: Sequence[Layer]
+    output: Output
+    arrays: dict[str, Array]  # as in `state_dict`
+    link: Callable[[Array], Array]  # from the linear outputs to what the source gives
+    source: Callable[[Array], Array]
+    dtype: Any  # of the source
+    columns: Sequence[Any] | None = None
+    rounding: float = 0.0  # of the source, if that is coarser than its dtype
+
+    def model(self, dtype: Any, seed: int) -> Model:
+        layout = layout_of(self.inputs, self.hidden, self.output, dtype or self.dtype)
+        model = Model(layout, seed)
+        columns = None if self.columns is None else tuple(map(as_label, self.columns))
+        model.units, arrays = Units(columns, standardize="auto").with_arrays(layout, self.arrays)
+        for name, view in model.views().items():
+            with np.errstate(over="ignore"):
+                view[...] = arrays[name]
+            if not np.isfinite(view).all():
+                raise ValueError(f"The converted {name} is not finite in {layout.dtype}.")
+        model.note_change()
+        self._check(model)
+        return model
+
+    @np.errstate(all="ignore")
+    def _check(self, model: Model) -> None:
+        """They may differ by as much as rounding the rows, a few times over, would make them."""
+        rng, scaling = np.random.default_rng(0), model.units.inputs
+        X = rng.normal(size=(_CHECKED_ROWS, self.inputs))
+        X[::4] = X[::4].round()
+        X = (X * scaling.scale + scaling.shift if scaling else X).astype(self.dtype)
+        step = max(self.rounding, *(np.finfo(x).eps for x in (self.dtype, model.layout.dtype)))
+        found, nearby = (
+            self.link(model.runtime.outputs(rows).astype(np.float64)).reshape(len(X), -1)
+            for rows in (X, X * (1 + 2 * float(step) * rng.choice([-1.0, 1.0], X.shape)))
+        )
+        wanted = np.reshape(self.source(X), (len(X), -1)).astype(np.float64)
+        if wanted.shape == found.shape and (is_finite := np.isfinite(wanted)).any():
+            # The median leaves out rows that rounding moves across a jump, as from a category.
+            noise = np.median(np.nan_to_num(abs(nearby - found)).max(axis=1))
+            room = 100 * noise + (2e-6 + 30 * step) * abs(wanted[is_finite]).max()
+            if (gap := abs(found - wanted)[is_finite].max()) <= room:
+                return
+        else:
+            gap = np.nan
+        raise ValueError(
+            f"The converted network differs from its source by {gap:.3g} on made-up rows. The "
+            "source may be random, depend on its batch, or compute outside its own library."
+        )
+
+
+def _ends_in(chain: Chain) -> str:
+    """Its last activation, if that could be an output's."""
+    name = getattr(chain.last, "activation", "")
+    _, columns, scale, shift = chain.pending
+    if name == "sigmoid" and np.array_equal([columns, scale, shift], [[0, 0], [-1, 1], [1, 0]]):
+        chain.undo_activation()  # (1 - p, p) is the softmax of (0, z)
+        chain.pending = Map.picking(chain.pending.inputs, np.array([-1, 0]))
+        chain.activation(name := "softmax")
+    return name if name in ("softmax", "sigmoid") and chain.pending.is_identity else ""
+
+
+def _target_scaling(chain: Chain, output: Output) -> Scaling | None:
+    """A last scaling stays apart from the weights, so that they stay of unit size."""
+    pending = chain.pending
+    is_stretched = pending.is_diagonal and (pending.scale > 0).all() and (pending.scale != 1).any()
+    if not (is_stretched and output._locations == slice(0, chain.width) and chain.parts):
+        return None
+    chain.pending = Map.of(chain.width)
+    return Scaling(pending.shift, pending.scale)
+
+
+def assemble(
+    chain: Chain,
+    link: str,
+    output: Output | None,
+    labels: Array | None,
+    **rest: Any,
+) -> Imported:
+    """`link` is any last function that is not in the chain. The `rest` is for `Imported`."""
+    if output is None and labels is not None:
+        is_counted = labels.dtype.kind in "iu" and np.array_equal(labels, np.arange(len(labels)))
+        output = Categorical(len(labels) if is_counted else list(labels))
+    if not link and (link := _ends_in(chain)):
+        if output is None or link_of(output):
+            chain.undo_activation()
+        else:
+            link = ""
+    is_given, function = output is not None, LINKS[link]
+    output = output or _OUTPUTS[link](chain.width)
+    if isinstance(output, Categorical) and (output.width, chain.width) == (2, 1):
+        chain.map(Map.picking(1, np.array([-1, 0])))
+        link, function = "", lambda z, single=function: single(z[:, 1:])  # type: ignore[misc]
+    if link.removeprefix("log_") not in ("", link_of(output)):
+        raise ValueError(f"The model ends in {link}, which {type(output).__name__} does not.")
+    if output.width != chain.width:
+        raise ValueError(
+            f"The model has {chain.width} outputs, but {output!r} needs {output.width}."
+        )
+    targets = _target_scaling(chain, output)
+    chain.open()
+    *hidden, last = chain.parts
+    if is_given and output.has_bias:
+        last.arrays.setdefault("bias", np.zeros(output.width))
+    output = dataclasses.replace(
+        output, init="glorot", bias=0.0 if "bias" in last.arrays else False
+    )
+    arrays = dict(last.named_arrays("output")) | Units(None, chain.scaling, targets).arrays()
+    for index, part in enumerate(hidden):
+        arrays.update(part.named_arrays(f"hidden.{index}"))
+    return Imported(chain.inputs, [x.layer for x in hidden], output, arrays, function, **rest)

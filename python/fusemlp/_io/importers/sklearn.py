@@ -1,0 +1,118 @@
+"""Reads scikit-learn's perceptrons and fusemlp's replacements, with any scalers around them."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from ... import _checks
+from ..._data import Array
+from ...layers import Dropout
+from ...outputs import Output
+from .assembly import Imported, assemble
+from .chain import Chain, Map
+from .trace import refuse
+
+
+def _scaling(scaler: Any) -> tuple[Map, tuple[float, float] | None]:
+    """Its map, and any bounds that it clips to."""
+    from sklearn import preprocessing
+
+    kinds = ("StandardScaler", "RobustScaler", "MaxAbsScaler", "MinMaxScaler")
+    if not any(isinstance(scaler, getattr(preprocessing, x)) for x in kinds):
+        refuse(type(scaler).__name__, f"the steps before the network must be {', '.join(kinds)}")
+    width, bounds = scaler.n_features_in_, getattr(scaler, "feature_range", (-1, 1))
+    bounds = bounds if getattr(scaler, "clip", False) else None
+    if isinstance(scaler, preprocessing.MinMaxScaler):
+        return Map.of(width, np.float64(scaler.scale_), np.float64(scaler.min_)), bounds
+    centre = (
+        scaler.mean_ if getattr(scaler, "with_mean", False) else getattr(scaler, "center_", None)
+    )
+    factor = 1.0 if scaler.scale_ is None else 1 / np.float64(scaler.scale_)
+    return Map.of(width, factor, 0.0 if centre is None else -centre * factor), bounds
+
+
+def _steps(estimator: Any) -> list[Any]:
+    """Those of pipelines within pipelines, and of a search's winner."""
+    if hasattr(estimator, "best_estimator_"):
+        return _steps(estimator.best_estimator_)
+    if isinstance(getattr(estimator, "steps", None), list):
+        return [x for _, step in estimator.steps for x in _steps(step)]
+    return [] if estimator is None or isinstance(estimator, str) else [estimator]
+
+
+def _add_network(chain: Chain, mlp: Any) -> None:
+    net = getattr(mlp, "network_", None)
+    layers = [x for x in net.hidden if not isinstance(x, Dropout)] if net else ()
+    rate = next((x.rate for x in net.hidden if isinstance(x, Dropout)), 0) if net else 0
+    slopes = [x for name, x in net.state_dict().items() if name.endswith("slope")] if net else ()
+    for index, arrays in enumerate(zip(mlp.coefs_, mlp.intercepts_, strict=True)):
+        chain.matrix(*(np.array(x, np.float64) for x in arrays))
+        if index < len(mlp.coefs_) - 1:
+            name = (
+                layers[index].activation if net else mlp.activation.replace("logistic", "sigmoid")
+            )
+            chain.activation(name, slopes[index] if slopes else None)
+            chain.dropout(rate)
+
+
+def _add(chain: Chain, estimator: Any) -> Any:
+    """Returns the perceptron."""
+    *scalers, last = _steps(estimator) or [estimator]
+    for scaler in scalers:
+        step, bounds = _scaling(scaler)
+        chain.map(step)
+        if bounds:
+            chain.clip(*(np.full(chain.width, float(x)) for x in bounds))
+    if hasattr(last, "regressor_") and hasattr(last, "transformer_"):
+        mlp = _add(chain, last.regressor_)
+        if mlp.out_activation_ != "identity":
+            refuse(f"{type(last).__name__} around a Poisson loss")
+        for scaler in reversed(_steps(last.transformer_)):
+            step = _scaling(scaler)[0]
+            chain.map(Map.of(chain.width, 1 / step.scale, -step.shift / step.scale))
+        return mlp
+    if not all(hasattr(last, x) for x in ("coefs_", "intercepts_", "out_activation_")):
+        refuse(type(last).__name__, "the last step must be an MLPClassifier or an MLPRegressor")
+    _add_network(chain, last)
+    return last
+
+
+def read_sklearn(estimator: Any, output: Output | None) -> Imported:
+    _checks.optional_module("sklearn", "sklearn")
+    from sklearn.base import BaseEstimator
+    from sklearn.utils.validation import check_is_fitted
+
+    if not isinstance(estimator, BaseEstimator):
+        raise TypeError(f"from_sklearn needs an estimator, not {type(estimator).__name__}.")
+    for step in (steps := _steps(estimator)):
+        check_is_fitted(step)
+    first = next(iter(steps), estimator)
+    chain = Chain(getattr(first, "n_features_in_", 1))
+    mlp, labels = _add(chain, estimator), None
+    link = {"logistic": "sigmoid", "identity": ""}.get(mlp.out_activation_, mlp.out_activation_)
+    is_binary = link == "sigmoid" and chain.width == 1
+    if link == "softmax" or is_binary:
+        if len(labels := mlp.classes_) < 2:
+            refuse(type(mlp).__name__, "it was fitted on one class")
+    elif output is None and hasattr(mlp, "network_"):
+        output = mlp.network_.output
+
+    def source(X: Array) -> Array:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "X does not have valid feature names")
+            if link not in ("sigmoid", "softmax"):
+                return estimator.predict(X)
+            return estimator.predict_proba(X)[:, int(is_binary) :]
+
+    return assemble(
+        chain,
+        link,
+        output,
+        labels,
+        source=source,
+        dtype="float32" if np.asarray(mlp.coefs_[0]).dtype == np.float32 else "float64",
+        columns=getattr(first, "feature_names_in_", None),
+    )

@@ -1,0 +1,76 @@
+"""Makes an `MLP` of a model that another library trained."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from . import _checks, _io
+from .network import MLP
+from .outputs import Output
+from .outputs.base import check_output
+
+
+def _settings(output: Any, dtype: Any, seed: int | None) -> tuple[Any, int]:
+    if output is not None:
+        check_output(output)
+    return None if dtype is None else _checks.float_type("dtype", dtype), _checks.seed(seed)
+
+
+def from_torch(
+    module: Any,
+    example: Any = None,
+    *,
+    output: Output | None = None,
+    dtype: Any = None,
+    seed: int | None = None,
+) -> MLP:
+    """An MLP that predicts what a PyTorch module does in eval mode, and can go on training.
+
+    The module is left as it was. The result is checked against it on some rows, and whatever cannot
+    be converted raises a ValueError that names it.
+
+    Parameters
+    ----------
+    module : torch.nn.Module
+    example : tensor or array, optional
+        A batch of its input, of which only the shape counts. It is needed if the module takes no
+        flat rows, or picks some of their columns. The MLP takes each row flattened.
+    output : Output, optional
+        The default is Categorical after a last softmax, Bernoulli after a sigmoid, Poisson after an
+        exponential, and otherwise Gaussian. For a module that gives logits, pass Categorical.
+    dtype : "float32" or "float64", optional
+        The default is float64 if the weights are, and otherwise float32.
+    seed : int, optional
+        For the shuffling and the dropout of further training.
+    """
+    from ._io.importers import read_torch
+
+    settings = _settings(output, dtype, seed)
+    return MLP._of(read_torch(module, example, output).model(*settings))
+
+
+def from_onnx(
+    path: _io.Path, *, output: Output | None = None, dtype: Any = None, seed: int | None = None
+) -> MLP:
+    """As `from_torch`, for an ONNX file from PyTorch, Keras, skl2onnx or `MLP.to_onnx`.
+
+    It keeps any labels. A damaged file raises `ModelFileError`.
+    """
+    from ._io.importers import read_onnx
+
+    return MLP._of(read_onnx(os.fsdecode(path), output, *_settings(output, dtype, seed)))
+
+
+def from_sklearn(
+    estimator: Any, *, output: Output | None = None, dtype: Any = None, seed: int | None = None
+) -> MLP:
+    """As `from_torch`, for a fitted MLPClassifier or MLPRegressor, scikit-learn's or fusemlp's.
+
+    It may be in a Pipeline after scalers, in a TransformedTargetRegressor with a scaler, or the
+    winner of a search. It keeps the labels and the names of the columns.
+    """
+    from ._io.importers import read_sklearn
+
+    settings = _settings(output, dtype, seed)
+    return MLP._of(read_sklearn(estimator, output).model(*settings))

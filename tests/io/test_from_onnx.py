@@ -1,0 +1,220 @@
+"""ONNX files from other exporters, from fusemlp, and from nobody to be trusted."""
+
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import fusemlp as fm
+from cases import (
+    EMBEDDINGS,
+    GRIDS,
+    LAYERS,
+    OUTPUTS,
+    answers,
+    assert_close,
+    assert_imported,
+    bits,
+    problem,
+)
+
+onnx = pytest.importorskip("onnx")
+
+EXPORTED = Path(__file__).parents[1] / "fixtures" / "exported"
+FILES = sorted({x.stem for x in EXPORTED.glob("*.onnx")} - {"keras-normalization"})
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_what_exporters_write_predicts_the_same_and_goes_on_training(name):
+    with np.load(EXPORTED / f"{name}.npz") as wanted:
+        assert_imported(fm.from_onnx(EXPORTED / f"{name}.onnx"), wanted["X"], wanted["outputs"])
+
+
+@pytest.mark.parametrize("name", ["activations", "batch_norms", "layer_norms"])
+def test_each_of_pytorchs_spellings_gives_the_same_layers(name):
+    nets = [fm.from_onnx(x) for x in EXPORTED.glob(f"[ds]*-{name}.onnx")]
+    shapes = [
+        {name: x.shape for name, x in net.parameters.items() if "slope" not in name} for net in nets
+    ]
+    assert shapes == [shapes[0]] * 3
+
+
+def test_keras_layers_come_out_whole():
+    net = fm.from_onnx(EXPORTED / "keras-norms.onnx")
+    assert net.hidden[:2] == (fm.Dense(8), fm.Dense(7, "elu"))
+    assert net.hidden[2].layers[-2:] == (fm.LayerNorm(1e-3), fm.Dense(7, "identity"))
+    assert fm.from_onnx(EXPORTED / "keras-binary.onnx").output == fm.Bernoulli()
+
+
+def test_a_file_that_lacks_its_constants_is_refused():
+    with pytest.raises(ValueError, match="normalization.*constant that the file lacks"):
+        fm.from_onnx(EXPORTED / "keras-normalization.onnx")
+
+
+OWN = {name: (hidden, None) for name, hidden in LAYERS.items()}
+OWN |= {"embeddings": (EMBEDDINGS, None), "grids": (GRIDS, None)}
+OWN |= {f"output_{name}": ([4], output) for name, output in OUTPUTS.items() if name != "custom"}
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_our_own_file_gives_the_very_same_model(name, dtype, tmp_path):
+    net, _, _ = problem(*OWN[name], dtype=dtype)
+    net.to_onnx(tmp_path / "net.onnx", dtype=dtype)
+    twin = fm.from_onnx(tmp_path / "net.onnx")
+    assert (twin.hidden, twin.output, bits(twin)) == (net.hidden, net.output, bits(net))
+
+
+def without_notes(path):
+    model = onnx.load(path)
+    del model.metadata_props[:]
+    onnx.save(model, path)
+    return path
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_our_own_graph_is_read_without_its_note(name, dtype, tmp_path):
+    net, X, _ = problem(LAYERS[name], dtype=dtype)
+    net.to_onnx(path := tmp_path / "net.onnx", dtype=dtype)
+    assert_imported(fm.from_onnx(without_notes(path)), X, answers(net, X))
+
+
+@pytest.mark.parametrize("output", [fm.Gaussian(), fm.Categorical(["b", "é", "a"])], ids=str)
+def test_scaling_columns_and_labels_come_back(output, tmp_path):
+    rng, path = np.random.default_rng(0), tmp_path / "net.onnx"
+    X = pd.DataFrame(rng.normal([1.7e9, 40, 0], [1e3, 9, 1], (90, 3)), columns=["t", "age", "z"])
+    net = fm.MLP(3, [8], output, seed=0)
+    net.fit(X, ["a", "b", "é"] * 30 if output.is_classifier else 1e3 * X["age"], epochs=2)
+    net.to_onnx(path)
+    assert (twin := fm.from_onnx(path)).columns == net.columns
+    assert np.array_equal(twin.predict(X.iloc[:, ::-1]), net.predict(X))
+    twin = fm.from_onnx(without_notes(path))
+    assert twin.output == output
+    assert_close(answers(twin, X), answers(net, X), "float32")
+
+
+def test_a_graph_that_was_edited_is_believed_over_its_note(tmp_path):
+    net, _, _ = problem(output=fm.Gaussian())
+    net.to_onnx(path := tmp_path / "net.onnx")
+    model = onnx.load(path)
+    next(x for x in model.graph.node if x.op_type == "Relu").op_type = "Tanh"
+    onnx.save(model, path)
+    assert fm.from_onnx(path).hidden == (fm.Dense(9, "tanh"),)
+
+
+def test_tensors_may_lie_in_a_file_beside_it_but_nowhere_else(tmp_path):
+    net, X, _ = problem([40])
+    (folder := tmp_path / "inner").mkdir()
+    net.to_onnx(path := folder / "net.onnx")
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="data")
+    assert_imported(fm.from_onnx(path), X, answers(net, X))
+    (tmp_path / "data").write_bytes((folder / "data").read_bytes())
+    for key, value in (("location", "../data"), ("location", "lost"), ("length", str(2**40))):
+        model = onnx.load(path, load_external_data=False)
+        entries = (y for x in model.graph.initializer for y in x.external_data if y.key == key)
+        next(entries).value = value
+        (folder / "bad.onnx").write_bytes(model.SerializeToString())
+        with pytest.raises(fm.ModelFileError, match="bad.onnx"):
+            fm.from_onnx(folder / "bad.onnx")
+
+
+def written(folder, nodes, inputs="float[N, 2] x", outputs="float[N, 2] y"):
+    weights = "w = Constant <value = float[2, 2] {1, 2, 3, 5}> ()"
+    text = f"g ({inputs}) => ({outputs}) {{ {weights} {nodes} }}"
+    header = '<ir_version: 8, opset_import: ["" : 18, "ai.onnx.ml" : 2]>'
+    onnx.save(onnx.parser.parse_model(header + text), folder / "net.onnx")
+    return folder / "net.onnx"
+
+
+def test_a_single_row_several_inputs_and_dropout(tmp_path):
+    assert (
+        fm.from_onnx(written(tmp_path, "y = MatMul(x, w)", "float[2] x", "float[2] y")).inputs == 2
+    )
+    nodes = """x = Concat <axis = 1> (a, b)  rate = Constant <value = float {0.3}> ()
+               kept = Dropout(x, rate)  y = MatMul(kept, w)"""
+    net = fm.from_onnx(written(tmp_path, nodes, "float[N, 1] a, float[N, 1] b"))
+    assert (net.columns, net.hidden) == (("a", "b"), (fm.Dropout(0.3),))
+    assert net.predict([[1, 1]]).tolist() == [[4, 7]]
+
+
+BIG = "big = Constant <value = int64[2] {%d, %d}> ()"
+REFUSED = [
+    ("HardSwish", "h = MatMul(x, w)  y = HardSwish(h)"),
+    ("Imputer", "h = ai.onnx.ml.Imputer <imputed_value_floats = [0.0]> (x)  y = MatMul(h, w)"),
+    ("IsNaN", "gap = IsNaN(x)  zero = Constant <value = float {0}> ()  y = Where(gap, zero, x)"),
+    ("RandomNormalLike", "noise = RandomNormalLike(x)  y = Add(x, noise)"),
+    ("Softmax", "y = Softmax <axis = 0> (x)"),
+    ("Cast.*loses digits", "h = Cast <to = 10> (x)  y = Cast <to = 1> (h)"),
+    ("Relu.*not well formed", "y = Relu(nothing)"),
+    (
+        "ConstantOfShape.*proportion",
+        BIG % (2**20, 2**20) + "h = ConstantOfShape(big)  y = Add(x, h)",
+    ),
+    ("Expand.*proportion", BIG % (2**28, 2) + "m = ReduceMean(x)  y = Expand(m, big)"),
+    ("Pad.*proportion", "p = Constant <value = int64[4] {0, 0, 0, 999999999}> ()  y = Pad(x, p)"),
+    (
+        "Range.*proportion",
+        "a = Constant <value_float = 1.0> ()  b = Constant <value_float = 1e10> ()"
+        "h = Range(a, b, a)  y = Add(x, h)",
+    ),
+    (
+        "Add.*proportion",
+        BIG % (10**5, 1)
+        + "a = ConstantOfShape(big)  b = Transpose(a)  h = Add(a, b)  y = Add(x, h)",
+    ),
+]
+
+
+@pytest.mark.parametrize(("cause", "nodes"), REFUSED, ids=[x for x, _ in REFUSED])
+def test_what_cannot_be_converted_is_refused_by_name_before_it_is_allocated(cause, nodes, tmp_path):
+    fm.from_onnx(written(tmp_path, "y = MatMul(x, w)"))
+    path = written(tmp_path, nodes)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=cause):
+            fm.from_onnx(path)
+        assert tracemalloc.get_traced_memory()[1] < 2**24
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("cause", "inputs"),
+    [
+        ("'x'.*proportion", "float[N, 2000000000] x"),
+        ("'x'.*proportion", "float[2000000000, 2] x"),
+        ("'x'.*fixed size", "float[N, M] x"),
+        ("'x'.*text", "string[N, 2] x"),
+        ("over 67,108,864 weights", "float[N, 20000] x"),
+    ],
+)
+def test_an_input_that_cannot_be_is_refused(cause, inputs, tmp_path):
+    with pytest.raises(ValueError, match=cause):
+        fm.from_onnx(written(tmp_path, "y = Relu(x)", inputs))
+
+
+def test_a_second_head_is_not_dropped(tmp_path):
+    nodes, outputs = "h = MatMul(x, w)  y = Softmax(h)  z = Tanh(h)", "float[N, 2] y, float[N, 2] "
+    assert fm.from_onnx(written(tmp_path, nodes, outputs=outputs + "h")).output.is_classifier
+    with pytest.raises(ValueError, match="output 'z'"):
+        fm.from_onnx(written(tmp_path, nodes, outputs=outputs + "z"))
+
+
+def test_a_damaged_file_is_read_or_refused(tmp_path):
+    rng, path = np.random.default_rng(0), tmp_path / "net.onnx"
+    whole = np.fromfile(EXPORTED / "script_11-batch_norms.onnx", np.uint8)
+    for data in (whole[:0], whole[:500], whole[::-1]):
+        data.tofile(path)
+        with pytest.raises(fm.ModelFileError, match="net.onnx"):
+            fm.from_onnx(path)
+    refusals = 0
+    for _ in range(150):
+        data = whole.copy()
+        data[rng.integers(len(data), size=2)] = rng.integers(256, size=2)
+        data.tofile(path)
+        try:
+            assert fm.from_onnx(path).inputs == 6
+        except ValueError:
+            refusals += 1
+    assert 0 < refusals < 150
