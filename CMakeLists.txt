@@ -7,17 +7,28 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# On Windows, a module then needs no library that Python does not come with.
+set(CMAKE_MSVC_RUNTIME_LIBRARY MultiThreaded)
 
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+if(CMAKE_CROSSCOMPILING)
+  # Python_EXECUTABLE is the host's, and Python_INCLUDE_DIR and Python_LIBRARY are the target's.
+  find_package(Python REQUIRED COMPONENTS Development.Module)
+  set(Python_SOABI "${SKBUILD_SOABI}")
+else()
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+endif()
 find_package(Threads REQUIRED)
-find_package(OpenMP COMPONENTS CXX)
+# On macOS and Windows, each package brings its own OpenMP runtime, and two in one process crash.
+if(LINUX)
+  find_package(OpenMP COMPONENTS CXX)
+endif()
 
 # pip installs the build's requirements in a new folder each time. Copies of their headers keep
 # their place and their dates, so a second `pip install` compiles only what has changed.
 set(FUSEMLP_HEADERS "${PROJECT_BINARY_DIR}/include")
 function(copy_headers name package)
   execute_process(
-    COMMAND "${Python_EXECUTABLE}" -c "import ${package}; print(${package}.get_include())"
+    COMMAND "${Python_EXECUTABLE}" -c "import ${package}; print(${package}.get_include().replace(chr(92), '/'))"
     OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
   execute_process(
     COMMAND "${CMAKE_COMMAND}" -E copy_directory_if_different "${folder}/${name}" "${FUSEMLP_HEADERS}/${name}"

@@ -20,15 +20,16 @@ import numpy as np
 import accuracy_contenders as contenders
 import fusemlp as fm
 from accuracy_contenders import Problem, our_adam, our_run
+from report import publish
 from simulators import RINGING, SPECTRUM, TUNED, UNTUNED, WING
 from tables import tables_in
 from timing import CORES, own_process, time_calls
 
 Points = list[tuple[float, float]]
 CONTENDERS = {
-    "fusemlp SOAP": contenders.our_soap,
-    "PyTorch SOAP": contenders.torch_soap,
-    "SciPy L-BFGS": contenders.scipy_lbfgs,
+    "fusemlp's SOAP": contenders.our_soap,
+    "PyTorch's SOAP": contenders.torch_soap,
+    "SciPy's L-BFGS": contenders.scipy_lbfgs,
 }
 # A contender gives up after a run of this many seconds.
 MOST_SECONDS = 8
@@ -76,22 +77,16 @@ def race(tuned: bool, chart: Path | None) -> None:
     for name in CONTENDERS:
         with own_process(CORES) as call:
             found[name] = {x.name: call(until, name, x, error) for x, _, error in targets}
-    print(f"{'':32}{'error':>9}{'JAX Adam':>14}", *(f"{name:>13}" for name in CONTENDERS))
-    leads: dict[str, list[float]] = {"JAX's Adam": [], "the best second-order peer": []}
+    rows = []
     for x, seconds, error in targets:
-        times = [seconds_to(found[name][x.name], error) for name in CONTENDERS]
         shape = "-".join(map(str, (x.X.shape[1], *x.units, x.y.shape[1])))
-        print(
-            f"{x.name:11}{shape:17}{x.activation}{error:9.1e}",
-            *(f"{t:13.3f}" for t in (seconds, *times)),
-        )
-        for values, theirs in zip(
-            leads.values(), (seconds, min(*times[1:], MOST_SECONDS)), strict=True
-        ):
-            values.append(theirs / times[0])
-    for peer, values in leads.items():
-        mean = statistics.geometric_mean(values)
-        print(f"Sooner than {peer}: {mean:.1f}x, at least {min(values):.1f}x")
+        times = {name: seconds_to(found[name][x.name], error) for name in CONTENDERS}
+        rows += [
+            {"simulator": f"{x.name}, {shape} {x.activation}", "error": error, "contender": name}
+            | {"seconds": time if time < math.inf else MOST_SECONDS, "reached": time < math.inf}
+            for name, time in ({"JAX's Adam": seconds} | times).items()
+        ]
+    publish("accuracy", rows)
     if chart:
         draw(targets, found, chart)
 

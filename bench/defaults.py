@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +19,7 @@ import pandas as pd
 
 import fusemlp as fm
 import simulators
+from report import publish
 from tables import tables_in
 from workloads import images
 
@@ -31,6 +31,7 @@ class Problem(NamedTuple):
     X: Array
     y: Array
     classes: int  # 0 for a number
+    kind: str = "tables"
 
     def error(self, **settings: Any) -> float:
         """The log loss or the RMSE of the last quarter of the rows, after a fit on the others."""
@@ -64,19 +65,18 @@ def problems(folder: Path, tuned: bool) -> Iterator[Problem]:
         targets = (codes, len(labels)) if table.is_class else (y.to_numpy(float), 0)
         yield Problem(name, X.fillna(X.median()).to_numpy(), *targets)
     for simulator in simulators.TUNED if tuned else simulators.UNTUNED:
-        yield Problem(simulator[0].__name__, *simulators.rows_of(simulator, 8000), 0)
+        yield Problem(simulator[0].__name__, *simulators.rows_of(simulator, 8000), 0, "simulators")
 
 
 def compare(folder: Path, tuned: bool) -> None:
-    errors, times = [], []
+    rows = []
     for problem in problems(folder, tuned):
         start = time.perf_counter()
-        best, middle = problem.best_of_nine(), time.perf_counter()
-        errors.append(problem.error() / best)
-        times.append((time.perf_counter() - middle) / (middle - start))
-        print(f"{problem.name:20} error {errors[-1]:.3f}  time {times[-1]:.1%}", flush=True)
-    error, share = map(statistics.geometric_mean, (errors, times))
-    print(f"Geometric means: error {error:.3f} (at most {max(errors):.3f}), time {share:.1%}")
+        row = {"problem": problem.name, "kind": problem.kind, "best_error": problem.best_of_nine()}
+        middle = time.perf_counter()
+        row |= {"error": problem.error(), "seconds": time.perf_counter() - middle}
+        rows.append(row | {"all_seconds": middle - start})
+    publish("defaults", rows)
 
 
 def timed_fit(name: str, net: fm.MLP, X: Array, y: Array, test: tuple[Array, Array]) -> None:

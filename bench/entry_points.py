@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 import fusemlp as fm
 import serve
+from report import publish
 from timing import CORE_COUNTS, CORES, own_process, time_calls
 
 Call = Callable[[], object]
@@ -263,21 +263,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("calls", nargs="*", metavar="CALL")
     jobs = parser.parse_args().calls or list(JOBS)
-    times: dict[tuple[str, str, bool], list[tuple[float, str]]] = {}
+    rows = []
     for who in dict.fromkeys(["fusemlp", *(x for job in jobs for x in JOBS[job][1])]):
         for cores in [CORES] if who == "fusemlp" else CORE_COUNTS:
             with own_process(cores) as call:
-                for job in (x for x in jobs if who in ("fusemlp", *JOBS[x][1])):
-                    for size in SIZES:
-                        seconds = call(measure, job, who, size, cores)
-                        times.setdefault((job, size, who == "fusemlp"), []).append((seconds, who))
-    table: dict[str, dict[Any, Any]] = {job: {} for job in jobs}
-    for job, row in table.items():
-        for size in SIZES:
-            (ours, _), (theirs, peer) = (min(times[job, size, x]) for x in (True, False))
-            row |= {(size, "microseconds"): ours * 1e6, (size, "lead"): theirs / ours}
-            row[size, "over"] = peer
-    print(pd.DataFrame(table).T.to_string(float_format="{:,.2f}".format))
+                rows += [
+                    {"call": f"`{job}`", "size": size, "contender": who, "cores": cores}
+                    | {"seconds": call(measure, job, who, size, cores)}
+                    for job in jobs
+                    for size in SIZES
+                    if who in ("fusemlp", *JOBS[job][1])
+                ]
+    publish("entry_points", rows)
 
 
 if __name__ == "__main__":

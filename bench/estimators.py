@@ -8,8 +8,6 @@ from __future__ import annotations
 import argparse
 import functools
 import importlib
-import json
-import statistics
 import time
 import warnings
 from collections.abc import Callable
@@ -19,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from contenders import estimator_settings
+from report import publish
 from timing import CORE_COUNTS, CORES, own_process, time_calls, time_epochs
 from workloads import SEVEN, Workload, load
 
@@ -61,11 +60,11 @@ def time_workload(module: str, job: Workload, dtype: str, folder: Path) -> dict[
     passes = iter(lambda: model.partial_fit(X, y, classes=classes).loss_, None)
     row, batch = X[:1], (X[: job.batch], y[: job.batch])
     return {
-        "partial_fit, an epoch": time_epochs(passes, epochs)[0],
-        "fit, an epoch": seconds_of(lambda: kind(**settings).fit(X, y)) / epochs,
-        "predict_proba, one row": time_calls(lambda: model.predict_proba(row), 0.05),
-        "predict, 2,000 rows": time_calls(lambda: model.predict(X[:2000]), 0.05),
-        "partial_fit, one batch": time_calls(lambda: model.partial_fit(*batch), 0.05),
+        "`partial_fit`, an epoch": time_epochs(passes, epochs)[0],
+        "`fit`": seconds_of(lambda: kind(**settings).fit(X, y)) / epochs,
+        "`predict_proba`, one row": time_calls(lambda: model.predict_proba(row), 0.05),
+        "`predict`, 2,000 rows": time_calls(lambda: model.predict(X[:2000]), 0.05),
+        "`partial_fit`, one batch": time_calls(lambda: model.partial_fit(*batch), 0.05),
     }
 
 
@@ -117,22 +116,8 @@ def measure(module: str, cores: int, jobs: list[Workload], folder: Path) -> Time
             for job in jobs:
                 for task, seconds in call(time_workload, module, job, dtype, folder).items():
                     times.setdefault(f"{task}, {dtype}", {})[job.name] = seconds
-        times["whole fits, and other input"] = call(time_others, module, folder)
+        times["Small tables, lbfgs and other input"] = call(time_others, module, folder)
     return times
-
-
-def show(ours: Times, theirs: Times) -> None:
-    print("Microseconds. scikit-learn counts at its better number of cores.")
-    least = []
-    for table in sorted(ours):
-        ratios = {name: theirs[table][name] / seconds for name, seconds in ours[table].items()}
-        print(f"\n{table:36}{'scikit-learn':>14}{'fusemlp':>14}{'ratio':>9}")
-        for name, ratio in ratios.items():
-            times = "".join(f"{side[table][name] * 1e6:14,.1f}" for side in (theirs, ours))
-            print(f"  {name:34}{times}{ratio:8.2f}x")
-            least.append((ratio, f"{table}: {name}"))
-        print(f"  {'geometric mean':62}{statistics.geometric_mean(ratios.values()):8.2f}x")
-    print("\nThe least ratio is {:.2f}x ({}).".format(*min(least)))
 
 
 def main() -> None:
@@ -144,19 +129,17 @@ def main() -> None:
     )
     names = [job.name for job in SEVEN]
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
-    parser.add_argument("--json", type=Path, help="also write the seconds here")
     args = parser.parse_args()
 
     jobs = [job for job in SEVEN if job.name in args.workloads]
-    ours = measure(OURS, CORES, jobs, args.data)
-    tries = [measure(THEIRS, cores, jobs, args.data) for cores in CORE_COUNTS]
-    theirs = {
-        table: {name: min(times[table][name] for times in tries) for name in rows}
-        for table, rows in ours.items()
-    }
-    show(ours, theirs)
-    if args.json:
-        args.json.write_text(json.dumps({"fusemlp": ours, "sklearn": theirs}, indent=1))
+    entries = [("fusemlp", OURS, CORES), *(("scikit-learn", THEIRS, x) for x in CORE_COUNTS)]
+    rows = [
+        {"group": group, "case": case, "contender": name, "cores": cores, "seconds": seconds}
+        for name, module, cores in entries
+        for group, times in measure(module, cores, jobs, args.data).items()
+        for case, seconds in times.items()
+    ]
+    publish("estimators", rows)
 
 
 if __name__ == "__main__":

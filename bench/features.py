@@ -16,6 +16,7 @@ import numpy as np
 
 import fusemlp as fm
 from contenders import jax_trainer
+from report import publish
 from timing import CORE_COUNTS, CORES, own_process, time_epochs
 
 INPUTS, UNITS, BATCH, ROWS = 40, 120, 100, 10_000
@@ -71,14 +72,14 @@ def our_epochs(net: fm.MLP, X: Any, y: np.ndarray, batch: int) -> Iterator[float
 
 def measure(contender: str, name: str) -> tuple[float, float]:
     net, X, y = problem(name)
-    if contender == "jax":
+    if contender == "JAX":
         from jax_models import loss_of
 
         epochs = jax_trainer(loss_of(net), dict(net.parameters), X, y, BATCH, True, 1e-3)
     else:
         epochs = our_epochs(net, X, y, BATCH)
     seconds, loss = time_epochs(epochs, 10)
-    return seconds / (ROWS // BATCH) * 1e6, loss
+    return seconds / (ROWS // BATCH), loss
 
 
 def measure_sparse(contender: str, name: str, folder: Path) -> tuple[float, float]:
@@ -92,7 +93,7 @@ def measure_sparse(contender: str, name: str, folder: Path) -> tuple[float, floa
         vectorizer = HashingVectorizer(n_features=100_000, ngram_range=(1, 2), dtype=np.float32)
     X, y = vectorizer.fit_transform(messages.text), pd.factorize(messages.label)[0]
     time.sleep(0.15)
-    if contender == "sklearn":
+    if contender == "scikit-learn":
         warnings.simplefilter("ignore")
         model = MLPClassifier(alpha=0, random_state=np.random.RandomState(0))
         epochs = (model.partial_fit(X, y, classes=[0, 1]).loss_ for _ in range(99))
@@ -100,26 +101,26 @@ def measure_sparse(contender: str, name: str, folder: Path) -> tuple[float, floa
         hidden = [fm.Dense(100, init="glorot")]
         epochs = our_epochs(fm.MLP(X.shape[1], hidden, fm.Bernoulli(), seed=0), X, y, 200)
     seconds, loss = time_epochs(epochs, 4)
-    return seconds / -(-len(y) // 200) * 1e6, loss
+    return seconds / -(-len(y) // 200), loss
 
 
-def race(peer: str, function: Any, names: list[str], *extra: Any) -> None:
-    def run(contender: str, cores: int) -> list[tuple[float, float]]:
+def race(group: str, peer: str, function: Any, names: list[str], *extra: Any) -> list[Any]:
+    rows = []
+    for contender, cores in [("fusemlp", CORES), *((peer, x) for x in CORE_COUNTS)]:
         with own_process(cores) as call:
-            return [call(function, contender, name, *extra) for name in names]
-
-    ours = run("fusemlp", CORES)
-    theirs = map(min, zip(*(run(peer, cores) for cores in CORE_COUNTS), strict=True))
-    print(f"{'Microseconds a step (final loss)':32}{peer:>14}{'fusemlp':>20}")
-    for name, own, other in zip(names, ours, theirs, strict=True):
-        times = "".join(f"{value:12,.1f} ({loss:5.3f})" for value, loss in (other, own))
-        print(f"{name:26}{times}{other[0] / own[0]:7.2f}x", flush=True)
+            for name in names:
+                seconds, loss = call(function, contender, name, *extra)
+                row = {"group": group, "case": name, "contender": contender, "cores": cores}
+                rows.append(row | {"seconds": seconds, "loss": loss})
+    return rows
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="holds text/sms_spam.csv.gz")
     data = parser.parse_args().data
-    race("jax", measure, list(CASES))
+    rows = race("Each activation, layer and output, over JAX's", "JAX", measure, list(CASES))
     if data:
-        race("sklearn", measure_sparse, ["TF-IDF", "100,000 columns"], data)
+        group, names = "Sparse text, over scikit-learn's", ["TF-IDF", "100,000 hashed columns"]
+        rows += race(group, "scikit-learn", measure_sparse, names, data)
+    publish("features", rows)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -12,9 +11,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 import fusemlp as fm
+from report import publish
 from timing import CORE_COUNTS, CORES, own_process, time_calls
 
 SHAPES = (
@@ -103,21 +102,19 @@ def main() -> None:
         paths = [Path(folder, f"{index}.safetensors") for index in range(len(SHAPES))]
         for shape, path in zip(SHAPES, paths, strict=True):
             save_for_serving(shape, path)
-        for rows in ROWS:
-            times = {}
+        results = []
+        for rows, contender in itertools.product(ROWS, ["fusemlp", *PEERS]):
             with own_process(CORES) as call:
-                ours = [call(time_fusemlp, path, rows) for path in paths]
-            for peer in PEERS:
-                with own_process(CORES) as call:
-                    times[peer] = [
-                        min(call(time_peer, peer, path, rows, threads) for threads in CORE_COUNTS)
-                        for path in paths
-                    ]
-            frame = pd.DataFrame(times, ["-".join(map(str, x)) for x in SHAPES]).div(ours, axis=0)
-            frame["the faster"] = frame.min(axis=1)
-            frame["our microseconds"] = np.array(ours) * 1e6
-            frame.loc["geometric mean"] = frame.apply(statistics.geometric_mean)
-            print(f"{rows:,} rows:", frame.to_string(float_format="{:,.2f}".format), sep="\n")
+                for shape, path in zip(SHAPES, paths, strict=True):
+                    if contender == "fusemlp":
+                        seconds = call(time_fusemlp, path, rows)
+                    else:
+                        seconds = min(
+                            call(time_peer, contender, path, rows, x) for x in CORE_COUNTS
+                        )
+                    row = {"network": "-".join(map(str, shape)), "rows": rows}
+                    results.append(row | {"contender": contender, "seconds": seconds})
+        publish("serve", results)
         with own_process(CORES) as call:
             print(f"Peak memory grew {call(memory_growth, paths[0])} KB in a million calls")
         serve = f"import fusemlp; fusemlp.load({str(paths[1])!r}).predict_proba([[0.0] * 784])"

@@ -11,15 +11,22 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from scipy import sparse
 
+from report import publish
 from timing import CORE_COUNTS, CORES, own_process
 
 STEPS, BATCH, NONZEROS = 400, 128, 50
 COLUMNS = 100_000, 10_000_000
 # The first layer's units, the optimizer, and the weight decay. No units is a linear model.
-CASES = [(16, "sgd", 0), (16, "adam", 0), (16, "adam", 0.01), (48, "sgd", 0), (0, "sgd", 0)]
+CASES = {
+    "Linear model, SGD": (0, "sgd", 0),
+    "16 units, SGD": (16, "sgd", 0),
+    "48 units, SGD": (48, "sgd", 0),
+    "16 units, lazy Adam": (16, "adam", 0),
+    "The same with weight decay": (16, "adam", 0.01),
+}
+WAYS = {"fit": "`fit`", "step": "`Trainer.step`", "torch": "PyTorch"}
 
 
 def problem(columns: int) -> tuple[Any, np.ndarray]:
@@ -84,23 +91,18 @@ def measure(way: str, *case: Any) -> float:
         start = time.perf_counter()
         epoch()
         times.append(time.perf_counter() - start)
-    return min(times[1:]) / STEPS * 1e6
+    return min(times[1:]) / STEPS
 
 
 def main() -> None:
-    found: dict[Any, dict[Any, float]] = {case: {} for case in CASES}
+    rows = []
     for way, cores in [("fit", CORES), ("step", CORES), *(("torch", x) for x in CORE_COUNTS)]:
         with own_process(cores) as call:
-            for case, columns in itertools.product(CASES, COLUMNS):
-                if way == "torch" and case[2]:
-                    continue
-                before = found[case].get((way, columns), np.inf)
-                found[case][way, columns] = min(call(measure, way, columns, *case), before)
-    frame = pd.DataFrame(found).T.rename_axis(["units", "optimizer", "decay"])
-    for way in ("fit", "step"):
-        frame[way, "growth"] = frame[way, COLUMNS[1]] / frame[way, COLUMNS[0]]
-        frame[way, "least lead"] = (frame["torch"] / frame[way]).min(axis=1)
-    print(frame.to_string(float_format="{:,.1f}".format, na_rep=""))
+            for (name, case), columns in itertools.product(CASES.items(), COLUMNS):
+                if way != "torch" or not case[2]:
+                    row = {"case": name, "columns": columns, "contender": WAYS[way], "cores": cores}
+                    rows.append(row | {"seconds": call(measure, way, columns, *case)})
+    publish("sparse_steps", rows)
 
 
 if __name__ == "__main__":

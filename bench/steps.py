@@ -12,6 +12,7 @@ import numpy as np
 
 import fusemlp as fm
 from contenders import Epochs, fusemlp_model, jax_model, jax_step, torch_step
+from report import publish
 from timing import CORE_COUNTS, CORES, own_process, time_calls, time_epochs
 from workloads import Workload, load
 
@@ -87,15 +88,14 @@ PEERS = {"JAX": by_jax, "PyTorch": by_torch}
 
 
 def measure(name: str, job: Workload) -> float:
-    """Microseconds a step."""
+    """Seconds a step."""
     seconds, _ = time_epochs((OURS | PEERS)[name](job, *load(job, Path())), count=4)
-    return seconds / (job.rows // job.batch) * 1e6
+    return seconds / (job.rows // job.batch)
 
 
 def race() -> None:
     entries = [(x, CORES) for x in OURS] + [(x, cores) for x in PEERS for cores in CORE_COUNTS]
-    names = [*OURS, *PEERS, "step / fit", "JAX / step", "torch / step"]
-    print(f"{'Microseconds a step':34}" + "".join(f"{name:>13}" for name in names))
+    results = []
     with contextlib.ExitStack() as stack:
         ours = stack.enter_context(own_process(CORES))
         calls = {
@@ -108,23 +108,12 @@ def race() -> None:
                 "", "normal", tuple(hidden), activation, "adam", batch, inputs, classes, rows
             )
             rounds = [[calls[x](measure, x[0], job) for x in entries] for _ in range(ROUNDS)]
-            medians = dict(
-                zip(entries, map(statistics.median, zip(*rounds, strict=True)), strict=True)
-            )
-            best = {
-                name: min(x for entry, x in medians.items() if entry[0] == name)
-                for name in OURS | PEERS
-            }
-            step = best["step"]
-            print(
-                f"{'-'.join(map(str, widths)) + f' {activation}, batch {batch}':34}"
-                + "".join(f"{x:13,.1f}" for x in best.values())
-                + "".join(
-                    f"{x:12.2f}x"
-                    for x in (step / best["fit"], best["JAX"] / step, best["PyTorch"] / step)
-                ),
-                flush=True,
-            )
+            case = f"{'-'.join(map(str, widths))} {activation}, {batch}"
+            results += [
+                {"case": case, "contender": name, "cores": cores, "seconds": statistics.median(x)}
+                for (name, cores), x in zip(entries, zip(*rounds, strict=True), strict=True)
+            ]
+    publish("steps", results)
 
 
 def sampling() -> None:

@@ -25,11 +25,10 @@ from sklearn.metrics import log_loss, root_mean_squared_error
 
 from fusemlp._engine import loader
 from fusemlp.sklearn import TabularClassifier, TabularRegressor
+from report import publish
 from tables import Table, tables_in
 from timing import CORES, own_process, time_calls
 
-# An error ratio under this counts as this, so that one easy table cannot carry the mean.
-FLOOR = 0.85
 MULTIPLES = (0.5, 2, 5, 20)
 
 
@@ -80,38 +79,27 @@ def measure(contender: str, table: Table, seed: int, rows: int) -> dict[str, flo
     result = fit(model, table, X, y, X_test, y_test)
     if contender == "fusemlp" and not table.is_class:
         low, high = model.predict_interval(X_test).T
-        result["90% covers"] = np.mean((low <= y_test) & (y_test <= high))
+        result["coverage"] = np.mean((low <= y_test) & (y_test <= high))
     row, many = X_test[:1], X_test.sample(50_000, replace=True, random_state=0)
     predict = model.predict_proba if table.is_class else model.predict
-    result["row ms"] = time_calls(lambda: predict(row), 0.05) * 1e3
+    result["one_row"] = time_calls(lambda: predict(row), 0.05)
     if seed == 0:
-        result["50,000 ms"] = time_calls(lambda: predict(many), 0) * 1e3
+        result["many_rows"] = time_calls(lambda: predict(many), 0)
     return result
 
 
 def race(tables: dict[str, Table], splits: int, rows: int) -> None:
-    """Every average is a geometric mean: over a table's splits, and then over the tables."""
-    frames, held_back = {}, ["fusemlp avx2"] * (loader.native.vector_bytes > 32)
-    for contender in ("fusemlp", *held_back, "lightgbm", "catboost"):
+    results, held_back = [], ["fusemlp on AVX2"] * (loader.native.vector_bytes > 32)
+    for contender in ("fusemlp", *held_back, "LightGBM", "CatBoost"):
         setting = {"FUSEMLP_ISA": "avx2"} if contender in held_back else {}
         with mock.patch.dict(os.environ, setting), own_process(CORES) as call:
-            found = {
-                (name, seed): call(measure, contender.split()[0], table, seed, rows)
+            results += [
+                {"contender": contender, "table": name, "split": seed}
+                | call(measure, contender.split()[0].lower(), table, seed, rows)
                 for name, table in tables.items()
                 for seed in range(splits)
-            }
-        frames[contender] = np.exp(np.log(pd.DataFrame(found).T).groupby(level=0).mean())
-    ratios = {x: (frames[x] / frames["catboost"]).dropna(axis=1) for x in list(frames)[:-1]}
-    print(pd.concat(frames, axis=1).to_string(float_format="{:.4g}".format, na_rep=""))
-    print(
-        "Over CatBoost's:",
-        pd.concat(ratios, axis=1).to_string(float_format="{:.3f}".format),
-        sep="\n",
-    )
-    for contender, frame in ratios.items():
-        worst, frame["error"] = frame["error"].max(), frame["error"].clip(FLOOR)
-        means = (f"{name} {statistics.geometric_mean(x):.3f}" for name, x in frame.items())
-        print(f"{contender}: {', '.join(means)}; the worst error {worst:.3f}")
+            ]
+    publish("tabular", results)
 
 
 def with_noise(contender: str, table: Table, columns: int) -> float:

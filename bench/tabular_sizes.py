@@ -17,6 +17,7 @@ from fusemlp.sklearn import TabularRegressor
 from fusemlp.sklearn.tabular._encoder import Encoder
 from fusemlp.sklearn.tabular._signals import Signals
 from fusemlp.sklearn.tabular._table import read_table
+from report import publish
 from timing import CORES, own_process
 
 
@@ -65,10 +66,12 @@ def main() -> None:
     args = parser.parse_args()
     if args.reading:
         return read_and_train()
+    results = []
     for rows in (5_000, 50_000, 500_000):
         with own_process(CORES) as call:
             seconds, megabytes = call(fit_made_up, rows)
-        print(f"{rows:>9,} rows: {seconds:6.1f} s, {megabytes:5.0f} MB", flush=True)
+        results.append({"rows": rows, "seconds": seconds, "megabytes": megabytes})
+    return publish("tabular_sizes", results)
 
 
 if __name__ == "__main__":

@@ -39,9 +39,9 @@ class Workload:
 
     def describe(self) -> str:
         shape = "-".join(map(str, self.widths))
-        return (
-            f"{shape} {self.activation} {self.optimizer} batch {self.batch} density {self.density}"
-        )
+        rule = "SGD" if self.optimizer == "sgd" else "Adam"
+        zeros = f", {1 - self.density:.0%} zeros" * (self.density < 1)
+        return f"{shape} {self.activation}, {rule}, {self.batch}{zeros}"
 
 
 SEVEN = (

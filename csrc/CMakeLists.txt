@@ -1,4 +1,11 @@
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+# The compiler says what the target is. CMake's own variable may name the host, as on a Mac.
+include(CheckCXXSymbolExists)
+list(LENGTH CMAKE_OSX_ARCHITECTURES architectures)
+if(architectures GREATER 1)
+  message(FATAL_ERROR "Each architecture has its own engines, so build one wheel for each.")
+endif()
+check_cxx_symbol_exists(__x86_64__ cstddef FUSEMLP_TARGETS_X86_64)
+if(FUSEMLP_TARGETS_X86_64)
   set(default_engines baseline avx2 avx512)
 else()
   set(default_engines baseline)
@@ -16,7 +23,20 @@ include_directories(.)
 include_directories(SYSTEM "${FUSEMLP_HEADERS}")
 # The compiler may not fuse a multiply and an add itself: it would do so in one kernel and not in
 # another, and kernels that stand in for each other must give the same bits.
-add_compile_options(-ffp-contract=off -fno-math-errno -fno-trapping-math -fopenmp-simd -Wall -Wextra)
+set(options -ffp-contract=off -fno-math-errno -fno-trapping-math -fopenmp-simd -Wall -Wextra)
+set(light_optimization -O1)
+if(MSVC)
+  # clang-cl takes GCC's options only behind this prefix. Its own -Wall means -Weverything.
+  foreach(flags options light_optimization flags_avx2 flags_avx512)
+    list(TRANSFORM ${flags} PREPEND /clang:)
+  endforeach()
+  list(APPEND options /bigobj)
+elseif(MINGW)
+  # GCC does not align the stack for vectors of over 16 bytes on Windows.
+  list(APPEND options -Wa,-mbig-obj $<$<CXX_COMPILER_ID:GNU>:-Wa,-muse-unaligned-vector-move>)
+  add_link_options(-static -s)
+endif()
+add_compile_options(${options})
 # The kernels unroll and vectorise their own loops, so -O3 would only slow the build.
 string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 
@@ -37,7 +57,7 @@ set_source_files_properties(layers/head.cpp PROPERTIES UNITY_GROUP kernel)
 add_library(portable OBJECT bindings/module.cpp ${portable_sources})
 set_target_properties(portable PROPERTIES UNITY_BUILD_MODE GROUP)
 # Optimising pybind11's templates any further takes seconds, and gains nanoseconds.
-set_source_files_properties(bindings/module.cpp PROPERTIES COMPILE_OPTIONS -O1)
+set_source_files_properties(bindings/module.cpp PROPERTIES COMPILE_OPTIONS ${light_optimization})
 target_link_libraries(portable PUBLIC Python::Module Threads::Threads ${CMAKE_DL_LIBS})
 if(OpenMP_CXX_FOUND)
   target_link_libraries(portable PUBLIC OpenMP::OpenMP_CXX)
@@ -48,7 +68,7 @@ endif()
 foreach(engine IN LISTS FUSEMLP_ENGINES)
   Python_add_library(${engine} MODULE WITH_SOABI ${kernel_sources} ${layer_sources})
   set_target_properties(${engine} PROPERTIES OUTPUT_NAME native LIBRARY_OUTPUT_DIRECTORY ${engine}
-                        UNITY_BUILD_MODE GROUP)
+                        ARCHIVE_OUTPUT_DIRECTORY ${engine} UNITY_BUILD_MODE GROUP)
   # GCC 12 reports its own AVX-512 headers.
   target_compile_options(${engine} PRIVATE ${flags_${engine}}
     $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)

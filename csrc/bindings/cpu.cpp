@@ -1,19 +1,16 @@
 // Says which instruction sets this processor can run. It must load before any engine does.
 #include <Python.h>
 
+#include "base/platform.hpp"
+
 namespace {
 
 // Best first.
 PyObject* instruction_sets(PyObject* /*module*/, PyObject* /*unused*/) {
-#ifdef __x86_64__
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-                    __builtin_cpu_supports("bmi2");
-  if (avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl")) {
-    return Py_BuildValue("(sss)", "avx512", "avx2", "baseline");
-  }
-  if (avx2) return Py_BuildValue("(ss)", "avx2", "baseline");
-#endif
+  using fusemlp::platform::Vectors;
+  const Vectors widest = fusemlp::platform::widest_vectors();
+  if (widest == Vectors::kAvx512) return Py_BuildValue("(sss)", "avx512", "avx2", "baseline");
+  if (widest == Vectors::kAvx2) return Py_BuildValue("(ss)", "avx2", "baseline");
   return Py_BuildValue("(s)", "baseline");
 }
 

@@ -159,6 +159,11 @@ py::list list_from(const std::vector<std::string_view>& names) {
 }  // namespace
 }  // namespace fusemlp
 
+// threadpoolctl knows a library by the functions that it exports.
+extern "C" PYBIND11_EXPORT void fusemlp_limit_threads(int count) {
+  fusemlp::thread_limit = std::max(count, 1);
+}
+
 PYBIND11_MODULE(native, module) {
   using namespace fusemlp;
   py::class_<Model>(module, "Model", py::module_local())
@@ -216,6 +221,7 @@ PYBIND11_MODULE(native, module) {
   module.def("multiply_inverse", &multiply_inverse);
   module.def("multiply_pairs", &multiply_pairs);
 
+  module.def("limit_threads", &fusemlp_limit_threads);
   module.def("available_threads", &available_threads);
   module.def("set_thread_policy",
              [](int policy) { thread_policy = static_cast<ThreadPolicy>(policy); });

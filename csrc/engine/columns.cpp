@@ -4,7 +4,7 @@
 #include <array>
 #include <cmath>
 
-#include "base/float_mode.hpp"
+#include "base/platform.hpp"
 
 namespace fusemlp {
 namespace {
@@ -37,7 +37,7 @@ void for_each_block(std::span<const Item> items, Index rows, const Threads& thre
                     const Body& body) {
   const Index cycles = rows * std::ssize(items) * kCyclesPerValue;
   run_team(threads.for_work(cycles, machine::kCallCyclesPerThread), threads, [&](Worker& worker) {
-    const FloatMode mode(FloatMode::kDefault);  // a column's spread may be subnormal
+    const FloatMode mode(platform::kDefaultMode);  // a column's spread may be subnormal
     const Range mine = worker.part_of({0, rows});
     for (Index first = mine.begin; first < mine.end; first += kTableRows) {
       for (const Item& item : items) body(item, mine.block(first, kTableRows));

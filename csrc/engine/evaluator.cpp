@@ -1,9 +1,8 @@
 // Prediction: rows go through the network in blocks, which the threads of a team share out.
-#include <pthread.h>
-
 #include <bit>
 #include <mutex>
 
+#include "base/platform.hpp"
 #include "engine/batch.hpp"
 #include "engine/interface.hpp"
 
@@ -14,9 +13,9 @@ namespace {
 // it locked.
 std::mutex spare_mutex;
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization): the handlers run later
-[[maybe_unused]] const int kSpareForkHandlers =
-    pthread_atfork([]() noexcept { spare_mutex.lock(); }, []() noexcept { spare_mutex.unlock(); },
-                   []() noexcept { spare_mutex.unlock(); });
+[[maybe_unused]] const int kSpareForkHandlers = platform::on_fork(
+    []() noexcept { spare_mutex.lock(); }, []() noexcept { spare_mutex.unlock(); },
+    []() noexcept { spare_mutex.unlock(); });
 
 template <class T>
 class TypedEvaluator : public Evaluator {

@@ -1,8 +1,6 @@
 // The decay that a model's sparse first layer is owed between calls.
 #pragma once
 
-#include <unistd.h>
-
 #include <atomic>
 #include <vector>
 
@@ -19,7 +17,7 @@ class Ledger {
    public:
     // The lock has the number of its process, so a child of a fork can take it over.
     explicit Hold(Ledger& ledger) : ledger_(ledger) {
-      const pid_t own = getpid();
+      const int own = platform::process_id();
       spin_until([&] {
         const bool is_taken = ledger_.holder_.exchange(own) == own;
         had_to_wait_ |= is_taken;
@@ -66,7 +64,7 @@ class Ledger {
   std::vector<double> stamps_;
   Shrinkage owed_;
   std::atomic<bool> is_open_ = false;
-  std::atomic<pid_t> holder_ = 0;
+  std::atomic<int> holder_ = 0;
 };
 
 }  // namespace fusemlp

@@ -12,7 +12,7 @@
 #include <cmath>
 #include <exception>
 
-#include "base/float_mode.hpp"
+#include "base/platform.hpp"
 #include "base/random.hpp"
 #include "base/sums.hpp"
 #include "engine/batch.hpp"
@@ -356,7 +356,7 @@ class Passes {
     worker.wait();
     if (worker.index == 0) {
       try {
-        const FloatMode mode(FloatMode::kDefault);
+        const FloatMode mode(platform::kDefaultMode);
         code();
       } catch (...) {
         error_ = std::current_exception();

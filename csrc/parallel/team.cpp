@@ -1,24 +1,14 @@
 #include "parallel/team.hpp"
 
-#include <dlfcn.h>
-#include <pthread.h>
-#include <unistd.h>
-
-#include <array>
 #include <chrono>
-#include <cstdio>
-#include <cstring>
 #include <thread>
 
-#include "base/float_mode.hpp"
 #include "base/machine.hpp"
+#include "base/platform.hpp"
 #include "parallel/thread_pool.hpp"
 
 #ifdef _OPENMP
 #include <omp.h>
-#endif
-#ifdef __linux__
-#include <sys/syscall.h>
 #endif
 
 namespace fusemlp {
@@ -26,27 +16,12 @@ namespace {
 
 // GNU OpenMP gives each thread a pool of workers, which all libraries in the process share. After a
 // fork, the thread that forked would wait for ever for workers that the child does not have.
-#if defined(_OPENMP) && defined(__linux__) && !defined(KMP_VERSION_MAJOR)
-
-// Whether this process came from a fork that no exec followed.
-bool was_forked() noexcept {
-  constexpr unsigned kForkedWithoutExec = 0x40;  // PF_FORKNOEXEC
-  std::array<char, 256> line{};
-  if (std::FILE* file = std::fopen("/proc/self/stat", "r")) {
-    line.at(std::fread(line.data(), 1, line.size() - 1, file)) = 0;
-    std::fclose(file);
-  }
-  // The flags are the seventh field after the program's name, which stands in brackets.
-  const char* field = std::strrchr(line.data(), ')');
-  for (int skipped = 0; field != nullptr && skipped < 7; ++skipped)
-    field = std::strchr(field + 1, ' ');
-  return field != nullptr && (std::strtoul(field, nullptr, 10) & kForkedWithoutExec) != 0;
-}
+#if defined(_OPENMP) && !defined(KMP_VERSION_MAJOR)
 
 // A fork before this library was loaded may have left the main thread such a pool.
-const bool kWasForked = was_forked();
+const bool kWasForked = platform::was_forked();
 bool& pool_is_lost() {
-  thread_local bool is_lost = kWasForked && syscall(SYS_gettid) == getpid();
+  thread_local bool is_lost = kWasForked && platform::is_main_thread();
   return is_lost;
 }
 thread_local bool pool_was_released = false;
@@ -54,14 +29,14 @@ thread_local bool pool_was_released = false;
 // Ends this thread's workers, so that parent and child each start new ones. The function is looked
 // up because another library may have loaded a runtime from before OpenMP 5.
 const auto kPause = reinterpret_cast<decltype(&omp_pause_resource_all)>(
-    dlsym(RTLD_DEFAULT, "omp_pause_resource_all"));
+    platform::loaded_function("omp_pause_resource_all"));
 void release_pool() {
   pool_was_released = !pool_is_lost() && kPause != nullptr && kPause(omp_pause_soft) == 0;
 }
 
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization): the handlers run later
-[[maybe_unused]] const int kForkHandlers =
-    pthread_atfork(release_pool, nullptr, []() noexcept { pool_is_lost() = !pool_was_released; });
+[[maybe_unused]] const int kForkHandlers = platform::on_fork(
+    release_pool, nullptr, []() noexcept { pool_is_lost() = !pool_was_released; });
 
 #elif defined(_OPENMP)
 bool pool_is_lost() { return false; }
@@ -90,10 +65,7 @@ Index available_threads() {
 }
 #else
 bool has_openmp() { return false; }
-Index available_threads() {
-  static const Index cores = std::max(1U, std::thread::hardware_concurrency());
-  return cores;
-}
+Index available_threads() { return std::clamp(platform::cores(), 1, thread_limit.load()); }
 #endif
 
 Index Threads::for_work(Index cycles, Index grain) const {

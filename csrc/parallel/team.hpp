@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <limits>
 
 #include "base/range.hpp"
 
@@ -52,14 +53,18 @@ inline std::atomic<ThreadPolicy> thread_policy = ThreadPolicy::kTuned;
 // How many threads a call may use.
 struct alignas(8) Threads {
   std::int32_t most = 1;
-  bool is_default = false;  // then the OpenMP runtime may lower `most`
+  bool is_default = false;  // then `available_threads` may lower `most`
   bool unbound = false;     // the threads must not be pinned to the cores that OpenMP would pick
 
   // A thread earns its place with `grain` cycles of work.
   [[nodiscard]] Index for_work(Index cycles, Index grain) const;
 };
 
-// What the OpenMP runtime allows: it follows OMP_NUM_THREADS, threadpoolctl and the affinity mask.
+// Without OpenMP, this takes the place of its limit. Python sets it from OMP_NUM_THREADS, and so
+// does threadpoolctl.
+inline std::atomic<int> thread_limit = std::numeric_limits<int>::max();
+
+// What that limit or the OpenMP runtime allows.
 Index available_threads();
 bool has_openmp();
 

@@ -4,8 +4,8 @@
 #include <functional>
 #include <thread>
 
-#include "base/float_mode.hpp"
 #include "base/machine.hpp"
+#include "base/platform.hpp"
 #include "parallel/team.hpp"
 
 namespace fusemlp {
@@ -14,15 +14,15 @@ template <class Condition>
 void spin_until(const Condition& holds) {
   for (Index spins = 0; !holds(); ++spins) {
     if (spins < machine::kSpins) {
-      FloatMode::relax();
+      platform::relax();
     } else {
       std::this_thread::yield();
     }
   }
 }
 
-// Calls work(rank) on the calling thread and on up to `size` - 1 others, which that thread keeps
-// for its next call.
+// Calls work(rank) on the calling thread and on up to `size` - 1 others, which stay for later
+// calls.
 void run_on_own_threads(Index size, const std::function<void(Rank)>& work);
 
 }  // namespace fusemlp

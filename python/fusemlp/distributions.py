@@ -69,6 +69,7 @@ class Distribution:
         raise NotImplementedError
 
     def mean(self) -> Array:
+        """The expected value of each row's targets."""
         return squeeze(self._mean())
 
     def std(self) -> Array:

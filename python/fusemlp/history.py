@@ -47,6 +47,7 @@ class History:
 
     @property
     def epochs(self) -> int:
+        """How many the call ran."""
         return len(self.loss)
 
     def curves(self, name: str) -> tuple[list[float], list[float]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -56,9 +56,8 @@ _NAMED: dict[str, Callable[[int, int], Initializer]] = {
 }
 
 
-def bias_field() -> Any:
-    """The initial biases, or False for none. Only that is saved."""
-    return field(default=0.0, repr=False, compare=False, metadata={"saved_as": False})
+# A part's `bias` is its initial biases, or False for none. Only that is saved.
+BIAS_METADATA = {"saved_as": False}
 
 
 def settle_bias(part: Any) -> None:

@@ -9,7 +9,7 @@ from numbers import Integral
 from . import _checks
 from ._engine import MAX_NESTING, Layout, Stage
 from .activations import ActivationLike, name_and_setting
-from .initializers import Initializer, bias_field, default_for, settle_bias
+from .initializers import BIAS_METADATA, Initializer, default_for, settle_bias
 
 # The activations that are more than a fixed function of one number.
 _OWN_STAGES = ("prelu", "softmax")
@@ -45,7 +45,7 @@ class Dense(Layer):
     activation: ActivationLike = "relu"
     _: KW_ONLY
     init: Initializer | None = field(default=None, repr=False, compare=False)
-    bias: Initializer = bias_field()
+    bias: Initializer = field(default=0.0, repr=False, compare=False, metadata=BIAS_METADATA)
     has_bias: bool = field(default=True, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -94,7 +94,7 @@ class Maxout(Layer):
     pieces: int = 2
     _: KW_ONLY
     init: Initializer = field(default="glorot", repr=False, compare=False)
-    bias: Initializer = bias_field()
+    bias: Initializer = field(default=0.0, repr=False, compare=False, metadata=BIAS_METADATA)
     has_bias: bool = field(default=True, init=False, repr=False)
 
     def __post_init__(self) -> None:

@@ -87,26 +87,32 @@ class MLP:
 
     @property
     def inputs(self) -> int:
+        """The number of columns of X."""
         return self._model.layout.inputs
 
     @property
     def hidden(self) -> tuple[Layer, ...]:
+        """The hidden layers."""
         return self._model.layout.hidden
 
     @property
     def output(self) -> Output:
+        """The output distribution, which decides the cost."""
         return self._model.layout.output
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """float32 or float64: the type of the parameters and of the arithmetic."""
         return self._model.layout.dtype
 
     @property
     def seed(self) -> int:
+        """The seed that was given or drawn."""
         return self._model.state.seed
 
     @property
     def standardize(self) -> bool | str:
+        """The constructor's argument."""
         return self._model.units.standardize
 
     @property
@@ -116,10 +122,12 @@ class MLP:
 
     @property
     def epochs_trained(self) -> int:
+        """The epochs of all fits so far."""
         return self._model.state.epochs_trained
 
     @property
     def steps_trained(self) -> int:
+        """The optimizer's steps so far, in fits and in a `Trainer`."""
         return self._model.state.steps
 
     @property
@@ -256,7 +264,7 @@ class MLP:
         l1, l2 : float
             Add l1 * sum(abs(W)) + l2 * sum(W ** 2), over the weight matrices, to the objective.
         weight_decay : float or schedule
-            Each step also takes lr * weight_decay * W from each weight matrix.
+            Each step also takes lr * weight_decay * W from each weight matrix, as AdamW does.
         clip_norm : float, optional
             Scales the cost's gradient, over all parameters, down to this Euclidean norm.
         max_norm : float, optional
@@ -266,7 +274,8 @@ class MLP:
         dropout_factor : float or schedule
             From 0 to 1. It multiplies every dropout rate, so a schedule can fade dropout out.
         average : float, optional
-            The model gets a moving average of the weights, with this decay a step, such as 0.999.
+            The model gets an exponential moving average (EMA) of the weights, with this decay at
+            each step, such as 0.999.
         shuffle : bool
         sample_weight : array, optional
             Not negative. Only the ratios matter, except in chunks, which are not rescaled.

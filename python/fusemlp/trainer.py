@@ -84,6 +84,7 @@ class Trainer:
 
     @property
     def net(self) -> MLP:
+        """The network that it trains."""
         return self._net
 
     def step(self, X: Any, y: Any, sample_weight: Any = None) -> float:

@@ -62,7 +62,7 @@ def process_cores() -> set[int]:
 
         from threadpoolctl import ThreadpoolController
 
-        for runtime in ThreadpoolController().select(user_api="openmp").lib_controllers:
+        for runtime in ThreadpoolController().select(internal_api="openmp").lib_controllers:
             for place in range(runtime.dynlib.omp_get_num_places()):
                 numbers = (ctypes.c_int * runtime.dynlib.omp_get_place_num_procs(place))()
                 runtime.dynlib.omp_get_place_proc_ids(place, numbers)
@@ -82,6 +82,30 @@ def unpinned() -> Iterator[None]:
         yield
     finally:
         os.sched_setaffinity(0, before)
+
+
+@functools.cache
+def obey_openmp_limits(engine: Any) -> None:
+    """Makes plain threads follow what limits OpenMP's, by which joblib shares out the cores."""
+    import threadpoolctl
+
+    class Controller(threadpoolctl.LibController):  # type: ignore[misc]
+        user_api, internal_api = "openmp", "fusemlp"
+        filename_prefixes, check_symbols = ("native.",), ("fusemlp_limit_threads",)
+
+        def get_num_threads(self) -> int:
+            return engine.available_threads()
+
+        def set_num_threads(self, count: int) -> None:
+            engine.limit_threads(min(count, 2**30))
+
+        def get_version(self) -> None:
+            return None
+
+    threadpoolctl.register(Controller)
+    given = (os.environ.get(x, "").split(",")[0] for x in ("OMP_NUM_THREADS", "OMP_THREAD_LIMIT"))
+    counts = [int(x) for x in given if x.strip().isdecimal() and int(x) > 0]
+    engine.limit_threads(min([2**30, *counts]))
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from . import cpu
-from .cores import unpinned
+from .cores import obey_openmp_limits, unpinned
 
 __all__ = ["import_engine", "instruction_set", "is_built", "native", "runnable"]
 
@@ -23,7 +23,10 @@ def is_built(name: str) -> bool:
 def import_engine(name: str) -> Any:
     # An OpenMP runtime takes the cores of the thread that loads it for all there are.
     with unpinned():
-        return importlib.import_module(f"{__package__}.{name}.native")
+        engine = importlib.import_module(f"{__package__}.{name}.native")
+    if not engine.has_openmp:
+        obey_openmp_limits(engine)
+    return engine
 
 
 def _chosen_instruction_set() -> str:

@@ -42,7 +42,7 @@ def default_threads() -> int:
 
 
 def _most_default_threads() -> int:
-    """Without OpenMP, the engine knows nothing of the affinity mask."""
+    """Without OpenMP, the engine knows nothing of Linux's affinity mask."""
     quota = cores.quota().cores
     return quota if loader.native.has_openmp else min(quota, len(cores.process_cores()))
 
@@ -79,7 +79,7 @@ class Runtime:
         self.units = units
 
     def set_threads(self, count: int | None, unbound: bool = False) -> None:
-        """None is the default, which the OpenMP runtime may lower at any call."""
+        """None is the default, which OpenMP or threadpoolctl may lower at any call."""
         self.threads = count
         self.model.set_threads(count or _most_default_threads(), count is None, unbound)
 

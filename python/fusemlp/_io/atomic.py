@@ -6,6 +6,8 @@ import contextlib
 import errno
 import os
 import shutil
+import sys
+import time
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -29,6 +31,27 @@ def destination(path: Path) -> str:
     if not (is_writable and os.stat(path).st_mode & 0o222):
         raise PermissionError(errno.EACCES, "Cannot save over a write-protected file", path)
     return path
+
+
+if sys.platform == "win32":
+
+    def _copy_access_list(path: str, draft: str) -> None:
+        """The draft would otherwise be open to all who may read the folder."""
+        import ctypes
+
+        api, size, access_list = ctypes.WinDLL("advapi32"), ctypes.c_ulong(2**17), 4
+        room = ctypes.create_string_buffer(size.value)
+        if api.GetFileSecurityW(path, access_list, room, size, ctypes.byref(size)):
+            api.SetFileSecurityW(draft, access_list, room)
+
+
+def _replace(draft: str, path: str) -> None:
+    """Windows refuses while anyone has either file open, as a reader or a virus scanner may."""
+    for pause in (0.001 * 2**x for x in range(11 * (sys.platform == "win32"))):
+        with contextlib.suppress(PermissionError):
+            return os.replace(draft, path)
+        time.sleep(pause)
+    return os.replace(draft, path)
 
 
 def _takes_on_owner(draft: str, path: str) -> bool:
@@ -61,10 +84,12 @@ def write_atomically(path: Path, pieces: Iterable[Any]) -> None:
     draft = os.path.join(os.path.dirname(path), f".fusemlp-{os.urandom(8).hex()}.tmp")
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            if sys.platform == "win32" and exists:
+                _copy_access_list(path, draft)
             file.writelines(pieces)
             _sync(file)
         if not exists or _takes_on_owner(draft, path):
-            os.replace(draft, path)
+            _replace(draft, path)
             return
     except BaseException:
         with contextlib.suppress(FileNotFoundError):

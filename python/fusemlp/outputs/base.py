@@ -20,7 +20,7 @@ from .._data import (
 )
 from .._engine import Layout, Units
 from .._engine.special import softplus
-from ..initializers import Initializer, bias_field, settle_bias
+from ..initializers import BIAS_METADATA, Initializer, settle_bias
 from ..layers import as_layers
 
 
@@ -45,7 +45,7 @@ class Output:
 
     _: KW_ONLY
     init: Initializer = field(default="glorot", repr=False, compare=False)
-    bias: Initializer = bias_field()
+    bias: Initializer = field(default=0.0, repr=False, compare=False, metadata=BIAS_METADATA)
     has_bias: bool = field(default=True, init=False, repr=False)
 
     is_classifier: ClassVar[bool] = False

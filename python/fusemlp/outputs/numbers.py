@@ -23,7 +23,6 @@ from .._engine import Units
 from .._engine.special import softplus
 from .base import Independent, Output, sigmoid, softmax, through_softmax
 
-_MIN_SCALE = 1e-3
 _AS_GIVEN = Units()
 _AMOUNTS = Support(0, rule="Tweedie targets cannot be negative")
 _SIZES = Support(float(np.finfo(np.float32).tiny), rule="gamma targets must be positive")
@@ -31,7 +30,7 @@ _SIZES = Support(float(np.finfo(np.float32).tiny), rule="gamma targets must be p
 
 def _least_scale(min_scale: float, scale: Any) -> Any:
     """The default suits targets of unit size, so it follows their scaling."""
-    return min_scale * scale if min_scale == _MIN_SCALE else min_scale
+    return min_scale * scale if min_scale == Gaussian.min_scale else min_scale
 
 
 def _target_scale(units: Units) -> Any:
@@ -72,7 +71,7 @@ class Gaussian(_Real):
     """
 
     learn_scale: bool = False
-    min_scale: float = _MIN_SCALE
+    min_scale: float = 1e-3
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -206,7 +205,7 @@ class Mixture(Output):
 
     components: int
     outputs: int = 1
-    min_scale: float = _MIN_SCALE
+    min_scale: float = 1e-3
 
     def __post_init__(self) -> None:
         super().__post_init__()

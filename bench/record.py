@@ -1,0 +1,75 @@
+"""Runs the benchmarks whose tables are in the manual, and writes results.json and those tables.
+
+python bench/record.py --data FOLDER --processor "an AMD EPYC (Zen 3)" [NAME ...]
+
+All of them take about an hour. Run nothing else meanwhile.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from fusemlp._engine import loader
+from report import OUTPUT_VARIABLE, RESULTS, ROOT, write_page
+from timing import CORES
+
+COMMANDS = {
+    "race": "race.py --data DATA --chart docs/images/race.png",
+    "sweep": "race.py --sweep 5 --count 25 --rounds 1 --peers jax",
+    "builds": "builds.py --data DATA",
+    "features": "features.py --data DATA",
+    "sparse_steps": "sparse_steps.py",
+    "accuracy": "accuracy.py --chart docs/images/accuracy.png",
+    "steps": "steps.py",
+    "defaults": "defaults.py --data DATA",
+    "serve": "serve.py",
+    "c_code": "c_code.py",
+    "entry_points": "entry_points.py",
+    "estimators": "estimators.py --data DATA",
+    "tabular": "tabular.py --data DATA",
+    "tabular_sizes": "tabular_sizes.py",
+}
+
+
+def run(command: str, data: Path) -> list[dict[str, Any]]:
+    """Its raw rows, to five digits."""
+    words = [os.fspath(data) if x == "DATA" else x for x in f"bench/{command}".split()]
+    with tempfile.NamedTemporaryFile() as file:
+        variables = os.environ | {OUTPUT_VARIABLE: file.name}
+        subprocess.run([sys.executable, *words], cwd=ROOT, env=variables, check=True)
+        return json.loads(
+            Path(file.name).read_text(), parse_float=lambda x: float(f"{float(x):.5g}")
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(COMMANDS))
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--processor", required=True, help="its name, for the captions")
+    args = parser.parse_args()
+    machine = f"{CORES} cores of {args.processor} with {loader.instruction_set.upper()}"
+    results = json.loads(RESULTS.read_text())
+    for name in args.names or COMMANDS:
+        rows = run(COMMANDS[name], args.data.resolve())
+        results[name] = {
+            "command": f"python bench/{COMMANDS[name]}",
+            "machine": machine,
+            "rows": rows,
+        }
+        # A line for each row.
+        RESULTS.write_text(json.dumps(results).replace("}, ", "},\n").replace("[{", "[\n{") + "\n")
+    write_page()
+
+
+if __name__ == "__main__":
+    main()

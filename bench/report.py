@@ -1,0 +1,289 @@
+"""Turns raw results into tables, for the terminal and for the manual.
+
+python bench/report.py    writes the tables of results.json into docs/performance.md
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "bench" / "results.json"
+PAGE = ROOT / "docs" / "performance.md"
+# record.py sets this to the file that a benchmark adds its results to.
+OUTPUT_VARIABLE = "BENCH_OUTPUT"
+# An error ratio under this counts as this, so that one easy table cannot carry the mean.
+FLOOR = 0.85
+MEAN = "**Geometric mean**"
+
+Frame = pd.DataFrame
+
+
+def number(x: float) -> str:
+    """To three digits, or to the unit."""
+    return f"{x:,.0f}" if x >= 99.95 else f"{x:#.3g}"
+
+
+def times(x: float) -> str:
+    return f"{x:.2f}x" if x < 9.995 else f"{x:.1f}x"
+
+
+def markdown(title: str, *columns: tuple[str, pd.Series, Callable[[Any], str] | str]) -> str:
+    """Each column is its heading, its values and their format. Text is set to the left."""
+    rows = dict.fromkeys(x for _, values, _ in columns for x in values.index)
+    lines = [
+        [title, *(heading for heading, _, _ in columns)],
+        ["---", *("---" if form is str else "--:" for _, _, form in columns)],
+    ]
+    for row in rows:
+        cells = [(values.get(row), form) for _, values, form in columns]
+        shown = ["" if pd.isna(x) else f(x) if callable(f) else format(x, f) for x, f in cells]
+        lines.append([str(row), *shown])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def fastest(raw: Frame, *index: str) -> Frame:
+    """A column for each contender, at its best if it was timed in several ways."""
+    return raw.pivot_table("seconds", list(index), "contender", "min", sort=False)
+
+
+def with_mean(ratios: pd.Series) -> pd.Series:
+    return pd.concat([ratios, pd.Series({MEAN: geometric_mean(ratios.dropna())})])
+
+
+def lead(table: Frame, peers: Iterable[str], ours: str = "fusemlp") -> pd.Series:
+    return table[[x for x in peers if x in table]].min(axis=1) / table[ours]
+
+
+PEERS = ("scikit-learn", "PyTorch", "JAX")
+
+
+def at_defaults(raw: Frame, index: str) -> Frame:
+    """Peers count at their better number of cores, and fusemlp at its default: all of them."""
+    return fastest(raw[raw.contender.isin(PEERS) | (raw.cores == raw.cores.max())], index)
+
+
+def race(raw: Frame) -> str:
+    table = at_defaults(raw, "workload")
+    facts = raw.groupby("workload", sort=False).first()
+    return markdown(
+        "Workload",
+        ("Network, optimizer, batch", facts["shape"], str),
+        *((x, table[x] * 1e6, number) for x in (*PEERS, "fusemlp") if x in table),
+        ("Ratio", with_mean(lead(table, PEERS)), times),
+        ("Of the dense limit", facts.flops / table.fusemlp / facts.limit, ".0%"),
+        ("float64's speed", table.fusemlp / table.fusemlp64, times),
+    )
+
+
+def spread(title: str, ratios: Mapping[str, pd.Series]) -> str:
+    """A row for each list of ratios, named by the cases that they are of."""
+    table = Frame(
+        {
+            name: x.dropna().agg(["count", geometric_mean, "min", "max", "idxmin"])
+            for name, x in ratios.items()
+        }
+    ).T
+    return markdown(
+        title,
+        ("Cases", table["count"], "d"),
+        ("Geometric mean", table.geometric_mean, times),
+        ("Most", table["max"], times),
+        ("Least", table["min"], times),
+        ("Where it is least", table["idxmin"], str),
+    )
+
+
+def sweep(raw: Frame) -> str:
+    table = at_defaults(raw, "shape")
+    ratios = {"Over the fastest peer's": lead(table, PEERS)}
+    return spread("Speed", ratios | {"float64 over float32": table.fusemlp / table.fusemlp64})
+
+
+def builds(raw: Frame) -> str:
+    table = raw.pivot_table("seconds", "workload", "contender", "median", sort=False)
+    first, *others = table
+    return markdown(
+        "Workload",
+        (f"{first}, microseconds", table[first] * 1e6, number),
+        *((f"Time of {x}", with_mean(table[x] / table[first]), times) for x in others),
+    )
+
+
+def features(raw: Frame) -> str:
+    groups = raw.groupby("group", sort=False)
+    return spread("Training speed", {name: lead(fastest(x, "case"), PEERS) for name, x in groups})
+
+
+def sparse_steps(raw: Frame) -> str:
+    table = fastest(raw, "case", "columns") * 1e6
+    pairs = (
+        table.map(number, "ignore")
+        .groupby("case", sort=False)
+        .agg(lambda x: " and ".join(x.dropna()))
+    )
+    return markdown("First layer, optimizer", *((x, pairs[x], "") for x in pairs))
+
+
+def accuracy(raw: Frame) -> str:
+    """A peer that never gets there counts with the seconds after which it gave up."""
+    table, ours = fastest(raw, "simulator"), "fusemlp's SOAP"
+    reached = fastest(raw.assign(seconds=raw.seconds.where(raw.reached, np.inf)), "simulator")
+    others = [x for x in table if x not in ("JAX's Adam", ours)]
+    return markdown(
+        "Simulator, network",
+        *((x, reached[x], lambda x: number(x) if x < np.inf else "not reached") for x in table),
+        ("Sooner than Adam", with_mean(lead(table, ["JAX's Adam"], ours)), times),
+        ("Than the others", with_mean(lead(table, others, ours)), times),
+    )
+
+
+def steps(raw: Frame) -> str:
+    table = fastest(raw, "case")
+    ours = {"fit": "In `fit`", "step": "`step`", "parts": "In parts"}
+    return markdown(
+        "Network, batch",
+        *((title, table[x] * 1e6, number) for x, title in ours.items()),
+        *((f"Speed over {x}'s", table[x] / table.step, times) for x in ("JAX", "PyTorch")),
+    )
+
+
+def defaults(raw: Frame) -> str:
+    groups = {f"{len(x)} {kind}": x for kind, x in raw.groupby("kind", sort=False)} | {
+        "**All**": raw
+    }
+    errors = {name: x.error / x.best_error for name, x in groups.items()}
+    shares = {name: geometric_mean(x.seconds / x.all_seconds) for name, x in groups.items()}
+    return markdown(
+        "Problems",
+        ("Error over the best of nine's", pd.Series(errors).map(geometric_mean), ".2f"),
+        ("The worst", pd.Series(errors).map(max), ".2f"),
+        ("Time over all nine's", pd.Series(shares), ".1%"),
+    )
+
+
+def serve(raw: Frame) -> str:
+    tables = {rows: fastest(x, "network") for rows, x in raw.groupby("rows")}
+    ratios = [
+        (f"{rows:,} row{'s' * (rows > 1)}", lead(x, ["ONNX Runtime"])) for rows, x in tables.items()
+    ]
+    ratios.append(("The same over OpenVINO", lead(tables[max(tables)], ["OpenVINO"])))
+    return markdown(
+        "Network",
+        ("One row, microseconds", tables[1].fusemlp * 1e6, number),
+        *((title, with_mean(x), times) for title, x in ratios),
+    )
+
+
+def c_code(raw: Frame) -> str:
+    tables = {name: fastest(x, "network") for name, x in raw.groupby("compiler", sort=False)}
+    peers = {"emlearn": "emlearn's C", "predict": "`predict`"}
+    return spread(
+        "Speed of generated C",
+        {
+            f"Over {y}, with {name}": lead(table, [x], "to_c")
+            for x, y in peers.items()
+            for name, table in tables.items()
+        },
+    )
+
+
+def entry_points(raw: Frame) -> str:
+    tables = {size: fastest(x, "call") for size, x in raw.groupby("size", sort=False)}
+    peers = [x for x in raw.contender.unique() if x != "fusemlp"]
+    names = raw[raw.contender != "fusemlp"].groupby("call", sort=False).contender.unique()
+    return markdown(
+        "Call",
+        ("Peer", names.map(" or ".join).reindex(raw.call.unique()), str),
+        *((size.title(), lead(x, peers), times) for size, x in tables.items()),
+    )
+
+
+def estimators(raw: Frame) -> str:
+    groups = raw.groupby("group", sort=False)
+    return spread(
+        "Speed over scikit-learn's", {name: lead(fastest(x, "case"), PEERS) for name, x in groups}
+    )
+
+
+def _by_table(raw: Frame) -> dict[str, Frame]:
+    """Every average is a geometric mean: over a table's splits, and then over the tables."""
+    logarithms = np.log(raw.set_index(["contender", "table"]).drop(columns="split").astype(float))
+    means = np.exp(logarithms.groupby(["contender", "table"]).mean())
+    return {x: means.loc[x] for x in raw.contender.unique()}
+
+
+def tabular(raw: Frame) -> str:
+    found = _by_table(raw)
+    ours, theirs = found["fusemlp"], found.pop("CatBoost")
+    ratios = {name: x / theirs for name, x in found.items()}
+    each = markdown(
+        "Table",
+        ("Error over CatBoost's", ratios["fusemlp"].error.sort_values(), ".2f"),
+        ("LightGBM's over CatBoost's", ratios["LightGBM"].error, ".2f"),
+        ("90% intervals cover", ours.get("coverage", pd.Series()), ".0%"),
+        ("Seconds", ours.seconds, ".1f"),
+        ("CatBoost's", theirs.seconds, ".1f"),
+    )
+    floored = {name: x.assign(error=x.error.clip(FLOOR)) for name, x in ratios.items()}
+    means = np.exp(Frame({name: np.log(x).mean() for name, x in floored.items()}).T)
+    whole = markdown(
+        "Over CatBoost's",
+        ("Error", means.error, ".3f"),
+        ("Time to fit", means.seconds, ".2f"),
+        ("To predict one DataFrame row", means.one_row, ".2f"),
+        ("50,000 rows", means.many_rows, ".2f"),
+    )
+    return f"{each}\n\n{whole}"
+
+
+def tabular_sizes(raw: Frame) -> str:
+    raw = raw.set_index(raw.rows.map("{:,}".format))
+    return markdown(
+        "Rows", ("Seconds", raw.seconds, ".1f"), ("Added megabytes", raw.megabytes, ".0f")
+    )
+
+
+TABLES = {
+    x.__name__: x
+    for x in (
+        *(race, sweep, builds, features, sparse_steps, accuracy, steps, defaults, serve, c_code),
+        *(entry_points, estimators, tabular, tabular_sizes),
+    )
+}
+
+
+def publish(name: str, rows: list[dict[str, Any]]) -> None:
+    """Prints a benchmark's table, and hands its raw rows to record.py if that is running it."""
+    if path := os.environ.get(OUTPUT_VARIABLE):
+        Path(path).write_text(json.dumps(rows))
+    print(TABLES[name](Frame(rows)))
+
+
+def up_to_date(text: str, results: Mapping[str, Any]) -> str:
+    """With each table between its marks made anew."""
+
+    def table(found: re.Match[str]) -> str:
+        run = results[found[2]]
+        caption = f"`{run['command']}`, on {run['machine']}."
+        return f"{found[1]}\n{TABLES[found[2]](Frame(run['rows']))}\n\n{caption}\n{found[3]}"
+
+    return re.sub(r"(<!-- table (\w+) -->).*?(<!-- end -->)", table, text, flags=re.DOTALL)
+
+
+def write_page() -> None:
+    results = json.loads(RESULTS.read_text())
+    PAGE.write_text(up_to_date(PAGE.read_text("utf-8"), results), "utf-8")
+
+
+if __name__ == "__main__":
+    write_page()

@@ -1,0 +1,162 @@
+// All that depends on the operating system or on the kind of processor.
+//
+// The compilers are GCC and Clang, clang-cl included. They share their attributes, their pragmas
+// and __builtin_prefetch, so the other files use those freely.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <thread>
+
+#if !defined(__GNUC__) && !defined(__clang__)
+#error "fusemlp needs GCC or Clang. With Visual Studio, install its C++ Clang tools."
+#endif
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+#ifdef _WIN32
+#include <process.h>
+// <windows.h> would bring macros such as `near` and `small`.
+extern "C" __declspec(dllimport) void* GetCurrentProcess();
+extern "C" __declspec(dllimport) int GetProcessAffinityMask(void*, unsigned long long*,
+                                                            unsigned long long*);
+#else
+#include <dlfcn.h>
+#include <pthread.h>
+#include <unistd.h>
+#endif
+#ifdef __linux__
+#include <sys/syscall.h>
+#endif
+
+namespace fusemlp {
+namespace platform {
+
+// The operating system.
+
+using ForkHandler = void (*)();
+
+#ifdef _WIN32
+inline int process_id() { return _getpid(); }
+inline int on_fork(ForkHandler /*before*/, ForkHandler /*parent*/, ForkHandler /*child*/) {
+  return 0;
+}
+// The mask covers one group of up to 64 cores, and is empty for a process that spans several.
+inline int cores() {
+  unsigned long long own = 0;
+  unsigned long long all = 0;
+  const bool is_limited = GetProcessAffinityMask(GetCurrentProcess(), &own, &all) && own != all;
+  return is_limited ? std::popcount(own) : static_cast<int>(std::thread::hardware_concurrency());
+}
+#else
+inline int process_id() { return getpid(); }
+inline int on_fork(ForkHandler before, ForkHandler parent, ForkHandler child) noexcept {
+  return pthread_atfork(before, parent, child);
+}
+// Python applies the affinity mask and any quota.
+inline int cores() {
+  static const auto count = static_cast<int>(std::thread::hardware_concurrency());
+  return count;
+}
+#endif
+
+#ifdef __linux__
+inline bool is_main_thread() { return syscall(SYS_gettid) == getpid(); }
+inline void* loaded_function(const char* name) noexcept { return dlsym(RTLD_DEFAULT, name); }
+
+// Whether this process came from a fork that no exec followed.
+inline bool was_forked() noexcept {
+  constexpr unsigned kForkedWithoutExec = 0x40;  // PF_FORKNOEXEC
+  std::array<char, 256> line{};
+  if (std::FILE* file = std::fopen("/proc/self/stat", "r")) {
+    line.at(std::fread(line.data(), 1, line.size() - 1, file)) = 0;
+    std::fclose(file);
+  }
+  // The flags are the seventh field after the program's name, which stands in brackets.
+  const char* field = std::strrchr(line.data(), ')');
+  for (int skipped = 0; field != nullptr && skipped < 7; ++skipped)
+    field = std::strchr(field + 1, ' ');
+  return field != nullptr && (std::strtoul(field, nullptr, 10) & kForkedWithoutExec) != 0;
+}
+#elif defined(_OPENMP)
+#error \
+    "OpenMP is for Linux alone. Elsewhere, a second copy of its runtime crashes beside PyTorch's."
+#endif
+
+// The processor.
+
+enum class Vectors : std::uint8_t { kBaseline, kAvx2, kAvx512 };
+
+#ifdef __x86_64__
+// All exceptions masked, rounding to nearest, and subnormals flushed on the way in and out.
+constexpr std::uint64_t kFlushToZero = 0x9FC0;
+constexpr std::uint64_t kDefaultMode = 0x1F80;
+inline std::uint64_t float_mode() { return _mm_getcsr(); }
+inline void set_float_mode(std::uint64_t mode) { _mm_setcsr(mode); }
+inline void relax() { _mm_pause(); }
+
+// The registers A to D. Under clang-cl, <cpuid.h> clashes with <intrin.h>, and
+// __builtin_cpu_supports needs a library that is not linked.
+inline std::array<unsigned, 4> cpuid(unsigned leaf) {
+  std::array<unsigned, 4> found{};
+  asm("cpuid" : "=a"(found[0]), "=b"(found[1]), "=c"(found[2]), "=d"(found[3]) : "a"(leaf), "c"(0));
+  return found;
+}
+
+// The widest that both the processor and the system support.
+inline Vectors widest_vectors() {
+  constexpr unsigned kAvx = 0x1800'1000;     // in leaf 1: FMA, OSXSAVE and AVX
+  constexpr unsigned kAvx2 = 0x128;          // in leaf 7: BMI1, AVX2 and BMI2
+  constexpr unsigned kAvx512 = 0xD003'0000;  // in leaf 7: F, DQ, CD, BW and VL
+  constexpr unsigned kSavesAvx = 0x06;       // the registers that the system saves for a thread
+  constexpr unsigned kSavesAvx512 = 0xE6;
+  const auto has = [](unsigned found, unsigned bits) { return (found & bits) == bits; };
+  if (!has(cpuid(1)[2], kAvx)) return Vectors::kBaseline;
+  unsigned saved = 0;
+  asm volatile("xgetbv" : "=a"(saved) : "c"(0) : "edx");
+  const unsigned features = cpuid(7)[1];
+  if (!has(saved, kSavesAvx) || !has(features, kAvx2)) return Vectors::kBaseline;
+  return has(saved, kSavesAvx512) && has(features, kAvx512) ? Vectors::kAvx512 : Vectors::kAvx2;
+}
+#elif defined(__aarch64__)
+constexpr std::uint64_t kFlushToZero = 1U << 24U;
+constexpr std::uint64_t kDefaultMode = 0;
+inline std::uint64_t float_mode() {
+  std::uint64_t mode = 0;
+  asm volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+inline void set_float_mode(std::uint64_t mode) {
+  asm volatile("msr fpcr, %0" : : "r"(mode) : "memory");
+}
+inline void relax() { asm volatile("yield"); }
+inline Vectors widest_vectors() { return Vectors::kBaseline; }
+#else
+#error "fusemlp runs on x86-64 and 64-bit Arm."
+#endif
+
+}  // namespace platform
+
+// Sets this thread's floating-point mode for its lifetime.
+class FloatMode {
+ public:
+  // A dead unit's Adam moments turn subnormal within 800 steps, and would then slow every step.
+  explicit FloatMode(std::uint64_t mode = platform::kFlushToZero) : saved_(platform::float_mode()) {
+    platform::set_float_mode(mode);
+  }
+  ~FloatMode() { platform::set_float_mode(saved_); }
+  FloatMode(const FloatMode&) = delete;
+  FloatMode& operator=(const FloatMode&) = delete;
+
+ private:
+  std::uint64_t saved_;
+};
+
+}  // namespace fusemlp
