@@ -1,6 +1,7 @@
 """Models and data that several test files use."""
 
 import numpy as np
+import pytest
 
 import fusemlp as fm
 from fusemlp import activations
@@ -144,6 +145,11 @@ def stored_training(name):
 
 def bits(net):
     return {name: values.tobytes() for name, values in net.parameters.items()}
+
+
+def onnx_session(path):
+    """ONNX Runtime has no wheel for some systems."""
+    return pytest.importorskip("onnxruntime").InferenceSession(path)
 
 
 def answers(net, X):

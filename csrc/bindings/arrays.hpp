@@ -66,7 +66,8 @@ inline std::optional<Source> dense_source(py::handle object, Index columns) {
   if (!is_plain_array(object)) return std::nullopt;
   const auto array = py::reinterpret_borrow<py::array>(object);
   const py::dtype dtype = array.dtype();
-  const char code = dtype.char_();
+  // On Windows and on Apple's processors, a long double is a double.
+  const char code = dtype.char_() == 'g' && dtype.itemsize() == 8 ? 'd' : dtype.char_();
   const bool native = dtype.byteorder() == '=' || dtype.byteorder() == '|';
   if (!native || (code != 'f' && code != 'd' && code != 'B') || array.ndim() != 2 ||
       array.shape(1) != columns || (array.flags() & py::detail::npy_api::NPY_ARRAY_ALIGNED_) == 0) {

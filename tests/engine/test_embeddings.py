@@ -1,11 +1,10 @@
 """The layers for tables: against finite differences, the reference and ONNX Runtime."""
 
 import numpy as np
-import onnxruntime
 import pytest
 
 import fusemlp as fm
-from cases import EMBEDDINGS, GRIDS, NUMBER_EMBEDDINGS, assert_close, bits, problem
+from cases import EMBEDDINGS, GRIDS, NUMBER_EMBEDDINGS, assert_close, bits, onnx_session, problem
 from checks import assert_gradients_match_differences, assert_matches_reference
 from fusemlp import reference
 
@@ -76,7 +75,7 @@ def test_a_malformed_grid_is_refused(settings):
 def test_onnx_runtime_agrees(make, tmp_path):
     net, X, _ = make()
     net.to_onnx(tmp_path / "net.onnx")
-    found = onnxruntime.InferenceSession(tmp_path / "net.onnx").run(["probabilities"], {"X": X})
+    found = onnx_session(tmp_path / "net.onnx").run(["probabilities"], {"X": X})
     assert_close(found[0], net.predict_proba(X), "float32")
 
 

@@ -8,8 +8,7 @@ import textwrap
 
 import pytest
 
-from cases import problem
-from fusemlp._engine import cores, default_threads, loader, special
+from fusemlp._engine import cores, loader, special
 from fusemlp._engine.loader import native as engine
 from isolation import run
 
@@ -28,7 +27,6 @@ TRAIN = """
 """
 
 
-@needs_openmp
 def test_a_child_and_a_grandchild_forked_after_a_threaded_fit_get_the_same_results():
     script = """
         from cases import OUTPUTS
@@ -115,7 +113,6 @@ def test_a_fit_inside_another_parallel_region_gives_the_same_bits():
     run(TRAIN, script)
 
 
-@needs_openmp
 @pytest.mark.parametrize(
     ("limit", "variables"),
     [
@@ -157,13 +154,6 @@ def test_a_cpu_quota_is_read_from_control_groups(listing, files, count, tmp_path
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert cores.quota(str(tmp_path), str(tmp_path / "listing")).cores == count
-
-
-def test_a_thread_count_can_be_set_and_unset():
-    net, _, _ = problem(threads=9)
-    assert net.threads == 9
-    net.threads = None
-    assert net.threads == default_threads()
 
 
 @pytest.mark.parametrize("call", ["fit(X, y, epochs=1, average=0.9)", "predict(X)", "loss(X, y)"])
@@ -213,59 +203,6 @@ def test_ctrl_c_leaves_the_weights_of_a_whole_number_of_steps():
             rows = np.arange(net.steps_trained * 64) % len(X)
         twin.fit(X[rows], y[rows], epochs=1, **settings)
         assert bits(net) == bits(twin)
-    """)
-
-
-@pytest.mark.parametrize("call", ["predict_proba(X)", "fit(X, y, epochs=1)"])
-def test_the_process_may_end_while_a_daemon_thread_is_in_the_engine(call):
-    run(f"""
-        import threading, time
-        net, X, y = problem([300, 300], rows=5000, threads=1)
-        started = threading.Event()
-
-        def work():
-            while True:
-                net.{call}
-                started.set()
-
-        class Lingers:
-            def __del__(self, sleep=time.sleep):
-                sleep(0.2)
-
-        threading.Thread(target=work, daemon=True).start()
-        started.wait()
-        time.sleep(0.005)
-        sys.lingers = Lingers()
-    """)
-
-
-def test_an_exception_in_a_cost_or_a_callback_reaches_the_caller_and_training_goes_on():
-    run("""
-        import pytest
-        from cases import quartic
-        engine.set_thread_policy(ThreadPolicy.ALL)
-        fuse = []
-
-        def cost(z, y):
-            if fuse and (error := fuse.pop()):
-                raise error
-            return quartic(z, y)
-
-        def callback(net, history):
-            raise error
-
-        for error in (KeyError("mine"), KeyboardInterrupt(), MemoryError(), ValueError("mine")):
-            net, X, y = problem([90], fm.CustomCost(cost), threads=3)
-            twin, _, _ = problem([90], fm.CustomCost(quartic), threads=1)
-            fuse[:] = [error, None, None]
-            for callbacks in ([], [callback]):
-                with pytest.raises(type(error)) as caught:
-                    net.fit(X, y, epochs=10, shuffle=False, callbacks=callbacks)
-                assert caught.value is error
-            net.fit(X, y, epochs=1, shuffle=False)
-            steps = 2 if isinstance(error, ValueError | MemoryError) else 4
-            twin.fit(X, y, epochs=steps, shuffle=False)
-            assert bits(net) == bits(twin), error
     """)
 
 

@@ -6,12 +6,12 @@ import pickle
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fusemlp as fm
+from cases import onnx_session
 from fusemlp._io import Codec, container
 from fusemlp.sklearn import MLPClassifier, MLPRegressor, TabularClassifier
 
@@ -134,7 +134,7 @@ def test_a_file_that_contradicts_itself_is_refused(part, name, value, path):
 def test_onnx_gives_the_estimators_own_answers(case, tmp_path):
     model, _ = fitted(case)
     model.to_onnx(tmp_path / "model.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    session = onnx_session(tmp_path / "model.onnx")
     *probabilities, prediction = session.run(None, {"X": FRAME.to_numpy(np.float32)})
     if isinstance(model, MLPClassifier):
         assert prediction.tolist() == model.predict(FRAME).tolist()
@@ -155,7 +155,7 @@ def test_dates_as_labels_are_exported_as_text(kind, tmp_path):
         if kind is MLPClassifier
         else {x: FRAME[x].to_numpy() for x in FRAME}
     )
-    (found,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["prediction"], feed)
+    (found,) = onnx_session(tmp_path / "model.onnx").run(["prediction"], feed)
     assert_array_equal(found.astype("datetime64[D]"), model.predict(FRAME))
 
 

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import joblib
 import numpy as np
-import onnxruntime
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -21,6 +20,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import fusemlp as fm
+from cases import onnx_session
 from fusemlp._io import container
 from fusemlp.sklearn import MLPClassifier, TabularClassifier, TabularRegressor
 
@@ -338,7 +338,7 @@ def test_onnx_runtime_agrees_from_raw_columns(regressor, classifier, tmp_path):
         (classifier, "probabilities", classifier.predict_proba(X)),
     ):
         model.to_onnx(tmp_path / "model.onnx")
-        session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+        session = onnx_session(tmp_path / "model.onnx")
         np.testing.assert_allclose(session.run([output], feed)[0], wanted, atol=1e-4)
     assert session.run(["prediction"], feed)[0].tolist() == classifier.predict(X).tolist()
 

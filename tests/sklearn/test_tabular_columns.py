@@ -4,13 +4,13 @@ import pickle
 import warnings
 
 import numpy as np
-import onnxruntime
 import pandas as pd
 import polars as pl
 import pytest
 from sklearn.metrics import roc_auc_score
 
 import fusemlp as fm
+from cases import onnx_session
 from fusemlp.sklearn import TabularClassifier, TabularRegressor
 
 QUICK = {"n_members": 2, "epochs": 15, "random_state": 0}
@@ -79,7 +79,7 @@ def test_stray_spellings_in_training_give_the_clean_model(rng, tmp_path):
     model, clean = (TabularRegressor(**QUICK).fit(x, y) for x in (stray, X))
     np.testing.assert_array_equal(model.predict(stray), clean.predict(X))
     model.to_onnx(tmp_path / "model.onnx")
-    found = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": stray.x.values})
+    found = onnx_session(tmp_path / "model.onnx").run(None, {"x": stray.x.values})
     np.testing.assert_allclose(found[0], clean.predict(X), atol=1e-4)
 
 
@@ -194,7 +194,7 @@ def test_onnx_agrees_on_zones_words_gaps_and_many_categories(rng, tmp_path):
     )
     model = TabularRegressor(**QUICK).fit(X[:400], X.when.dt.hour[:400])
     model.to_onnx(tmp_path / "model.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    session = onnx_session(tmp_path / "model.onnx")
     feed = {"when": utc, "level": level, "level_word": words.astype(object)}
     feed["shop"] = X.shop.to_numpy(object)
     for gappy in (X.gappy.fillna(""), X.gappy):

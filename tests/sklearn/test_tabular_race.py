@@ -1,12 +1,12 @@
 """How the tabular estimators choose their inputs, their recipes and their members."""
 
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 from threadpoolctl import threadpool_limits
 
 import fusemlp as fm
+from cases import onnx_session
 from fusemlp.sklearn import TabularClassifier, TabularRegressor
 from fusemlp.sklearn.tabular._encoder import Encoder
 from fusemlp.sklearn.tabular._lean import lean
@@ -106,7 +106,7 @@ def test_numbers_that_are_ids_in_disguise_get_effects_of_their_own(rng, tmp_path
     )
     model.to_onnx(tmp_path / "model.onnx")
     feed = {name: X[name].to_numpy(object if name == "b" else float) for name in X}
-    found = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, feed)[0]
+    found = onnx_session(tmp_path / "model.onnx").run(None, feed)[0]
     np.testing.assert_allclose(found, model.predict(X), atol=1e-3)
 
 

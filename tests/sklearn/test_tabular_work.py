@@ -3,7 +3,6 @@
 import pickle
 
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 from sklearn.base import clone
@@ -11,6 +10,7 @@ from sklearn.metrics import accuracy_score, r2_score
 from sklearn.model_selection import GridSearchCV
 
 import fusemlp as fm
+from cases import onnx_session
 from fusemlp.sklearn import TabularClassifier, TabularRegressor
 
 QUICK = {"n_members": 2, "epochs": 20, "random_state": 0}
@@ -255,7 +255,7 @@ def test_every_kind_of_model_is_saved_pickled_and_exported(fitted, tmp_path):
         np.testing.assert_array_equal(twin.explain(X[:2]), model.explain(X[:2]))
         np.testing.assert_array_equal(twin.held_out_predictions_, model.held_out_predictions_)
     model.to_onnx(tmp_path / "model.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    session = onnx_session(tmp_path / "model.onnx")
     feed = {"a": X.a.to_numpy(), "noise": X.noise.to_numpy(), "town": X.town.to_numpy(object)}
     np.testing.assert_allclose(session.run(None, feed)[0], answers(model, X), rtol=1e-4, atol=1e-4)
     np.testing.assert_allclose(

@@ -6,14 +6,13 @@ import pickle
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 import scipy.sparse
 from sklearn.datasets import load_digits, load_wine
 
 import fusemlp as fm
-from cases import problem
+from cases import onnx_session, problem
 from isolation import memory_of
 from sklearn import metrics
 
@@ -91,7 +90,7 @@ def test_labels_go_in_and_come_out(labels, tmp_path):
     np.testing.assert_array_equal(law.log_prob(y), twin.predict_distribution(X).log_prob(codes))
     assert set(law.sample(seed=0).tolist()) == set(labels)
     net.to_onnx(tmp_path / "net.onnx")
-    found = onnxruntime.InferenceSession(tmp_path / "net.onnx").run(["prediction"], {"X": X})[0]
+    found = onnx_session(tmp_path / "net.onnx").run(["prediction"], {"X": X})[0]
     assert list(map(str, found)) == list(map(str, net.predict(X)))
     trainer, other = fm.Trainer(net), fm.Trainer(twin)
     for _ in range(2):

@@ -4,7 +4,6 @@ import copy
 import pickle
 
 import numpy as np
-import onnxruntime
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -12,7 +11,7 @@ import pytest
 import scipy.sparse
 
 import fusemlp as fm
-from cases import OUTPUTS, assert_all_close, assert_close, bits, problem
+from cases import OUTPUTS, assert_all_close, assert_close, bits, onnx_session, problem
 from checks import assert_gradients_match_differences
 from fusemlp import reference
 from isolation import memory_of
@@ -203,7 +202,7 @@ def test_files_copies_and_exports_keep_the_scaling(name, offset, tmp_path):
         net.with_output(fm.Bernoulli()).activations(X), net.activations(X)
     )
     net.to_onnx(tmp_path / "net.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "net.onnx")
+    session = onnx_session(tmp_path / "net.onnx")
     found = session.run(None, {"X": X if offset > 1e6 else X.astype(np.float32)})
     for result, values in zip(session.get_outputs(), found, strict=True):
         np.testing.assert_allclose(values, wanted.get(result.name, net.predict(X)), rtol=1e-4)

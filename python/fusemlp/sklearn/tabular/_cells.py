@@ -144,9 +144,9 @@ def _from_pandas(title: str, column: Any) -> Raw:
 def _from_narwhals(title: str, column: Any) -> Raw:
     dtype = column.dtype
     if dtype == nw.Datetime:
-        if dtype.time_zone is not None:
-            column = column.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
-        micro = column.cast(nw.Datetime("us")).dt.timestamp("us").cast(nw.Float64).fill_null(np.nan)
+        # Dropping the zone would need a table of zones, which Arrow may lack on Windows.
+        column = column.cast(nw.Datetime("us", dtype.time_zone))
+        micro = column.dt.timestamp("us").cast(nw.Float64).fill_null(np.nan)
         return Times(np.asarray(micro.to_numpy(), np.float64) / 1e6, dtype.time_zone)
     if (dtype.is_integer() or dtype.is_float()) and not column.null_count():
         return _from_array(title, column.to_numpy())
