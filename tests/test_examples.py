@@ -91,7 +91,9 @@ def test_emulator(run):
     assert max(printed["median error of the recovered values"]) < 1
 
 
-@pytest.mark.skipif(not shutil.which("gfortran"), reason="It needs gfortran.")
+@pytest.mark.skipif(
+    sys.platform == "win32" or not shutil.which("gfortran"), reason="It needs a POSIX gfortran."
+)
 def test_c_and_fortran(run):
     printed = run("c_and_fortran", draws=False)
     assert printed["labels from C that are predict's"] == [178, 178]

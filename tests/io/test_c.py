@@ -1,6 +1,7 @@
 """Generated C, compiled and called."""
 
 import ctypes
+import os
 import re
 import shutil
 import subprocess
@@ -14,7 +15,9 @@ import fusemlp as fm
 from cases import EMBEDDINGS, GRIDS, LAYERS, MORE_OUTPUTS, OUTPUTS, answers, assert_close, problem
 from fusemlp import activations
 
-pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="It needs a C compiler.")
+pytestmark = pytest.mark.skipif(
+    os.name != "posix" or not shutil.which("cc"), reason="It needs a POSIX C compiler."
+)
 
 WARNINGS = """
     -Werror -Wall -Wextra -pedantic -Wshadow -Wconversion -Wdouble-promotion -Wfloat-equal

@@ -7,6 +7,7 @@ import os
 import pickle
 import signal
 import subprocess
+import threading
 import tracemalloc
 from unittest import mock
 
@@ -18,6 +19,8 @@ import fusemlp as fm
 from cases import LAYERS, OUTPUTS, bits, problem, quartic
 from fusemlp._io import container
 from isolation import command, memory_of, run
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX's modes or signals")
 
 
 @pytest.fixture
@@ -122,6 +125,7 @@ def test_a_custom_cost_is_left_out_and_asked_for(path):
     assert len({tuple(twin.fit(X, y).loss) for twin in twins}) == 1
 
 
+@posix_only
 @pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o002, 0o664), (0o077, 0o600)])
 def test_the_mode_follows_the_umask(umask, mode, path):
     previous = os.umask(umask)
@@ -132,6 +136,7 @@ def test_the_mode_follows_the_umask(umask, mode, path):
     assert path.stat().st_mode & 0o777 == mode
 
 
+@posix_only
 def test_saving_over_a_file_keeps_it_private_and_keeps_links_to_it(saved, path):
     link = path.with_name("latest")
     link.symlink_to(path)
@@ -142,11 +147,30 @@ def test_saving_over_a_file_keeps_it_private_and_keeps_links_to_it(saved, path):
 
 
 def test_a_place_that_cannot_hold_a_file_is_refused(tmp_path):
-    os.mkfifo(tmp_path / "pipe")
-    for name, match in (("no/net", "does not exist"), (".", "is a folder"), ("pipe", "a pipe")):
+    cases = [("no/net", "does not exist"), (".", "is a folder")]
+    if os.name == "posix":
+        os.mkfifo(tmp_path / "pipe")
+        cases.append(("pipe", "a pipe"))
+    for name, match in cases:
         for use in (problem()[0].save, fm.Checkpoint):
             with pytest.raises((OSError, ValueError), match=match):
                 use(tmp_path / name)
+
+
+def test_a_save_waits_for_a_reader_of_the_old_file(saved, path):
+    with open(path, "rb") as reader:
+        (closing := threading.Timer(0.05, reader.close)).start()
+        problem(inputs=2)[0].save(path)
+        closing.join()
+    assert (fm.load(path).inputs, list(path.parent.iterdir())) == (2, [path])
+
+
+def test_a_save_that_fails_at_any_point_leaves_the_old_file_alone(saved, path):
+    contents = path.read_bytes()
+    for call in ("os.fsync", "os.replace"):
+        with mock.patch(call, side_effect=OSError("no room")), pytest.raises(OSError, match="room"):
+            problem(inputs=2)[0].save(path)
+        assert (path.read_bytes(), list(path.parent.iterdir())) == (contents, [path])
 
 
 def test_a_path_that_is_not_a_file_is_refused(path):
@@ -156,6 +180,7 @@ def test_a_path_that_is_not_a_file_is_refused(path):
         fm.load(file.fileno())
 
 
+@posix_only
 @pytest.mark.parametrize("reaction", ["SIG_IGN", "SIG_DFL"], ids=["full_disk", "killed"])
 def test_a_save_that_is_cut_short_leaves_the_old_file(reaction, saved, path):
     contents = path.read_bytes()
@@ -283,6 +308,7 @@ def test_a_write_protected_file_is_not_replaced(saved, path):
     assert path.read_bytes() == contents
 
 
+@posix_only
 @pytest.mark.parametrize("may_give_away", [True, False])
 def test_saving_over_a_file_keeps_its_owner_and_mode(may_give_away, saved, path, monkeypatch):
     if os.geteuid() != 0:

@@ -15,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 
 import fusemlp as fm
 import fusemlp.sklearn as ours
-from cases import answers, assert_close, assert_imported
+from cases import answers, assert_close, assert_imported, onnx_session
 from sklearn import neural_network as theirs
 from sklearn import preprocessing as scalers
 
@@ -137,12 +137,11 @@ def test_what_skl2onnx_writes_is_read_with_its_labels(library, target, dtype, tm
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("opset", [None, 12])
 def test_a_pipeline_with_our_estimator_exports_with_skl2onnx(target, opset, dtype, tmp_path):
-    onnxruntime = pytest.importorskip("onnxruntime")
     model, rows = fitted(ours, target, activation="gelu" if opset else "mish"), LATER.astype(dtype)
     options = {} if "real" in target else {"zipmap": False}
     opset = opset if dtype == "float32" else None
     path = through_skl2onnx(model, rows, tmp_path, options=options, target_opset=opset)
-    found = onnxruntime.InferenceSession(path).run(None, {"X": rows})
+    found = onnx_session(path).run(None, {"X": rows})
     if "real" in target:
         assert_close(found[0], model.predict(rows).reshape(60, -1), dtype)
     else:
@@ -151,9 +150,9 @@ def test_a_pipeline_with_our_estimator_exports_with_skl2onnx(target, opset, dtyp
 
 
 def test_probabilities_come_as_dicts_by_default_as_for_scikit_learn(tmp_path):
-    onnxruntime, rows = pytest.importorskip("onnxruntime"), X.astype(np.float32)
+    rows = X.astype(np.float32)
     path = through_skl2onnx(model := fitted(ours, "words"), rows, tmp_path)
-    by_label = onnxruntime.InferenceSession(path).run(["output_probability"], {"X": rows})[0]
+    by_label = onnx_session(path).run(["output_probability"], {"X": rows})[0]
     assert_close([x["dog"] for x in by_label], model.predict_proba(rows)[:, 1], "float32")
 
 

@@ -23,8 +23,10 @@ PRIVATE = {
     "test_n_iter_no_change",
     "test_n_iter_no_change_inf",
 }
+# From 1.10 on, their regressor has no partial_fit with lbfgs. Ours keeps the one that it documents.
+DIFFERENT = {"test_partial_fit_available"}
 THEIRS = {x: test for x, test in vars(theirs_module).items() if x.startswith("test_")}
-globals().update({name: test for name, test in THEIRS.items() if name not in PRIVATE})
+globals().update({name: test for name, test in THEIRS.items() if name not in PRIVATE | DIFFERENT})
 
 
 @pytest.fixture(autouse=True)

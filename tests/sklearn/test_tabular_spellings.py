@@ -1,6 +1,7 @@
 """The value that each spelling of a number or a date is read as."""
 
 import datetime as dt
+import os
 from decimal import Decimal
 
 import numpy as np
@@ -168,6 +169,8 @@ def test_a_column_keeps_the_spelling_of_training(cells, later, message):
     ],
 )
 def test_dates(layout, unit):
+    if os.name == "nt":
+        layout = layout.replace("%-", "%#").replace("%P", "%p")
     cells = [time.strftime(layout) for time in TIMES]
     wanted = seconds(TIMES.dt.to_period(unit).dt.start_time)
     reading, values = learn([*cells, None])
