@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
-from . import _checks, _io
+from . import _checks
 from .network import MLP
 from .outputs import Output
 from .outputs.base import check_output
@@ -51,15 +50,16 @@ def from_torch(
 
 
 def from_onnx(
-    path: _io.Path, *, output: Output | None = None, dtype: Any = None, seed: int | None = None
+    path: Any, *, output: Output | None = None, dtype: Any = None, seed: int | None = None
 ) -> MLP:
     """As `from_torch`, for an ONNX file from PyTorch, Keras, skl2onnx or `MLP.to_onnx`.
 
-    It keeps any labels. A damaged file raises `ModelFileError`.
+    `path` may also be an `onnx.ModelProto`. It keeps any labels. A damaged file raises
+    `ModelFileError`.
     """
     from ._io.importers import read_onnx
 
-    return MLP._of(read_onnx(os.fsdecode(path), output, *_settings(output, dtype, seed)))
+    return MLP._of(read_onnx(path, output, *_settings(output, dtype, seed)))
 
 
 def from_sklearn(

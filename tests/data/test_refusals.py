@@ -63,7 +63,9 @@ BAD_INPUTS = {
     "not a valid sparse matrix.*< 11": with_index(sparse.csr_array, "indices", 11),
     "not a valid sparse matrix.*>= 0": with_index(sparse.csr_array, "indices", -1),
     "not a valid sparse matrix.*< 37": with_index(sparse.csc_array, "indices", 10**9),
-    "not a valid sparse matrix.*indptr": with_index(sparse.csr_array, "indptr", 10**9),
+    "not a valid sparse matrix.*(indptr|index pointer)": with_index(
+        sparse.csr_array, "indptr", 10**9
+    ),
     "not a valid sparse matrix.*exceeds": with_index(sparse.coo_array, "row", 10**9),
     "valid sparse matrix.*< 11": with_index(sparse.lil_array, "rows", [*range(10), 10**9]),
     "valid sparse matrix.*same lengths": with_index(sparse.lil_array, "rows", [0]),

@@ -71,7 +71,7 @@ def test_prediction_needs_constant_memory_beyond_its_result():
 
 def test_a_batch_that_goes_through_in_pieces_gives_the_dense_result():
     rng = np.random.default_rng(0)
-    X, y = sparse.random_array((21, 300_000), density=1e-4, rng=rng), rng.normal(size=21)
+    X, y = sparse.random_array((21, 300_000), density=1e-4, random_state=rng), rng.normal(size=21)
     found = []
     for form, threads in ((X, 1), (X, 3), (X.toarray(), 1)):
         hidden = [fm.LayerNorm(), fm.Dropout(0.1)]
@@ -85,7 +85,8 @@ def test_a_batch_that_goes_through_in_pieces_gives_the_dense_result():
 def test_sparse_input_is_never_made_dense():
     run_capped("""
         from scipy import sparse
-        X = sparse.random_array((20_000, 200_000), density=2e-5, rng=0, format="csr")
+        rng = np.random.default_rng(0)
+        X = sparse.random_array((20_000, 200_000), density=2e-5, random_state=rng, format="csr")
         y = np.arange(20_000) % 2
         cap(200)
         net = fm.MLP(200_000, [8], fm.Categorical(2), seed=0, threads=2)

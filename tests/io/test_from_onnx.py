@@ -108,7 +108,10 @@ def test_tensors_may_lie_in_a_file_beside_it_but_nowhere_else(tmp_path):
     (folder := tmp_path / "inner").mkdir()
     net.to_onnx(path := folder / "net.onnx")
     onnx.save(onnx.load(path), path, save_as_external_data=True, location="data")
-    assert_imported(fm.from_onnx(path), X, answers(net, X))
+    for given in (path, onnx.load(path)):
+        assert_imported(fm.from_onnx(given), X, answers(net, X))
+    with pytest.raises(ValueError, match="other files"):
+        fm.from_onnx(onnx.load(path, load_external_data=False))
     (tmp_path / "data").write_bytes((folder / "data").read_bytes())
     for key, value in (("location", "../data"), ("location", "lost"), ("length", str(2**40))):
         model = onnx.load(path, load_external_data=False)

@@ -37,10 +37,19 @@ SETTINGS = {
 }
 NUMBERS = ("loss_", "loss_curve_", "best_loss_", "validation_scores_", "best_validation_score_")
 EXACT = ("n_iter_", "t_", "n_layers_", "n_outputs_", "out_activation_", "n_features_in_")
+# scikit-learn 1.6 has no sample weights and no choice of loss, and fails to stop early on text.
+IS_OLD = "loss" not in neural_network.MLPRegressor().get_params()
+needs_new = pytest.mark.skipif(IS_OLD, reason="needs scikit-learn 1.7")
+with_and_without_weights = pytest.mark.parametrize(
+    "weights",
+    [pytest.param((), id="plain"), pytest.param((WEIGHTS,), id="weighted", marks=needs_new)],
+)
 
 
 def pair(task, **settings):
     name, own, y = TASKS[task]
+    if IS_OLD and ("loss" in own or (task == "strings" and "early_stopping" in settings)):
+        pytest.skip("needs scikit-learn 1.7")
     shared = {"hidden_layer_sizes": (9, 5), "max_iter": 8, "batch_size": 32, "alpha": 0.1}
     settings = shared | {"random_state": 3, "learning_rate_init": 0.01} | own | settings
     return getattr(fusemlp.sklearn, name)(**settings), getattr(neural_network, name)(**settings), y
@@ -67,6 +76,7 @@ def assert_same(ours, theirs, numbers=NUMBERS, tolerance=1e-9):
         assert_allclose(ours.predict(X), theirs.predict(X), 0, tolerance, strict=True)
 
 
+@needs_new
 @pytest.mark.parametrize("name", ["MLPClassifier", "MLPRegressor"])
 def test_parameters_keep_their_places_and_defaults(name):
     def described(module, method):
@@ -78,12 +88,12 @@ def test_parameters_keep_their_places_and_defaults(name):
         assert described(fusemlp.sklearn, method)[: len(theirs)] == theirs
 
 
-@pytest.mark.parametrize("weights", [None, WEIGHTS], ids=["plain", "weighted"])
+@with_and_without_weights
 @pytest.mark.parametrize("settings", SETTINGS)
 @pytest.mark.parametrize("task", TASKS)
 def test_fit_agrees_seed_for_seed(task, settings, weights):
     ours, theirs, y = pair(task, **SETTINGS[settings])
-    assert_same(ours.fit(X, y, weights), theirs.fit(X, y, weights))
+    assert_same(ours.fit(X, y, *weights), theirs.fit(X, y, *weights))
 
 
 @pytest.mark.parametrize("settings", SETTINGS)
@@ -116,11 +126,11 @@ def test_a_shared_generator_is_left_in_the_same_state():
     assert generators[0].random() == generators[1].random()
 
 
-@pytest.mark.parametrize("weights", [None, WEIGHTS], ids=["plain", "weighted"])
+@with_and_without_weights
 @pytest.mark.parametrize("task", ["binary", "multiclass", "multilabel", "real", "count", "counts"])
 def test_lbfgs_agrees(task, weights):
     ours, theirs, y = pair(task, solver="lbfgs", activation="tanh")
-    assert_same(ours.fit(X, y, weights), theirs.fit(X, y, weights), ["loss_"], 1e-7)
+    assert_same(ours.fit(X, y, *weights), theirs.fit(X, y, *weights), ["loss_"], 1e-7)
     assert not hasattr(ours, "loss_curve_")
 
 

@@ -176,7 +176,7 @@ def test_many_threads_may_predict_while_decay_is_owed():
 def test_a_view_that_the_user_holds_is_always_true():
     net, X, y = wide()
     view = net.weights[0]
-    unused = np.flatnonzero(X[:5].count_nonzero(axis=0) == 0)
+    unused = np.flatnonzero(abs(X[:5]).sum(axis=0) == 0)
     before = view[unused]
     fm.Trainer(net, LAZY, weight_decay=2).step(X[:5], y[:5])
     assert_close(view[unused], 0.98 * before, "float64")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -175,16 +176,17 @@ class Program(Builder):
         total = self.add_to(self.variable([*before, 1, *after]), x)
         return total if keepdims else total.shaped(*before, *after)
 
+    def _slices(self, x: Tensor) -> list[Tensor]:
+        """Along the middle one of three axes."""
+        return [self.columns(x, at, at + x.shape[2]) for at in range(0, x.size, x.shape[2])]
+
     def ReduceMax(self, x: Tensor, axes: Sequence[int], keepdims: int) -> Tensor:
-        width = x.shape[2]
-        pieces = (self.columns(x, first, first + width) for first in range(0, x.size, width))
-        return functools.reduce(self.Max, pieces)
+        return functools.reduce(self.Max, self._slices(x))
 
     def CumSum(self, x: Tensor, axis: int) -> Tensor:
-        _, levels, count = x.shape
-        sums, mask = self.variable([levels, 1, count]), np.tri(levels, dtype=self.dtype)
-        self.loops.append(Loop(sums, "{0} * {1}", (x, self.tensor(mask[..., None])), ("{1}",)))
-        return sums.shaped(*x.shape)
+        return self.Concat(*itertools.accumulate(self._slices(x), self.Add), axis=1).shaped(
+            *x.shape
+        )
 
     def Gemm(self, x: Tensor, weight: Named, bias: Named | None = None) -> Tensor:
         """A few units would leave lanes empty, so each of those has its own row of weights."""

@@ -27,6 +27,10 @@ _MALFORMED = (TypeError, LookupError, AttributeError, ArithmeticError, RuntimeEr
 _DECISIONS = ("ArgMax", "Binarizer")
 
 
+def _tensors(model: Any) -> list[Any]:
+    return [*model.graph.initializer, *(x.t for node in model.graph.node for x in node.attribute)]
+
+
 def _read(onnx: Any, path: str) -> tuple[Any, int]:
     """The model with all its tensors, and the bytes of its files."""
     folder, size = os.path.dirname(os.path.abspath(path)), os.path.getsize(path)
@@ -36,10 +40,7 @@ def _read(onnx: Any, path: str) -> tuple[Any, int]:
         model = onnx.load(path, format="protobuf", load_external_data=False)
         if not model.graph.output or not model.opset_import:
             raise ValueError("it has no graph")
-        tensors = [
-            *model.graph.initializer,
-            *(x.t for node in model.graph.node for x in node.attribute),
-        ]
+        tensors = _tensors(model)
         apart = [onnx.external_data_helper.ExternalDataInfo(x) for x in tensors if x.external_data]
         sizes = {os.path.normpath(x.location): 0 for x in apart}
         sizes = {x: os.path.getsize(os.path.join(folder, x)) for x in sizes}
@@ -87,9 +88,7 @@ def _batch_shapes(inputs: Sequence[Any]) -> tuple[int, list[tuple[int, ...]]]:
 
 
 class _File:
-    def __init__(self, path: str) -> None:
-        onnx = _checks.optional_module("onnx", "onnx")
-        model, size = _read(onnx, path)
+    def __init__(self, onnx: Any, model: Any, size: int) -> None:
         graph, self.notes = model.graph, {x.key: x.value for x in model.metadata_props}
         if model.functions:
             refuse("a graph with functions", "apply onnx.inliner.inline_local_functions first")
@@ -107,7 +106,7 @@ class _File:
             try:
                 tracer.values[name] = widened(onnx.numpy_helper.to_array(tensor))
             except Exception as error:
-                raise ModelFileError(f"Cannot read {name!r} in {path}: {error}") from error
+                raise ModelFileError(f"Cannot read the tensor {name!r}: {error}") from error
         self.entry = self._add_inputs(inputs, shapes)
         with np.errstate(all="ignore"):
             for node in _needed(graph):
@@ -202,10 +201,17 @@ def _decision_in(span: Span) -> Step | None:
     return next((x for x in span.steps if x.name.startswith(_DECISIONS)), None)
 
 
-def read_onnx(path: str, output: Output | None, dtype: Any, seed: int) -> Model:
+def read_onnx(given: Any, output: Output | None, dtype: Any, seed: int) -> Model:
     """A graph that has been edited since `to_onnx` wrote it is read as any other."""
+    onnx = _checks.optional_module("onnx", "onnx")
+    if isinstance(given, onnx.ModelProto):
+        path, model, size = "the model", given, given.ByteSize()
+        if any(x.external_data for x in _tensors(model)):
+            raise ValueError("The model's tensors are in other files. Pass its path.")
+    else:
+        model, size = _read(onnx, path := os.fsdecode(given))
     try:
-        file = _File(path)
+        file = _File(onnx, model, size)
         with contextlib.suppress(ValueError, *_MALFORMED):
             return file.own_model(output).model(dtype, seed)
         return file.any_model(output).model(dtype, seed)
