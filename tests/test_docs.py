@@ -1,6 +1,6 @@
 """The manual's snippets run, its links resolve, and it names everything public."""
 
-import importlib.util
+import importlib
 import json
 import re
 import runpy
@@ -14,8 +14,16 @@ from fusemlp._io.container import FORMAT
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+OPTIONAL = ("torch", "onnxruntime", "skl2onnx")
 # The keys within these are names of arguments, parameters or schedules.
 OPEN_KEYS = ("parameters", "missed", "starts")
+
+
+def is_importable(name):
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        return False
 
 
 def snippets(page):
@@ -28,7 +36,7 @@ def test_snippets_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "agg")
     names = {"__name__": "__main__"}
     for snippet in snippets(page):
-        if all(x not in snippet or importlib.util.find_spec(x) for x in ("torch", "onnxruntime")):
+        if all(map(is_importable, (x for x in OPTIONAL if x in snippet))):
             exec(compile(snippet, page.name, "exec"), names)
 
 

@@ -117,7 +117,8 @@ def test_what_cannot_be_converted_is_refused_by_name():
 
 
 def through_skl2onnx(model, rows, folder, **settings):
-    skl2onnx = pytest.importorskip("skl2onnx")
+    # It may not import with the newest scikit-learn.
+    skl2onnx = pytest.importorskip("skl2onnx", exc_type=ImportError)
     ours.register_skl2onnx()
     (folder / "m.onnx").write_bytes(
         skl2onnx.to_onnx(model, rows[:1], **settings).SerializeToString()
