@@ -284,6 +284,7 @@ BOOST = PEERS["lightgbm"].replace("'verbose': -1", "'verbose': -1, 'num_threads'
 OWN = textwrap.dedent(OURS)
 
 
+@needs_openmp
 @pytest.mark.parametrize(
     ("parent", "child"),
     [

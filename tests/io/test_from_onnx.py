@@ -189,7 +189,8 @@ def test_what_cannot_be_converted_is_refused_by_name_before_it_is_allocated(caus
         ("'x'.*proportion", "float[2000000000, 2] x"),
         ("'x'.*fixed size", "float[N, M] x"),
         ("'x'.*text", "string[N, 2] x"),
-        ("over 67,108,864 weights", "float[N, 20000] x"),
+        ("'x'.*proportion", "float[N, 500000] x"),
+        (r"over 4,\d+,\d+ weights", "float[N, 5000] x"),
     ],
 )
 def test_an_input_that_cannot_be_is_refused(cause, inputs, tmp_path):

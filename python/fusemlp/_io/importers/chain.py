@@ -82,11 +82,14 @@ class Chain:
     or else into the layer after it. Only if none will do does it become a layer of its own.
     """
 
-    def __init__(self, inputs: int, scales_inputs: bool = True) -> None:
+    def __init__(
+        self, inputs: int, scales_inputs: bool = True, room: int = MAX_ADDED_WEIGHTS
+    ) -> None:
         self.inputs, self.pending = inputs, Map.of(inputs)
         self.parts: list[Part] = []
         self.scaling: Scaling | None = None
         self._is_at_input, self._added_weights = scales_inputs, 0
+        self._room = min(room, MAX_ADDED_WEIGHTS)
 
     @property
     def width(self) -> int:
@@ -142,8 +145,8 @@ class Chain:
 
     def _spend(self, weights: int) -> None:
         self._added_weights += weights
-        if self._added_weights > MAX_ADDED_WEIGHTS:
-            why = f"it would need layers of its own, with over {MAX_ADDED_WEIGHTS:,} weights"
+        if self._added_weights > self._room:
+            why = f"it would need layers of its own, with over {self._room:,} weights"
             refuse("a scaling or a shortcut that has no matrix beside it", why)
 
     def _identity(self) -> Array:

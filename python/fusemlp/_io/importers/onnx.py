@@ -24,6 +24,8 @@ from .trace import MAX_STEPS, ROWS, Span, Step, refuse
 
 _FLOAT64 = 11  # ONNX's number for the type
 _MALFORMED = (TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError)
+# Of the layers that a conversion adds, so that a small file cannot ask for large ones.
+_FREE_WEIGHTS, _WEIGHTS_PER_BYTE = 2**22, 128
 _DECISIONS = ("ArgMax", "Binarizer")
 
 
@@ -90,6 +92,7 @@ def _batch_shapes(inputs: Sequence[Any]) -> tuple[int, list[tuple[int, ...]]]:
 class _File:
     def __init__(self, onnx: Any, model: Any, size: int) -> None:
         graph, self.notes = model.graph, {x.key: x.value for x in model.metadata_props}
+        self._room = _FREE_WEIGHTS + _WEIGHTS_PER_BYTE * size
         if model.functions:
             refuse("a graph with functions", "apply onnx.inliner.inline_local_functions first")
         constants = {x.name: x for x in graph.initializer}
@@ -181,7 +184,7 @@ class _File:
 
     def any_model(self, output: Output | None) -> Imported:
         last, decisions = self._split_outputs()
-        chain, link = recognise(source := self.span(last))
+        chain, link = recognise(source := self.span(last), self._room)
         X, labels = np.random.default_rng(0).normal(size=(2 * ROWS, chain.inputs)), None
         X = X * chain.scaling.scale + chain.scaling.shift if chain.scaling else X
         for name, span in decisions.items():

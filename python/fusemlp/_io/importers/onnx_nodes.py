@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -28,7 +29,10 @@ _KINDS: dict[str, Kind] = {
     "PRelu": "prelu",
 }
 # All that a graph makes may hold this many items, and so many more for each in its file.
-_FREE_ITEMS, _ITEMS_PER_STORED = 2**22, 16
+_FREE_ITEMS, _ITEMS_PER_STORED = 2**20, 16
+_FREE_WIDTH = 2**15  # a wider row needs as many items in the file
+_MOST_RESULTS = 256  # of one node
+_DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
 _MOST_DATA = 64  # items of a constant that may decide a shape
 
 
@@ -101,10 +105,12 @@ class Tracer:
         self.live: dict[str, Step] = {}
         self.steps: list[Step] = []
         self._room = _FREE_ITEMS + _ITEMS_PER_STORED * stored_items
+        self._most_live = rows * max(_FREE_WIDTH, stored_items)
 
     def spend(self, name: str, shape: Sequence[int], is_live: bool) -> None:
         self._room -= math.prod(shape) // (min(self.rows, ROWS) if is_live else 1)
-        if self._room < 0 or min(shape, default=0) < 0:
+        is_wide = is_live and math.prod(shape) > self._most_live
+        if self._room < 0 or is_wide or min(shape, default=0) < 0:
             refuse(name, f"its shape {tuple(shape)} is out of all proportion to the file's size")
 
     def note(self, key: str, step: Step, value: Array) -> None:
@@ -123,10 +129,8 @@ class Tracer:
             types[key] = onnx.helper.make_tensor_type_proto(code, x.shape)
             if key not in self.live and x.size <= _MOST_DATA:
                 data[key] = onnx.numpy_helper.from_array(x.astype(dtype))
-        schema, opsets = (
-            onnx.defs.get_schema(node.op_type, self.opset),
-            [onnx.helper.make_opsetid("", self.opset)],
-        )
+        schema = onnx.defs.get_schema(node.op_type, self.opset)
+        opsets = [onnx.helper.make_opsetid("", self.opset)]
         found = onnx.shape_inference.infer_node_outputs(schema, node, types, data, None, opsets)
         tensors = [found[x].tensor_type for x in node.output if x]
         if not all(
@@ -152,12 +156,10 @@ class Tracer:
         name = node.op_type + f" {node.name!r}" * bool(node.name)
         if node.op_type == "ArrayFeatureExtractor":
             node = self.onnx.helper.make_node("Gather", node.input, node.output, axis=-1)
-        if node.op_type not in (*_STANDARD, *_OWN) or node.domain not in (
-            "",
-            "ai.onnx",
-            "ai.onnx.ml",
-        ):
+        if node.op_type not in (*_STANDARD, *_OWN) or node.domain not in _DOMAINS:
             refuse(name)
+        if len(node.output) > _MOST_RESULTS:
+            refuse(name, f"it has over {_MOST_RESULTS} results")
         settings = {x.name: self.onnx.helper.get_attribute_value(x) for x in node.attribute}
         if "sparse_value" in settings or (node.op_type == "Conv" and settings.keys() != {"group"}):
             refuse(name)
@@ -177,13 +179,15 @@ class Tracer:
         except Exception as error:
             refuse(name, str(error).partition("\n")[0].rstrip("."))
         fixed = {key: x for key, x in given.items() if key not in keys}
+
+        def run(which: int, *values: Array) -> Array:
+            return runner(fixed | dict(zip(keys, values, strict=True)))[which]
+
         for which, (key, value) in enumerate(zip(filter(None, node.output), results, strict=False)):
             self.values[key] = value
             if keys:
                 step = Step(name, "plain", value.shape, [self.live[x] for x in keys])
-                step.run = lambda *x, which=which: runner(fixed | dict(zip(keys, x, strict=True)))[
-                    which
-                ]
+                step.run = functools.partial(run, which)
                 _describe(step, node, settings, [*map(fixed.get, node.input)])
                 self.note(key, step, value)
 

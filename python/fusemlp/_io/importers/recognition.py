@@ -10,7 +10,7 @@ import numpy as np
 from ..._data import Array
 from ..._engine import MAX_NESTING
 from .assembly import LINKS
-from .chain import Chain, Map
+from .chain import MAX_ADDED_WEIGHTS, Chain, Map
 from .probes import Probe
 from .trace import Span, Step, refuse
 
@@ -136,10 +136,10 @@ def _add_blocks(chain: Chain, blocks: Sequence[Span], depth: int = 0) -> str:
 
 
 @np.errstate(all="ignore")
-def recognise(span: Span) -> tuple[Chain, str]:
+def recognise(span: Span, room: int = MAX_ADDED_WEIGHTS) -> tuple[Chain, str]:
     """Also gives the name of any last function that is not in the chain."""
     for step in span.steps:
         if step.kind == "foreign":
             refuse(step.name)
-    chain = Chain(span.inputs)
+    chain = Chain(span.inputs, room=room)
     return chain, _add_blocks(chain, span.blocks())
