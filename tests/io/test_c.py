@@ -23,6 +23,8 @@ WARNINGS = """
     -Werror -Wall -Wextra -pedantic -Wshadow -Wconversion -Wdouble-promotion -Wfloat-equal
     -Wcast-qual -Wundef -Wvla -Wmissing-declarations
 """.split()  # noqa: SIM905
+# Linking with -ffast-math itself would change the floating-point mode of this process.
+FAST_MATH = "-O2 -fassociative-math -fno-signed-zeros -fno-trapping-math -ffinite-math-only"
 CORTEX_M = ["arm-none-eabi-gcc", "-std=c99", "-mthumb", "-Os"]
 COMPILERS = {
     "gcc": ["gcc", "-std=c99", "-O3"],
@@ -105,7 +107,7 @@ def test_every_output_gives_its_prediction_and_its_distribution(name, tmp_path):
             assert_close(found, parameter, "float32")
 
 
-@pytest.mark.parametrize("flags", ["-O0", "-O3 -march=native", "-O2 -ffast-math"])
+@pytest.mark.parametrize("flags", ["-O0", "-O3 -march=native", FAST_MATH])
 @pytest.mark.parametrize(
     "widths", [(1, 1, 1), (70, 105, 15), (300, 200, 33), (2, 64, 168)], ids=str
 )

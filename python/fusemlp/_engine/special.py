@@ -59,7 +59,8 @@ def normal_quantile(level: Any) -> Array:
 
     if isinstance(level, float) and 0 < level < 1:
         return np.array(NormalDist().inv_cdf(level))
-    inside = np.clip(level, 5e-324, 1 - 2**-53)
+    # Another library may have made the process read subnormal numbers as zero.
+    inside = np.clip(level, np.finfo(np.float64).tiny, 1 - 2**-53)
     return np.asarray(np.frompyfunc(NormalDist().inv_cdf, 1, 1)(inside), np.float64)
 
 
