@@ -30,7 +30,7 @@ BUILDS = {
         "CMAKE_CXX_FLAGS=-stdlib=libc++",
     ],
 }
-ROUNDS = 7
+ROUNDS = 5
 
 
 def install(name: str) -> str:

@@ -25,7 +25,7 @@ SHAPES = (
     ((24, 256, 256, 4), "relu", 256),
     ((784, 256, 128, 10), "relu", 128),
 )
-ROUNDS = 5
+ROUNDS = 3
 
 
 def by_fit(job: Workload, X: np.ndarray, y: np.ndarray) -> Epochs:
