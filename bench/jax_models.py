@@ -14,6 +14,7 @@ from jax.scipy import stats
 import fusemlp as fm
 
 ACTIVATIONS = {
+    "gelu_tanh": functools.partial(nn.gelu, approximate=True),
     "abs": jnp.abs,
     "sin": jnp.sin,
     "gelu": functools.partial(nn.gelu, approximate=False),

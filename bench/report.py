@@ -273,7 +273,8 @@ def up_to_date(text: str, results: Mapping[str, Any]) -> str:
     """With each table between its marks made anew."""
 
     def table(found: re.Match[str]) -> str:
-        run = results[found[2]]
+        if (run := results.get(found[2])) is None:
+            return found[0]
         caption = f"`{run['command']}`, on {run['machine']}."
         return f"{found[1]}\n{TABLES[found[2]](Frame(run['rows']))}\n\n{caption}\n{found[3]}"
 
