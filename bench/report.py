@@ -119,9 +119,13 @@ def builds(raw: Frame) -> str:
     )
 
 
-def features(raw: Frame) -> str:
+def leads_by_group(title: str, raw: Frame) -> str:
     groups = raw.groupby("group", sort=False)
-    return spread("Training speed", {name: lead(fastest(x, "case"), PEERS) for name, x in groups})
+    return spread(title, {name: lead(fastest(x, "case"), PEERS) for name, x in groups})
+
+
+def features(raw: Frame) -> str:
+    return leads_by_group("Training speed", raw)
 
 
 def sparse_steps(raw: Frame) -> str:
@@ -209,10 +213,7 @@ def entry_points(raw: Frame) -> str:
 
 
 def estimators(raw: Frame) -> str:
-    groups = raw.groupby("group", sort=False)
-    return spread(
-        "Speed over scikit-learn's", {name: lead(fastest(x, "case"), PEERS) for name, x in groups}
-    )
+    return leads_by_group("Speed over scikit-learn's", raw)
 
 
 def _by_table(raw: Frame) -> dict[str, Frame]:

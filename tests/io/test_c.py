@@ -25,6 +25,8 @@ WARNINGS = """
 """.split()  # noqa: SIM905
 # Linking with -ffast-math itself would change the floating-point mode of this process.
 FAST_MATH = "-O2 -fassociative-math -fno-signed-zeros -fno-trapping-math -ffinite-math-only"
+# The compiler splits AVX-512's vectors into those that the processor has.
+AS_FOR_AVX512 = "-O1 -D__AVX512F__"
 CORTEX_M = ["arm-none-eabi-gcc", "-std=c99", "-mthumb", "-Os"]
 COMPILERS = {
     "gcc": ["gcc", "-std=c99", "-O3"],
@@ -107,7 +109,7 @@ def test_every_output_gives_its_prediction_and_its_distribution(name, tmp_path):
             assert_close(found, parameter, "float32")
 
 
-@pytest.mark.parametrize("flags", ["-O0", "-O3 -march=native", FAST_MATH])
+@pytest.mark.parametrize("flags", ["-O0", "-O3 -march=native", FAST_MATH, AS_FOR_AVX512])
 @pytest.mark.parametrize(
     "widths", [(1, 1, 1), (70, 105, 15), (300, 200, 33), (2, 64, 168)], ids=str
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
+from ..pruning import pruned
 from .loops import ITEM_BYTES, Loop, Tensor, Writer, counting
 from .program import Program
 
@@ -12,12 +13,12 @@ _VARIABLE = re.compile(r"\bv\d+\b")
 
 
 def needed(loops: Sequence[Loop], results: Iterable[Tensor]) -> list[Loop]:
-    arrays, kept = {x.array for x in results}, []
-    for loop in reversed(loops):
-        if loop.target.array in arrays:
-            arrays.update(x.array for x in loop.operands)
-            kept.append(loop)
-    return kept[::-1]
+    return pruned(
+        loops,
+        (x.array for x in results),
+        writes=lambda loop: [loop.target.array],
+        reads=lambda loop: (x.array for x in loop.operands),
+    )
 
 
 def statements(g: Program, loops: Sequence[Loop]) -> list[list[str]]:

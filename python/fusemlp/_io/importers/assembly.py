@@ -46,6 +46,13 @@ def link_of(output: Output) -> str:
     return "exp" * output._is_logarithm
 
 
+def made_up_rows(inputs: int, scaling: Scaling | None) -> Array:
+    """In the units that the model expects. Some are whole numbers, as category codes are."""
+    X = np.random.default_rng(0).normal(size=(_CHECKED_ROWS, inputs))
+    X[::4] = X[::4].round()
+    return X * scaling.scale + scaling.shift if scaling else X
+
+
 @dataclass
 class Imported:
     """All that makes a network, and what is needed to check it."""
@@ -77,14 +84,12 @@ class Imported:
     @np.errstate(all="ignore")
     def _check(self, model: Model) -> None:
         """They may differ by as much as rounding the rows, a few times over, would make them."""
-        rng, scaling = np.random.default_rng(0), model.units.inputs
-        X = rng.normal(size=(_CHECKED_ROWS, self.inputs))
-        X[::4] = X[::4].round()
-        X = (X * scaling.scale + scaling.shift if scaling else X).astype(self.dtype)
+        X = made_up_rows(self.inputs, model.units.inputs).astype(self.dtype)
+        signs = np.random.default_rng(1).choice([-1.0, 1.0], X.shape)
         step = max(self.rounding, *(np.finfo(x).eps for x in (self.dtype, model.layout.dtype)))
         found, nearby = (
             self.link(model.runtime.outputs(rows).astype(np.float64)).reshape(len(X), -1)
-            for rows in (X, X * (1 + 2 * float(step) * rng.choice([-1.0, 1.0], X.shape)))
+            for rows in (X, X * (1 + 2 * float(step) * signs))
         )
         wanted = np.reshape(self.source(X), (len(X), -1)).astype(np.float64)
         if wanted.shape == found.shape and (is_finite := np.isfinite(wanted)).any():

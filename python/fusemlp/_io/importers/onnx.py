@@ -17,7 +17,8 @@ from ...errors import ModelFileError
 from ...outputs import Output, layout_of
 from ..codec import PARTS, Codec
 from ..onnx import MODEL_NOTE
-from .assembly import LINKS, Imported, assemble, link_of
+from ..pruning import pruned
+from .assembly import LINKS, Imported, assemble, link_of, made_up_rows
 from .onnx_nodes import Tracer, widened
 from .recognition import recognise
 from .trace import MAX_STEPS, ROWS, Span, Step, refuse
@@ -59,14 +60,10 @@ def _read(onnx: Any, path: str) -> tuple[Any, int]:
 
 
 def _needed(graph: Any) -> list[Any]:
-    keys, nodes = {x.name for x in graph.output}, []
     if len(graph.node) > MAX_STEPS:
         refuse("the graph", f"it has over {MAX_STEPS:,} nodes")
-    for node in reversed(graph.node):
-        if keys.intersection(node.output):
-            keys.update(filter(None, node.input))
-            nodes.append(node)
-    return nodes[::-1]
+    results = (x.name for x in graph.output)
+    return pruned(graph.node, results, lambda x: x.output, lambda x: filter(None, x.input))
 
 
 def _batch_shapes(inputs: Sequence[Any]) -> tuple[int, list[tuple[int, ...]]]:
@@ -185,8 +182,7 @@ class _File:
     def any_model(self, output: Output | None) -> Imported:
         last, decisions = self._split_outputs()
         chain, link = recognise(source := self.span(last), self._room)
-        X, labels = np.random.default_rng(0).normal(size=(2 * ROWS, chain.inputs)), None
-        X = X * chain.scaling.scale + chain.scaling.shift if chain.scaling else X
+        X, labels = made_up_rows(chain.inputs, chain.scaling), None
         for name, span in decisions.items():
             values, choice = source(X), _decision_in(span)
             wanted = values > 0.5

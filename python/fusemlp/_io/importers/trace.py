@@ -10,6 +10,7 @@ from typing import Literal, NoReturn
 import numpy as np
 
 from ..._data import Array
+from ..pruning import pruned
 
 # The rows of a batch, unless the model fixes them. It is seldom also a width.
 ROWS = 13
@@ -54,18 +55,19 @@ class Span:
 
     def up_to(self, last: Step) -> Span:
         """Those that `last` needs."""
-        needed = {last}
-        for step in reversed(self.steps):
-            if step in needed:
-                needed.update(step.sources)
-        return Span(self.entry, [x for x in self.steps if x in needed], self.rows)
+        steps = pruned(self.steps, [last], writes=lambda x: [x], reads=lambda x: x.sources)
+        return Span(self.entry, steps, self.rows)
 
     def after(self, entry: Step) -> Span:
         return Span(entry, self.steps[self.steps.index(entry) + 1 :], self.rows)
 
+    def _last_uses(self) -> dict[Step, int]:
+        """The place of the last step that reads each value."""
+        return {source: place for place, step in enumerate(self.steps) for source in step.sources}
+
     def blocks(self) -> list[Span]:
         """It is cut after each step whose value is all that the later ones need."""
-        ends = {source: place for place, step in enumerate(self.steps) for source in step.sources}
+        ends = self._last_uses()
         blocks, entry, first, reach = [], self.entry, 0, ends.get(self.entry, 0)
         for place, step in enumerate(self.steps):
             if reach <= place:
@@ -83,13 +85,12 @@ class Span:
         """From (count, inputs) to (count, outputs), a batch at a time."""
         count = math.ceil(len(X) / self.rows) * self.rows
         padded = np.resize(X.astype(np.float64), (count, self.inputs))
-        ends = {source: step for step in self.steps for source in step.sources}
-        results = []
+        ends, results = self._last_uses(), []
         for first in range(0, len(X), self.rows):
             values = {self.entry: padded[first : first + self.rows].reshape(self.entry.shape)}
-            for step in self.steps:
+            for place, step in enumerate(self.steps):
                 values[step] = step.run(*(values[x] for x in step.sources))
-                for source in {x for x in step.sources if ends[x] is step}:
+                for source in {x for x in step.sources if ends[x] == place}:
                     del values[source]
             results.append(values[self.last].reshape(self.rows, -1))
         return np.concatenate(results)[: len(X)]
