@@ -1,6 +1,7 @@
 """Saving and loading."""
 
 import copy
+import ctypes
 import dataclasses
 import json
 import os
@@ -144,6 +145,28 @@ def test_saving_over_a_file_keeps_it_private_and_keeps_links_to_it(saved, path):
     problem(inputs=2)[0].save(link)
     assert link.is_symlink()
     assert (fm.load(path).inputs, path.stat().st_mode & 0o777) == (2, 0o600)
+
+
+@pytest.mark.skipif(os.name != "nt", reason="needs the access lists of Windows")
+def test_saving_over_a_file_keeps_its_access_list(saved, path):
+    api, text, descriptor = ctypes.WinDLL("advapi32"), ctypes.c_wchar_p(), ctypes.c_void_p()
+    to_text = api.ConvertSecurityDescriptorToStringSecurityDescriptorW
+    from_text = api.ConvertStringSecurityDescriptorToSecurityDescriptorW
+    owner, access_list = 1, 4
+
+    def read(part):
+        room, size = ctypes.create_string_buffer(4096), ctypes.c_ulong()
+        assert api.GetFileSecurityW(str(path), part, room, len(room), ctypes.byref(size))
+        assert to_text(room, 1, part, ctypes.byref(text), None)
+        return text.value
+
+    inherited, owner_alone = read(access_list), f"D:P(A;;FA;;;{read(owner)[2:]})"
+    assert from_text(owner_alone, 1, ctypes.byref(descriptor), None)
+    assert api.SetFileSecurityW(str(path), access_list, descriptor)
+    private = read(access_list)
+    problem(inputs=2)[0].save(path)
+    assert read(access_list) == private != inherited
+    assert fm.load(path).inputs == 2
 
 
 def test_a_place_that_cannot_hold_a_file_is_refused(tmp_path):
