@@ -122,10 +122,10 @@ def test_tensors_may_lie_in_a_file_beside_it_but_nowhere_else(tmp_path):
             fm.from_onnx(folder / "bad.onnx")
 
 
-def written(folder, nodes, inputs="float[N, 2] x", outputs="float[N, 2] y"):
+def written(folder, nodes, inputs="float[N, 2] x", outputs="float[N, 2] y", opset=18):
     weights = "w = Constant <value = float[2, 2] {1, 2, 3, 5}> ()"
     text = f"g ({inputs}) => ({outputs}) {{ {weights} {nodes} }}"
-    header = '<ir_version: 8, opset_import: ["" : 18, "ai.onnx.ml" : 2]>'
+    header = f'<ir_version: 8, opset_import: ["" : {opset}, "ai.onnx.ml" : 2]>'
     onnx.save(onnx.parser.parse_model(header + text), folder / "net.onnx")
     return folder / "net.onnx"
 
@@ -139,6 +139,21 @@ def test_a_single_row_several_inputs_and_dropout(tmp_path):
     net = fm.from_onnx(written(tmp_path, nodes, "float[N, 1] a, float[N, 1] b"))
     assert (net.columns, net.hidden) == (("a", "b"), (fm.Dropout(0.3),))
     assert net.predict([[1, 1]]).tolist() == [[4, 7]]
+
+
+def test_weight_norm_and_linear_branches_become_one_matrix(tmp_path):
+    nodes = """norms = ReduceL2 <axes = [0]> (w)  unit = Div(w, norms)  a = MatMul(x, unit)
+               b = ReduceMean <axes = [1]> (x)  y = Concat <axis = 1> (a, b)"""
+    net = fm.from_onnx(written(tmp_path, nodes, outputs="float[N, 3] y", opset=13))
+    assert net.hidden == ()
+    wanted = [[1 / 10**0.5, 2 / 29**0.5, 0.5], [3 / 10**0.5, 5 / 29**0.5, 0.5]]
+    assert_close(net.weights[0], wanted, "float32")
+
+
+def test_a_small_file_cannot_ask_for_a_large_matrix_of_sums(tmp_path):
+    nodes = "axis = Constant <value = int64 {1}> ()  y = CumSum(x, axis)"
+    with pytest.raises(ValueError, match=r"over 4,\d+,\d+ weights"):
+        fm.from_onnx(written(tmp_path, nodes, "float[N, 30000] x"))
 
 
 BIG = "big = Constant <value = int64[2] {%d, %d}> ()"

@@ -61,6 +61,11 @@ def _layer_norm(x):
     return (x - x.mean(-1, keepdim=True)) / torch.sqrt(x.var(-1, keepdim=True) + 1e-6)
 
 
+def _dueling(self, x):
+    advantages = self.advantage(x)
+    return self.value(x) + advantages - advantages.mean(1, keepdim=True)
+
+
 SPELLINGS = {
     "relu6": lambda: [nn.ReLU6()],
     "upper_bound": lambda: [applying(lambda x: x.clamp(max=0.3))],
@@ -85,6 +90,11 @@ SPELLINGS = {
     "weight_norm": lambda: [nn.utils.parametrizations.weight_norm(nn.Linear(7, 7)), nn.ReLU()],
     "matmul": lambda: [Own(lambda m, x: (x @ m.w + 1).relu(), w=torch.randn(7, 7))],
     "einsum": lambda: [Own(lambda m, x: torch.einsum("ri,oi->ro", x, m.w), w=torch.randn(7, 7))],
+    "dueling": lambda: [nn.ReLU(), Own(_dueling, value=nn.Linear(7, 1), advantage=nn.Linear(7, 7))],
+    "joined_heads": lambda: [
+        Own(lambda m, x: torch.cat([m.f(x), m.g(x)], 1), f=nn.Linear(7, 2), g=nn.Linear(7, 5))
+    ],
+    "running_sums": lambda: [nn.Tanh(), applying(lambda x: x.cumsum(1))],
     "shared": lambda: [x := nn.Linear(7, 7), nn.ReLU(), x, nn.AlphaDropout(0.1)],
 }
 
@@ -120,6 +130,11 @@ def test_an_example_gives_the_shape_of_a_row():
     convert(module, (2, 1, 3), example=np.zeros((1, 2, 1, 3)))
 
 
+def test_a_buffer_gives_the_width_of_a_row():
+    first = Own(lambda m, x: (x @ m.w).sin(), w=torch.randn(4, 6))
+    convert(nn.Sequential(first, around()), (4,))
+
+
 def test_the_output_may_be_named():
     x, logits = rows_for("", [6]), around(nn.ReLU())
     assert fm.from_torch(logits).output == fm.Gaussian(3)
@@ -145,6 +160,7 @@ REFUSED = {
     "Conv2d '0'": lambda: nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(8, 2)),
     "Embedding '0'": lambda: nn.Sequential(nn.Embedding(5, 3), nn.Flatten(), nn.Linear(6, 2)),
     "softmax": lambda: around(nn.Softmax(dim=0)),
+    "mean in Own": lambda: around(applying(lambda x: x - x.mean(0))),
     "nan_to_num": lambda: around(applying(torch.nan_to_num)),
     "randn_like": lambda: around(applying(lambda x: x + 1e-9 * torch.randn_like(x))),
     "stays on in eval": lambda: around(applying(F.dropout)),

@@ -147,17 +147,18 @@ class Chain:
         self._added_weights += weights
         if self._added_weights > self._room:
             why = f"it would need layers of its own, with over {self._room:,} weights"
-            refuse("a scaling or a shortcut that has no matrix beside it", why)
+            refuse("a scaling, a shortcut or a sum that has no matrix beside it", why)
 
-    def _identity(self) -> Array:
-        self._spend(self.width * max(self.width, self.pending.inputs))
+    def identity(self, units: int = 0) -> Array:
+        """From which to make the weights of an added layer, which may have more `units`."""
+        self._spend(max(self.width, units) * max(self.width, self.pending.inputs))
         return np.eye(self.width)
 
     def open(self) -> None:
         """Afterwards the last part is a matrix, and nothing is pending."""
         self._fold_backwards()
         if not self.is_open:
-            self.matrix(self._identity())
+            self.matrix(self.identity())
 
     def _settle(self) -> None:
         self._fold_backwards()
@@ -227,7 +228,7 @@ class Chain:
     def residual(self, shortcut: Map, branch: Callable[[], None]) -> None:
         """shortcut(x) + branch(x), where `branch` goes on building this chain."""
         if not shortcut.is_diagonal or not shortcut.scale.all():
-            self.projection(shortcut(self._identity()) - shortcut.shift, shortcut.shift, branch)
+            self.projection(shortcut(self.identity()) - shortcut.shift, shortcut.shift, branch)
             return
         self._fold_backwards()
         # With x = a u + b, the sum is a (u + branch(x) / a) + b, which suits a moderate a.
@@ -248,7 +249,7 @@ class Chain:
         """x W + b + branch(x), as a residual sum on x and x W + b side by side."""
         first, both = self.width, self.width + weight.shape[1]
         padded = None if bias is None or not bias.any() else np.pad(bias, (first, 0))
-        self.matrix(np.hstack([self._identity(), weight]), padded)
+        self.matrix(np.hstack([self.identity(), weight]), padded)
 
         def on_both() -> None:
             self.map(Map.picking(both, np.arange(first)))

@@ -16,11 +16,10 @@ from .trace import ROWS, Kind, Span, Step, refuse
 _STANDARD = """
     Abs Add And ArgMax Celu Clip Concat Constant ConstantOfShape Cos CumSum Div Elu Equal Exp Expand
     Flatten Floor Gather Gelu Gemm GlobalAveragePool Greater GreaterOrEqual HardSigmoid HardSwish
-    Identity InstanceNormalization IsNaN LeakyRelu Less LessOrEqual Log
-    LogSoftmax MatMul Max Min Mish Mul Neg Not Or PRelu Pad Pow Range Reciprocal ReduceMax
-    ReduceMean ReduceProd ReduceSum ReduceSumSquare Relu Reshape Selu Shape Sigmoid Sign Sin Size
-    Slice Softmax Softplus Split Sqrt Squeeze Sub Sum Swish Tanh ThresholdedRelu Transpose
-    Unsqueeze Where
+    Identity InstanceNormalization IsNaN LeakyRelu Less LessOrEqual Log LogSoftmax MatMul Max Min
+    Mish Mod Mul Neg Not Or PRelu Pad Pow Range Reciprocal ReduceL2 ReduceMax ReduceMean ReduceProd
+    ReduceSum ReduceSumSquare Relu Reshape Selu Shape Sigmoid Sign Sin Size Slice Softmax Softplus
+    Split Sqrt Squeeze Sub Sum Swish Tanh ThresholdedRelu Transpose Unsqueeze Where
 """.split()  # noqa: SIM905
 _KINDS: dict[str, Kind] = {
     "Equal": "foreign",

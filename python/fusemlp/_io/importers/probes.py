@@ -80,6 +80,15 @@ class Probe:
         sizes = np.linalg.norm(self.X, axis=1)[:, None] * np.linalg.norm(weight, axis=0)
         return self.zero if self.agrees(self.X @ weight + self.zero, sizes) else None
 
+    def is_additive(self) -> bool:
+        """Whether the steps may be linear. It takes far less than finding their matrix."""
+        both, parts = self.span(self.X[:1] + self.X[1:2]) + self.zero, self.Y[:2]
+        return bool((abs(both - parts.sum(axis=0)) <= _TOLERANCE * abs(parts).max()).all())
+
+    def weight(self, identity: Array) -> Array:
+        """The matrix of linear steps. Beside huge rows, their bias costs no digits."""
+        return (self.span(identity * _HUGE) - self.zero) / _HUGE
+
     def as_clip(self) -> Action | None:
         low, high = (np.where(abs(x) < 1e20, x, x * np.inf) for x in (self.bottom, self.top))
         is_even = all(np.ptp(1 * np.isinf(x)) == 0 for x in (low, high))

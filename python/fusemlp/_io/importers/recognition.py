@@ -12,16 +12,16 @@ from ..._engine import MAX_NESTING
 from .assembly import LINKS
 from .chain import MAX_ADDED_WEIGHTS, Chain, Map
 from .probes import Probe
-from .trace import Span, Step, refuse
+from .trace import Kind, Span, Step, refuse
 
 # One layer is looked for in at most this many blocks in a row.
 _MOST_BLOCKS = 8
 
 
-def _is_plain(span: Span) -> bool:
-    """Whether running it tells all about it."""
+def _is_plain(span: Span, *others: Kind) -> bool:
+    """Whether running it tells all about it, but for any steps of the `others` kinds."""
     is_whole = not math.prod(span.last.shape) % span.rows and math.prod(span.last.shape) > 0
-    return is_whole and all(x.kind in ("plain", "sum", "prelu") for x in span.steps)
+    return is_whole and all(x.kind in ("plain", "sum", "prelu", *others) for x in span.steps)
 
 
 def _name(span: Span) -> str:
@@ -106,6 +106,16 @@ def _add_residual(chain: Chain, block: Span, depth: int) -> bool:
     return True
 
 
+def _add_linear(chain: Chain, block: Span) -> bool:
+    """Branches without an activation, such as a dueling head's, are together one matrix."""
+    if not _is_plain(block, "matrix") or not (probe := Probe(block)).is_additive():
+        return False
+    weight = probe.weight(chain.identity(len(probe.zero)))
+    if (bias := probe.as_matrix(weight)) is not None:
+        chain.matrix(weight, bias if bias.any() else None)
+    return bias is not None
+
+
 def _link_of(blocks: Sequence[Span]) -> str:
     """The name of a last function that no hidden layer can be."""
     if len(blocks) > _MOST_BLOCKS or not _is_plain(span := Span.of(blocks)):
@@ -127,7 +137,7 @@ def _add_blocks(chain: Chain, blocks: Sequence[Span], depth: int = 0) -> str:
         elif not (count := _add_layer(chain, blocks[place : place + _MOST_BLOCKS])):
             if not depth and (link := _link_of(blocks[place:])):
                 return link
-            if not _add_residual(chain, block, depth):
+            if not (_add_residual(chain, block, depth) or _add_linear(chain, block)):
                 has_branches = any(x.kind == "matrix" for x in block.steps)
                 why = "its branches are not a shortcut and one chain of layers" * has_branches
                 refuse(block.last.name if has_branches else _name(block), why)

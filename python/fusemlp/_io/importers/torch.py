@@ -162,8 +162,9 @@ def _predicting(torch: Any, module: Any) -> Iterator[None]:
 
 
 def _row_shape(torch: Any, module: Any, like: Any) -> tuple[int, ...]:
-    """The first size of a parameter that the module takes as a width."""
-    sizes = [x.shape[axis] for axis in (1, 0) for x in module.parameters() if axis < x.ndim <= 2]
+    """The first size of a parameter, or else of a buffer, that the module takes as a width."""
+    groups = [*module.parameters()], [*module.buffers()]
+    sizes = [x.shape[i] for group in groups for i in (1, 0) for x in group if i < x.ndim <= 2]
     for width in dict.fromkeys(sizes):
         with contextlib.suppress(Exception):
             result = torch.utils._pytree.tree_leaves(module(like.new_zeros(ROWS, width)))[0]
