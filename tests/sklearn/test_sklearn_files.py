@@ -147,7 +147,7 @@ def test_onnx_gives_the_estimators_own_answers(case, tmp_path):
 
 @pytest.mark.parametrize("kind", [MLPClassifier, TabularClassifier])
 def test_dates_as_labels_are_exported_as_text(kind, tmp_path):
-    days = np.datetime64("2020-01-01") + Z.argmax(axis=1)
+    days = np.datetime64("2020-01-01") + Z.argmax(axis=1).astype("m8[D]")
     model = kind(random_state=0).fit(FRAME, days)
     model.to_onnx(tmp_path / "model.onnx")
     feed = (
