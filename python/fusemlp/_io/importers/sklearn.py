@@ -25,13 +25,13 @@ def _scaling(scaler: Any) -> tuple[Map, tuple[float, float] | None]:
         refuse(type(scaler).__name__, f"the steps before the network must be {', '.join(kinds)}")
     width, bounds = scaler.n_features_in_, getattr(scaler, "feature_range", (-1, 1))
     bounds = bounds if getattr(scaler, "clip", False) else None
+    scale = np.asarray(1 if scaler.scale_ is None else scaler.scale_, np.float64)
     if isinstance(scaler, preprocessing.MinMaxScaler):
-        return Map.of(width, np.float64(scaler.scale_), np.float64(scaler.min_)), bounds
+        return Map.of(width, scale, np.asarray(scaler.min_, np.float64)), bounds
     centre = (
         scaler.mean_ if getattr(scaler, "with_mean", False) else getattr(scaler, "center_", None)
     )
-    factor = 1.0 if scaler.scale_ is None else 1 / np.float64(scaler.scale_)
-    return Map.of(width, factor, 0.0 if centre is None else -centre * factor), bounds
+    return Map.of(width, 1 / scale, 0.0 if centre is None else -centre / scale), bounds
 
 
 def _steps(estimator: Any) -> list[Any]:
