@@ -185,9 +185,13 @@ void skipping_rows(const Panel<T>& shared, Matrix<Mask> masks, const void* conte
     Sums<T, 1, Vectors> sums(panel, row);
     sums.claim(panel);
     for (Index first = 0; first < panel.depth; first += kMaskDepth, word += masks.stride) {
-      for (Mask mask = *word; mask != 0; mask &= mask - 1) {
-        const Index depth = first + std::countr_zero(mask);
-        sums.add(a + depth * panel.depth_step, 0, panel.b.at(depth));
+      // Clang's code is faster with these out of the loop, and with the mask updated first.
+      const T* left = a + first * panel.depth_step;
+      const T* right = panel.b.at(first);
+      for (Mask mask = *word; mask != 0;) {
+        const Index depth = std::countr_zero(mask);
+        mask &= mask - 1;
+        sums.add(left + depth * panel.depth_step, 0, right + depth * panel.b.stride);
       }
     }
     sums.leave(panel, epilogue, finished.room());
