@@ -43,6 +43,7 @@ nav:
       - optimizers.md
       - own-loop.md
       - tables.md
+      - columns.md
       - distributed.md
   - Convert and serve:
       - importing.md
