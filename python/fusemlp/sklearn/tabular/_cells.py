@@ -155,6 +155,15 @@ def _from_narwhals(title: str, column: Any) -> Raw:
     return cells_of(title, column.to_list(), dtype in (nw.Categorical, nw.Enum))
 
 
+def is_numeric(column: Any) -> bool:
+    """Whether a column's type holds numbers or times, which need no parsing."""
+    if isinstance(column, np.ndarray | pd.Series):
+        return column.dtype.kind in "biufmM"
+    return not isinstance(column, list) and (
+        column.dtype.is_numeric() or column.dtype == nw.Datetime
+    )
+
+
 def read_column(title: str, column: Any) -> Raw:
     """`title` names the column in an error."""
     if isinstance(column, np.ndarray):

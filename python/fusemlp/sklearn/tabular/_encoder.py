@@ -16,9 +16,10 @@ from ._categories import CategoryReading
 from ._cells import read_column
 from ._columns import CategoryColumn, NumberColumn
 from ._dates import DateReading
+from ._deadlines import share_of
 from ._effects import Effect
 from ._features import Encoded, Feature, LeftOut, Reading, check_list
-from ._kinds import CONSTANT, EMPTY, IGNORED, NESTED, USELESS, check_kind, fit_column
+from ._kinds import LATE, UNIQUE, USELESS, check_kind, fit_columns
 from ._numbers import NumberReading
 from ._signals import Signals
 from ._table import Table, find_columns, read_table
@@ -26,6 +27,8 @@ from ._text import TextReading
 
 # see(number, feature, values) is called for each feature.
 Onlooker = Callable[[int, Feature, Array], None]
+# The rest of the time until a deadline is for computing the inputs.
+_FITTING_SHARE = 0.8
 
 
 def _overrides(table: Table, column_types: Any) -> dict[int, str]:
@@ -78,36 +81,34 @@ class Encoder:
 
     @classmethod
     def fit_transform(
-        cls, table: Table, column_types: Any, signals: Signals
+        cls, table: Table, column_types: Any, signals: Signals, deadline: float | None = None
     ) -> tuple[Encoder, Array]:
-        overrides, titles = _overrides(table, column_types), cls(table.labels, [])
-        columns, parts = [], []
-        for index in range(table.width):
-            column: Reading = LeftOut(IGNORED, holds_text=True)
-            if (kind := overrides.get(index)) != "ignore":
-                title = titles.title(index)
-                column, encoded = fit_column(
-                    title, read_column(title, table.column(index)), kind, signals
-                )
-                parts += [encoded] * column.is_used
-            columns.append(column)
-        encoder = cls(table.labels, columns)
+        """Learns to read each column, and returns the table's inputs too.
+
+        It aims to return by `deadline`, a `time.monotonic()` value, and may use all the time until
+        then. Free text is learned from less, and columns that cannot be read in time are left out.
+        """
+        overrides, title = _overrides(table, column_types), cls(table.labels, []).title
+        fitted = fit_columns(table, title, overrides, signals, share_of(deadline, _FITTING_SHARE))
+        encoder = cls(table.labels, [fitted[index][0] for index in range(table.width)])
         encoder._warn_of_left_out()
-        return encoder, encoder._assemble((parts.pop(0) for _ in encoder.used), table.rows)
+        return encoder, encoder._assemble((fitted.pop(x)[1] for x in encoder.used), table.rows)
 
     def _warn_of_left_out(self) -> None:
-        for index, column in enumerate(self.columns):
-            if isinstance(column, LeftOut) and column.reason not in (
-                CONSTANT,
-                EMPTY,
-                IGNORED,
-                NESTED,
-            ):
+        reasons = {i: x.reason for i, x in enumerate(self.columns) if isinstance(x, LeftOut)}
+        for index, reason in reasons.items():
+            if reason == UNIQUE:
                 warnings.warn(
-                    f"{self.title(index)} is left out, because {column.reason}. Use column_types "
+                    f"{self.title(index)} is left out, because {reason}. Use column_types "
                     "to read it as 'number', 'date' or 'text', or to 'ignore' it.",
                     stacklevel=5,
                 )
+        if late := [index for index, reason in reasons.items() if reason == LATE]:
+            others = f" So it is with {len(late) - 1:,} more." if len(late) > 1 else ""
+            warnings.warn(
+                f"{self.title(late[0])} is left out, because {LATE}.{others} Raise time_limit.",
+                stacklevel=5,
+            )
 
     def narrowed(self, kept: Collection[int]) -> tuple[Encoder, list[int]]:
         """With only those of its columns, and which of its inputs remain. It has no effects yet."""

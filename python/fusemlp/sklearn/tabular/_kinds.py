@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ..._data import Array
 from ._categories import CategoryReading, count_rows
-from ._cells import Cells, Numbers, Raw, Times, as_cells, is_marker
+from ._cells import Cells, Numbers, Raw, Times, as_cells, is_marker, is_numeric, read_column
 from ._dates import DateReading, date_pattern, distinct_dates, find_layouts, take_apart
+from ._deadlines import OutOfTimeError, seconds_left
 from ._features import Encoded, LeftOut, Reading
 from ._measures import FEW, Measure, Parsed, are_mostly_values
 from ._numbers import STYLES, NumberReading, Written, read_cells, units_clash
 from ._signals import Signals
+from ._table import Table
 from ._text import TextReading, is_prose
 
 KINDS = ("number", "date", "category", "text", "ignore")
 CONSTANT, EMPTY, IGNORED = "it is constant", "it is empty", "column_types ignores it"
 NESTED = "each of its values belongs to one of the groups"
 USELESS = "the held-out rows were predicted better without it"
-_UNIQUE = "nearly every row has a value of its own, as with an ID"
+UNIQUE = "nearly every row has a value of its own, as with an ID"
+LATE = "time_limit left no time to read it"
 # A rule sees this many of a column's distinct cells before it reads them all.
 _SAMPLE = 500
+# So many cells take hardly any time, and are read whatever the deadline. A column costs as much
+# as this many more.
+_FREE_CELLS, _CELLS_PER_COLUMN = 100_000, 1000
 
 Fitted = tuple[Reading, Encoded]
 
@@ -106,9 +114,7 @@ def _as_categories_or_text(cells: Cells, kind: str | None, signals: Signals) -> 
     categories = CategoryReading()
     encoded = categories.fit(cells, counts, signals)
     return (
-        (categories, encoded)
-        if categories.is_used
-        else (LeftOut(_UNIQUE, True, missing), Encoded())
+        (categories, encoded) if categories.is_used else (LeftOut(UNIQUE, True, missing), Encoded())
     )
 
 
@@ -143,3 +149,28 @@ def fit_column(title: str, raw: Raw, kind: str | None, signals: Signals) -> Fitt
             if fitted := rule(title, cells, sample, len(cells.distinct) - len(given)):
                 return fitted
     return _as_categories_or_text(cells, None, signals)
+
+
+def fit_columns(
+    table: Table,
+    title_of: Callable[[int], str],
+    kinds: Mapping[int, str],
+    signals: Signals,
+    deadline: float | None,
+) -> dict[int, Fitted]:
+    """Fits each column, by its position. Under a deadline, the quick numeric ones come first."""
+    fitted: dict[int, Fitted] = {}
+    waiting, free = list(range(table.width)), _FREE_CELLS
+    for is_first_pass in (True, False):
+        for index in (x for x in waiting if x not in fitted):
+            if kinds.get(index) == "ignore":
+                fitted[index] = LeftOut(IGNORED, holds_text=True), Encoded()
+            elif free > 0 or seconds_left(deadline) > 0:
+                column, title = table.column(index), title_of(index)
+                if is_first_pass and deadline is not None and not is_numeric(column):
+                    continue
+                free -= table.rows + _CELLS_PER_COLUMN
+                with contextlib.suppress(OutOfTimeError):
+                    raw = read_column(title, column)
+                    fitted[index] = fit_column(title, raw, kinds.get(index), signals)
+    return {x: fitted.get(x) or (LeftOut(LATE, holds_text=True), Encoded()) for x in waiting}
