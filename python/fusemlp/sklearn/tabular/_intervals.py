@@ -73,7 +73,7 @@ def fit_intervals(run: Training, answers: Array, net: MLP) -> dict[str, Any]:
     )
     recipe, output = (
         dataclasses.replace(MINOR, epochs=run.epochs and -(-run.epochs // 2)),
-        Poisson(sizes.shape[1], init="zeros"),
+        Poisson(sizes.shape[1], init="zeros", bias=0.0),
     )
     members = [
         Member(

@@ -80,7 +80,7 @@ class Recipe:
         scale = f"hidden.{len(layers) - 1}.scale"
         layers += [Dropout(self.input_dropout)] * (self.input_dropout > 0)
         for units in self.units:
-            layers += [Dense(units, self.activation, init="he")]
+            layers += [Dense(units, self.activation, init="he", bias=0.0)]
             layers += [Dropout(self.dropout)] * (self.dropout > 0)
         net = MLP(encoder.width, layers, output, seed=seed, standardize=False)
         if not self.uses_effects:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from ...outputs import Bernoulli, Categorical, Gaussian, Laplace, Output, Poisso
 from ._calibration import log_prior
 
 _TINY = 1e-30
+# The recipes were tuned with these initial weights in the output layer.
+_INIT = "glorot"
 
 
 def answer_of(net: MLP, inputs: Array, sizes: Sizes | None = None) -> Array:
@@ -85,7 +87,7 @@ class OneClass(Task):
     prior: Array  # the logits of the classes' shares
 
     def goal(self, multiplies: bool) -> tuple[Output, Array]:
-        return Categorical(len(self.prior), bias=self.prior), self.targets
+        return Categorical(len(self.prior), init=_INIT, bias=self.prior), self.targets
 
     def gist(self, answers: Array, rows: Array) -> Array:
         return answers[np.arange(len(rows)), self.targets[rows]]
@@ -97,7 +99,7 @@ class OneClass(Task):
 class SeveralLabels(Task):
     def goal(self, multiplies: bool) -> tuple[Output, Array]:
         priors = [np.diff(log_prior(marks, 2, self.weights))[0] for marks in self.targets.T]
-        return Bernoulli(len(priors), bias=np.array(priors)), self.targets
+        return Bernoulli(len(priors), init=_INIT, bias=np.array(priors)), self.targets
 
     def gist(self, answers: Array, rows: Array) -> Array:
         return np.where(self.targets[rows], answers, 1 - answers)
@@ -126,11 +128,16 @@ class Amounts(Task):
 
     def goal(self, multiplies: bool) -> tuple[Output, Array]:
         (power, levels), count = self.loss, self.targets.shape[1]
+        start: dict[str, Any] = {"init": _INIT, "bias": 0.0}
+        if levels == (0.5,):
+            return Laplace(count, **start), self.targets
         if levels:
-            return Laplace(count) if levels == (0.5,) else Quantile(levels, count), self.targets
+            return Quantile(levels, count, **start), self.targets
         if self.ratios is None or not (power or multiplies):
-            return Gaussian(count), self.targets
-        return Tweedie(count, power) if power > 1 else Poisson(count), self.ratios
+            return Gaussian(count, **start), self.targets
+        if power > 1:
+            return Tweedie(count, power, **start), self.ratios
+        return Poisson(count, **start), self.ratios
 
     def costs(self, gist: Array, rows: Array) -> Array:
         (power, levels), targets = self.loss, self.targets[rows]
