@@ -6,14 +6,14 @@
 
 namespace fusemlp::kinds {
 
-extern const StageKind kActivation, kActivationSlope, kAffine, kCategoryEmbedding, kDropout, kFork,
-    kGridEmbedding, kJoin, kLayerNorm, kMaxout, kNumberEmbedding, kPrelu, kScale, kSoftmax;
+extern const StageKind kActivation, kActivationSlope, kAffine, kCategoryEmbedding, kClip, kDropout,
+    kFork, kGridEmbedding, kJoin, kLayerNorm, kMaxout, kNumberEmbedding, kPrelu, kScale, kSoftmax;
 
 // The kinds that Python may name.
 inline const StageKind& named(std::string_view name) {
   for (const StageKind* kind :
-       {&kActivation, &kAffine, &kCategoryEmbedding, &kDropout, &kFork, &kGridEmbedding, &kJoin,
-        &kLayerNorm, &kMaxout, &kNumberEmbedding, &kPrelu, &kScale, &kSoftmax}) {
+       {&kActivation, &kAffine, &kCategoryEmbedding, &kClip, &kDropout, &kFork, &kGridEmbedding,
+        &kJoin, &kLayerNorm, &kMaxout, &kNumberEmbedding, &kPrelu, &kScale, &kSoftmax}) {
     if (kind->name == name) return *kind;
   }
   refuse_name(name);
