@@ -69,14 +69,16 @@ class MLP:
         views, rng = self._model.views(), np.random.default_rng(self.seed)
         for name, shape, init, _ in layout.parameters:
             views[name][...] = initial_values(name, init, shape, rng, layout.dtype)
-        if isinstance(output.init, str):
+        if isinstance(output.init, str) and not output.fixed:
             # Random scales are tiny for some rows, whose huge gradients would stall Adam.
             views["output.weight"][:, output._scales] = 0
         # Weights that were given, and an output's bias, are meant for the data as it is.
         is_drawn = not any(np.ndim(x.init) for x in layout.parameters)
         is_drawn = is_drawn and not np.any(views.get("output.bias", 0))
         standardize = checked_standardize(standardize)
-        pending = ("inputs", "targets") if standardize and is_drawn else ()
+        # A scaling of the targets would move the bounds of a fixed output.
+        scalable = ("inputs",) if output.fixed else ("inputs", "targets")
+        pending = scalable if standardize and is_drawn else ()
         self._model.units = Units(standardize=standardize, pending=pending)
 
     @classmethod
@@ -482,6 +484,8 @@ class MLP:
             repr(x) + " without bias" * (not getattr(x, "has_bias", True))
             for x in (*self.hidden, self.output)
         ]
+        if self.output.fixed:
+            parts[-1] += ", fixed"
         room = min(max(map(len, parts)), 72)
         lines = [f"  {x:{room}}  {counts[place]:>11,} parameters" for place, x in enumerate(parts)]
         title = f"MLP: {self.inputs:,} inputs, {counts.total():,} parameters, {self.dtype}"

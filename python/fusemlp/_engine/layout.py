@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
@@ -134,22 +135,20 @@ class Layout:
         init: Any,
         bias: Any,
         activation: tuple[str, float] = ("identity", 0.0),
+        rate_factor: float = 1.0,
     ) -> None:
         """A `bias` of False is none, and True starts at zero."""
         fan_in = self.width
         # A few units would leave most lanes of a vector empty. Stored with a row for each unit,
         # they fill them all, at the price of a sum across lanes that is worth 64 inputs.
         narrow = units <= 12 and units * (fan_in + 64) < 15 * fan_in
+        add = functools.partial(self.add_parameter, rate_factor=rate_factor)
         tensors: tuple[Tensor, ...] = (
-            self.add_parameter(
-                f"{name}.weight", (fan_in, units), init, is_weight=True, transposed=narrow
-            ),
+            add(f"{name}.weight", (fan_in, units), init, is_weight=True, transposed=narrow),
         )
         self.affines.append((self.parameters[-1], None))
         if bias is not False:
-            tensors += (
-                self.add_parameter(f"{name}.bias", (units,), 0.0 if bias is True else bias),
-            )
+            tensors += (add(f"{name}.bias", (units,), 0.0 if bias is True else bias),)
             self.affines[-1] = self.parameters[-2], self.parameters[-1]
         self.add_stage(Stage("affine", units, tensors, activation[0], activation[1:]))
 

@@ -39,14 +39,23 @@ def through_softmax(logits: Array, slopes: Array) -> Array:
     return shares * (slopes - (shares * slopes).sum(axis=-1, keepdims=True))
 
 
+def _identity(_: Any, shape: tuple[int, int]) -> Array:
+    return np.eye(*shape)
+
+
 @dataclass(frozen=True)
 class Output:
-    """The base of all outputs. `init` and `bias` are those of the last layer, as for `Dense`."""
+    """The base of all outputs. `init` and `bias` are those of the last layer, as for `Dense`.
+
+    If it is `fixed`, that layer's weights start as the identity, and training never changes them
+    or its biases. The importers use it for a model that has no last linear layer of its own.
+    """
 
     _: KW_ONLY
     init: Initializer = field(default="glorot", repr=False, compare=False)
     bias: Initializer = field(default=0.0, repr=False, compare=False, metadata=BIAS_METADATA)
     has_bias: bool = field(default=True, init=False, repr=False)
+    fixed: bool = field(default=False, repr=False, compare=False, metadata={"saved_as": True})
 
     is_classifier: ClassVar[bool] = False
     # The power of a real target's scale that its cost grows by. A log-density has 0.
@@ -56,11 +65,12 @@ class Output:
 
     def __post_init__(self) -> None:
         settle_bias(self)
+        _checks.settle(self, fixed=_checks.flag("fixed", self.fixed))
 
     def _build(self, layout: Layout, name: str) -> None:
-        layout.add_affine(
-            name, _checks.width("The output's width", self.width), self.init, self.bias
-        )
+        width = _checks.width("The output's width", self.width)
+        init = _identity if self.fixed else self.init
+        layout.add_affine(name, width, init, self.bias, rate_factor=0.0 if self.fixed else 1.0)
 
     @property
     def width(self) -> int:
