@@ -19,6 +19,8 @@ from .._engine import Model, Stage
 Value: TypeAlias = Any
 # An output's value, its type, and its shape after the rows.
 Result: TypeAlias = tuple[Value, Any, tuple[int, ...]]
+# The factor of x³ in the tanh approximation of GELU.
+GELU_CUBIC = 0.044715
 
 
 class Named(NamedTuple):
@@ -55,6 +57,10 @@ class Builder:
     def columns(self, x: Value, first: int, last: int) -> Value:
         return self.Slice(x, [first], [last], [1])
 
+    def gelu_tanh(self, x: Value) -> Value:
+        inner = self.Mul(x, self.Add(self.Mul(self.Mul(x, x), GELU_CUBIC), 1.0))
+        return _gated(self, x, self.Tanh(self.Mul(inner, math.sqrt(2 / math.pi))))
+
     def shaped(self, x: Value, *shape: int, dtype: Any = None) -> Result:
         """Rows of that shape, less a last axis of one output."""
         shape = shape[:-1] if shape[-1:] == (1,) else shape
@@ -63,11 +69,6 @@ class Builder:
 
 def _gated(g: Builder, x: Value, curve: Value) -> Value:
     return g.Mul(x, g.Mul(g.Add(curve, 1.0), 0.5))
-
-
-def _gelu_tanh(g: Builder, x: Value, _: float) -> Value:
-    inner = g.Mul(x, g.Add(g.Mul(g.Mul(x, x), 0.044715), 1.0))
-    return _gated(g, x, g.Tanh(g.Mul(inner, math.sqrt(2 / math.pi))))
 
 
 _ACTIVATIONS: dict[str, Callable[[Builder, Value, float], Value]] = {
@@ -82,7 +83,7 @@ _ACTIVATIONS: dict[str, Callable[[Builder, Value, float], Value]] = {
     "elu": lambda g, x, alpha: g.Elu(x, alpha=alpha),
     "selu": lambda g, x, _: g.Selu(x),
     "gelu": lambda g, x, _: _gated(g, x, g.Erf(g.Div(x, math.sqrt(2)))),
-    "gelu_tanh": _gelu_tanh,
+    "gelu_tanh": lambda g, x, _: g.gelu_tanh(x),
     "silu": lambda g, x, _: g.Mul(x, g.Sigmoid(x)),
     "mish": lambda g, x, _: g.Mish(x),
     "sin": lambda g, x, _: g.Sin(x),
@@ -165,13 +166,15 @@ def _scaled_inputs(g: Builder, x: Value, scaling: Scaling) -> Value:
     x = g.Mul(g.Sub(x, shift) if shift.any() else x, factor)
     if abs(rest := (scaling.shift - shift) / scaling.scale).max() > np.finfo(dtype).eps:
         x = g.Sub(x, rest.astype(dtype))
-    return x if dtype == g.dtype else g.Cast(x, to=g.code(g.dtype))
+    return x
 
 
 def linear_outputs(g: Builder, model: Model, x: Value) -> Value:
     """Appends the network's layers, after any scaling of its inputs."""
     if scaling := model.units.inputs:
         x = _scaled_inputs(g, x, scaling)
+    if g.outer_type(scaling) != g.dtype:
+        x = g.Cast(x, to=g.code(g.dtype))
     values = (Named(name, _finite(name, view, g.dtype)) for name, view in model.views().items())
     forks = []
     width = model.layout.inputs
@@ -281,6 +284,11 @@ def class_results(
     }
 
 
+def is_out_of_range(scaling: Scaling) -> Array:
+    """Where a column's spread is near or past the least or the greatest float32."""
+    return abs(np.log2(scaling.scale)) > 100
+
+
 def is_too_coarse(scaling: Scaling) -> Array:
     """Where float32 would round a column by a thousandth of its spread, as with a time."""
-    return (abs(scaling.shift) >= 2**14 * scaling.scale) | (abs(np.log2(scaling.scale)) > 100)
+    return (abs(scaling.shift) >= 2**14 * scaling.scale) | is_out_of_range(scaling)

@@ -34,7 +34,7 @@ def _links(g: Program, loops: Sequence[Loop], row: Tensor) -> list[_Link]:
     links, moving = [], {row.array}
     for loop in loops:
         for source, slope in zip(loop.operands, loop.slopes, strict=False):
-            if not slope or source.array not in moving or loop.target.type == "int":
+            if not slope or source.array not in moving or not loop.target.is_real:
                 continue
             operands = (*loop.operands, loop.target)
             slope = slope.replace("{y}", f"{{{len(loop.operands)}}}")
@@ -60,16 +60,17 @@ def jacobian_of(g: Program, loops: Sequence[Loop], row: Tensor, result: Tensor) 
     def twin(x: Tensor) -> Tensor:
         """The same items of the array that holds its derivatives."""
         if x.array not in twins:
-            twins[x.array] = g.variable(g.variables.get(x.array, row).shape)
+            twins[x.array] = g.variable(g.variables.get(x.array, row).shape, x.type)
         return x._replace(array=twins[x.array].array)
 
     start, end = (row, result) if forwards else (result, row)
     places = Tensor(COUNTER, "int", start.shape)
-    passes = [Loop(twin(start), f"$pick({{0}} == {PASS}, 1, 0)", (places,))]
+    passes = [Loop(twin(start), f"({start.type})({{0}} == {PASS})", (places,))]
     for source, target, formula, operands in links if forwards else reversed(links):
         known, wanted = (source, target) if forwards else (target, source)
         if known.array in twins:
-            passes.append(Loop(twin(wanted), formula, (twin(known), *operands)))
+            term = formula if known.type == wanted.type else f"({wanted.type})({formula})"
+            passes.append(Loop(twin(wanted), term, (twin(known), *operands)))
     if end.array not in twins:
         passes.append(Loop(twin(end), "0", ()))
     return Jacobian(g.loops[first:], passes, twin(end), forwards)

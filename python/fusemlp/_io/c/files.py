@@ -7,7 +7,7 @@ import os
 import re
 import textwrap
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,54 +18,50 @@ from ..._engine import Model
 from ...config import __version__
 from ...outputs import Categorical
 from ..atomic import Path, destination, write_atomically
-from ..description import is_too_coarse, label_array, linear_outputs, results_of
+from ..description import is_out_of_range, is_too_coarse, label_array, linear_outputs, results_of
+from . import compilers, tables
 from .derivatives import PASS, jacobian_of
 from .function import Stack, needed, statements
-from .loops import PREAMBLE, Tensor, block, counting, scratch_bytes
+from .loops import (
+    AVR_ITEM_BYTES,
+    INDEX,
+    ITEM_BYTES,
+    PREAMBLE,
+    Loop,
+    Tensor,
+    block,
+    counting,
+    scratch_bytes,
+)
 from .maths import functions_for
-from .program import Program
+from .program import Program, c_type
 
 MAX_PARAMETERS = 2**24
 MAX_STACK_BYTES = 2**20
 
 
-def _string(label: Any) -> str:
-    """A literal of its UTF-8, in which only letters, digits and harmless marks are not escaped."""
-    data = str(label).encode(errors="replace")
-    if 0 in data or len(data) > 4095:
-        raise ValueError(
-            f"A C string cannot hold the label {str(label)[:50]!r}: it has a zero byte, or more "
-            "than 4,095 bytes."
-        )
-    text = re.sub(rb"[^\w .,:;()+=<>-]", lambda x: b"\\%03o" % x[0][0], data)
-    return f'"{text.decode()}"'
-
-
-def _initializer(items: Iterable[str], in_line: int) -> Iterator[str]:
-    items = iter(items)
-    while line := ", ".join(itertools.islice(items, in_line)):
-        yield f"  {line},\n"
-    yield "};\n\n"
-
-
-def _copy(x: Tensor, to: str) -> list[str]:
-    return counting("j", x.size, [f"{to} = {x.array}[{f'{x.offset} + ' * bool(x.offset)}j];"])
+def _coarse_column(model: Model) -> str:
+    """Names the first column that float32 cannot hold, if there is one."""
+    for what, scaling in (("X", model.units.inputs), ("y", model.units.targets)):
+        if scaling and (is_coarse := is_too_coarse(scaling)).any():
+            return f"column {is_coarse.argmax()} of {what}"
+    return ""
 
 
 class _Files:
     """In its text, $ stands for the prefix. Labels cannot hold one, since it is escaped."""
 
-    def __init__(self, model: Model, dtype: Any, jacobian: bool) -> None:
-        g = self.g = Program(dtype)
+    def __init__(self, model: Model, g: Program, jacobian: bool) -> None:
+        self.g, self.outer, self.coarse_column = g, c_type(g.outer_dtype), _coarse_column(model)
         output, units = model.layout.output, model.units
-        self.row = Tensor("row", g.real, (1, model.layout.inputs))
+        self.row = Tensor("row", self.outer, (1, model.layout.inputs))
         found = results_of(g, output, linear_outputs(g, model, self.row), units.targets)
         results = {name: value for name, (value, _, _) in found.items()}
         main = results.pop("probabilities" if output.is_classifier else "prediction")
         self.sizes = {"INPUTS": self.row.size, "OUTPUTS": main.size}
         self.declarations: list[str] = []
         self.definitions: list[str] = []
-        self.stack_bytes, self._scratch = 0, max(map(scratch_bytes, g.loops))
+        self.stack_bytes = self.avr_stack_bytes = 0
 
         what = "probabilities" if output.is_classifier else "predictions"
         self._outputs(
@@ -74,7 +70,7 @@ class _Files:
         if isinstance(output, Categorical):
             self._classify(results["prediction"])
             labels = np.arange(output.width) if output._labels is None else output._labels
-            self._strings("labels", "$OUTPUTS", "Each class's label", label_array(labels))
+            self._strings("label", "$OUTPUTS", "Each class's label", label_array(labels))
         elif not output.is_classifier and results:
             parts = {"location": main} | results if "location" not in results else results
             sizes = ", ".join(f"{x.size} for {name}" for name, x in parts.items())
@@ -82,29 +78,43 @@ class _Files:
         if jacobian:
             self._jacobian(main)
         if units.columns:
-            self._strings("columns", "$INPUTS", "Each input's name", units.columns)
+            self._strings("column", "$INPUTS", "Each input's name", units.columns)
 
-    def _define(self, comment: str, signature: str, stack: Stack, lines: Iterable[str]) -> None:
-        self.stack_bytes = max(self.stack_bytes, stack.bytes + self._scratch)
+    def _define(self, comment: str, signature: str, body: list[str]) -> None:
         self.declarations.append(f"/* {comment} */\n{signature};")
-        self.definitions.append("\n".join(block(signature, stack.body(lines))))
+        self.definitions.append("\n".join(block(signature, body)))
+
+    def _count_stack(self, stack: Stack, loops: Sequence[Loop]) -> None:
+        here, on_avr = (
+            stack.bytes(sizes) + max(scratch_bytes(loop, sizes) for loop in loops)
+            for sizes in (ITEM_BYTES, AVR_ITEM_BYTES)
+        )
+        self.stack_bytes = max(self.stack_bytes, here)
+        self.avr_stack_bytes = max(self.avr_stack_bytes, on_avr)
 
     def _signature(self, name: str, results: Iterable[str]) -> str:
-        pointers = "".join(f", {self.g.real} *{x}" for x in results)
-        return f"void ${name}(const {self.g.real} *row{pointers})"
+        pointers = "".join(f", {self.outer} *{x}" for x in results)
+        return f"void ${name}(const {self.outer} *row{pointers})"
+
+    def _copy(self, x: Tensor, to: str) -> list[str]:
+        cast = "" if x.type == self.outer else f"({self.outer})"
+        place = f"{x.offset} + j" if x.offset else "j"
+        return counting("j", x.size, [f"{to} = {cast}{x.array}[{place}];"])
 
     def _straight(self, comment: str, signature: str, results: Any, end: list[str]) -> None:
-        steps = [*statements(self.g, needed(self.g.loops, results)), end]
-        self._define(comment, signature, Stack(self.g, steps), itertools.chain(*steps))
+        loops = needed(self.g.loops, results)
+        steps = [*statements(self.g, loops), end]
+        self._count_stack(stack := Stack(self.g, steps), loops)
+        self._define(comment, signature, stack.body(itertools.chain(*steps)))
 
     def _outputs(self, name: str, comment: str, results: Mapping[str, Tensor]) -> None:
-        copies = [line for to, x in results.items() for line in _copy(x, f"{to}[j]")]
+        copies = [line for to, x in results.items() for line in self._copy(x, f"{to}[j]")]
         self._straight(comment, self._signature(name, results), results.values(), copies)
 
     def _classify(self, place: Tensor) -> None:
         self._straight(
             "Returns the likeliest class's place in $labels, or -1 if an output is NaN.",
-            f"int $classify(const {self.g.real} *row)",
+            f"int $classify(const {self.outer} *row)",
             [place],
             [f"return {place.array}[0];"],
         )
@@ -117,58 +127,85 @@ class _Files:
         used = [result, *(x for loop in in_each_pass for x in loop.operands)]
         once = statements(g, needed(loops + before, used))
         place = f"j * {inputs} + {PASS}" if forwards else f"{PASS} * {inputs} + j"
-        repeated = [*statements(g, in_each_pass), _copy(found, f"jacobian[{place}]")]
+        repeated = [*statements(g, in_each_pass), self._copy(found, f"jacobian[{place}]")]
         passes = counting(PASS, min(inputs, result.size), [*itertools.chain(*repeated)])
-        end = _copy(result, "result[j]")
+        end = self._copy(result, "result[j]")
+        self._count_stack(stack := Stack(g, once, [*repeated, end]), loops + in_each_pass)
         self._define(
             "As $predict, and sets jacobian[o * $INPUTS + i] to d result[o] / d row[i].",
             self._signature("jacobian", ["result", "jacobian"]),
-            Stack(g, once, [*repeated, end]),
-            itertools.chain(*once, passes, end),
+            stack.body(itertools.chain(*once, passes, end)),
         )
 
     def _strings(self, name: str, size: str, comment: str, labels: Iterable[Any]) -> None:
-        declaration = f"const char *const ${name}[{size}]"
-        self.declarations.append(f"/* {comment}, in UTF-8. */\nextern {declaration};")
-        items = "".join(_initializer(map(_string, labels), 1))
-        self.definitions.append(f"{declaration} = {{\n{items}".rstrip())
-
-    def interface(self) -> str:
-        return "\n\n".join(
+        """An array of strings, and a function that copies one of them out of flash."""
+        strings, array = tables.Strings(labels), f"const char *const ${name}s[{size}]"
+        items, room = strings.initializer(), f"${name.upper()}_BYTES"
+        self.sizes[room[1:]] = strings.sizes.max()
+        self.declarations.append(
+            f"/* {comment}, in UTF-8. On AVR they take RAM, but only if they are used. */\n"
+            f"#ifdef __AVR__\nstatic {array} __attribute__((unused)) = {items};\n"
+            f"#else\nextern {array};\n#endif"
+        )
+        self.definitions.append(f"#ifndef __AVR__\n{array} = {items};\n#endif")
+        self.g.constants[starts := f"${name}_starts"] = strings.starts()
+        self.g.constants[text := f"${name}_text"] = strings.packed()
+        self._define(
+            f"Copies ${name}s[place] into {room} chars, or no text if there is no such place.",
+            f"void $copy_{name}(int place, char *text)",
             [
-                "\n".join(f"#define ${name} {size}" for name, size in self.sizes.items()),
-                '#ifdef __cplusplus\nextern "C" {\n#endif',
-                *self.declarations,
-                "#ifdef __cplusplus\n}\n#endif",
-            ]
+                "*text = 0;",
+                f"if (place < 0 || place >= {size}) return;",
+                f"{INDEX} next = $AT({starts}, place);",
+                f"while ((*text = (char)$AT({text}, next)) != 0) ++text, ++next;",
+            ],
         )
 
-    def title(self) -> str:
+    def header(self) -> Iterator[str]:
         text = (
             f"A multilayer perceptron, written by fusemlp {__version__}. It is C99 and C++, and "
             "needs only the maths library. Its functions allocate nothing and keep no state, so "
             f"any threads may call them at once. Their arrays take up to {self.stack_bytes:,} "
-            "bytes of the stack. */"
+            "bytes of the stack."
         )
-        return textwrap.fill(text, 96, initial_indent="/* ", subsequent_indent="   ")
+        if self.coarse_column and self.outer == "double":
+            text += f" They take doubles, which {self.coarse_column} needs."
+        title = textwrap.fill(f"{text} */", 96, initial_indent="/* ", subsequent_indent="   ")
+        yield "\n\n".join(
+            [
+                f"{title}\n#ifndef $H\n#define $H",
+                "\n".join(f"#define ${name} {size}" for name, size in self.sizes.items()),
+                '#ifdef __cplusplus\nextern "C" {\n#endif',
+                *self.declarations,
+                "#ifdef __cplusplus\n}\n#endif",
+                "#endif\n",
+            ]
+        )
 
-    def _constant(self, name: str, array: Array) -> Iterator[str]:
-        kind, text = (self.g.real, self.g.literal) if array.dtype.kind == "f" else ("int", str)
-        yield f"static const {kind} {name}[{array.size}] $ALIGNED = {{\n"
-        yield from _initializer(map(text, array.flat), 24 // array.itemsize)
-
-    def header(self) -> Iterator[str]:
-        yield f"{self.title()}\n#ifndef $H\n#define $H\n\n{self.interface()}\n\n#endif\n"
+    def _refusals(self, constants: Mapping[str, Array]) -> Iterator[str]:
+        yield compilers.avr_refusals(tables.avr_flash_bytes(constants), self.avr_stack_bytes)
+        if self.coarse_column and self.outer == "double":
+            yield compilers.short_double_refusal(
+                f"It cannot hold {self.coarse_column} to a thousandth of its spread. Subtract "
+                "an origin from that column, or change its unit, and fit again."
+            )
+        elif any(abs(x).max() > np.finfo(np.float32).max for x in constants.values()):
+            yield compilers.short_double_refusal("The model has a number that is too large for it.")
 
     def source(self) -> Iterator[str]:
         """It repeats the header, so the name of a file is never part of the text."""
         code = "\n\n".join(self.definitions)
-        yield f"{self.title()}\n#include <math.h>\n#include <stdint.h>\n\n"
-        yield f"{self.interface()}\n\n{PREAMBLE.replace('real', self.g.real)}\n\n"
         used = set(re.findall(r"\$\w+", code))
-        for name, array in self.g.constants.items():
-            yield from self._constant(name, array) if name in used else ()
-        yield "\n\n".join([*functions_for(self.g, code), code]) + "\n"
+        constants = {name: array for name, array in self.g.constants.items() if name in used}
+        preamble = PREAMBLE.replace("real", self.g.real)
+        yield from self.header()
+        for part in (compilers.INCLUDES, *self._refusals(constants), preamble, tables.ACCESS):
+            yield f"\n{part}\n"
+        yield f"\n{compilers.STRICT_MATH}\n\n"
+        yield from tables.definitions(constants)
+        for part in filter(None, [functions_for(self.g.dtype, code), code]):
+            yield f"{part}\n\n"
+        yield f"{compilers.END_OF_STRICT_MATH}\n"
 
 
 def _prefixed(pieces: Iterable[str], name: str) -> Iterator[bytes]:
@@ -178,15 +215,14 @@ def _prefixed(pieces: Iterable[str], name: str) -> Iterator[bytes]:
         yield piece.replace("$", f"{name}_").encode()
 
 
-def _warn_of_coarse_columns(model: Model, dtype: np.dtype[Any]) -> None:
-    units = model.units
-    for what, scaling in (("X", units.inputs), ("y", units.targets)):
-        if dtype == np.float32 and scaling and (is_coarse := is_too_coarse(scaling)).any():
-            warnings.warn(
-                f"A C float cannot hold column {is_coarse.argmax()} of {what} to a thousandth of "
-                "its spread. Pass dtype='float64', for functions that take doubles.",
-                stacklevel=4,
-            )
+def _program(model: Model, dtype: Any) -> Program:
+    """By default the layers keep the model's type, and rows are doubles if a column needs them."""
+    if dtype is not None:
+        return Program(dtype := _checks.float_type("dtype", dtype), dtype)
+    # The derivatives by a column whose spread is out of range would overflow inside the layers.
+    if any(x and is_out_of_range(x).any() for x in (model.units.inputs, model.units.targets)):
+        return Program(np.float64, np.float64)
+    return Program(model.layout.dtype, np.float64 if _coarse_column(model) else model.layout.dtype)
 
 
 def export_c(model: Model, path: Path, name: str, jacobian: bool, dtype: Any) -> None:
@@ -202,14 +238,18 @@ def export_c(model: Model, path: Path, name: str, jacobian: bool, dtype: Any) ->
             f"The model has {model.layout.count:,} parameters, and a C file takes at most "
             f"{MAX_PARAMETERS:,}. Use save or to_onnx."
         )
-    dtype = model.layout.dtype if dtype is None else _checks.float_type("dtype", dtype)
-    files = _Files(model, dtype, _checks.flag("jacobian", jacobian))
+    files = _Files(model, _program(model, dtype), _checks.flag("jacobian", jacobian))
     if files.stack_bytes > MAX_STACK_BYTES:
         raise ValueError(
             f"The C functions would need {files.stack_bytes:,} bytes of stack, and the limit is "
             f"{MAX_STACK_BYTES:,}. The layers are too wide{' for a Jacobian' * jacobian}."
         )
-    _warn_of_coarse_columns(model, dtype)
+    if files.coarse_column and files.outer == "float":
+        warnings.warn(
+            f"A C float cannot hold {files.coarse_column} to a thousandth of its spread. Leave "
+            "dtype out, for functions that take doubles.",
+            stacklevel=3,
+        )
     header = destination(f"{stem}.h")
     write_atomically(path, _prefixed(files.source(), name))
     write_atomically(header, _prefixed(files.header(), name))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from ..pruning import pruned
-from .loops import ITEM_BYTES, Loop, Tensor, Writer, counting
+from .loops import Loop, Tensor, Writer, counting
 from .program import Program
 
 _VARIABLE = re.compile(r"\bv\d+\b")
@@ -68,9 +68,8 @@ class Stack:
         self._arrays[array.array] = array.shaped(max(array.size, variable.size))
         return array.array
 
-    @property
-    def bytes(self) -> int:
-        return sum(x.size * ITEM_BYTES[x.type] for x in self._arrays.values())
+    def bytes(self, item_bytes: Mapping[str, int]) -> int:
+        return sum(x.size * item_bytes[x.type] for x in self._arrays.values())
 
     def body(self, lines: Iterable[str]) -> list[str]:
         declared = [f"{x.type} {x.array}[{x.size}] $ALIGNED;" for x in self._arrays.values()]

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 # Stands for an array whose every item is its own index.
 COUNTER = "#"
-ITEM_BYTES = {"float": 4, "double": 8, "int": 4}
+# The type of a place in a table, which may be past the range of a 16-bit int.
+INDEX = "int32_t"
+_MOST_SHORT_INT = 2**15 - 1
+ITEM_BYTES = {"float": 4, "double": 8, "int": 4, INDEX: 4, "uint8_t": 1}
+AVR_ITEM_BYTES = ITEM_BYTES | {"double": 4, "int": 2}
 VECTOR_BYTES, WIDE_BYTES = 32, 64
 # 8 vectors of sums hide the latency of the additions, and 13 leave registers for the operands.
 _PANEL_VECTORS, _MOST_PANEL_VECTORS = 8, 13
@@ -52,6 +56,15 @@ class Tensor(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def is_table(self) -> bool:
+        """Whether it is a constant array, which must be read through the macros of tables.py."""
+        return self.array.startswith("$")
+
+    @property
+    def is_real(self) -> bool:
+        return self.type in ("float", "double")
+
     def shaped(self, *shape: int) -> Tensor:
         return self._replace(shape=shape)
 
@@ -74,10 +87,14 @@ class Loop(NamedTuple):
         return np.broadcast_shapes(*(x.shape for x in (self.target, *self.operands)))
 
 
-def scratch_bytes(loop: Loop) -> int:
+def scratch_bytes(loop: Loop, item_bytes: Mapping[str, int]) -> int:
     """The most that its sums, and any list of nonzeros, take of the stack."""
-    listed = loop.operands[0].size if loop.skips_zeros else 0
-    return _MOST_PANEL_VECTORS * VECTOR_BYTES + listed * ITEM_BYTES["int"]
+    if loop.target.size == math.prod(loop.shape):
+        return 0
+    kind, listed = loop.target.type, loop.operands[0].size if loop.skips_zeros else 0
+    last = next(size for size in reversed(loop.shape) if size > 1)
+    sums = min(last, _MOST_PANEL_VECTORS * VECTOR_BYTES // ITEM_BYTES[kind])
+    return sums * item_bytes[kind] + listed * item_bytes["int"]
 
 
 def block(head: str, body: Sequence[str]) -> list[str]:
@@ -111,25 +128,31 @@ class Writer:
         shape = (1,) * (len(self.shape) - len(tensor.shape)) + tensor.shape
         return math.prod(shape[axis + 1 :]) if shape[axis] > 1 else 0
 
-    def _item(self, tensor: Tensor, last: str = "") -> str:
+    def _place(self, tensor: Tensor, last: str) -> str:
         """`last` is the index along the last axis, if that is not its own counter."""
-        if not tensor.shape:
-            return tensor.array
         terms = [str(tensor.offset)] if tensor.offset else []
+        cast = f"({INDEX})" if tensor.size > _MOST_SHORT_INT else ""
         for axis in self.axes:
             index = last if last and axis == self.axes[-1] else f"i{axis}"
             if stride := self._stride(tensor, axis):
-                terms.append(index if stride == 1 else f"{index} * {stride}")
-        place = " + ".join(terms) or "0"
-        return f"({place})" if tensor.array == COUNTER else f"{tensor.array}[{place}]"
+                terms.append(index if stride == 1 else f"{cast}{index} * {stride}")
+        return " + ".join(terms) or "0"
+
+    def _item(self, tensor: Tensor, last: str = "", vector: str = "") -> str:
+        """With a `vector` type, it is the j-th vector from there, unless it is broadcast."""
+        if not tensor.shape:
+            return tensor.array
+        array, place = tensor.array, self._place(tensor, last)
+        if vector and self._stride(tensor, self.axes[-1]):
+            if tensor.is_table:
+                return f"$VECTOR_AT({vector}, {array}, {place}, j)"
+            return f"((const {vector} *)&{array}[{place}])[j]"
+        if tensor.is_table:
+            return f"$AT({array}, {place})"
+        return f"({place})" if array == COUNTER else f"{array}[{place}]"
 
     def _term(self, last: str = "", vector: str = "") -> str:
-        """With a `vector` type, it is of the j-th vector from there."""
-        items = [self._item(x, last) for x in self.loop.operands]
-        for place, operand in enumerate(self.loop.operands if vector else ()):
-            if self._stride(operand, self.axes[-1]):
-                items[place] = f"((const {vector} *)&{items[place]})[j]"
-        return self.loop.formula.format(*items)
+        return self.loop.formula.format(*(self._item(x, last, vector) for x in self.loop.operands))
 
     def _store(self, value: str) -> str:
         return f"{self._item(self.loop.target)} {'=' if self.is_first else '+='} {value};"

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ..._data import Array
+from ..._data import Array, Scaling
 from ..description import Builder, Named
 from ..spelled_out import SELU_ALPHA, SELU_SCALE, SPELLED_OUT
-from .loops import COUNTER, VECTOR_BYTES, WIDE_BYTES, Loop, Tensor
+from .loops import COUNTER, INDEX, VECTOR_BYTES, WIDE_BYTES, Loop, Tensor
 
 # Each operator's formula, and then its derivative by each operand. Settings follow the operands.
 # A $ marks a function of maths.py. At a corner the slopes are the engine's.
@@ -34,9 +34,8 @@ _ELEMENTWISE = {
     "Mish": ("{0} * $mish_gate({0})", "$mish_slope({0})"),
     "Mul": ("{0} * {1}", "{1}", "{0}"),
     "Relu": ("$pick({0} <= 0, 0, {0})", "$pick({0} > 0, 1, 0)"),
-    "Sigmoid": ("1 / (1 + $exp(-{0}))", "{y} * (1 - {y})"),
-    "Softplus": ("$softplus({0})", "1 / (1 + $exp(-{0}))"),
-    "Sqrt": ("$sqrt({0})", "1 / (2 * {y})"),
+    "Sigmoid": ("$sigmoid({0})", "{y} * (1 - {y})"),
+    "Softplus": ("$softplus({0})", "$sigmoid({0})"),
     "Sub": ("{0} - {1}", "1", "-1"),
     "Tanh": ("$tanh({0})", "1 - {y} * {y}"),
 }  # fmt: skip
@@ -45,22 +44,32 @@ _ELEMENTWISE["PRelu"] = _ELEMENTWISE["LeakyRelu"]
 _MOST_LISTED, _LEAST_SKIPPED_BYTES = 2**13, 128
 
 
-class Program(Builder):
-    """Its values are `Tensor`s of one row. It has only the forms that the description uses."""
+def c_type(dtype: np.dtype[Any]) -> str:
+    return {"float32": "float", "float64": "double", "uint8": "uint8_t"}.get(dtype.name, INDEX)
 
-    def __init__(self, dtype: Any) -> None:
+
+def literal(number: np.floating[Any]) -> str:
+    """A C constant of the same type. A subnormal number is zero, as it is to the engine."""
+    text = str(number) if abs(number) >= np.finfo(number.dtype).tiny else "0.0"
+    return f"{text}f" if number.dtype == np.float32 else text
+
+
+class Program(Builder):
+    """Its values are `Tensor`s of one row. It has only the forms that the description uses.
+
+    The layers work in `dtype`. Rows, results and their scaling are in `outer_dtype`.
+    """
+
+    def __init__(self, dtype: Any, outer_dtype: Any) -> None:
         super().__init__(dtype)
-        self.real = "float" if self.dtype == np.float32 else "double"
+        self.real, self.outer_dtype = c_type(self.dtype), np.dtype(outer_dtype)
         self.loops: list[Loop] = []
         self.constants: dict[str, Array] = {}
         self.variables: dict[str, Tensor] = {}  # each array, whole
         self._has_zeros = {"row"}
 
-    def literal(self, number: float) -> str:
-        """A subnormal number is zero, as it is to the engine."""
-        number = self.dtype.type(number)
-        text = str(number) if abs(number) >= np.finfo(self.dtype).tiny else "0.0"
-        return text + "f" * (self.real == "float")
+    def outer_type(self, scaling: Scaling | None) -> np.dtype[Any]:
+        return self.outer_dtype
 
     def variable(self, shape: Sequence[int], kind: str = "") -> Tensor:
         name = f"v{len(self.variables)}"
@@ -73,10 +82,11 @@ class Program(Builder):
         if isinstance(x, int):
             return Tensor(str(x), "int")
         if isinstance(x, float):
-            return Tensor(f"({self.literal(x)})" if x < 0 else self.literal(x), self.real)
+            text = literal(self.dtype.type(x))
+            return Tensor(f"({text})" if x < 0 else text, self.real)
         name, array = x if isinstance(x, Named) else (f"constant_{len(self.constants)}", x)
         self.constants[name := "$" + name.replace(".", "_")] = array
-        return Tensor(name, self.real if array.dtype.kind == "f" else "int", array.shape)
+        return Tensor(name, c_type(array.dtype), array.shape)
 
     def apply(self, formulas: Sequence[str], *given: Any, kind: str = "") -> Tensor:
         operands = tuple(map(self.tensor, given))
@@ -102,6 +112,11 @@ class Program(Builder):
         self._has_zeros.add((y := self.apply(_ELEMENTWISE["Relu"], x)).array)
         return y
 
+    def gelu_tanh(self, x: Tensor) -> Tensor:
+        """As separate operators, its derivative would be NaN where x² overflows."""
+        logit = self.apply(("$gelu_logit({0})", "$gelu_logit_slope({0})"), x)
+        return self.Mul(x, self.Sigmoid(logit))
+
     def Selu(self, x: Tensor) -> Tensor:
         return self.Mul(self.Elu(x, alpha=SELU_ALPHA), SELU_SCALE)
 
@@ -112,8 +127,8 @@ class Program(Builder):
         return y
 
     def Clip(self, x: Tensor, low: float, high: float) -> Tensor:
-        if x.type == "int":
-            return self.apply(["{0} < {1} ? {1} : {0} > {2} ? {2} : {0}"], x, low, high, kind="int")
+        if not x.is_real:
+            return self.apply(["{0} < {1} ? {1} : {0} > {2} ? {2} : {0}"], x, low, high, kind=INDEX)
         return self.apply(_ELEMENTWISE["Clip"], x, low, high)
 
     def Greater(self, a: Tensor, b: Any) -> Tensor:
@@ -127,8 +142,14 @@ class Program(Builder):
         return self.apply(["$pick({0}, {1}, {2})", *slopes], *operands)
 
     def Cast(self, x: Tensor, to: Any) -> Tensor:
-        """To an index. A NaN becomes 0."""
-        return x if x.type == "int" else self.apply(["{0} > 0 ? (int){0} : 0"], x, kind="int")
+        """As an index, a NaN becomes 0."""
+        kind = c_type(to)
+        if kind != INDEX:
+            y = self.apply([f"({kind}){{0}}", "1"], x, kind=kind)
+            if x.array in self._has_zeros:
+                self._has_zeros.add(y.array)
+            return y
+        return self.apply([f"{{0}} > 0 ? ({kind}){{0}} : 0"], x, kind=kind) if x.is_real else x
 
     def Identity(self, x: Any) -> Tensor:
         return self.tensor(x)
@@ -160,7 +181,7 @@ class Program(Builder):
             return rows
         array, _, (_, size), _ = self.tensor(table)
         places = rows.shaped(*rows.shape, 1), Tensor(COUNTER, "int", (size,))
-        return self.apply([f"{array}[{{0}} * {size} + {{1}}]"], *places)
+        return self.apply([f"$AT({array}, {{0}} * {size} + {{1}})"], *places)
 
     def ArgMax(self, x: Tensor, axis: int, keepdims: int) -> Tensor:
         start = x._replace(shape=(1,))
@@ -170,6 +191,17 @@ class Program(Builder):
         largest = self.apply([f"$largest(&{{0}}, {x.size})"], x._replace(shape=(1,)))
         powers = self.Exp(self.Sub(x, largest))
         return self.Div(powers, self.ReduceSum(powers, [1]))
+
+    def LayerNormalization(self, x: Tensor, gain: Named, shift: Named, epsilon: float) -> Tensor:
+        """Unlike the form in spelled_out.py, it holds where the squares overflow."""
+        x = self.Sub(x, self._mean(x))
+        variance = self.Add(self._mean(self.Mul(x, x)), epsilon)
+        formulas = f"$deviation({{0}}, &{{1}}, {x.size})", "1 / (2 * {y})"
+        deviation = self.apply(formulas, variance, x._replace(shape=(1,)))
+        return self.Add(self.Mul(self.Mul(x, self.Div(1.0, deviation)), gain), shift)
+
+    def _mean(self, x: Tensor) -> Tensor:
+        return self.Mul(self.ReduceSum(x, [1]), 1 / x.size)
 
     def ReduceSum(self, x: Tensor, axes: Sequence[int], keepdims: int = 1) -> Tensor:
         before, after = x.shape[: axes[0]], x.shape[axes[0] + 1 :]
