@@ -23,7 +23,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: sudo apt-get update && sudo apt-get install -y clang gfortran gcc-arm-none-eabi
+      - run: sudo apt-get update && sudo apt-get install -y clang gfortran gcc-arm-none-eabi gcc-avr avr-libc simavr
       - run: .ci/run
 
   wheels:

@@ -375,3 +375,15 @@ def test_a_subclass_trains_pickles_as_itself_and_is_saved_as_its_base(path):
     for twin in (pickle.loads(pickle.dumps(net)), copy.deepcopy(net), copy.copy(net)):
         assert (twin.hidden, twin.output, twin.note) == (net.hidden, net.output, "mine")
         assert memory_of(twin) == memory_of(net)
+
+
+@pytest.mark.parametrize("refused", ["chmod", "utime"])
+def test_saving_again_works_on_a_drive_that_refuses_metadata(refused, tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError(1, "Operation not permitted")
+
+    net, X, y = problem()
+    net.save(tmp_path / "net")
+    monkeypatch.setattr(os, refused, refuse)
+    net.fit(X, y, epochs=1, callbacks=[fm.Checkpoint(tmp_path / "net")])
+    assert bits(fm.load(tmp_path / "net")) == bits(net)

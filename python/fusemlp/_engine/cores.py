@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -108,8 +109,9 @@ def obey_openmp_limits(engine: Any) -> None:
     engine.limit_threads(min([2**30, *counts]))
 
 
-@functools.cache
-def _blas_pools() -> Any:
+@functools.lru_cache(maxsize=1)
+def _blas_pools(modules: int) -> Any:
+    """The search is slow, so it is repeated only when the number of imported `modules` changes."""
     import threadpoolctl
 
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
@@ -117,4 +119,4 @@ def _blas_pools() -> Any:
 
 def one_blas_thread() -> contextlib.AbstractContextManager[object]:
     """NumPy's threads would spin on the engine's cores, and their number can change a sum."""
-    return _blas_pools().limit(limits=1)
+    return _blas_pools(len(sys.modules)).limit(limits=1)

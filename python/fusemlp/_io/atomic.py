@@ -62,8 +62,11 @@ def _takes_on_owner(draft: str, path: str) -> bool:
             os.chown(draft, old.st_uid, old.st_gid)
         except OSError:
             return False
-    shutil.copystat(path, draft)
-    os.utime(draft)
+    # Network shares and FAT drives refuse these, and give every file the same permissions.
+    with contextlib.suppress(OSError):
+        shutil.copystat(path, draft)
+    with contextlib.suppress(OSError):
+        os.utime(draft)
     return True
 
 
