@@ -107,7 +107,7 @@ def updates_touched_rows_together():
     net.fit(*shard(X, y), comm=comm, **settings)
     assert_all_close(dict(net.parameters), dict(alone.parameters), "float64", slack=1e3)
     net.fit(*shard(X, y), comm=comm, sync_every=3, weight_decay=1, **settings | {"batch_size": 12})
-    np.testing.assert_allclose(net.weights[0][3], first * 0.999**45)
+    np.testing.assert_allclose(net.weights[0][3], first, rtol=1e-12)
     assert_same_everywhere((bits(net), net._model.state.slots.tobytes()))
 
 
@@ -133,7 +133,7 @@ def shares_the_cores():
     net, X, y = model()
     alone, seen = net.threads, []
     net.fit(*shard(X, y), epochs=1, callbacks=[lambda net, _: seen.append(net.threads)], comm=comm)
-    assert seen == [max(1, min(alone, len(os.sched_getaffinity(0)) // comm.size))]
+    assert seen == [max(1, min(alone, len(cores.process_cores()) // comm.size))]
     assert net.threads == alone
 
 

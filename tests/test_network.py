@@ -90,3 +90,9 @@ def test_repr_shows_each_layer_with_its_parameter_count():
     assert lines[0] == "MLP: 784 inputs, 398,510 parameters, float32"
     assert [line.split()[-2] for line in lines[1:]] == ["392,500", "0", "1,000", "5,010"]
     assert "Dense(units=500, activation='relu')" in lines[1]
+
+
+def test_scikit_learns_tools_point_to_the_estimators():
+    selection = pytest.importorskip("sklearn.model_selection")
+    with pytest.raises(TypeError, match="fusemlp.sklearn"):
+        selection.cross_val_score(fm.MLP(2, [], fm.Gaussian()), np.eye(8, 2), np.arange(8), cv=2)

@@ -11,7 +11,9 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <string>
 #include <thread>
+#include <vector>
 
 #if !defined(__GNUC__) && !defined(__clang__)
 #error "fusemlp needs GCC or Clang. With Visual Studio, install its C++ Clang tools."
@@ -22,7 +24,6 @@
 #endif
 
 #ifdef _WIN32
-#include <process.h>
 // <windows.h> would bring macros such as `near` and `small`.
 extern "C" __declspec(dllimport) void* GetCurrentProcess();
 extern "C" __declspec(dllimport) int GetProcessAffinityMask(void*, unsigned long long*,
@@ -33,6 +34,7 @@ extern "C" __declspec(dllimport) int GetProcessAffinityMask(void*, unsigned long
 #include <unistd.h>
 #endif
 #ifdef __linux__
+#include <link.h>
 #include <sys/syscall.h>
 #endif
 
@@ -44,7 +46,6 @@ namespace platform {
 using ForkHandler = void (*)();
 
 #ifdef _WIN32
-inline int process_id() { return _getpid(); }
 inline int on_fork(ForkHandler /*before*/, ForkHandler /*parent*/, ForkHandler /*child*/) {
   return 0;
 }
@@ -56,7 +57,6 @@ inline int cores() {
   return is_limited ? std::popcount(own) : static_cast<int>(std::thread::hardware_concurrency());
 }
 #else
-inline int process_id() { return getpid(); }
 inline int on_fork(ForkHandler before, ForkHandler parent, ForkHandler child) noexcept {
   return pthread_atfork(before, parent, child);
 }
@@ -70,6 +70,25 @@ inline int cores() {
 #ifdef __linux__
 inline bool is_main_thread() { return syscall(SYS_gettid) == getpid(); }
 inline void* loaded_function(const char* name) noexcept { return dlsym(RTLD_DEFAULT, name); }
+
+// That function of each loaded library whose path has `part` in it.
+inline std::vector<void*> loaded_functions(const char* part, const char* name) {
+  std::vector<std::string> paths;
+  const auto add_path = [](dl_phdr_info* library, std::size_t /*size*/, void* list) {
+    static_cast<std::vector<std::string>*>(list)->emplace_back(library->dlpi_name);
+    return 0;
+  };
+  dl_iterate_phdr(add_path, &paths);
+  std::vector<void*> functions;
+  for (const std::string& path : paths) {
+    if (path.find(part) == std::string::npos) continue;
+    if (void* library = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD)) {
+      if (void* function = dlsym(library, name)) functions.push_back(function);
+      dlclose(library);
+    }
+  }
+  return functions;
+}
 
 // Whether this process came from a fork that no exec followed.
 inline bool was_forked() noexcept {

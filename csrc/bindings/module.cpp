@@ -172,7 +172,6 @@ PYBIND11_MODULE(native, module) {
            }),
            py::keep_alive<1, 4>())
       .def("note_change", &Model::note_change)
-      .def("settle", [](Model& self) { self.settle(); })
       .def("set_scaling", &set_scaling)
       .def("unscale", &unscale)
       .def("count_views", &Model::count_views)

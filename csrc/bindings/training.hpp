@@ -36,7 +36,7 @@ class PythonTrainer {
 
   py::tuple run(py::handle inputs, py::handle targets, py::handle weights, py::handle order,
                 const py::array& bounds, py::handle settings, py::handle reports, py::handle totals,
-                double seconds, bool is_short) {
+                double seconds, bool is_guarded) {
     const Index steps = bounds.size() - 1;
     const auto scaling = trainer_->model.scaling;
     Batches batches{.inputs = scaling->of(input_source(inputs)),
@@ -47,7 +47,7 @@ class PythonTrainer {
                     .reports = reinterpret_cast<StepReport*>(items_of<double>(reports, 2 * steps)),
                     .totals = reinterpret_cast<Totals*>(items_of<double>(totals, 2)),
                     .seconds = seconds,
-                    .is_short = is_short};
+                    .is_guarded = is_guarded};
     const Index rows = batches.inputs.rows;
     const Index end = batches.bounds[steps];
     batches.weights = constants_of(model_, weights, rows);
@@ -84,7 +84,7 @@ class PythonTrainer {
                           .settings = &settings,
                           .steps = 1,
                           .totals = &totals,
-                          .is_short = true};
+                          .is_guarded = true};
     const Index work =
         spec().cost.is_external() ? NoGil::kLeastMultiplyAdds : source->rows * model_.size;
     if (call(work, [&] { return trainer_->run(batches).second; }) != Outcome::kFine)
@@ -117,9 +117,9 @@ class PythonTrainer {
     return py::make_tuple(static_cast<int>(outcome), result);
   }
 
-  int update(py::handle settings) {
+  int update(py::handle settings, bool is_guarded) {
     const StepSettings row = *settings_of(settings, 1);
-    return static_cast<int>(call(model_.size, [&] { return trainer_->update(row); }));
+    return static_cast<int>(call(model_.size, [&] { return trainer_->update(row, is_guarded); }));
   }
 
   // For tests: each strategy's team and (halves, parts, gathers_halves) of each stage, and how

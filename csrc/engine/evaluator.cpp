@@ -61,15 +61,7 @@ class TypedEvaluator : public Evaluator {
                                           : rows * spec_.bytes() / kCacheLine;
     const bool skips_zeros = model.may_skip_zeros(work, inputs.is_sparse());
     const Form form = inputs.is_sparse() && skips_zeros ? sparse_ : dense_;
-    // Callers that meet at the ledger settle it, so that they can go on side by side.
-    std::optional<Ledger::Hold> hold;
-    if (model.ledger.is_open() &&
-        (hold.emplace(model.ledger).had_to_wait() || form.sparse_nodes == 0)) {
-      model.settle(*hold);
-      hold.reset();
-    }
-    const Request request{inputs, targets,     results,
-                          form,   skips_zeros, hold ? model.ledger.owed() : Shrinkage{}};
+    const Request request{inputs, targets, results, form, skips_zeros};
     const Index block_rows = request.form.block_rows;
     const Lease first(*this, request);
     const bool is_large = spec_.bytes() > machine::kBeyondL2;
@@ -118,7 +110,6 @@ class TypedEvaluator : public Evaluator {
     std::span<void* const> results;
     Form form;
     bool skips_zeros;
-    Shrinkage owed;
   };
 
   // The buffers for one block of rows, and one thread's scratch.
@@ -176,7 +167,7 @@ class TypedEvaluator : public Evaluator {
   bool run_block(Room& room, ThreadScratch<T>& scratch, const Request& request, Range block,
                  const Plan& plan, Worker& worker) const {
     Network<T>& network = room.batch.network;
-    const Pass pass{.rows = block.size(), .rows_are_apart = true, .owed = request.owed};
+    const Pass pass{.rows = block.size(), .rows_are_apart = true};
     const Range rows = worker.part_of({0, pass.rows});
     const Selection selection{nullptr, block.begin};
     const bool finite =

@@ -37,8 +37,12 @@ class StoredGradient {
         optimization.marks == nullptr) {
       throw std::invalid_argument("A gradient that goes by rows needs its marks.");
     }
-    values_ = static_cast<T*>(optimization.gradient);
-    marks_ = optimization.marks;
+    store_in(static_cast<T*>(optimization.gradient), optimization.marks);
+  }
+
+  void store_in(T* values, Mask* marks) {
+    values_ = values;
+    marks_ = marks;
   }
 
   [[nodiscard]] bool exists() const { return values_ != nullptr; }
@@ -62,11 +66,9 @@ class StoredGradient {
              RowTerms<T>& room) {
     T factor = 1;
     if (limit > 0) {
-      sweeps_.measure(values_, false, worker);
-      if (has_rows()) rows().measure(row_squares_, worker);
+      measure(worker);
       worker.wait();
-      const double norm = has_rows() ? std::hypot(sweeps_.norm(), row_norm()) : sweeps_.norm();
-      factor = static_cast<T>(std::min(1.0, limit / norm));
+      factor = static_cast<T>(std::min(1.0, limit / measured_norm()));
     }
     sweeps_.apply({values_, 0}, 1, factor, updater, worker,
                   matrix_rule != nullptr ? &matrix_rule->claims() : nullptr);
@@ -74,9 +76,10 @@ class StoredGradient {
     if (matrix_rule != nullptr) matrix_rule->apply(values_, factor, updater, worker);
   }
 
-  [[nodiscard]] bool is_finite() {
-    if (has_rows()) rows().measure(row_squares_, {});
-    return std::isfinite(row_norm()) && is_finite_but_for_rows(values_);
+  // For one thread. It is NaN or infinite if an entry is.
+  [[nodiscard]] double norm() {
+    measure({});
+    return measured_norm();
   }
 
   // Of any array that is laid out like the parameters.
@@ -88,8 +91,16 @@ class StoredGradient {
 
  private:
   [[nodiscard]] StoredRows<T> rows() const { return {by_rows_, values_, marks_}; }
-  [[nodiscard]] double row_norm() const {
-    return std::sqrt(std::accumulate(row_squares_.begin(), row_squares_.end(), 0.0));
+
+  void measure(Rank rank) {
+    sweeps_.measure(values_, false, rank);
+    if (has_rows()) rows().measure(row_squares_, rank);
+  }
+
+  [[nodiscard]] double measured_norm() const {
+    if (!has_rows()) return sweeps_.norm();
+    const double squares = std::accumulate(row_squares_.begin(), row_squares_.end(), 0.0);
+    return std::hypot(sweeps_.norm(), std::sqrt(squares));
   }
 
   std::vector<Tensor> by_rows_;

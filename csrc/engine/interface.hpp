@@ -113,11 +113,13 @@ struct Batches {
   StepReport* reports = nullptr;  // both may be null
   Totals* totals = nullptr;
   double seconds = 0;  // return after about this long, with steps left
-  // Scanning the weights for a NaN is too dear for each of many short calls, so these do it rarely.
-  bool is_short = false;
+  // Otherwise the weights are scanned for a NaN after the steps, which is too dear for one step.
+  bool is_guarded = false;
 };
 
-enum class Outcome : std::uint8_t { kFine, kDiverged, kBadInput };
+// A guarded step that might ruin the weights changes nothing, and ends with kRisky. The caller may
+// then copy the model, and take the step without the guard.
+enum class Outcome : std::uint8_t { kFine, kDiverged, kBadInput, kRisky };
 
 struct TrainerSpec {
   CostSpec cost;
@@ -127,7 +129,7 @@ struct TrainerSpec {
   std::vector<Index> frozen;   // the numbers of tensors, ascending
   void* parameters = nullptr;  // what it trains, if not the model's own
   // A sparse first layer and embedding tables are updated only where a batch touches them. With
-  // plain SGD and no L1, that differs from updating them whole only by rounding.
+  // plain SGD and no penalty or decay, that is the same as updating them whole.
   bool goes_by_rows = false;
 };
 
@@ -151,11 +153,12 @@ class Trainer {
   // finite changes nothing.
   virtual std::pair<Index, Outcome> run(const Batches& batches) = 0;
 
-  // A step in three parts, for a gradient from outside. `first_row` counts the rows since the last
-  // update, so that each has its own dropout. Matrices that they fill are packed.
+  // A step in three parts, for a gradient from outside. `first_row` counts the rows of all the
+  // forward passes since the last update, so that each has its own dropout. Matrices that they fill
+  // are packed.
   virtual Outcome forward(const Source& inputs, Index first_row, void* outputs) = 0;
   virtual Outcome backward(const Source& output_gradient, bool adds, void* input_gradient) = 0;
-  virtual Outcome update(const StepSettings& settings) = 0;
+  virtual Outcome update(const StepSettings& settings, bool is_guarded) = 0;
 
   [[nodiscard]] virtual const std::vector<Strategy>& strategies() const = 0;
   [[nodiscard]] virtual Index strategy_changes() const = 0;

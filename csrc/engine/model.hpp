@@ -5,9 +5,9 @@
 #include <memory>
 
 #include "base/source.hpp"
-#include "engine/ledger.hpp"
 #include "kernels/instruction_set.hpp"
 #include "layers/stage.hpp"
+#include "parallel/team.hpp"
 
 namespace fusemlp {
 
@@ -78,19 +78,8 @@ class Model {
   // A trainer that checks each weight that it writes can spare everyone a scan.
   [[nodiscard]] bool is_known_finite() const { return finite_at_ == changes_; }
   void note_finite(Index version) { finite_at_ = version; }
-  [[nodiscard]] bool has_views() const { return views_ > 0; }
-
-  // Makes the stored weights the true ones. The first is for a caller that holds the ledger.
-  void settle(const Ledger::Hold& /*hold*/) {
-    spec.is_double ? ledger.settle(static_cast<double*>(spec.parameters))
-                   : ledger.settle(static_cast<float*>(spec.parameters));
-  }
-  void settle() {
-    if (ledger.is_open()) settle(Ledger::Hold(ledger));
-  }
 
   const ModelSpec spec;
-  Ledger ledger;
   std::atomic<Threads> threads;
   // The caller's lock guards this. It is replaced whole, and each call holds on to the one it uses.
   std::shared_ptr<const Scaling> scaling = std::make_shared<Scaling>();

@@ -4,6 +4,7 @@
 #include <deque>
 #include <utility>
 
+#include "base/sums.hpp"
 #include "engine/model.hpp"
 #include "kernels/gather.hpp"
 #include "layers/kinds.hpp"
@@ -100,7 +101,8 @@ class Network {
   // The most terms that a batch gives any tensor that goes by rows.
   [[nodiscard]] Index most_terms(const Source& source) const {
     const Index added = sparse_nodes_ > 0 ? nodes_[sparse_nodes_ - 1].sparse.added : 0;
-    return source.most_entries(rows_) + rows_ * (added + 1);
+    return sparse_nodes_ > 0 ? source.most_entries(rows_) + rows_ * (added + 1)
+                             : rows_ * kLineItems<T>;
   }
 
   // The plan is empty if it would divide every stage by rows alone.
@@ -148,6 +150,34 @@ class Network {
       if (stages_[i]->has_backward())
         stages_[i]->backward(pass, handover.next(partition(plan, i)), workspace);
     }
+  }
+
+  // After backward(), an upper bound on the norm of what these rows add to the gradient. Each of
+  // its entries is a sum of products of a value, or 1, and a gradient, so Cauchy and Schwarz bound
+  // it.
+  [[nodiscard]] double gradient_bound(Range rows, const Plan& plan) const {
+    const auto of_dense = [rows](Matrix<T> matrix) {
+      return squared_norm(matrix.at(rows.begin), rows.size() * matrix.stride);
+    };
+    const auto of_entries = [](const T* items, Index count) {
+      return sum_terms<double>(count, [=](Index i) { return double{items[i]} * items[i]; });
+    };
+    auto values = static_cast<double>(rows.size());
+    double gradients = 0;
+    for (const Node<T>& node : nodes_) {
+      for (Index row = rows.begin; node.is_sparse && row < rows.end; ++row) {
+        const SparseRow<T>& entries = node.sparse.rows[row];
+        values += of_entries(entries.values, entries.count);
+        if (node.has_gradient)
+          gradients += of_entries(node.sparse.gradients_of(row), entries.count);
+      }
+      if (node.is_sparse) continue;
+      const bool is_halved = &node == &nodes_.front() && partition(plan, 0).gathers_halves;
+      values +=
+          is_halved ? of_dense(node.halves[0]) + of_dense(node.halves[1]) : of_dense(node.value);
+      if (node.has_gradient) gradients += of_dense(node.gradient);
+    }
+    return std::sqrt(values * gradients);
   }
 
   // From a change of the input, in its gradient's place, to that of the output.

@@ -25,8 +25,7 @@ struct Step {
   const Batches& batches;
   const Plan& plan;
   Index index;
-  Counters counters;  // these two before this step
-  Shrinkage owed;
+  Counters counters;  // before this step
 
   [[nodiscard]] Index rows() const { return batches.bounds[index + 1] - batches.bounds[index]; }
   [[nodiscard]] const StepSettings& settings() const { return batches.settings[index]; }
@@ -50,6 +49,11 @@ class Passes {
         shard_totals_(shards_, 2) {
     for (const Tensor& tensor : tensors_of(model)) {
       if (tensor.goes_by_rows) row_units_ = std::max(row_units_, tensor.units());
+      if (!tensor.is_frozen) rate_factor_ = std::max(rate_factor_, tensor.rate_factor);
+    }
+    if (sums_shards_ && stored_.has_rows()) {
+      piece_marks_.resize(count_marks(model.size, model.tensors));
+      pieces_.emplace(model).store_in(shard_gradients_.data, piece_marks_.data());
     }
     grow(1);
   }
@@ -115,15 +119,13 @@ class Passes {
   }
 
   // Rows of a batch, with the dropout of the step that has these counters.
-  [[nodiscard]] Pass pass(Range rows, const Counters& counters, double dropout_factor,
-                          Shrinkage owed) const {
+  [[nodiscard]] Pass pass(Range rows, const Counters& counters, double dropout_factor) const {
     const auto& optimizer = optimization_.optimizer;
     return {.rows = rows.size(),
             .first_row = rows.begin,
             .is_training = optimizer.has_value(),
             .dropout_key = optimizer ? draw(optimizer->dropout_seed, counters.steps) : 0,
-            .dropout_factor = dropout_factor,
-            .owed = owed};
+            .dropout_factor = dropout_factor};
   }
 
   // All that comes before the update. After a barrier, has_failed() says whether it went wrong.
@@ -146,8 +148,9 @@ class Passes {
         if (adds) worker.wait();
         propagate(step, batch, piece, rank, worker);
         if (worker.size > shards_) worker.wait();
-        batch.network.update(piece.size(), {shard_gradients_.at(shard), adds}, {}, rank,
-                             workspace(worker));
+        const Updater<T> sums = pieces_ ? pieces_->receiver(adds, nullptr, rank)
+                                        : Updater<T>(shard_gradients_.at(shard), adds);
+        batch.network.update(piece.size(), sums, {}, rank, workspace(worker));
         if (rank.index > 0) continue;
         const Totals totals = totals_of(step, batch, piece.size());
         *shard_totals_.at(shard, 0) = totals.cost + (adds ? *shard_totals_.at(shard, 0) : 0);
@@ -167,20 +170,20 @@ class Passes {
   }
 
   // Returns false, with nothing changed, if sharing the gradient threw.
-  bool update(Step& step, Worker& worker) {
+  bool update(const Step& step, Worker& worker) {
     if (stored_.exists()) hand_over(step, receiver(!rule_, worker), worker);
     if (!rule_) return true;
     if (!stored_.exists()) {
-      hand_over(step, updater(step.settings(), step.counters, step.owed), worker);
+      hand_over(step, updater(step.settings(), step.counters), worker);
     } else {
       if (optimization_.share_gradient) {
         if (!call_out(optimization_.share_gradient, worker)) return false;
         stored_.find_rows(worker);
       }
       worker.wait();
-      apply_stored(step.settings(), step.counters, step.owed, worker);
+      apply_stored(step.settings(), step.counters, worker);
     }
-    finish(step.settings(), step.counters, step.owed, worker);
+    finish(step.counters, worker);
     return true;
   }
 
@@ -189,24 +192,13 @@ class Passes {
     return stored_.receiver(adds, is_whole ? &first_weights_ : nullptr, rank);
   }
 
-  void apply_stored(const StepSettings& settings, const Counters& counters, Shrinkage owed,
-                    Worker& worker) {
-    stored_.apply(optimizer().clip_norm, updater(settings, counters, owed), matrix_rule_.get(),
-                  worker, workspace(worker).terms);
+  void apply_stored(const StepSettings& settings, const Counters& counters, Worker& worker) {
+    stored_.apply(optimizer().clip_norm, updater(settings, counters), matrix_rule_.get(), worker,
+                  workspace(worker).terms);
   }
 
-  // What follows the update of the weights: the decay that is owed, the bound on their norms, and
-  // their average.
-  void finish(const StepSettings& settings, const Counters& counters, Shrinkage& owed,
-              Worker& worker) {
-    constexpr double kLeastLevel = 1e-100;
-    if (owed.stamps != nullptr) owed.level *= shrinking(settings);
-    if (owed.level != 1 && (settles_each_step() || owed.level < kLeastLevel)) {
-      worker.wait();
-      owed.settle(first_weights_, parameters(),
-                  worker.part_of({0, first_weights_.inputs()}, kLineItems<T>));
-      owed.level = 1;
-    }
+  // What follows the update of the weights: the bound on their norms, and their average.
+  void finish(const Counters& counters, Worker& worker) {
     if (const double limit = optimizer().max_norm; limit > 0) {
       worker.wait();
       sweeps_.bound_norms(parameters(), limit, worker);
@@ -218,33 +210,24 @@ class Passes {
     }
   }
 
-  // The weights of the first product, which alone can be owed any decay.
-  [[nodiscard]] const Tensor& first_weights() const { return first_weights_; }
-
-  // By which a step shrinks the weights of an input that it does not touch.
-  [[nodiscard]] double shrinking(const StepSettings& settings) const {
-    const bool is_plain = rule_ && rule_->slots == 0;
-    return 1 - settings.rate *
-                   (settings.decay + (is_plain ? 2 * settings.l2 * first_weights_.rate_factor : 0));
-  }
-
-  // Then all the weights are read at each step, or a step waits for the caller's code.
-  [[nodiscard]] bool settles_each_step() const {
-    const Optimization& own = optimization_;
-    return spec_.parameters != nullptr || own.average.values != nullptr || own.reports_squares ||
-           own.cost || own.share_gradient || (rule_ && optimizer().max_norm > 0);
+  // Only with an optimizer.
+  [[nodiscard]] double safe_gradient_norm(const StepSettings& settings) const {
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access)
+    return rule_.value().safe_gradient_norm(settings, rate_factor_, optimizer().clip_norm);
   }
 
   // Whether a weight of a tensor that goes by rows has become NaN or infinite since the last call.
   bool take_broken_row() { return has_broken_row_.exchange(false); }
 
-  [[nodiscard]] bool has_failed() const { return diverged_ || bad_input_ || error_; }
+  [[nodiscard]] bool has_failed() const { return diverged_ || bad_input_ || risky_ || error_; }
 
   // What has gone wrong since the last call. It throws what the caller's code threw.
   Outcome take_outcome() {
     if (!has_failed()) return Outcome::kFine;
-    const Outcome outcome = bad_input_ ? Outcome::kBadInput : Outcome::kDiverged;
-    bad_input_ = diverged_ = false;
+    const Outcome outcome = bad_input_  ? Outcome::kBadInput
+                            : diverged_ ? Outcome::kDiverged
+                                        : Outcome::kRisky;
+    bad_input_ = diverged_ = risky_ = false;
     if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
     return outcome;
   }
@@ -262,12 +245,11 @@ class Passes {
   // NOLINTBEGIN(bugprone-unchecked-optional-access)
   [[nodiscard]] const Optimizer& optimizer() const { return optimization_.optimizer.value(); }
 
-  [[nodiscard]] Updater<T> updater(const StepSettings& settings, const Counters& counters,
-                                   Shrinkage owed) {
+  [[nodiscard]] Updater<T> updater(const StepSettings& settings, const Counters& counters) {
     Updater<T> updater(rule_.value(), settings, counters.updates + 1,
                        missed_.empty() ? nullptr : missed_.data(), parameters(),
                        static_cast<T*>(optimizer().slots), model_.size);
-    updater.rows = {owed, owed.level * shrinking(settings), nullptr, &has_broken_row_};
+    updater.rows.has_broken = &has_broken_row_;
     return updater;
   }
   // NOLINTEND(bugprone-unchecked-optional-access)
@@ -298,7 +280,7 @@ class Passes {
   // Forward, cost and backward, for this thread's share of some rows of the step.
   void propagate(const Step& step, Batch<T>& batch, Range of_step, Rank rank, Worker& worker) {
     const Batches& data = step.batches;
-    const Pass pass = this->pass(of_step, step.counters, step.settings().dropout_factor, step.owed);
+    const Pass pass = this->pass(of_step, step.counters, step.settings().dropout_factor);
     const Selection selection{data.order, data.bounds[step.index] + of_step.begin};
     const Range rows = rank.part_of({0, pass.rows});
     Network<T>& network = batch.network;
@@ -334,6 +316,13 @@ class Passes {
       diverged_ = true;
     }
     network.backward(pass, rows, step.plan, worker, workspace(worker));
+    if (!data.is_guarded) return;
+    if (!step.plan.empty()) worker.wait();  // other threads have written parts of these rows
+    // These rows may take their share of the limit. A NaN is not within it.
+    const bool is_safe =
+        network.gradient_bound(rows, step.plan) * static_cast<double>(step.rows()) <=
+        safe_gradient_norm(step.settings()) * static_cast<double>(rows.size());
+    if (!is_safe) risky_ = true;
   }
 
   static Totals totals_of(const Step& step, const Batch<T>& batch, Index rows) {
@@ -345,9 +334,10 @@ class Passes {
   }
 
   // Gives the step's gradient to an updater.
-  void hand_over(const Step& step, const Updater<T>& updater, Rank rank) {
-    if (sums_shards_) return sweeps_.apply(shard_gradients_, shards_, 1, updater, rank);
-    network().update(step.rows(), updater, step.plan, rank, workspace(rank));
+  void hand_over(const Step& step, const Updater<T>& updater, Worker& worker) {
+    if (pieces_) return pieces_->apply(0, updater, nullptr, worker, workspace(worker).terms);
+    if (sums_shards_) return sweeps_.apply(shard_gradients_, shards_, 1, updater, worker);
+    network().update(step.rows(), updater, step.plan, worker, workspace(worker));
   }
 
   // Runs the caller's code on its own thread, in the default floating-point mode.
@@ -375,11 +365,15 @@ class Passes {
   StoredGradient<T> stored_;
   Index row_units_ = 0;  // the most of a tensor that goes by rows
   Index most_terms_ = 0;
+  double rate_factor_ = 1;  // the largest of a tensor that trains
   Index shards_;
   Index piece_rows_;  // the most that a Batch holds
   bool sums_shards_;
   Buffer<T> shard_gradients_;
   Buffer<double> shard_totals_;  // the cost and the weight of each
+  // The one shard's gradient and its touched rows, if a batch that goes by rows is cut into pieces.
+  std::optional<StoredGradient<T>> pieces_;
+  std::vector<Mask> piece_marks_;
   std::deque<Batch<T>> batches_;
   std::deque<ThreadScratch<T>> scratches_;
   Optimization optimization_;
@@ -389,6 +383,7 @@ class Passes {
   std::exception_ptr error_;
   std::atomic<bool> bad_input_ = false;
   std::atomic<bool> diverged_ = false;
+  std::atomic<bool> risky_ = false;
   std::atomic<bool> has_broken_row_ = false;
 };
 

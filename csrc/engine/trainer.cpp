@@ -5,18 +5,19 @@
 namespace fusemlp {
 namespace {
 
-// Sparse rows that are made dense may go through in pieces, whose gradients are added up whole.
+// Marks the embedding tables, and the first weights that a sparse batch meets. After a LayerNorm,
+// the batch has no zeros left.
 void choose_rows(ModelSpec& model, const TrainerSpec& spec) {
-  const std::size_t sparse_nodes = spec.takes_sparse ? count_sparse_nodes(model) : 0;
-  if (spec.takes_sparse && sparse_nodes == 0) return;
-  for (std::size_t index = 0; index < model.stages.size(); ++index) {
-    StageSpec& stage = model.stages[index];
+  bool has_zeros = spec.takes_sparse;
+  for (StageSpec& stage : model.stages) {
     for (Tensor& tensor : stage.tensors) {
       const bool has_rows = stage.kind == kinds::kCategoryEmbedding.name ||
-                            (index + 1 == sparse_nodes && tensor.is_weight);
+                            (has_zeros && stage.kind == kinds::kAffine.name && tensor.is_weight);
       tensor.goes_by_rows = has_rows && !tensor.is_frozen &&
                             (!tensor.transposed || tensor.rows <= kMostTransposedUnits);
     }
+    if (stage.kind == kinds::kAffine.name || stage.kind == kinds::kLayerNorm.name)
+      has_zeros = false;
   }
 }
 
@@ -48,12 +49,11 @@ class TypedTrainer : public Trainer {
   void configure(Optimization optimization) override { passes_.configure(std::move(optimization)); }
 
   std::pair<Index, Outcome> run(const Batches& batches) override {
-    if ((batches.is_short || checks_rows()) && !seems_finite()) return {0, Outcome::kDiverged};
+    if ((batches.is_guarded || checks_rows()) && !seems_finite()) return {0, Outcome::kDiverged};
     const Threads threads = model.threads;
     list_strategies(threads);
     passes_.reserve(batches.inputs);
     passes_.copy_missed_updates();
-    Debt debt(*this, {batches.settings, static_cast<std::size_t>(batches.steps)});
     Index done = 0;
     Outcome outcome = Outcome::kFine;
     double now = seconds_now();
@@ -63,22 +63,18 @@ class TypedTrainer : public Trainer {
       const double start = now;
       const double until = std::min(deadline, now + tuner_.seconds_left());
       const Counters counters = this->counters();
-      const Shrinkage owed = debt.owed;
       is_late_ = false;
       run_as(strategies_[tuner_.strategy()], threads, [&](const Plan& plan, Worker& worker) {
-        const Step last = run_steps({batches, plan, first, counters, owed}, until, worker);
-        if (worker.index != 0) return;
-        done = last.index;
-        debt.owed = last.owed;
+        const Step last = run_steps({batches, plan, first, counters}, until, worker);
+        if (worker.index == 0) done = last.index;
       });
       if (passes_.optimization().optimizer) note_change();
       outcome = passes_.take_outcome();
       now = seconds_now();
       tuner_.report(now - start, batches.bounds[done] - batches.bounds[first]);
     } while (done < batches.steps && now < deadline && outcome == Outcome::kFine);
-    const bool finite = checks_rows() ? has_stayed_finite() : batches.is_short || is_finite();
-    if (outcome == Outcome::kFine && !batches.is_short && !finite) outcome = Outcome::kDiverged;
-    if (batches.is_short) debt.show_to_views();
+    const bool finite = ends_finite(batches.is_guarded);
+    if (outcome == Outcome::kFine && !finite) outcome = Outcome::kDiverged;
     return {done, outcome};
   }
 
@@ -86,8 +82,7 @@ class TypedTrainer : public Trainer {
     pass_.rows = 0;
     if (!seems_finite()) return Outcome::kDiverged;
     passes_.reserve(inputs);
-    const Debt debt(*this, {});
-    const Pass pass = passes_.pass({first_row, first_row + inputs.rows}, counters(), 1, debt.owed);
+    const Pass pass = passes_.pass({first_row, first_row + inputs.rows}, counters(), 1);
     Network<T>& network = passes_.network();
     std::atomic<bool> finite = true;
     run_part(step_cycles_ / 3, [&](const Plan& plan, Worker& worker) {
@@ -107,8 +102,6 @@ class TypedTrainer : public Trainer {
     Network<T>& network = passes_.network();
     if (!gather<T>(output_gradient, {}, {0, pass_.rows}, network.output().gradient))
       return Outcome::kBadInput;
-    const Debt debt(*this, {});
-    pass_.owed = debt.owed;
     run_part(step_cycles_ / 3, [&](const Plan& plan, Worker& worker) {
       const Range rows = worker.part_of({0, pass_.rows});
       network.backward(pass_, rows, plan, worker, passes_.workspace(worker));
@@ -122,25 +115,20 @@ class TypedTrainer : public Trainer {
     return Outcome::kFine;
   }
 
-  Outcome update(const StepSettings& settings) override {
-    if (!passes_.stored().is_finite()) return Outcome::kDiverged;
+  Outcome update(const StepSettings& settings, bool is_guarded) override {
+    const double norm = passes_.stored().norm();
+    if (!std::isfinite(norm) || !seems_finite()) return Outcome::kDiverged;
+    if (is_guarded && norm > passes_.safe_gradient_norm(settings)) return Outcome::kRisky;
     Counters now = counters();
     passes_.copy_missed_updates();
-    Debt debt(*this, {&settings, 1});
-    const Shrinkage before = debt.owed;
-    const bool was_finite = checks_rows() && model.is_known_finite();
     run_part(machine::kPlainVector * trained_.bytes() / vector_bytes(),
              [&](const Plan& /*plan*/, Worker& worker) {
-               Shrinkage owed = before;
-               passes_.apply_stored(settings, now, owed, worker);
-               passes_.finish(settings, now, owed, worker);
-               if (worker.index == 0) debt.owed = owed;
+               passes_.apply_stored(settings, now, worker);
+               passes_.finish(now, worker);
              });
     count_step(now, true);
     note_change();
-    if (was_finite) has_stayed_finite();
-    debt.show_to_views();
-    return Outcome::kFine;
+    return ends_finite(is_guarded) ? Outcome::kFine : Outcome::kDiverged;
   }
 
   [[nodiscard]] const std::vector<Strategy>& strategies() const override { return strategies_; }
@@ -149,44 +137,6 @@ class TypedTrainer : public Trainer {
  private:
   // A scan costs up to a fifth of a small step.
   static constexpr Index kCallsBetweenScans = 32;
-
-  // The decay that is owed during a call with these steps. It goes back into the model's ledger.
-  class Debt {
-   public:
-    Debt(TypedTrainer& trainer, std::span<const StepSettings> steps) : model_(trainer.model) {
-      const Passes<T>& passes = trainer.passes_;
-      const Tensor& weights = passes.first_weights();
-      const bool shrinks =
-          weights.goes_by_rows &&
-          std::ranges::any_of(steps, [&](const auto& step) { return passes.shrinking(step) != 1; });
-      if (!weights.goes_by_rows || passes.settles_each_step()) {
-        model_.settle();
-        if (shrinks) owed = model_.ledger.blank(weights);
-      } else if (shrinks || model_.ledger.is_open()) {
-        hold_.emplace(model_.ledger);
-        model_.ledger.open(weights);
-        owed = model_.ledger.owed();
-      }
-    }
-    Debt(const Debt&) = delete;
-    ~Debt() {
-      if (hold_) model_.ledger.set_level(owed.level);
-    }
-
-    // A user who holds a view of the weights may look at any of them.
-    void show_to_views() {
-      if (!hold_ || !model_.has_views()) return;
-      model_.ledger.set_level(owed.level);
-      model_.settle(*hold_);
-      hold_.reset();
-    }
-
-    Shrinkage owed;
-
-   private:
-    Model& model_;
-    std::optional<Ledger::Hold> hold_;
-  };
 
   [[nodiscard]] Counters counters() const {
     const auto& optimizer = passes_.optimization().optimizer;
@@ -309,6 +259,12 @@ class TypedTrainer : public Trainer {
     }
     if (finite) model.note_finite(model.changes());
     return finite;
+  }
+
+  // Guarded steps cannot make a weight NaN or infinite. Those that check rows still tell the model
+  // that it is finite.
+  bool ends_finite(bool is_guarded) {
+    return checks_rows() ? has_stayed_finite() || is_guarded : is_guarded || is_finite();
   }
 
   // Scans if something else has changed the model, and otherwise now and then.

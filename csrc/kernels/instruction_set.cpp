@@ -1,7 +1,6 @@
 #include "kernels/instruction_set.hpp"
 
-#include "base/sums.hpp"
-#include "kernels/vector.hpp"
+#include "kernels/reductions.hpp"
 
 namespace fusemlp {
 
@@ -17,6 +16,14 @@ bool all_finite(const T* items, Index count) {
 
 template bool all_finite(const float*, Index);
 template bool all_finite(const double*, Index);
+
+template <class T>
+double squared_norm(const T* items, Index count) {
+  return sum_of_squares(items, count);
+}
+
+template double squared_norm(const float*, Index);
+template double squared_norm(const double*, Index);
 
 double spin_multiply_adds(Index rounds) {
   constexpr int kSums = 12;

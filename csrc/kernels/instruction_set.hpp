@@ -11,6 +11,10 @@ Index vector_bytes();
 template <class T>
 bool all_finite(const T* items, Index count);
 
+// `count` is a whole number of cache lines. The sum is NaN or infinite if an item is.
+template <class T>
+double squared_norm(const T* items, Index count);
+
 // Does multiply-adds as fast as the core can, for benchmarks to compare against. Returns how many
 // floating-point operations they were.
 double spin_multiply_adds(Index rounds);

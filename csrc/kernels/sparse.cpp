@@ -14,8 +14,7 @@ void add_scaled(T factor, const T* from, Index count, T* to) {
 
 // Starts to fetch the weights of some entries, which are seldom in any cache.
 template <class T>
-void prefetch(const SparseRow<T>& entries, Range wanted, const Operand<T>& w, Shrinkage owed,
-              Range columns) {
+void prefetch(const SparseRow<T>& entries, Range wanted, const Operand<T>& w, Range columns) {
   const Index step = w.transposed ? 1 : kLineItems<T>;
   for (Index entry = wanted.begin; entry < wanted.end; ++entry) {
     const Index input = entries.columns[entry];
@@ -23,22 +22,19 @@ void prefetch(const SparseRow<T>& entries, Range wanted, const Operand<T>& w, Sh
          unit += step) {
       __builtin_prefetch(w.transposed ? w.stored.at(unit, input) : w.stored.at(input, unit));
     }
-    if (owed.stamps != nullptr) __builtin_prefetch(owed.stamps + input);
   }
 }
 
-// What is owed is rounded into each weight first, as settling it would.
 template <int Vectors, class T>
-void sum_weights(const SparseRow<T>& entries, Range wanted, Matrix<T> w, Shrinkage owed, T* to) {
+void sum_weights(const SparseRow<T>& entries, Range wanted, Matrix<T> w, T* to) {
   std::array<Vec<T>, Vectors> sums;
   sums.fill(Vec<T>(0));
   for (Index entry = wanted.begin; entry < wanted.end; ++entry) {
     const Index input = entries.columns[entry];
     const Vec<T> value(entries.values[entry]);
-    const Vec<T> factor(owed.factor<T>(input));
 #pragma GCC unroll 8
     for (int v = 0; v < Vectors; ++v) {
-      sums[v] = fma(value, load(w.at(input, v * kLanes<T>)) * factor, sums[v]);
+      sums[v] = fma(value, load(w.at(input, v * kLanes<T>)), sums[v]);
     }
   }
 #pragma GCC unroll 8
@@ -48,8 +44,8 @@ void sum_weights(const SparseRow<T>& entries, Range wanted, Matrix<T> w, Shrinka
 }  // namespace
 
 template <class T>
-void multiply_sparse(std::span<const SparseRow<T>> x, const Operand<T>& w, Shrinkage owed,
-                     Range rows, Range inputs, Range all_columns, const Epilogue<T>& epilogue) {
+void multiply_sparse(std::span<const SparseRow<T>> x, const Operand<T>& w, Range rows, Range inputs,
+                     Range all_columns, const Epilogue<T>& epilogue) {
   constexpr int kVectors = 8;
   alignas(kCacheLine) std::array<T, 4 * kVectors * kLanes<T>> sums;
   const auto entries_of = [&](Index row) {
@@ -62,7 +58,7 @@ void multiply_sparse(std::span<const SparseRow<T>> x, const Operand<T>& w, Shrin
     for (Index row = rows.begin; row < rows.end; ++row) {
       const SparseRow<T>& entries = x[row];
       const Range wanted = next;
-      if (row + 1 < rows.end) prefetch(x[row + 1], next = entries_of(row + 1), w, owed, columns);
+      if (row + 1 < rows.end) prefetch(x[row + 1], next = entries_of(row + 1), w, columns);
       if (w.transposed) {
         std::fill_n(sums.begin(), vectors * kLanes<T>, T{0});
         for (Index unit = columns.begin; unit < columns.end; ++unit) {
@@ -70,8 +66,7 @@ void multiply_sparse(std::span<const SparseRow<T>> x, const Operand<T>& w, Shrin
           for (Index entry = wanted.begin; entry < wanted.end; ++entry) {
             const Index input = entries.columns[entry];
             T& lane = lanes[input % kLanes<T>];
-            const T weight = *w.stored.at(unit, input) * owed.factor<T>(input);
-            lane = lane_fma(entries.values[entry], weight, lane);
+            lane = lane_fma(entries.values[entry], *w.stored.at(unit, input), lane);
           }
           sums[unit - first] = reduce_add(load(lanes.data()));
         }
@@ -79,7 +74,7 @@ void multiply_sparse(std::span<const SparseRow<T>> x, const Operand<T>& w, Shrin
       for (Index v = 0; !w.transposed && v < vectors; v += kVectors) {
         with_constant<kVectors>(vectors - v, [&](auto count) {
           const Index at = v * kLanes<T>;
-          sum_weights<count()>(entries, wanted, w.stored.from(0, first + at), owed, &sums[at]);
+          sum_weights<count()>(entries, wanted, w.stored.from(0, first + at), &sums[at]);
         });
       }
       epilogue({{sums.data(), 0}, {row, row + 1}, columns});
@@ -129,13 +124,13 @@ void multiply_sparse_transposed(std::span<const SparseRow<T>> x, Matrix<T> d, In
   }
 }
 
-template void multiply_sparse(std::span<const SparseRow<float>>, const Operand<float>&, Shrinkage,
-                              Range, Range, Range, const Epilogue<float>&);
+template void multiply_sparse(std::span<const SparseRow<float>>, const Operand<float>&, Range,
+                              Range, Range, const Epilogue<float>&);
 template void multiply_sparse_transposed(std::span<const SparseRow<float>>, Matrix<float>, Index,
                                          Range, bool, const Epilogue<float>&,
                                          SparseScratch<float>&);
-template void multiply_sparse(std::span<const SparseRow<double>>, const Operand<double>&, Shrinkage,
-                              Range, Range, Range, const Epilogue<double>&);
+template void multiply_sparse(std::span<const SparseRow<double>>, const Operand<double>&, Range,
+                              Range, Range, const Epilogue<double>&);
 template void multiply_sparse_transposed(std::span<const SparseRow<double>>, Matrix<double>, Index,
                                          Range, bool, const Epilogue<double>&,
                                          SparseScratch<double>&);

@@ -7,7 +7,6 @@
 #include <span>
 #include <vector>
 
-#include "base/shrinkage.hpp"
 #include "base/source.hpp"
 #include "kernels/product.hpp"
 
@@ -69,8 +68,8 @@ struct SparseScratch {
 // Rows and columns of X W over some inputs: like multiply(), or multiply_by_dots() for a
 // transposed W.
 template <class T>
-void multiply_sparse(std::span<const SparseRow<T>> x, const Operand<T>& w, Shrinkage owed,
-                     Range rows, Range inputs, Range columns, const Epilogue<T>& epilogue);
+void multiply_sparse(std::span<const SparseRow<T>> x, const Operand<T>& w, Range rows, Range inputs,
+                     Range columns, const Epilogue<T>& epilogue);
 
 // X^T D for the given inputs (columns of X), or its transpose, block after block of inputs.
 template <class T>

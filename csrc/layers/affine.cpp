@@ -29,15 +29,15 @@ class Affine : public Stage<T> {
   }
 
   // (rows x fan_in) (fan_in x units)
-  void forward(const Pass& pass, const Slice& slice, Workspace<T>& workspace) override {
+  void forward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& workspace) override {
     Range inputs{0, in_.width};
     if (halved_) {
       inputs = Slice{{}, {.halves = 2}, slice.half}.half_of<T>(in_.width);
-      sum(pass, slice, inputs, halves_[slice.half].keep.forward(), workspace);
+      sum(slice, inputs, halves_[slice.half].keep.forward(), workspace);
       if (slice.partition.halves == 2) return;
       inputs = {inputs.end, in_.width};
     }
-    sum(pass, slice, inputs, activation_.forward(), workspace);
+    sum(slice, inputs, activation_.forward(), workspace);
   }
 
   void join_halves(Range rows) override {
@@ -113,11 +113,11 @@ class Affine : public Stage<T> {
   };
 
   // The forward product over some of the inputs.
-  void sum(const Pass& pass, const Slice& slice, Range inputs, const Epilogue<T>& epilogue,
+  void sum(const Slice& slice, Range inputs, const Epilogue<T>& epilogue,
            Workspace<T>& workspace) const {
     const Range units = slice.part_of<T>({0, out_.width});
     if (in_.is_sparse) {
-      multiply_sparse<T>(in_.sparse.rows, weights_, pass.owed, slice.rows, inputs, units, epilogue);
+      multiply_sparse<T>(in_.sparse.rows, weights_, slice.rows, inputs, units, epilogue);
     } else if (weights_.transposed) {
       multiply_by_dots<T>(in_.value, weights_.stored, slice.rows, units, in_.width, epilogue);
     } else {
@@ -153,7 +153,7 @@ class Affine : public Stage<T> {
       const SparseRow<T>& entries = in_.sparse.rows[row];
       for (Index first = 0; first < entries.count; first += kPicked) {
         const Index count = std::min(kPicked, entries.count - first);
-        for (Index i = 0; i < count; ++i) pick(entries.columns[first + i], pass.owed, picked.at(i));
+        for (Index i = 0; i < count; ++i) pick(entries.columns[first + i], picked.at(i));
         multiply_back(pass, {picked}, {row, row + 1}, {0, count}, target.epilogue(), workspace);
         std::copy_n(sums.begin(), count, in_.sparse.gradients_of(row) + first);
       }
@@ -161,21 +161,21 @@ class Affine : public Stage<T> {
   }
 
   // Copies the weights that leave one input.
-  void pick(Index input, Shrinkage owed, T* to) const {
+  void pick(Index input, T* to) const {
     const Matrix<T> stored = weights_.stored;
-    const T factor = owed.factor<T>(input);
     if (weights_.transposed) {
-      for (Index unit = 0; unit < out_.width; ++unit) to[unit] = *stored.at(unit, input) * factor;
+      for (Index unit = 0; unit < out_.width; ++unit) to[unit] = *stored.at(unit, input);
       return;
     }
     for (Index unit = 0; unit < out_.width; unit += kLanes<T>) {
-      store(to + unit, load(stored.at(input, unit)) * factor);
+      store(to + unit, load(stored.at(input, unit)));
     }
   }
 
   // A stored zero touches nothing.
   void update_touched(Index rows, const Updater<T>& updater, Rank rank, RowTerms<T>& terms) const {
     const RowShare share(spec_.tensors[0], rank);
+    if (!in_.is_sparse) return update_nonzero_columns(rows, updater, share, terms);
     for (Index row = 0; row < rows; ++row) {
       const SparseRow<T>& entries = in_.sparse.rows[row];
       for (Index i = 0; i < entries.count; ++i) {
@@ -184,6 +184,22 @@ class Affine : public Stage<T> {
       }
     }
     update_rows<T>(spec_.tensors[0], terms, out_.gradient, updater);
+  }
+
+  // The same for a sparse batch that an earlier stage has made dense, a cache line at a time.
+  void update_nonzero_columns(Index rows, const Updater<T>& updater, const RowShare& share,
+                              RowTerms<T>& terms) const {
+    for (Index first = 0; first < in_.width; first += kLineItems<T>) {
+      if (!share.has(first)) continue;
+      const Range inputs = Range{0, in_.width}.block(first, kLineItems<T>);
+      for (Index row = 0; row < rows; ++row) {
+        for (Index input = inputs.begin; input < inputs.end; ++input) {
+          const T value = *in_.value.at(row, input);
+          terms.add_if(value != 0, input, row, value);
+        }
+      }
+      update_rows<T>(spec_.tensors[0], terms, out_.gradient, updater);
+    }
   }
 
   Operand<T> weights_;

@@ -33,7 +33,6 @@ struct Pass {
   bool rows_are_apart = false;  // no row's result may depend on how many others there are
   std::uint64_t dropout_key = 0;
   double dropout_factor = 1;  // multiplies every dropout rate
-  Shrinkage owed{};           // to the weights of the product that takes sparse rows
 };
 
 // What each thread has to itself.

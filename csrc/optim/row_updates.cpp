@@ -15,11 +15,7 @@ template <class T>
 class RowTarget {
  public:
   RowTarget(const Tensor& tensor, const Updater<T>& updater, Matrix<T> sums)
-      : tensor_(tensor),
-        step_(updater.rows),
-        owed_(tensor.is_weight ? step_.owed : Shrinkage{}),
-        target_(updater.of(tensor)),
-        sums_(sums) {}
+      : tensor_(tensor), step_(updater.rows), target_(updater.of(tensor)), sums_(sums) {}
 
   void prefetch(Index row) const {
     const Index step = tensor_.transposed ? 1 : kLineItems<T>;
@@ -28,7 +24,6 @@ class RowTarget {
         __builtin_prefetch(start(copy, row) + unit * tensor_.unit_step(), 1);
       }
     }
-    if (owed_.stamps != nullptr) __builtin_prefetch(owed_.stamps + row, 1);
   }
 
   // Where to write that row's gradient.
@@ -89,12 +84,6 @@ class RowTarget {
   void apply(const TensorUpdate<T>& target, const Rows& places) {
     const Index units = tensor_.units();
     const Matrix<T> values = target.values;
-    for (Index i = 0; owed_.stamps != nullptr && i < count_; ++i) {
-      const Vec<T> owed(owed_.factor<T>(rows_[i]));
-      T* row = values.at(places[i]);
-      for (Index at = 0; at < units; at += kLanes<T>) store(row + at, load(row + at) * owed);
-      owed_.stamps[rows_[i]] = step_.next_level;
-    }
     target.functions.on_rows(&target, {sums_, std::span(places).first(count_), units});
     if (step_.has_broken == nullptr) return;
     // As in a scan of all the weights, a second slot is checked too.
@@ -110,7 +99,6 @@ class RowTarget {
 
   const Tensor& tensor_;
   const RowStep& step_;
-  Shrinkage owed_;
   TensorUpdate<T> target_;
   Matrix<T> sums_;
   Rows rows_{};

@@ -87,6 +87,29 @@ Rule<T>::Rule(RuleSpec given) : spec(std::move(given)) {
   });
 }
 
+template <class T>
+double Rule<T>::safe_gradient_norm(const StepSettings& settings, double rate_factor,
+                                   double clip_norm) const {
+  // The square of this, which Adam and SOAP keep, is 2^48 times short of the largest float.
+  constexpr double kLargestNorm = 0x1p40;
+  // Ordinary training stays far below this, since the norm of its gradient is overestimated by 10
+  // to 100 times.
+  constexpr double kLargestChange = 1024;
+  const double rate = settings.rate * rate_factor;
+  const bool penalties_are_mild = std::max(settings.l1, settings.l2) <= kLargestChange &&
+                                  rate * (settings.decay + settings.l1 + 2 * settings.l2) <= 1;
+  if (!penalties_are_mild) return -1;
+  if (!corrects_bias) {
+    const double norm = std::min(kLargestChange * (1 - settings.momentum) / rate, kLargestNorm);
+    return clip_norm > 0 && clip_norm <= norm ? kLargestNorm : norm;
+  }
+  // Adam moves a weight by a small multiple of its rate, unless the second moment fades sooner than
+  // the first, or underflows beside a tiny epsilon.
+  const bool is_bounded = rate <= 1 && settings.momentum * settings.momentum <= spec.beta2 &&
+                          spec.epsilon * spec.epsilon >= std::numeric_limits<T>::min();
+  return is_bounded ? kLargestNorm : -1;
+}
+
 std::vector<std::string_view> rule_names() { return Optimizers::names(); }
 
 template <class T>

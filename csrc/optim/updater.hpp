@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "base/shrinkage.hpp"
+#include "base/tensor.hpp"
 #include "kernels/product.hpp"
 
 namespace fusemlp {
@@ -89,6 +89,11 @@ template <class T>
 struct Rule {
   explicit Rule(RuleSpec given);
 
+  // The largest norm of a gradient for which a step can neither overflow nor move a weight far. It
+  // is negative if the settings alone could do that. `rate_factor` is the largest of any tensor.
+  [[nodiscard]] double safe_gradient_norm(const StepSettings& settings, double rate_factor,
+                                          double clip_norm) const;
+
   RuleSpec spec;
   UpdateFunctions<T> plain;
   UpdateFunctions<T> general;
@@ -131,8 +136,6 @@ struct TensorUpdate {
 
 // What a step needs for the tensors that go by rows.
 struct RowStep {
-  Shrinkage owed;
-  double next_level = 1;
   Mask* marks = nullptr;                    // if set, each row that gets a gradient is marked
   std::atomic<bool>* has_broken = nullptr;  // set if a weight becomes NaN or infinite
 };

@@ -14,7 +14,31 @@
 namespace fusemlp {
 namespace {
 
-// GNU OpenMP gives each thread a pool of workers, which all libraries in the process share. After a
+#ifdef _OPENMP
+// GNU OpenMP ends the workers that a parallel region does not use, and starts new ones for the next
+// that needs them. So a region stays as large as the recent ones, and its spare threads do nothing.
+class RegionSize {
+ public:
+  int for_team(Index team) {
+    const double now = seconds_now();
+    if (team >= size_ || now - needed_at_ > kKeptSeconds) {
+      size_ = team;
+      needed_at_ = now;
+    }
+    return static_cast<int>(size_);
+  }
+
+ private:
+  // Waking a spare thread takes time too, so one that no team has needed for this long may end.
+  static constexpr double kKeptSeconds = 5;
+
+  Index size_ = 0;
+  double needed_at_ = 0;
+};
+thread_local RegionSize region_size;
+#endif
+
+// GNU OpenMP gives each thread a pool of workers, which all that runtime's users share. After a
 // fork, the thread that forked would wait for ever for workers that the child does not have.
 #if defined(_OPENMP) && !defined(KMP_VERSION_MAJOR)
 
@@ -26,12 +50,21 @@ bool& pool_is_lost() {
 }
 thread_local bool pool_was_released = false;
 
-// Ends this thread's workers, so that parent and child each start new ones. The function is looked
-// up because another library may have loaded a runtime from before OpenMP 5.
-const auto kPause = reinterpret_cast<decltype(&omp_pause_resource_all)>(
-    platform::loaded_function("omp_pause_resource_all"));
+// This function is looked up because another library may have loaded a runtime from before
+// OpenMP 5.
+constexpr const char* kPauseName = "omp_pause_resource_all";
+using Pause = decltype(&omp_pause_resource_all);
+const auto kPause = reinterpret_cast<Pause>(platform::loaded_function(kPauseName));
+
+// Ends this thread's workers, so that parent and child each start new ones. A wheel brings its own
+// copy of the runtime, so other libraries may have their workers in other copies.
 void release_pool() {
-  pool_was_released = !pool_is_lost() && kPause != nullptr && kPause(omp_pause_soft) == 0;
+  region_size = {};
+  pool_was_released = false;
+  if (pool_is_lost()) return;
+  pool_was_released = kPause != nullptr && kPause(omp_pause_soft) == 0;
+  for (void* pause : platform::loaded_functions("libgomp", kPauseName))
+    reinterpret_cast<Pause>(pause)(omp_pause_soft);
 }
 
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization): the handlers run later
@@ -87,8 +120,9 @@ void run_team(Index size, [[maybe_unused]] bool unbound, void (*body)(const void
   if (size == 1) return work({});
 #ifdef _OPENMP
   if (!unbound && !pool_is_lost()) {
-#pragma omp parallel num_threads(static_cast<int>(size))
-    work({omp_get_thread_num(), omp_get_num_threads()});
+#pragma omp parallel num_threads(region_size.for_team(size))
+    if (omp_get_thread_num() < size)
+      work({omp_get_thread_num(), std::min<Index>(size, omp_get_num_threads())});
     return;
   }
 #endif

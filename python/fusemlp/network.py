@@ -6,7 +6,7 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self, overload
+from typing import Any, NoReturn, Self, overload
 
 import numpy as np
 
@@ -168,8 +168,10 @@ class MLP:
 
     def state_dict(self) -> dict[str, Array]:
         """A packed copy of every parameter, named as in `parameters`, and of any scaling."""
-        arrays = {name: view.copy() for name, view in self._model.views().items()}
-        return arrays | self._model.units.arrays()
+        views = self._model.views()
+        return self._model.read_whole(
+            lambda units: {name: view.copy() for name, view in views.items()} | units.arrays()
+        )
 
     def load_state_dict(self, arrays: Mapping[str, Any]) -> None:
         """Sets all that `state_dict` gave. If any array does not fit, none is set."""
@@ -443,6 +445,13 @@ class MLP:
         from ._io.c import export_c
 
         export_c(self._model, path, name, jacobian, dtype)
+
+    def __sklearn_tags__(self) -> NoReturn:
+        """scikit-learn's searches and pipelines ask this of an estimator, and an MLP is not one."""
+        raise TypeError(
+            "An MLP is not a scikit-learn estimator. For pipelines, searches and cross-validation, "
+            "use MLPClassifier, MLPRegressor or the tabular estimators of fusemlp.sklearn."
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """The file's bytes, and whatever of the user's a file cannot hold."""

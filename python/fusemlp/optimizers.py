@@ -65,8 +65,8 @@ class Adam(Optimizer):
     `lr` and `beta1` may be schedules. With `fit`'s `weight_decay`, this is AdamW.
 
     With `lazy`, a step leaves alone the weights and the averages of the columns of a sparse X,
-    and of the codes of a `CategoryEmbedding`, that its batch does not have. Weight decay still
-    reaches them.
+    and of the codes of a `CategoryEmbedding`, that its batch does not have. Penalties and weight
+    decay leave them alone too.
     """
 
     lr: Setting = 1e-3

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from ._data import Array, Cost, DenseMatrix, real_array
-from ._engine import Slots, State
-from ._train import Follower, Stepper, Updates, check_codes, check_outcome
+from ._data import Array, Cost, DenseMatrix, Matrix, real_array
+from ._engine import Outcome, Slots, Snapshot, State
+from ._train import Follower, RiskyStepError, Stepper, Updates, check_codes, check_outcome
 from .errors import DivergenceError
 from .network import MLP
 from .optimizers import Adam, Optimizer, QuasiNewton
@@ -24,7 +26,7 @@ class Trainer:
 
     `step` trains on the output's own cost. `forward`, `backward` and `update` train on a gradient
     from anywhere, so that networks can be chained. The optimizer's state lives with the network,
-    and is saved with it. A call that raises leaves the network as it was.
+    and is saved with it. A step either succeeds, or raises and leaves the network as it was.
 
     Parameters
     ----------
@@ -34,6 +36,13 @@ class Trainer:
     l1, l2, weight_decay, clip_norm, max_norm, freeze
         As for `MLP.fit`. With every layer frozen, `backward` gives only the gradient by the input.
     """
+
+    # An assignment to any other name, such as `lr`, raises AttributeError.
+    __slots__ = (
+        "__weakref__", "_constants", "_forward", "_frozen", "_fused", "_has_gradient", "_inputs",
+        "_learns", "_model", "_net", "_outer_cost", "_outputs", "_own_state", "_split",
+        "_try_scaling", "_try_state", "_try_step", "_updates",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -80,15 +89,31 @@ class Trainer:
         self._try_scaling: object = None
         self._outputs: Array | None = None  # of the last forward, if the targets are scaled
         self._forward: tuple[int, int] | None = None  # its rows, and the steps before it
-        self._rows_summed = 0  # into the gradient
+        self._inputs: Matrix | None = None  # of the last forward
+        self._has_gradient = False  # from a backward since the last update
 
     @property
     def net(self) -> MLP:
         """The network that it trains."""
         return self._net
 
+    @property
+    def optimizer(self) -> Optimizer:
+        """The optimizer that it was given. For other settings, make a new Trainer."""
+        return self._updates.optimizer
+
+    @optimizer.setter
+    def optimizer(self, _: Optimizer) -> None:
+        raise AttributeError(
+            "A Trainer's settings are fixed. Pass a function of the step as the rate, or make a "
+            "new Trainer, which goes on from the optimizer's state in the network."
+        )
+
     def step(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """One update on a batch's mean cost, which it returns: with dropout, without penalties."""
+        return self._model.train_alone(self._step, X, y, sample_weight)
+
+    def _step(self, X: Any, y: Any, sample_weight: Any) -> float:
         runtime = self._model.runtime
         is_usual = (
             self._model.state is self._try_state and runtime.target_scaling is self._try_scaling
@@ -107,7 +132,13 @@ class Trainer:
         def take() -> Stepper:
             stepper = self._fused.stepper_for(data.cost, data.inputs)
             bounds, settings = np.array([0, data.rows], np.int64), self._settings(1 / data.rows)
-            stepper.run(data, None, bounds, settings, totals=totals, is_short=True)
+            try:
+                stepper.run(data, None, bounds, settings, totals=totals, is_guarded=True)
+            except RiskyStepError:
+                with self._undone_on_failure(data.inputs):
+                    stepper.run(data, None, bounds, settings, totals=totals)
+                    if not (data.cost.is_external or math.isfinite(runtime.total_cost(data))):
+                        raise DivergenceError("the batch's loss would overflow") from None
             return stepper
 
         stepper = self._with_own_state("step", take)
@@ -136,7 +167,10 @@ class Trainer:
         return try_scaled
 
     def forward(self, X: Any) -> Array:
-        """The linear outputs, (rows, output.width), with dropout on. `backward` may follow."""
+        """The linear outputs, (rows, output.width), with new dropout masks at each call.
+
+        It changes nothing of the network. `backward` may follow.
+        """
         self._forward = None
         inputs = self._model.runtime.matrix(X)
         if self._learns:
@@ -144,17 +178,17 @@ class Trainer:
         if inputs.is_sparse and not self._learns:
             raise ValueError("With sparse X and every layer frozen, there is no gradient to find.")
 
-        def run() -> Array:
-            trainer = self._split.stepper_for(self._outer_cost, inputs).trainer
-            outcome, outputs = trainer.forward(inputs.all_rows(), self._rows_summed)
-            if outcome:
-                check_outcome(outcome, inputs)
-            return outputs
-
-        runtime = self._model.runtime
-        outputs = runtime.unscaled(self._with_own_state("forward", run))
+        runtime, steps = self._model.runtime, self._model.state.steps
+        trainer = self._split.stepper_for(self._outer_cost, inputs).trainer
+        first_row = self._model.next_dropout_row(inputs.rows)
+        outcome, outputs = trainer.forward(inputs.all_rows(), first_row)
+        if outcome == Outcome.DIVERGED:
+            raise DivergenceError("A weight, or the optimizer's state, is NaN or infinite.")
+        if outcome:
+            check_outcome(outcome, inputs)
+        outputs = runtime.unscaled(outputs)
         self._outputs = outputs.copy() if runtime.target_scaling else None
-        self._forward = inputs.rows, self._model.state.steps
+        self._forward, self._inputs = (inputs.rows, steps), inputs
         return outputs
 
     def backward(self, d_outputs: Any) -> Array | None:
@@ -174,33 +208,55 @@ class Trainer:
                 f"d_outputs must have the shape of forward's outputs, {(rows, layout.width)}, not "
                 f"{given.shape}."
             )
-        runtime, given = self._model.runtime, given.reshape(rows, -1)
+        runtime, given, unit = self._model.runtime, given.reshape(rows, -1), 1.0
         if runtime.target_scaling and self._outputs is not None:
-            given = runtime.target_scaling.slopes(self._outputs, given)
+            # The optimizer's state and its rate are in the units of the scaled cost.
+            unit = runtime.target_scaling.gradient_unit
+            given = runtime.target_scaling.slopes(self._outputs, given, unit)
         matrix = DenseMatrix("d_outputs", given, layout.dtype)
-        outcome, by_input = self._split.trainer.backward(matrix.all_rows(), self._rows_summed > 0)
+        outcome, by_input = self._split.trainer.backward(matrix.all_rows(), self._has_gradient)
         if outcome:
             check_outcome(outcome, matrix)
-        self._forward, self._rows_summed = None, self._rows_summed + rows
-        return None if by_input is None else runtime.by_users_inputs(by_input)
+        self._forward, self._has_gradient = None, True
+        return None if by_input is None else runtime.by_users_inputs(by_input, unit)
 
     def update(self) -> None:
         """Applies the gradients that `backward` has added up, and the penalties. It clears them."""
-        if self._rows_summed and self._learns:
-            self._with_own_state("update", self._apply)
+        if self._has_gradient and self._learns:
+            self._model.train_alone(self._with_own_state, "update", self._apply)
         self.clear()
 
     def _apply(self) -> None:
         settings = self._settings() if self._constants is None else self._constants
         self._split.follow_state()
         self._split.prepare()
-        if self._split.trainer.update(settings):
-            self.clear()
-            raise DivergenceError("a gradient is NaN or infinite")
+        outcome = self._split.trainer.update(settings, True)
+        self.clear()
+        if outcome == Outcome.RISKY and self._inputs is not None:
+            with self._undone_on_failure(self._inputs):
+                if self._split.trainer.update(settings, False):
+                    raise DivergenceError("a weight would become NaN or infinite")
+        elif outcome:
+            raise DivergenceError("a gradient or a weight is NaN or infinite")
+
+    @contextlib.contextmanager
+    def _undone_on_failure(self, inputs: Matrix) -> Iterator[None]:
+        """Encloses a step that the engine cannot prove safe, and checks its predictions."""
+        model, before = self._model, Snapshot(self._model)
+        try:
+            yield
+            outputs, output = model.runtime.all_outputs(inputs), model.layout.output
+            with np.errstate(all="ignore"):
+                is_real = not output.is_classifier
+                if not np.isfinite(output._point(outputs) if is_real else outputs).all():
+                    raise DivergenceError("the batch's predictions would overflow")
+        except BaseException:
+            before.restore()
+            raise
 
     def clear(self) -> None:
         """Drops the gradients that `backward` has added up, and applies nothing."""
-        self._rows_summed = 0
+        self._has_gradient = False
 
     def _settings(self, gradient_scale: float = 1.0) -> Array:
         state = self._model.state
@@ -210,11 +266,9 @@ class Trainer:
     def _with_own_state(self, call: str, work: Callable[[], _Result]) -> _Result:
         """Gives the model this optimizer's state, and takes that back if no step was taken."""
         model = self._model
-        if model.is_training:
-            raise RuntimeError("This model is being fitted. Train a copy, or wait.")
         before, steps = model.state, model.state.steps
         try:
-            if self._learns and before is not self._own_state:
+            if before is not self._own_state:
                 state = model.state_with_slots(Slots.of(self._updates.rule))
                 state = self._updates.started(state.without_epoch().without_average())
                 model.state = self._own_state = state

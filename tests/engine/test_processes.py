@@ -363,3 +363,28 @@ def test_the_best_engine_that_was_built_is_imported():
     if not loader.is_built("baseline"):
         pytest.skip("needs the baseline engine")
     assert "instruction set: baseline" in run(script, bare=True, FUSEMLP_ISA="")
+
+
+def test_teams_of_changing_sizes_reuse_their_threads():
+    run("""
+        engine.set_thread_policy(ThreadPolicy.ALL)
+        nets = [problem(rows=64, threads=threads) for threads in (6, 2, 4)]
+        seen = set()
+        for net, X, y in nets * 5:
+            net.predict(X), net.fit(X, y, epochs=1)
+            seen |= set(os.listdir("/proc/self/task"))
+        assert len(seen) == 6, seen
+    """)
+
+
+def test_a_blas_that_is_loaded_later_is_limited_too():
+    script = """
+        from fusemlp._engine.cores import one_blas_thread
+        with one_blas_thread():
+            pass
+        import scipy.linalg, threadpoolctl
+        with one_blas_thread():
+            pools = threadpoolctl.ThreadpoolController().select(user_api="blas").info()
+        assert {x["num_threads"] for x in pools} == {1}, pools
+    """
+    run(script, OPENBLAS_NUM_THREADS="2")

@@ -1,16 +1,14 @@
-"""Steps that update only the rows that a batch touches, and the decay that they put off."""
+"""Steps that update only the rows that a batch touches."""
 
-import copy
 import pickle
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from scipy import sparse
 
 import fusemlp as fm
-from cases import assert_all_close, assert_close, bits, problem, quartic
+from cases import assert_all_close, bits, problem, quartic
 from fusemlp._engine.specs import ThreadPolicy
 from fusemlp.reference import Network
 
@@ -19,6 +17,11 @@ FIRST_LAYERS = {
     "plain": [fm.Dense(21, "tanh")],
     "narrow": [fm.Dense(3, "tanh"), fm.Dense(300, "tanh"), fm.Dense(200, "tanh")],
     "after_others": [fm.Dropout(0.3), fm.Scale(), fm.Dense(21, "tanh")],
+}
+MADE_DENSE = {
+    "activation": [fm.Activation("tanh"), fm.Dense(21, "tanh")],
+    "in_a_residual": [fm.Residual([fm.Dense(5, "tanh"), fm.Dense(1500, "identity")])],
+    "normalized": [fm.LayerNorm(), fm.Dense(21, "tanh")],
 }
 SETTINGS = {
     "plain": {},
@@ -55,10 +58,22 @@ def test_sparse_steps_match_the_reference(hidden, settings, optimizer, engine, d
     assert_all_close(parameters(net), reference.parameters, dtype, slack=3)
 
 
+@pytest.mark.parametrize("settings", ["penalties", "clipped"])
+@pytest.mark.parametrize("hidden", MADE_DENSE)
+def test_lazy_steps_hold_when_a_layer_makes_the_rows_dense(hidden, settings, engine):
+    net, X, y = wide(MADE_DENSE[hidden], threads=3)
+    reference = Network(net)
+    for model in (net, reference):
+        model.fit(X, y, epochs=2, batch_size=16, optimizer=LAZY, **SETTINGS[settings])
+    assert_all_close(parameters(net), reference.parameters, "float64", slack=3)
+
+
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
 @pytest.mark.parametrize("settings", ["penalties", "clipped"])
-def test_lazy_embeddings_match_the_reference(form, settings, engine, dtype):
-    hidden = [fm.CategoryEmbedding([3, 2000], size=19, rate_factor=2), fm.Dense(9, "tanh")]
+@pytest.mark.parametrize("between", [[], [fm.LayerNorm()], [fm.Activation("tanh")]], ids=str)
+def test_lazy_embeddings_match_the_reference(between, form, settings, engine, dtype):
+    table = fm.CategoryEmbedding([3, 2000], size=19, rate_factor=2)
+    hidden = [table, *between, fm.Dense(9, "tanh")]
     net, X, y = problem(hidden, rows=200, dtype=dtype, threads=3, standardize=False)
     X[:, -2:] = np.random.default_rng(0).integers(-1, [3, 2000], (200, 2))
     reference = Network(net)
@@ -69,7 +84,7 @@ def test_lazy_embeddings_match_the_reference(form, settings, engine, dtype):
 
 def test_a_lazy_step_leaves_other_rows_alone_and_a_stored_zero_touches_nothing():
     net, X, y = wide()
-    trainer = fm.Trainer(net, LAZY, l2=0.1)
+    trainer = fm.Trainer(net, LAZY, l2=0.1, weight_decay=0.1)
     trainer.step(X, y)
     before, batch = net.weights[0].copy(), X[:1].copy()
     batch.data[0] = 0
@@ -78,108 +93,50 @@ def test_a_lazy_step_leaves_other_rows_alone_and_a_stored_zero_touches_nothing()
     np.testing.assert_array_equal(changed, batch.indices[1:])
 
 
-def test_plain_sgd_gives_a_sparse_matrix_the_bits_of_its_dense_copy(engine):
+@pytest.mark.parametrize("settings", ["plain", "clipped"])
+@pytest.mark.parametrize("between", [fm.LayerNorm(), fm.Activation("tanh")], ids=str)
+def test_lazy_steps_hold_when_a_wide_batch_is_made_dense_in_pieces(between, settings):
+    rng = np.random.default_rng(0)
+    X = sparse.random_array((40, 50_000), density=2e-4, rng=rng)
+    X, y = sparse.hstack([X, rng.integers(50, size=(40, 1))]).tocsr(), rng.normal(size=40)
+    hidden = [fm.CategoryEmbedding([50]), between, fm.Dense(3, "tanh")]
+    net = fm.MLP(50_001, hidden, fm.Gaussian(), seed=0, dtype="float64", standardize=False)
+    reference = Network(net)
+    for model in (net, reference):
+        model.fit(X, y, epochs=2, batch_size=20, optimizer=LAZY, **SETTINGS[settings])
+    assert_all_close(parameters(net), reference.parameters, "float64", slack=3)
+
+
+@pytest.mark.parametrize("settings", ["plain", "penalties"])
+def test_plain_sgd_gives_a_sparse_matrix_the_bits_of_its_dense_copy(settings, engine):
     (net, X, y), (twin, _, _) = wide(), wide()
-    net.fit(X, y, epochs=2, batch_size=16, optimizer=fm.SGD(0.1))
-    twin.fit(X.toarray(), y, epochs=2, batch_size=16, optimizer=fm.SGD(0.1))
+    net.fit(X, y, epochs=2, batch_size=16, optimizer=fm.SGD(0.1), **SETTINGS[settings])
+    twin.fit(X.toarray(), y, epochs=2, batch_size=16, optimizer=fm.SGD(0.1), **SETTINGS[settings])
     assert bits(net) == bits(twin)
 
 
 @pytest.mark.parametrize("settings", ["penalties", "clipped"])
-@pytest.mark.parametrize("hidden", ["plain", "narrow"])
+@pytest.mark.parametrize("hidden", ["plain", "narrow", "activation"])
 def test_threads_and_calls_change_no_bit(hidden, settings, engine):
     found = []
     for threads, calls in ((1, [4]), (3, [1, 3]), (4, [2, 2])):
         engine.set_thread_policy(ThreadPolicy.ROTATING if threads == 4 else ThreadPolicy.ALL)
-        net, X, y = wide(FIRST_LAYERS[hidden], threads=threads, dtype="float32")
+        net, X, y = wide((FIRST_LAYERS | MADE_DENSE)[hidden], threads=threads, dtype="float32")
         for epochs in calls:
             net.fit(X, y, epochs=epochs, batch_size=16, optimizer=LAZY, **SETTINGS[settings])
         found.append(bits(net))
     assert found[0] == found[1] == found[2]
 
 
-def with_debt(hidden="plain"):
-    """A network after sparse steps with decay, and one that took them on dense rows."""
-    (net, X, y), (twin, _, _) = wide(FIRST_LAYERS[hidden]), wide(FIRST_LAYERS[hidden])
-    for model, rows in ((net, X), (twin, X.toarray())):
-        trainer = fm.Trainer(model, fm.SGD(0.1), weight_decay=1)
-        for first in range(0, 60, 20):
-            trainer.step(rows[first : first + 20], y[first : first + 20])
-    return net, twin, X, y
-
-
-def saved(net, X, y, folder):
-    net.save(folder / "net")
-    return fm.load(folder / "net").weights[0]
-
-
-def trained_on(form, optimizer):
-    def train(net, X, y, _):
-        fm.Trainer(net, optimizer).step(form(X), y)
-        return net.weights[0]
-
-    return train
-
-
-def overwritten(net, X, y, _):
-    net.load_state_dict(wide(seed=1)[0].state_dict())
-    return net.linear_outputs(X)
-
-
-def after_a_failure(net, X, y, _):
-    with pytest.raises(fm.DivergenceError):
-        net.fit(X, y, epochs=3, batch_size=5, optimizer=fm.SGD(0.1), l2=1e300)
-    return net.weights[0]
-
-
-@pytest.mark.parametrize(
-    "look",
-    [
-        lambda net, X, y, _: net.linear_outputs(X),
-        lambda net, X, y, _: net.linear_outputs(X.toarray()[:1]),
-        lambda net, X, y, _: net.input_gradients(X, y),
-        lambda net, X, y, _: net.gradients(X, y).weights[1],
-        lambda net, X, y, _: net.state_dict()["hidden.0.weight"],
-        lambda net, X, y, _: copy.copy(net).weights[0],
-        lambda net, X, y, _: pickle.loads(pickle.dumps(net)).weights[0],
-        saved,
-        trained_on(lambda X: X.toarray(), fm.SGD(0.1)),
-        trained_on(lambda X: X, fm.SGD(0.1)),
-        trained_on(lambda X: X, fm.SGD(0.1, 0.5)),
-        overwritten,
-        after_a_failure,
-    ],
-)
-def test_decay_that_is_owed_shows_however_one_looks(look, tmp_path):
-    net, twin, X, y = with_debt()
-    assert_close(look(net, X, y, tmp_path), look(twin, X, y, tmp_path), "float64")
-
-
-@pytest.mark.parametrize("hidden", ["plain", "narrow"])
-def test_sparse_rows_are_predicted_without_settling_and_to_the_same_bits(hidden):
-    net, _, X, _ = with_debt(hidden)
-    stored = net._model._stored.copy()
-    before = net.linear_outputs(X)
-    np.testing.assert_array_equal(net._model._stored, stored)
-    assert (net._model.parameters != stored).any()
-    np.testing.assert_array_equal(net.linear_outputs(X), before)
-
-
-def test_many_threads_may_predict_while_decay_is_owed():
-    net, twin, X, _ = with_debt()
-    X = sparse.vstack([X] * 20).tocsr()
-    with ThreadPoolExecutor(4) as pool:
-        for found in pool.map(net.linear_outputs, [X, X, X, X.toarray()] * 4):
-            assert_close(found, twin.linear_outputs(X), "float64")
-
-
-def test_a_view_that_the_user_holds_is_always_true():
-    net, X, y = wide()
-    view = net.weights[0]
-    unused = np.flatnonzero(abs(X[:5]).sum(axis=0) == 0)
-    before = view[unused]
-    fm.Trainer(net, LAZY, weight_decay=2).step(X[:5], y[:5])
-    assert_close(view[unused], 0.98 * before, "float64")
+@pytest.mark.parametrize("optimizer", [fm.SGD(0.1), LAZY], ids=["sgd", "lazy"])
+def test_steps_with_decay_resume_to_the_bit_however_often_one_looks(optimizer):
+    (net, X, y), (twin, _, _) = wide(), wide()
+    trainer = fm.Trainer(twin, optimizer, weight_decay=1)
+    for rows in (slice(first, first + 10) for first in range(0, 60, 10)):
+        trainer.step(X[rows], y[rows])
+        fm.Trainer(net, optimizer, weight_decay=1).step(X[rows], y[rows])
+        net = pickle.loads(pickle.dumps(net))
+    assert bits(net) == bits(twin)
 
 
 @pytest.mark.parametrize("decay", [9.999, 10, 15])

@@ -25,27 +25,24 @@ class Model:
 
     def __init__(self, layout: Layout, seed: int) -> None:
         self.layout = layout
-        self._stored = self.zeros()  # never replaced: the engine and the user point into it
+        self.parameters = self.zeros()  # never replaced: the engine and the user point into it
         self.state = State(seed, np.zeros(3, np.int64), np.zeros(len(layout.parameters), np.int64))
-        self.runtime = Runtime(layout, self._stored)
+        self.runtime = Runtime(layout, self.parameters)
         self.note_change = self.runtime.model.note_change
-        # Sparse steps put off the decay of the weights that they do not touch until this is called.
-        self.settle = self.runtime.model.settle
         self._lent: Callable[[], Array | None] = lambda: None
         self._drawn: int | None = None  # a checksum from before the user could write to them
         self._claims: dict[int, object] = {}  # by process, since a fork leaves a running fit behind
-
-    @property
-    def parameters(self) -> Array:
-        self.settle()
-        return self._stored
+        self._dropout_rows = 0, 0  # a count of steps, and the rows that have drawn masks since
 
     @property
     def units(self) -> Units:
-        """Nothing is pending once the model has been trained, or the user has set a weight."""
+        """Nothing is pending once the model has been trained, or the user has set a weight.
+
+        Another thread may be fitting, so reading this must not write to the model.
+        """
         units = self.runtime.units
         if units.pending and (self.state.steps or self._is_edited()):
-            units = self.runtime.units = units.replace(pending=())
+            return units.replace(pending=())
         return units
 
     @units.setter
@@ -75,7 +72,6 @@ class Model:
 
     def lend(self) -> Array:
         """The flat array for the user. The engine expects writes until its last view is gone."""
-        self.settle()
         if (lent := self._lent()) is None:
             if self._drawn is None and self.runtime.units.pending:
                 self._drawn = zlib.crc32(self.parameters.data)
@@ -85,6 +81,20 @@ class Model:
             weakref.finalize(lent, self.runtime.model.count_views, -1)
             self._lent = weakref.ref(lent)
         return lent
+
+    def next_dropout_row(self, count: int) -> int:
+        """The first of `count` row numbers whose dropout masks this step has not used yet."""
+        steps, first = self._dropout_rows
+        first = first if steps == self.state.steps else 0
+        self._dropout_rows = self.state.steps, first + count
+        return first
+
+    def read_whole(self, read: Callable[[Units], _Result]) -> _Result:
+        """Calls read(units), and again if a fit on another thread changes the scaling meanwhile."""
+        while True:
+            result = read(units := self.units)
+            if units.scales_as(self.runtime.units):
+                return result
 
     def state_with_slots(self, kind: Slots) -> State:
         """The optimizer starts afresh if the last one was of another kind."""
@@ -161,12 +171,16 @@ class Model:
     def is_training(self) -> bool:
         return bool(self._claims) and os.getpid() in self._claims
 
-    def train_alone(self, work: Callable[[], _Result]) -> _Result:
+    def train_alone(self, work: Callable[..., _Result], *arguments: object) -> _Result:
+        """Calls work(*arguments), unless another call is training the model."""
         process, claim = os.getpid(), object()
         try:
             if self._claims.setdefault(process, claim) is not claim:
-                raise RuntimeError("This model is already being fitted. Fit a copy, or wait.")
-            return work()
+                raise RuntimeError(
+                    "This model is already being fitted, or is in a Trainer's step. Train a copy, "
+                    "or wait for that call to end."
+                )
+            return work(*arguments)
         finally:
             if self._claims.get(process) is claim:
                 del self._claims[process]

@@ -63,7 +63,6 @@ class Snapshot:
         self._copies[:0] = [(reach, x, reach.take(x)) for x in flats if x is not None]
 
     def restore(self) -> None:
-        self._model.settle()
         for reach, flat, contents in self._copies:
             reach.put(flat, contents)
         for array, values in self._others:

@@ -104,6 +104,7 @@ class Outcome(enum.IntEnum):
     FINE = 0
     DIVERGED = 1
     BAD_INPUT = 2
+    RISKY = 3
 
 
 class ThreadPolicy(enum.IntEnum):

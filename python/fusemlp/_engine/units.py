@@ -94,6 +94,9 @@ class TargetScaling:
         self.soft = slice(locations.stop, None)
         self.soft_scale = np.tile(scaling.scale, (width - locations.stop) // count)
         self.cost = self._cost(layout.output)
+        # The gradient of the reported cost over that of the trained one, for the largest target.
+        slope = self.cost.by_target[2 * count + int(scaling.scale.argmax())]
+        self.gradient_unit = float(np.clip(self.cost.factor / slope, 1e-300, 1e300))
 
     @np.errstate(all="ignore")
     def _cost(self, output: Any) -> Cost:
@@ -130,9 +133,9 @@ class TargetScaling:
             z[:, self.soft] = size + np.log(-np.expm1(-size))
         return z
 
-    def slopes(self, z: Array, by_outputs: Array) -> Array:
-        """A gradient by the user's linear outputs z, as one by the network's."""
-        result = by_outputs * self.factor
+    def slopes(self, z: Array, by_outputs: Array, unit: float = 1.0) -> Array:
+        """A gradient by the user's linear outputs z, as one by the network's, over `unit`."""
+        result = by_outputs * (self.factor / unit)
         size = np.maximum(softplus(z[:, self.soft]), 1e-300)
         result[:, self.soft] *= (
             self.soft_scale * np.expm1(-size / self.soft_scale) / np.expm1(-size)

@@ -114,8 +114,8 @@ def _describe_optimizer(layout: Layout, state: State) -> Document:
     }
 
 
-def describe(model: Model, state: State, optimizer: bool) -> Document:
-    layout, units = model.layout, model.units
+def describe(model: Model, state: State, optimizer: bool, units: Units | None = None) -> Document:
+    layout, units = model.layout, units or model.units
     return {
         "inputs": layout.inputs,
         "hidden": _CODEC.encode(list(layout.hidden)),
@@ -133,7 +133,11 @@ def describe(model: Model, state: State, optimizer: bool) -> Document:
 
 def to_record(model: Model, optimizer: bool = True) -> tuple[Document, dict[str, Array]]:
     """The arrays are packed copies, so a fit on another thread cannot change them."""
-    layout, state, units = model.layout, model.state, model.units
+    return model.read_whole(lambda units: _record(model, units, optimizer))
+
+
+def _record(model: Model, units: Units, optimizer: bool) -> tuple[Document, dict[str, Array]]:
+    layout, state = model.layout, model.state
     # A fit on another thread goes on counting, and `missed` must not pass `updates`.
     counters = state.counters.copy()
     state = state._replace(counters=counters, missed=np.minimum(state.missed, counters[UPDATES]))
@@ -146,7 +150,7 @@ def to_record(model: Model, optimizer: bool = True) -> tuple[Document, dict[str,
                 parameter.view, (model.parameters, state.iterate, state.lead)
             )
             unaveraged(average, iterate, lead, arrays[f"optimizer.iterate.{parameter.name}"])
-    return describe(model, state, optimizer), arrays | units.arrays()
+    return describe(model, state, optimizer, units), arrays | units.arrays()
 
 
 def _check_arrays(

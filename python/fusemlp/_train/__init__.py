@@ -9,7 +9,14 @@ from .options import Options
 from .progress import Progress
 from .quasi_newton import Descent, Landscape, LimitedMemory
 from .scoring import measure
-from .stepper import DROPOUT_STREAM, Stepper, batch_bounds, check_outcome, optimizer_for
+from .stepper import (
+    DROPOUT_STREAM,
+    RiskyStepError,
+    Stepper,
+    batch_bounds,
+    check_outcome,
+    optimizer_for,
+)
 from .updates import Updates
 
 __all__ = [
@@ -21,6 +28,7 @@ __all__ = [
     "LimitedMemory",
     "Options",
     "Progress",
+    "RiskyStepError",
     "Stepper",
     "Updates",
     "batch_bounds",

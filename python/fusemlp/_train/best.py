@@ -3,9 +3,18 @@
 from __future__ import annotations
 
 import math
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
 
 from .._data import Array
 from .._engine import Model, Reach
+
+
+class _Kept(NamedTuple):
+    parameters: list[Array]
+    lead: Array | None
+    epoch: int | None  # None for the weights that the fit began with
 
 
 class BestWeights:
@@ -14,25 +23,51 @@ class BestWeights:
     def __init__(self, model: Model, value: float = math.inf) -> None:
         self._model = model
         self.value = value
-        self.reach = Reach(model.layout)  # which must hold from the first offer on
-        self._kept: tuple[list[Array], Array | None] | None = None
+        self.reach = Reach(model.layout)  # which must hold from the first copy on
+        self._kept: _Kept | None = None
+        self._fallback: _Kept | None = None
 
     @property
-    def has_weights(self) -> bool:
-        return self._kept is not None
+    def epoch(self) -> int | None:
+        """The number that was offered with the best weights."""
+        return self._kept.epoch if self._kept else None
 
-    def offer(self, value: float) -> bool:
-        """Between epochs. Returns whether the present weights are the best."""
-        if is_best := value < self.value:
-            room = self.reach.take(self._model.parameters, self._kept and self._kept[0])
-            self.value, self._kept = value, (room, self._model.state.lead)
-        return is_best
+    def keep_as_fallback(self) -> None:
+        """Copies the present weights, for `verify` to compare the best with."""
+        self._fallback = self._copy(None, None)
+
+    def offer(self, value: float, epoch: int | None = None, is_exact: bool = True) -> None:
+        """Between epochs, it keeps the present weights if their value is the lowest.
+
+        A training loss is not exact, since it was measured before the last steps. Then the weights
+        that were the best until now become the fallback.
+        """
+        if value < self.value:
+            if self._kept and not is_exact:
+                self._kept, self._fallback = self._fallback, self._kept
+            self.value, self._kept = value, self._copy(self._kept, epoch)
+
+    def verify(self, loss: Callable[[], float]) -> None:
+        """Makes the fallback the best if its loss() is lower. The model is left with either."""
+        if self._kept and self._fallback:
+            losses = []
+            for kept in (self._fallback, self._kept):
+                self._put(kept, self._model)
+                losses.append(loss())
+            if not losses[1] <= min(losses[0], sys.float_info.max):
+                self._kept, self._fallback = self._fallback, None
 
     def restore(self, model: Model | None = None) -> bool:
         """To its own model, or to a copy of that. Returns whether there were any to go back to."""
         if self._kept is not None:
-            model, (parameters, lead) = model or self._model, self._kept
-            self.reach.put(model.parameters, parameters)
-            model.state = model.state.without_epoch()._replace(iterate=None, lead=lead)
-            model.note_change()
+            self._put(self._kept, model or self._model)
         return self._kept is not None
+
+    def _copy(self, room: _Kept | None, epoch: int | None) -> _Kept:
+        parameters = self.reach.take(self._model.parameters, room.parameters if room else None)
+        return _Kept(parameters, self._model.state.lead, epoch)
+
+    def _put(self, kept: _Kept, model: Model) -> None:
+        self.reach.put(model.parameters, kept.parameters)
+        model.state = model.state.without_epoch()._replace(iterate=None, lead=kept.lead)
+        model.note_change()

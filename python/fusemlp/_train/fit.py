@@ -27,6 +27,7 @@ from .._engine import (
 from ..errors import DivergenceError
 from ..history import History
 from ..metrics import Metric, badness, by_name
+from ..optimizers import QuasiNewton
 from ..schedules import Clock
 from .feed import Chunks
 from .judge import Judge
@@ -38,6 +39,7 @@ from .stepper import CALL_SECONDS, Stepper, batch_bounds
 
 # The most steps whose settings are laid out at a time.
 _SPAN_STEPS = 2**14
+_SAMPLE_ROWS = 512
 
 
 class Fit:
@@ -73,6 +75,7 @@ class Fit:
         self.steps_done = 0  # in this call
         self.is_late = False
         self._rate = math.nan
+        self._latest_part = data if isinstance(data, Dataset) else None
         self._stepper: Stepper | None = None
         self._span: tuple[tuple[int, int], Array, Array] | None = None
 
@@ -102,6 +105,8 @@ class Fit:
                     if (losses := self._train_epoch()) is None:
                         self.history.stopped_by = "converged"
                         break
+                    if self.is_late or epoch == self.options.epochs - 1:
+                        self._check_last_step()
                 except BaseException as error:
                     self._recover(error, before)
                     raise
@@ -110,9 +115,10 @@ class Fit:
                     break
             if self._stepper is not None:
                 self._stepper.__exit__()
+            if self.options.pace is not None and not self._loss_is_exact:
+                self.judge.best.verify(self._sampled_loss)
         finally:
             self._stepper = None
-            self.model.settle()
             if self.model.state.epoch is not None:
                 self.model.state = self.model.state.at_rest(self.model.parameters)
             self.judge.finish()
@@ -123,9 +129,30 @@ class Fit:
     def _recover(self, error: BaseException, before: Snapshot) -> None:
         """Bad data and divergence leave the model as it was. Other exceptions keep the progress."""
         if isinstance(error, DivergenceError):
+            self.judge.best.verify(self._sampled_loss)
             raise self.judge.diverged(self.net, error, before) from None
         if not self._keeps_progress(error):
             self.judge.go_back(before)
+
+    @property
+    def _loss_is_exact(self) -> bool:
+        """Whether an epoch's loss is that of its final weights, as a running mean is not."""
+        return self.held is not None or isinstance(self.options.optimizer, QuasiNewton)
+
+    def _sampled_loss(self) -> float:
+        """The present weights' loss on some validation rows, or else on recent training rows."""
+        assert self._latest_part is not None
+        rows = (self.held or self._latest_part).sample(_SAMPLE_ROWS)
+        return self._held_loss(rows, as_trained=True)
+
+    def _check_last_step(self) -> None:
+        """No later step would notice that it left finite weights whose outputs overflow."""
+        is_known = self._loss_is_exact and math.isfinite(self._own_loss)
+        if is_known or self.model.layout.output._cost.is_external:
+            return
+        assert self._latest_part is not None
+        if not math.isfinite(self._held_loss(self._latest_part.sample(_SAMPLE_ROWS // 8))):
+            raise DivergenceError("the last step made the loss NaN or infinite")
 
     def _keeps_progress(self, error: BaseException) -> bool:
         if isinstance(error, ValueError | TypeError | MemoryError):
@@ -160,6 +187,8 @@ class Fit:
         """Makes the state fit these options."""
         model, options = self.model, self.options
         self._offer_start()
+        if options.epochs > 1:
+            self.judge.best.keep_as_fallback()
         state = options.started(model.state_with_slots(Slots.of(options.rule)))
         if options.average is None:
             state = state.without_average()
@@ -229,10 +258,10 @@ class Fit:
             if to_skip is None:
                 to_skip = self._open_epoch(part)
                 self.steps_done += to_skip
+            self._latest_part = part
             to_skip = self._train_on(part, self._order(part), to_skip)
             if self.is_late:
                 break
-        self.model.settle()
         return self._losses()
 
     def _order(self, data: Dataset) -> Array | None:
@@ -377,7 +406,7 @@ class Fit:
         self.history._extend(record)
         curves = {"loss": record.loss, "validation_loss": record.validation_loss}
         self._show_progress(**{name: curve[0] for name, curve in curves.items() if curve})
-        stalled = self.judge.is_stalled(self._own_loss)
+        stalled = self.judge.is_stalled(self._own_loss, self._loss_is_exact)
         if self._run_callbacks():
             return "callback"
         return "early_stopping" if stalled else "time_limit" if self.is_late else ""

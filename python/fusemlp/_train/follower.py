@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .._data import Array, Cost, Matrix
-from .._engine import Model, Optimization, Rule, State, TrainerSpec, loader
+from .._engine import Model, Optimization, Rule, Slots, State, TrainerSpec, loader
 from .stepper import Stepper, optimizer_for
 from .updates import Updates
 
@@ -67,10 +67,11 @@ class Follower:
         if (self._is_split or self._updates.stores_gradient) and self._gradient is None:
             self._gradient = self._model.zeros()
         state = self._model.state
-        if len(self._frozen) < len(self._model.layout.parameters):
+        learns = len(self._frozen) < len(self._model.layout.parameters)
+        if learns and state.slots is not None and state.slot_kind == Slots.of(self._updates.rule):
             return Optimization(
                 self._updates.engine_optimizer(self._model), self._gradient, marks=self._marks
             )
-        # With nothing to train it needs only the count of steps, for dropout, and no slots.
+        # Until there is an update, it needs only the count of steps, for dropout, and no slots.
         stateless = optimizer_for(state._replace(slots=self._model.parameters[:0]), Rule("sgd"))
         return Optimization(stateless, self._gradient, marks=self._marks)

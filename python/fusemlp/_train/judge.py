@@ -20,8 +20,11 @@ class Judge:
         # Otherwise the best weights are only for the error that a divergence would raise.
         self._ends_with_best = options.stopping is not None or options.pace is not None
 
-    def is_stalled(self, own_loss: float) -> bool:
-        """Of the history's last epoch. `own_loss` is in the units that training lowers."""
+    def is_stalled(self, own_loss: float, is_exact: bool) -> bool:
+        """Judges the history's last epoch, whose loss is `own_loss` in the units of training.
+
+        That loss `is_exact` if it was measured after the epoch's last step.
+        """
         options, history, value = self._options, self._history, badness("loss", own_loss)
         has_stalled = options.pace is not None and options.pace.has_stalled(value)
         if (rule := options.stopping) is not None:
@@ -30,22 +33,24 @@ class Judge:
             self._patience = self._patience.after(value, rule.min_delta)
             has_stalled = self._patience.waited >= rule.patience
         is_needed = self._ends_with_best or history.epochs < options.epochs
-        if is_needed and self.best.offer(value) and self._ends_with_best:
-            history.best_epoch = history.epochs - 1
+        if is_needed:
+            self.best.offer(value, history.epochs - 1, is_exact)
+        if self._ends_with_best:
+            history.best_epoch = self.best.epoch
         return has_stalled
 
     def go_back(self, before: Snapshot) -> None:
         """Only early stopping that was asked for keeps its best weights even so."""
         units = self._model.units
         before.restore()
-        self._ends_with_best = bool(self._options.early_stopping) and self.best.has_weights
+        self._ends_with_best = bool(self._options.early_stopping) and self.best.epoch is not None
         if self._ends_with_best:
             self._model.units = units  # which those weights need
 
     def diverged(self, net: Any, cause: DivergenceError, before: Snapshot) -> DivergenceError:
         """Goes back, and returns the error for the user."""
         twin = None
-        if self.best.has_weights:
+        if self.best.epoch is not None:
             twin = copy.copy(net)
             self.best.restore(twin._model)
             twin.reset_optimizer()
@@ -65,3 +70,4 @@ class Judge:
     def finish(self) -> None:
         if self._ends_with_best:
             self.best.restore()
+            self._history.best_epoch = self.best.epoch

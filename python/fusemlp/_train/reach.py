@@ -22,8 +22,7 @@ def _candidates(layout: Layout, options: Options) -> dict[int, int | None]:
     if layout.stages[0].kind == "category_embedding":
         columns = range(layout.inputs - len(layout.code_counts), layout.inputs)
         found |= enumerate(columns)
-    shrinks = options.weight_decay != 0 or (options.l2 and not options.rule.is_lazy)
-    if not shrinks and all(x.kind == "dropout" for x in layout.lead_in):
+    if all(x.kind == "dropout" for x in layout.lead_in):
         found[list(layout.shapes).index(layout.affines[0][0].name)] = None
     sizes = {x: np.prod(layout.parameters[x].shape) for x in found}
     return {x: column for x, column in found.items() if sizes[x] >= _LEAST_ITEMS}

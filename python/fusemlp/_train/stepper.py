@@ -19,6 +19,10 @@ CALL_SECONDS = 0.1
 DROPOUT_STREAM = 0x5DEECE66D
 
 
+class RiskyStepError(Exception):
+    """The engine has not taken a guarded step, since it cannot rule out that it ruins the model."""
+
+
 def batch_bounds(first: int, last: int, batch_rows: int) -> Array:
     bounds = np.arange(first, last + batch_rows, batch_rows, dtype=np.int64)
     bounds[-1] = last
@@ -53,6 +57,8 @@ def check_outcome(outcome: int, inputs: Matrix) -> None:
     if outcome == Outcome.DIVERGED:
         inputs.check_finite()
         raise DivergenceError("the loss or a weight became NaN or infinite")
+    if outcome == Outcome.RISKY:
+        raise RiskyStepError
 
 
 class Stepper:
@@ -111,7 +117,7 @@ class Stepper:
         reports: Array | None = None,
         goes_on: Callable[[int], bool] | None = None,
         seconds: Callable[[], float] = lambda: CALL_SECONDS,
-        is_short: bool = False,
+        is_guarded: bool = False,
     ) -> int:
         """Runs step i on the rows order[bounds[i]:bounds[i + 1]], with row i of the settings.
 
@@ -142,7 +148,7 @@ class Stepper:
                 None if reports is None else reports[done:],
                 totals,
                 seconds(),
-                is_short,
+                is_guarded,
             )
             if outcome:
                 check_outcome(outcome, data.inputs)

@@ -74,7 +74,8 @@ class Updates:
 
     def goes_by_rows(self, layout: Layout) -> bool:
         """Whether steps update only the rows that they touch, of a sparse layer or a table."""
-        is_plain = self.rule.name == "sgd" and not (self.l1 or self.max_norm)
+        moves_all = self.l1 or self.l2 or self.weight_decay or self.max_norm
+        is_plain = self.rule.name == "sgd" and not moves_all
         return self.rule.is_lazy or (is_plain and layout.is_large)
 
     def engine_optimizer(self, model: Model) -> EngineOptimizer:

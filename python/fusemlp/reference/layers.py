@@ -33,7 +33,7 @@ class Pass:
     gradients: dict[str, Array] = field(default_factory=dict)
     # For the parameters that a lazy rule updates by rows: whether the batch touches each row.
     touched: dict[str, Array] = field(default_factory=dict)
-    is_sparse: bool = False  # until the first product
+    is_sparse: bool = False  # until the first product or LayerNorm
     stages: int = 0  # so far; the engine's dropout masks depend on the stage's number
 
 
@@ -121,6 +121,7 @@ def dropout(layer: Dropout, x: Array, name: str, run: Pass) -> Result:
 @apply.register
 def layer_norm(layer: LayerNorm, x: Array, name: str, run: Pass) -> Result:
     run.stages += 1
+    run.is_sparse = False
     gain = run.parameters[f"{name}.gain"]
     deviation = np.sqrt(x.var(axis=1, keepdims=True) + layer.epsilon)
     standard = (x - x.mean(axis=1, keepdims=True)) / deviation

@@ -183,7 +183,8 @@ class Network:
         self.all_updates += 1
         for name in gradients.keys() & self.weight_names:
             gradients[name] = gradients[name] + l1 * np.sign(values[name]) + 2 * l2 * values[name]
-            self.parameters[name] = values[name] * (1 - rate * decay)
+            decays = touched[name][:, None] if rule.is_lazy and name in touched else True
+            self.parameters[name] = values[name] * (1 - rate * decay * decays)
         for name in list(gradients):
             if (gradient := gradients.pop(name, None)) is None:
                 continue

@@ -119,7 +119,6 @@ class SharedFit(Fit):
         for at in range(0, last - first, self.sync_every):
             own = bounds[at : at + self.sync_every + 1]
             stepper.run(data, order, own, settings[at:], totals=self.totals)
-            self.model.settle()
             self._weigh(self.exchanged)
             self._exchange()
             self._restore_frozen(self.exchanged)
@@ -141,7 +140,6 @@ class SharedFit(Fit):
 
     def _reconcile(self) -> None:
         """Ends an epoch with the same bits everywhere, even if the ranks' processors differ."""
-        self.model.settle()
         for array in (self.trained, self.model.state.slots, self.optimization.average):
             if array is not None:
                 # Moments in different bases have no mean.
