@@ -117,7 +117,8 @@ struct Gelu {
   template <class V>
   static ValueAndSlope<V> apply(V x, V /*setting*/) {
     const V scaled = x * splat<V>(1 / std::numbers::sqrt2);
-    const V gate = fma(erf(scaled), V(0.5), V(0.5));
+    // erf is 1 to the last bit from 6 on, and its polynomials overflow far beyond that.
+    const V gate = fma(erf(min(max(scaled, V(-8)), V(8))), V(0.5), V(0.5));
     const V bump = bounded_exp(-scaled * scaled) * splat<V>(std::numbers::inv_sqrtpi);
     return {x * gate, fma(scaled, bump, gate)};
   }

@@ -440,7 +440,8 @@ class MLP:
         jacobian : bool
             Adds `model_jacobian`, which gives the derivatives as well.
         dtype : "float32" or "float64", optional
-            For float or double. The default is the model's.
+            Makes everything float or double. By default the layers have the model's type, and rows
+            and results are doubles if a float cannot hold a column or a target, such as a time.
         """
         from ._io.c import export_c
 

@@ -129,3 +129,10 @@ def test_activations_are_good_to_their_last_places_and_saturate_exactly(name, ex
     far = np.array([[-1e30], [-800], [800], [1e30]], dtype)
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(net.activations(far, layer=0), exact(far))
+
+
+@pytest.mark.parametrize("name", fm.activations.NAMES)
+def test_no_activation_makes_a_nan_of_a_huge_number(name, engine, dtype):
+    X = np.outer(np.logspace(1, np.log10(np.finfo(dtype).max) - 1, 60), [1, -1])
+    net = fm.MLP(2, [fm.Activation(name)], fm.Gaussian(), dtype=dtype)
+    assert np.isfinite(net.activations(X, 0)).all()
