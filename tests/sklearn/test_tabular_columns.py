@@ -200,3 +200,43 @@ def test_onnx_agrees_on_zones_words_gaps_and_many_categories(rng, tmp_path):
     for gappy in (X.gappy.fillna(""), X.gappy):
         found = session.run(None, feed | {"gappy": gappy.to_numpy(object)})[0]
         np.testing.assert_allclose(found, model.predict(X), atol=1e-3)
+
+
+def test_onnx_agrees_on_other_spellings_centuries_and_infinity(rng, tmp_path):
+    born = pd.Timestamp("1920") + pd.to_timedelta(rng.integers(7000, size=300), "D")
+    zoned = pd.to_datetime(rng.integers(15 * 10**8, 16 * 10**8, 300), unit="s", utc=True)
+    X = pd.DataFrame(
+        {
+            "code": rng.choice([1, 3, 2.5, np.nan], 300),
+            "town": rng.choice(["New Ely", "São", "NA"], 300),
+            "member": rng.random(300) < 0.5,
+            "born": born.strftime("%m/%d/%y"),
+            "when": zoned.tz_convert("CET"),
+            "ratio": np.append([np.inf, -np.inf], rng.normal(size=298)),
+        }
+    )
+    types = {"code": "category", "member": "category"}
+    model = TabularRegressor(**QUICK, column_types=types).fit(X, rng.normal(size=300))
+    model.to_onnx(tmp_path / "model.onnx")
+    model.save(tmp_path / "model.safetensors")
+    new = X[:9].assign(
+        code=["1", "3", "003", "3.00", "2.50", " 1.0", "N/A", "null", "9"],
+        town=["new ely", "NEW ELY ", " São", "SÃO", "SA\N{COMBINING TILDE}O", "na", "", "?", "Rye"],
+        member=["1", "0", "true", "FALSE", "True", "1.0", "0.0", "", "False"],
+        born=born[:9],
+    )
+    feed = {name: new[name].to_numpy(object) for name in ("code", "town", "member")}
+    feed |= {"ratio": new.ratio.to_numpy(), "when": zoned[:9].as_unit("s").asi8.astype(float)}
+    feed["born"] = born[:9].as_unit("s").asi8.astype(float)
+    found = onnx_session(tmp_path / "model.onnx").run(None, feed)[0]
+    np.testing.assert_allclose(found, model.predict(new), atol=1e-5)
+    np.testing.assert_array_equal(
+        fm.load(tmp_path / "model.safetensors").predict(new), model.predict(new)
+    )
+
+
+def test_a_forecast_does_not_fall_back_at_new_year(rng):
+    dates = pd.date_range("2021-07-01", "2021-12-31").repeat(3)
+    y = np.linspace(100, 200, len(dates)) + rng.normal(0, 4, len(dates))
+    model = TabularRegressor(2, random_state=0).fit({"date": dates}, y)
+    assert model.predict({"date": "2022-01-02"}) > 185

@@ -4,14 +4,20 @@ import datetime as dt
 import os
 from decimal import Decimal
 
+import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
 
 from fusemlp.sklearn import TabularRegressor
+from fusemlp.sklearn.tabular._categories import CategoryReading
 from fusemlp.sklearn.tabular._cells import read_column
+from fusemlp.sklearn.tabular._dates import DateReading
+from fusemlp.sklearn.tabular._encoder import Encoder
+from fusemlp.sklearn.tabular._features import Feature
 from fusemlp.sklearn.tabular._kinds import fit_column
+from fusemlp.sklearn.tabular._numbers import NumberReading
 from fusemlp.sklearn.tabular._signals import Signals
 from fusemlp.sklearn.tabular._text import _counts
 
@@ -266,3 +272,224 @@ def test_the_hashes_that_saved_models_depend_on_stay_the_same():
     assert np.flatnonzero(_counts([" café "]).toarray()).tolist() == [
         7733, 12511, 14160, 17320, 19647, 19761, 23999
     ]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "{}*",
+        "{} **",
+        "{}†",
+        "{} [u]",
+        "{}[1][note 2]",
+        "{}¹",
+        "{} (p)",
+        "{} (est.)",
+        "~{}",
+        "c. {}",
+    ],
+)
+def test_marks_of_footnotes_and_estimates_keep_their_numbers(form):
+    wanted = list(range(900, 1100, 3))
+    reading, values = learn([(form if x % 2 else "{}").format(f"{x:,}") for x in wanted])
+    assert values.tolist() == wanted
+    assert read(reading, [form.format(7)]) == [7]
+
+
+@pytest.mark.parametrize(
+    ("form", "odd"),
+    [
+        ("{}", ["90Sq. Meter", "120Sq. Yards", "2Acres", "15Cents", "3Guntha"]),
+        ("{} kg", ["3 lb"]),
+        ("${}", ["€5"]),
+        ("{}", ["5k", "12%"]),
+        ("{}k", ["800"]),
+        ("{}.0", ["3,5"]),
+        ("{:,}", ["3,5"]),
+    ],
+)
+def test_a_few_cells_in_other_units_count_as_missing(form, odd):
+    wanted = [*range(900, 1200, 5)] * 5
+    cells = [*map(form.format, wanted), *odd]
+    reading, values = learn(cells)
+    np.testing.assert_array_equal(values, wanted + [np.nan] * len(odd))
+    np.testing.assert_array_equal(read(reading, cells), values)
+    with pytest.warns(UserWarning, match="'x' has a few cells.*at row 300"):
+        TabularRegressor(2, epochs=1).fit({"x": cells}, range(len(cells)))
+    with pytest.raises(ValueError, match="y mixes units.*at row 300"):
+        TabularRegressor().fit({"x": range(len(cells))}, cells)
+
+
+@pytest.mark.parametrize("odd", [["three"], ["007"], [f"note {x}" for x in "abcdefghijklmno"]])
+def test_a_few_odd_cells_leave_small_counts_numbers(odd):
+    assert learn(["1", "2", "3", "10"] * 200 + odd)[1][:4].tolist() == [1, 2, 3, 10]
+
+
+def test_many_cells_in_other_units_are_refused():
+    cells = [*map(str, range(100))] * 5 + ["2 acres", "3 yards", "4 cents", "5 perches"] * 20
+    with pytest.raises(ValueError, match="mixes units"):
+        learn(cells)
+
+
+@pytest.mark.parametrize("distinct", [3, 80])
+@pytest.mark.parametrize("layout", ["%Y-%m-%d %H:%M", "%d/%m/%Y %H:%M"])
+def test_a_few_odd_cells_leave_dates_dates(layout, distinct):
+    times = TIMES[TIMES.dt.day > 12][:distinct]
+    times = times.repeat(300 // len(times) + 1)
+    odd = ["2021-02-30", "99/99/9999", "spring 2020", "44197", "tbd", "2020-01-01 10:00Z"]
+    cells = [*times.dt.strftime(layout), times.iloc[0].strftime(layout + " [1]"), *odd]
+    reading, values = learn(cells)
+    np.testing.assert_array_equal(values, [*seconds(times), seconds(times)[0], *[np.nan] * 6])
+    with pytest.warns(UserWarning, match="counts as missing"):
+        assert np.isnan(read(reading, ["02/15/2020"]))
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind", "wanted"),
+    [
+        (["59:30", "1:02:10", "45:00"], None, [3570, 3730, 2700]),
+        (["3:45", "4:10", "1:02:10"], None, [225, 250, 3730]),
+        (["45:10", "52:00"], None, [2710, 3120]),
+        (["1:23.5", "59:30.25"], None, [83.5, 3570.25]),
+        (["14:30", "09:15:20", "23:00"], None, [52_200, 33_320, 82_800]),
+        (["37:30", "40:00:10", "100:30:00"], None, [135_000, 144_010, 361_800]),
+        (["3:45", "4:10"], "%M:%S", [225, 250]),
+        (["37:30", "40:00"], "%H:%M", [135_000, 144_000]),
+        (["-0:05:00", "0:01:00"], None, [-300, 60]),
+        (["PT1H30M", "P1DT2H", "PT0.5S", "-PT90M"], None, [5400, 93_600, 0.5, -5400]),
+        (["P2W", "P0D"], None, [1_209_600, 0]),
+        (["PT1.5H", "P0,5D", "PT1.5M", "P1DT1.5H"], None, [5400, 43_200, 90, 91_800]),
+        (["P1M", "PT1M", "P1Y", "P1MT1M"], None, [2_629_746, 60, 31_556_952, 2_629_806]),
+        (["1h 30m", "45m", "2h", "1 hr 5 mins"], None, [5400, 2700, 7200, 3900]),
+        (["2 days", "2 days 01:00:00"], None, [172_800, 176_400]),
+    ],
+)  # fmt: skip
+def test_durations_are_seconds(cells, kind, wanted):
+    reading, values = learn(cells, kind)
+    assert values.tolist() == wanted
+    assert [read(reading, [cell])[0] for cell in cells] == wanted
+    assert read(reading, pd.Series(pd.to_timedelta(wanted, "s"))).tolist() == wanted
+
+
+def test_a_duration_is_read_in_the_unit_of_training():
+    races = learn(pd.Series(pd.to_timedelta([50, 70], "min")))[0]
+    assert read(races, ["59:30", "1:05", "PT1H", "55 min"]).tolist() == [3570, 3900, 3600, 3300]
+    days = learn(["2 days", "5 days"])[0]
+    for cells in (["P3D"], [dt.timedelta(3)], np.array([3], "timedelta64[D]")):
+        assert read(days, cells) == [3]
+    with pytest.raises(ValueError, match="ambiguous.*'0:20:00'.*column_types"):
+        read(learn(["16:10", "23:40"])[0], ["0:20:00"])
+
+
+@pytest.mark.parametrize("kind", [None, "%m/%d/%y"])
+@pytest.mark.parametrize(
+    ("first", "last"), [(1940, 2005), (1945, 1965), (2015, 2045), (1915, 1990)]
+)
+def test_years_of_two_digits_stay_in_order(first, last, kind):
+    times = pd.Series(pd.date_range(str(first), str(last), freq="97D"))
+    reading, values = learn(times.dt.strftime("%m/%d/%y"), kind)
+    np.testing.assert_array_equal(values, seconds(times))
+    np.testing.assert_array_equal(read(reading, times), values)
+
+
+def test_a_whole_year_matches_its_two_digits_whichever_century_was_guessed():
+    times = pd.Series(pd.date_range("1920", "1940", freq="97D"))
+    reading, values = learn(times.dt.strftime("%m/%d/%y"))
+    for cells in (times, times.astype(str)):
+        np.testing.assert_array_equal(read(reading, cells), values)
+    assert read(learn(times)[0], ["06/15/30"]) == pd.Timestamp("1930-06-15").timestamp()
+    with pytest.raises(ValueError, match="every year from 00 to 99"):
+        learn([f"06/15/{year:02}" for year in range(100)])
+
+
+@pytest.mark.parametrize(
+    ("layout", "unit"),
+    [
+        ("%Y-%m-%d %H:%M:%S %z %Z", "min"),
+        ("%H.%M %z, %d-%m-%Y", "min"),
+        ("%Y%m%d%H%M", "min"),
+        ("%d%m%Y", "D"),
+        ("%Y-%d-%m %Hh%M", "min"),
+        ("%Y_%m_%d-%H_%M_%S %Z", "min"),
+        ("%Y-%m-%dT%H:%M:%SZ", "min"),
+        ("day %j of %Y", "D"),
+        ("%G-W%V-%u", "D"),
+        ("%G-W%V", "W"),
+        ("%Y", "Y"),
+    ],
+)
+def test_any_declared_layout_is_read(layout, unit):
+    cells = TIMES.dt.tz_localize("UTC").dt.tz_convert("Europe/Paris")
+    wanted = seconds(cells.dt.tz_localize(None).dt.to_period(unit).dt.start_time)
+    cells = [time.strftime(layout) for time in cells]
+    reading, values = learn([*cells, None], layout)
+    np.testing.assert_array_equal(values, [*wanted, np.nan])
+    assert [read(reading, [cell])[0] for cell in cells[:5]] == wanted[:5].tolist()
+    if cells[0].isdecimal():
+        np.testing.assert_array_equal(read(reading, np.array(cells, np.int64)), wanted)
+    with pytest.raises(ValueError, match="has '12 34' at row 0"):
+        read(reading, ["12 34"])
+
+
+@pytest.mark.parametrize(
+    ("cell", "kind", "wanted"),
+    [
+        ("2021-02-04 13:28:59 +0000 UTC", "date", "2021-02-04 13:28:59"),
+        ("2021-02-04 13:28:59.5 -0700 MST m=+0.001", "date", "2021-02-04 13:28:59.5"),
+        ("2021-02-04 13:28:59 +0300 +03", "date", "2021-02-04 13:28:59"),
+        ("2021-02-04 13:28:59", "%F %T", "2021-02-04 13:28:59"),
+        ("4/2/2021", "%-d/%-m/%Y %H:%M", "2021-02-04"),
+        (1_612_445_339, "%s", "2021-02-04 13:28:59"),
+        ("29.02.", "%d.%m.", "2000-02-29"),
+        (930, "%H%M", "2000-01-01 09:30"),
+    ],
+)
+def test_timestamps_of_other_programs(cell, kind, wanted):
+    values = learn([cell, None], kind)[1]
+    assert values[0] == pd.Timestamp(wanted).timestamp()
+
+
+@pytest.mark.parametrize("layout", ["%Q", "%d %d", "%"])
+def test_a_malformed_layout_is_refused(layout):
+    with pytest.raises(ValueError, match="'x'.*which is no layout"):
+        TabularRegressor(column_types={"x": layout}).fit({"x": ["a", "b"]}, [1, 2])
+
+
+@pytest.mark.parametrize("zone", ["CET", "EST", "US/Eastern", "Japan", "Etc/GMT+5", "EST5EDT"])
+def test_a_named_zone_means_the_same_in_every_container(zone):
+    zoned = TIMES.dt.tz_localize("UTC").dt.tz_convert(zone)
+    wanted = seconds(zoned.dt.tz_localize(None))
+    forms = zoned, zoned.tolist(), nw.from_native(pl.from_pandas(zoned), series_only=True)
+    for trained_on in forms:
+        reading, values = learn(trained_on)
+        np.testing.assert_array_equal(values, wanted)
+        for cells in (*forms, zoned.dt.tz_convert("UTC"), zoned.astype(str)):
+            np.testing.assert_array_equal(read(reading, cells), wanted)
+
+
+@pytest.mark.parametrize("layout", ["%Y-%m-%d %H:%M:%S", "%Y-%m-%dT%H:%M:%S.%fZ"])
+def test_many_timestamps_are_read_as_one_is(layout):
+    times = pd.Series(pd.date_range("1969-12-30", periods=300, freq="1234s"))
+    cells = times.dt.strftime(layout).tolist()
+    cells[5] = times[5].strftime("%Y-%m-%d %H:%M:%S" + (" UTC" if "Z" in layout else ".0"))
+    reading, values = learn([*cells, "?"])
+    np.testing.assert_array_equal(values, [*seconds(times), np.nan])
+    assert reading.zones == (["UTC"] if "Z" in layout else [])
+
+
+def test_a_reading_from_before_the_rules_changed_reads_as_it_did():
+    """A file or a pickle of such a reading lacks the newer fields, and so has their defaults."""
+    numbers = NumberReading(words=["12*"], has_flag=True)
+    np.testing.assert_array_equal(read(numbers, ["12*", "59:30"]), [np.nan, 214_200])
+    assert (
+        read(DateReading(pattern="%m/%d/%y"), ["06/15/50"])
+        == pd.Timestamp("2050-06-15").timestamp()
+    )
+    categories = CategoryReading(categories=["EU", "NA"], means=np.zeros((3, 0), np.float32))
+    assert categories.place_of(None) == 1
+    zoned = TIMES.dt.tz_localize("UTC").dt.tz_convert("CET")
+    encoder = Encoder(["x"], [DateReading(zones=["CET"], features=[Feature(0, 0, 1)])])
+    for X, wanted in ((pd.DataFrame, zoned.dt.tz_localize(None)), (pl.DataFrame, TIMES)):
+        seen = []
+        encoder.transform(X({"x": zoned}), "model", lambda *x, seen=seen: seen.append(x[2]))
+        np.testing.assert_array_equal(seen[0], seconds(wanted))

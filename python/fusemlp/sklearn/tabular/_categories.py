@@ -13,10 +13,11 @@ import numpy as np
 
 from ... import _checks
 from ..._data import Array
-from ._cells import Cells, Raw, as_cells, is_marker
+from ._cells import RULES, Cells, Raw, as_cells, is_marker
+from ._deadlines import in_blocks
 from ._features import Encoded, EncodedCell, Reading, check_list, check_table
 from ._signals import Signals, shrunk_means
-from ._spellings import meaning, merge_spellings, spelling, trimmed
+from ._spellings import meaning, merge_spellings, single_precision, spelling, trimmed
 
 # Each step goes over every vector, so only this many categories get one, each seen this often.
 _MOST_VECTORS, _LEAST_ROWS = 1000, 3
@@ -26,11 +27,22 @@ _FEW = 16
 _MANY = 64
 
 
-def count_rows(cells: Cells) -> Counter[str]:
+def count_rows(cells: Cells, deadline: float | None = None) -> Counter[str]:
     counts = Counter[str]()
-    for cell, rows in zip(cells.distinct, cells.counts.tolist(), strict=True):
-        counts[spelling(cell)] += rows
+    texts = (spelling(cell) for block in in_blocks(cells.distinct, deadline) for cell in block)
+    for text, rows in zip(texts, cells.counts.tolist(), strict=True):
+        counts[text] += rows
     return counts
+
+
+def _may_be_real(marker: str, categories: list[str]) -> bool:
+    """Whether a word for a missing value may here be a category, as NA is North America."""
+    marker = marker.strip()
+    if marker == "NA":
+        return not all(x.islower() or is_marker(x) for x in categories)
+    if marker == "-":
+        return "+" in categories
+    return marker.casefold() in ("na", "none") or marker in ("Nan", "Nat", "NAN", "NAT")
 
 
 @dataclass(kw_only=True)
@@ -44,11 +56,13 @@ class CategoryReading(Reading):
     means: Array = field(default_factory=lambda: np.zeros((1, 0), np.float32))
     singles: float = 0.0  # the share of training's rows whose category was too rare to keep
     missing: float = math.nan
+    rules: int = 1
 
     def __post_init__(self) -> None:
         check_list("categories", self.categories, str)
         check_list("respelt", self.respelt, str)
         _checks.whole("vectors", self.vectors, least=0, most=len(self.categories))
+        _checks.whole("rules", self.rules, most=RULES)
         _checks.flag("has_other", self.has_other)
         check_table("means", self.means, len(self.categories) + 1)
         self.features, self.singles, self.missing = [], float(self.singles), float(self.missing)
@@ -65,11 +79,13 @@ class CategoryReading(Reading):
     def count(self) -> int:
         return self.vectors + self.has_other
 
-    def fit(self, cells: Cells, counts: Counter[str], signals: Signals) -> Encoded:
+    def fit(
+        self, cells: Cells, counts: Counter[str], signals: Signals, deadline: float | None
+    ) -> Encoded:
         texts = list(counts)
         numbers = {text: number for number, text in enumerate(texts)}
         places = np.array([numbers[spelling(cell)] for cell in cells.distinct])[cells.places]
-        heads = merge_spellings(texts, places, signals.values)
+        heads = merge_spellings(texts, places, signals.values, deadline)
         rows = np.bincount(heads[places], minlength=len(texts))
         total = np.count_nonzero(rows)
         is_few = total <= _FEW
@@ -95,12 +111,19 @@ class CategoryReading(Reading):
     def _lookups(self) -> list[tuple[Any, dict[Any, int]]]:
         """From the strictest way to match to the loosest. The commonest category wins a tie."""
         ranked = list(enumerate(self.categories))[::-1]
-        return [(key, {key(x): place for place, x in ranked}) for key in (str, trimmed, meaning)]
+        keys: list[Any] = [str, trimmed, meaning]
+        if self.rules > 1 and any("." in x for x in self.categories):
+            keys.append(single_precision)
+        return [(key, {key(x): place for place, x in ranked}) for key in keys]
 
     @cached_property
     def missing_place(self) -> int:
         """Training may have spelt a missing value as a word."""
-        markers = (place for place, x in enumerate(self.categories) if is_marker(x))
+        markers = (
+            place
+            for place, x in enumerate(self.categories)
+            if is_marker(x) and not (self.rules > 1 and _may_be_real(x, self.categories))
+        )
         return self._lookups[0][1].get("", next(markers, len(self.categories)))
 
     def place_of(self, cell: Any) -> int:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import datetime as dt
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -13,14 +15,19 @@ import numpy as np
 import pandas as pd
 
 from ..._data import Array
-from ._zones import zone_named
+from ._zones import typed_name, zone_named
 
 # Text that stands for a missing value.
-_MARKERS = frozenset(
+MARKERS = frozenset(
     ("", "?", "-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "na", "n/a", "n.a.", "#n/a", "<na>",
      "nan", "nat", "null", "\\n", "none", "missing", "unknown", "0000-00-00", "0000-00-00 00:00:00")
 )  # fmt: skip
+_LAST_DIGITS = frozenset("123456789")
 _FEW_ROWS = 500
+# The version of the rules by which cells are read. A model keeps the one that it was fitted with.
+RULES = 2
+# A mark that refers to a footnote, after a number or a date.
+_FOOTNOTES = re.compile(r"(?:\s?(?:[*†‡§]|\[[\w .]{1,20}\]))+$")
 _CONTAINERS = (list, tuple, set, frozenset, dict, np.ndarray, complex)
 
 
@@ -30,6 +37,7 @@ class Numbers:
 
     values: Array  # float64
     given: Any  # as they came, since float64 may have rounded integers
+    are_seconds: bool = False  # of a duration type
 
 
 @dataclass
@@ -48,9 +56,16 @@ class Cells:
     places: Array
     is_declared: bool = False  # as categorical
 
-    @property
+    @cached_property
     def counts(self) -> Array:
         return np.bincount(self.places, minlength=len(self.distinct))
+
+    @property
+    def usual_places(self) -> list[int]:
+        """The places of the cells that remain without the rarest, which together have few rows."""
+        counts = self.counts
+        order = np.argsort(counts, kind="stable")
+        return np.sort(order[counts[order].cumsum() > _few_of(len(self.places))]).tolist()
 
     def describe(self, place: int) -> str:
         """A cell, and the first row that has it."""
@@ -65,7 +80,23 @@ def folded(text: str) -> str:
 
 
 def is_marker(cell: Any) -> bool:
-    return cell is None or (isinstance(cell, str) and len(cell) < 40 and folded(cell) in _MARKERS)
+    if not isinstance(cell, str):
+        return cell is None
+    # No marker ends in one of these digits, which spares most numbers, dates and IDs the folding.
+    return len(cell) < 40 and cell[-1:] not in _LAST_DIGITS and folded(cell) in MARKERS
+
+
+def _few_of(rows: float) -> float:
+    return max(0.03 * rows, min(5, 0.1 * rows))
+
+
+def are_few(odd: float, rows: float) -> bool:
+    """Whether so many odd rows are too few to say how a column of that many rows is written."""
+    return bool(odd <= _few_of(rows))
+
+
+def without_footnotes(text: str) -> str:
+    return _FOOTNOTES.sub("", text) if text.endswith(("*", "†", "‡", "§", "]")) else text
 
 
 def cells_of(title: str, values: Sequence[Any] | Array, is_declared: bool = False) -> Cells:
@@ -105,7 +136,8 @@ def as_cells(title: str, raw: Raw) -> Cells:
     return Cells([None if x is pd.NaT else x for x in times], places)
 
 
-def _seconds(values: Array) -> Array:
+def seconds_of(values: Array) -> Array:
+    """Returns the length of durations, or the time since 1970 of moments, with NaN for NaT."""
     return (values - np.zeros((), values.dtype)) / np.timedelta64(1, "s")
 
 
@@ -113,9 +145,9 @@ def _from_array(title: str, values: Array) -> Raw:
     match values.dtype.kind:
         case "M":
             is_coarse = np.datetime_data(values.dtype)[0] in "YM"
-            return Times(_seconds(values.astype("datetime64[D]") if is_coarse else values))
+            return Times(seconds_of(values.astype("datetime64[D]") if is_coarse else values))
         case "m":
-            return Numbers(_seconds(values), _seconds(values))
+            return Numbers(seconds_of(values), seconds_of(values), are_seconds=True)
         case "b" | "i" | "u" | "f":
             return Numbers(values.astype(np.float64, copy=False), values)
         case "c":
@@ -123,31 +155,36 @@ def _from_array(title: str, values: Array) -> Raw:
     return cells_of(title, values)
 
 
-def _from_pandas(title: str, column: Any) -> Raw:
+def _from_pandas(title: str, column: Any, rules: int) -> Raw:
     dtype = column.dtype
     if isinstance(dtype, np.dtype):
         return _from_array(title, column.to_numpy())
     if dtype.kind in "biuf":
         return Numbers(column.to_numpy(np.float64, na_value=np.nan), column)
-    if isinstance(dtype, pd.DatetimeTZDtype) and zone_named(str(dtype.tz)) is not None:
-        return Times(_seconds(column.to_numpy(f"datetime64[{dtype.unit}]")), str(dtype.tz))
+    if isinstance(dtype, pd.DatetimeTZDtype):
+        zone = typed_name(str(dtype.tz)) if rules > 1 else str(dtype.tz)
+        if zone_named(zone) is not None:
+            return Times(seconds_of(column.to_numpy(f"datetime64[{dtype.unit}]")), zone)
     if isinstance(dtype, pd.StringDtype | pd.CategoricalDtype) and len(column) > _FEW_ROWS:
         # These find their distinct values without making an object for each row.
         places, distinct = column.factorize(use_na_sentinel=False)
         cells = cells_of(title, distinct.to_numpy(object), isinstance(dtype, pd.CategoricalDtype))
         return Cells(cells.distinct, cells.places[places], cells.is_declared)
     if isinstance(dtype, pd.ArrowDtype):
-        return _from_narwhals(title, nw.from_native(column, series_only=True))
+        return _from_narwhals(title, nw.from_native(column, series_only=True), rules)
     return cells_of(title, column.to_numpy(object), isinstance(dtype, pd.CategoricalDtype))
 
 
-def _from_narwhals(title: str, column: Any) -> Raw:
+def _from_narwhals(title: str, column: Any, rules: int) -> Raw:
     dtype = column.dtype
     if dtype == nw.Datetime:
         # Dropping the zone would need a table of zones, which Arrow may lack on Windows.
-        column = column.cast(nw.Datetime("us", dtype.time_zone))
-        micro = column.dt.timestamp("us").cast(nw.Float64).fill_null(np.nan)
-        return Times(np.asarray(micro.to_numpy(), np.float64) / 1e6, dtype.time_zone)
+        unit, zone = "ns" if dtype.time_unit == "ns" else "us", dtype.time_zone
+        ticks = column.cast(nw.Datetime(unit, zone)).dt.timestamp(unit)  # type: ignore[arg-type]
+        moments = ticks.fill_null(np.iinfo(np.int64).min).to_numpy().view(f"datetime64[{unit}]")
+        if rules == 1:
+            return Times(seconds_of(moments.astype("datetime64[us]")), zone)
+        return Times(seconds_of(moments), zone and typed_name(zone))
     if (dtype.is_integer() or dtype.is_float()) and not column.null_count():
         return _from_array(title, column.to_numpy())
     if dtype.is_float():
@@ -164,10 +201,12 @@ def is_numeric(column: Any) -> bool:
     )
 
 
-def read_column(title: str, column: Any) -> Raw:
+def read_column(title: str, column: Any, rules: int = RULES) -> Raw:
     """`title` names the column in an error."""
     if isinstance(column, np.ndarray):
         return _from_array(title, column)
     if isinstance(column, pd.Series):
-        return _from_pandas(title, column)
-    return cells_of(title, column) if isinstance(column, list) else _from_narwhals(title, column)
+        return _from_pandas(title, column, rules)
+    if isinstance(column, list):
+        return cells_of(title, column)
+    return _from_narwhals(title, column, rules)

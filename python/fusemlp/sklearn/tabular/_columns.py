@@ -19,7 +19,7 @@ import numpy as np
 from ... import _checks
 from ..._data import Array
 from ._cells import Cells, Numbers, Raw, Times, as_cells
-from ._features import Encoded, Feature, Reading, check_list, refuse_infinity
+from ._features import Encoded, Feature, Reading, check_list
 
 _TRUTHS = {"true": 1.0, "false": 0.0}
 _MICROSECOND = np.timedelta64(1, "us")
@@ -108,7 +108,11 @@ class NumberColumn(Reading):
             values = raw.values
             if isinstance(raw, Times) != self.is_time and not np.isnan(values).all():
                 raise ValueError(f"{name} held {kind} in training, but now has another type.")
-        refuse_infinity(name, values)
+        if (infinite := np.isinf(values)).any():
+            raise ValueError(
+                f"{name} has an infinite value (inf) at row {infinite.argmax()}. Replace it by a "
+                "finite number, or by NaN for missing."
+            )
         return values
 
 

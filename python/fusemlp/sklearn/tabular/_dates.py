@@ -1,181 +1,86 @@
-"""Dates and times, as people write them.
-
-A time of day and a zone explain themselves. Only the date needs a layout, which pandas finds.
-"""
+"""Columns of dates and times."""
 
 from __future__ import annotations
 
 import contextlib
 import datetime as dt
-import re
 import warnings
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
-from pandas.tseries.api import guess_datetime_format
 
+from ... import _checks
 from ..._data import Array
 from . import _zones
-from ._cells import Cells, Raw, Times, as_cells, is_marker
-from ._features import PERIODS, check_list
+from ._cells import Cells, Raw, Times, are_few, as_cells, is_marker
+from ._distinct import inliers_of, repeats
+from ._features import Feature, check_list, count_values
+from ._layouts import check_layout, date_part, standard
 from ._measures import Measure, Parsed, word_of
-
-_ISO = "%Y-%m-%d"
-_MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
-CLOCK = (
-    r"(?P<hour>\d\d?)(?::(?P<minute>[0-5]\d)(?::(?P<second>[0-6]\d(?:[.,]\d+)?))?|(?=\s*[AaPp]\.?[Mm]\b))"
-    r"(?:\s*(?P<half>[AaPp])\.?[Mm]\b\.?)?"
-)
-_ZONE = (
-    rf"(?:UTC|GMT)?[+-]\d\d?(?::?\d\d)?|[A-Z][a-z]+/[\w/+-]+|(?!(?i:{_MONTHS}))(?:Z|[A-Z]{{2,5}})\b"
-)
-# The clock and its zone, with whatever joins them to the date.
-_TIME = re.compile(
-    rf"(?:T|(?<=\d{{4}}):|,?\s+(?:(?i:at)\s+|- )?|^){CLOCK}"
-    rf"(?:\s*(?P<zone>{_ZONE})(?:\s*[(\[].*[)\]])?)?(?![\d:])"
-)
-_RESPELLINGS = [
-    (re.compile(pattern, re.IGNORECASE), replacement)
-    for pattern, replacement in (
-        (r"\b(mon|tue|wed|thu|fri|sat|sun)[a-z]*\b\.?,?", ""),
-        (r"(?<=\d)(st|nd|rd|th)\b( of\b)?", ""),
-        (rf"({_MONTHS})(uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\.?(?![a-z])", r"\1"),
-        (r"[年月]\s*(?=\d)", "-"),
-        (r"[月日]", ""),
-    )
-]
-_QUARTER = re.compile(r"(\d{4})[- ]?Q([1-4])|Q([1-4])[- ](\d{4})")
-# A date has a month's name and a number, or three numbers, or a year and a month.
-_SHAPE = re.compile(
-    rf"(?=.*\d)(\d++\W*+)*(?i:{_MONTHS})(\W*+\d++)*|\d+([-/]|\. ?)\d+([-/]|\. ?)\d+\.?"
-    r"|\d{4}[-/]\d\d?|\d\d?[-/]\d{4}|\d{8}"
+from ._stamps import (
+    DAY,
+    ISO,
+    PLAIN_ISO,
+    YEAR,
+    Stamps,
+    days_in,
+    distinct_dates,
+    find_layouts,
+    take_apart,
 )
 
-_PLAIN = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d)?Z?)?")
+# The cycles that a date may be placed in, and by how much its places there must vary. One day of
+# the calendar moves in the year by over a day, because of leap years.
+_CYCLES = {DAY: 1e-3, 7 * DAY: 1e-3, YEAR: 2 * DAY}
+_MANY_CYCLES = 12
+# From any day between March 1900 and February 2000 to the same day a hundred years later.
+CENTURY = 36_525 * DAY
+# Years of two digits are put in the century that brings their middle nearest to this year.
+_USUAL_YEAR = 1985
 
 
-class Stamps(NamedTuple):
-    """Distinct cells, taken apart."""
-
-    dates: list[str | None]  # None for a cell that has no digit
-    clocks: Array  # seconds into the day
-    zones: list[str]  # "" for none
-
-
-def clock_seconds(found: re.Match[str]) -> float:
-    hour = int(found["hour"] or 0)
-    if found["half"]:
-        hour = hour % 12 + 12 * (found["half"] in "Pp")
-    return (
-        hour * 3600
-        + int(found["minute"] or 0) * 60
-        + float((found["second"] or "0").replace(",", "."))
-    )
+def _fit_cycle(times: Array, rows: Array, period: float) -> Feature | None:
+    """Fits the places of ascending times in a cycle, unless they do not repeat or do not vary."""
+    if not repeats(times, period):
+        return None
+    # Over few cycles, the place in the cycle takes up part of a trend, and a forecast would fall
+    # back where the cycle starts again. That is put three quarters of a cycle after the last time.
+    is_short = times[-1] - times[0] < _MANY_CYCLES * period
+    origin = float(round(times[-1] - period / 4) % period) if is_short else 0.0
+    places, rows = count_values((times.repeat(rows) - origin) % period)
+    variation = period - np.diff(places, append=places[0] + period).max()
+    feature = Feature.fit(places, rows, period)
+    if feature is None or variation <= _CYCLES[period]:
+        return None
+    feature.origin = origin
+    return feature
 
 
-def _as_text(cell: Any) -> str:
-    if isinstance(cell, pd.Period):
-        cell = cell.start_time
-    elif isinstance(cell, np.datetime64):
-        cell = pd.Timestamp(cell)
-    if isinstance(cell, dt.datetime) and (key := getattr(cell.tzinfo, "key", None)):
-        return f"{cell.replace(tzinfo=None).isoformat()} {key}"
-    if isinstance(cell, float) and cell.is_integer():
-        cell = int(cell)
-    return cell.isoformat() if isinstance(cell, dt.date) else str(cell)
+def _years_of(days: Array) -> Array:
+    return days.astype("datetime64[s]").astype("datetime64[Y]").astype(np.int64) + 1970
 
 
-def _respelt(date: str) -> str:
-    """Without a weekday, and with a month's name in three letters."""
-    if found := _QUARTER.fullmatch(date):
-        return f"{found[1] or found[4]}-{3 * int(found[2] or found[3]) - 2:02}-01"
-    for pattern, replacement in _RESPELLINGS:
-        date = pattern.sub(replacement, date)
-    return " ".join(date.split()).strip(",").title()
+def _moved_to(days: Array, first_year: int) -> Array:
+    """Returns the days moved by whole centuries, into the hundred years from that one."""
+    return days - CENTURY * ((_years_of(np.nan_to_num(days)) - first_year) // 100)
 
 
-def take_apart(cells: list[Any]) -> Stamps:
-    dates: list[str | None] = []
-    clocks, zones = np.zeros(len(cells)), [""] * len(cells)
-    respelt: dict[str, str | None] = {}
-    for place, cell in enumerate(cells):
-        text = "" if cell is None else (cell if type(cell) is str else _as_text(cell)).strip()
-        if (
-            len(text) > 14 and text[8] == "T" and text[9:15].isdecimal()
-        ):  # ISO 8601 without separators
-            text = f"{text[:11]}:{text[11:13]}:{text[13:]}"
-        if len(text) < 80 and (found := _TIME.search(text)):
-            clocks[place], zones[place] = clock_seconds(found), found["zone"] or ""
-            text = text[: found.start()] + " " + text[found.end() :]
-        elif text.endswith((" UTC", " GMT")):
-            text, zones[place] = text[:-4], "UTC"
-        if text not in respelt:
-            has_date = any(map(str.isdecimal, text)) and not is_marker(cell)
-            respelt[text] = _respelt(text[:80].strip()) if has_date else None
-        dates.append(respelt[text])
-    names = {zone: _zones.canonical(zone) for zone in set(zones)}
-    return Stamps(dates, clocks, [names[zone] for zone in zones])
+def _first_year(title: str, years: Array, middle: float) -> int:
+    """Returns the start of the hundred years that years of two digits stand for.
 
-
-def _days(dates: list[str], layout: str) -> Array:
-    """In seconds since 1970, with NaN for what does not fit the layout."""
-    found = pd.to_datetime(pd.Index(dates, object), format=layout, errors="coerce")
-    return (found.to_numpy("datetime64[s]") - np.datetime64(0, "s")) / np.timedelta64(1, "s")
-
-
-def _guesses(date: str) -> set[str]:
-    """pandas knows only whole dates with whole years, so a shorter one is filled in for it."""
-    fields = re.findall(r"\d+|[A-Za-z]+", date)
-    gap = next(iter(re.findall(r"\W+", date)), "")
-    day = f"15{gap}" if len(fields) == 2 and (fields[0].isalpha() or len(fields[1]) == 4) else ""
-    trials = [(date, "%Y")]
-    # A version such as 1.2.10, a range such as 10-12 and a day such as Jan 15 are not dates.
-    is_padded = all(len(field) > 1 for field in fields)
-    if max(map(len, fields)) < 4 and (
-        gap == "-" and day if len(fields) == 2 else gap != "." or is_padded
-    ):
-        trials = [(f"{date[:-2]}20{date[-2:]}", "%y"), (f"20{date}", "%y")]
-    layouts = set()
-    for text, year in trials:
-        for is_day_first in (False, True):
-            with warnings.catch_warnings(action="ignore"):
-                layout = guess_datetime_format(day + text, dayfirst=is_day_first) or ""
-            if (
-                "%Y" in layout
-                and re.search("%[mbB]", layout)
-                and not re.match("%Y.*%d.*%[mbB]", layout)
-            ):
-                layout = layout.removeprefix(f"%d{gap}" if day else "")
-                layouts.add(layout.replace("%Y", year).replace("%B", "%b"))
-    return layouts
-
-
-def find_layouts(dates: list[str]) -> list[str]:
-    """Those that read the most of these distinct dates. There are none if few are dates at all."""
-    shaped = [date for date in dates if _SHAPE.fullmatch(date)]
-    if 2 * len(shaped) <= len(dates):
-        return []
-    guesses = {layout for date in shaped[:: -(-len(shaped) // 8)] for layout in _guesses(date)}
-    read = {layout: _days(shaped, layout) for layout in sorted(guesses)}
-    counts = {layout: np.count_nonzero(~np.isnan(days)) for layout, days in read.items()}
-    most = max(counts.values(), default=0)
-    best = [layout for layout in read if counts[layout] == most and 3 * most > len(dates)]
-    # A short year may stand first only if that makes fewer years, and the month has no name.
-    years = {
-        x: len(np.unique(read[x].astype("datetime64[s]").astype("datetime64[Y]"))) for x in best
-    }
-    fewest = min((years[x] for x in best if not x.startswith("%y")), default=np.inf)
-    return [
-        x
-        for x in best
-        if not x.startswith("%y") or fewest == np.inf or (years[x] < fewest and "%b" not in x)
-    ]
-
-
-def distinct_dates(stamps: Stamps) -> list[str]:
-    return sorted({date for date in stamps.dates if date is not None})
+    It lies in the middle of the longest run of years that do not occur.
+    """
+    years = np.unique(years % 100)
+    gaps = np.diff(years, append=years[0] + 100)
+    if (gap := int(gaps.max())) == 1:
+        raise ValueError(
+            f"{title} is ambiguous: it has every year from 00 to 99, so their centuries cannot be "
+            "told. Write the years with four digits."
+        )
+    first = int(years[gaps.argmax()]) + (gap + 1) // 2
+    return first + 100 * round((middle - first - np.median((years - first) % 100)) / 100)
 
 
 def _one_layout(
@@ -189,7 +94,7 @@ def _one_layout(
             f"{cells.describe(place)}, which fit {' and '.join(layouts)}. "
             + (f"Say which, as with {override}." if is_training else "Convert them to dates first.")
         )
-    return layouts[0] if layouts else _ISO
+    return layouts[0] if layouts else ISO
 
 
 @dataclass(kw_only=True)
@@ -201,13 +106,20 @@ class DateReading(Measure):
     """
 
     kind: ClassVar[str] = "date"
-    periods: ClassVar[tuple[float, ...]] = (0.0, *PERIODS)
     pattern: str | None = None  # as for strptime; None if training had no text
     zones: list[str] = field(default_factory=list)
+    declared: str | None = None  # the layout that column_types gave; `pattern` is its date
+    first_year: int | None = None  # that two digits can stand for; None is pandas' choice
+    is_century_guessed: bool = False  # since training had years of two digits alone
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_list("pattern", [self.pattern], str | None)
+        check_list("pattern and declared", [self.pattern, self.declared], str | None)
+        _checks.flag("is_century_guessed", self.is_century_guessed)
+        if self.first_year is not None:
+            _checks.whole("first_year", self.first_year, least=-100, most=10_000)
+        if self.declared is not None:
+            check_layout(self.declared)
         check_list("zones", self.zones, str)
 
     @property
@@ -218,29 +130,66 @@ class DateReading(Measure):
     @property
     def layout(self) -> str:
         zones = self.zones if len(self.zones) < 4 else [f"{len(self.zones)} zones"]
-        return ", ".join(filter(None, [self.pattern, *zones]))
+        years = self.first_year and f"years from {self.first_year}"
+        parts = [self.declared or self.pattern, years, *(x.removeprefix(":") for x in zones)]
+        return ", ".join(x for x in parts if x)
+
+    @property
+    def other_centuries(self) -> list[tuple[float, float, float]]:
+        """Where the century is a guess: training's range a century off, and the shift back.
+
+        A date there with its whole year is then the same day as with two digits. The first of
+        January 1900 is left alone, since it often stands for no date.
+        """
+        if not (self.is_century_guessed and self.features):
+            return []
+        low, high = self.features[0].low, self.features[0].high
+        if not high - low < CENTURY:
+            return []
+        first = pd.Timestamp("1900-03-01").timestamp()
+        return [
+            (max(low - shift, first), min(high - shift, first + 2 * CENTURY), shift)
+            for shift in (CENTURY, -CENTURY)
+        ]
+
+    def _fit_features(self, values: Array, rows: Array) -> list[Feature]:
+        """The time itself, and its place in each cycle that training has seen repeat."""
+        if not (features := super()._fit_features(values, rows)):
+            return []
+        inner = inliers_of(values)
+        day, week, year = (_fit_cycle(values[inner], rows[inner], period) for period in _CYCLES)
+        # Without the year, a second copy of the time lets networks follow the seasons as closely.
+        return [x for x in (features[0], day, week, year or features[0]) if x is not None]
 
     def learn(
-        self, title: str, raw: Raw, stamps: Stamps | None = None, layouts: list[str] | None = None
+        self, title: str, raw: Raw, stamps: Stamps | None = None, deadline: float | None = None
     ) -> Parsed:
-        """Settles how the column is written, and reads it. The last two may be known already."""
+        """Settles how the column is written, and reads it. Its stamps may be known already."""
+        self.pattern = self.declared and date_part(self.declared)
         if isinstance(raw, Times):
             self.zones = [] if raw.zone is None else [_zones.canonical(raw.zone)]
             return self.parse(title, raw)
         cells = as_cells(title, raw)
-        stamps = stamps or take_apart(cells.distinct)
-        if self.pattern is None and any(
+        stamps = stamps or take_apart(cells.distinct, self.rules, self.declared, deadline)
+        if self.declared is None and any(
             isinstance(x, str) and not is_marker(x) for x in cells.distinct
         ):
-            layouts = layouts or find_layouts(distinct_dates(stamps))
+            layouts = find_layouts(distinct_dates(stamps))
+            layouts = layouts or find_layouts(distinct_dates(stamps, cells.usual_places))
             self.pattern = _one_layout(title, cells, stamps, layouts, is_training=True)
-        self.zones = sorted(set(stamps.zones) - {""})
-        return self._read(title, cells, stamps)
+        return self._read(title, cells, stamps, is_training=True)
 
     def parse(self, title: str, raw: Raw) -> Parsed:
+        parsed = self._parse_as_written(title, raw)
+        values = parsed.values
+        for low, high, shift in self.other_centuries:
+            values = np.where((low <= values) & (values <= high), values + shift, values)
+        return parsed._replace(values=values)
+
+    def _parse_as_written(self, title: str, raw: Raw) -> Parsed:
         if isinstance(raw, Cells) or not (isinstance(raw, Times) or np.isnan(raw.values).all()):
             cells = as_cells(title, raw)
-            return self._read(title, cells, take_apart(cells.distinct))
+            return self._read(title, cells, take_apart(cells.distinct, self.rules, self.declared))
         zone = _zones.canonical(raw.zone or "") if isinstance(raw, Times) else ""
         if np.isnan(raw.values).all():
             return Parsed(raw.values)
@@ -252,7 +201,10 @@ class DateReading(Measure):
         return Parsed(raw.values + offsets)
 
     def _value_in(self, cell: Any) -> float | None:
-        if type(cell) is str and self.pattern == _ISO and _PLAIN.fullmatch(cell):
+        if self.is_century_guessed:
+            return None
+        is_iso = self.pattern == ISO and self.declared is None
+        if type(cell) is str and is_iso and "." not in cell and PLAIN_ISO.fullmatch(cell):
             with contextlib.suppress(ValueError):
                 cell = dt.datetime.fromisoformat(cell)
         if type(cell) not in (dt.datetime, pd.Timestamp) or cell.tzinfo not in (None, dt.UTC):
@@ -276,44 +228,71 @@ class DateReading(Measure):
                 warnings.warn(
                     f"{title} had times in {', '.join(self.zones[:3])} in training, and now in "
                     f"{zones[0]}, which is taken for their local time.",
-                    stacklevel=9,
+                    stacklevel=10,
                 )
 
-    def _days_of(self, title: str, cells: Cells, stamps: Stamps) -> Array:
-        """ISO 8601 cannot be misread, so it is taken beside any layout."""
-        dates = distinct_dates(stamps)
-        days = _days(dates, self.pattern or _ISO)
-        if (unread := np.flatnonzero(np.isnan(days))).size:
-            rest = [dates[index] for index in unread]
-            days[unread] = _days(rest, _ISO)
-            if self.pattern in (None, _ISO) and np.isnan(days).all():
-                days = _days(
-                    dates, _one_layout(title, cells, stamps, find_layouts(dates), is_training=False)
-                )
-        by_date = dict(zip(dates, days.tolist(), strict=True))
-        return np.array([np.nan if date is None else by_date[date] for date in stamps.dates])
+    def _days_of(self, title: str, cells: Cells, stamps: Stamps) -> tuple[Array, Array]:
+        """Returns each cell's day, and whether its year has two digits.
 
-    def _read(self, title: str, cells: Cells, stamps: Stamps) -> Parsed:
-        values = self._days_of(title, cells, stamps) + np.where(
-            stamps.clocks <= 86_400, stamps.clocks, np.nan
-        )
-        words = {}
-        for place in np.flatnonzero(np.isnan(values)).tolist():
-            if stamps.dates[place] is not None or stamps.clocks[place]:
-                raise ValueError(
-                    f"{title} held dates written as {self.pattern or _ISO} in training, but has "
-                    f"{cells.describe(place)}. A column has one layout."
-                )
-            words[place] = word_of(cells.distinct[place])
-        zones = np.array(stamps.zones, object)
-        zones[np.isnan(values)] = None
-        present = sorted(set(zones.tolist()) - {None})
-        for zone in present:
-            places = np.flatnonzero(zones == zone)
-            self._check_zone(title, zone, cells.describe(places[0]))
-            values[places] = self._at_home(title, values[places], zone)
+        ISO 8601 cannot be misread, so it is taken beside any layout.
+        """
+        places, dates = pd.factorize(np.array(stamps.dates, object), sort=True)
+        days = days_in(dates.tolist(), self.pattern or ISO)
+        is_iso = np.isnan(days)
+        if is_iso.any():
+            days[is_iso] = days_in(dates[is_iso].tolist(), ISO)
+            if self.declared is None and self.pattern in (None, ISO) and np.isnan(days).all():
+                layouts = [] if self.stray else find_layouts(dates.tolist())
+                layout = _one_layout(title, cells, stamps, layouts, is_training=False)
+                days = days_in(dates.tolist(), layout)
+                if "%y" in layout and self.rules > 1 and self.features:
+                    middle = _years_of(np.array(2 * self.features[0].centre))
+                    days = _moved_to(days, int(middle) - 50)
+        days = np.where(places < 0, stamps.days, np.append(days, np.nan)[places])
+        is_short = "%y" in standard(self.declared or self.pattern or "")
+        return days, is_short & ~np.append(is_iso, False)[places] & ~np.isnan(days)
+
+    def _learn_century(self, title: str, cells: Cells, days: Array, is_short: Array) -> None:
+        is_whole, counts = ~np.isnan(days) & ~is_short, cells.counts
+        self.is_century_guessed = are_few(counts[is_whole].sum(), counts[is_short].sum())
+        middle = _USUAL_YEAR if self.is_century_guessed else np.median(_years_of(days[is_whole]))
+        self.first_year = _first_year(title, _years_of(days[is_short]), float(middle))
+
+    def _learn_zones(self, cells: Cells, zones: Array, is_read: Array) -> None:
+        """A few times with a zone do not give one to a column whose other times have none."""
+        counts, is_zoned = cells.counts, is_read & (zones != "")
+        if not are_few(counts[is_zoned].sum(), counts[is_read].sum()):
+            self.zones = sorted(set(zones[is_zoned].tolist()))
+
+    def _read(self, title: str, cells: Cells, stamps: Stamps, is_training: bool = False) -> Parsed:
+        days, is_short = self._days_of(title, cells, stamps)
+        if is_training and is_short.any():
+            self._learn_century(title, cells, days, is_short)
+        if self.first_year is not None:
+            days[is_short] = _moved_to(days[is_short], self.first_year)
+        values = days + np.where(stamps.clocks <= DAY, stamps.clocks, np.nan)
+        zones, is_read = np.array(stamps.zones, object), ~np.isnan(values)
+        if is_training:
+            self._learn_zones(cells, zones, is_read)
+        has_digits = pd.notna(np.array(stamps.dates, object)) | (stamps.clocks != 0)
+        odd = np.flatnonzero(np.where(is_read, (zones != "") != bool(self.zones), has_digits))
+        if is_training:
+            self._admit_strays(cells, odd, values)
+        if len(odd) and not self.stray:
+            if is_read[odd[0]]:
+                self._check_zone(title, zones[odd[0]], cells.describe(odd[0]))
+            raise ValueError(
+                f"{title} held dates written as {self.declared or self.pattern or ISO} in "
+                f"training, but has {cells.describe(odd[0])}. A column has one layout."
+            )
+        values[odd], is_read[odd] = np.nan, False
+        words = {x: word_of(cells.distinct[x]) for x in np.flatnonzero(~is_read).tolist()}
         if self.zones:
-            self._warn_of_zones(title, present)
+            zones[~is_read] = None
+            numbers, present = pd.factorize(zones, sort=True)
+            for number, zone in enumerate(present):
+                values[numbers == number] = self._at_home(title, values[numbers == number], zone)
+            self._warn_of_zones(title, present.tolist())
         return Parsed(values[cells.places], cells, words)
 
     def _at_home(self, title: str, clocks: Array, zone: str) -> Array:
@@ -330,17 +309,3 @@ class DateReading(Measure):
             )
         utc = _zones.to_utc(clocks, zone)
         return utc + _zones.offsets_at(utc, home)
-
-
-def date_pattern(layout: str) -> str:
-    """The part of a user's strptime layout that `take_apart` leaves of a text."""
-    layout = re.sub(
-        r"(T|,?\s+(at\s+)?|:|^)(%[HI]:%M(:%S([.,]%f)?)?|%I(?=\s*%p))(\s*%p)?(\s*(%[zZ]|Z|UTC))*",
-        " ",
-        layout,
-    )
-    layout = " ".join(re.sub(r"%[aA]\.?,?", "", layout).replace("%B", "%b").split()).strip(",")
-    if not (re.search("%[Yy]", layout) and re.search("%[mbj]", layout)):
-        raise ValueError("it names no year and month")
-    _days([], layout)
-    return layout

@@ -27,8 +27,9 @@ def share_of(deadline: float | None, share: float) -> float | None:
 
 def in_blocks(items: list[Item], deadline: float | None) -> Iterator[list[Item]]:
     """Yields the items in blocks, and raises as soon as their pace would miss the deadline."""
-    start = time.monotonic()
+    # The pace is in CPU time, so that a moment's wait for a core does not cost a column.
+    start = time.thread_time()
     for done in range(0, len(items), _BLOCK):
-        if done and (time.monotonic() - start) * (len(items) / done - 1) > seconds_left(deadline):
+        if done and (time.thread_time() - start) * (len(items) / done - 1) > seconds_left(deadline):
             raise OutOfTimeError
         yield items[done : done + _BLOCK]

@@ -20,6 +20,7 @@ from ._deadlines import share_of
 from ._effects import Effect
 from ._features import Encoded, Feature, LeftOut, Reading, check_list
 from ._kinds import LATE, UNIQUE, USELESS, check_kind, fit_columns
+from ._measures import Measure
 from ._numbers import NumberReading
 from ._signals import Signals
 from ._table import Table, find_columns, read_table
@@ -91,16 +92,23 @@ class Encoder:
         overrides, title = _overrides(table, column_types), cls(table.labels, []).title
         fitted = fit_columns(table, title, overrides, signals, share_of(deadline, _FITTING_SHARE))
         encoder = cls(table.labels, [fitted[index][0] for index in range(table.width)])
-        encoder._warn_of_left_out()
+        encoder._warn_of_unread()
         return encoder, encoder._assemble((fitted.pop(x)[1] for x in encoder.used), table.rows)
 
-    def _warn_of_left_out(self) -> None:
+    def _warn_of_unread(self) -> None:
         reasons = {i: x.reason for i, x in enumerate(self.columns) if isinstance(x, LeftOut)}
         for index, reason in reasons.items():
             if reason == UNIQUE:
                 warnings.warn(
                     f"{self.title(index)} is left out, because {reason}. Use column_types "
                     "to read it as 'number', 'date' or 'text', or to 'ignore' it.",
+                    stacklevel=5,
+                )
+        for index, column in enumerate(self.columns):
+            if isinstance(column, Measure) and column.stray:
+                warnings.warn(
+                    f"{self.title(index)} has a few cells that are not written like its other "
+                    f"{column.kind}s, such as {column.stray}. They count as missing.",
                     stacklevel=5,
                 )
         if late := [index for index, reason in reasons.items() if reason == LATE]:
@@ -178,6 +186,10 @@ class Encoder:
         return tuple(feature.curve for column in self.columns for feature in column.features)
 
     @cached_property
+    def _origins(self) -> Array:
+        return np.array([feature.origin for column in self.columns for feature in column.features])
+
+    @cached_property
     def tables(self) -> tuple[tuple[int, Array, tuple[int, ...], tuple[Array, ...]], ...]:
         """For each effect: the first input that it fills, its table, its keys and their edges."""
         tables, first = [], self.effect_inputs.start
@@ -193,14 +205,13 @@ class Encoder:
         return inputs
 
     def transform(self, X: Any, owner: str, see: Onlooker | None = None) -> Array:
-        table = read_table(X)
+        table = read_table(X, self.names)
         places = find_columns(table, self.names, len(self.columns), self.used, owner)
 
         def encode(index: int) -> Encoded:
-            title = self.title(index)
-            return self.columns[index].encode(
-                title, read_column(title, table.column(places[index]))
-            )
+            title, column = self.title(index), self.columns[index]
+            raw = read_column(title, table.column(places[index]), column.rules)
+            return column.encode(title, raw)
 
         if table.rows == 1 and table.first_row is not None and see is None and self.used:
             return self._one_row(table.first_row(), places, encode)
@@ -224,7 +235,7 @@ class Encoder:
         inputs = np.empty((1, self.width), np.float32)
         inputs[0, 2 * self.features : self.effect_inputs.start] = plain
         inputs[0, self.effect_inputs.stop :] = codes
-        place_columns(self._curves, np.array(numbers), inputs, 1)
+        place_columns(self._curves, np.subtract(numbers, self._origins), inputs, 1)
         return self.fill_effects(inputs)
 
     def _assemble(self, parts: Iterable[Encoded], rows: int, see: Onlooker | None = None) -> Array:
@@ -232,9 +243,10 @@ class Encoder:
         numbers: list[Array] = []
         for (index, span), (values, plain, codes) in zip(self.spans.items(), parts, strict=True):
             for feature in self.columns[index].features:
-                numbers.append(np.require(values, np.float64, ("C", "A")))
+                own = np.require(values, np.float64, ("C", "A"))
+                numbers.append(own - feature.origin if feature.origin else own)
                 if see is not None:
-                    see(len(numbers) - 1, feature, numbers[-1])
+                    see(len(numbers) - 1, feature, own)
             if span.plain:
                 inputs[:, span.plain.start : span.plain.stop] = plain
             if span.codes:

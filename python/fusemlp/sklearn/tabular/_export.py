@@ -14,17 +14,21 @@ from ...network import MLP
 from ...outputs import Bernoulli, Poisson, Tweedie
 from ._amounts import Units
 from ._categories import CategoryReading
+from ._cells import MARKERS, folded
 from ._columns import CategoryColumn
 from ._dates import DateReading
 from ._effects import Effect
 from ._encoder import Encoder
 from ._features import Feature, LeftOut
 from ._measures import MISSING, Measure
+from ._spellings import usual_spellings
 from ._tasks import Sizes
 from ._text import TextReading
 from ._zones import changes_of
 
 _OUTPUTS = ("probabilities", "prediction")
+# So many of the commonest categories of a column are also matched with spaces around them.
+_SPACED = 200
 _double = np.float64
 
 
@@ -46,8 +50,9 @@ def _unused(name: str, taken: set[str]) -> str:
 
 
 def _scaled(g: Graph, x: str, feature: Feature) -> str:
-    """As `Feature.scaled`, in float64."""
+    """Scales and squashes the values as the engine does, in float64."""
     if period := _double(feature.period):
+        x = g.Sub(x, _double(feature.origin))
         x = g.Sub(x, g.Mul(g.Floor(g.Div(x, period)), period))
     z = g.Div(g.Sub(g.Div(x, _double(2)), _double(feature.centre)), _double(feature.spread))
     z = g.Clip(g.Where(g.IsNaN(z), _double(0), z), _double(-1e9), _double(1e9))
@@ -114,9 +119,16 @@ def _format_1_codes(g: Graph, x: str, column: CategoryColumn) -> str:
 
 
 def _places(g: Graph, x: str, column: CategoryReading) -> str:
-    """ONNX Runtime spells a missing value in an array of objects as `str` does."""
-    texts = ("", "None", "nan", "<NA>", *column.categories, *column.respelt)
-    return _look_up(g, x, {text: column.place_of(text) for text in texts}, len(column.categories))
+    """Looks up the usual spellings of each category, since ONNX cannot tidy a text itself."""
+    # ONNX Runtime spells a missing value in an array of objects as `str` does.
+    missing = [*sorted(MARKERS), "NaN", "NaT"]
+    texts = sorted(
+        spelt
+        for number, text in enumerate([*missing, *column.categories, *column.respelt])
+        for spelt in usual_spellings(text, with_spaces=0 <= number - len(missing) < _SPACED)
+    )
+    places, unknown = {x: column.place_of(x) for x in [*texts, " ", "  "]}, len(column.categories)
+    return _look_up(g, x, {x: at for x, at in places.items() if at < unknown or not x}, unknown)
 
 
 def _local_clock(g: Graph, utc: str, zone: str) -> str:
@@ -128,9 +140,25 @@ def _local_clock(g: Graph, utc: str, zone: str) -> str:
     return g.Add(local, g.ReduceSum(steps, [1]))
 
 
+def _as_date(g: Graph, x: str, column: DateReading) -> str:
+    """Moves a time to the column's zone and century, as `DateReading.parse` does."""
+    if column.home_zone is not None:
+        x = _local_clock(g, x, column.home_zone)
+    for low, high, shift in column.other_centuries:
+        is_inside = g.And(g.GreaterOrEqual(x, _double(low)), g.LessOrEqual(x, _double(high)))
+        x = g.Where(is_inside, g.Add(x, _double(shift)), x)
+    return x
+
+
 def _word_codes(g: Graph, x: str, word: str, column: Measure) -> str:
     """A value has the code of its word if it has one, and else that of a number or of a gap."""
-    own = g.Unsqueeze(_look_up(g, word, column.codes | {MISSING: 0}, 0), [1])
+    codes = {
+        spelt: column.codes[folded(spelt)]
+        for text in column.words
+        for spelt in sorted(usual_spellings(text, with_spaces=False))
+        if folded(spelt) in column.codes
+    }
+    own = g.Unsqueeze(_look_up(g, word, codes | {MISSING: 0}, 0), [1])
     return g.Where(g.And(g.IsNaN(x), g.Equal(own, 0)), column.codes[MISSING], own)
 
 
@@ -167,8 +195,8 @@ def _encoded(g: Graph, encoder: Encoder) -> str:
             if column.count > 1:
                 codes.append(g.Gather(column.codes_at(np.arange(len(column.means))), places))
         else:
-            if isinstance(column, DateReading) and column.home_zone is not None:
-                x = _local_clock(g, x, column.home_zone)
+            if isinstance(column, DateReading):
+                x = _as_date(g, x, column)
             numbers += [_scaled(g, x, feature) for feature in column.features]
             if column.plain_width:
                 plain.append(g.IsNaN(x))

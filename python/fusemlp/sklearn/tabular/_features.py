@@ -12,10 +12,8 @@ import numpy as np
 from ... import _checks
 from ..._data import Array
 from ._cells import Raw
+from ._distinct import inliers_of, without_rounding
 
-DAY = 86_400.0
-# The cycles that a date is also placed in: a day, a week and a year.
-PERIODS = (DAY, 7 * DAY, 365.2425 * DAY)
 # A number's rank is linear between at most this many knots.
 _KNOTS = 129
 _QUARTERS = np.linspace(0, 1, 5)
@@ -32,12 +30,38 @@ def check_table(name: str, given: Any, rows: int) -> None:
         raise ValueError(f"{name} must be a table of {rows} rows")
 
 
-def refuse_infinity(title: str, values: Array) -> None:
-    if (infinite := np.isinf(values)).any():
-        raise ValueError(
-            f"{title} has an infinite value (inf) at row {infinite.argmax()}. Replace it by a "
-            "finite number, or by NaN for missing."
-        )
+def count_values(values: Array) -> tuple[Array, Array]:
+    """Returns the distinct values in ascending order, without NaN, and each one's rows."""
+    values = np.sort(values)
+    values = values[: values.searchsorted(np.inf, "right")]
+    return _merged(values, np.ones(len(values), np.int64))
+
+
+def _finite_part(values: Array) -> tuple[int, int]:
+    """Returns where the finite ones of ascending distinct values start and stop."""
+    if not len(values):
+        return 0, 0
+    return int(values.item(0) == -math.inf), len(values) - (values.item(-1) == math.inf)
+
+
+def _merged(values: Array, rows: Array) -> tuple[Array, Array]:
+    """Returns the distinct ones of ascending values, and the sum of each one's rows."""
+    if (is_new := values[1:] != values[:-1]).all():
+        return values, rows
+    firsts = np.concatenate([[True], is_new]).nonzero()[0]
+    return values[firsts], np.add.reduceat(rows, firsts)
+
+
+def _centre_and_spread(values: Array, rows: Array) -> tuple[float, float]:
+    """Returns the median and the interquartile range of the halves, which cannot overflow."""
+    if len(values) < 2:  # the others are infinite
+        centre = float(values.sum()) / 2
+        return centre, max(abs(centre), 1)
+    ends = rows.cumsum()
+    shares, places = np.modf(_QUARTERS * (ends[-1] - 1))
+    before, after = values[ends.searchsorted([places, places + (shares > 0)], "right")] / 2
+    least, low, centre, high, most = (before + shares * (after - before)).tolist()
+    return centre, max(high - low or most / 2 - least / 2, float(np.finfo(float).tiny))
 
 
 @dataclass
@@ -49,12 +73,15 @@ class Feature:
     spread: float
     knots: list[float] = field(default_factory=lambda: [0.0])
     ranks: list[float] = field(default_factory=lambda: [0.0])
-    low: float = -math.inf  # the range of training, where it has one
+    low: float = -math.inf  # the range of training without its outliers, where it has one
     high: float = math.inf
+    outliers: Sequence[float] = ()  # the least and the greatest of those on each side that has any
+    origin: float = 0.0  # where a cycle starts; it is taken off each value first
 
     def __post_init__(self) -> None:
         self.period = _checks.number("period", self.period, least=0)
         self.centre = _checks.number("centre", self.centre)
+        self.origin = _checks.number("origin", self.origin)
         self.spread = _checks.number("spread", self.spread, above=0)
         self.knots = [_checks.number("A knot", x) for x in self.knots]
         self.ranks = [_checks.number("A rank", x, least=-1, most=1) for x in self.ranks]
@@ -62,30 +89,40 @@ class Feature:
             raise ValueError("a feature needs a rank for each knot")
         if not float(self.low) < float(self.high):
             raise ValueError("a feature's range is empty")
+        self.outliers = [float(x) for x in self.outliers]
+        if len(self.outliers) not in (0, 2, 4):
+            raise ValueError("a feature's outliers need both their ends")
 
     @classmethod
-    def fit(cls, values: Array, period: float) -> Feature | None:
-        """None if the values, which are all present, do not vary."""
-        values = values % period if period else values
-        if len(values) == 0 or values.min() == values.max():
+    def fit(cls, values: Array, rows: Array, period: float = 0.0) -> Feature | None:
+        """Fits to ascending distinct values, given each one's rows. None if they do not vary.
+
+        With a period, the values are places in the cycle.
+        """
+        first, last = _finite_part(values)
+        merged = without_rounding(values[first:last], int(rows.sum()))
+        if merged is not None:
+            values, rows = _merged(np.concatenate([values[:first], merged, values[last:]]), rows)
+            first, last = _finite_part(values)
+        if len(values) < 2:
             return None
-        # Halves, so that no difference overflows.
-        values = np.sort(values)
-        least, low, centre, high, most = np.interp(
-            _QUARTERS * (len(values) - 1), np.arange(len(values)), values / 2
-        )
-        spread = max(high - low or most / 2 - least / 2, np.finfo(float).tiny)
-        feature = cls(period, float(centre), float(spread))
+        inner = inliers_of(values[first:last])
+        inner = slice(first + inner.start, first + inner.stop)
+        feature = cls(period, *_centre_and_spread(values[inner], rows[inner]))
+        if not period and inner.stop - inner.start > 1:
+            feature.low, feature.high = values.item(inner.start), values.item(inner.stop - 1)
+            sides = values[: inner.start], values[inner.stop :]
+            feature.outliers = [float(x[end]) for x in sides if len(x) for end in (0, -1)]
         # A value takes room by the root of its rows, so a common one leaves some for the others.
-        knots, rows = np.unique(feature.scaled(values), return_counts=True)
-        places = np.sqrt(rows).cumsum() - np.sqrt(rows) / 2
+        knots, rows = _merged(np.maximum.accumulate(feature._squashed(values)), rows)
+        roots = np.sqrt(rows)
+        places = roots.cumsum() - roots / 2
         if len(knots) > _KNOTS:
-            kept = np.unique(places.searchsorted(np.linspace(places[0], places[-1], _KNOTS)))
+            kept = places.searchsorted(np.linspace(places[0], places[-1], _KNOTS))
+            kept = kept[np.concatenate([[True], kept[1:] > kept[:-1]])]
             knots, places = knots[kept], places[kept]
         ranks = 2 * (places - places[0]) / (places[-1] - places[0] or 1) - 1
         feature.knots, feature.ranks = knots.tolist(), ranks.tolist()
-        if not period:
-            feature.low, feature.high = float(values[0]), float(values[-1])
         return feature
 
     @property
@@ -94,17 +131,22 @@ class Feature:
         return np.array([self.period, self.centre, self.spread, *self.knots, *self.ranks])
 
     def excess(self, values: Array) -> Array:
-        """How far outside the range of training each value lies, in lengths of that range."""
-        with np.errstate(over="ignore"):
-            gap = np.fmax(np.fmax(self.low / 2 - values / 2, values / 2 - self.high / 2), 0)
+        """How far each value lies from the values of training, in lengths of their range."""
+        ends, gap = [self.low, self.high, *self.outliers], np.full(len(values), np.inf)
+        with np.errstate(over="ignore", invalid="ignore"):
+            for low, high in zip(ends[::2], ends[1::2], strict=True):
+                beyond = np.fmax(low / 2 - values / 2, values / 2 - high / 2)
+                gap = np.minimum(gap, np.fmax(beyond, 0))
             return np.minimum(gap / max(self.high / 2 - self.low / 2, np.finfo(float).tiny), 1e30)
 
     def scaled(self, values: Array) -> Array:
         """By the median and the interquartile range, then squashed smoothly into (-3, 3)."""
+        places = (values - self.origin) % self.period if self.period else values
+        return np.nan_to_num(self._squashed(places))
+
+    def _squashed(self, places: Array) -> Array:
         with np.errstate(over="ignore"):
-            z = ((values % self.period if self.period else values) / 2 - self.centre) / self.spread
-        z = np.clip(z, -1e9, 1e9)
-        z[np.isnan(z)] = 0
+            z = np.minimum(np.maximum((places / 2 - self.centre) / self.spread, -1e9), 1e9)
         return z / np.sqrt(1 + z * z / 9)
 
 
@@ -130,6 +172,7 @@ class Reading:
     kind: ClassVar[str]
     features: list[Feature]
     missing: float = math.nan  # the share of training's rows
+    rules: int = 1  # the value of `RULES` when it was fitted
 
     @property
     def layout(self) -> str:

@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 import warnings
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ... import _checks
 from ..._data import Array
-from ._cells import Cells, Raw, folded, is_marker
-from ._features import Encoded, EncodedCell, Feature, Reading, check_list, refuse_infinity
+from ._cells import RULES, Cells, Raw, are_few, folded, is_marker
+from ._features import Encoded, EncodedCell, Feature, Reading, check_list, count_values
 
 # Among this many distinct values or fewer, one word makes a column of categories.
 FEW = 20
@@ -29,24 +30,32 @@ class Parsed(NamedTuple):
     words: dict[int, str] = {}  # by the cell's place; a limit such as "<" comes with a value  # noqa: RUF012
 
 
-def are_mostly_values(values: int, words: int) -> bool:
-    """From the counts of distinct cells."""
-    return values > (max(FEW, words) if words else 0)
+def are_mostly_values(cells: Cells, is_value: Array, is_given: Array) -> bool:
+    """Whether the given cells that are no values are in few rows, or fewer than many values."""
+    is_word, counts = is_given & ~is_value, cells.counts
+    if are_few(counts[is_word].sum(), counts[is_given].sum()):
+        return True
+    return bool(is_value.sum() > max(FEW, is_word.sum()))
 
 
 @dataclass(kw_only=True)
 class Measure(Reading):
     """Each word has a code from 1 up, and a plain value has 0."""
 
-    periods: ClassVar[tuple[float, ...]] = (0.0,)
     features: list[Feature] = field(default_factory=list)
     has_flag: bool = False
     words: list[str] = field(default_factory=list)  # folded; of the markers, the commonest is first
     missing: float = math.nan
+    # Describes one of the few cells that training had in another unit or layout, if it had any.
+    # All such cells then count as words, where they would otherwise be refused.
+    stray: str = ""
+    rules: int = 1
 
     def __post_init__(self) -> None:
         check_list("features", self.features, Feature)
         check_list("words", self.words, str)
+        check_list("stray", [self.stray], str)
+        _checks.whole("rules", self.rules, most=RULES)
         _checks.flag("has_flag", self.has_flag)
         self.missing = float(self.missing)
 
@@ -61,13 +70,23 @@ class Measure(Reading):
     def parse(self, title: str, raw: Raw) -> Parsed:
         raise NotImplementedError
 
+    def _admit_strays(self, cells: Cells, places: Sequence[int] | Array, values: Array) -> None:
+        """Notes the cells at those places as strays, if they are few beside those with values."""
+        counts, is_given = cells.counts, ~np.isnan(values)
+        is_given[places] = True
+        if len(places) and are_few(counts[places].sum(), counts[is_given].sum()):
+            self.stray = cells.describe(places[0])
+
+    def _fit_features(self, values: Array, rows: Array) -> list[Feature]:
+        """Fits them to the ascending distinct values, given each one's rows."""
+        feature = Feature.fit(values, rows)
+        return [] if feature is None else [feature]
+
     def fit(self, title: str, parsed: Parsed) -> Encoded:
-        refuse_infinity(title, parsed.values)
-        present = parsed.values[~np.isnan(parsed.values)]
-        self.has_flag = 0 < len(present) < len(parsed.values)
-        self.missing = 1 - len(present) / len(parsed.values)
-        fitted = (Feature.fit(present, period) for period in self.periods)
-        self.features = [feature for feature in fitted if feature is not None]
+        values, counts = count_values(parsed.values)
+        self.missing = 1 - int(counts.sum()) / len(parsed.values)
+        self.has_flag = 0 < self.missing < 1
+        self.features = self._fit_features(values, counts)
         if parsed.cells is not None:
             rows, counts = Counter[str](), parsed.cells.counts
             for place, word in parsed.words.items():
@@ -81,9 +100,7 @@ class Measure(Reading):
         return self._encoded(title, parsed)
 
     def encode(self, title: str, raw: Raw) -> Encoded:
-        parsed = self.parse(title, raw)
-        refuse_infinity(title, parsed.values)
-        return self._encoded(title, parsed)
+        return self._encoded(title, self.parse(title, raw))
 
     def _value_in(self, cell: Any) -> float | None:
         """If it is a plain one, and finite."""

@@ -1,179 +1,98 @@
-"""Numbers, as people write them."""
+"""Columns of numbers, each in one unit and with one decimal mark."""
 
 from __future__ import annotations
 
-import contextlib
-import datetime as dt
-import re
-import unicodedata
 from collections import Counter
 from dataclasses import dataclass
-from decimal import Decimal
-from numbers import Real
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 
-from ._cells import Cells, Numbers, Raw, Times, as_cells, is_marker
-from ._dates import CLOCK, clock_seconds
+from ... import _checks
+from ..._data import Array
+from ._cells import RULES, Cells, Numbers, Raw, Times, are_few, as_cells, is_marker
+from ._deadlines import in_blocks
+from ._durations import HOURS, MINUTES, TIME_UNITS, Duration, are_minutes
 from ._features import check_list
 from ._measures import Measure, Parsed, word_of
+from ._written import FORMS, Found, Written, marks_for, read_cells
 
 # What `column_types` calls each decimal mark.
 STYLES = {"1,234.5": ".", "1.234,5": ","}
+# The unit of a column of durations, in which any unit of time is taken.
+SECONDS = "seconds"
 
-_SIGNS = "".join(x for x in map(chr, range(0x20D0)) if unicodedata.category(x) == "Sc")
-_CODES = (
-    "USD|EUR|GBP|JPY|CHF|CNY|INR|CAD|AUD|NZD|SEK|NOK|DKK|PLN|CZK|BRL|MXN|ZAR|KRW|HKD|SGD|RUB|TRY"
-)
-_CURRENCY = re.compile(rf"[A-Z]{{0,3}}[{_SIGNS}]|(?i:{_CODES})|Rs\.?|kr\.?")
-_NUMBER = re.compile(
-    rf"""(?P<limit>[<>]=?|[≤≥])?\s*
-    (?P<open>[-+(]?)\s*(?P<currency>{_CURRENCY.pattern})?\s*(?P<sign>[-+(]?)\s*
-    (?P<digits>\d(?:[\d.,]|[ '’](?=\d{{3}}))*|[.,]\d+)(?P<power>[eE][-+]?\d+)?
-    (?P<close>[-+)]?)\s*
-    (?P<unit>(?:[^\W\d_]|[%‰°'"{_SIGNS}])(?:[^\W\d_]|[ .°/^$]|[23](?![^\W_])){{0,15}}?)?
-    \s*(?P<end>\)?)""",  # noqa: RUF001
-    re.VERBOSE,
-)
-_DURATION = re.compile(rf"(?:(?P<days>-?\d+) days?,? ?\+?)?(?:{CLOCK})?")
-# Digits that are well formed under each decimal mark. India groups by twos before the last three.
-_FORMS = {
-    ".": re.compile(r"(?:\d*|[1-9]\d{0,2}(?:,\d{2,3})*,\d{3})(?:\.\d*)?"),
-    ",": re.compile(r"(?:\d*|[1-9]\d{0,2}(?:\.\d{3})+)(?:,\d*)?"),
-}
-_TO_PLAIN = {".": str.maketrans("", "", ","), ",": str.maketrans(",", ".", ".")}
-_SPACES = str.maketrans("", "", " '’")  # noqa: RUF001
 # A bare number beside these is on another scale.
 _SCALES = frozenset(("%", "‰", "k", "m", "b", "mn", "bn", "thousand", "million", "billion"))
-_LONGEST = 80
 _PLAIN = float, int
-_TRUTHS = {"true": 1.0, "false": 0.0}
 
 
-class Written(NamedTuple):
-    digits: str  # with separators whose meaning depends on the column
-    power: str = ""
-    is_negative: bool = False
-    currency: str = ""
-    unit: str = ""
-    limit: str = ""
+def written_in(found: list[Found]) -> dict[int, Written]:
+    return {place: x for place, x in enumerate(found) if type(x) is Written}
 
 
-def _in_text(text: str) -> Written | float | None:
-    if text.replace(".", "", 1).isdecimal():
-        return Written(text)
-    text = " ".join(unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").split())
-    if len(text) > _LONGEST:
-        return None
-    if found := _NUMBER.fullmatch(text):
-        limit, opening, currency, sign, digits, power, close, unit, end = found.groups("")
-        marks = opening + sign + close + end
-        if (
-            marks.count("(") == marks.count(")")
-            and len(marks.replace(")", "")) <= 1
-            and unit.upper() not in ("AM", "PM")
-        ):
-            if not currency and _CURRENCY.fullmatch(unit):
-                currency, unit = unit, ""
-            limit = ">" if close == "+" else limit[:1].replace("≤", "<").replace("≥", ">")
-            unit = unit.casefold().rstrip(".")
-            unit = unit[:-1] if len(unit) > 2 and unit[-1] == "s" and unit[-2].isalpha() else unit
-            return Written(
-                digits.translate(_SPACES),
-                power,
-                marks in ("-", "()"),
-                currency.upper(),
-                unit,
-                limit,
-            )
-    if text and (found := _DURATION.fullmatch(text)):
-        return int(found["days"] or 0) * 86_400 + clock_seconds(found)
-    word = text.casefold()
-    return (
-        float(word)
-        if word.lstrip("+-") in ("inf", "infinity") and word.count("-") + word.count("+") < 2
-        else _TRUTHS.get(word)
-    )
+def count_units(written: dict[int, Written], counts: list[int], part: str) -> Counter[str]:
+    """Counts the rows of each "unit" or "currency". A bare zero fits any, and is not counted."""
+    rows, field = Counter[str](), Written._fields.index(part)
+    for place, x in written.items():
+        if x[field] or x.digits.strip("0.,"):
+            rows[str(x[field])] += counts[place]
+    return rows
 
 
-def number_in(cell: Any) -> Written | float | None:
-    """What a cell holds, if it is a number. A duration or a time of day is its seconds."""
-    if isinstance(cell, str):
-        return _in_text(cell)
-    if isinstance(cell, np.timedelta64):
-        return float(cell / np.timedelta64(1, "s"))
-    if isinstance(cell, Real | Decimal | np.bool_):
-        with contextlib.suppress(OverflowError):
-            return float(cell)
-        return np.inf
-    if isinstance(cell, dt.timedelta):
-        return cell.total_seconds()
-    if isinstance(cell, dt.time):
-        return cell.hour * 3600 + cell.minute * 60 + cell.second + cell.microsecond / 1e6
-    return None
+def _clashing(units: list[str], part: str) -> list[str]:
+    """Returns two of the units that one column cannot have, or none."""
+    if part == "currency" or _SCALES.isdisjoint(units):
+        units = [unit for unit in units if unit]
+    return units[:2] if len(units) > 1 else []
 
 
-def marks_for(digits: str) -> str:
-    """The decimal marks under which the digits are a number."""
-    if digits.isdecimal():
-        return ".,"
-    return "".join(mark for mark, form in _FORMS.items() if form.fullmatch(digits))
-
-
-def read_cells(cells: list[Any]) -> list[Written | float | None]:
-    found = [number_in(cell) for cell in cells]
-    is_odd = [
-        type(x) is Written
-        and x.digits.count(".") + x.digits.count(",") > 1
-        and not marks_for(x.digits)
-        for x in found
-    ]
-    return [None if odd else x for x, odd in zip(found, is_odd, strict=True)]
-
-
-def units_clash(found: list[Written | float | None]) -> list[int]:
-    """The places of two numbers that are in different units, or none."""
-    for part in ("currency", "unit"):
-        places: dict[str, int] = {}
-        for place, x in enumerate(found):
-            if isinstance(x, Written) and (getattr(x, part) or x.digits.strip("0.,")):
-                places.setdefault(getattr(x, part), place)
-        if part == "currency" or _SCALES.isdisjoint(places):
-            places.pop("", None)
-        if len(places) > 1:
-            return list(places.values())[:2]
-    return []
+def main_unit(rows: Counter[str], part: str) -> str | None:
+    """Returns the unit of all but a few rows, which may be "", or None if there is no such unit."""
+    if not _clashing(list(rows), part):
+        return max(rows, default="")
+    common = [unit for unit, count in rows.items() if not are_few(count, rows.total())]
+    rest = rows.total() - sum(rows[unit] for unit in common)
+    return max(common) if are_few(rest, rows.total()) and not _clashing(common, part) else None
 
 
 def _decimal_mark(
     title: str, cells: Cells, written: dict[int, Written], is_training: bool
 ) -> str | None:
     """The one mark that all the numbers allow, or None if they have no separator."""
-    only: dict[str, int] = {}  # the place of a number that needs each mark
-    doubtful = []
+    needing: dict[str, list[int]] = {mark: [] for mark in FORMS}  # the places that need each mark
+    doubtful = []  # each has one separator and three digits after it, as in 1,250
     for place, x in written.items():
         if len(marks := marks_for(x.digits)) == 1:
-            only.setdefault(marks, place)
+            needing[marks].append(place)
         elif not x.digits.isdecimal():
             doubtful.append(place)
-    if len(only) == 2:
+    counts = cells.counts
+    rows = {mark: counts[places].sum() for mark, places in needing.items() if places}
+    rows_with_marks = sum(rows.values()) + counts[doubtful].sum()
+    if len(rows) == 2 and not (is_training and are_few(min(rows.values()), sum(rows.values()))):
+        point, comma = (cells.describe(needing[mark][0]) for mark in ".,")
         raise ValueError(
-            f"{title} mixes decimal points and decimal commas: it has {cells.describe(only['.'])} "
-            f"and {cells.describe(only[','])}. Write them one way."
+            f"{title} mixes decimal points and decimal commas: it has {point} and {comma}. Write "
+            "them one way."
         )
-    if only or not doubtful:
-        return next(iter(only), None)
-    # Each has one separator and three digits after it, as in 1,250.
+    needed = max(rows, key=lambda mark: rows[mark], default=None)
+    # A few cells such as 3,5 do not make decimals of a column that is clearly in thousands.
+    is_sure = needed and not (is_training and are_few(rows[needed], rows_with_marks))
+    if is_sure or not doubtful:
+        return needed
     first = written[doubtful[0]]
     separator = first.digits[-4]
     if all(written[place].digits[-4] == separator for place in doubtful):
         # Whoever wrote 987 without decimals would not have kept the zero of a decimal 1,250.
-        if len(doubtful) < len(written) and any(written[x].digits.endswith("0") for x in doubtful):
+        has_whole = len(doubtful) + sum(map(len, needing.values())) < len(written)
+        if has_whole and any(written[x].digits.endswith("0") for x in doubtful):
             return "." if separator == "," else ","
         # These currencies have a decimal point, and so has a program's plain spelling of a number.
         if first.currency in ("$", "£", "¥") or (separator == "." and not is_training):
             return "."
+    if needed:
+        return needed
     label = title.partition("column ")[2]
     cure = (
         f"Say which with column_types={{{label}: '1,234.5'}} or '1.234,5'."
@@ -192,63 +111,142 @@ class NumberReading(Measure):
     decimal: str | None = None  # its mark, if training showed one
     currency: str = ""
     unit: str = ""
+    clock: str | None = None  # what two fields, as in 12:30, are, if training had such
+    is_clock_guessed: bool = False  # since training had no other durations to compare them with
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_list("currency and unit", [self.currency, self.unit], str)
-        if self.decimal not in (None, *_FORMS):
+        if self.decimal not in (None, *FORMS):
             raise ValueError("a decimal mark is a point or a comma")
+        if self.clock not in (None, HOURS, MINUTES):
+            raise ValueError(f"a clock is {HOURS} or {MINUTES}")
+        _checks.flag("is_clock_guessed", self.is_clock_guessed)
 
     @property
     def layout(self) -> str:
         style = next((name for name, mark in STYLES.items() if mark == self.decimal), "")
-        return " ".join(filter(None, (self.currency, style, self.unit)))
+        return " ".join(filter(None, (self.currency, style, self.unit, self.clock)))
 
-    def learn(self, title: str, cells: Cells, found: list[Written | float | None]) -> Parsed:
+    def learn(
+        self, title: str, cells: Cells, found: list[Found], deadline: float | None = None
+    ) -> Parsed:
         """Settles how the column is written, and reads it."""
-        if clash := units_clash(found):
-            raise ValueError(
-                f"{title} mixes units: it has {cells.describe(clash[0])} and "
-                f"{cells.describe(clash[1])}. Convert them to one."
-            )
-        written = {place: x for place, x in enumerate(found) if isinstance(x, Written)}
+        written, counts = written_in(found), cells.counts.tolist()
+        self._learn_durations(found, counts)
+        for part in ("currency", "unit"):
+            rows = count_units(written, counts, part)
+            if part == "unit" and self.unit == SECONDS:
+                break
+            if (unit := main_unit(rows, part)) is None:
+                first, second = (
+                    cells.describe(next(i for i, x in written.items() if getattr(x, part) == unit))
+                    for unit in _clashing(list(rows), part)
+                )
+                raise ValueError(
+                    f"{title} mixes units: it has {first} and {second}. Convert them to one."
+                )
+            setattr(self, part, unit)
+            if _clashing(list(rows), part):
+                odd = (i for i, x in written.items() if self._is_foreign(x, is_strict=True))
+                self.stray = self.stray or cells.describe(next(odd))
         self.decimal = self.decimal or _decimal_mark(title, cells, written, is_training=True)
-        self.currency, self.unit = (
-            max(Counter(getattr(x, part) for x in written.values()), default="")
-            for part in ("currency", "unit")
-        )
-        return self._read(title, cells, found)
+        return self._read(title, cells, found, is_training=True, deadline=deadline)
+
+    def _learn_durations(self, found: list[Found], counts: list[int]) -> None:
+        durations = {place: x for place, x in enumerate(found) if type(x) is Duration}
+        if not durations:
+            return
+        total = sum(count for count, x in zip(counts, found, strict=True) if x is not None)
+        rows = np.array([counts[place] for place in durations])
+        seconds, is_short = np.array(list(durations.values())).T
+        is_short = is_short.astype(bool)
+        has_times = any(type(x) is Written and x.unit in TIME_UNITS for x in found)
+        if has_times or not are_few(rows.sum(), total):
+            self.unit = SECONDS
+        if self.clock is None and is_short.any():
+            self.clock = MINUTES if are_minutes(seconds[is_short], seconds[~is_short]) else HOURS
+            self.is_clock_guessed = bool(is_short.all())
 
     def _value_in(self, cell: Any) -> float | None:
         return float(cell) if isinstance(cell, _PLAIN) and abs(cell) < 1e308 else None
 
     def parse(self, title: str, raw: Raw) -> Parsed:
+        if isinstance(raw, Numbers) and raw.are_seconds:
+            return Parsed(raw.values / self._seconds_in_unit)
         if isinstance(raw, Numbers) or (isinstance(raw, Times) and np.isnan(raw.values).all()):
             return Parsed(raw.values)
         cells = as_cells(title, raw)
-        return self._read(title, cells, read_cells(cells.distinct))
+        return self._read(title, cells, read_cells(cells.distinct, self.rules))
 
-    def _read(self, title: str, cells: Cells, found: list[Written | float | None]) -> Parsed:
-        written = {place: x for place, x in enumerate(found) if isinstance(x, Written)}
-        mark = self.decimal or _decimal_mark(title, cells, written, is_training=False) or "."
-        values: list[Any] = list(found)
-        words = {
-            place: word_of(cells.distinct[place]) for place, x in enumerate(found) if x is None
-        }
-        for place, (digits, power, is_negative, currency, unit, limit) in written.items():
-            is_foreign = (unit and unit != self.unit) or (
-                currency and self.currency not in ("", currency)
-            )
-            if is_foreign or not (digits.isdecimal() or _FORMS[mark].fullmatch(digits)):
+    @property
+    def _seconds_in_unit(self) -> float:
+        return TIME_UNITS.get(self.unit, 1) if self.rules > 1 else 1
+
+    def _is_foreign(self, x: Written, is_strict: bool) -> bool:
+        """Whether it has another unit or currency. Strictly, a bare number is not a percentage."""
+        if x.currency and x.currency != self.currency and (self.currency or is_strict):
+            return True
+        if not x.unit:
+            return is_strict and self.unit in _SCALES and bool(x.digits.strip("0.,"))
+        return x.unit != self.unit and not (self.unit == SECONDS and x.unit in TIME_UNITS)
+
+    def _value_of(self, title: str, cells: Cells, place: int, duration: Duration) -> float:
+        seconds, is_short = duration
+        if self.rules == 1:
+            return seconds
+        low, high = (self.features[0].low, self.features[0].high) if self.features else (0, np.inf)
+        if is_short:
+            # Where training had no such clock, it is minutes if as hours it would be far too long.
+            is_too_long = self.unit == SECONDS and seconds > 4 * high
+            seconds /= 60 if self.clock == MINUTES or (self.clock is None and is_too_long) else 1
+        elif self.is_clock_guessed and 0 < low < high < np.inf:
+            factor = 1 / 60 if self.clock == MINUTES else 60
+            if low <= factor * seconds <= high and not low / 4 <= seconds <= 4 * high:
                 raise ValueError(
-                    f"{title} holds numbers written as {self.layout or '1234.5'}, but has "
-                    f"{cells.describe(place)}."
+                    f"{title} is ambiguous: its times in training were taken for {self.clock}, "
+                    f"which {cells.describe(place)} does not fit. Write it as in training, or fit "
+                    f"with {HOURS!r} or {MINUTES!r} in column_types."
                 )
-            value = float(digits.translate(_TO_PLAIN[mark]) + power)
-            values[place] = -value if is_negative else value
-            if limit:
-                words[place] = limit
-        return Parsed(np.array(values, np.float64)[cells.places], cells, words)
+        return seconds / self._seconds_in_unit
+
+    def _read(
+        self,
+        title: str,
+        cells: Cells,
+        found: list[Found],
+        is_training: bool = False,
+        deadline: float | None = None,
+    ) -> Parsed:
+        mark = self.decimal or _decimal_mark(title, cells, written_in(found), False) or "."
+        form, separator, is_strict = FORMS[mark], "," if mark == "." else ".", bool(self.stray)
+        values: list[Any] = list(found)
+        words, odd = {}, []
+        for place, x in enumerate(x for block in in_blocks(found, deadline) for x in block):
+            if type(x) is Written:
+                digits, power, is_negative, currency, unit, limit = x
+                is_foreign = (unit or currency or is_strict) and self._is_foreign(x, is_strict)
+                if is_foreign or not (digits.isdecimal() or form.fullmatch(digits)):
+                    odd.append(place)
+                    values[place] = None
+                    continue
+                value = float(digits.replace(separator, "").replace(",", ".") + power)
+                value *= TIME_UNITS[unit] if unit and self.unit == SECONDS else 1
+                values[place] = -value if is_negative else value
+                if limit:
+                    words[place] = limit
+            elif type(x) is Duration:
+                values[place] = self._value_of(title, cells, place, x)
+        numbers: Array = np.array(values, np.float64)
+        if is_training:
+            self._admit_strays(cells, odd, numbers)
+        if odd and not self.stray:
+            raise ValueError(
+                f"{title} holds numbers written as {self.layout or '1234.5'}, but has "
+                f"{cells.describe(odd[0])}."
+            )
+        words |= {i: word_of(cells.distinct[i]) for i, x in enumerate(values) if x is None}
+        return Parsed(numbers[cells.places], cells, words)
 
 
 def target_numbers(name: str, raw: Raw) -> np.ndarray[Any, Any]:
@@ -263,4 +261,11 @@ def target_numbers(name: str, raw: Raw) -> np.ndarray[Any, Any]:
                 f"{name} must hold numbers, but has {cells.describe(place)}. For labels, use "
                 "TabularClassifier."
             )
-    return NumberReading().learn(name, cells, found).values
+    reading = NumberReading(rules=RULES)
+    values = reading.learn(name, cells, found).values
+    if reading.stray:
+        raise ValueError(
+            f"{name} mixes units or decimal marks: it has {reading.stray} among numbers written as "
+            f"{reading.layout or '1234.5'}. Write them one way."
+        )
+    return values

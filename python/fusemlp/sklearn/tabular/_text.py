@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import re
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -16,8 +17,10 @@ import numpy as np
 import scipy.sparse
 from sklearn.utils.extmath import randomized_svd
 
+from ... import _checks
 from ..._data import Array
-from ._cells import Cells, Raw, as_cells, folded, is_marker
+from ._cells import RULES, Cells, Raw, as_cells, folded, is_marker
+from ._deadlines import OutOfTimeError, seconds_left
 from ._features import Encoded, Reading, check_table
 from ._signals import Signals
 from ._spellings import spelling
@@ -26,6 +29,15 @@ _BITS = 15
 _DIRECTIONS = 24
 # The characters that are hashed at a time, and that the reductions are learned from.
 _BLOCK_CHARACTERS, _SAMPLE_CHARACTERS = 2**19, 2**21
+# The sample has this many texts, if the column has, and takes excerpts of long ones to fit them in.
+_LEAST_TEXTS = 200
+# An excerpt has up to this many pieces of at least that size, from all over its text.
+_PIECES, _LEAST_PIECE = 8, 200
+# Under a deadline, the speed is measured on the first number of characters. The sample keeps at
+# least the second, and each text the third.
+_PROBE_CHARACTERS, _LEAST_SAMPLE, _LEAST_EXCERPT = 2**15, 2**14, 32
+# Learning from a character takes as long as reading this many. Each text costs that many more.
+_LEARNING_COST, _TEXT_COST = 12, 24
 _RIDGE, _RIDGE_STEPS, _FOLDS = 0.5, 20, 5
 _WORD = re.compile(r"[^\W\d_]{2,}\S*|[\u0e00-\u0e7f\u3040-\u9fff]{2}")
 _UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{2}")
@@ -38,8 +50,17 @@ def is_prose(cells: list[Any]) -> bool:
     return words >= 1.5 * len(cells) > 0
 
 
-def _texts(cells: Cells) -> list[str]:
-    return ["" if is_marker(cell) else f" {folded(spelling(cell))} " for cell in cells.distinct]
+def _excerpt(text: str, size: int) -> str:
+    if len(text) <= size:
+        return text
+    pieces = min(max(size // _LEAST_PIECE, 1), _PIECES)
+    gap = (len(text) - size // pieces) // max(pieces - 1, 1)
+    return " ".join(text[gap * x : gap * x + size // pieces] for x in range(pieces))
+
+
+def _tidy(text: str, size: int | None) -> str:
+    """Returns the text that is hashed, from at most `size` characters of the given one."""
+    return "" if is_marker(text) else f" {folded(text if size is None else _excerpt(text, size))} "
 
 
 def _counts(texts: list[str]) -> Any:
@@ -75,8 +96,44 @@ def _blocks(texts: list[str]) -> Iterator[slice]:
     return map(slice, edges, edges[1:])
 
 
-def _ridge(X: Any, signals: Signals) -> tuple[Array, Array]:
-    """The weights from all rows, and each row's prediction from the other folds.
+def _project(texts: list[str], table: Array) -> Array:
+    """Returns a number for each text and each column of the table, but the first with rarities."""
+    numbers, rarity = np.empty((len(texts), table.shape[1] - 1), np.float32), table[:, 0].copy()
+    for block in _blocks(texts):
+        numbers[block] = (_weighted(_counts(texts[block]), rarity) @ table)[:, 1:]
+    return numbers
+
+
+def _longest_within(lengths: Array, total: float) -> int:
+    """Returns the greatest length to which texts can be cut for their lengths to fit the total."""
+    lengths = np.sort(lengths)
+    spare = total - (lengths.cumsum() - lengths)
+    return int((spare / np.arange(len(lengths), 0, -1)).max())
+
+
+def _sizes_within(texts: list[str], lengths: Array, deadline: float | None) -> tuple[int, int]:
+    """Returns the characters to read of each text, and to learn from, by the deadline."""
+    if deadline is None or lengths.sum() <= 2 * _PROBE_CHARACTERS:
+        return _BLOCK_CHARACTERS, _SAMPLE_CHARACTERS
+    costs = np.minimum(lengths, _PROBE_CHARACTERS) + _TEXT_COST
+    count = int(costs.cumsum().searchsorted(_PROBE_CHARACTERS)) + 1
+    table, durations = np.ones((2**_BITS, _DIRECTIONS + 2), np.float32), []
+    for _ in range(2):  # the first run may be slowed by cold caches or another process
+        start = time.perf_counter()
+        _project([_tidy(text, _PROBE_CHARACTERS) for text in texts[:count]], table)
+        durations.append(time.perf_counter() - start)
+    affordable = seconds_left(deadline) / min(durations) * costs[:count].sum()
+    affordable -= _TEXT_COST * len(texts)
+    # Reading every text whole comes first, but leaves a quarter of the time for learning.
+    longest = min(_longest_within(lengths, 0.75 * affordable), _BLOCK_CHARACTERS)
+    if longest < _LEAST_EXCERPT:
+        raise OutOfTimeError
+    sample = (affordable - np.minimum(lengths, longest).sum()) / _LEARNING_COST
+    return longest, int(np.clip(sample, _LEAST_SAMPLE, _SAMPLE_CHARACTERS))
+
+
+def _ridge(X: Any, signals: Signals) -> Array:
+    """Returns the weights for each signal without each fold in turn, and last from all rows.
 
     One run of conjugate gradients solves for every fold and every signal, as columns.
     """
@@ -93,8 +150,26 @@ def _ridge(X: Any, signals: Signals) -> tuple[Array, Array]:
         residual -= step * image
         size, before = (residual**2).sum(axis=0), size
         direction = residual + size / np.maximum(before, 1e-30) * direction
-    by_fold = (X @ solution).reshape(len(folds), -1, width)
-    return solution[:, -width:], by_fold[np.arange(len(folds)), folds]
+    return solution
+
+
+def _learn(texts: list[str], signals: Signals) -> tuple[Array, Array, Array]:
+    """Returns each hash's rarity, its weights in the main directions, and those from `_ridge`."""
+    counts = _counts(texts)
+    present = counts.copy()
+    present.sum_duplicates()
+    holders = np.bincount(present.indices[present.data > 0], minlength=2**_BITS)
+    rarity = (np.log((1 + len(texts)) / (1 + holders)) + 1).astype(np.float32)
+    X = _weighted(counts, rarity)
+    X.sum_duplicates()
+    # A small sample has few of the hashes, and is solved sooner without the others.
+    seen = np.union1d(np.flatnonzero(holders), range(_DIRECTIONS))
+    X = X[:, seen]
+    directions = randomized_svd(X, min(_DIRECTIONS, len(texts)), n_iter=3, random_state=0)[2].T
+    found = np.hstack([directions, _ridge(X, signals)])
+    weights = np.zeros((2**_BITS, found.shape[1]), np.float32)
+    weights[seen] = found
+    return rarity, weights[:, : directions.shape[1]], weights[:, directions.shape[1] :]
 
 
 @dataclass(kw_only=True)
@@ -105,8 +180,13 @@ class TextReading(Reading):
     # For each number, and last the logarithm of the length: what is taken off, and a factor.
     scaling: Array = field(default_factory=lambda: np.zeros((2, 1), np.float32))
     missing: float = math.nan
+    longest: int | None = None  # a text with more characters is read by an excerpt of that many
+    rules: int = 1
 
     def __post_init__(self) -> None:
+        if self.longest is not None:
+            _checks.whole("longest", self.longest)
+        _checks.whole("rules", self.rules, most=RULES)
         check_table("table", self.table, 2**_BITS)
         check_table("scaling", self.scaling, 2)
         if not self.scaling.shape[1] == self.table.shape[1] > 0:
@@ -121,47 +201,49 @@ class TextReading(Reading):
     def plain_width(self) -> int:
         return self.table.shape[1]
 
-    def fit(self, cells: Cells, signals: Signals) -> Encoded:
-        texts = _texts(cells)
-        lengths = np.array([len(text) for text in texts])[cells.places]
-        self.missing = float(np.mean(lengths == 0))
-        order = np.random.RandomState(0).permutation(len(lengths))
-        sample = order[
-            : max(200, np.searchsorted((lengths[order] + 8).cumsum(), _SAMPLE_CHARACTERS))
+    def fit(self, cells: Cells, signals: Signals, deadline: float | None = None) -> Encoded:
+        given = [spelling(cell) for cell in cells.distinct]
+        lengths = np.array([len(text) for text in given])
+        self.longest, characters = _sizes_within(given, lengths, deadline)
+        texts = [_tidy(text, self.longest) for text in given]
+        self.missing = float(np.mean(np.array([not text for text in texts])[cells.places]))
+        order = np.random.RandomState(0).permutation(len(cells.places))
+        sizes = np.minimum(lengths, self.longest)[cells.places[order]] + 10
+        sample = order[: max(_LEAST_TEXTS, sizes.cumsum().searchsorted(characters))]
+        size = max(_longest_within(sizes[: len(sample)], characters), _LEAST_EXCERPT)
+        chosen = [texts[place] for place in cells.places[sample]]
+        rarity, directions, ridge = _learn([_excerpt(x, size) for x in chosen], signals.at(sample))
+        width, first = signals.values.shape[1], directions.shape[1]
+        self.table = np.column_stack([rarity, directions, ridge[:, -width:]])
+        numbers = self._numbers(given, texts)[cells.places]
+        # A row of the sample gets its scores from the other folds, or they would hold its target.
+        by_fold = _project(chosen, np.column_stack([rarity, ridge[:, :-width]]))
+        folds = signals.turns[sample] % _FOLDS
+        numbers[sample, first:-1] = by_fold.reshape(len(sample), -1, width)[
+            range(len(sample)), folds
         ]
-        counts = _counts([texts[place] for place in cells.places[sample]])
-        present = counts.copy()
-        present.sum_duplicates()
-        holders = np.bincount(present.indices[present.data > 0], minlength=2**_BITS)
-        rarity = (np.log((1 + len(sample)) / (1 + holders)) + 1).astype(np.float32)
-        X = _weighted(counts, rarity)
-        X.sum_duplicates()
-        directions = randomized_svd(X, min(_DIRECTIONS, len(sample)), n_iter=3, random_state=0)[2].T
-        scores, held_out = _ridge(X, signals.at(sample))
-        self.table = np.column_stack([rarity, directions, scores]).astype(np.float32)
-        numbers = self._numbers(texts)[cells.places]
-        numbers[sample, -1 - scores.shape[1] : -1] = held_out
         # The directions keep their proportions, and together count as much as a few columns.
-        spread = numbers.std(axis=0)
-        spread[: directions.shape[1]] = 2 * np.sqrt(np.mean(spread[: directions.shape[1]] ** 2))
-        spread[directions.shape[1] : -1] = 1
-        self.scaling = np.stack([numbers.mean(axis=0), 1 / np.maximum(spread, 1e-3)]).astype(
+        spread = numbers.std(axis=0, dtype=np.float64)
+        spread[:first] = 2 * np.sqrt(np.mean(spread[:first] ** 2))
+        spread[first:-1] = np.maximum(spread[first:-1], 1)
+        # What did not vary in training has no effect.
+        factors = (spread > 1e-6) / np.maximum(spread, 1e-3)
+        self.scaling = np.stack([numbers.mean(axis=0, dtype=np.float64), factors]).astype(
             np.float32
         )
         return Encoded(plain=self._scaled(numbers))
 
     def encode(self, title: str, raw: Raw) -> Encoded:
         cells = as_cells(title, raw)
-        return Encoded(plain=self._scaled(self._numbers(_texts(cells)))[cells.places])
+        given = [spelling(cell) for cell in cells.distinct]
+        numbers = self._numbers(given, [_tidy(text, self.longest) for text in given])
+        return Encoded(plain=self._scaled(numbers)[cells.places])
 
-    def _numbers(self, texts: list[str]) -> Array:
-        numbers = np.empty((len(texts), self.plain_width), np.float32)
-        for block in _blocks(texts):
-            numbers[block, :-1] = (_weighted(_counts(texts[block]), self.table[:, 0]) @ self.table)[
-                :, 1:
-            ]
-        numbers[:, -1] = np.log1p([len(text) for text in texts])
-        return numbers
+    def _numbers(self, given: list[str], texts: list[str]) -> Array:
+        """Returns the unscaled numbers of texts, from their given and their tidied forms."""
+        longest = self.longest or math.inf
+        lengths = [len(x if len(x) > longest else y) for x, y in zip(given, texts, strict=True)]
+        return np.column_stack([_project(texts, self.table), np.log1p(lengths).astype(np.float32)])
 
     def _scaled(self, numbers: Array) -> Array:
         numbers -= self.scaling[0]

@@ -18,20 +18,28 @@ _OFFSET = re.compile(r"(?:UTC|GMT|Z)?(?:([+-])(\d\d?)(?::?([0-5]\d))?)?")
 
 @functools.lru_cache(1024)
 def zone_named(name: str) -> dt.tzinfo | None:
-    """None for a name that does not tell the offset, as abbreviations such as CST do not."""
+    """None for a name that does not tell the offset, as abbreviations such as CST do not.
+
+    A colon in front, as in POSIX, marks a name as one of the time zone database.
+    """
     with contextlib.suppress(ValueError, KeyError, OSError):
         if name and (found := _OFFSET.fullmatch(name)):
             sign, hours, minutes = found.groups("0")
             offset = dt.timedelta(hours=int(hours), minutes=int(minutes))
             return dt.timezone(-offset if sign == "-" else offset)
         if not (name.isupper() and name.isalpha()):
-            return zoneinfo.ZoneInfo(name)
+            return zoneinfo.ZoneInfo(name.removeprefix(":"))
     return None
 
 
 def canonical(name: str) -> str:
     """One name for all the spellings of an offset."""
-    return name if (zone := zone_named(name)) is None else str(zone)
+    return name if name[:1] == ":" or (zone := zone_named(name)) is None else str(zone)
+
+
+def typed_name(key: str) -> str:
+    """Returns the name for the zone of a time type, in which CET or EST is no mere abbreviation."""
+    return f":{key}" if zone_named(key) is None and zone_named(f":{key}") is not None else key
 
 
 def _moments(seconds: Array) -> pd.DatetimeIndex:
@@ -40,7 +48,8 @@ def _moments(seconds: Array) -> pd.DatetimeIndex:
 
 def offsets_at(utc: Array, name: str) -> Array:
     """The seconds that the zone's clocks are ahead of UTC."""
-    moments = _moments(utc)
+    # pandas fails where a local time would leave the years 1 to 9999.
+    moments = _moments(np.clip(utc, -6.2e10, 2.5e11))
     clocks = moments.tz_localize(dt.UTC).tz_convert(zone_named(name)).tz_localize(None)
     return (clocks - moments).total_seconds().to_numpy()
 
