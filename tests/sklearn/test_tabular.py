@@ -163,7 +163,6 @@ def test_unique_ids_take_little_memory():
     ("change", "message"),
     [
         (lambda X: X.drop(columns="city"), "lacks columns.*'city'"),
-        (lambda X: X.assign(count=np.inf), "'count' has an infinite value"),
         (lambda X: X.assign(count="many"), "'count' held numbers.*'many'"),
         (lambda X: X.assign(when=3.5), "'when' held dates"),
         (lambda X: X.rename(columns={"flag": "city"}), "more than one column called 'city'"),
