@@ -35,6 +35,13 @@ LAYERS = {
     "no_bias": [fm.Dense(21, bias=False), fm.Maxout(4, bias=False)],
     "maxout": [fm.Maxout(17, 3), fm.Maxout(5, 2), fm.Maxout(16, 1)],
     "dropout": [fm.Dropout(0.2, rescale=False), 21, fm.Dropout(0.4), fm.Dense(9, "tanh")],
+    "clip": [
+        fm.Clip(-1.5, 2),
+        fm.Dense(19, "identity"),
+        fm.Clip([-0.7, 0.2, -np.inf] * 6 + [0.1], 0.9),
+        fm.Dense(3, "tanh"),
+        fm.Clip(high=[np.inf, 0.1, 0.5]),
+    ],
     "layer_norm": [fm.LayerNorm(), fm.Dense(18, "tanh"), fm.LayerNorm(1e-3)],
     "residual": [
         fm.Residual([fm.Dropout(0.1)]),

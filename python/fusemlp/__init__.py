@@ -19,7 +19,7 @@ from .files import load
 from .history import History
 from .importing import from_onnx, from_sklearn, from_torch
 from .initializers import Normal, Uniform
-from .layers import Activation, Dense, Dropout, LayerNorm, Maxout, Residual
+from .layers import Activation, Clip, Dense, Dropout, LayerNorm, Maxout, Residual
 from .network import MLP
 from .optimizers import BFGS, LBFGS, SGD, SOAP, Adam
 from .outputs import (
@@ -51,6 +51,7 @@ __all__ = [
     "Categorical",
     "CategoryEmbedding",
     "Checkpoint",
+    "Clip",
     "Cosine",
     "CustomCost",
     "Dense",

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
+from typing import Any
+
+import numpy as np
 
 from . import _checks
+from ._data import real_array
 from ._engine import MAX_NESTING, Layout, Stage
 from .activations import ActivationLike, name_and_setting
 from .initializers import BIAS_METADATA, Initializer, default_for, settle_bias
@@ -140,6 +145,42 @@ class LayerNorm(Layer):
         gain = layout.add_parameter(f"{name}.gain", (layout.width,), 1.0)
         shift = layout.add_parameter(f"{name}.shift", (layout.width,), 0.0)
         layout.add_stage(Stage("layer_norm", layout.width, (gain, shift), "", (self.epsilon,)))
+
+
+def _bounds(name: str, given: Any) -> float | tuple[float, ...]:
+    """A bound as one number, or as a tuple if it is given for each column."""
+    values = real_array(name, given).astype(np.float64)
+    if values.ndim > 1 or not values.size or np.isnan(values).any():
+        raise ValueError(f"{name} must be a number, or a list with a number for each column.")
+    return tuple(values.tolist()) if values.ndim else float(values)
+
+
+@dataclass(frozen=True)
+class Clip(Layer):
+    """min(max(x, low), high), with fixed bounds. Values between them pass unchanged.
+
+    Each bound is a number, or a list with a number for each column. It may be infinite.
+    """
+
+    low: float | Sequence[float] = -math.inf
+    high: float | Sequence[float] = math.inf
+
+    def __post_init__(self) -> None:
+        _checks.settle(self, low=_bounds("low", self.low), high=_bounds("high", self.high))
+        low, high = np.array(self.low), np.array(self.high)
+        if low.ndim and high.ndim and low.size != high.size:
+            raise ValueError(f"low has {low.size} numbers, but high has {high.size}.")
+        if ((low > high) | (low == math.inf) | (high == -math.inf)).any():
+            raise ValueError("low must be at most high, with a finite number between them.")
+
+    def _build(self, layout: Layout, name: str) -> None:
+        bounds = np.array(np.broadcast_arrays(self.low, self.high))
+        if bounds.shape[1:] not in ((), (layout.width,)):
+            raise ValueError(
+                f"The Clip at {name} has bounds for {bounds.shape[1]} columns, but it is given "
+                f"{layout.width}."
+            )
+        layout.add_stage(Stage("clip", layout.width, settings=tuple(bounds.ravel().tolist())))
 
 
 @dataclass(frozen=True)

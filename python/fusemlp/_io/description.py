@@ -126,6 +126,11 @@ def _stage(g: Builder, stage: Stage, x: Value, width: int, tensors: list[Named])
             return g.ReduceMax(pieces, [1], keepdims=0)
         case "layer_norm":
             return g.LayerNormalization(x, *tensors, epsilon=stage.settings[0])
+        case "clip":
+            largest = np.finfo(g.dtype).max
+            bounds = np.reshape(stage.settings, (2, -1)).clip(-largest, largest).astype(g.dtype)
+            low, high = (x if len(x) > 1 else x.item() for x in bounds)
+            return g.Min(g.Max(x, low), high)
         case "scale":
             return g.Mul(x, *tensors)
         case "category_embedding":

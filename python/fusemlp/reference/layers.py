@@ -17,7 +17,7 @@ from ..embeddings import (
     Scale,
     _NumberEmbedding,
 )
-from ..layers import Activation, Dense, Dropout, Layer, LayerNorm, Maxout, Residual, as_layers
+from ..layers import Activation, Clip, Dense, Dropout, Layer, LayerNorm, Maxout, Residual, as_layers
 from .activations import ACTIVATIONS, log_softmax, rectifier
 from .random import draw, dropout_keeps
 
@@ -97,6 +97,13 @@ def activation(layer: Activation, z: Array, name: str, run: Pass) -> Result:
         return gradient * slope
 
     return value, back
+
+
+@apply.register
+def clip(layer: Clip, x: Array, name: str, run: Pass) -> Result:
+    run.stages += 1
+    value = x.clip(layer.low, layer.high)
+    return value, lambda gradient: gradient * (value == x)
 
 
 @apply.register
