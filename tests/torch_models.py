@@ -1,8 +1,12 @@
 """PyTorch modules as people write them, each with the shape of a row."""
 
+import copy
+
 import torch
 from torch import nn
 from torch.nn import functional as F
+
+from wide_rows import assert_same_on_wide_rows
 
 
 class Own(nn.Module):
@@ -129,3 +133,10 @@ def rows_for(name, shape):
     if name == "surrogate":
         return x * torch.tensor([70, 9, 1e-4]) + torch.tensor([1013, -40, 0.001])
     return 100 + 60 * x if name == "images" else x
+
+
+def assert_same_everywhere(net, module):
+    """On rows of every size, the network is as close to a float64 copy as rounding allows."""
+    exact = copy.deepcopy(module).double().eval()
+    with torch.no_grad():
+        assert_same_on_wide_rows(net, lambda X: exact(torch.tensor(X)).numpy())

@@ -26,18 +26,19 @@ def from_torch(
 ) -> MLP:
     """An MLP that predicts what a PyTorch module does in eval mode, and can go on training.
 
-    The module is left as it was. The result is checked against it on some rows, and whatever cannot
-    be converted raises a ValueError that names it.
+    The module is left as it was. The result is checked against it on rows that reach each of its
+    bounds, and whatever cannot be converted raises a ValueError that names it.
 
     Parameters
     ----------
     module : torch.nn.Module
+        It may be a policy or an actor of stable-baselines3, whose deterministic actions are taken.
     example : tensor or array, optional
         A batch of its input, of which only the shape counts. It is needed if the module takes no
         flat rows, or picks some of their columns. The MLP takes each row flattened.
     output : Output, optional
-        The default is Categorical after a last softmax, Bernoulli after a sigmoid, Poisson after an
-        exponential, and otherwise Gaussian. For a module that gives logits, pass Categorical.
+        The default is Categorical after a last softmax or argmax, Bernoulli after a sigmoid, Poisson
+        after an exponential, and otherwise Gaussian. For logits, pass Categorical.
     dtype : "float32" or "float64", optional
         The default is float64 if the weights are, and otherwise float32.
     seed : int, optional

@@ -24,6 +24,7 @@ onnx = pytest.importorskip("onnx")
 
 EXPORTED = Path(__file__).parents[1] / "fixtures" / "exported"
 FILES = sorted({x.stem for x in EXPORTED.glob("*.onnx")} - {"keras-normalization"})
+RELEASED = [x for x in FILES if x.startswith("fusemlp")]
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -103,6 +104,54 @@ def test_a_graph_that_was_edited_is_believed_over_its_note(tmp_path):
     assert fm.from_onnx(path).hidden == (fm.Dense(9, "tanh"),)
 
 
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_file_of_an_earlier_release_still_matches_its_note(name):
+    assert isinstance(fm.from_onnx(EXPORTED / f"{name}.onnx").hidden[0], fm.CategoryEmbedding)
+
+
+def exported(net, folder):
+    net.to_onnx(folder / "net.onnx")
+    return onnx.load(folder / "net.onnx")
+
+
+def append_node(model, operator, *constants):
+    """It goes before the graph's last node, which is an Identity."""
+    graph, names = model.graph, [f"added{i}" for i in range(len(constants))]
+    graph.initializer.extend(map(onnx.numpy_helper.from_array, map(np.float32, constants), names))
+    node = onnx.helper.make_node(operator, [graph.node[-1].input[0], *names], ["edited"])
+    graph.node[-1].input[0] = "edited"
+    graph.node.insert(len(graph.node) - 1, node)
+    return model
+
+
+def test_a_far_clamp_that_was_added_is_kept_or_the_file_is_refused(tmp_path):
+    net, X, _ = problem(output=fm.Gaussian())
+    twin = fm.from_onnx(append_node(exported(net, tmp_path), "Clip", -1e9, 1e7))
+    assert_close(twin.predict(1e12 * X), net.predict(1e12 * X).clip(-1e9, 1e7), "float32")
+    net, _, _ = problem(EMBEDDINGS, fm.Gaussian())
+    with pytest.raises(ValueError, match="Cannot convert"):
+        fm.from_onnx(append_node(exported(net, tmp_path), "Min", 1e7))
+
+
+def test_new_names_and_new_weights_do_not_void_the_note(tmp_path):
+    net, X, _ = problem(EMBEDDINGS, fm.Huber())
+    model = exported(net, tmp_path)
+    model.graph.node[-1].output[0] = model.graph.output[0].name = "price"
+    bias = next(x for x in model.graph.initializer if x.name == "output.bias")
+    bias.CopyFrom(onnx.numpy_helper.from_array(net.biases[-1] + 5, bias.name))
+    twin = fm.from_onnx(model)
+    assert twin.output == fm.Huber()
+    assert_close(twin.predict(X), net.predict(X) + 5, "float32")
+
+
+def test_a_fixed_output_stays_fixed_even_in_an_edited_file(tmp_path):
+    net = fm.MLP(3, [fm.Dense(2, "tanh")], fm.Gaussian(2, fixed=True), seed=0)
+    model = exported(net, tmp_path)
+    twins = fm.from_onnx(model), fm.from_onnx(model, output=fm.Gaussian(2))
+    for twin in (*twins, fm.from_onnx(append_node(model, "Mul", 3))):
+        assert twin.hidden == net.hidden and twin.output.fixed
+
+
 def test_tensors_may_lie_in_a_file_beside_it_but_nowhere_else(tmp_path):
     net, X, _ = problem([40])
     (folder := tmp_path / "inner").mkdir()
@@ -177,6 +226,23 @@ REFUSED = [
         "h = Range(a, b, a)  y = Add(x, h)",
     ),
     (
+        "Range.*proportion",
+        "a = Constant <value = double {1e17}> ()  b = Constant <value = double {1.000000001e17}> ()"
+        "c = Constant <value = double {1}> ()  h = Range(a, b, c)  y = Add(x, h)",
+    ),
+    (
+        "Pad.*proportion",
+        "p = Constant <value = int64[4] {0, 99999999, 0, -99999999}> ()  y = Pad(x, p)",
+    ),
+    (
+        "Expand.*proportion",
+        BIG % (0, 1) + "e = ConstantOfShape(big)  s = Constant <value = int64[1] {99999999}> ()"
+        "h = Expand(e, s)  t = ReduceSum(h)  y = Add(x, t)",
+    ),
+    ("differs from its source", "n = Size(x)  f = Cast <to = 1> (n)  y = Div(x, f)"),
+    ("rounded, or compared", "h = MatMul(x, w)  y = Round(h)"),
+    ("last of equal", "h = Relu(x)  y = ArgMax <axis = 1, select_last_index = 1> (h)"),
+    (
         "Add.*proportion",
         BIG % (10**5, 1)
         + "a = ConstantOfShape(big)  b = Transpose(a)  h = Add(a, b)  y = Add(x, h)",
@@ -218,6 +284,31 @@ def test_a_second_head_is_not_dropped(tmp_path):
     assert fm.from_onnx(written(tmp_path, nodes, outputs=outputs + "h")).output.is_classifier
     with pytest.raises(ValueError, match="output 'z'"):
         fm.from_onnx(written(tmp_path, nodes, outputs=outputs + "z"))
+
+
+def test_a_label_must_be_the_likeliest_on_every_row(tmp_path):
+    outputs = "float[N, 2] y, int64[N, 1] z"
+    start = "h = MatMul(x, w)  y = Softmax(h)  far = Constant <value = float {1e9}> ()"
+    net = fm.from_onnx(written(tmp_path, start + "z = ArgMax <axis = 1> (h)", outputs=outputs))
+    assert net.output == fm.Categorical(2)
+    for wrong in ("c = Min(h, far)", "c = Neg(h)"):
+        path = written(tmp_path, f"{start} {wrong}  z = ArgMax <axis = 1> (c)", outputs=outputs)
+        with pytest.raises(ValueError, match="'z'.*not the likeliest"):
+            fm.from_onnx(path)
+
+
+def test_three_heads_are_not_taken_for_a_policy(tmp_path):
+    nodes = (
+        "y = MatMul(x, w)  u = Constant <value = float[2] {1, 2}> ()  v = MatMul(x, u)  z = Exp(v)"
+    )
+    with pytest.raises(ValueError, match="a network has only one"):
+        fm.from_onnx(written(tmp_path, nodes, outputs="float[N, 2] y, float[N] v, float[N] z"))
+
+
+def test_arithmetic_that_rounds_whole_numbers_is_refused(tmp_path):
+    nodes = "m = ReduceMean <axes = [1]> (x)  y = Cast <to = 1> (m)"
+    with pytest.raises(ValueError, match="ReduceMean.*whole numbers"):
+        fm.from_onnx(written(tmp_path, nodes, "int64[N, 2] x", opset=13))
 
 
 def test_a_damaged_file_is_read_or_refused(tmp_path):

@@ -166,9 +166,23 @@ REFUSED = {
     "stays on in eval": lambda: around(applying(F.dropout)),
     "may not depend": lambda: around(applying(lambda x: x if x.sum() > 0 else -x)),
     "mul in Own '1'.*branches": lambda: around(Own(lambda m, x: x * m.f(x), f=nn.Linear(7, 7))),
-    "returns a tuple": lambda: around().append(applying(lambda x: (x, x + 1))),
-    "does not come from": lambda: around(applying(lambda x: torch.tensor(x.numpy()))),
-    "differs from its source": lambda: around(applying(lambda x: x + torch.tensor(x.tolist()))),
+    "returns 2 results": lambda: around().append(applying(lambda x: (x, x + 1))),
+    "does not come from": lambda: around(applying(torch.ones_like)),
+    "numpy in Own": lambda: around(applying(lambda x: torch.tensor(x.numpy()))),
+    "tolist in Own": lambda: around(applying(lambda x: x + 1e-9 * torch.tensor(x.tolist()))),
+    "differs from its source": lambda: around(applying(lambda x: x / len(x))),
+    "rounds to torch.float16": lambda: around(applying(lambda x: x.half().float())),
+    "shape is read from the rows": lambda: around(applying(lambda x: x * (1 + len(x[x > 1e9])))),
+    "randn in Own '1': it is random": lambda: around(applying(lambda x: x + 1e-9 * torch.randn(7))),
+    "rounded, or compared": lambda: around().append(applying(lambda x: x.clamp(0, 1).round())),
+    "not the likeliest": lambda: around().append(applying(lambda x: x.argmax(0, True) + 0 * x)),
+    "outside PyTorch's": lambda: around(applying(lambda x: x + 1e-9 * torch.tensor([*x[0]]))),
+    "apply_ in Own": lambda: around(applying(lambda x: x.apply_(lambda y: min(y, 1e9)))),
+    "shares the rows' memory": lambda: around(
+        applying(lambda x: torch.from_dlpack(torch.to_dlpack(x)))
+    ),
+    "gt in Own": lambda: around().append(applying(lambda x: x > 0)),
+    "lazy parameters": lambda: nn.Sequential(nn.LazyLinear(3)),
     "NaN or infinite": lambda: around(Own(lambda m, x: x @ m.w, w=torch.full((7, 7), np.nan))),
 }
 

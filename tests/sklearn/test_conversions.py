@@ -93,6 +93,16 @@ def test_searches_nested_pipelines_scaled_targets_and_frames():
     assert_close(net.state_dict()["scaling.target_shift"], 1e4 * X[:, 1].mean(), "float64")
 
 
+@pytest.mark.parametrize("bounds", [(0, 1), (-1e6, 3), (0, 1e6)])
+def test_a_scaler_that_clips_does_so_however_far_out_and_after_training(bounds):
+    model = fitted(theirs, "real", scalers.MinMaxScaler(bounds, clip=True))
+    net, far = fm.from_sklearn(model), X + 1e9 * (X - X.mean(axis=0))
+    assert net.hidden[0] == fm.Clip(*bounds)
+    assert_close(net.predict(far), model.predict(far), "float64")
+    assert_same(net, model)
+    assert np.array_equal(net.predict([[1e6] * 4]), net.predict([[1e12] * 4]))
+
+
 def test_the_dtype_follows_the_weights_unless_it_is_given():
     model = fitted(theirs, "words", rows=X.astype(np.float32))
     assert fm.from_sklearn(model).dtype == np.float32
@@ -108,7 +118,7 @@ def test_what_cannot_be_converted_is_refused_by_name():
     for error, cause, model in [
         (ValueError, "SimpleImputer", fitted(theirs, "real", SimpleImputer())),
         (ValueError, "Ridge", Ridge().fit(X, X[:, 0])),
-        (ValueError, "differs from its source", fitted(theirs, "real", Squaring())),
+        (ValueError, "Squaring.*transform method of its own", fitted(theirs, "real", Squaring())),
         (NotFittedError, "MLPRegressor", theirs.MLPRegressor()),
         (TypeError, "not str", "model.pkl"),
     ]:

@@ -84,9 +84,8 @@ class Graph(Builder):
 
         return add
 
-    def save(
-        self, path: Path, results: Mapping[str, Result], notes: Mapping[str, str] = {}
-    ) -> None:
+    def finish(self, results: Mapping[str, Result], notes: Mapping[str, str] = {}) -> Any:
+        """Returns the `onnx.ModelProto` that has these outputs and this metadata."""
         helper = self.onnx.helper
         if sum(len(constant.raw_data) for constant in self.constants) >= 2**31 - 2**24:
             raise ValueError("The model is over the 2 GB that an ONNX file can hold.")
@@ -102,13 +101,23 @@ class Graph(Builder):
             producer_version=__version__,
         )
         helper.set_model_props(model, dict(notes))
-        write_atomically(path, [model.SerializeToString()])
+        return model
+
+    def save(
+        self, path: Path, results: Mapping[str, Result], notes: Mapping[str, str] = {}
+    ) -> None:
+        write_atomically(path, [self.finish(results, notes).SerializeToString()])
+
+
+def add_model(g: Graph, model: Model) -> dict[str, Result]:
+    """Adds a network with its input to an empty graph, and returns its results."""
+    x = g.input("X", g.outer_type(model.units.inputs), [model.layout.inputs])
+    return results_of(g, model.layout.output, linear_outputs(g, model, x), model.units.targets)
 
 
 def export_onnx(model: Model, path: Path, dtype: Any) -> None:
     g, units = Graph(dtype), model.units
-    x = g.input("X", g.outer_type(units.inputs), [model.layout.inputs])
-    results = results_of(g, model.layout.output, linear_outputs(g, model, x), units.targets)
+    results = add_model(g, model)
     record = {
         "network": describe(model, model.state.without_optimizer(), optimizer=False)
         | {"dtype": g.dtype.name},

@@ -1,7 +1,8 @@
 """Reads the models of other libraries.
 
 A front end records what its model does as a `trace` of steps. `recognition` finds out, by running
-them, which layers those steps are, and `assembly` makes a network of them.
+them on rows that reach all their `bounds`, which layers those steps are. `assembly` makes a network
+of them, and `check` compares the whole with its source.
 """
 
 from .assembly import Imported

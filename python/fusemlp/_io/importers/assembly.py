@@ -1,4 +1,4 @@
-"""Ends a chain of layers with an output, and checks the whole against its source."""
+"""Ends a chain of layers with an output, and makes a model of it."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from ...layers import Layer
 from ...outputs import Bernoulli, Categorical, Gaussian, Output, Poisson, layout_of
 from ...outputs.base import sigmoid, softmax
 from .chain import Chain, Map
-
-_CHECKED_ROWS = 26
+from .check import check
+from .trace import refuse
 
 
 def _log_softmax(z: Array) -> Array:
@@ -43,14 +43,7 @@ _OUTPUTS: dict[str, Callable[..., Output]] = {
 def link_of(output: Output) -> str:
     if output.is_classifier:
         return "softmax" if isinstance(output, Categorical) else "sigmoid"
-    return "exp" * output._is_logarithm
-
-
-def made_up_rows(inputs: int, scaling: Scaling | None) -> Array:
-    """In the units that the model expects. Some are whole numbers, as category codes are."""
-    X = np.random.default_rng(0).normal(size=(_CHECKED_ROWS, inputs))
-    X[::4] = X[::4].round()
-    return X * scaling.scale + scaling.shift if scaling else X
+    return "exp" if output._is_logarithm else ""
 
 
 @dataclass
@@ -62,7 +55,7 @@ class Imported:
     output: Output
     arrays: dict[str, Array]  # as in `state_dict`
     link: Callable[[Array], Array]  # from the linear outputs to what the source gives
-    source: Callable[[Array], Array]
+    source: Callable[[Array], Array] | None  # None for a graph that is known to be this network
     dtype: Any  # of the source
     columns: Sequence[Any] | None = None
     rounding: float = 0.0  # of the source, if that is coarser than its dtype
@@ -78,32 +71,9 @@ class Imported:
             if not np.isfinite(view).all():
                 raise ValueError(f"The converted {name} is not finite in {layout.dtype}.")
         model.note_change()
-        self._check(model)
+        if self.source is not None:
+            check(model, self.link, self.source, np.dtype(self.dtype), self.rounding)
         return model
-
-    @np.errstate(all="ignore")
-    def _check(self, model: Model) -> None:
-        """They may differ by as much as rounding the rows, a few times over, would make them."""
-        X = made_up_rows(self.inputs, model.units.inputs).astype(self.dtype)
-        signs = np.random.default_rng(1).choice([-1.0, 1.0], X.shape)
-        step = max(self.rounding, *(np.finfo(x).eps for x in (self.dtype, model.layout.dtype)))
-        found, nearby = (
-            self.link(model.runtime.outputs(rows).astype(np.float64)).reshape(len(X), -1)
-            for rows in (X, X * (1 + 2 * float(step) * signs))
-        )
-        wanted = np.reshape(self.source(X), (len(X), -1)).astype(np.float64)
-        if wanted.shape == found.shape and (is_finite := np.isfinite(wanted)).any():
-            # The median leaves out rows that rounding moves across a jump, as from a category.
-            noise = np.median(np.nan_to_num(abs(nearby - found)).max(axis=1))
-            room = 100 * noise + (2e-6 + 30 * step) * abs(wanted[is_finite]).max()
-            if (gap := abs(found - wanted)[is_finite].max()) <= room:
-                return
-        else:
-            gap = np.nan
-        raise ValueError(
-            f"The converted network differs from its source by {gap:.3g} on made-up rows. The "
-            "source may be random, depend on its batch, or compute outside its own library."
-        )
 
 
 def _ends_in(chain: Chain) -> str:
@@ -132,9 +102,15 @@ def assemble(
     link: str,
     output: Output | None,
     labels: Array | None,
+    source: Callable[[Array], Array],
+    decides: bool = False,
     **rest: Any,
 ) -> Imported:
-    """`link` is any last function that is not in the chain. The `rest` is for `Imported`."""
+    """Gives the chain an output. The `rest` is for `Imported`.
+
+    `link` is any last function that is not in the chain. If the model `decides`, its result is a
+    label that it takes from the values of `source`.
+    """
     if output is None and labels is not None:
         is_counted = labels.dtype.kind in "iu" and np.array_equal(labels, np.arange(len(labels)))
         output = Categorical(len(labels) if is_counted else list(labels))
@@ -145,6 +121,10 @@ def assemble(
             link = ""
     is_given, function = output is not None, LINKS[link]
     output = output or _OUTPUTS[link](chain.width)
+    if decides and not (is_given or output.is_classifier):
+        refuse("the model's result", "it is rounded, or compared with a threshold")
+    if link == "log_softmax":  # the source's least logarithms may have lost their digits
+        function, source = softmax, lambda X, logarithms=source: np.exp(logarithms(X))  # type: ignore[misc]
     if isinstance(output, Categorical) and (output.width, chain.width) == (2, 1):
         chain.map(Map.picking(1, np.array([-1, 0])))
         link, function = "", lambda z, single=function: single(z[:, 1:])  # type: ignore[misc]
@@ -159,10 +139,12 @@ def assemble(
     *hidden, last = chain.parts
     if is_given and output.has_bias:
         last.arrays.setdefault("bias", np.zeros(output.width))
-    output = dataclasses.replace(
-        output, init="glorot", bias=0.0 if "bias" in last.arrays else False
-    )
+    # Training a matrix that the source lacks would undo the bounds of the layer before it.
+    fixed = output.fixed or (last.is_added and bool(hidden))
+    bias = 0.0 if "bias" in last.arrays else False
+    output = dataclasses.replace(output, init="glorot", bias=bias, fixed=fixed)
     arrays = dict(last.named_arrays("output")) | Units(None, chain.scaling, targets).arrays()
     for index, part in enumerate(hidden):
         arrays.update(part.named_arrays(f"hidden.{index}"))
-    return Imported(chain.inputs, [x.layer for x in hidden], output, arrays, function, **rest)
+    layers = [x.layer for x in hidden]
+    return Imported(chain.inputs, layers, output, arrays, function, source, **rest)

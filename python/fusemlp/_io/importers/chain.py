@@ -12,11 +12,12 @@ import numpy as np
 from ..._data import Array, Scaling
 from ...activations import ActivationLike
 from ...embeddings import Scale
-from ...layers import Activation, Dense, Dropout, Layer, LayerNorm, Maxout, Residual
+from ...layers import Activation, Clip, Dense, Dropout, Layer, LayerNorm, Maxout, Residual
 from .trace import refuse
 
 # The most weights of all the layers that a conversion adds, such as one for a lone BatchNorm.
 MAX_ADDED_WEIGHTS = 2**26
+_NAMED_CLIPS = {Clip(low=0): "relu", Clip(-1, 1): "hard_tanh"}
 
 
 class Map(NamedTuple):
@@ -57,6 +58,7 @@ class Part:
     layer: Layer
     arrays: dict[str, Array] = dataclasses.field(default_factory=dict)
     inner: list[Part] = dataclasses.field(default_factory=list)
+    is_added: bool = False  # it is a matrix for which the source has no layer
 
     def named_arrays(self, name: str) -> Iterator[tuple[str, Array]]:
         yield from ((f"{name}.{key}", array) for key, array in self.arrays.items())
@@ -64,9 +66,14 @@ class Part:
             yield from part.named_arrays(f"{name}.{index}")
 
 
-def _dense(weight: Array, bias: Array | None) -> Part:
+def _dense(weight: Array, bias: Array | None, is_added: bool) -> Part:
     layer = Dense(weight.shape[1], "identity", bias=False if bias is None else 0.0)
-    return Part(layer, {"weight": weight} | ({} if bias is None else {"bias": bias}))
+    return Part(layer, {"weight": weight} | ({} if bias is None else {"bias": bias}), [], is_added)
+
+
+def _clip(low: Array, high: Array) -> Clip:
+    """A bound that all the columns share becomes one number."""
+    return Clip(*(x[0] if (x == x[0]).all() else x.tolist() for x in (low, high)))
 
 
 def _plus(bias: Array | None, shift: Array) -> Array | None:
@@ -88,6 +95,8 @@ class Chain:
         self.inputs, self.pending = inputs, Map.of(inputs)
         self.parts: list[Part] = []
         self.scaling: Scaling | None = None
+        # A clip of the raw inputs waits here, so that a scaling after it can go before it.
+        self._input_bounds: tuple[Array, Array] | None = None
         self._is_at_input, self._added_weights = scales_inputs, 0
         self._room = min(room, MAX_ADDED_WEIGHTS)
 
@@ -116,12 +125,16 @@ class Chain:
         if self._is_at_input:
             self._is_at_input = False
             self._scale_inputs()
+            if self._input_bounds is not None:
+                centre, unit = self.scaling or (0.0, 1.0)
+                self._append_clip(*((x - centre) / unit for x in self._input_bounds))
             return
         arrays = self.parts[-1].arrays if self.parts else {}
         if self.is_open and not pending.is_identity:
             self._spend(len(arrays["weight"]) * max(0, self.width - pending.inputs))
             bias = arrays["bias"][columns] * scale if "bias" in arrays else None
-            self.parts[-1] = _dense(arrays["weight"][:, columns] * scale, _plus(bias, shift))
+            weight = arrays["weight"][:, columns] * scale
+            self.parts[-1] = _dense(weight, _plus(bias, shift), self.parts[-1].is_added)
         elif isinstance(self.last, LayerNorm) and pending.is_diagonal:
             arrays.update(gain=arrays["gain"] * scale, shift=pending(arrays["shift"]))
         else:
@@ -158,26 +171,26 @@ class Chain:
         """Afterwards the last part is a matrix, and nothing is pending."""
         self._fold_backwards()
         if not self.is_open:
-            self.matrix(self.identity())
+            self.matrix(self.identity(), is_added=True)
 
     def _settle(self) -> None:
         self._fold_backwards()
         if self.pending.is_identity:
             return
         if self.pending.is_diagonal and not self.pending.shift.any():
-            self.parts.append(Part(Scale(), {"scale": self.pending.scale}))
+            self.parts.append(Part(Scale(rate_factor=0), {"scale": self.pending.scale}))
             self.pending = Map.of(self.width)
         else:
             self.open()
 
-    def matrix(self, weight: Array, bias: Array | None = None) -> None:
+    def matrix(self, weight: Array, bias: Array | None = None, is_added: bool = False) -> None:
         self._fold_backwards()
         if not (pending := self.pending).is_identity:
             self._spend(max(0, pending.inputs - self.width) * weight.shape[1])
             bias, rows = _plus(bias, pending.shift @ weight), weight * pending.scale[:, None]
             weight = np.zeros((pending.inputs, weight.shape[1]))
             np.add.at(weight, pending.columns, rows)
-        self.parts.append(_dense(weight, bias))
+        self.parts.append(_dense(weight, bias, is_added))
         self.pending = Map.of(weight.shape[1])
 
     def activation(self, activation: ActivationLike, slope: Array | None = None) -> None:
@@ -185,11 +198,14 @@ class Chain:
         if activation == "identity":
             return
         self._settle()
+        self._append_activation(activation)
+        self.parts[-1].arrays |= {} if slope is None else {"slope": slope}
+
+    def _append_activation(self, activation: ActivationLike) -> None:
         if isinstance(self.last, Dense) and self.is_open:
             self.parts[-1].layer = dataclasses.replace(self.last, activation=activation)
         else:
             self.parts.append(Part(Activation(activation)))
-        self.parts[-1].arrays |= {} if slope is None else {"slope": slope}
 
     def undo_activation(self) -> None:
         if isinstance(self.last, Dense):
@@ -198,17 +214,27 @@ class Chain:
             self.parts.pop()
 
     def clip(self, low: Array, high: Array) -> None:
-        """Either bound may be infinite, for all the columns."""
-        if np.isinf(high).all():
-            name, size, centre = "relu", np.ones(self.width), low
-        elif np.isinf(low).all():
-            name, size, centre = "relu", -np.ones(self.width), high
+        """Clips each column to its own bounds, which may be infinite. No digit is lost."""
+        if self._is_at_input and self.pending.is_identity:
+            before = self._input_bounds or (-np.inf, np.inf)
+            self._input_bounds = np.clip(before[0], low, high), np.clip(before[1], low, high)
+            return
+        self._fold_backwards()
+        # A positive factor can stay pending. After a shift, rounding could carry a value past 0.
+        _, _, scale, shift = self.pending
+        if not self.pending.is_diagonal or (scale <= 0).any() or shift.any():
+            self._settle()
+        self._append_clip(low / self.pending.scale, high / self.pending.scale)
+
+    def _append_clip(self, low: Array, high: Array) -> None:
+        """Two clips in a row, such as a maximum and a minimum, become one."""
+        if isinstance(before := self.last, Clip):
+            self.parts.pop()
+            low, high = np.clip(before.low, low, high), np.clip(before.high, low, high)
+        if (layer := _clip(low, high)) in _NAMED_CLIPS:
+            self._append_activation(_NAMED_CLIPS[layer])
         else:
-            name, size, centre = "hard_tanh", high / 2 - low / 2, high / 2 + low / 2
-        factor = 1 / np.where(size == 0, 1, size)
-        self.map(Map.of(self.width, factor, -centre * factor))
-        self.activation(name)
-        self.map(Map.of(self.width, size, centre))
+            self.parts.append(Part(layer))
 
     def dropout(self, rate: float) -> None:
         if rate:

@@ -6,28 +6,29 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ... import _checks
+from ..._data import Array
 from ..._engine import Model
 from ...errors import ModelFileError
-from ...outputs import Output, layout_of
-from ..codec import PARTS, Codec
-from ..onnx import MODEL_NOTE
+from ...outputs import Output
 from ..pruning import pruned
-from .assembly import LINKS, Imported, assemble, link_of, made_up_rows
+from .assembly import Imported, assemble
+from .decisions import decision_in, is_policy, labels_of, scores_of
 from .onnx_nodes import Tracer, widened
+from .onnx_own import fixed_weight, own_model
 from .recognition import recognise
-from .trace import MAX_STEPS, ROWS, Span, Step, refuse
+from .trace import MAX_STEPS, OTHER_ROWS, ROWS, Span, Step, refuse
 
-_FLOAT64 = 11  # ONNX's number for the type
+# ONNX's numbers for types
+_FLOAT64, _TEXT, _WHOLE = 11, 8, (2, 3, 4, 5, 6, 7, 12, 13)
 _MALFORMED = (TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError)
 # Of the layers that a conversion adds, so that a small file cannot ask for large ones.
 _FREE_WEIGHTS, _WEIGHTS_PER_BYTE = 2**22, 128
-_DECISIONS = ("ArgMax", "Binarizer")
 
 
 def _tensors(model: Any) -> list[Any]:
@@ -59,20 +60,30 @@ def _read(onnx: Any, path: str) -> tuple[Any, int]:
     return model, size
 
 
-def _needed(graph: Any) -> list[Any]:
-    if len(graph.node) > MAX_STEPS:
-        refuse("the graph", f"it has over {MAX_STEPS:,} nodes")
-    results = (x.name for x in graph.output)
+def _needed(graph: Any, results: Sequence[str]) -> list[Any]:
     return pruned(graph.node, results, lambda x: x.output, lambda x: filter(None, x.input))
 
 
-def _batch_shapes(inputs: Sequence[Any]) -> tuple[int, list[tuple[int, ...]]]:
+def _results(graph: Any) -> list[str]:
+    """The names of the graph's outputs, but of a policy only that of its actions."""
+    names = [x.name for x in graph.output]
+    if len(names) != 3:
+        return names
+    products = [
+        [node.output[0] for node in _needed(graph, [x]) if node.op_type in ("Gemm", "MatMul")]
+        for x in names
+    ]
+    ranks = [len(x.type.tensor_type.shape.dim) for x in graph.output]
+    return names[:1] if is_policy(ranks, products) else names
+
+
+def _batch_shapes(inputs: Sequence[Any], free_rows: int) -> tuple[int, list[tuple[int, ...]]]:
     """The rows of a batch, and each input's shape. One fixed axis alone is a single row."""
     shapes = [[size.dim_value for size in x.type.tensor_type.shape.dim] for x in inputs]
     for given, shape in zip(inputs, shapes, strict=True):
         if not shape or min(shape[1:], default=1) < 1:
             refuse(f"the input {given.name!r}", "every axis but the first must have a fixed size")
-        if given.type.tensor_type.elem_type == 8:
+        if given.type.tensor_type.elem_type == _TEXT:
             refuse(f"the input {given.name!r}", "it is text")
         if max(shape[0], 0) != max(shapes[0][0], 0):
             refuse(
@@ -82,20 +93,20 @@ def _batch_shapes(inputs: Sequence[Any]) -> tuple[int, list[tuple[int, ...]]]:
             )
     if len(shapes) == len(shapes[0]) == 1 and shapes[0][0] > 0:
         return 1, [tuple(shapes[0])]
-    rows = shapes[0][0] if shapes[0][0] > 0 else ROWS
+    rows = shapes[0][0] if shapes[0][0] > 0 else free_rows
     return rows, [(rows, *shape[1:]) for shape in shapes]
 
 
 class _File:
-    def __init__(self, onnx: Any, model: Any, size: int) -> None:
+    def __init__(self, onnx: Any, model: Any, size: int, free_rows: int = ROWS) -> None:
+        """Traces the graph, on `free_rows` rows unless it fixes their number."""
         graph, self.notes = model.graph, {x.key: x.value for x in model.metadata_props}
-        self._room = _FREE_WEIGHTS + _WEIGHTS_PER_BYTE * size
         if model.functions:
             refuse("a graph with functions", "apply onnx.inliner.inline_local_functions first")
         constants = {x.name: x for x in graph.initializer}
         if not (inputs := [x for x in graph.input if x.name not in constants]):
             refuse("the graph", "it has no input")
-        rows, shapes = _batch_shapes(inputs)
+        rows, shapes = _batch_shapes(inputs, free_rows)
         opset = max(
             (x.version for x in model.opset_import if x.domain in ("", "ai.onnx")), default=1
         )
@@ -108,10 +119,16 @@ class _File:
             except Exception as error:
                 raise ModelFileError(f"Cannot read the tensor {name!r}: {error}") from error
         self.entry = self._add_inputs(inputs, shapes)
+        nodes, fixed = _needed(graph, results := _results(graph)), fixed_weight(model)
         with np.errstate(all="ignore"):
-            for node in _needed(graph):
+            for node in nodes:
                 tracer.add(node)
-        self.outputs = {x.name: tracer.live[x.name] for x in graph.output if x.name in tracer.live}
+                if fixed in node.input and node.output[0] in tracer.live:
+                    tracer.live[node.output[0]].kind = "plain"  # so it is folded, and stays fixed
+        self.may_count_rows = rows == free_rows and any(
+            x.op_type in ("Shape", "Size") for x in nodes
+        )
+        self.outputs = {x: tracer.live[x] for x in results if x in tracer.live}
         if not self.outputs:
             refuse("the graph", "no output depends on its input")
         types = [x.data_type for x in constants.values() if len(x.dims) == 2]
@@ -127,9 +144,12 @@ class _File:
         entry = Step("the input", "input", (tracer.rows, sum(widths)))
         for given, shape, width in zip(inputs, shapes, widths, strict=True):
             tracer.spend(name := f"the input {given.name!r}", shape, is_live=True)
-            step, part = Step(name, "plain", shape, [entry]), slice(end, end := end + width)
+            step = Step(name, "plain", shape, [entry], bounds="none")
+            part = slice(end, end := end + width)
             step.run = lambda X, part=part, shape=shape: X[:, part].reshape(shape)
             tracer.note(given.name, step, np.zeros(shape))
+            if given.type.tensor_type.elem_type in _WHOLE:
+                tracer.whole.add(given.name)
         return entry
 
     def span(self, last: Step) -> Span:
@@ -142,62 +162,38 @@ class _File:
                 return names
         return self.columns
 
-    def own_model(self, output: Output | None) -> Imported:
-        """From the note that `to_onnx` leaves. An `output` may stand for one of its kind."""
-        record, codec = json.loads(self.notes[MODEL_NOTE]), Codec(*PARTS)
-        network, arrays = record["network"], {x: np.array(y) for x, y in record["arrays"].items()}
-        hidden, own = codec.decode([network["hidden"], network["output"]])
-        if output is not None and (type(output), output.width) != (type(own), own.width):
-            raise ValueError("The output is of another kind.")
-        layout = layout_of(self.entry.shape[1], hidden, output := output or own, network["dtype"])
-        for name, shape in layout.shapes.items():
-            items = self.tracer.values[name].ravel()[: math.prod(shape)]
-            arrays[name] = items.reshape(shape, order="F" if ".grid" in name else "C")
-        link = LINKS[link_of(output)] if output.is_classifier else output._point
-        source = self.span(next(iter(self.outputs.values())))
-        columns = codec.decode(network["columns"])
-        return Imported(layout.inputs, hidden, output, arrays, link, source, layout.dtype, columns)
-
-    def _split_outputs(self) -> tuple[Step, Mapping[str, Span]]:
-        """The one that has the values, and those that are decisions made from them."""
-        spans = {name: self.span(step) for name, step in self.outputs.items()}
-        decisions = {
-            name: span
-            for name, span in spans.items()
-            if self.tracer.values[name].dtype.kind != "f" or _decision_in(span)
-        }
+    def split_outputs(self) -> tuple[Span, Mapping[str, Span]]:
+        """The steps to the network's values, and to each decision that is made from them."""
+        spans = {f"the output {name!r}": self.span(step) for name, step in self.outputs.items()}
+        decisions = {name: x for name, x in spans.items() if not x.last.is_real or decision_in(x)}
         values = {name: span for name, span in spans.items() if name not in decisions}
         if not values:
             name, span = next(iter(decisions.items()))
-            return (_decision_in(span) or refuse(f"the output {name!r}")).sources[0], decisions
+            return scores_of(span, name), decisions
         main = max(values.values(), key=lambda span: len(span.steps))
         for name, span in values.items():
             while span.last not in main.steps and span.last.name.startswith("Identity"):
                 span = span.up_to(span.last.sources[0])
             if span.last not in main.steps:
                 cure = "Cut out the one that you want with onnx.utils.extract_model"
-                refuse(f"the output {name!r}", f"a network has only one. {cure}")
-        return main.last, decisions
-
-    def any_model(self, output: Output | None) -> Imported:
-        last, decisions = self._split_outputs()
-        chain, link = recognise(source := self.span(last), self._room)
-        X, labels = made_up_rows(chain.inputs, chain.scaling), None
-        for name, span in decisions.items():
-            values, choice = source(X), _decision_in(span)
-            wanted = values > 0.5
-            if choice is not None and choice.name.startswith("ArgMax"):
-                with contextlib.suppress(ValueError, IndexError, KeyError):
-                    labels = span.after(choice)(np.arange(values.shape[1])[:, None]).ravel()
-                    wanted = labels[values.argmax(axis=1), None]
-            if not np.array_equal(span(X), wanted):
-                refuse(f"the output {name!r}", "it is not the likeliest label")
-        rest = {"source": source, "dtype": self.dtype, "columns": self.names()}
-        return assemble(chain, link, output, labels, **rest)
+                refuse(name, f"a network has only one. {cure}")
+        return main, decisions
 
 
-def _decision_in(span: Span) -> Step | None:
-    return next((x for x in span.steps if x.name.startswith(_DECISIONS)), None)
+def _any_model(onnx: Any, model: Any, size: int, output: Output | None) -> Imported:
+    file = _File(onnx, model, size)
+    span, decisions = file.split_outputs()
+    chain, link = recognise(span, _FREE_WEIGHTS + _WEIGHTS_PER_BYTE * size)
+    found = [labels_of(decision, span, name) for name, decision in decisions.items()]
+    labels = next((x for x in found if x is not None), None)
+    source: Callable[[Array], Array] = span
+    if file.may_count_rows:
+        source = _File(onnx, model, size, OTHER_ROWS).split_outputs()[0]
+    decides, rest = (
+        len(decisions) == len(file.outputs),
+        {"dtype": file.dtype, "columns": file.names()},
+    )
+    return assemble(chain, link, output, labels, source, decides, **rest)
 
 
 def read_onnx(given: Any, output: Output | None, dtype: Any, seed: int) -> Model:
@@ -209,10 +205,11 @@ def read_onnx(given: Any, output: Output | None, dtype: Any, seed: int) -> Model
             raise ValueError("The model's tensors are in other files. Pass its path.")
     else:
         model, size = _read(onnx, path := os.fsdecode(given))
+    if len(model.graph.node) > MAX_STEPS:
+        refuse("the graph", f"it has over {MAX_STEPS:,} nodes")
+    with contextlib.suppress(ValueError, *_MALFORMED):
+        return own_model(onnx, model, output).model(dtype, seed)
     try:
-        file = _File(onnx, model, size)
-        with contextlib.suppress(ValueError, *_MALFORMED):
-            return file.own_model(output).model(dtype, seed)
-        return file.any_model(output).model(dtype, seed)
+        return _any_model(onnx, model, size, output).model(dtype, seed)
     except _MALFORMED as error:
         raise ModelFileError(f"Cannot read {path}: its graph is not valid ({error}).") from error

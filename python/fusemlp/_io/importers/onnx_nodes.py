@@ -10,84 +10,37 @@ from typing import Any
 import numpy as np
 
 from ..._data import Array
+from .onnx_operators import ELEMENTWISE, OWN, current_settings
 from .trace import ROWS, Kind, Span, Step, refuse
 
 # ONNX's reference implementation runs these, and its rules give their shapes beforehand.
 _STANDARD = """
     Abs Add And ArgMax Celu Clip Concat Constant ConstantOfShape Cos CumSum Div Elu Equal Exp Expand
     Flatten Floor Gather Gelu Gemm GlobalAveragePool Greater GreaterOrEqual HardSigmoid HardSwish
-    Identity InstanceNormalization IsNaN LeakyRelu Less LessOrEqual Log LogSoftmax MatMul Max Min
-    Mish Mod Mul Neg Not Or PRelu Pad Pow Range Reciprocal ReduceL2 ReduceMax ReduceMean ReduceProd
-    ReduceSum ReduceSumSquare Relu Reshape Selu Shape Sigmoid Sign Sin Size Slice Softmax Softplus
+    Identity InstanceNormalization IsNaN LeakyRelu Less LessOrEqual Log MatMul Max Min Mod Mul Neg
+    Not Or Pad Pow Range Reciprocal ReduceL2 ReduceLogSumExp ReduceMax ReduceMean ReduceMin
+    ReduceProd ReduceSum ReduceSumSquare Relu Reshape Round ScatterND Selu Shape Sign Sin Size Slice
     Split Sqrt Squeeze Sub Sum Swish Tanh ThresholdedRelu Transpose Unsqueeze Where
 """.split()  # noqa: SIM905
 _KINDS: dict[str, Kind] = {
+    "ArgMax": "argmax",
+    "Binarizer": "threshold",
     "Equal": "foreign",
     "IsNaN": "foreign",
-    "Conv": "foreign",
     "PRelu": "prelu",
+    "Round": "threshold",
 }
+_LINEAR = """
+    Add BatchNormalization Concat Flatten Identity Neg ReduceMean ReduceSum Reshape Scaler Slice Sub
+""".split()  # noqa: SIM905
+# On whole numbers these round their results, and the rows are traced as real numbers.
+_ROUNDING = ("Div", "Pow", "ReduceL2", "ReduceLogSumExp", "ReduceMean")
 # All that a graph makes may hold this many items, and so many more for each in its file.
 _FREE_ITEMS, _ITEMS_PER_STORED = 2**20, 16
 _FREE_WIDTH = 2**15  # a wider row needs as many items in the file
 _MOST_RESULTS = 256  # of one node
 _DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
 _MOST_DATA = 64  # items of a constant that may decide a shape
-
-
-def _like(x: Array, values: Any) -> Array:
-    return np.broadcast_to(np.asarray(values, np.float64), x.shape)
-
-
-def _batch_norm(x: Array, *given: Array, epsilon: float = 1e-5, **settings: Any) -> Array:
-    if settings.get("training_mode"):
-        raise ValueError("it is in training mode")
-    gain, shift, mean, variance = (_like(x, y.reshape(-1, *[1] * (x.ndim - 2))) for y in given)
-    return (x - mean) / np.sqrt(variance + epsilon) * gain + shift
-
-
-def _layer_norm(
-    x: Array, gain: Array, shift: Any = None, axis: int = -1, epsilon: float = 1e-5, **_: Any
-) -> Array:
-    axes = tuple(range(axis % x.ndim, x.ndim))
-    x = (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + epsilon)
-    return x * _like(x, gain) + _like(x, 0 if shift is None else shift)
-
-
-def _dropout(x: Array, rate: Any = None, is_training: Any = False, **_: Any) -> Array:
-    if is_training:
-        raise ValueError("it is in training mode")
-    return x
-
-
-def _cast(x: Array, to: int, **_: Any) -> Array:
-    """Real numbers stay in float64. The keys are ONNX's numbers for types."""
-    types = {1: np.float64, 11: np.float64, 6: np.int32, 7: np.int64, 9: bool, 8: object}
-    if to not in types or (types[to] is object) != (x.dtype == object):
-        raise ValueError("it is to a type that loses digits, or between text and numbers")
-    return x.astype(types[to])
-
-
-def _conv(x: Array, kernels: Array, group: int) -> Array:
-    """Only the form that `to_onnx` writes."""
-    found = np.einsum("rgk,gsk->rgs", x, kernels.reshape(group, -1, x.shape[2]))
-    return found.reshape(len(x), -1, 1)
-
-
-# These are no standard's, or the reference rounds or mistakes them. But for Conv, they keep shapes.
-_OWN: dict[str, Callable[..., Array]] = {
-    "BatchNormalization": _batch_norm,
-    "Binarizer": lambda x, threshold=0.0: 1.0 * (x > threshold),
-    "Cast": _cast,
-    "CastLike": lambda x, like, **_: x.astype(like.dtype),
-    "Conv": _conv,
-    "Dropout": _dropout,
-    "Erf": np.vectorize(math.erf, otypes=[float]),
-    "Erfc": np.vectorize(math.erfc, otypes=[float]),
-    "LayerNormalization": _layer_norm,
-    "Scaler": lambda x, offset=0.0, scale=1.0: (x - _like(x, offset)) * _like(x, scale),
-    "ZipMap": lambda x, **_: x,
-}
 
 
 def widened(array: Any) -> Array:
@@ -103,12 +56,15 @@ class Tracer:
         self.values: dict[str, Array] = {}
         self.live: dict[str, Step] = {}
         self.steps: list[Step] = []
+        self.whole: set[str] = set()  # inputs of whole numbers, and their results before any Cast
         self._room = _FREE_ITEMS + _ITEMS_PER_STORED * stored_items
         self._most_live = rows * max(_FREE_WIDTH, stored_items)
 
     def spend(self, name: str, shape: Sequence[int], is_live: bool) -> None:
-        self._room -= math.prod(shape) // (min(self.rows, ROWS) if is_live else 1)
-        is_wide = is_live and math.prod(shape) > self._most_live
+        """An empty axis counts as one, since an operator may allocate the others before it."""
+        items = math.prod(max(size, 1) for size in shape)
+        self._room -= items // (min(self.rows, ROWS) if is_live else 1)
+        is_wide = is_live and items > self._most_live
         if self._room < 0 or is_wide or min(shape, default=0) < 0:
             refuse(name, f"its shape {tuple(shape)} is out of all proportion to the file's size")
 
@@ -120,8 +76,16 @@ class Tracer:
         return Span(entry, self.steps, self.rows).up_to(last)
 
     def _shapes(self, node: Any, given: Mapping[str, Array]) -> list[list[int]]:
-        """By the operator's own rules, in float32, which every operator takes."""
+        """By the operator's own rules, in float32, which every operator takes.
+
+        Range alone has a size that depends on real numbers, which must not be rounded.
+        """
         onnx, types, data = self.onnx, {}, {}
+        if node.op_type == "Range" and self.live.keys().isdisjoint(node.input):
+            start, limit, delta = (given[x].item() for x in node.input)
+            return [[max(math.ceil((limit - start) / delta), 0)]]
+        if node.op_type in ("GreaterOrEqual", "LessOrEqual"):  # they have no rules before opset 16
+            return [[*np.broadcast_shapes(*(x.shape for x in given.values()))]]
         for key, x in given.items():
             dtype = np.dtype(np.float32) if x.dtype == np.float64 else x.dtype
             code = onnx.helper.np_dtype_to_tensor_dtype(dtype)
@@ -140,8 +104,13 @@ class Tracer:
         return [[size.dim_value for size in x.shape.dim] for x in tensors]
 
     def _runner(self, node: Any, settings: Mapping[str, Any]) -> Callable[..., list[Array]]:
-        if node.op_type in _OWN:
-            return lambda given: [_OWN[node.op_type](*map(given.get, node.input), **settings)]
+        if node.op_type in OWN:
+            return lambda given: [OWN[node.op_type](*map(given.get, node.input), **settings)]
+        if node.op_type in ELEMENTWISE:
+            function, names = ELEMENTWISE[node.op_type], [*node.input]
+            return lambda given: [np.asarray(function(*map(given.get, names)))]
+        if node.op_type == "Unsqueeze" and "axes" in settings:  # the reference mistakes their order
+            return lambda given: [np.expand_dims(given[node.input[0]], settings["axes"])]
         from onnx.reference import ReferenceEvaluator
 
         # Given a node alone, it would follow the newest opset.
@@ -155,26 +124,37 @@ class Tracer:
         name = node.op_type + f" {node.name!r}" * bool(node.name)
         if node.op_type == "ArrayFeatureExtractor":
             node = self.onnx.helper.make_node("Gather", node.input, node.output, axis=-1)
-        if node.op_type not in (*_STANDARD, *_OWN) or node.domain not in _DOMAINS:
+        if node.op_type not in (*_STANDARD, *OWN) or node.domain not in _DOMAINS:
             refuse(name)
-        if len(node.output) > _MOST_RESULTS:
-            refuse(name, f"it has over {_MOST_RESULTS} results")
         settings = {x.name: self.onnx.helper.get_attribute_value(x) for x in node.attribute}
-        if "sparse_value" in settings or (node.op_type == "Conv" and settings.keys() != {"group"}):
+        if max(len(node.output), settings.get("num_outputs", 0)) > _MOST_RESULTS:
+            refuse(name, f"it has over {_MOST_RESULTS} results")
+        if "sparse_value" in settings:
             refuse(name)
+        if settings.get("select_last_index"):
+            refuse(name, "it takes the last of equal scores")
+        if not self.whole.isdisjoint(node.input) and node.op_type not in ("Cast", "Shape", "Size"):
+            if node.op_type in _ROUNDING:
+                refuse(name, "it rounds its results to whole numbers")
+            self.whole.update(node.output)
         keys = [x for x in dict.fromkeys(node.input) if x in self.live]
         if node.op_type in ("Shape", "Size", "CastLike"):
             keys = [x for x in keys if node.op_type == "CastLike" and x == node.input[0]]
         try:
             given = {x: self.values[x] for x in node.input if x}
-            keeps_shape = node.op_type in _OWN and node.op_type != "Conv"
-            shapes = [given[node.input[0]].shape] if keeps_shape else self._shapes(node, given)
+            is_own = node.op_type in OWN
+            shapes = [given[node.input[0]].shape] if is_own else self._shapes(node, given)
+            if node.op_type == "Pad":  # it may add far more on one side than it cuts on the other
+                pads = settings["pads"] if "pads" in settings else given[node.input[1]].tolist()
+                if min(pads, default=0) < 0 < max(pads):
+                    shapes.append([size + 2 * max(pads) for size in given[node.input[0]].shape])
         except Exception as error:
             refuse(name, f"it is not well formed ({error})")
         for shape in shapes:
             self.spend(name, shape, bool(keys))
         try:
-            results = (runner := self._runner(node, settings))(given)
+            runner = self._runner(node, current_settings(node, settings, self.opset))
+            results = runner(given)
         except Exception as error:
             refuse(name, str(error).partition("\n")[0].rstrip("."))
         fixed = {key: x for key, x in given.items() if key not in keys}
@@ -186,16 +166,19 @@ class Tracer:
             self.values[key] = value
             if keys:
                 step = Step(name, "plain", value.shape, [self.live[x] for x in keys])
-                step.run = functools.partial(run, which)
+                step.run, step.value_kind = functools.partial(run, which), value.dtype.kind
                 _describe(step, node, settings, [*map(fixed.get, node.input)])
                 self.note(key, step, value)
 
 
 def _describe(step: Step, node: Any, settings: Mapping[str, Any], fixed: Sequence[Any]) -> None:
     """`fixed` has each of the node's operands that does not depend on the rows."""
-    reals = [x for x in fixed if x is not None and x.dtype.kind == "f" and x.size == 1]
-    step.numbers = [*(x.item() for x in reals), *(x for x in settings.values() if type(x) is float)]
+    constants = [*fixed, *(np.array(x) for x in settings.values() if type(x) in (float, list))]
+    reals = [x for x in constants if x is not None and x.dtype.kind == "f"]
+    step.numbers = [x.item() for x in reals if x.size == 1]
     live = [i for i, x in enumerate(fixed) if x is None and node.input[i]]
+    if node.op_type in (*_LINEAR, "Gemm", "MatMul", "Mul"):
+        step.bounds = "none" if node.op_type in _LINEAR or len(live) == 1 else "zero"
     if node.op_type in ("Gemm", "MatMul") and live == [0]:
         matrix = fixed[1].T if settings.get("transB") else fixed[1]
         matrix = matrix.reshape(-1, matrix.shape[-1] if matrix.ndim > 1 else 1)
@@ -208,4 +191,4 @@ def _describe(step: Step, node: Any, settings: Mapping[str, Any], fixed: Sequenc
     ):
         step.kind = "sum"
     else:
-        step.kind = _KINDS.get(node.op_type, "plain")
+        step.kind, step.arrays = _KINDS.get(node.op_type, "plain"), [x for x in reals if x.size > 1]

@@ -2,7 +2,7 @@
 
 Exporters spell GELU, LayerNorm and the like in many ways, and each version in new ones. So nothing
 here matches a pattern of operators. A few rows give the parameters that a layer would need, and it
-is taken if it then agrees with the steps on many more, from tiny to huge.
+is taken if it then agrees with the steps on many more, which reach every bound among the steps.
 """
 
 from __future__ import annotations
@@ -19,21 +19,29 @@ from ...activations import ELU, ActivationLike, LeakyReLU, PReLU
 from ...layers import Activation
 from ...outputs import Gaussian, layout_of
 from ...outputs.base import softmax
+from .bounds import rows_that_reach_bounds, takes_both_branches
 from .chain import Chain, Map
 from .trace import Span
 
 # Above the rounding of a constant to float32, and far below the gap between GELU's two forms.
 _TOLERANCE = 2e-6
 _HUGE = 2.0**100
+# A clamp is at its bounds here. ONNX writes float32's largest number where there is none.
+_END, _NO_BOUND = 2.0**1000, float(np.finfo(np.float32).max)
+# These look the same at every scale, so they are held to a relative error even near zero.
+_UNIT_FREE = ("identity", "relu", "leaky_relu", "abs")
+_BATCH_ITEMS = 2**18  # that are compared at once
 _MODERATE_ROWS = 9
 _SIZES = np.geomspace(1e-5, 1e12, 12)
+Function = Callable[[Array], Array]
 # Adds the layer to a chain.
 Action = Callable[[Chain], Any]
 
 
-def _curve(activation: ActivationLike, x: Array) -> Array:
-    runtime = Model(layout_of(x.shape[1], [Activation(activation)], Gaussian(), x.dtype), 0).runtime
-    return runtime.nodes(runtime.matrix(x), [1])[0]
+def _curve(activation: ActivationLike, width: int) -> Function:
+    """The engine's own activation, in float64."""
+    runtime = Model(layout_of(width, [Activation(activation)], Gaussian(), "float64"), 0).runtime
+    return lambda X: runtime.nodes(runtime.matrix(X), [1])[0]
 
 
 def _tidy(number: float) -> float:
@@ -51,17 +59,49 @@ class Probe:
         self.X = np.random.default_rng(0).normal(size=(len(sizes), self.width))
         self.X[_MODERATE_ROWS:] = np.tile(self.X[-len(_SIZES) :], (2, 1))
         self.X *= sizes
-        levels = np.array([[0], [1], [-1], [_HUGE], [-_HUGE]]).repeat(self.width, axis=1)
+        levels = np.array([0, 1, -1, _HUGE, -_HUGE, _END, -_END])[:, None].repeat(self.width, 1)
         found = span(np.vstack([levels, _HUGE * (1.0 + np.arange(self.width)), self.X]))
-        self.zero, self.one, self.minus_one, self.top, self.bottom, self.ramp = found[:6]
-        self.Y = found[6:]
+        self.zero, self.one, self.minus_one, self.top, self.bottom = found[:5]
+        self.highest, self.lowest, self.ramp = found[5:8]
+        self.Y = found[8:]
 
-    def agrees(self, found: Array, size: Array | float = 0.0) -> bool:
-        """The steps may overflow on large rows, where a layer does not."""
-        if found.shape != self.Y.shape or not np.isfinite(self.Y[:_MODERATE_ROWS]).all():
+    @functools.cached_property
+    def _at_bounds(self) -> list[tuple[Array, Array]] | None:
+        """Batches of rows that reach the steps' bounds, with results. None if one is missed."""
+        if all(x.bounds == "none" for x in self.span.steps):
+            return []
+        if not takes_both_branches(self.span, X := rows_that_reach_bounds(self.span)):
+            return None
+        size = max(self.span.rows, _BATCH_ITEMS // self.width)
+        return [(rows, self.span(rows)) for rows in np.split(X, range(size, len(X), size))]
+
+    @functools.cached_property
+    def _rounding(self) -> float:
+        """What float64 loses of a tiny row beside the steps' constants, as in (x + 1) - 1."""
+        reals = {x for x in self.span.steps if x.is_real}
+        values = next(self.span.batches(np.zeros((1, self.width)), reals))
+        sizes = (abs(values[x][np.isfinite(values[x])]).max(initial=0) for x in reals)
+        return 1e-14 * min(max(sizes, default=0.0), 1e3)
+
+    def agrees(
+        self, layer: Function, size: Function | Array | float = 0.0, least: float = -np.inf
+    ) -> bool:
+        """Whether the layer gives what the steps do, first on a few rows and then at every bound.
+
+        Errors are relative to the results plus `size`, which may be a function of the rows. Results
+        below `least` are not compared. Nor are overflows, which a layer need not share.
+        """
+
+        def holds_on(X: Array, Y: Array) -> bool:
+            if (found := layer(X)).shape != Y.shape:
+                return False
+            sizes = abs(Y) + abs(self.zero) + (size(X) if callable(size) else size)
+            is_close = abs(found - Y) <= _TOLERANCE * sizes + self._rounding
+            return bool((is_close | ~np.isfinite(Y) | (least > Y)).all())
+
+        if not np.isfinite(self.Y[:_MODERATE_ROWS]).all() or not holds_on(self.X, self.Y):
             return False
-        room = _TOLERANCE * (abs(self.Y) + abs(self.zero) + size)
-        return bool(((abs(found - self.Y) <= room) | ~np.isfinite(self.Y)).all())
+        return self._at_bounds is not None and all(holds_on(*x) for x in self._at_bounds)
 
     def as_map(self) -> Map | None:
         scale = (self.top - self.zero) / _HUGE
@@ -71,14 +111,17 @@ class Probe:
         if len(scale) == self.width:
             places = np.where(scale != 0, places, np.arange(self.width))
         found = Map(self.width, places.round().astype(int), scale, self.zero)
-        return found if np.isfinite(scale).all() and self.agrees(found(self.X)) else None
+        return found if np.isfinite(scale).all() and self.agrees(found.__call__) else None
 
     def as_matrix(self, weight: Array) -> Array | None:
         """Its bias."""
         if weight.shape != (self.width, len(self.zero)):
             return None
-        sizes = np.linalg.norm(self.X, axis=1)[:, None] * np.linalg.norm(weight, axis=0)
-        return self.zero if self.agrees(self.X @ weight + self.zero, sizes) else None
+
+        def sizes(X: Array) -> Array:
+            return np.linalg.norm(X, axis=1)[:, None] * np.linalg.norm(weight, axis=0)
+
+        return self.zero if self.agrees(lambda X: X @ weight + self.zero, sizes) else None
 
     def is_additive(self) -> bool:
         """Whether the steps may be linear. It takes far less than finding their matrix."""
@@ -90,25 +133,26 @@ class Probe:
         return (self.span(identity * _HUGE) - self.zero) / _HUGE
 
     def as_clip(self) -> Action | None:
-        low, high = (np.where(abs(x) < 1e20, x, x * np.inf) for x in (self.bottom, self.top))
-        is_even = all(np.ptp(1 * np.isinf(x)) == 0 for x in (low, high))
-        if len(low) != self.width or not is_even or (np.isinf(low) & np.isinf(high)).any():
-            return None
-        return (
-            (lambda chain: chain.clip(low, high)) if self.agrees(self.X.clip(low, high)) else None
+        low, high = (
+            np.where(np.isin(abs(x), (_END, _NO_BOUND)), x * np.inf, x)
+            for x in (self.lowest, self.highest)
         )
+        if not ((low <= high) & (low < np.inf) & (high > -np.inf)).all():
+            return None
+        is_clip = self.agrees(lambda X: X.clip(low, high))
+        return (lambda chain: chain.clip(low, high)) if is_clip else None
 
     def _scaled(
-        self, activation: ActivationLike, curve: Callable[[Array], Array], factor: float = 1.0
+        self, activation: ActivationLike, curve: Function, factor: float = 1.0, unit: float = 1.0
     ) -> Callable[..., None] | None:
-        """As size * activation(factor * x) + shift."""
-        values = curve(factor * np.vstack([np.zeros(self.width), np.ones(self.width), self.X]))
+        """As size * activation(factor * x) + shift. Errors in the curve are relative to `unit`."""
+        values = curve(factor * np.vstack([np.zeros(self.width), np.ones(self.width)]))
         size = (self.one - self.zero) / (values[1] - values[0])
         power = np.sign(size) * 2 ** np.round(np.log2(abs(size)))
         size = np.where(abs(size - power) < abs(size) * _TOLERANCE / 4, power, size)
         shift = self.zero - size * values[0]
         shift[abs(shift) < abs(size) * _TOLERANCE / 4] = 0
-        if not self.agrees(size * values[2:] + shift, abs(size)):
+        if not self.agrees(lambda X: size * curve(factor * X) + shift, unit * abs(size)):
             return None
 
         def add(chain: Chain, slope: Array | None = None) -> None:
@@ -128,19 +172,22 @@ class Probe:
         is_learned = is_learned or np.ptp(slopes) > 1e-9
         named: dict[float, ActivationLike] = {0: "relu", -1: "abs"}
         activation = PReLU() if is_learned else named.get(slope, LeakyReLU(slope))
-        add = self._scaled(activation, lambda x: np.where(x > 0, x, x * slopes))
+        add = self._scaled(activation, lambda x: np.where(x > 0, x, x * slopes), unit=0.0)
         return add and functools.partial(add, slope=slopes if is_learned else None)
 
     def as_curve(self) -> Action | None:
         """Any setting of the steps may be a factor on the way in, as the beta of a softplus is."""
         numbers = {x for step in self.span.steps for x in step.numbers if 1e-6 < abs(x) < 1e6}
         alphas = (self.zero - self.bottom) / (self.one - self.zero)
-        alphas = alphas[np.isfinite(alphas) & (abs(alphas) < 1e6)]
-        curves: list[ActivationLike] = [*loader.native.activations]
-        curves += [ELU(_tidy(x)) for x in alphas[:1]]
+        alphas = alphas[(abs(alphas) > 0) & (abs(alphas) < 1e6)]
+        activations: list[ActivationLike] = [
+            x for x in loader.native.activations if x not in _UNIT_FREE
+        ]
+        activations += [ELU(_tidy(x)) for x in alphas[:1]]
+        curves = {x: _curve(x, self.width) for x in activations}
         for factor in [1.0, *(y for x in sorted(numbers)[:8] for y in (x, 1 / x))]:
-            for activation in curves:
-                if add := self._scaled(activation, functools.partial(_curve, activation), factor):
+            for activation, curve in curves.items():
+                if add := self._scaled(activation, curve, factor):
                     return add
         return None
 
@@ -155,15 +202,18 @@ class Probe:
         if not np.isfinite(epsilon):
             return None
         epsilon = _tidy(epsilon) if epsilon > 1e-20 else 1e-30
-        centred = self.X - self.X.mean(axis=1, keepdims=True)
-        normal = centred / np.sqrt(centred.var(axis=1, keepdims=True) + epsilon)
         shift = np.nan_to_num(self.zero)
-        if not self.agrees(normal * gain + shift, abs(gain)):
+
+        def layer_norm(X: Array) -> Array:
+            centred = X - X.mean(axis=1, keepdims=True)
+            return centred / np.sqrt(centred.var(axis=1, keepdims=True) + epsilon) * gain + shift
+
+        if not self.agrees(layer_norm, abs(gain)):
             return None
         return lambda chain: chain.layer_norm(epsilon, gain, shift)
 
     def as_softmax(self) -> Action | None:
-        is_softmax = self.agrees(softmax(self.X))
+        is_softmax = self.agrees(softmax)
         return (lambda chain: chain.activation("softmax")) if is_softmax else None
 
     def as_maxout(self) -> Action | None:
@@ -172,7 +222,7 @@ class Probe:
             return None
 
         def is_order(order: Array) -> bool:
-            return self.agrees(self.X[:, order].reshape(len(self.X), pieces, -1).max(axis=1))
+            return self.agrees(lambda X: X[:, order].reshape(len(X), pieces, -1).max(axis=1))
 
         def add(chain: Chain) -> None:
             chain.map(Map.picking(self.width, orders[0]))
@@ -187,4 +237,5 @@ class Probe:
             return lambda chain: chain.map(found)
         if len(self.zero) != self.width:
             return self.as_maxout()
-        return self.as_rectifier() or self.as_softmax() or self.as_layer_norm() or self.as_curve()
+        kinds = self.as_clip, self.as_rectifier, self.as_softmax, self.as_layer_norm, self.as_curve
+        return next(filter(None, (kind() for kind in kinds)), None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,13 +19,14 @@ _MOST_BLOCKS = 8
 
 def _is_plain(span: Span, *others: Kind) -> bool:
     """Whether running it tells all about it, but for any steps of the `others` kinds."""
-    is_whole = not math.prod(span.last.shape) % span.rows and math.prod(span.last.shape) > 0
-    return is_whole and all(x.kind in ("plain", "sum", "prelu", *others) for x in span.steps)
+    kinds = ("plain", "sum", "prelu", *others)
+    is_whole = span.last.is_real and span.last.has_rows(span.rows)
+    return is_whole and all(x.kind in kinds for x in span.steps)
 
 
 def _name(span: Span) -> str:
     names = [*dict.fromkeys(x.name for x in span.steps)]
-    return ", ".join(names[:6]) + ", ..." * (len(names) > 6)
+    return ", ".join([*names[:6], "..."] if len(names) > 6 else names)
 
 
 def _matrix(span: Span) -> tuple[Array, Array | None]:
@@ -34,7 +34,7 @@ def _matrix(span: Span) -> tuple[Array, Array | None]:
     assert step.weight is not None
     if not np.isfinite(step.weight).all():
         refuse(step.name, "a weight is NaN or infinite")
-    if math.prod(step.shape) % span.rows or (bias := Probe(span).as_matrix(step.weight)) is None:
+    if not step.has_rows(span.rows) or (bias := Probe(span).as_matrix(step.weight)) is None:
         refuse(step.name, "it is not the product of each whole row with one matrix")
     return step.weight, bias if step.has_bias else None
 
@@ -42,15 +42,7 @@ def _matrix(span: Span) -> tuple[Array, Array | None]:
 def _add_layer(chain: Chain, blocks: Sequence[Span]) -> int:
     """Adds the layer that the fewest of the first blocks amount to. Returns how many, or 0."""
     for count in range(1, len(blocks) + 1):
-        if not _is_plain(span := Span.of(blocks[:count])):
-            break
-        probe = Probe(span)
-        add, both = probe.as_clip(), Span.of(blocks[: count + 1])
-        # A minimum and then a maximum are one layer.
-        is_bounded = add and blocks[count:] and _is_plain(both) and Probe(blocks[count]).as_clip()
-        if is_bounded and (add_both := Probe(both).as_clip()):
-            add, count = add_both, count + 1
-        if add := add or probe.as_layer():
+        if _is_plain(span := Span.of(blocks[:count])) and (add := Probe(span).as_layer()):
             add(chain)
             return count
     return 0
@@ -81,7 +73,7 @@ def _sign(join: Step, side: int) -> float:
 
 def _add_residual(chain: Chain, block: Span, depth: int) -> bool:
     join = block.last
-    if join.kind != "sum" or any(math.prod(x.shape) != math.prod(join.shape) for x in join.sources):
+    if join.kind != "sum" or any(x.size != join.size for x in join.sources):
         return False
     if depth == MAX_NESTING:
         refuse(join.name, f"residual sums are nested more than {MAX_NESTING} deep")
@@ -112,7 +104,8 @@ def _add_linear(chain: Chain, block: Span) -> bool:
         return False
     weight = probe.weight(chain.identity(len(probe.zero)))
     if (bias := probe.as_matrix(weight)) is not None:
-        chain.matrix(weight, bias if bias.any() else None)
+        is_added = all(x.kind != "matrix" for x in block.steps)
+        chain.matrix(weight, bias if bias.any() else None, is_added)
     return bias is not None
 
 
@@ -121,9 +114,8 @@ def _link_of(blocks: Sequence[Span]) -> str:
     if len(blocks) > _MOST_BLOCKS or not _is_plain(span := Span.of(blocks)):
         return ""
     probe = Probe(span)
-    # Runtimes take the logarithm of a softmax that has lost its digits.
-    probe.Y = np.where(probe.Y > -700, probe.Y, np.nan)
-    return next((x for x in ("exp", "log_softmax") if probe.agrees(LINKS[x](probe.X), 1)), "")
+    # Runtimes take the logarithm of a softmax that has lost its digits, below exp(-700).
+    return next((x for x in ("exp", "log_softmax") if probe.agrees(LINKS[x], 1, -700)), "")
 
 
 def _add_blocks(chain: Chain, blocks: Sequence[Span], depth: int = 0) -> str:
@@ -138,9 +130,9 @@ def _add_blocks(chain: Chain, blocks: Sequence[Span], depth: int = 0) -> str:
             if not depth and (link := _link_of(blocks[place:])):
                 return link
             if not (_add_residual(chain, block, depth) or _add_linear(chain, block)):
-                has_branches = any(x.kind == "matrix" for x in block.steps)
-                why = "its branches are not a shortcut and one chain of layers" * has_branches
-                refuse(block.last.name if has_branches else _name(block), why)
+                if all(x.kind != "matrix" for x in block.steps):
+                    refuse(_name(block))
+                refuse(block.last.name, "its branches are not a shortcut and one chain of layers")
         place += count or 1
     return ""
 
@@ -150,6 +142,6 @@ def recognise(span: Span, room: int = MAX_ADDED_WEIGHTS) -> tuple[Chain, str]:
     """Also gives the name of any last function that is not in the chain."""
     for step in span.steps:
         if step.kind == "foreign":
-            refuse(step.name)
+            refuse(step.name, step.objection)
     chain = Chain(span.inputs, room=room)
     return chain, _add_blocks(chain, span.blocks())

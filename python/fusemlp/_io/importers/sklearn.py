@@ -34,8 +34,17 @@ def _scaling(scaler: Any) -> tuple[Map, tuple[float, float] | None]:
     return Map.of(width, 1 / scale, 0.0 if centre is None else -centre / scale), bounds
 
 
+def _check_methods(estimator: Any) -> None:
+    """An estimator is read by its attributes, which say nothing of a subclass's own methods."""
+    for name in ("transform", "inverse_transform", "predict", "predict_proba"):
+        owner = next((x for x in type(estimator).__mro__ if name in vars(x)), None)
+        if owner and owner.__module__.partition(".")[0] not in ("sklearn", "imblearn", "fusemlp"):
+            refuse(type(estimator).__name__, f"it has a {name} method of its own")
+
+
 def _steps(estimator: Any) -> list[Any]:
     """Those of pipelines within pipelines, and of a search's winner."""
+    _check_methods(estimator)
     if hasattr(estimator, "best_estimator_"):
         return _steps(estimator.best_estimator_)
     if isinstance(getattr(estimator, "steps", None), list):
@@ -48,8 +57,8 @@ def _add_network(chain: Chain, mlp: Any) -> None:
     layers = [x for x in net.hidden if not isinstance(x, Dropout)] if net else ()
     rate = next((x.rate for x in net.hidden if isinstance(x, Dropout)), 0) if net else 0
     slopes = [x for name, x in net.state_dict().items() if name.endswith("slope")] if net else ()
-    for index, arrays in enumerate(zip(mlp.coefs_, mlp.intercepts_, strict=True)):
-        chain.matrix(*(np.array(x, np.float64) for x in arrays))
+    for index, (weight, bias) in enumerate(zip(mlp.coefs_, mlp.intercepts_, strict=True)):
+        chain.matrix(np.array(weight, np.float64), np.array(bias, np.float64))
         if index < len(mlp.coefs_) - 1:
             name = (
                 layers[index].activation if net else mlp.activation.replace("logistic", "sigmoid")

@@ -1,10 +1,11 @@
-"""Traces a PyTorch module, by running it and noting each operator that its rows pass through."""
+"""Reads a PyTorch module: how to call it, the shape of its rows, and which result counts."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,164 +13,81 @@ import numpy as np
 from ..._data import Array
 from ...outputs import Output
 from .assembly import Imported, assemble
+from .decisions import decision_in, is_policy, labels_of, scores_of
 from .recognition import recognise
-from .trace import MAX_STEPS, ROWS, Kind, Span, Step, refuse
+from .torch_state import Snapshot, predicting
+from .torch_tracer import Tracer
+from .trace import OTHER_ROWS, ROWS, Span, Step, refuse
 
-# The places of the rows and of the matrix among each operator's arguments.
-_PRODUCTS = {"mm": (0, 1), "bmm": (0, 1), "mv": (0, 1), "addmm": (1, 2), "addmv": (1, 2)}
-_KINDS: dict[str, Kind] = {
-    **dict.fromkeys(["isnan", "isinf", "nan_to_num", "eq", "ne", "index_put"], "foreign"),
-    "prelu_kernel": "prelu",
-}
-_SHAPE_ONLY = ("zeros_like", "ones_like", "full_like", "empty_like", "new_")
+Forward = Callable[[Any], Any]
 
 
-class _Tracer:
-    def __init__(self, torch: Any, module: Any) -> None:
-        self.torch, self.steps = torch, list[Step]()
-        self._paths = {id(x): path for path, x in module.named_modules()}
-        self._known: dict[int, tuple[Any, Step]] = {}  # holding each tensor keeps its id its own
-
-    def note(self, tensor: Any, step: Step) -> None:
-        if len(self.steps) == MAX_STEPS:
-            refuse("the module", f"it runs over {MAX_STEPS:,} operators")
-        self._known[id(tensor)] = tensor, step
-        self.steps.append(step)
-
-    def step_of(self, x: Any) -> Step | None:
-        return self._known[id(x)][1] if id(x) in self._known else None
-
-    def _name(self, operator: str) -> str:
-        """With the module that is running it."""
-        frame = inspect.currentframe()
-        while frame is not None and id(frame.f_locals.get("self")) not in self._paths:
-            frame = frame.f_back
-        if frame is None:
-            return operator
-        path = self._paths[id(owner := frame.f_locals["self"])]
-        return f"{operator} in {type(owner).__name__}" + f" {path!r}" * bool(path)
-
-    def _in_float64(self, x: Any) -> Any:
-        torch = self.torch
-        if isinstance(x, torch.Tensor):
-            return x.detach().to("cpu", self._in_float64(x.dtype), copy=True)
-        if isinstance(x, torch.dtype):
-            return torch.float64 if x.is_floating_point else x
-        return torch.device("cpu") if isinstance(x, torch.device) else x
-
-    def dispatch(self, operator: Any, arguments: Any, keywords: Any) -> Any:
-        torch, trees = self.torch, self.torch.utils._pytree
-        leaves, tree = trees.tree_flatten((arguments, keywords))
-        name = operator.overloadpacket.__name__.strip("_")
-        sources = {place: step for place, x in enumerate(leaves) if (step := self.step_of(x))}
-        if not sources or name.startswith(_SHAPE_ONLY):
-            return operator(*arguments, **keywords)
-        fixed = [None if i in sources else self._in_float64(x) for i, x in enumerate(leaves)]
-        results = trees.tree_leaves(found := operator(*arguments, **keywords))
-        if any(isinstance(x, bool | int | float) for x in results):
-            refuse(self._name("a number read from the rows"), "the layers may not depend on them")
-
-        def run(*values: Array, which: int) -> Array:
-            given = [*fixed]
-            for place, value in zip(sources, values, strict=True):
-                given[place] = torch.tensor(value)
-            if operator._schema.is_mutable and 0 not in sources:
-                given[0] = trees.tree_map(torch.clone, given[0])
-            arguments, keywords = trees.tree_unflatten(given, tree)
-            return trees.tree_leaves(operator(*arguments, **keywords))[which].numpy()
-
-        for which, tensor in enumerate(results):
-            if tensor is not None:
-                step = Step(self._name(name), "plain", tuple(tensor.shape), [*sources.values()])
-                step.run = lambda *values, which=which: run(*values, which=which)
-                self._describe(step, name, fixed, [*sources], keywords.get("alpha", 1))
-                if torch.Tag.nondeterministic_seeded in operator.tags and "rrelu" not in name:
-                    step.kind = "foreign"
-                self.note(tensor, step)
-        return found
-
-    def _describe(
-        self, step: Step, name: str, fixed: Sequence[Any], live: list[int], alpha: float
-    ) -> None:
-        tensors = [x for x in fixed if isinstance(x, self.torch.Tensor) and x.numel() == 1]
-        step.numbers = [float(x) for x in fixed if type(x) in (int, float)]
-        step.numbers += [float(x) for x in tensors]
-        if name in _PRODUCTS and live == [_PRODUCTS[name][0]]:
-            matrix = fixed[_PRODUCTS[name][1]].numpy()
-            step.kind, step.has_bias = "matrix", name.startswith("add")
-            step.weight = alpha * matrix.reshape(-1, matrix.shape[-1] if matrix.ndim > 1 else 1)
-        elif name in ("add", "sub", "rsub") and len(set(step.sources)) == 2:
-            step.kind = "sum"
-        else:
-            step.kind = _KINDS.get(name, "plain")
-
-    def call(self, function: Any, arguments: Any, keywords: Any) -> Any:
-        """Dropout does nothing in prediction, so it must be seen before it becomes operators."""
-        if "dropout" not in getattr(function, "__name__", "") or not arguments:
-            return function(*arguments, **keywords)
-        given = dict(zip(("input", "p", "training"), arguments, strict=False)) | keywords
-        if (source := self.step_of(given["input"])) is None:
-            return function(*arguments, **keywords)
-        if given.get("training", given.get("train")):
-            refuse(self._name("dropout"), "it stays on in eval mode. Pass it self.training")
-        self.note(
-            same := given["input"] if given.get("inplace") else given["input"].clone(),
-            Step(self._name("dropout"), "dropout", source.shape, [source], numbers=[given["p"]]),
-        )
-        return same
-
-    def trace(self, module: Any, x: Any) -> Span:
-        from torch.utils._python_dispatch import TorchDispatchMode
-
-        class Operators(TorchDispatchMode):  # type: ignore[misc]
-            def __torch_dispatch__(
-                _, operator: Any, types: Any, args: Any, kwargs: Any = None
-            ) -> Any:
-                return self.dispatch(operator, args, kwargs or {})
-
-        class Functions(self.torch.overrides.TorchFunctionMode):  # type: ignore[name-defined,misc]
-            def __torch_function__(
-                _, function: Any, types: Any, args: Any = (), kwargs: Any = None
-            ) -> Any:
-                return self.call(function, args, kwargs or {})
-
-        self.note(x, entry := Step("the input", "input", tuple(x.shape)))
-        with Functions(), Operators():
-            result = _only_tensor(self.torch, module(x))
-        if (last := self.step_of(result)) is None:
-            refuse("the module", "its result does not come from its input by PyTorch's operators")
-        return Span(entry, self.steps[1:], ROWS).up_to(last)
+def _baselines_classes(module: Any) -> set[str]:
+    """The names of its base classes in stable-baselines3 and sb3-contrib."""
+    kinds = type(module).__mro__
+    return {x.__name__ for x in kinds if x.__module__.startswith(("stable_baselines3.", "sb3_"))}
 
 
-def _only_tensor(torch: Any, result: Any) -> Any:
-    leaves = torch.utils._pytree.tree_leaves(result)
-    if len(leaves) != 1 or not isinstance(leaves[0], torch.Tensor):
-        refuse(f"a module that returns a {type(result).__name__}", "it must return one tensor")
-    return leaves[0]
+def _act(policy: Any, x: Any) -> Any:
+    """What a stable-baselines3 policy's `predict` does with deterministic=True, on tensors."""
+    actions, space = policy._predict(x, deterministic=True), policy.action_space
+    if not hasattr(space, "low"):
+        return actions
+    actions = actions.flatten(1)
+    low, high = (actions.new_tensor(bound).flatten() for bound in (space.low, space.high))
+    if policy.squash_output:
+        return actions * ((high - low) / 2) + (high + low) / 2
+    return actions.clamp(low, high)
 
 
-@contextlib.contextmanager
-def _predicting(torch: Any, module: Any) -> Iterator[None]:
-    modes = [(x, x.training) for x in module.modules()]
-    try:
-        for part, _ in modes:
-            part.training = False
-        with torch.inference_mode(False), torch.no_grad():
-            yield
-    finally:
-        for part, mode in modes:
-            part.training = mode
+def _forward(module: Any) -> Forward:
+    """A call of the module on a batch, without any sampling that an argument can turn off."""
+    if any(x.endswith("Policy") for x in _baselines_classes(module) - {"BasePolicy"}):
+        return functools.partial(_act, module)
+    with contextlib.suppress(ValueError):  # a traced module has no signature
+        if "deterministic" in inspect.signature(module.forward).parameters:
+            return functools.partial(module, deterministic=True)
+    return module
+
+
+def _constants(torch: Any, module: Any) -> list[Any]:
+    """The tensors that torch.jit.freeze has moved into the module's code."""
+    if not isinstance(module, torch.jit.ScriptModule) or hasattr(module, "training"):
+        return []
+    values = module.code_with_constants[1].const_mapping.values()
+    return [x for x in values if isinstance(x, torch.Tensor)]
+
+
+def _observation_shape(module: Any) -> tuple[int, ...] | None:
+    """The shape of a row, if the module is or holds a stable-baselines3 policy that takes it."""
+    if "BasePolicy" not in _baselines_classes(module):
+        return None
+    if (kind := type(module.observation_space).__name__) not in ("Box", "MultiBinary"):
+        refuse(f"a policy with {kind} observations", "a network takes rows of numbers")
+    return tuple(module.observation_space.shape)
 
 
 def _row_shape(torch: Any, module: Any, like: Any) -> tuple[int, ...]:
-    """The first size of a parameter, or else of a buffer, that the module takes as a width."""
-    groups = [*module.parameters()], [*module.buffers()]
+    """The first shape that the module takes: a policy's, or a size of a parameter or a buffer."""
+
+    def result_shape(*shape: int) -> tuple[int, ...] | None:
+        with contextlib.suppress(Exception), predicting(torch, module):
+            result = _forward(module)(like.new_zeros(ROWS, *shape))
+            first = torch.utils._pytree.tree_leaves(result)[0]
+            if not isinstance(first, torch.Tensor) or first.numel() % ROWS == 0:
+                return tuple(getattr(first, "shape", ()))
+        return None
+
+    if (shape := _observation_shape(module)) is not None:
+        return shape
+    groups = [*module.parameters()], [*module.buffers()], _constants(torch, module)
     sizes = [x.shape[i] for group in groups for i in (1, 0) for x in group if i < x.ndim <= 2]
-    for width in dict.fromkeys(sizes):
-        with contextlib.suppress(Exception):
-            result = torch.utils._pytree.tree_leaves(module(like.new_zeros(ROWS, width)))[0]
-            if not isinstance(result, torch.Tensor) or result.numel() % ROWS == 0:
-                return (width,)
+    shapes = [*filter(None, map(_observation_shape, module.modules())), *((x,) for x in sizes)]
+    taken = ((x, found) for x in dict.fromkeys(shapes) if (found := result_shape(*x)) is not None)
+    for shape, found in taken:
+        # One column broadcasts against any mean, so a wider row that the module insists on wins.
+        wider = (x for x, other in taken if other == found and result_shape(x[-1] + 1) is None)
+        return next(wider, shape) if shape == (1,) else shape
     for path, part in module.named_modules():
         is_built_in = type(part).__module__.startswith("torch.nn.modules")
         is_known = isinstance(part, torch.nn.Linear | torch.nn.PReLU) or "Norm" in str(type(part))
@@ -181,28 +99,80 @@ def _row_shape(torch: Any, module: Any, like: Any) -> tuple[int, ...]:
     )
 
 
+def _main_result(results: Sequence[Span | None]) -> Span:
+    """The only result, or a policy's actions."""
+    spans = [x for x in results if x is not None]
+    products = [[step for step in x.steps if step.kind == "matrix"] for x in spans]
+    if len(results) != 1 and not (
+        len(results) == len(spans) and is_policy([len(x.last.shape) for x in spans], products)
+    ):
+        cure = "it must return one tensor, or a policy's (actions, values, log_prob)"
+        refuse(f"a module that returns {len(results)} results", cure)
+    if not spans:
+        refuse("the module", "its result does not come from its input by PyTorch's operators")
+    return spans[0]
+
+
+def _are_same(a: Step, b: Step) -> bool:
+    """Whether two calls ran the same operator with the same constants."""
+    outlines = [(x.name, repr(x.numbers), [y.shape for y in x.arrays]) for x in (a, b)]
+    return outlines[0] == outlines[1] and all(
+        np.array_equal(x, y) or np.allclose(x, y, rtol=1e-6, atol=0, equal_nan=True)
+        for x, y in zip(a.arrays, b.arrays, strict=True)
+    )
+
+
+def _trace(torch: Any, module: Any, zeros: Any) -> Span:
+    """Traces a second call on other rows, which shows what the first left behind or hid."""
+    rows = zeros.new_tensor(np.random.default_rng(0).random(zeros.shape))
+    with predicting(torch, module):
+        tracer, forward = Tracer(torch, module, zeros.dtype), _forward(module)
+        first = _main_result(tracer.trace(forward, zeros, []))
+        snapshot = Snapshot(torch, module)
+        span = _main_result(tracer.trace(forward, rows.clone(), []))
+        if changed := snapshot.changed():
+            span = _main_result(tracer.trace(forward, rows, changed))
+    for step in span.steps:
+        if step.kind == "foreign":
+            refuse(step.name, step.objection)
+    if len(first.steps) != len(span.steps) or not all(map(_are_same, first.steps, span.steps)):
+        refuse("the module", "it depends on earlier calls, or computes outside PyTorch's operators")
+    return span
+
+
 def read_torch(module: Any, example: Any, output: Output | None) -> Imported:
     if not any(x.__module__ == "torch.nn.modules.module" for x in type(module).__mro__):
-        raise TypeError(f"from_torch needs a torch.nn.Module, not {type(module).__name__}.")
+        cure = " Pass its policy." if hasattr(module, "policy") else ""
+        raise TypeError(f"from_torch needs a torch.nn.Module, not {type(module).__name__}.{cure}")
     import torch
 
-    like = next((x.detach() for x in module.parameters() if x.is_floating_point()), torch.zeros(0))
     if example is not None and (len(np.shape(example)) < 2 or 0 in np.shape(example)[1:]):
         raise ValueError(
             f"example must be a batch of rows, not of shape {tuple(np.shape(example))}."
         )
-    with _predicting(torch, module):
-        shape = _row_shape(torch, module, like) if example is None else np.shape(example)[1:]
-        span = _Tracer(torch, module).trace(module, like.new_zeros(ROWS, *shape))
-        chain, link = recognise(span)
+    if any(map(torch.nn.parameter.is_lazy, module.parameters())):
+        refuse("the module", "it has lazy parameters that no call has made yet")
+    tensors = [*module.parameters(), *(x for x in _constants(torch, module) if x.ndim)]
+    like = next((x.detach() for x in tensors if x.is_floating_point()), torch.zeros(0))
+    shape = _row_shape(torch, module, like) if example is None else np.shape(example)[1:]
 
-    def source(X: Array) -> Array:
-        with _predicting(torch, module):
-            result = module(like.new_tensor(X).reshape(len(X), *shape))
-            return _only_tensor(torch, result).cpu().double().numpy()
+    def call(X: Array) -> Array:
+        with predicting(torch, module):
+            result = _forward(module)(like.new_tensor(X).reshape(len(X), *shape))
+            first = next(x for x in torch.utils._pytree.tree_leaves(result) if x is not None)
+            return first.cpu().double().numpy().copy()
 
+    source: Callable[[Array], Array] = call
+    span, labels = _trace(torch, module, like.new_zeros(ROWS, *shape)), None
+    if decides := decision_in(span) is not None:
+        name = "the module's result"
+        labels = labels_of(span, span := scores_of(span, name), name)
+        # The module does not give its scores, so they are traced again, on a batch of another size.
+        source = scores_of(_trace(torch, module, like.new_zeros(OTHER_ROWS, *shape)), name)
     dtype, rounding = (
         "float64" if like.element_size() == 8 else "float32",
         torch.finfo(like.dtype).eps,
     )
-    return assemble(chain, link, output, None, source=source, dtype=dtype, rounding=rounding)
+    return assemble(
+        *recognise(span), output, labels, source, decides, dtype=dtype, rounding=rounding
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NoReturn
 
@@ -14,10 +14,14 @@ from ..pruning import pruned
 
 # The rows of a batch, unless the model fixes them. It is seldom also a width.
 ROWS = 13
+OTHER_ROWS = 11  # for a second trace, which shows whether results depend on the size of the batch
 MAX_STEPS = 20_000
 
 # A "plain" step is whatever running it shows. A "foreign" one could pass for what it is not.
-Kind = Literal["input", "matrix", "dropout", "sum", "prelu", "plain", "foreign"]
+# "argmax" and "threshold" turn scores into labels.
+Kind = Literal[
+    "input", "matrix", "dropout", "sum", "prelu", "plain", "argmax", "threshold", "foreign"
+]
 
 
 @dataclass(eq=False)
@@ -28,8 +32,29 @@ class Step:
     sources: Sequence[Step] = field(default=(), repr=False)
     run: Callable[..., Array] = np.asarray  # on the values of the sources, with reals in float64
     numbers: Sequence[float] = ()  # its single-number settings; a dropout's first is its rate
+    arrays: Sequence[Array] = field(default=(), repr=False)  # its larger constants of real numbers
     weight: Array | None = None  # of a matrix, as (inputs, units)
     has_bias: bool = False
+    # Where its behaviour may change: nowhere if it is linear, and at zero if it is a product.
+    bounds: Literal["none", "zero", "any"] = "any"
+    value_kind: str = "f"  # NumPy's letter for the kind of its value's dtype
+    objection: str = ""  # why a foreign step is refused, if there is a special reason
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_real(self) -> bool:
+        return self.value_kind == "f"
+
+    @property
+    def is_condition(self) -> bool:
+        return self.value_kind == "b"
+
+    def has_rows(self, rows: int) -> bool:
+        """Whether its value has the same positive number of items for each of that many rows."""
+        return self.size > 0 and self.size % rows == 0
 
 
 def refuse(what: str, why: str = "") -> NoReturn:
@@ -51,15 +76,16 @@ class Span:
 
     @property
     def inputs(self) -> int:
-        return math.prod(self.entry.shape) // self.rows
+        return self.entry.size // self.rows
 
-    def up_to(self, last: Step) -> Span:
-        """Those that `last` needs."""
-        steps = pruned(self.steps, [last], writes=lambda x: [x], reads=lambda x: x.sources)
+    def up_to(self, *lasts: Step) -> Span:
+        """The steps that those need."""
+        steps = pruned(self.steps, lasts, writes=lambda x: [x], reads=lambda x: x.sources)
         return Span(self.entry, steps, self.rows)
 
     def after(self, entry: Step) -> Span:
-        return Span(entry, self.steps[self.steps.index(entry) + 1 :], self.rows)
+        first = 0 if entry is self.entry else self.steps.index(entry) + 1
+        return Span(entry, self.steps[first:], self.rows)
 
     def _last_uses(self) -> dict[Step, int]:
         """The place of the last step that reads each value."""
@@ -80,17 +106,22 @@ class Span:
     def of(cls, blocks: Sequence[Span]) -> Span:
         return cls(blocks[0].entry, [x for block in blocks for x in block.steps], blocks[0].rows)
 
-    @np.errstate(all="ignore")
-    def __call__(self, X: Array) -> Array:
-        """From (count, inputs) to (count, outputs), a batch at a time."""
-        count = math.ceil(len(X) / self.rows) * self.rows
-        padded = np.resize(X.astype(np.float64), (count, self.inputs))
-        ends, results = self._last_uses(), []
+    def batches(self, X: Array, kept: Collection[Step]) -> Iterator[dict[Step, Array]]:
+        """Runs the rows a batch at a time, and yields the values of the `kept` steps for each.
+
+        The last batch is filled up with repeated rows.
+        """
+        ends, X = self._last_uses(), X.astype(np.float64) if X.dtype.kind == "f" else X
         for first in range(0, len(X), self.rows):
-            values = {self.entry: padded[first : first + self.rows].reshape(self.entry.shape)}
+            values = {self.entry: np.resize(X[first : first + self.rows], self.entry.shape)}
             for place, step in enumerate(self.steps):
                 values[step] = step.run(*(values[x] for x in step.sources))
-                for source in {x for x in step.sources if ends[x] == place}:
+                for source in {x for x in step.sources if ends[x] == place and x not in kept}:
                     del values[source]
-            results.append(values[self.last].reshape(self.rows, -1))
+            yield values
+
+    @np.errstate(all="ignore")
+    def __call__(self, X: Array) -> Array:
+        """From (count, inputs) to (count, outputs)."""
+        results = [x[self.last].reshape(self.rows, -1) for x in self.batches(X, ())]
         return np.concatenate(results)[: len(X)]

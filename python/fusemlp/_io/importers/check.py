@@ -1,0 +1,84 @@
+"""Compares a whole converted network with its source, on rows from tiny to huge."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+
+import numpy as np
+
+from ..._data import Array
+from ..._engine import Model
+from .trace import ROWS
+
+# The rows' sizes, in units of the inputs' scaling. The first are the ordinary ones.
+_SIZES = (1.0, 1e-6, 1e-3, 30.0, 1e3, 1e6)
+_TRIALS = 3  # of how much rounding changes the results
+# An activation may be spelled with constants that were rounded to float32.
+_CONSTANT_ROUNDING = float(np.finfo(np.float32).eps)
+
+
+def _rows(model: Model, size: float, rng: np.random.Generator) -> Array:
+    X = size * rng.normal(size=(2 * ROWS, model.layout.inputs))
+    scaling = model.units.inputs
+    return X * scaling.scale + scaling.shift if scaling else X
+
+
+def _jittered(values: Array, share: float, rng: np.random.Generator) -> Array:
+    """Each value moves up or down by twice that share. The signs repeat with a prime period."""
+    factors = (1 + rng.choice([-2, 2], 4099) * share).astype(values.dtype)
+    return values * np.resize(factors, values.shape)
+
+
+def _largest(values: Array) -> float:
+    return float(abs(values[np.isfinite(values)]).max(initial=0))
+
+
+@np.errstate(all="ignore")
+def check(
+    model: Model,
+    link: Callable[[Array], Array],
+    source: Callable[[Array], Array],
+    dtype: np.dtype[np.floating],
+    rounding: float,
+) -> None:
+    """Raises unless they agree as well as rounding the rows and the weights lets them.
+
+    `link` takes the model's linear outputs to what the source gives. The source takes rows of that
+    `dtype`, and `rounding` is its own epsilon, if that is coarser. Where the source overflows,
+    nothing is compared.
+    """
+    rng = np.random.default_rng(0)
+    epsilon = max(rounding, *(float(np.finfo(x).eps) for x in (dtype, model.layout.dtype)))
+    # Larger rows would overflow inside a source of half precision.
+    batches = [_rows(model, x, rng).astype(dtype) for x in _SIZES if x * epsilon < 1]
+
+    def results(model: Model, X: Array) -> Array:
+        return link(model.runtime.outputs(X).astype(np.float64)).reshape(len(X), -1)
+
+    found = [results(model, X) for X in batches]
+    noise, twin = np.zeros(len(batches)), Model(model.layout, 0)
+    twin.units = model.units
+    for _ in range(_TRIALS):
+        twin.parameters[:] = _jittered(model.parameters, max(epsilon, _CONSTANT_ROUNDING), rng)
+        twin.note_change()
+        moved = (results(twin, _jittered(X, epsilon, rng)) for X in batches)
+        noise = np.maximum(noise, [_largest(x - y) for x, y in zip(moved, found, strict=True)])
+
+    least_room = 0.0
+    for place, (X, ours) in enumerate(zip(batches, found, strict=True)):
+        wanted = np.full_like(ours, np.nan)
+        # A source may refuse extreme rows, as a distribution does whose scale underflows.
+        with contextlib.suppress(*[ValueError] if place else []):
+            wanted = np.reshape(source(X), (len(X), -1)).astype(np.float64)
+        is_finite, gap = np.isfinite(wanted), np.nan
+        if wanted.shape == ours.shape and (place or is_finite.any()):
+            gap = abs(ours - wanted)[is_finite].max(initial=0)
+        room = 30 * noise[place] + (2e-6 + 30 * epsilon) * _largest(wanted)
+        least_room = least_room if place else room
+        if not gap <= max(room, least_room):
+            raise ValueError(
+                f"The converted network differs from its source by {gap:.3g} on made-up rows of "
+                f"size {_SIZES[place]:g}. The source may be random, depend on its batch, or "
+                "compute outside its own library."
+            )
