@@ -37,8 +37,8 @@ def from_torch(
         A batch of its input, of which only the shape counts. It is needed if the module takes no
         flat rows, or picks some of their columns. The MLP takes each row flattened.
     output : Output, optional
-        The default is Categorical after a last softmax or argmax, Bernoulli after a sigmoid, Poisson
-        after an exponential, and otherwise Gaussian. For logits, pass Categorical.
+        The default is Categorical after a last softmax or argmax, Bernoulli after a sigmoid,
+        Poisson after an exponential, and otherwise Gaussian. For logits, pass Categorical.
     dtype : "float32" or "float64", optional
         The default is float64 if the weights are, and otherwise float32.
     seed : int, optional

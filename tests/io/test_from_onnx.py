@@ -210,7 +210,7 @@ REFUSED = [
     ("HardSwish", "h = MatMul(x, w)  y = HardSwish(h)"),
     ("Imputer", "h = ai.onnx.ml.Imputer <imputed_value_floats = [0.0]> (x)  y = MatMul(h, w)"),
     ("IsNaN", "gap = IsNaN(x)  zero = Constant <value = float {0}> ()  y = Where(gap, zero, x)"),
-    ("RandomNormalLike", "noise = RandomNormalLike(x)  y = Add(x, noise)"),
+    ("RandomNormalLike.*random", "noise = RandomNormalLike(x)  y = Add(x, noise)"),
     ("Softmax", "y = Softmax <axis = 0> (x)"),
     ("Cast.*loses digits", "h = Cast <to = 10> (x)  y = Cast <to = 1> (h)"),
     ("Relu.*not well formed", "y = Relu(nothing)"),
@@ -295,6 +295,13 @@ def test_a_label_must_be_the_likeliest_on_every_row(tmp_path):
         path = written(tmp_path, f"{start} {wrong}  z = ArgMax <axis = 1> (c)", outputs=outputs)
         with pytest.raises(ValueError, match="'z'.*not the likeliest"):
             fm.from_onnx(path)
+
+
+def test_probabilities_that_were_edited_are_not_taken_for_logits(tmp_path):
+    nodes = """h = MatMul(x, w)  p = Softmax(h)  half = Constant <value = float {0.5}> ()
+               y = Mul(p, half)  z = ArgMax <axis = 1> (p)"""
+    with pytest.raises(ValueError, match="changed after the softmax"):
+        fm.from_onnx(written(tmp_path, nodes, outputs="float[N, 2] y, int64[N, 1] z"))
 
 
 def test_three_heads_are_not_taken_for_a_policy(tmp_path):

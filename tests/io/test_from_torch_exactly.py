@@ -215,6 +215,17 @@ def test_a_trace_of_training_mode_is_refused_and_keeps_its_statistics():
     assert all(torch.equal(x, before[name]) for name, x in traced.state_dict().items())
 
 
+class Branching(nn.Module):
+    def forward(self, x):
+        return x if bool(x.max() < 1e9) else -x
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_branch_in_torchscript_is_refused():
+    with pytest.raises(ValueError, match="may not depend"):
+        fm.from_torch(torch.jit.script(nn.Sequential(nn.Linear(4, 2), Branching())))
+
+
 @pytest.mark.parametrize("inputs", [1, 4])
 def test_a_single_column_that_broadcasts_is_not_taken_for_the_width(inputs):
     first = nn.utils.parametrizations.weight_norm(nn.Linear(inputs, 5))

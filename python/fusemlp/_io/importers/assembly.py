@@ -137,6 +137,9 @@ def assemble(
     targets = _target_scaling(chain, output)
     chain.open()
     *hidden, last = chain.parts
+    is_squashed = any(getattr(x.layer, "activation", "") in ("softmax", "sigmoid") for x in hidden)
+    if labels is not None and not (decides or link) and last.is_added and is_squashed:
+        refuse("the model's probabilities", "they are changed after the softmax or the sigmoid")
     if is_given and output.has_bias:
         last.arrays.setdefault("bias", np.zeros(output.width))
     # Training a matrix that the source lacks would undo the bounds of the layer before it.

@@ -13,6 +13,7 @@ from .trace import ROWS
 
 # The rows' sizes, in units of the inputs' scaling. The first are the ordinary ones.
 _SIZES = (1.0, 1e-6, 1e-3, 30.0, 1e3, 1e6)
+_UNDERFLOW = 1e-30  # float32 has lost the digits of smaller results
 _TRIALS = 3  # of how much rounding changes the results
 # An activation may be spelled with constants that were rounded to float32.
 _CONSTANT_ROUNDING = float(np.finfo(np.float32).eps)
@@ -74,7 +75,7 @@ def check(
         is_finite, gap = np.isfinite(wanted), np.nan
         if wanted.shape == ours.shape and (place or is_finite.any()):
             gap = abs(ours - wanted)[is_finite].max(initial=0)
-        room = 30 * noise[place] + (2e-6 + 30 * epsilon) * _largest(wanted)
+        room = 30 * noise[place] + (2e-6 + 30 * epsilon) * _largest(wanted) + _UNDERFLOW
         least_room = least_room if place else room
         if not gap <= max(room, least_room):
             raise ValueError(

@@ -124,6 +124,8 @@ class Tracer:
         name = node.op_type + f" {node.name!r}" * bool(node.name)
         if node.op_type == "ArrayFeatureExtractor":
             node = self.onnx.helper.make_node("Gather", node.input, node.output, axis=-1)
+        if node.op_type.startswith(("Random", "Multinomial", "Bernoulli")):
+            refuse(name, "it is random. Export a policy with deterministic=True")
         if node.op_type not in (*_STANDARD, *OWN) or node.domain not in _DOMAINS:
             refuse(name)
         settings = {x.name: self.onnx.helper.get_attribute_value(x) for x in node.attribute}

@@ -52,7 +52,7 @@ def _forward(module: Any) -> Forward:
 
 def _constants(torch: Any, module: Any) -> list[Any]:
     """The tensors that torch.jit.freeze has moved into the module's code."""
-    if not isinstance(module, torch.jit.ScriptModule) or hasattr(module, "training"):
+    if not isinstance(module, torch.jit.ScriptModule) or [*module.parameters()]:
         return []
     values = module.code_with_constants[1].const_mapping.values()
     return [x for x in values if isinstance(x, torch.Tensor)]

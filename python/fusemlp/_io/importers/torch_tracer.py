@@ -100,7 +100,7 @@ class Tracer:
         written = self._written(operator, arguments, keywords)
         # A tensor that is only overwritten counts as a source just if nothing else does.
         unread = [x for x, is_read in written if not is_read]
-        read = [x for x in live if sum(y is leaves[x] for y in leaves) > _count(unread, leaves[x])]
+        read = [x for x in live if _count(leaves, leaves[x]) > _count(unread, leaves[x])]
         sources = {place: storages.read(leaves[place]) for place in read or live}
         fixed = [None if i in sources else self._in_float64(x) for i, x in enumerate(leaves)]
         for place in set(live) - sources.keys():
@@ -207,11 +207,17 @@ class Tracer:
         """
         from torch.utils._python_dispatch import TorchDispatchMode
 
+        refusals: list[ValueError] = []
+
         class Operators(TorchDispatchMode):  # type: ignore[misc]
             def __torch_dispatch__(
                 _, operator: Any, types: Any, args: Any, kwargs: Any = None
             ) -> Any:
-                return self._dispatch(operator, args, kwargs or {})
+                try:
+                    return self._dispatch(operator, args, kwargs or {})
+                except ValueError as refusal:
+                    refusals.append(refusal)
+                    raise
 
         class Functions(self._torch.overrides.TorchFunctionMode):  # type: ignore[name-defined,misc]
             def __torch_function__(
@@ -223,8 +229,12 @@ class Tracer:
         self._steps = [state]
         self._storages.expire(state, changed)
         self._storages.create(x, entry := Step("the input", "input", tuple(x.shape)))
-        with Functions(), Operators():
-            result = forward(x)
+        try:
+            with Functions(), Operators():
+                result = forward(x)
+        finally:  # TorchScript turns a refusal into its own error, and a module may catch one
+            if refusals:
+                raise refusals[0] from None
         leaves = [x for x in self._torch.utils._pytree.tree_leaves(result) if x is not None]
         lasts = [self._storages.read(x) if self._storages.is_traced(x) else None for x in leaves]
         state.name = next((x.name for x in self._steps[::-1] if state in x.sources), state.name)
