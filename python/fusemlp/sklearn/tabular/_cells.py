@@ -55,6 +55,7 @@ class Cells:
     distinct: list[Any]
     places: Array
     is_declared: bool = False  # as categorical
+    row_numbers: Array | None = None  # as the user counts them, if these are only some of the rows
 
     @cached_property
     def counts(self) -> Array:
@@ -69,7 +70,9 @@ class Cells:
 
     def describe(self, place: int) -> str:
         """A cell, and the first row that has it."""
-        return f"{repr(self.distinct[place])[:80]} at row {np.argmax(self.places == place)}"
+        row = np.argmax(self.places == place)
+        number = row if self.row_numbers is None else self.row_numbers[row]
+        return f"{repr(self.distinct[place])[:80]} at row {number}"
 
 
 Raw = Numbers | Times | Cells

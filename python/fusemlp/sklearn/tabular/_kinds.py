@@ -239,6 +239,8 @@ def fit_columns(
     texts, free = {}, _FREE_CELLS // (table.rows + _CELLS_PER_COLUMN)
     columns = _quickest_first(table, wanted, title_of, deadline is not None)
     for done, (index, raw) in enumerate(columns, 1):
+        if isinstance(raw, Cells):
+            raw.row_numbers = table.row_numbers
         with contextlib.suppress(OutOfTimeError):
             reading, encoded = fit_column(title_of(index), raw, kinds.get(index), signals, deadline)
             if isinstance(reading, TextReading):

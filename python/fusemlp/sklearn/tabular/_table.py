@@ -26,6 +26,7 @@ class Table(NamedTuple):
     width: int
     rows: int
     first_row: Callable[[], list[Any]] | None = None  # its cells
+    row_numbers: Any = None  # as the user counts them, if these are only some of a table's rows
 
 
 def _labelled(
