@@ -43,6 +43,7 @@ CONTAINERS = {
     "polars": pl.from_pandas,
     "polars_dict": lambda X: pl.from_pandas(X).to_dict(),
     "arrow": lambda X: pa.Table.from_pandas(X, preserve_index=False),
+    "arrow_batch": lambda X: pa.RecordBatch.from_pandas(X, preserve_index=False),
     "arrow_arrays": lambda X: {name: pa.array(X[name]) for name in X},
     "arrow_dtypes": lambda X: pa.Table.from_pandas(X).to_pandas(types_mapper=pd.ArrowDtype),
     "pandas_arrays": lambda X: {name: X[name].array for name in X},

@@ -325,10 +325,23 @@ def test_a_few_odd_cells_leave_small_counts_numbers(odd):
     assert learn(["1", "2", "3", "10"] * 200 + odd)[1][:4].tolist() == [1, 2, 3, 10]
 
 
+@pytest.mark.parametrize("odd", [[*map(str, range(25))], TIMES[:25].astype(str).tolist()])
+def test_a_few_numbers_or_dates_leave_categories_categories(odd):
+    assert learn(["a", "b", "c"] * 400 + odd)[0].kind == "category"
+
+
+def test_a_few_zeros_in_front_make_codes_only_of_long_numbers():
+    assert learn([*map(str, range(20, 90))] * 5 + ["05"])[0].kind == "number"
+    assert learn([*map(str, range(10_001, 10_070))] * 5 + ["02134"])[0].kind == "category"
+
+
 def test_many_cells_in_other_units_are_refused():
     cells = [*map(str, range(100))] * 5 + ["2 acres", "3 yards", "4 cents", "5 perches"] * 20
     with pytest.raises(ValueError, match="mixes units"):
         learn(cells)
+    reading = learn([*(f"{x} kg" for x in range(100)), "3 lb"])[0]
+    with pytest.raises(ValueError, match="but has '10 lb'"):
+        read(reading, [f"{x} lb" for x in range(10, 30)])
 
 
 @pytest.mark.parametrize("distinct", [3, 80])
@@ -357,7 +370,8 @@ def test_a_few_odd_cells_leave_dates_dates(layout, distinct):
         (["37:30", "40:00"], "%H:%M", [135_000, 144_000]),
         (["-0:05:00", "0:01:00"], None, [-300, 60]),
         (["PT1H30M", "P1DT2H", "PT0.5S", "-PT90M"], None, [5400, 93_600, 0.5, -5400]),
-        (["P2W", "P0D"], None, [1_209_600, 0]),
+        (["P2W", "P0D", "PT1095M", "PT86400S"], None, [1_209_600, 0, 65_700, 86_400]),
+        (["10:00:01", "30:00:00"], "%H:%M:%S", [36_001, 108_000]),
         (["PT1.5H", "P0,5D", "PT1.5M", "P1DT1.5H"], None, [5400, 43_200, 90, 91_800]),
         (["P1M", "PT1M", "P1Y", "P1MT1M"], None, [2_629_746, 60, 31_556_952, 2_629_806]),
         (["1h 30m", "45m", "2h", "1 hr 5 mins"], None, [5400, 2700, 7200, 3900]),
@@ -441,6 +455,8 @@ def test_any_declared_layout_is_read(layout, unit):
         ("4/2/2021", "%-d/%-m/%Y %H:%M", "2021-02-04"),
         (1_612_445_339, "%s", "2021-02-04 13:28:59"),
         ("29.02.", "%d.%m.", "2000-02-29"),
+        (dt.time(9, 30), "%H%M", "2000-01-01 09:30"),
+        ("2021-05", "%Y-%W", "2021-02-01"),
         (930, "%H%M", "2000-01-01 09:30"),
     ],
 )

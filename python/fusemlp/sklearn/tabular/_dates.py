@@ -278,7 +278,9 @@ class DateReading(Measure):
         odd = np.flatnonzero(np.where(is_read, (zones != "") != bool(self.zones), has_digits))
         if is_training:
             self._admit_strays(cells, odd, values)
-        if len(odd) and not self.stray:
+        if is_training and self.declared and not is_read.any():
+            odd = np.flatnonzero([not is_marker(cell) for cell in cells.distinct])
+        if not self._takes_strays(cells, odd):
             if is_read[odd[0]]:
                 self._check_zone(title, zones[odd[0]], cells.describe(odd[0]))
             raise ValueError(

@@ -14,6 +14,14 @@ from ._stamps import CLOCK, DAY, YEAR, clock_seconds
 
 # What `column_types` calls the two meanings of a clock with two fields, such as 12:30.
 HOURS, MINUTES = "%H:%M", "%M:%S"
+# The layouts that make durations of a column, and what each says of two fields.
+CLOCKS = {
+    HOURS: HOURS,
+    MINUTES: MINUTES,
+    "%M:%S.%f": MINUTES,
+    "%H:%M:%S": None,
+    "%H:%M:%S.%f": None,
+}
 # The seconds in each unit, by its name in lower case and in the singular.
 TIME_UNITS = {
     name: seconds
@@ -35,9 +43,9 @@ _ISO = re.compile(
     rf"[-+]?P(?!$)(?:{_AMOUNT}Y)?(?:{_AMOUNT}M)?(?:{_AMOUNT}W)?(?:{_AMOUNT}D)?"
     rf"(?:T(?!$)(?:{_AMOUNT}H)?(?:{_AMOUNT}M)?(?:{_AMOUNT}S)?)?"
 )
-# pandas refuses years, takes months (here N) for minutes, and misreads fractions but of seconds.
-_MISREAD = re.compile(r"(\d+\.\d+|\d+(?=[YN]))([YNWDHM])")
-_ISO_UNITS = {"Y": YEAR, "N": YEAR / 12} | {x: TIME_UNITS[x.lower()] for x in "WDHM"}
+# pandas takes months (here N) for minutes, misreads fractions, and refuses years and long numbers.
+_MISREAD = re.compile(r"(\d+\.\d+|\d{3,}|\d+(?=[YN]))([YNWDHMS])")
+_ISO_UNITS = {"Y": YEAR, "N": YEAR / 12} | {x: TIME_UNITS[x.lower()] for x in "WDHMS"}
 _SEVERAL_UNITS = re.compile(rf"-?(?:{_AMOUNT} ?[a-z]+,? ?){{2,5}}")
 
 

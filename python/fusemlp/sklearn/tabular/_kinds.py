@@ -25,7 +25,7 @@ from ._cells import (
 )
 from ._dates import DateReading
 from ._deadlines import OutOfTimeError, in_blocks, seconds_left, share_of
-from ._durations import HOURS, MINUTES, Duration
+from ._durations import CLOCKS, Duration
 from ._features import Encoded, LeftOut, Reading
 from ._layouts import check_layout
 from ._measures import FEW, Measure, Parsed, are_mostly_values
@@ -44,6 +44,8 @@ UNIQUE = "nearly every row has a value of its own, as with an ID"
 LATE = "time_limit left no time to read it"
 # A rule sees this many of a column's distinct cells before it reads them all.
 _SAMPLE = 500
+# The digits of a US postal code.
+_LEAST_CODE = 5
 # So many cells take hardly any time, and are read whatever the deadline. A column costs as much
 # as this many more.
 _FREE_CELLS, _CELLS_PER_COLUMN = 100_000, 1000
@@ -103,9 +105,10 @@ def _are_codes(cells: Cells, found: list[Found]) -> bool:
         if len(x.digits) > 1 and x.digits[0] == "0" and x.digits.isdecimal():
             padded[len(x.digits)] += counts[place]
     if is_repeated and padded:
-        # A few such are codes only if all the numbers have their width.
-        others = widths.total() - widths[padded.most_common(1)[0][0]]
-        if not are_few(padded.total(), widths.total()) or are_few(others, widths.total()):
+        # A few such are codes only if they are long, and all the numbers have their width.
+        width = padded.most_common(1)[0][0]
+        is_fixed = width >= _LEAST_CODE and are_few(widths.total() - widths[width], widths.total())
+        if is_fixed or not are_few(padded.total(), widths.total()):
             return True
     units, currencies = (count_units(written, counts, part) for part in ("unit", "currency"))
     if None not in (main_unit(units, "unit"), main_unit(currencies, "currency")):
@@ -177,8 +180,8 @@ def fit_column(
         kind is None and isinstance(raw, Cells) and raw.is_declared
     ):
         return _as_categories_or_text(as_cells(title, raw), kind, signals, deadline)
-    if kind in ("number", HOURS, MINUTES, *STYLES) or (kind is None and isinstance(raw, Numbers)):
-        clock = kind if kind in (HOURS, MINUTES) else None
+    if kind in ("number", *CLOCKS, *STYLES) or (kind is None and isinstance(raw, Numbers)):
+        clock = CLOCKS.get(kind or "")
         numbers = NumberReading(decimal=STYLES.get(kind or ""), clock=clock, rules=RULES)
         if isinstance(raw, Numbers):
             numbers.unit = SECONDS if raw.are_seconds else ""
@@ -217,7 +220,10 @@ def _quickest_first(
         column = table.column(index)
         if is_ordered and not is_numeric(column):
             # The distinct ones among its first cells tell how many there will be to parse.
-            head = read_column(title_of(index), column[:_SAMPLE])
+            first = (
+                column[:_SAMPLE] if isinstance(column, list | np.ndarray) else column.head(_SAMPLE)
+            )
+            head = read_column(title_of(index), first)
             later.append((len(head.distinct) if isinstance(head, Cells) else 0, index, column))
         else:
             yield index, read_column(title_of(index), column)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime as dt
 import functools
 import re
 from typing import Any, NamedTuple
@@ -55,7 +56,7 @@ def _prepared(layout: str) -> _Layout:
     digits = len(layout.replace("%Y", "%y%y")) if re.fullmatch("(%[YymdHMS])+", layout) else 0
     # pandas ignores a week without a weekday, and its default year has no 29 February.
     if re.search("%[UWV]", layout) and not re.search("%[aAuwd]", layout):
-        layout, ending = f"{layout}|%u", "|7" if "%U" in layout else "|1"
+        layout, ending = f"{layout}|%w", "|0" if "%U" in layout else "|1"
     if not re.search("%[YyGcx]", layout):
         layout, ending = f"{layout}|%Y", f"{ending}|2000"
     return _Layout(layout, ending, zones, digits)
@@ -84,17 +85,21 @@ def _as_text(cell: Any, digits: int) -> str:
     """A number may have lost the zeros in front. pandas would read "now" by the clock."""
     if isinstance(cell, int | float | np.integer | np.floating) and cell % 1 == 0:
         return str(int(cell)).zfill(digits)
-    is_text = isinstance(cell, str | float) and len(cell := str(cell).strip()) < 100
-    return cell if is_text and cell not in ("now", "today") else ""
+    text = cell.strip() if isinstance(cell, str) else ""
+    return text if len(text) < 100 and text not in ("now", "today") else ""
 
 
 def read_by_layout(cells: list[Any], layout: str) -> tuple[Array, list[str]]:
     """Returns each cell's seconds since 1970 on its own clock, or NaN, and its zone or ""."""
     if layout == _EPOCH:
-        texts = pd.Series([_as_text(cell, 0) for cell in cells], dtype=object)
+        texts = pd.Series(
+            [x if isinstance(x, float) else _as_text(x, 0) for x in cells], dtype=object
+        )
         seconds = pd.to_numeric(texts, errors="coerce").to_numpy(np.float64)
         return np.where(abs(seconds) < 2.5e11, seconds, np.nan), ["UTC"] * len(cells)
     form, ending, finder, digits = _prepared(layout)
+    if not re.search("%[YyGmbBdjcx]", standard(layout)):
+        cells = [x.strftime(standard(layout)) if isinstance(x, dt.time) else x for x in cells]
     texts, zones = [_as_text(cell, digits) for cell in cells], [""] * len(cells)
     if finder is not None:
         pairs = [_without_zones(text, finder) for text in texts]

@@ -20,6 +20,8 @@ from ._features import Encoded, EncodedCell, Feature, Reading, check_list, count
 # Among this many distinct values or fewer, one word makes a column of categories.
 FEW = 20
 MISSING = ""
+# A batch may have this many rows of strays that training never showed, or else a fifth of its rows.
+_MOST_STRAYS = 5
 
 
 class Parsed(NamedTuple):
@@ -31,10 +33,16 @@ class Parsed(NamedTuple):
 
 
 def are_mostly_values(cells: Cells, is_value: Array, is_given: Array) -> bool:
-    """Whether the given cells that are no values are in few rows, or fewer than many values."""
+    """Whether a column holds numbers or dates, from which of its distinct cells are such values.
+
+    It does if few rows have words, and does not if few rows have values among several words.
+    Otherwise it needs many distinct values, and more than it has words.
+    """
     is_word, counts = is_given & ~is_value, cells.counts
     if are_few(counts[is_word].sum(), counts[is_given].sum()):
         return True
+    if is_word.sum() > 1 and are_few(counts[is_value].sum(), counts[is_given].sum()):
+        return False
     return bool(is_value.sum() > max(FEW, is_word.sum()))
 
 
@@ -47,7 +55,7 @@ class Measure(Reading):
     words: list[str] = field(default_factory=list)  # folded; of the markers, the commonest is first
     missing: float = math.nan
     # Describes one of the few cells that training had in another unit or layout, if it had any.
-    # All such cells then count as words, where they would otherwise be refused.
+    # Such cells then count as words, where they would otherwise be refused.
     stray: str = ""
     rules: int = 1
 
@@ -76,6 +84,14 @@ class Measure(Reading):
         is_given[places] = True
         if len(places) and are_few(counts[places].sum(), counts[is_given].sum()):
             self.stray = cells.describe(places[0])
+
+    def _takes_strays(self, cells: Cells, places: Sequence[int] | Array) -> bool:
+        """Whether those cells may count as words. Many new ones show a changed column."""
+        if not (len(places) and self.stray):
+            return not len(places)
+        known = set(self.words)
+        new = [place for place in places if word_of(cells.distinct[place]) not in known]
+        return bool(cells.counts[new].sum() <= max(_MOST_STRAYS, len(cells.places) / 5))
 
     def _fit_features(self, values: Array, rows: Array) -> list[Feature]:
         """Fits them to the ascending distinct values, given each one's rows."""

@@ -161,8 +161,8 @@ class NumberReading(Measure):
         rows = np.array([counts[place] for place in durations])
         seconds, is_short = np.array(list(durations.values())).T
         is_short = is_short.astype(bool)
-        has_times = any(type(x) is Written and x.unit in TIME_UNITS for x in found)
-        if has_times or not are_few(rows.sum(), total):
+        units = {x.unit for x in found if type(x) is Written}
+        if len(units & TIME_UNITS.keys()) > 1 or not are_few(rows.sum(), total):
             self.unit = SECONDS
         if self.clock is None and is_short.any():
             self.clock = MINUTES if are_minutes(seconds[is_short], seconds[~is_short]) else HOURS
@@ -240,7 +240,7 @@ class NumberReading(Measure):
         numbers: Array = np.array(values, np.float64)
         if is_training:
             self._admit_strays(cells, odd, numbers)
-        if odd and not self.stray:
+        if not self._takes_strays(cells, odd):
             raise ValueError(
                 f"{title} holds numbers written as {self.layout or '1234.5'}, but has "
                 f"{cells.describe(odd[0])}."

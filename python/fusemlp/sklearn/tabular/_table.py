@@ -11,6 +11,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 import scipy.sparse
+from narwhals.stable.v2.dependencies import get_pyarrow
 from sklearn.utils import check_array
 
 from ..._data import Label, as_label, match_labels, places_of
@@ -106,10 +107,10 @@ def _as_column(values: Any) -> Any:
         return values
     if isinstance(values, pd.Index | pd.api.extensions.ExtensionArray):
         return pd.Series(values)
-    if isinstance(series := nw.from_native(values, series_only=True, pass_through=True), nw.Series):
-        return series
-    # The items of an Arrow array are not Python's own.
-    return values.to_pylist() if hasattr(values, "to_pylist") else list(values)
+    if (arrow := get_pyarrow()) is not None and isinstance(values, arrow.Array):
+        values = arrow.chunked_array([values])
+    series = nw.from_native(values, series_only=True, pass_through=True)
+    return series if isinstance(series, nw.Series) else list(values)
 
 
 def _from_dict(X: Mapping[Any, Any], known: list[Label] | None) -> Table:
@@ -152,6 +153,8 @@ def read_table(X: Any, known: list[Label] | None = None) -> Table:
     if isinstance(X, np.ndarray) and (names := X.dtype.names) is not None and X.ndim == 1:
         return _labelled(names, lambda index: np.asarray(X[names[index]]), len(X))
     if not isinstance(X, np.ndarray | list | tuple):
+        if (arrow := get_pyarrow()) is not None and isinstance(X, arrow.RecordBatch):
+            X = arrow.Table.from_batches([X])
         frame = nw.from_native(X, allow_series=True, pass_through=True)
         if isinstance(frame, nw.DataFrame):
             return _labelled(

@@ -31,8 +31,9 @@ _NUMBER = re.compile(
     re.VERBOSE,
 )
 # Marks of an estimate before a number, and raised characters or a remark in brackets after it.
+# Raised digits after 10 may be its power.
 _REMARKS = re.compile(
-    r"^(?:[~≈*†]+|(?i:approx|about|ca?)\b\.?)\s*|(?<=[\d%)])[⁰¹²³⁴-⁹ᵃ-ᵛᶜ⁽⁾]+$"
+    r"^(?:[~≈*†]+|(?i:approx|about|ca?)\b\.?)\s*|(?<=[\d%)])(?<!\b10)[⁰¹²³⁴-⁹ᵃ-ᵛᶜ⁽⁾]+$"
     r"|(?<=\S)\s?\((?:[^\W\d_][\w .]{0,15}|\d)\)$"
 )
 # Digits that are well formed under each decimal mark. India groups by twos before the last three.
