@@ -161,7 +161,7 @@ def read_table(X: Any, known: list[Label] | None = None) -> Table:
                 frame.columns,
                 lambda i: frame.get_column(frame.columns[i]),
                 len(frame),
-                lambda: [*frame.row(0)],
+                lambda: [*next(frame.iter_rows())],
             )
         if isinstance(frame, nw.LazyFrame):
             raise TypeError(f"X is a {type(X).__name__}, which has no rows yet. Collect it first.")

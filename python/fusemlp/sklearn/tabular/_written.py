@@ -31,11 +31,12 @@ _NUMBER = re.compile(
     re.VERBOSE,
 )
 # Marks of an estimate before a number, and raised characters or a remark in brackets after it.
-# Raised digits after 10 may be its power.
 _REMARKS = re.compile(
-    r"^(?:[~≈*†]+|(?i:approx|about|ca?)\b\.?)\s*|(?<=[\d%)])(?<!\b10)[⁰¹²³⁴-⁹ᵃ-ᵛᶜ⁽⁾]+$"
+    r"^(?:[~≈*†]+|(?i:approx|about|ca?)\b\.?)\s*|(?<=[\d%)])[⁰¹²³⁴-⁹ᵃ-ᵛᶜ⁽⁾]+$"
     r"|(?<=\S)\s?\((?:[^\W\d_][\w .]{0,15}|\d)\)$"
 )
+# Raised digits after 10 may be a power as well as a footnote, so such a cell is no number.
+_POWER_OF_TEN = re.compile(r"(?<![\d.,])10[⁰¹²³⁴-⁹]")
 # Digits that are well formed under each decimal mark. India groups by twos before the last three.
 FORMS = {
     ".": re.compile(r"(?:\d*|[1-9]\d{0,2}(?:,\d{2,3})*,\d{3})(?:\.\d*)?"),
@@ -63,7 +64,7 @@ def _in_text(text: str, rules: int) -> Found:
         return Written(text)
     if rules == 1:
         return _in_bare_text(text, rules)
-    if len(text) > 2 * _LONGEST:
+    if len(text) > 2 * _LONGEST or (not text.isascii() and _POWER_OF_TEN.search(text)):
         return None
     # Raised digits would be read as plain ones, so other text than ASCII loses its marks first.
     if text.isascii() and (found := _in_bare_text(text, rules)) is not None:
