@@ -240,8 +240,18 @@ def scales_and_chooses_together():
     alone.fit(X, y, epochs=1)
     for name in ("input_shift", "input_scale", "target_scale"):
         np.testing.assert_array_equal(*(x.state_dict()[f"scaling.{name}"] for x in (net, alone)))
+    net = fm.MLP(2, [16], fm.Gaussian(), seed=rank)
     history = net.fit(own_X, own_y, comm=comm, callbacks=[lambda *_: None] * (rank == 0))
-    assert history.settings["validation_rows"] == 90
+    assert 60 < history.settings["validation_rows"] < 120 and history.validation_loss
+    once, twice = (
+        fm.MLP(2, [], fm.Gaussian(), seed=0).fit(*rows, epochs=1, validation=0.2, comm=comm)
+        for rows in ((own_X, own_y), (X, y))
+    )
+    assert twice.settings["validation_rows"] == comm.size * once.settings["validation_rows"]
+    late = fm.MLP(2, [16], fm.Gaussian(), seed=rank)
+    late.fit(own_X, own_y, time_limit=1e-9, comm=comm)
+    assert late.score(X, y) > -0.05
+    assert_same_everywhere(bits(late))
     assert net.score(X, y) > 0.999
     assert_same_everywhere((history.epochs, pickle.dumps(net)))
 

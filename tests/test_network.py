@@ -18,9 +18,17 @@ def test_saturating_units_start_uniform_within_the_glorot_limit(activation, fact
     assert not net.biases[0].any()
 
 
-def test_rectifiers_start_with_the_variance_of_he():
-    net = fm.MLP(200, [100], fm.Gaussian(), seed=0)
+def test_rectifiers_and_outputs_start_uniform_by_their_fan_in():
+    net = fm.MLP(200, [400], fm.Gaussian(50), seed=0)
+    for values, fan_in in ((net.weights[0], 200), (net.biases[0], 200), (net.weights[1], 400)):
+        assert 0.97 < abs(values).max() * fan_in**0.5 <= 1 + 1e-6
+    assert not net.biases[1].any()
+
+
+def test_named_initial_weights_come_with_biases_of_zero():
+    net = fm.MLP(200, [fm.Dense(100, init="he")], fm.Gaussian(), seed=0)
     assert net.weights[0].var() == pytest.approx(2 / 200, rel=0.03)
+    assert not net.biases[0].any()
 
 
 def test_initial_values_can_be_given_and_solve_xor():

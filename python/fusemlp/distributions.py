@@ -62,6 +62,7 @@ class Distribution:
     """The base of all predicted distributions. What one lacks raises TypeError."""
 
     _shape: tuple[int, ...]  # (rows, outputs)
+    _refused: tuple[str, ...] = ()  # the methods that would give too narrow a spread
 
     @property
     def parameters(self) -> dict[str, Array]:
@@ -74,10 +75,12 @@ class Distribution:
 
     def std(self) -> Array:
         """The standard deviation."""
+        self._check_spread("std")
         return squeeze(self._std())
 
     def quantile(self, levels: float | Sequence[float]) -> Array:
         """The quantile of each output. A list of levels adds an axis after the rows."""
+        self._check_spread("quantile")
         if np.size(levels) == 0:
             raise ValueError("levels is empty. Pass a level between 0 and 1, or a list of them.")
         values = [
@@ -98,6 +101,7 @@ class Distribution:
 
         `seed` is a number or a NumPy generator. In a loop, a generator is much the quicker.
         """
+        self._check_spread("sample")
         draws = 1 if count is None else _checks.whole("count", count)
         values = self._draw(_generator(seed), draws)
         return values[0] if count is None else values
@@ -107,6 +111,15 @@ class Distribution:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} distribution for {self._shape[0]:,} rows>"
+
+    def _check_spread(self, method: str) -> None:
+        if method in self._refused:
+            raise ValueError(
+                f"{method} needs the size of the errors on new rows, but this model was fitted "
+                "without validation on rows that it had not seen, and is large enough to have "
+                "memorised its training rows. Fit a new model with validation=0.2, or fit this one "
+                "for another epoch with validation=(X, y) of new rows."
+            )
 
     def _lacks(self, what: str) -> NoReturn:
         raise TypeError(f"A {type(self).__name__} distribution has no {what}.")

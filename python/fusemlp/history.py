@@ -32,7 +32,7 @@ class History:
         BFGS or LBFGS finds that no step lowers the cost.
     settings : dict
         What the call was given or chose: the most `epochs`, `batch_size`, `optimizer`,
-        `weight_decay`, `average` and `validation_rows`.
+        `weight_decay`, `average`, `validation_rows`, and the rows that it left out as `outliers`.
     """
 
     loss: list[float] = field(default_factory=list)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from . import _checks
 from ._data import Array
+from ._engine import Layout
 
 if TYPE_CHECKING:
     from numpy.random import Generator
@@ -46,8 +47,10 @@ class Normal:
         return rng.normal(0, self.std, shape)
 
 
+_SHRINKING_LAYERS = 10
 # From fan_in and fan_out.
 _NAMED: dict[str, Callable[[int, int], Initializer]] = {
+    "fan_in": lambda fan_in, _: Uniform(1 / math.sqrt(fan_in)),
     "glorot": lambda fan_in, fan_out: Uniform(math.sqrt(6 / (fan_in + fan_out))),
     "glorot_sigmoid": lambda fan_in, fan_out: Uniform(4 * math.sqrt(6 / (fan_in + fan_out))),
     "he": lambda fan_in, _: Normal(math.sqrt(2 / fan_in)),
@@ -68,15 +71,37 @@ def settle_bias(part: Any) -> None:
 
 
 def default_for(activation: str) -> str:
-    """The initial weights that keep a signal's size through layers of this activation."""
+    """The initial weights that suit this activation."""
     if activation in ("tanh", "hard_tanh", "identity", "softmax", "sin"):
         return "glorot"
     if activation in ("selu", "abs"):
         return "lecun"
-    return "glorot_sigmoid" if activation == "sigmoid" else "he"
+    return "glorot_sigmoid" if activation == "sigmoid" else "fan_in"
 
 
-def initial_values(name: str, init: Initializer, shape: Shape, rng: Generator, dtype: Any) -> Array:
+def _depth_gain(layout: Layout) -> float:
+    """The factor of the "fan_in" weights between the hidden layers of a deep network.
+
+    Each such layer keeps a sixth of a signal's variance, where He's keeps it all. Small weights
+    train better until the signal is lost, so no network loses more than `_SHRINKING_LAYERS` would.
+    """
+    nesting = depth = 0
+    for stage in layout.stages[:-1]:
+        nesting += (stage.kind == "fork") - (stage.kind == "join")
+        depth += stage.kind == "affine" and not nesting
+    return math.sqrt(6) ** max(1 - _SHRINKING_LAYERS / max(depth - 1, 1), 0)
+
+
+def initial_values(layout: Layout, rng: Generator) -> Iterator[tuple[str, Array]]:
+    """Each parameter's name, and its values."""
+    gain, inner = _depth_gain(layout), {weight.name for weight, _ in layout.affines[1:-1]}
+    for name, shape, init, _ in layout.parameters:
+        values = _drawn(name, init, shape, rng, layout.dtype)
+        is_widened = gain > 1 and name in inner and isinstance(init, str) and init == "fan_in"
+        yield name, values * gain if is_widened else values
+
+
+def _drawn(name: str, init: Initializer, shape: Shape, rng: Generator, dtype: Any) -> Array:
     if isinstance(init, str):
         if init not in _NAMED:
             raise ValueError(f"Unknown init {init!r} for {name}. Choose from {', '.join(_NAMED)}.")

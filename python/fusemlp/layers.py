@@ -14,7 +14,7 @@ from . import _checks
 from ._data import real_array
 from ._engine import MAX_NESTING, Layout, Stage
 from .activations import ActivationLike, name_and_setting
-from .initializers import BIAS_METADATA, Initializer, default_for, settle_bias
+from .initializers import BIAS_METADATA, Initializer, Uniform, default_for, settle_bias
 
 # The activations that are more than a fixed function of one number.
 _OWN_STAGES = ("prelu", "softmax")
@@ -39,18 +39,19 @@ class Dense(Layer):
     units : int
     activation : str or LeakyReLU or PReLU or ELU
     init : str, number, array or function, optional
-        The initial weights: "glorot", "glorot_sigmoid", "he", "lecun", "zeros", `Uniform`,
-        `Normal`, a constant, an array of shape (fan_in, units), or a function of a NumPy generator
-        and that shape. The default suits the activation.
-    bias : number, array, function or False
-        The initial biases, or False for a layer that has none.
+        The initial weights: "fan_in", "glorot", "glorot_sigmoid", "he", "lecun", "zeros",
+        `Uniform`, `Normal`, a constant, an array of shape (fan_in, units), or a function of a NumPy
+        generator and that shape. The default suits the activation.
+    bias : number, array, function or bool
+        The initial biases, or False for a layer that has none. By default they are drawn like
+        "fan_in" weights, and are 0 beside any others.
     """
 
     units: int
     activation: ActivationLike = "relu"
     _: KW_ONLY
     init: Initializer | None = field(default=None, repr=False, compare=False)
-    bias: Initializer = field(default=0.0, repr=False, compare=False, metadata=BIAS_METADATA)
+    bias: Initializer = field(default=True, repr=False, compare=False, metadata=BIAS_METADATA)
     has_bias: bool = field(default=True, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -61,11 +62,13 @@ class Dense(Layer):
     def _build(self, layout: Layout, name: str) -> None:
         kind, setting = name_and_setting(self.activation)
         init = default_for(kind) if self.init is None else self.init
+        is_drawn = self.bias is True and isinstance(init, str) and init == "fan_in"
+        bias = Uniform(layout.width**-0.5) if is_drawn else self.bias
         if kind in _OWN_STAGES:
-            layout.add_affine(name, self.units, init, self.bias)
+            layout.add_affine(name, self.units, init, bias)
             Activation(self.activation)._build(layout, name)
         else:
-            layout.add_affine(name, self.units, init, self.bias, (kind, setting))
+            layout.add_affine(name, self.units, init, bias, (kind, setting))
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,7 @@ class MLP:
     standardize : "auto" or bool
         Whether the first `fit` scales inputs and real targets to unit size, inside the model.
         "auto" does so if some are far from it. Neither changes a model whose weights were set.
+        Unless it is False, every fit also leaves out the few rows with a wild outlier.
     threads : int, optional
         The most threads to use. Results do not depend on it. The default is the cores that the
         process may use, capped by OMP_NUM_THREADS and threadpoolctl.
@@ -67,8 +68,8 @@ class MLP:
         if threads is not None:
             self.threads = threads
         views, rng = self._model.views(), np.random.default_rng(self.seed)
-        for name, shape, init, _ in layout.parameters:
-            views[name][...] = initial_values(name, init, shape, rng, layout.dtype)
+        for name, values in initial_values(layout, rng):
+            views[name][...] = values
         if isinstance(output.init, str) and not output.fixed:
             # Random scales are tiny for some rows, whose huge gradients would stall Adam.
             views["output.weight"][:, output._scales] = 0
@@ -215,7 +216,7 @@ class MLP:
         """Forgets the optimizer's state, as saving with optimizer=False does. The weights stay."""
 
         def reset() -> None:
-            self._model.state = self._model.state.without_optimizer()
+            self._model.state = self._model.state.without_optimizer()._replace(trained_rows=())
 
         self._model.train_alone(reset)
 
@@ -284,8 +285,8 @@ class MLP:
         sample_weight : array, optional
             Not negative. Only the ratios matter, except in chunks, which are not rescaled.
         validation : (X, y), (X, y, sample_weight), float or array of bool, optional
-            A float holds out that share of the rows, the same ones in each call. An array marks the
-            rows of X to hold out.
+            A float holds out that share of the rows, with their copies, and none that an earlier
+            fit trained on. An array marks the rows of X to hold out.
         metrics : list of str or function
             Measured on the training and the validation rows after each epoch: "accuracy", "error",
             "auc", "average_precision", "log_loss", "mse", "rmse", "mae", "r2", or a function of
@@ -294,7 +295,7 @@ class MLP:
         callbacks : list of function
             callback(net, history) runs after each epoch, and stops training by returning True.
         time_limit : float, optional
-            Seconds, after which training stops, in the middle of an epoch if need be.
+            Seconds from the call, after which training stops, in the middle of an epoch if need be.
         progress : bool, optional
             By default a bar appears after a second, in a terminal or a notebook only.
         comm : mpi4py communicator, optional
@@ -344,8 +345,13 @@ class MLP:
 
     def predict_distribution(self, X: Any) -> Distribution:
         """p(y | x) for each row: its parameters, mean, std, quantile, log_prob and sample."""
-        model = self._model
-        return model.layout.output._distribution(model.runtime.outputs(X), model.runtime.units)
+        runtime, output = self._model.runtime, self._model.layout.output
+        distribution = output._distribution(runtime.outputs(X), runtime.units)
+        if runtime.units.is_unvalidated:
+            # A learned spread is the model's own prediction, which one may want to draw from.
+            is_fixed = output._has_fixed_scale
+            distribution._refused = ("quantile", "std", "sample") if is_fixed else ("quantile",)
+        return distribution
 
     def linear_outputs(self, X: Any) -> Array:
         """The last affine layer's values, (rows, output.width): a classifier's logits."""

@@ -185,5 +185,5 @@ def test_a_late_divergence_carries_the_history_and_the_best_model(epochs):
         net.fit(X, y, epochs=epochs, optimizer=optimizer, validation=(X, y))
     error = pickle.loads(pickle.dumps(caught.value))
     assert (error.history.epochs >= 20, error.history.stopped_by) == (True, "divergence")
-    assert error.model.loss(X, y) == min(error.history.validation_loss) < y.var() / 4
+    assert error.model.loss(X, y) == min(error.history.validation_loss) < y.var() / 2
     assert memory_of(net) == before

@@ -2,6 +2,7 @@
 
 from .classes import array_of_labels, as_class, as_classes, as_codes
 from .dataset import Dataset, as_dataset, as_sample_weight, deal, relative
+from .hashing import row_hashes
 from .labels import Label, as_label, in_order, labels_of, match_labels, places_of
 from .matrix import (
     BLOCK_BYTES,
@@ -15,6 +16,8 @@ from .matrix import (
     is_sparse,
     real_array,
 )
+from .outliers import outlying_rows
+from .repeats import holdout_keys
 from .scaling import FAR_ABOVE, Moments
 from .targets import (
     COUNTS,
@@ -58,13 +61,16 @@ __all__ = [
     "cast",
     "check_support",
     "deal",
+    "holdout_keys",
     "in_order",
     "is_sparse",
     "labels_of",
     "match_labels",
+    "outlying_rows",
     "places_of",
     "real_array",
     "relative",
+    "row_hashes",
     "squeeze",
     "weights_by_class",
 ]

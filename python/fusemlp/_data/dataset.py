@@ -49,12 +49,18 @@ class Dataset:
             return self.rows
         return float(self.used(self.weights).sum(dtype=np.float64))
 
+    def without(self, rows: Array) -> Dataset:
+        """The same data, with those row numbers no longer in use."""
+        if not len(rows):
+            return self
+        used = np.arange(self.rows) if self.subset is None else self.subset
+        return replace(self, subset=used[np.isin(used, rows, invert=True)])
+
     def split(self, is_held: Array) -> tuple[Dataset, Dataset]:
-        """The training rows and the validation rows."""
-        return (
-            replace(self, subset=np.flatnonzero(~is_held)),
-            replace(self, subset=np.flatnonzero(is_held)),
-        )
+        """The training rows and the validation rows, of those in use."""
+        parts = (np.flatnonzero(x) for x in (~self.used(is_held), self.used(is_held)))
+        training, held = (x if self.subset is None else self.subset[x] for x in parts)
+        return replace(self, subset=training), replace(self, subset=held)
 
     def sample(self, count: int) -> Dataset:
         """At most that many of the rows that have weight, spread evenly but with no period."""

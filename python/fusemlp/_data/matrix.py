@@ -114,6 +114,10 @@ class DenseMatrix(_Checked):
         matrix.is_scaled = True
         return matrix
 
+    def given(self, rows: slice | Array) -> Any:
+        """Those rows in the user's dtype and units."""
+        return self.array[rows]
+
     def exact(self, rows: slice | Array, first_column: int = 0) -> Array:
         """In float64, and in the user's units."""
         return cast(self.array[rows, first_column:], np.dtype(np.float64))
@@ -169,6 +173,10 @@ class SparseMatrix(_Checked):
         with np.errstate(over="ignore"):
             csr.data *= 1 / scaling.scale[csr.indices]
         return copy.copy(self)._hold(csr)
+
+    def given(self, rows: slice | Array) -> Any:
+        is_all = isinstance(rows, slice) and rows.indices(self.rows) == (0, self.rows, 1)
+        return self.csr if is_all else self.csr[rows]
 
     def exact(self, rows: slice | Array, first_column: int = 0) -> Any:
         return self.csr[rows][:, first_column:].astype(np.float64)

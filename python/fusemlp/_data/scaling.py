@@ -14,6 +14,10 @@ _NARROW, _TINY = 0.1, 1e-3  # the range of any column, and of one that keeps its
 # With this share of zeros a column is not shifted. Its mean is then at most 7 deviations.
 _MANY_ZEROS = 0.02
 _FEW_ENTRIES = 30
+# Fewer rows than this may be alike by chance.
+_LEAST_ROWS = 10
+# Targets that vary by less than this are drowned by the first steps of training.
+_LEAST_TARGET_DEVIATION = 0.25
 
 
 def _rounded(values: Array, unit: Array) -> Array:
@@ -79,6 +83,22 @@ class Moments(NamedTuple):
         )
 
     @np.errstate(all="ignore")
+    def are_constant(self) -> Array:
+        """Whether each column's values are equal, or differ only as rounding errors do."""
+        ends = np.stack([self.low, self.high])
+        size, span = abs(ends).max(axis=0), self.high - self.low
+        # Whole numbers that a float32 holds exactly, such as codes, have not been rounded.
+        is_whole = (ends == ends.round()).all(axis=0) & (size < 2**24)
+        was_float32 = (ends == ends.astype(np.float32)).all(axis=0) & ~is_whole
+        # What is left of a difference of equal numbers has only a few significant bits.
+        is_residue = (np.frexp(ends)[0] * 2**6 % 1 == 0).all(axis=0) & (size < 2**-20)
+        return (span <= size * np.where(was_float32, 2.0**-21, 2.0**-47)) | is_residue
+
+    def never_vary(self) -> Array:
+        """The constant columns, if there are enough rows to tell."""
+        return self.are_constant() & (self.rows >= _LEAST_ROWS)
+
+    @np.errstate(all="ignore")
     def are_far(self) -> Array:
         """From unit size. A few values may be small or close by chance, so they must be more so."""
         keeps_zeros, span = self.share <= 1 - _MANY_ZEROS, self.high - self.low
@@ -87,9 +107,11 @@ class Moments(NamedTuple):
             _TINY ** np.maximum(3 / self.entries, 1),
             _NARROW ** max(10 / max(self.rows - 1, 1), 1),
         )
-        is_offset = (abs(self.mean) > np.maximum(2, 3 * self.deviation)) & (self.rows >= 10)
+        is_offset = (abs(self.mean) > np.maximum(2, 3 * self.deviation)) & (
+            self.rows >= _LEAST_ROWS
+        )
         is_large = np.hypot(self.mean, self.deviation) > FAR_ABOVE
-        return is_large | ((span > 0) & ((span < least) | (is_offset & ~keeps_zeros)))
+        return is_large | (~self.are_constant() & ((span < least) | (is_offset & ~keeps_zeros)))
 
     @np.errstate(all="ignore")
     def scaling(self, free: Array, may_shift: bool, always: bool) -> Scaling | None:
@@ -102,8 +124,9 @@ class Moments(NamedTuple):
             return None
         shifts = (self.share > 1 - _MANY_ZEROS) & may_shift
         size = np.hypot(self.mean, self.deviation) / np.sqrt(self.share)
-        is_constant = self.low == self.high
-        scale = np.where(shifts, np.where(is_constant, np.fmax(size, 1), self.deviation), size)
+        is_constant = self.are_constant()
+        scale = np.where(shifts, self.deviation, size)
+        scale = np.where(is_constant & (shifts | (size < 2**-20)), np.fmax(size, 1), scale)
         # Zeros that stand for "unknown" among years, say, would leave the years all alike.
         centre = self.mean / self.share
         spread = np.sqrt(np.fmax((size / centre) ** 2 - 1, 0))  # of the others, over their mean
@@ -123,3 +146,16 @@ class Moments(NamedTuple):
         is_near = (abs(np.log2(scale)) < 1) & (abs(shift) < 0.5) & ~far & (not always)
         moves = free & ~is_near
         return Scaling(np.where(moves, shift, 0), np.where(moves, scale, 1))
+
+    def target_scaling(self, may_shift: bool, always: bool) -> Scaling | None:
+        """As `scaling`. Targets that vary little share a scale, which keeps their proportions."""
+        is_constant = self.are_constant()
+        if scaling := self.scaling(np.ones(len(self.mean), bool), may_shift, always):
+            scaling.scale[is_constant & may_shift] = 1  # its shift says it all
+            return scaling
+        deviation = np.sqrt(np.mean(self.deviation**2, keepdims=True))
+        is_dense = self.share.mean() > 0.5 and self.rows >= _LEAST_ROWS
+        if may_shift and is_dense and not is_constant.all() and deviation < _LEAST_TARGET_DEVIATION:
+            scale = _rounded(deviation, deviation).repeat(len(self.mean))
+            return Scaling(_rounded(self.mean, scale), scale)
+        return None

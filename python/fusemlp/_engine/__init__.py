@@ -27,6 +27,7 @@ from .state import (
     Patience,
     Plateau,
     State,
+    TrainedRows,
     unaveraged,
 )
 from .units import Units, checked_standardize
@@ -58,6 +59,7 @@ __all__ = [
     "Snapshot",
     "Stage",
     "State",
+    "TrainedRows",
     "TrainerSpec",
     "Units",
     "checked_standardize",

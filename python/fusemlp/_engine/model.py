@@ -32,6 +32,7 @@ class Model:
         self._lent: Callable[[], Array | None] = lambda: None
         self._drawn: int | None = None  # a checksum from before the user could write to them
         self._claims: dict[int, object] = {}  # by process, since a fork leaves a running fit behind
+        self.known_outliers: dict[bytes, Array] = {}  # of the last large X, by a hash of it
         self._dropout_rows = 0, 0  # a count of steps, and the rows that have drawn masks since
 
     @property

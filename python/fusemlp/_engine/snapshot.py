@@ -57,6 +57,11 @@ class Snapshot:
         others = state.counters, state.missed, state.curvature and state.curvature.matrix
         self._others = [(x, x.copy()) for x in others if x is not None]
 
+    @property
+    def was_untrained(self) -> bool:
+        """Whether the model still had its random initial weights, and was free to scale targets."""
+        return "targets" in self._units.pending
+
     def extend(self, reach: Reach) -> None:
         """To what may change from now on. What it has already stays as it was then."""
         flats = self._model.parameters, self._state.slots

@@ -72,6 +72,14 @@ class Curvature(NamedTuple):
         return self if self.matrix is None else self._replace(matrix=self.matrix.copy())
 
 
+class TrainedRows(NamedTuple):
+    """Enough of one fit's training rows for a later fit to hold out others."""
+
+    probes: tuple[int, ...]  # the hashes of a few
+    rows: int
+    floors: tuple[float, ...]  # the lowest key of a training row: in each class, or in all
+
+
 class State(NamedTuple):
     """Arrays of real numbers are flat. The average's are laid out like the parameters."""
 
@@ -92,6 +100,7 @@ class State(NamedTuple):
     # The step and the epoch at which each schedule was first used. Format 1 did not record them,
     # and then the schedules of the next call count from 0.
     starts: Mapping[str, tuple[int, int]] | None = {}
+    trained_rows: tuple[TrainedRows, ...] = ()  # of the latest fits
 
     @property
     def steps(self) -> int:

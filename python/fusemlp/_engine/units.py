@@ -33,6 +33,7 @@ class Units:
     inputs: Scaling | None = None
     targets: Scaling | None = None
     noise: Array | None = None  # each target's scale, where the output does not learn one
+    is_unvalidated: bool = False  # the spread comes from rows that training may have memorised
     standardize: bool | str = False
     pending: tuple[str, ...] = ()  # which of "inputs" and "targets" the first fit may scale
 
@@ -42,6 +43,8 @@ class Units:
     def arrays(self) -> dict[str, Array]:
         """Those that it has, by their names in a file and in `state_dict`."""
         arrays = {} if self.noise is None else {"noise": self.noise}
+        if self.is_unvalidated:
+            arrays["unvalidated"] = np.ones(1)
         for name, scaling in (("input", self.inputs), ("target", self.targets)):
             if scaling is not None:
                 arrays |= {f"{name}_shift": scaling.shift, f"{name}_scale": scaling.scale}
@@ -69,7 +72,9 @@ class Units:
         has_noise = PREFIX + "noise" in rest and output._has_fixed_scale
         noise = take("noise", width) if has_noise else None
         inputs, targets = scaling("input", layout.inputs), scaling("target", width)
-        return self.replace(inputs=inputs, targets=targets, noise=noise), rest
+        is_unvalidated = PREFIX + "unvalidated" in rest and take("unvalidated", 1).any()
+        units = self.replace(inputs=inputs, targets=targets, noise=noise)
+        return units.replace(is_unvalidated=bool(is_unvalidated)), rest
 
     def scales_as(self, other: Units) -> bool:
         return all(

@@ -24,6 +24,7 @@ from .._engine import (
     Plateau,
     Slots,
     State,
+    TrainedRows,
     Units,
     checked_standardize,
     unaveraged,
@@ -35,13 +36,14 @@ from .codec import PARTS, Codec
 from .container import Document
 
 _CODEC = Codec(*PARTS)
-# What format 1 does not say of the optimizer.
+# What earlier formats do not say of the optimizer.
 _DEFAULTS: Document = {
     "has_iterate": False,
     "missed": {},
     "epoch": None,
     "longest_side": 0,
     "curvature": None,
+    "trained_rows": [],
 }
 _MATRIX, _CHANGE, _PAIRS = (f"optimizer.curvature.{x}" for x in ("matrix", "change", "pairs"))
 
@@ -111,6 +113,10 @@ def _describe_optimizer(layout: Layout, state: State) -> Document:
             "cuts": cuts,
         },
         "epoch": epoch,
+        "trained_rows": [
+            {"probes": [*x.probes], "rows": x.rows, "floors": [*x.floors]}
+            for x in state.trained_rows
+        ],
     }
 
 
@@ -188,6 +194,14 @@ def _open_epoch(plain: Mapping[str, Any], steps: int) -> OpenEpoch:
     )
 
 
+def _trained_rows(plain: Mapping[str, Any]) -> TrainedRows:
+    return TrainedRows(
+        tuple(_checks.whole("A probe", x, least=0, most=2**32 - 1) for x in plain["probes"]),
+        _count(plain, "rows"),
+        tuple(_checks.number("A floor", x, least=0, most=1) for x in plain["floors"]),
+    )
+
+
 def _with_optimizer(model: Model, kind: Slots, plain: Mapping[str, Any]) -> State:
     state = model.state_with_slots(kind)
     updates = _count(plain, "updates")
@@ -203,6 +217,7 @@ def _with_optimizer(model: Model, kind: Slots, plain: Mapping[str, Any]) -> Stat
         lead=model.zeros() if plain["has_lead"] and not plain["has_iterate"] else None,
         plateau=Plateau(str(memory["monitor"]), patience, _count(memory, "cuts")),
         epoch=None if plain["epoch"] is None else _open_epoch(plain["epoch"], state.steps),
+        trained_rows=tuple(map(_trained_rows, plain["trained_rows"])),
     )
 
 

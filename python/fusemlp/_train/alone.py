@@ -8,34 +8,33 @@ from .._engine import Model, Snapshot
 from ..history import History
 from ..optimizers import QuasiNewton
 from . import recipe
-from .feed import Chunks, own_validation, read_training, split
+from .feed import Chunks, read_training
 from .fit import Fit
 from .full_batch import FullBatchFit, check_full_batch
 from .options import Options
 from .reach import reach_of_setup, reach_of_steps
-from .standardize import Survey
+from .split import Split, read_validation, split
+from .standardize import Survey, needs_survey
 
 
 def _on_chunks(net: Any, model: Model, chunks: Chunks, validation: Any, options: Options) -> Fit:
     if not isinstance(validation, tuple | list | None):
         raise ValueError("Chunks cannot be split. Pass validation=(X, y).")
     survey = chunks.survey(counts_rows="epochs" in options.unset)
-    held = None if validation is None else own_validation(model, validation)
-    survey.settle(model)
+    held = None if validation is None else read_validation(model, validation)
+    survey.settle(model, options.freeze)
     options = recipe.complete(options, model.layout, None if chunks.is_one_shot else survey.rows)
-    return Fit(net, model, chunks, held and model.runtime.scaled(held), options)
+    return Fit(net, model, Split(chunks, held and model.runtime.scaled(held)), options)
 
 
 def _on_arrays(net: Any, model: Model, arrays: Any, validation: Any, options: Options) -> Fit:
-    data = read_training(model, arrays)
-    if validation is None and "epochs" in options.unset:
-        validation = recipe.own_holdout(data, model.state.seed, data.rows)
-    data, held = split(model, data, validation)
-    if model.units.pending:
-        Survey.of(model, data).settle(model)
-    options = recipe.complete(options, model.layout, data.rows)
+    parts = split(model, read_training(model, arrays), validation, "epochs" in options.unset)
+    if needs_survey(model):
+        Survey.of(model, parts.training).settle(model, options.freeze)
+    options = recipe.complete(options, model.layout, parts.training.rows)
+    training, held = model.runtime.scaled_pair(parts.training, parts.held)
     kind = FullBatchFit if isinstance(options.optimizer, QuasiNewton) else Fit
-    return kind(net, model, *model.runtime.scaled_pair(data, held), options)
+    return kind(net, model, parts._replace(training=training, held=held), options)
 
 
 def fit_alone(
@@ -46,7 +45,7 @@ def fit_alone(
         raise ValueError("y is missing. With chunks, put sample_weight in each chunk.")
     if isinstance(options.optimizer, QuasiNewton):
         check_full_batch(model, options, has_arrays=y is not None)
-    first_reach = reach_of_setup(model.layout, options)
+    first_reach = reach_of_setup(model, options)
     before = Snapshot(model, first_reach)
     try:
         if y is None:

@@ -1,4 +1,4 @@
-"""The training and validation data of one `fit` call."""
+"""Reads the training data of one `fit` call, whole or in chunks."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import _checks
-from .._data import BLOCK_BYTES, Array, Dataset, Label, Matrix, cast, deal, is_sparse, labels_of
-from .._engine import Layout, Model, special
-from .noise import NOISE_ROWS
-from .standardize import Survey
+from .._data import BLOCK_BYTES, Dataset, Label, Matrix, cast, is_sparse, labels_of
+from .._engine import Layout, Model
+from .outliers import outliers_in
+from .standardize import Survey, needs_survey
 
+# The scale of the errors comes from at most this many rows.
+NOISE_ROWS = 4096
 _FIRST_ROWS, _FIRST_CELLS = 1000, 2**21
 _NO_TARGETS = "y is missing. Pass X and y, or an iterable of (X, y) chunks alone."
 
@@ -71,7 +72,7 @@ class Chunks:
         The first chunks show whether there is anything to scale, and the first epoch goes on from
         them. They alone decide the scaling of a source that can be read only once.
         """
-        if not (self._model.units.pending or counts_rows):
+        if not (needs_survey(self._model) or counts_rows):
             return Survey()
         rest, first, surveys = self._read(), deque[Dataset](), []
         for data in rest:
@@ -117,39 +118,9 @@ class Chunks:
                     )
             rows += data.rows
             if data.rows:
-                yield data
+                yield data.without(outliers_in(model, data))
         if rows == 0:
             raise ValueError("The chunks hold no rows.")
-
-
-def strata_of(data: Dataset) -> Array | None:
-    """Each row's label, if it has one."""
-    is_label = data.cost.name in ("categorical", "bernoulli") and data.cost.target_width == 1
-    return data.used(data.targets.array[:, 0]) if is_label else None
-
-
-def held_out(data: Dataset, validation: Any, seed: int) -> Array | None:
-    """Which rows a fraction or a mask holds out, or None if `validation` is neither.
-
-    A fraction holds out the same rows for a given seed, stratified by label.
-    """
-    if getattr(validation, "ndim", 0) == 1 and (mask := np.asarray(validation)).dtype == bool:
-        if len(mask) != data.rows:
-            raise ValueError(f"validation marks {len(mask)} rows, but X has {data.rows}.")
-        return mask
-    if not isinstance(validation, Real):
-        return None
-    count = round(_checks.number("validation", validation, above=0, below=1) * data.rows)
-    hands = np.zeros(data.rows, bool)
-    hands[(2 * np.arange(count) + 1) * data.rows // max(2 * count, 1)] = True
-    return deal(hands, special.shuffled(data.rows, seed, 2**64 - 1), strata_of(data))
-
-
-def own_validation(model: Model, validation: Any, part: bool = False) -> Dataset:
-    arrays = unpack("validation, unless it is a fraction or a mask of the rows,", validation)
-    held = model.runtime.read(*arrays, prefix="The validation ", part=part)
-    held.inputs.check_finite()
-    return held
 
 
 def read_training(model: Model, arrays: tuple[Any, ...], part: bool = False) -> Dataset:
@@ -157,21 +128,3 @@ def read_training(model: Model, arrays: tuple[Any, ...], part: bool = False) -> 
     data = model.runtime.read(*arrays, part=part)
     check_codes(model.layout, data.inputs)
     return data
-
-
-def split(model: Model, data: Dataset, validation: Any) -> tuple[Dataset, Dataset | None]:
-    """The rows to train on, and those to validate on."""
-    if validation is None:
-        return data, None
-    if (is_held := held_out(data, validation, model.state.seed)) is None:
-        return data, own_validation(model, validation)
-    data.inputs.check_finite()
-    training, held = data.split(is_held)
-    if not (training.rows and held.rows):
-        raise ValueError(
-            f"Of {data.rows} rows, validation leaves {held.rows} to validate on and "
-            f"{training.rows} to train on. Each needs at least one."
-        )
-    if not (training.total_weight() and held.total_weight()):
-        raise ValueError("validation leaves a part whose rows all have weight zero.")
-    return training, held

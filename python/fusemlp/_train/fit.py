@@ -29,12 +29,15 @@ from ..history import History
 from ..metrics import Metric, badness, by_name
 from ..optimizers import QuasiNewton
 from ..schedules import Clock
+from .constant import constant_outputs
 from .feed import Chunks
+from .holdout import probes_of, remembered
 from .judge import Judge
-from .noise import estimate_noise, residuals_of
 from .options import Options
 from .progress import Progress
 from .scoring import Scores
+from .split import Split
+from .spread import Spread
 from .stepper import CALL_SECONDS, Stepper, batch_bounds
 
 # The most steps whose settings are laid out at a time.
@@ -45,21 +48,22 @@ _SAMPLE_ROWS = 512
 class Fit:
     """One call of `MLP.fit`. `net` is only what the callbacks get."""
 
-    def __init__(
-        self, net: Any, model: Model, data: Dataset | Chunks, held: Dataset | None, options: Options
-    ) -> None:
+    def __init__(self, net: Any, model: Model, parts: Split, options: Options) -> None:
         self.net = net
         self.model = model
-        self.data = data
-        self.held = held
+        self.parts = parts
+        self.data: Dataset | Chunks = parts.training
+        self.held = held = parts.held
         self.options = options
         self.history = History()
-        self.start = time.monotonic()
+        self.start = options.start
         self.deadline = self.start + (options.time_limit or math.inf)
         self.progress = Progress(options.progress, options.epochs)
         if options.stopping is not None and held is None and options.pace is None:
             raise ValueError("early_stopping needs validation: (X, y), or a fraction such as 0.1.")
         self.history.settings = options.described(0 if held is None else held.rows)
+        self.history.settings["outliers"] = list(parts.outliers)
+        self.spread = Spread(model, parts, self._from_all_ranks)
         self.judge = Judge(model, options, self.history)
         self._own_loss = math.nan  # of the last epoch, in the units that training lowers
         self.watched = by_name([*options.metrics, *options.monitored], model.layout.output)
@@ -75,7 +79,7 @@ class Fit:
         self.steps_done = 0  # in this call
         self.is_late = False
         self._rate = math.nan
-        self._latest_part = data if isinstance(data, Dataset) else None
+        self._latest_part = self.data if isinstance(self.data, Dataset) else None
         self._stepper: Stepper | None = None
         self._span: tuple[tuple[int, int], Array, Array] | None = None
 
@@ -123,6 +127,8 @@ class Fit:
                 self.model.state = self.model.state.at_rest(self.model.parameters)
             self.judge.finish()
             self.progress.close()
+        if self.is_late and before.was_untrained:
+            self._keep_above_a_constant()
         self._estimate_noise()
         return self.history
 
@@ -161,13 +167,39 @@ class Fit:
         trained = self.model.parameters, self.iterate, self.model.state.slots
         return all(x is None or np.isfinite(x).all() for x in trained)
 
-    def _residuals(self) -> list[tuple[Array, Array]]:
-        data = self.held or self.data
-        parts = [data] if isinstance(data, Dataset) else data.recent
-        return residuals_of(self.model, parts, self.steps_done * self.options.batch_size)
+    def _keep_above_a_constant(self) -> None:
+        """Makes the model the best constant, if that is better than what little it has learned."""
+        model, (weight, bias) = self.model, self.model.layout.affines[-1]
+        numbers = {len(model.layout.parameters) - x for x in (1, 2)}
+        if bias is None or numbers & {*self.frozen} or model.layout.output._cost.is_external:
+            return
+        assert self._latest_part is not None
+        part, start = self._latest_part, bias.view(model.parameters)
+        shards = self._from_all_ranks(lambda: [(constant_outputs(model, part, start), part.rows)])
+        trained, loss = Snapshot(model), self._sampled_loss()
+        outputs, rows = zip(*shards, strict=True)
+        weight.view(model.parameters)[...], start[...] = 0, np.average(outputs, 0, rows)
+        model.state = model.state.without_average()
+        model.note_change()
+        if self._sampled_loss() < loss:
+            self.history.best_epoch = None
+        else:
+            trained.restore()
 
     def _estimate_noise(self) -> None:
-        estimate_noise(self.model, self._residuals)
+        trained_rows = self.steps_done * self.options.batch_size
+        self.spread.estimate(trained_rows, max(self.history.epochs, 1))
+
+    def _from_all_ranks(self, work: Callable[[], list[Any]]) -> list[Any]:
+        """What work() gives in each of the processes that share the fit, joined."""
+        return work()
+
+    def _remember_rows(self, first_part: Dataset) -> None:
+        """So that later fits do not validate on them. The number of rows in chunks is not known."""
+        seed, count = self.model.state.seed, first_part.rows if first_part is self.data else 2**40
+        shards = self._from_all_ranks(lambda: [(probes_of(first_part, seed), count)])
+        probes, rows = [x for own, _ in shards for x in own], sum(x for _, x in shards)
+        self.model.state = remembered(self.model.state, probes, rows, self.parts.floors)
 
     def _own_seed(self, seed: int) -> int:
         """Processes that share a fit each derive their own."""
@@ -256,6 +288,8 @@ class Fit:
         to_skip = None
         for part in [self.data] if isinstance(self.data, Dataset) else self.data:
             if to_skip is None:
+                if not self.history.epochs:
+                    self._remember_rows(part)
                 to_skip = self._open_epoch(part)
                 self.steps_done += to_skip
             self._latest_part = part
@@ -402,6 +436,9 @@ class Fit:
         if self.shows_noise:
             self._estimate_noise()
         self._close_epoch(self._measure(record))
+        if not (self.parts.is_unseen or self.parts.is_asked_for or self.options.stopping):
+            # These rows still tell when to stop, but their loss is no measure of the model.
+            record.validation_loss, record.validation_metrics = [], {}
         record.learning_rate, record.seconds = [self._rate], [time.monotonic() - self.start]
         self.history._extend(record)
         curves = {"loss": record.loss, "validation_loss": record.validation_loss}

@@ -53,6 +53,7 @@ class FullBatchFit(Fit):
 
     def _begin(self) -> None:
         self._offer_start()
+        self._remember_rows(self.data)
         self.history.settings["batch_size"] = self.data.rows
         self._twin = Model(self.model.layout, 0)
         data = dataclasses.replace(self.data, cost=self.data.cost.as_trained())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,13 +30,16 @@ class Options(Updates):
     callbacks: Sequence[Callback]
     time_limit: float | None
     progress: bool | None
+    start: float  # of the call, before any data is read
     unset: tuple[str, ...] = ()  # the settings that the caller left out
     pace: Pace | None = None  # when to slow down and to stop, if `epochs` is one of them
 
     @classmethod
     def of(cls, **given: Any) -> Options:
         unset = tuple(name for name in _USUAL if given[name] is None)
-        return cls(**given | {name: _USUAL[name] for name in unset}, unset=unset)
+        return cls(
+            **given | {name: _USUAL[name] for name in unset}, unset=unset, start=time.monotonic()
+        )
 
     def __post_init__(self) -> None:
         super().__post_init__()

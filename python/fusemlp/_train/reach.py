@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from .._data import Dataset, DenseMatrix, SparseMatrix
-from .._engine import Layout, Reach
+from .._engine import Layout, Model, Reach
 from ..optimizers import QuasiNewton
 from .options import Options
 
@@ -28,9 +28,13 @@ def _candidates(layout: Layout, options: Options) -> dict[int, int | None]:
     return {x: column for x, column in found.items() if sizes[x] >= _LEAST_ITEMS}
 
 
-def reach_of_setup(layout: Layout, options: Options) -> Reach:
-    """Everything, unless it pays to see the data first. Reading that sets only the last bias."""
-    others = range(len(layout.parameters) - 1) if _candidates(layout, options) else ()
+def reach_of_setup(model: Model, options: Options) -> Reach:
+    """Everything, unless it pays to see the data first. Reading that sets only the last bias.
+
+    The exception is a first fit that scales its inputs, which may set weights too.
+    """
+    layout, may_wait = model.layout, "inputs" not in model.units.pending
+    others = range(len(layout.parameters) - 1) if may_wait and _candidates(layout, options) else ()
     return Reach(layout, dict.fromkeys(others, np.zeros(0, int)))
 
 

@@ -6,12 +6,10 @@ import dataclasses
 import math
 from typing import Any
 
-import numpy as np
-
-from .._data import Array, Dataset
-from .._engine import Layout
+from .._data import Dataset
+from .._engine import Layout, State
 from ..optimizers import Adam, QuasiNewton
-from .feed import held_out, strata_of
+from .holdout import Holdout, Keys
 from .options import Options
 from .pace import Pace
 
@@ -26,18 +24,17 @@ _EPOCHS, _LEAST_STEPS, _MOST_STEPS = 200, 4000, 200_000
 _PATIENCE, _PATIENCE_STEPS = 6, 100
 
 
-def own_holdout(data: Dataset, seed: int, all_rows: int) -> Array | None:
-    """Which rows to validate on, if there are enough. `all_rows` counts other ranks' too."""
-    if all_rows < _LEAST_ROWS:
+def own_holdout(data: Dataset, state: State, all_rows: int | None) -> Holdout | None:
+    """Which rows to validate on, if there are enough. A shard is one part of `all_rows`."""
+    keys = Keys(data if data.weights is None else data.sample(data.rows), state)
+    rows = keys.distinct if all_rows is None else all_rows
+    if rows < _LEAST_ROWS:
         return None
-    share = min(0.2 if all_rows < 500 else 0.1, _MOST_HELD / all_rows)
-    usable = data.sample(data.rows)
-    is_held = np.zeros(data.rows, bool)
-    is_held[usable.subset] = held_out(usable, share, seed)
-    if (strata := strata_of(data)) is not None and data.cost.name == "categorical":
-        labels = strata.astype(np.int64)
-        is_held &= np.bincount(labels)[labels] >= _LEAST_OF_CLASS
-    return is_held if is_held.any() else None
+    share = min(0.2 if rows < 500 else 0.1, _MOST_HELD / rows)
+    if all_rows is not None:
+        return keys.by_chance(share)
+    holdout = keys.stratified(share, _LEAST_OF_CLASS)
+    return holdout if holdout.is_held.any() else None
 
 
 def complete(options: Options, layout: Layout, rows: int | None) -> Options:

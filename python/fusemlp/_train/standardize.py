@@ -3,16 +3,43 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from .._data import BLOCK_BYTES, FAR_ABOVE, Array, Dataset, Matrix, Moments
-from .._engine import Model, Units
+from .._data import BLOCK_BYTES, FAR_ABOVE, Array, Dataset, Matrix, Moments, Scaling
+from .._engine import Layout, Model, Units
 
 # The scaling comes from this many cells of each part of the data, within these numbers of rows.
 _CELLS, _LEAST_ROWS, _MOST_ROWS = 2**21, 2**11, 2**16
+# An input that is divided by this has no effect.
+_MUTING_SCALE = 1e30
+
+
+def _muted(units: Units) -> Array | None:
+    """Which inputs the scaling silences, if any, until a fit in which they vary."""
+    is_muted = units.inputs and units.standardize and units.inputs.scale == _MUTING_SCALE
+    return is_muted if isinstance(is_muted, np.ndarray) and is_muted.any() else None
+
+
+def needs_survey(model: Model) -> bool:
+    """Whether the model has anything to learn of the data before it trains."""
+    units = model.units
+    return bool(units.pending) or _muted(units) is not None
+
+
+def _with_own_weights(layout: Layout) -> Array:
+    """Which inputs act only through their own row of the first weights."""
+    alone = np.ones(layout.inputs, bool)
+    for stage in layout.lead_in:
+        if stage.kind == "number_embedding":
+            alone[: stage.tensors[0].rows] = False
+        elif stage.kind == "grid_embedding":
+            alone[: stage.tensors[0].columns] = False
+        elif stage.kind not in ("dropout", "scale", "category_embedding"):
+            alone[:] = False
+    return alone
 
 
 def _moments(matrix: Matrix, rows: Array, weights: Array) -> Moments:
@@ -39,14 +66,15 @@ class Survey(NamedTuple):
         pending, output = model.units.pending, model.layout.output
         columns = max(data.inputs.columns, data.targets.columns)
         count = min(max(_CELLS // columns, _LEAST_ROWS), _MOST_ROWS)
-        if not pending or (rows := data.sample(count).subset) is None or not len(rows):
+        if not needs_survey(model) or (rows := data.sample(count).subset) is None or not len(rows):
             return cls(data.rows)
         weights = np.ones(len(rows)) if data.sample_weight is None else data.sample_weight[rows]
         weights = weights * (data.rows / len(rows) / 2.0**64)
         is_sized = output._locations is not None or output._is_logarithm
+        needs_inputs = "inputs" in pending or _muted(model.units) is not None
         return cls(
             data.rows,
-            _moments(data.inputs, rows, weights) if "inputs" in pending else None,
+            _moments(data.inputs, rows, weights) if needs_inputs else None,
             _moments(data.targets, rows, weights) if "targets" in pending and is_sized else None,
         )
 
@@ -64,29 +92,64 @@ class Survey(NamedTuple):
             )
         return cls(rows, inputs, targets)
 
-    def units_for(self, model: Model) -> Units:
+    def _idle_inputs(self, layout: Layout) -> Array:
+        """The inputs that never varied. Without a first bias, only those that were zero.
+
+        A constant input stands in for the bias of a layer that has none.
+        """
+        assert self.inputs is not None
+        is_number = np.arange(layout.inputs) < layout.inputs - len(layout.code_counts)
+        has_bias = layout.affines[0][1] is not None
+        return self.inputs.never_vary() & is_number & (has_bias | (abs(self.inputs.mean) < 2**-20))
+
+    def _input_scaling(self, layout: Layout, units: Units) -> Scaling | None:
         """A layer without a bias promises to map zero to zero, so nothing is shifted for it."""
+        assert self.inputs is not None
+        has_bias, muted = layout.affines[0][1] is not None, _muted(units)
+        if muted is not None and units.inputs:
+            wakes = muted & ~self.inputs.are_constant()
+            found = self.inputs.scaling(wakes, has_bias, always=True) or units.inputs
+            return Scaling(*(np.where(wakes, *x) for x in zip(found, units.inputs, strict=True)))
+        is_number = np.arange(layout.inputs) < layout.inputs - len(layout.code_counts)
+        scaling = self.inputs.scaling(is_number, has_bias, units.standardize is True)
+        idle = self._idle_inputs(layout)
+        # Zero weights do not suffice for an input that other stages read, nor for rounding errors,
+        # which Adam would follow. An input that only a sample shows to be constant may be rare.
+        is_read = ~_with_own_weights(layout) & (self.inputs.rows == self.rows)
+        mutes = idle & (is_read | (self.inputs.low < self.inputs.high))
+        shifts = idle & has_bias & (abs(self.inputs.low) >= 2**-20)
+        if not (mutes.any() or shifts.any()):
+            return scaling
+        shift, scale = scaling or (0.0, np.ones(layout.inputs))
+        return Scaling(
+            np.where(shifts, self.inputs.low, shift), np.where(mutes, _MUTING_SCALE, scale)
+        )
+
+    def units_for(self, model: Model) -> Units:
         layout, units = model.layout, model.units
-        always, (first, last) = units.standardize is True, (layout.affines[x][1] for x in (0, -1))
         if self.inputs:
-            free = np.arange(layout.inputs) < layout.inputs - len(layout.code_counts)
-            units = units.replace(inputs=self.inputs.scaling(free, first is not None, always))
+            units = units.replace(inputs=self._input_scaling(layout, units))
         if self.targets and layout.output._locations is not None:
-            free = np.ones(len(self.targets.mean), bool)
-            scaling = self.targets.scaling(free, last is not None, always)
-            if scaling and last is not None:
-                scaling.scale[self.targets.low == self.targets.high] = 1  # its shift says it all
-            units = units.replace(targets=scaling)
+            has_bias, always = layout.affines[-1][1] is not None, units.standardize is True
+            units = units.replace(targets=self.targets.target_scaling(has_bias, always))
         return units.replace(pending=())
 
     def finds_far(self, model: Model) -> bool:
         return not self.units_for(model).scales_as(model.units)
 
-    def settle(self, model: Model) -> None:
-        if not model.units.pending:
+    def settle(self, model: Model, freeze: Sequence[str]) -> None:
+        """Gives the model its scaling, and the initial values that depend on the data."""
+        if not needs_survey(model):
             return
-        layout = model.layout
+        layout, is_first = model.layout, "inputs" in model.units.pending
         model.units = self.units_for(model)
+        first = layout.affines[0][0]
+        is_frozen = list(layout.shapes).index(first.name) in layout.frozen(freeze)
+        if is_first and self.inputs and not is_frozen:
+            # Training cannot move these weights, so they would stay random.
+            rows = np.flatnonzero(self._idle_inputs(layout) & _with_own_weights(layout))
+            first.view(model.parameters)[rows] = 0
+            model.note_change()
         # A count's logarithm is what the network gives, so its size is a bias.
         if self.targets and layout.output._locations is None and (bias := layout.affines[-1][1]):
             rate = self.targets.mean

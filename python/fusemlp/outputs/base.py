@@ -52,7 +52,7 @@ class Output:
     """
 
     _: KW_ONLY
-    init: Initializer = field(default="glorot", repr=False, compare=False)
+    init: Initializer = field(default="fan_in", repr=False, compare=False)
     bias: Initializer = field(default=0.0, repr=False, compare=False, metadata=BIAS_METADATA)
     has_bias: bool = field(default=True, init=False, repr=False)
     fixed: bool = field(default=False, repr=False, compare=False, metadata={"saved_as": True})

@@ -20,6 +20,7 @@ from ...optimizers import QuasiNewton
 from ..fit import Fit
 from ..options import Options
 from ..scoring import Scores
+from ..split import Split
 from ..stepper import CALL_SECONDS, Stepper, batch_bounds
 from . import abort_job_on_uncaught_exception, setup
 from .ranks import Ranks, own_bounds
@@ -33,11 +34,12 @@ class SharedFit(Fit):
         ranks: Ranks,
         net: Any,
         model: Model,
-        data: Dataset,
-        held: Dataset,
+        parts: Split,
         options: Options,
         sync_every: int,
     ) -> None:
+        data, held = parts.training, parts.held
+        assert held is not None
         self.ranks = ranks
         self.sync_every = sync_every
         self.shard_rows = setup.balance_weights(ranks, data, "training")
@@ -49,7 +51,7 @@ class SharedFit(Fit):
         if ranks.rank > 0:
             options.progress = False
             options.callbacks = [x for x in options.callbacks if not isinstance(x, Checkpoint)]
-        super().__init__(net, model, data, held if has_validation else None, options)
+        super().__init__(net, model, parts._replace(held=held if has_validation else None), options)
         self.goes_by_rows = options.rule.is_lazy  # the exchange costs by all the weights anyway
         self.shows_noise = has_callbacks or "log_loss" in self.watched
         self.history.settings["validation_rows"] = sum(ranks.gather(lambda: held.rows))
@@ -168,8 +170,8 @@ class SharedFit(Fit):
             )
         )[0]
 
-    def _residuals(self) -> list[tuple[Array, Array]]:
-        return [x for own in self.ranks.gather(super()._residuals) for x in own]
+    def _from_all_ranks(self, work: Callable[[], list[Any]]) -> list[Any]:
+        return [x for own in self.ranks.gather(work) for x in own]
 
     def _run_callbacks(self) -> bool:
         return any(self.ranks.gather(super()._run_callbacks))

@@ -13,8 +13,9 @@ from ..._data import Dataset, cast, labels_of, relative
 from ..._engine import Layout, Model
 from ..._engine.layout import aligned_zeros
 from .. import recipe
-from ..feed import held_out, own_validation, read_training, remember_labels
+from ..feed import read_training, remember_labels
 from ..options import Options
+from ..split import Split, split
 from ..standardize import Survey
 from .ranks import Ranks
 
@@ -44,7 +45,7 @@ def require_same(ranks: Ranks, describe: Callable[[], dict[str, Any]]) -> None:
 
 
 def shared_settings(layout: Layout, options: Options, validation: Any) -> dict[str, Any]:
-    local = ("callbacks", "progress", "time_limit")
+    local = ("callbacks", "progress", "time_limit", "start")
     return {
         **{f"the architecture's {x}": getattr(layout, x) for x in ("inputs", "hidden", "output")},
         "dtype": layout.dtype.name,
@@ -84,20 +85,9 @@ def take_first_ranks_state(ranks: Ranks, model: Model) -> None:
     model.note_change()
 
 
-def _split(model: Model, data: Dataset, validation: Any) -> tuple[Dataset, Dataset]:
-    data.inputs.check_finite()
-    if validation is not None:
-        if (is_held := held_out(data, validation, model.state.seed)) is None:
-            return data, own_validation(model, validation, part=True)
-        # A shard that is too small for a fraction only trains.
-        if is_held.any() and not (is_held.all() and isinstance(validation, Real)):
-            return data.split(is_held)
-    return data, dataclasses.replace(data, subset=np.arange(0))
-
-
 def read_shard(
     ranks: Ranks, model: Model, arrays: tuple[Any, ...], validation: Any, options: Options
-) -> tuple[Dataset, Dataset, Options]:
+) -> tuple[Split, Options]:
     """This rank's training and validation rows, of which either may be none, and the settings."""
     if model.units.columns is None:
         for labels in ranks.gather(lambda: labels_of(arrays[0])):
@@ -105,15 +95,19 @@ def read_shard(
     data = ranks.run(lambda: read_training(model, arrays, part=True))
     shards = ranks.gather(lambda: (data.rows, validation is None))
     rows = sum(count for count, _ in shards)
-    if "epochs" in options.unset and all(has_none for _, has_none in shards):
-        validation = ranks.run(lambda: recipe.own_holdout(data, model.state.seed, rows))
-    training, held = ranks.run(lambda: _split(model, data, validation))
+    chooses = "epochs" in options.unset and all(has_none for _, has_none in shards)
+    ranks.gather(data.inputs.check_finite)
+    parts = ranks.run(lambda: split(model, data, validation, chooses, rows))
+    training, held = parts.training, parts.held or dataclasses.replace(data, subset=np.arange(0))
+    floors, are_unseen = zip(*ranks.gather(lambda: (parts.floors, parts.is_unseen)), strict=True)
+    parts = parts._replace(floors=(min(map(min, floors)),), is_unseen=all(are_unseen))
     survey = Survey.total(ranks.gather(lambda: Survey.of(model, training)))
-    survey.settle(model)
+    survey.settle(model, options.freeze)
     # Processors of different makes may round differently.
     model.units = ranks.gather(lambda: model.units)[0]
     scaled, scaled_held = ranks.run(lambda: model.runtime.scaled_pair(training, held))
-    return scaled, scaled_held or held, recipe.complete(options, model.layout, survey.rows)
+    parts = parts._replace(training=scaled, held=scaled_held or held)
+    return parts, recipe.complete(options, model.layout, survey.rows)
 
 
 def _scale_to_largest(ranks: Ranks, data: Dataset, name: str) -> None:

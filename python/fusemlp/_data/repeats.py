@@ -1,0 +1,70 @@
+"""Tells rows that are copies, as after a join or oversampling, from rows that repeat by nature.
+
+A copy of a training row says nothing of new rows, so copies are held out together. But in a table
+with few distinct rows, new rows repeat the old ones too. Holding all of one kind out would keep the
+model from ever learning it, so there each row is held out on its own.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .dataset import Dataset
+from .hashing import GOLDEN_STEP, mixed, row_hashes
+from .matrix import Array, Matrix
+
+# Rows repeat by nature if each has this many equals on average; or the second, if equal inputs
+# often have different targets; or the third, if the columns allow few other rows.
+_MANY, _MANY_IF_NOISY, _MANY_IF_CROWDED = 20, 4, 2
+_NOISY_SHARE, _CROWDED_CHANCE = 0.05, 0.25
+_SAMPLE_ROWS, _MOST_COLUMNS = 512, 4096
+
+
+def _chance_of_a_match(inputs: Matrix, distinct: Array) -> float:
+    """That a new row equals a given one, were its columns drawn apart from each other."""
+    if inputs.columns > _MOST_COLUMNS:
+        return 0.0
+    sample: Any = inputs.exact(distinct[:_SAMPLE_ROWS])
+    sample = np.sort(sample.toarray() if inputs.is_sparse else sample, axis=0)
+    places = np.arange(len(sample))[:, None]
+    is_first = np.diff(sample, axis=0, prepend=np.nan) != 0
+    earlier_equals = places - np.maximum.accumulate(np.where(is_first, places, 0), axis=0)
+    chances = earlier_equals.sum(axis=0) / max(places.sum(), 1)
+    # A column of codes can take only the whole numbers of its range.
+    is_whole = (sample == sample.round()).all(axis=0)
+    return float(np.maximum(chances, is_whole / (sample[-1] - sample[0] + 1)).prod())
+
+
+def _places_among_equals(groups: Array, counts: Array) -> Array:
+    places = np.empty(len(groups), np.int64)
+    starts = counts.cumsum() - counts
+    places[np.argsort(groups, kind="stable")] = np.arange(len(groups)) - starts.repeat(counts)
+    return places
+
+
+def holdout_keys(data: Dataset, hashes: Array) -> tuple[Array, bool]:
+    """A random uint64 for each row in use, which copies share, and whether rows repeat by nature.
+
+    `hashes` are those of the rows' inputs.
+    """
+    in_order = np.sort(hashes)
+    if not (in_order[1:] == in_order[:-1]).any():
+        return hashes, False
+    _, firsts, groups, counts = np.unique(hashes, True, True, True)
+    pairs = mixed(hashes + row_hashes(data.targets, 0, data.subset))
+    _, pair_groups, pair_counts = np.unique(pairs, False, True, True)
+    # If the whole table was repeated, its rows come in sets of this many.
+    unit, conflicts = int(np.gcd.reduce(pair_counts)), len(pair_counts) - len(counts)
+    repeats = len(hashes) / len(counts)
+    is_noisy = conflicts >= _NOISY_SHARE * np.count_nonzero(counts > 1)
+    is_natural = bool(repeats / unit >= (_MANY_IF_NOISY if is_noisy else _MANY))
+    unit = unit if conflicts else 1
+    if not is_natural and repeats / unit >= _MANY_IF_CROWDED:
+        distinct = firsts if data.subset is None else data.subset[firsts]
+        is_natural = len(counts) * _chance_of_a_match(data.inputs, distinct) >= _CROWDED_CHANCE
+    # A row that is far commoner than the others, such as one of all zeros, repeats by nature too.
+    is_common = counts >= max(len(hashes) / 100, 10 * np.median(counts))
+    sets = (_places_among_equals(pair_groups, pair_counts) // unit).astype(np.uint64)
+    return np.where(is_common[groups] | is_natural, pairs + sets * GOLDEN_STEP, hashes), is_natural

@@ -1,0 +1,123 @@
+"""Chooses validation rows that training has not seen: not as copies, and not in an earlier fit.
+
+Each row has a key from 0 to 1 that comes from its inputs and the model's seed, and the rows with
+the lowest keys in each class are held out. So a row stays held out when others are added or the
+order changes. The model remembers, for each recent fit, the lowest keys that it trained on.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._data import Array, Dataset, holdout_keys, row_hashes
+from .._engine import State, TrainedRows
+
+# A fit is recognised by the hashes of this many of its rows, and this many fits are remembered.
+_PROBES, _MOST_FITS = 32, 16
+# A key has few enough bits that adding the number of a class to it is exact.
+_KEY_BITS = 36
+# Fewer rows than this are not worth validating on, unless no more were asked for.
+_LEAST_UNSEEN = 10
+# An earlier fit is ignored if it had less than this share of the present rows.
+_LEAST_OVERLAP = 0.02
+
+
+class Holdout(NamedTuple):
+    """The rows that a fit holds out."""
+
+    is_held: Array
+    floors: tuple[float, ...] = (0.0,)  # the lowest key that trains: in each class, or in all
+    is_unseen: bool = True  # otherwise an earlier fit may have trained on them
+
+
+def labels_of_rows(data: Dataset) -> Array:
+    """The class of each row in use, or zeros if the target is not one label."""
+    if data.cost.name in ("categorical", "bernoulli") and data.cost.target_width == 1:
+        return data.used(data.targets.array[:, 0]).round().astype(np.int64)
+    return np.zeros(data.rows, np.int64)
+
+
+def probe_rows(rows: int) -> Array:
+    """A few row numbers, spread evenly."""
+    count = min(rows, _PROBES)
+    return (2 * np.arange(count) + 1) * rows // max(2 * count, 1)
+
+
+def _short(hashes: Array) -> Array:
+    return hashes.astype(np.uint32)
+
+
+def remembered(state: State, probes: list[int], rows: int, floors: tuple[float, ...]) -> State:
+    """The state, with a record of a fit that trains on that many rows, with these probes."""
+    fit = TrainedRows(tuple(sorted(set(probes))[:_PROBES]), rows, floors)
+    earlier = [x for x in state.trained_rows if x != fit]
+    return state._replace(trained_rows=(*earlier, fit)[-_MOST_FITS:])
+
+
+def probes_of(data: Dataset, seed: int) -> list[int]:
+    """Short hashes of a few of the rows in use, by which a later fit knows that it has them too."""
+    places = probe_rows(data.rows)
+    rows = places if data.subset is None else data.subset[places]
+    return _short(row_hashes(data.inputs, seed, rows)).tolist()
+
+
+def _lowest_trained(state: State, hashes: Array, classes: int) -> Array:
+    """In each class, the lowest key that an earlier fit on some of these rows trained on."""
+    lowest = np.ones(classes)
+    probes = np.array([x for fit in state.trained_rows for x in fit.probes], np.uint32)
+    present = set(probes[np.isin(probes, _short(hashes))].tolist()) if len(probes) else set()
+    for fit in state.trained_rows:
+        # One match may be chance, or a row that any table of the kind has.
+        matches = len(present.intersection(fit.probes))
+        is_shared = matches * fit.rows > _LEAST_OVERLAP * len(hashes) * len(fit.probes)
+        if is_shared and matches >= min(2, len(fit.probes)):
+            floors = fit.floors * classes if len(fit.floors) == 1 else fit.floors[:classes]
+            lowest[: len(floors)] = np.minimum(lowest[: len(floors)], floors)
+    return lowest
+
+
+class Keys:
+    """The keys of the rows in use. Rows that share a key are held out together."""
+
+    def __init__(self, data: Dataset, state: State) -> None:
+        self._data, self._labels = data, labels_of_rows(data)
+        hashes = row_hashes(data.inputs, state.seed, data.subset)
+        keys, is_natural = holdout_keys(data, hashes)
+        self._keys = np.ldexp((keys >> np.uint64(64 - _KEY_BITS)).astype(np.float64), -_KEY_BITS)
+        # The distinct keys, each plus the number of its class, and where each class begins.
+        self._sorted = np.unique(self._labels + self._keys)
+        classes = int(self._labels.max(initial=0)) + 1
+        self._starts = np.searchsorted(self._sorted, np.arange(classes + 1))
+        self._limits = np.ones(classes) if is_natural else _lowest_trained(state, hashes, classes)
+
+    @property
+    def distinct(self) -> int:
+        """The number of rows, less the copies."""
+        return len(self._sorted)
+
+    def stratified(self, share: float, least_of_class: int = 0) -> Holdout:
+        """Holds out that share of each class, but nothing of a class with too few rows."""
+        counts = np.diff(self._starts)
+        counts = np.where(counts < least_of_class, 0, counts)
+        firsts = self._starts[:-1] + np.diff((counts.cumsum() * share).round(), prepend=0)
+        lowest = np.append(self._sorted, np.inf)[firsts.astype(np.int64)]
+        return self._below(np.minimum(lowest - np.arange(len(counts)), 1))
+
+    def by_chance(self, share: float) -> Holdout:
+        """Holds out each row with that chance, so that separate shards agree on every row."""
+        return self._below(np.full(len(self._limits), share))
+
+    def _below(self, wanted: Array) -> Holdout:
+        floors = np.minimum(wanted, self._limits)
+        is_wanted, is_held = (self._keys < x[self._labels] for x in (wanted, floors))
+        is_unseen = bool(is_held.sum() >= min(_LEAST_UNSEEN, is_wanted.sum()))
+        is_held = is_held if is_unseen else is_wanted
+        if self.distinct < len(is_held) or len(floors) > 1:
+            # Copies with different labels may lie on both sides of their classes' floors.
+            edge = self._keys[~is_held & (self._keys < wanted.max())]
+            is_held &= ~np.isin(self._keys, edge)
+        mask = np.zeros(self._data.inputs.rows, bool)
+        mask[slice(None) if self._data.subset is None else self._data.subset] = is_held
+        return Holdout(mask, tuple(floors.tolist()) if is_unseen else (0.0,), is_unseen)

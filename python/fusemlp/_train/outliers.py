@@ -1,0 +1,56 @@
+"""Leaves the rows with an outlier out of a fit, since one could spoil the fit of all the others."""
+
+from __future__ import annotations
+
+import warnings
+
+import numpy as np
+
+from .._data import Array, Dataset, Matrix, Scaling, outlying_rows, row_hashes
+from .._engine import Model
+from .holdout import labels_of_rows, probe_rows
+
+# Searching more cells than this would add much to a fit of one epoch, so the result is remembered.
+_QUICK_CELLS = 2**18
+
+
+def _unit(scaling: Scaling | None, is_pending: bool) -> Array | float:
+    return np.inf if is_pending else scaling.scale if scaling else 1.0
+
+
+def _in_inputs(model: Model, inputs: Matrix) -> Array:
+    layout, units = model.layout, model.units
+    unit = _unit(units.inputs, "inputs" in units.pending)
+    columns = layout.inputs - len(layout.code_counts)
+    if inputs.rows * inputs.columns <= _QUICK_CELLS:
+        return outlying_rows(inputs, columns, unit)
+    key = row_hashes(inputs, inputs.rows, probe_rows(inputs.rows)).tobytes()
+    if key not in model.known_outliers:
+        model.known_outliers = {key: outlying_rows(inputs, columns, unit)}
+    return model.known_outliers[key]
+
+
+def outliers_in(model: Model, data: Dataset) -> Array:
+    """The numbers of the rows to leave out, of which it warns. `data` is in the user's units."""
+    units, output = model.units, model.layout.output
+    if not units.standardize:
+        return np.zeros(0, np.int64)
+    rows = _in_inputs(model, data.inputs)
+    if output._locations is not None or output._is_logarithm:
+        unit = _unit(units.targets, "targets" in units.pending)
+        if len(more := outlying_rows(data.targets, data.targets.columns, unit)):
+            rows = np.union1d(rows, more)
+    if len(rows) and data.weights is not None:
+        rows = rows[data.weights[rows] > 0]
+    if len(rows) > 1 and (labels := labels_of_rows(data)).any():
+        # Extreme values may be just what marks a rare class.
+        counts, lost = np.bincount(labels), np.bincount(labels[rows], minlength=labels.max() + 1)
+        rows = rows[~((lost > 1) & (5 * lost > counts))[labels[rows]]]
+    if len(rows):
+        warnings.warn(
+            f"fit leaves out these rows of {data.inputs.name}, each of which has an input or a "
+            f"target far beyond all the others of its column: {rows.tolist()}. To train on them, "
+            "make the model with standardize=False.",
+            stacklevel=2,
+        )
+    return rows

@@ -1,0 +1,127 @@
+"""The spread of a real output after a fit: its scale, and whether intervals can be trusted."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from .._data import Array, Dataset, row_hashes
+from .._engine import Model
+from .feed import NOISE_ROWS
+from .holdout import Keys
+from .split import Split
+
+# The errors come from at most this many cells.
+_CELLS = 2**19
+# The central 90% of the errors cannot be found from fewer.
+_LEAST_HELD_ROWS = 9
+# Training errors stand in for those of new rows if a model has trained for at most this many
+# epochs, or has at least this many rows for each parameter.
+_FEW_EPOCHS, _ROWS_A_PARAMETER = 3, 3
+
+
+def _may_memorise(model: Model, rows: int) -> bool:
+    """Whether the errors of that many training rows may be far smaller than those of new rows."""
+    is_small = _ROWS_A_PARAMETER * model.layout.count <= rows
+    return model.state.epochs_trained > _FEW_EPOCHS and not is_small
+
+
+def _optimism(model: Model, rows: int) -> float:
+    """The factor by which new rows' errors are larger, for a model that has not memorised.
+
+    By Akaike's final prediction error, it is the root of (rows + p) / (rows - p) if all of p
+    parameters have been fitted, and 1 if none has. This is the geometric mean of those.
+    """
+    share = model.layout.count / max(rows, 1)
+    return ((1 + share) / (1 - share)) ** 0.25 if share * _ROWS_A_PARAMETER <= 1 else 1.0
+
+
+def _without_copies(held: Dataset, training: Dataset) -> Dataset:
+    """A sample of the validation rows, less any that are among the training rows too."""
+    sample = held.sample(NOISE_ROWS)
+    ours, theirs = (
+        row_hashes(x.inputs, 0, x.subset) + row_hashes(x.targets, 1, x.subset)
+        for x in (sample, training)
+    )
+    assert sample.subset is not None
+    return sample.without(sample.subset[np.isin(ours, theirs)])
+
+
+def _residuals_of(
+    model: Model, parts: Iterable[Dataset], trained_rows: int
+) -> list[tuple[Array, Array]]:
+    """The sizes of the errors of a sample of each part, in the user's units, and their weights.
+
+    After a short fit the sample is small, so that it adds little to the time.
+    """
+    found = []
+    count = min(max(trained_rows // 16, NOISE_ROWS // 8), NOISE_ROWS)
+    for data in parts:
+        sample = data.sample(min(max(_CELLS // model.layout.width, 100), count))
+        for _, rows, z in model.runtime.output_blocks(data.inputs, sample.subset):
+            weights = np.ones(len(z)) if data.weights is None else data.weights[rows]
+            errors = abs(np.subtract(z, data.given[rows].reshape(z.shape), dtype=np.float64))
+            found.append((errors, weights * np.float64(data.rows / sample.rows)))
+    return found
+
+
+def _noise_of(model: Model, found: list[tuple[Array, Array]], factor: float) -> Array | None:
+    """The scale at which a central share of the distribution holds that share of the errors."""
+    output, units = model.layout.output, model.units
+    if not found:
+        return units.noise
+    errors, weights = (np.concatenate(x) for x in zip(*found, strict=True))
+    # A new error is equally likely to fall in any gap between the sorted ones.
+    level = min(output._coverage * (1 + 1 / len(errors)), 1)
+    if weights.min() == weights.max():
+        place = min(int(level * len(errors)), len(errors) - 1)
+        sizes = np.partition(errors, place, axis=0)[place]
+    else:
+        sizes = np.quantile(errors, level, axis=0, method="inverted_cdf", weights=weights)
+    noise = factor * sizes / output._half_width
+    least = np.finfo(model.layout.dtype).eps * (units.targets.scale if units.targets else 1)
+    return np.maximum(noise, least) if np.isfinite(noise).all() else units.noise
+
+
+class Spread:
+    """Sets a scale that is not learned, and notes if no unseen rows have checked the spread."""
+
+    def __init__(
+        self, model: Model, parts: Split, from_all_ranks: Callable[[Callable[[], Any]], list[Any]]
+    ) -> None:
+        self._model, self._parts, self._from_all_ranks = model, parts, from_all_ranks
+        self._held = parts.held if parts.is_unseen else None
+        self._may_have_copies = not parts.is_chosen and isinstance(parts.training, Dataset)
+
+    def estimate(self, trained_rows: int, epochs: int) -> None:
+        """After a call has trained on that many rows in that many epochs."""
+        model, training, output = self._model, self._parts.training, self._model.layout.output
+        if output._locations is None:
+            return
+        is_whole = isinstance(training, Dataset)
+        rows = self._total(training.rows) if is_whole else trained_rows // epochs
+        if is_whole and epochs > _FEW_EPOCHS and not _may_memorise(model, rows):
+            rows = self._total(self._distinct_rows)
+        may_memorise = _may_memorise(model, rows)
+        if self._held and self._may_have_copies and may_memorise:
+            self._held, self._may_have_copies = _without_copies(self._held, training), False
+        has_held = self._total(self._held.rows if self._held else 0) >= _LEAST_HELD_ROWS
+        noise = model.units.noise
+        if output._has_fixed_scale:
+            sources: Any = [self._held] if has_held else [training] if is_whole else training.recent
+            found = self._from_all_ranks(lambda: _residuals_of(model, sources, trained_rows))
+            noise = _noise_of(model, found, 1.0 if has_held else _optimism(model, rows))
+        model.units = model.units.replace(noise=noise, is_unvalidated=may_memorise and not has_held)
+
+    @functools.cached_property
+    def _distinct_rows(self) -> int:
+        """The training rows, less copies. Far more rows than parameters are not worth counting."""
+        data, model = self._parts.training, self._model
+        is_ample = data.rows > 20 * _ROWS_A_PARAMETER * model.layout.count
+        return data.rows if is_ample or self._held else Keys(data, model.state).distinct
+
+    def _total(self, rows: int) -> int:
+        return sum(self._from_all_ranks(lambda: [rows]))
