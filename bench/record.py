@@ -28,6 +28,7 @@ COMMANDS = {
     "sparse_steps": "sparse_steps.py",
     "accuracy": "accuracy.py --chart docs/images/accuracy.png",
     "steps": "steps.py",
+    "initial_weights": "initial_weights.py --data DATA",
     "defaults": "defaults.py --data DATA",
     "serve": "serve.py",
     "c_code": "c_code.py",

@@ -175,6 +175,16 @@ def defaults(raw: Frame) -> str:
     )
 
 
+def initial_weights(raw: Frame) -> str:
+    groups = dict(iter(raw.groupby("network", sort=False).ratio)) | {"**All**": raw.ratio}
+    return markdown(
+        "Hidden layers",
+        ("Error over PyTorch's", pd.Series(groups).map(geometric_mean), ".2f"),
+        ("The best", pd.Series(groups).map(min), ".2f"),
+        ("The worst", pd.Series(groups).map(max), ".2f"),
+    )
+
+
 def serve(raw: Frame) -> str:
     tables = {rows: fastest(x, "network") for rows, x in raw.groupby("rows")}
     ratios = [
@@ -258,7 +268,7 @@ TABLES = {
     x.__name__: x
     for x in (
         *(race, sweep, builds, features, sparse_steps, accuracy, steps, defaults, serve, c_code),
-        *(entry_points, estimators, tabular, tabular_sizes),
+        *(initial_weights, entry_points, estimators, tabular, tabular_sizes),
     )
 }
 
