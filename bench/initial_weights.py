@@ -21,7 +21,8 @@ from report import publish
 
 NETWORKS = [(2, 64, "relu"), (1, 256, "relu"), (8, 48, "relu"), (3, 96, "silu"), (2, 64, "tanh")]
 MODULES = {"relu": nn.ReLU, "silu": nn.SiLU, "tanh": nn.Tanh}
-EPOCHS, SEEDS, ROWS, TRAINING_ROWS = (20, 80), 4, 2400, 1200
+# The first half of the rows trains, and the second half tests.
+EPOCHS, SEEDS, ROWS = (20, 80), 4, 2400
 
 
 def prepared(problem: Problem) -> Problem:
@@ -35,17 +36,19 @@ def prepared(problem: Problem) -> Problem:
 def our_errors(problem: Problem, network: tuple[int, int, str], seed: int) -> Iterator[float]:
     """The test log loss or RMSE after each number of `EPOCHS`."""
     (depth, units, activation), X, y = network, problem.X, problem.y
+    half = len(y) // 2
     output = fm.Categorical(problem.classes) if problem.classes else fm.Gaussian()
     net = fm.MLP(X.shape[1], [fm.Dense(units, activation)] * depth, output, seed=seed)
     for epochs in np.diff(EPOCHS, prepend=0).tolist():
-        net.fit(X[:TRAINING_ROWS], y[:TRAINING_ROWS], epochs=epochs)
-        loss = net.loss(X[TRAINING_ROWS:], y[TRAINING_ROWS:])
+        net.fit(X[:half], y[:half], epochs=epochs)
+        loss = net.loss(X[half:], y[half:])
         yield loss if problem.classes else (2 * loss) ** 0.5
 
 
 def torch_errors(problem: Problem, network: tuple[int, int, str], seed: int) -> Iterator[float]:
     """The same with Adam's defaults and batches of 128, as `fit` has."""
     (depth, units, activation), X, y = network, torch.tensor(problem.X), torch.tensor(problem.y)
+    half = len(y) // 2
     torch.manual_seed(seed)
     sizes = itertools.pairwise([X.shape[1], *[units] * depth])
     hidden = [x for size in sizes for x in (nn.Linear(*size), MODULES[activation]())]
@@ -53,12 +56,12 @@ def torch_errors(problem: Problem, network: tuple[int, int, str], seed: int) -> 
     cost, y = (nn.CrossEntropyLoss(), y) if problem.classes else (nn.MSELoss(), y[:, None])
     optimizer = torch.optim.Adam(module.parameters(), fused=True)
     for epoch in range(1, EPOCHS[-1] + 1):
-        for rows in torch.randperm(TRAINING_ROWS).split(128):
+        for rows in torch.randperm(half).split(128):
             optimizer.zero_grad()
             cost(module(X[rows]), y[rows]).backward()
             optimizer.step()
         if epoch in EPOCHS:
-            loss = cost(module(X[TRAINING_ROWS:]), y[TRAINING_ROWS:]).item()
+            loss = cost(module(X[half:]), y[half:]).item()
             yield loss if problem.classes else loss**0.5
 
 

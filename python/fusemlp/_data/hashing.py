@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from .matrix import BLOCK_BYTES, Array, Matrix, cast
@@ -26,19 +28,23 @@ def _factors(columns: Array) -> Array:
     return mixed((columns.astype(np.uint64) + np.uint64(1)) * GOLDEN_STEP) | np.uint64(1)
 
 
+@functools.lru_cache(maxsize=4)
+def _first_factors(count: int) -> Array:
+    return _factors(np.arange(count))
+
+
 def row_hashes(matrix: Matrix, seed: int, rows: Array | None = None) -> Array:
     """A uint64 for each of the rows, or for all: a mix of the sum of each value times a factor."""
     count = matrix.rows if rows is None else len(rows)
     sums = np.empty(count, np.uint64)
     size = matrix.block_rows if matrix.is_sparse else max(1, BLOCK_BYTES // 8 // matrix.columns)
-    factors = _factors(np.arange(0 if matrix.is_sparse else matrix.columns))
     for first in range(0, count, size):
         place = slice(first, first + size)
         block = matrix.given(place if rows is None else rows[place])
         if isinstance(block, np.ndarray):
-            sums[place] = np.einsum("rc,c->r", _bits(block), factors)
+            sums[place] = np.einsum("rc,c->r", _bits(block), _first_factors(matrix.columns))
         else:
             terms = _bits(block.data) * _factors(block.indices)
             running = np.concatenate([np.zeros(1, np.uint64), terms.cumsum()])
             sums[place] = np.diff(running[block.indptr])
-    return mixed(mixed(sums) + np.uint64(seed))
+    return mixed(sums + np.uint64((seed + 1) * int(GOLDEN_STEP) % 2**64))

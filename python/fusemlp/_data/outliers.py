@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .matrix import BLOCK_BYTES, Array, Matrix
+from .matrix import BLOCK_BYTES, Array, Matrix, Scaling
 
 # One pass finds each column's range in this many interleaved groups of rows. Most of the groups
 # have no outlier, since there are at most `_MOST_OUTLIERS`.
@@ -19,8 +19,12 @@ _LEAST_ROWS = 10
 # grows with the weight of the column's tail, and is larger where few values tell of that tail.
 _LEAST_GAP, _HEAVY_GAP, _MOSTLY_EQUAL_GAP, _FEW_VALUES_GAP = 5, 20, 50, 1000
 _FEW_VALUES = 20
+# A value within this many times a column's scale is ordinary.
+_ORDINARY_SCALES = 3
 # Only the most suspect columns are read whole.
 _MOST_SUSPECTS = 32
+# Up to this size, finding each column's range is quicker without the groups.
+_FEW_CELLS = 2**14
 
 
 def _group_ranges(matrix: Matrix) -> tuple[Array, Array]:
@@ -85,15 +89,26 @@ def _outliers_of(values: Array, unit: float, most: int) -> dict[int, float]:
     return {}
 
 
+def _is_near_its_scale(matrix: Matrix, scaling: Scaling) -> bool:
+    """The usual case, which takes one quick pass to see."""
+    values = matrix.given(slice(None))
+    if matrix.is_sparse or (scaling.scale.size > 1 and values.size > _FEW_CELLS):
+        return False
+    axis = 0 if scaling.scale.size > 1 else None
+    span = np.subtract(values.max(axis), values.min(axis), dtype=np.float64)
+    return bool((span < _LEAST_GAP * _ORDINARY_SCALES * scaling.scale).all())
+
+
 @np.errstate(all="ignore")
-def outlying_rows(matrix: Matrix, columns: int, unit: Array | float) -> Array:
+def outlying_rows(matrix: Matrix, columns: int, scaling: Scaling | None) -> Array:
     """The numbers of the rows with an outlier in one of the first `columns` columns.
 
-    `unit` is the size that is expected of each column, or infinity if that is not known. An outlier
-    is far beyond that size too.
+    If the data's `scaling` is known, an outlier must be far beyond that too. Its parts may be
+    single numbers, for all the columns.
     """
-    if matrix.rows < _LEAST_ROWS:
+    if matrix.rows < _LEAST_ROWS or (scaling and _is_near_its_scale(matrix, scaling)):
         return np.zeros(0, np.int64)
+    unit = _ORDINARY_SCALES * scaling.scale if scaling else np.inf
     csr = getattr(matrix, "csr", None)
     if csr is not None and 20 * csr.nnz < matrix.rows * matrix.columns:
         suspicion = _sparse_suspicion(csr, unit)

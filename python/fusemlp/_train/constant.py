@@ -3,19 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from .._data import Array, Dataset, DenseMatrix
-from .._engine import Layout, Model, Optimization, Rule, Slots, TrainerSpec, settings_table
+from .._engine import (
+    Layout,
+    Model,
+    Optimization,
+    Rule,
+    Slots,
+    Snapshot,
+    TrainerSpec,
+    settings_table,
+)
 from .stepper import Stepper, batch_bounds, optimizer_for
 
 _STEPS, _BATCH_ROWS = 200, 64
 # The rate falls to zero, and over all the steps can move an output by 25.
-_FIRST_RATE = 0.25
+_FIRST_RATE = 0.375
 
 
-def constant_outputs(model: Model, data: Dataset, start: Array) -> Array:
+def _constant_outputs(model: Model, data: Dataset, start: Array) -> Array:
     """The linear outputs with about the least cost on these rows, by Adam from `start`."""
     sample = data.sample(_STEPS * _BATCH_ROWS)
     if sample.subset is None or not sample.rows:
@@ -27,7 +38,7 @@ def constant_outputs(model: Model, data: Dataset, start: Array) -> Array:
     zeros = np.broadcast_to(bias.dtype.type(0), (data.inputs.rows, 1))
     data = dataclasses.replace(data, inputs=DenseMatrix("X", zeros, bias.dtype))
     order = np.random.default_rng(state.seed).permutation(sample.subset)
-    rates = np.linspace(_FIRST_RATE**0.5, 0, _STEPS) ** 2 * 1.5
+    rates = _FIRST_RATE * np.linspace(1, 0, _STEPS) ** 2
     spec = TrainerSpec(data.cost, _BATCH_ROWS, takes_sparse=False)
     Stepper(constant, spec, Optimization(optimizer_for(state, rule))).run(
         data,
@@ -36,3 +47,27 @@ def constant_outputs(model: Model, data: Dataset, start: Array) -> Array:
         settings_table(_STEPS, rate=rates, momentum=0.9, gradient_scale=1 / _BATCH_ROWS),
     )
     return bias
+
+
+def fall_back_on_a_constant(
+    model: Model,
+    data: Dataset,
+    frozen: tuple[int, ...],
+    loss: Callable[[], float],
+    from_all_ranks: Callable[[Callable[[], list[Any]]], list[Any]],
+) -> bool:
+    """Makes the output layer give the best constant, if that lowers loss(). Returns whether so."""
+    layout, (weight, bias) = model.layout, model.layout.affines[-1]
+    is_frozen = any(layout.parameters[number].name.startswith("output.") for number in frozen)
+    if bias is None or is_frozen or layout.output._cost.is_external:
+        return False
+    biases = bias.view(model.parameters)
+    shards = from_all_ranks(lambda: [(_constant_outputs(model, data, biases), data.rows)])
+    trained, trained_loss = Snapshot(model), loss()
+    outputs, rows = zip(*shards, strict=True)
+    weight.view(model.parameters)[...], biases[...] = 0, np.average(outputs, 0, rows)
+    model.state = model.state.without_average()
+    model.note_change()
+    if not (is_better := loss() < trained_loss):
+        trained.restore()
+    return is_better

@@ -29,7 +29,7 @@ from ..history import History
 from ..metrics import Metric, badness, by_name
 from ..optimizers import QuasiNewton
 from ..schedules import Clock
-from .constant import constant_outputs
+from .constant import fall_back_on_a_constant
 from .feed import Chunks
 from .holdout import probes_of, remembered
 from .judge import Judge
@@ -43,6 +43,7 @@ from .stepper import CALL_SECONDS, Stepper, batch_bounds
 # The most steps whose settings are laid out at a time.
 _SPAN_STEPS = 2**14
 _SAMPLE_ROWS = 512
+_SAFE_RATE = 0.1
 
 
 class Fit:
@@ -127,8 +128,10 @@ class Fit:
                 self.model.state = self.model.state.at_rest(self.model.parameters)
             self.judge.finish()
             self.progress.close()
-        if self.is_late and before.was_untrained:
-            self._keep_above_a_constant()
+        if self.is_late and before.was_untrained and self._latest_part:
+            part, join = self._latest_part, self._from_all_ranks
+            if fall_back_on_a_constant(self.model, part, self.frozen, self._sampled_loss, join):
+                self.history.best_epoch = None
         self._estimate_noise()
         return self.history
 
@@ -154,7 +157,9 @@ class Fit:
     def _check_last_step(self) -> None:
         """No later step would notice that it left finite weights whose outputs overflow."""
         is_known = self._loss_is_exact and math.isfinite(self._own_loss)
-        if is_known or self.model.layout.output._cost.is_external:
+        # Adam and SOAP move a weight by about their rate, whatever the gradient.
+        is_bounded = self.options.rule.beta2 > 0 and self._rate <= _SAFE_RATE
+        if is_known or is_bounded or self.model.layout.output._cost.is_external:
             return
         assert self._latest_part is not None
         if not math.isfinite(self._held_loss(self._latest_part.sample(_SAMPLE_ROWS // 8))):
@@ -166,25 +171,6 @@ class Fit:
         # Ctrl-C may come between a step that diverges and the error that reports it.
         trained = self.model.parameters, self.iterate, self.model.state.slots
         return all(x is None or np.isfinite(x).all() for x in trained)
-
-    def _keep_above_a_constant(self) -> None:
-        """Makes the model the best constant, if that is better than what little it has learned."""
-        model, (weight, bias) = self.model, self.model.layout.affines[-1]
-        numbers = {len(model.layout.parameters) - x for x in (1, 2)}
-        if bias is None or numbers & {*self.frozen} or model.layout.output._cost.is_external:
-            return
-        assert self._latest_part is not None
-        part, start = self._latest_part, bias.view(model.parameters)
-        shards = self._from_all_ranks(lambda: [(constant_outputs(model, part, start), part.rows)])
-        trained, loss = Snapshot(model), self._sampled_loss()
-        outputs, rows = zip(*shards, strict=True)
-        weight.view(model.parameters)[...], start[...] = 0, np.average(outputs, 0, rows)
-        model.state = model.state.without_average()
-        model.note_change()
-        if self._sampled_loss() < loss:
-            self.history.best_epoch = None
-        else:
-            trained.restore()
 
     def _estimate_noise(self) -> None:
         trained_rows = self.steps_done * self.options.batch_size

@@ -12,21 +12,22 @@ from .holdout import labels_of_rows, probe_rows
 
 # Searching more cells than this would add much to a fit of one epoch, so the result is remembered.
 _QUICK_CELLS = 2**18
+_UNSCALED = Scaling(np.zeros(1), np.ones(1))
 
 
-def _unit(scaling: Scaling | None, is_pending: bool) -> Array | float:
-    return np.inf if is_pending else scaling.scale if scaling else 1.0
+def _known(scaling: Scaling | None, is_pending: bool) -> Scaling | None:
+    return None if is_pending else scaling or _UNSCALED
 
 
 def _in_inputs(model: Model, inputs: Matrix) -> Array:
     layout, units = model.layout, model.units
-    unit = _unit(units.inputs, "inputs" in units.pending)
+    scaling = _known(units.inputs, "inputs" in units.pending)
     columns = layout.inputs - len(layout.code_counts)
     if inputs.rows * inputs.columns <= _QUICK_CELLS:
-        return outlying_rows(inputs, columns, unit)
+        return outlying_rows(inputs, columns, scaling)
     key = row_hashes(inputs, inputs.rows, probe_rows(inputs.rows)).tobytes()
     if key not in model.known_outliers:
-        model.known_outliers = {key: outlying_rows(inputs, columns, unit)}
+        model.known_outliers = {key: outlying_rows(inputs, columns, scaling)}
     return model.known_outliers[key]
 
 
@@ -37,8 +38,8 @@ def outliers_in(model: Model, data: Dataset) -> Array:
         return np.zeros(0, np.int64)
     rows = _in_inputs(model, data.inputs)
     if output._locations is not None or output._is_logarithm:
-        unit = _unit(units.targets, "targets" in units.pending)
-        if len(more := outlying_rows(data.targets, data.targets.columns, unit)):
+        scaling = _known(units.targets, "targets" in units.pending)
+        if len(more := outlying_rows(data.targets, data.targets.columns, scaling)):
             rows = np.union1d(rows, more)
     if len(rows) and data.weights is not None:
         rows = rows[data.weights[rows] > 0]
