@@ -120,6 +120,13 @@ def test_useless_columns_are_dropped_and_need_not_be_given(rng):
     assert model.score(X[kept][1200:], y[1200:]) > 0.93
 
 
+def test_useless_columns_are_dropped_with_validation_rows_too(rng):
+    X = rng.normal(size=(400, 100))
+    y = X[:, 3] + rng.normal(0, 0.3, 400)
+    model = TabularRegressor(2, random_state=0).fit(X[:300], y[:300], X_val=X[300:], y_val=y[300:])
+    assert sum(column.kind != "left out" for column in model.columns_.values()) < 10
+
+
 def test_many_weak_columns_are_all_kept(rng):
     X = rng.normal(size=(1500, 100))
     y = X[:, 0] * 3 + X.sum(axis=1)

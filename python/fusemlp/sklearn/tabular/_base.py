@@ -31,7 +31,7 @@ SAVED = {
 }
 
 
-def _as_targets(name: str, y: Any, rows: int) -> Array:
+def as_targets(name: str, y: Any, rows: int) -> Array:
     """One target for each row, or a row of several."""
     # As objects, a list that mixes text with NaN still shows its NaN.
     has_text = isinstance(y, list | tuple) and any(isinstance(x, str) for x in y)
@@ -75,9 +75,9 @@ class TabularEstimator(Saved):
         if (X_val is None) != (y_val is None):
             raise ValueError("X_val and y_val go together. Pass both, or neither.")
         run = Training(self, X, X_val, groups)
-        targets = {"y": _as_targets("y", y, run.rows)}
+        targets = {"y": as_targets("y", y, run.in_x)}
         if y_val is not None:
-            targets["y_val"] = own = _as_targets("y_val", y_val, run.own_rows)
+            targets["y_val"] = own = as_targets("y_val", y_val, run.in_val)
             if own.shape[1:] != targets["y"].shape[1:]:
                 raise ValueError(
                     f"y_val has the shape {own.shape}, but y has {targets['y'].shape}."
@@ -143,7 +143,10 @@ class TabularEstimator(Saved):
 
     @property
     def expected_value_(self) -> Any:
-        """The mean prediction for the made-up rows with which `explain` compares."""
+        """The mean prediction for the made-up rows with which `explain` compares.
+
+        They are chosen to make it nearly the mean prediction for the rows of training.
+        """
         return self._explained(self._reference_rows()).mean(axis=0)
 
     def save(self, path: _io.Path) -> None:
@@ -199,10 +202,14 @@ class TabularEstimator(Saved):
             if not is_real or array.shape[name == "_background" :] != shapes[name]:
                 raise ModelFileError(f"its {name} does not fit its networks and columns.")
         for name in self._network_attributes:
-            if {net.inputs for net in getattr(self, name)} != {self._encoder.width}:
+            if {net.inputs for net in getattr(self, name)} != {self._input_count(name)}:
                 raise ModelFileError("its networks disagree with its columns.")
         if not self._is_consistent():
             raise ModelFileError("its networks disagree with its description of the target.")
+
+    def _input_count(self, networks: str) -> int:
+        """The inputs that each network in that attribute takes."""
+        return self._encoder.width
 
     def _is_consistent(self) -> bool:
         """Whether the attributes that a file gave can predict together."""

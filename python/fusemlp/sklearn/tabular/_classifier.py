@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
@@ -14,7 +15,7 @@ from ..._data import BLOCK_BYTES, Array, as_codes, relative
 from ..._io import Path
 from ...outputs import Bernoulli, Categorical
 from .._labels import row_weights
-from ._base import SAVED, TabularEstimator
+from ._base import SAVED, TabularEstimator, as_targets
 from ._calibration import calibrated, fit_calibration, log_prior
 from ._cells import cells_of
 from ._export import export_classifier
@@ -79,20 +80,41 @@ def _calibration_of(run: Training, prior: Array) -> Array:
     )
 
 
+def _calibration_without(run: Training, part: int) -> Array:
+    """The calibration for one part of the cross-fit, from its other parts."""
+    task, cross_fit, held = run.race.task, run.race.cross_fit, run.race.folds.held_rows
+    assert cross_fit is not None
+    prior, others = task.constant[1], cross_fit.part_of[held] != part
+    rows = held[others]
+    if not len(rows):
+        return np.outer([1, 1, 0], np.ones(len(prior)))
+    weights = None if task.weights is None else task.weights[rows]
+    return fit_calibration(
+        prior, cross_fit.answers[others], task.targets[rows], weights, len(task.targets)
+    )
+
+
 def _held_out(
     run: Training, labels: Array, weights: Array | None, calibration: Array | None
 ) -> dict[str, Any]:
-    count, width = run.own_rows or run.rows, run.race.task.width
-    kept = np.empty((count, width)) if count * width <= _MOST_HELD_OUT else None
-    labels, is_right = labels[-count:], np.empty(count, bool)
-    for rows, answers in run.held_out_blocks():
-        found = answers if calibration is None else calibrated(answers, calibration)
+    """The held-out attributes, from the labels and the weights of the given rows."""
+    places, width = run.rows.place_of[run.reported], run.race.task.width
+    labels, is_right = labels[run.rows.used], np.empty(len(run.rows.used), bool)
+    is_reported = np.bincount(places, minlength=len(labels)) > 0
+    slots = is_reported.cumsum() - 1
+    kept = np.empty((slots[-1] + 1, width)) if len(places) * width <= _MOST_HELD_OUT else None
+    for rows, found, part in run.held_out_blocks():
+        if calibration is not None:
+            found = calibrated(
+                found, calibration if part is None else _calibration_without(run, part)
+            )
         matches = _decided(found, labels.ndim == 2) == labels[rows]
         is_right[rows] = matches.reshape(len(rows), -1).all(axis=1)
         if kept is not None:
-            kept[rows] = found
-    score = float(np.average(is_right, weights=None if weights is None else weights[-count:]))
-    return {"held_out_score_": score} | ({} if kept is None else {"held_out_predictions_": kept})
+            kept[slots[rows[is_reported[rows]]]] = found[is_reported[rows]]
+    score = np.average(is_right[places], weights=None if weights is None else weights[run.reported])
+    predictions = {} if kept is None else {"held_out_predictions_": kept[slots[places]]}
+    return {"held_out_score_": float(score)} | predictions
 
 
 class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc]
@@ -214,17 +236,28 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
         if self.class_weight is not None:
             weights = relative(row_weights(self.class_weight, classes, labels, weights))
         with run.running():
-            kept = run.prepare(labels, None if is_multilabel else len(classes), weights)
-            own = None if weights is None else weights[kept]
+            rows = run.merge_copies(labels, weights)
+            used = labels[rows.used]
+            kept = run.prepare(used, None if is_multilabel else len(classes), rows.weights)
+            own = None if rows.weights is None else rows.weights[kept]
             fitted: dict[str, Any] = {"classes_": classes}
             if is_multilabel:
-                run.train(SeveralLabels(labels[kept], own))
+                run.train(SeveralLabels(used[kept], own))
             else:
-                prior = log_prior(labels[kept], len(classes), own)
-                run.train(OneClass(labels[kept], own, prior=prior))
+                prior = log_prior(used[kept], len(classes), own)
+                run.train(OneClass(used[kept], own, prior=prior))
                 fitted["_calibration"] = _calibration_of(run, prior)
-            fitted |= _held_out(run, labels, weights, fitted.get("_calibration"))
-            return self._adopt(**run.fitted(), **fitted)
+            calibration = fitted.get("_calibration")
+            fitted |= _held_out(run, labels, weights, calibration)
+            fitted |= run.fitted(lambda x: x if calibration is None else calibrated(x, calibration))
+            return self._adopt(**fitted)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy. With several labels, a row is right only if all of them are."""
+        found = self.predict(X)
+        y = as_targets("y", y, len(found))
+        labels = _marks("y", y) if y.ndim == 2 else _checked_labels("y", y)
+        return float(accuracy_score(labels, found, sample_weight=sample_weight))
 
     @property
     def _is_multilabel(self) -> bool:

@@ -7,16 +7,31 @@ from collections.abc import Callable
 import numpy as np
 
 from ..._data import BLOCK_BYTES, Array
+from ._deadlines import seconds_left
 from ._encoder import Encoder
 from ._race import Race
 
 # Importance comes from about this many predictions, within these numbers of rows.
 _PREDICTIONS, _LEAST_ROWS, _MOST_ROWS = 20_000, 100, 2000
-_BACKGROUND_ROWS = 32
+# This many columns are shuffled whatever the time.
+_LEAST_COLUMNS = 16
 
 
-def importances_of(race: Race, rng: np.random.RandomState) -> Array:
-    """Each column's share of the rise in the held-out cost when it is shuffled (Breiman, 2001)."""
+def inputs_of(encoder: Encoder, index: int) -> list[int]:
+    """The inputs that depend on that column, with those of its effects."""
+    places = encoder.spans[index].inputs
+    for first, table, keys, _ in encoder.tables:
+        places += range(first, first + table.shape[1]) if set(keys) & set(places) else ()
+    return places
+
+
+def importances_of(
+    race: Race, telling: list[int], rng: np.random.RandomState, deadline: float | None
+) -> Array:
+    """Each column's share of the rise in the held-out cost when it is shuffled (Breiman, 2001).
+
+    The `telling` columns come first, and any that the deadline leaves untried get zero.
+    """
     encoder, task, held = race.encoder, race.task, race.folds.held_rows
     count = min(max(_PREDICTIONS // max(len(encoder.used), 1), _LEAST_ROWS), _MOST_ROWS)
     rows = rng.permutation(held)[: min(count, max(BLOCK_BYTES // 8 // task.width, _LEAST_ROWS))]
@@ -27,26 +42,15 @@ def importances_of(race: Race, rng: np.random.RandomState) -> Array:
         return task.cost(task.gist(race.held_out(rows, inputs), rows), rows)
 
     rises, usual = np.zeros(len(encoder.columns)), cost()
-    for index, span in encoder.spans.items():
-        places = span.inputs
-        for first, table, keys, _ in encoder.tables:
-            places += range(first, first + table.shape[1]) if set(keys) & set(places) else ()
+    for tried, index in enumerate(dict.fromkeys([*telling, *encoder.used])):
+        if tried >= _LEAST_COLUMNS and seconds_left(deadline) <= 0:
+            break
+        places = inputs_of(encoder, index)
         inputs[:, places], own = others[:, places], inputs[:, places]
         rises[index] = cost() - usual
         inputs[:, places] = own
     rises = np.nan_to_num(rises.clip(0))
     return rises / (rises.sum() or 1)
-
-
-def background_of(encoder: Encoder, inputs: Array, rng: np.random.RandomState) -> Array:
-    """Rows to compare with. Each column comes from other rows, so that no real row is stored."""
-    background = np.zeros((_BACKGROUND_ROWS, encoder.width), np.float32)
-    sample = inputs[rng.randint(len(inputs), size=_BACKGROUND_ROWS * 32)]
-    for span in encoder.spans.values():
-        # Evenly through the sorted sample, and then in an order of its own.
-        rows = np.argsort(sample[:, span.inputs[0]], kind="stable")[16::32]
-        background[:, span.inputs] = sample[rng.permutation(rows)][:, span.inputs]
-    return encoder.fill_effects(background)
 
 
 def contributions(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from ..._train import Progress
 from ...callbacks import EarlyStopping
 from ...errors import DivergenceError
 from ...network import MLP
+from ._crossfit import Trace
 
 # Between epochs, Python takes as long as a thousand rows do. A small table is therefore repeated,
 # up to so many rows, while that leaves so many epochs.
@@ -35,11 +36,14 @@ class Member(NamedTuple):
     is_held: Array
     work: float = 1.0  # in proportion to its time
     length: float = 1.0  # the share of its schedule that it runs at most
+    watch: Callable[[MLP], Array] | None = None  # gives the answers for its trace
 
 
 class Trained(NamedTuple):
     net: MLP
     length: float  # the share of its schedule that the weights have run; 0 if it diverged
+    was_cut: bool  # by the time limit
+    trace: Trace
 
 
 @dataclass
@@ -97,13 +101,15 @@ def _train(
 ) -> Trained:
     net, settings = member.net, member.settings | _data_for(member, inputs)
     epochs, is_brief = settings["epochs"], member.settings["epochs"] * len(inputs) < _BRIEF_ROWS
-    last = math.ceil(member.length * epochs)
+    last, trace = math.ceil(member.length * epochs), Trace()
 
     def after_epoch(*_: object) -> bool:
+        if member.watch is not None and net.epochs_trained % trace.step == 0:
+            trace.add(net.epochs_trained / epochs, member.watch(net))
         budget.advance(1 / epochs)
         return budget.is_cancelled or net.epochs_trained >= last
 
-    is_watched = not is_brief or last < epochs
+    is_watched = not is_brief or last < epochs or member.watch is not None
     stopping = EarlyStopping(patience=max(epochs // 4, 3))
     net.threads = min(threads, default_threads())
     try:
@@ -115,12 +121,15 @@ def _train(
             progress=False,
         )
         kept = history.epochs if history.best_epoch is None else history.best_epoch + 1
+        was_cut = history.stopped_by == "time_limit"
     except DivergenceError:  # It keeps its best weights so far, and the race judges those.
-        kept = 0
+        kept, was_cut = 0, False
+    if member.watch is not None and not trace.answers:
+        trace.add(0.0, member.watch(net))
     net.threads = None
     budget.advance(1 - is_watched * net.epochs_trained / epochs)
     net.reset_optimizer()  # whose state would triple its size
-    return Trained(net, kept / epochs)
+    return Trained(net, kept / epochs, was_cut, trace)
 
 
 def train_members(

@@ -8,6 +8,7 @@ The finalists then train again on all rows, for as long as served them best in t
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -19,11 +20,13 @@ import numpy as np
 from ..._data import BLOCK_BYTES, Array
 from ...errors import DivergenceError
 from ...network import MLP
+from ._crossfit import CrossFit, Trace
 from ._encoder import Encoder
 from ._folds import FOLDS, Folds
 from ._members import Budget, Member, train_members
 from ._recipe import RECIPES, Recipe
-from ._tasks import Task, answer_of, blended
+from ._shrinkage import constant_share, scale_outputs, shrink
+from ._tasks import Task, answer_of, best_blend, blended
 
 # An ensemble has about this many networks for each finalist.
 SEATS = 3
@@ -43,11 +46,14 @@ _LEAST_SHARE = 0.02
 @dataclass(eq=False)
 class Entrant:
     recipe: Recipe
+    number: int  # in the order of entry
     nets: list[MLP] = field(default_factory=list)  # one for each lap that it has run
     gists: list[Array] = field(default_factory=list)  # of each one's answers on its judged rows
     lengths: list[float] = field(default_factory=list)  # the share of its schedule that each kept
     refitted: list[MLP] = field(default_factory=list)  # on all rows
+    traces: list[Trace] = field(default_factory=list)  # one for each lap
     share: float = 0.0
+    was_shrunk: bool = False  # some network of it, towards a constant
 
 
 def field_sizes(finalists: int) -> tuple[int, ...]:
@@ -64,9 +70,13 @@ class Race:
     budget: Budget
     rng: np.random.RandomState
     overrides: Mapping[str, Any]  # the user's, for every recipe
+    cross_fit: CrossFit | None = None
+    held_inputs: Array | None = None  # for the cross-fit, in place of `inputs`
     leaders: list[Entrant] = field(default_factory=list)  # the largest share first
+    constant_share: float = 0.0  # the leaders divide the rest
 
     def __post_init__(self) -> None:
+        self._entered = 0
         self.rows = int(np.count_nonzero(self.folds.of_row < 0) or len(self.inputs))
         most = min(max(_JUDGED_CELLS // self.task.targets[0].size, 100), _JUDGED_ROWS)
         held = (np.flatnonzero(self.folds.is_held(fold)) for fold in range(self.folds.number))
@@ -75,13 +85,21 @@ class Race:
         ]
 
     def enter(self, recipe: Recipe) -> Entrant:
-        return Entrant(dataclasses.replace(recipe, **self.overrides))
+        self._entered += 1
+        return Entrant(dataclasses.replace(recipe, **self.overrides), self._entered)
 
     def member(self, recipe: Recipe, lap: int) -> Member:
         output, targets = self.task.goal(recipe.multiplies)
         net = recipe.network(self.encoder, output, int(self.rng.randint(2**31)))
         data = targets, self.task.weights, self.folds.is_held(lap)
         return Member(net, recipe.settings(self.rows), *data, recipe.work(self.encoder, self.rows))
+
+    def _watched(self, member: Member) -> Member:
+        if self.cross_fit is None:
+            return member
+        inputs = (self.inputs if self.held_inputs is None else self.held_inputs)[member.is_held]
+        watch = functools.partial(answer_of, inputs=inputs, sizes=self.task.sizes)
+        return member._replace(watch=watch)
 
     def _gist(self, net: MLP, lap: int) -> Array:
         rows = self.judged[lap % self.folds.number]
@@ -95,13 +113,21 @@ class Race:
 
     def _run(self, entrants: Sequence[Entrant], laps: range, later_members: int) -> None:
         runs = [(entrant, lap) for lap in laps for entrant in entrants]
-        members = [self.member(entrant.recipe, lap) for entrant, lap in runs]
+        members = [self._watched(self.member(entrant.recipe, lap)) for entrant, lap in runs]
         later = later_members * sum(member.work for member in members) / len(members)
         nets = train_members(members, self.inputs, self.budget, later)
-        for (entrant, lap), (net, length) in zip(runs, nets, strict=True):
-            entrant.gists.append(self._gist(net, lap))
+        for (entrant, lap), (net, length, was_cut, trace) in zip(runs, nets, strict=True):
+            gist_of = functools.partial(self._gist, net, lap)
+            if was_cut:
+                rows = self.judged[lap % self.folds.number]
+                entrant.was_shrunk |= shrink(net, self.task, rows, gist_of)
+            entrant.gists.append(gist_of())
             entrant.nets.append(net)
             entrant.lengths.append(length)
+            entrant.traces.append(trace)
+        if self.cross_fit is not None:
+            for entrant in entrants:
+                self.cross_fit.record(entrant.number, entrant.traces)
 
     def gists(self, entrants: Sequence[Entrant], laps: int) -> tuple[list[Array], Array]:
         """Of the first laps together, and their rows. Laps on the same fold give their mean."""
@@ -114,18 +140,13 @@ class Race:
         return gists, np.concatenate([self.judged[fold] for fold in folds])
 
     def _rank(self, entrants: Sequence[Entrant], laps: int) -> tuple[list[Entrant], float]:
-        """Sets their shares by greedy selection (Caruana and others, 2004), with its cost."""
-        (gists, rows), cost = self.gists(entrants, laps), self.task.cost
-        picks, total = np.zeros(len(entrants)), np.zeros_like(gists[0])
-        alone = costs = [cost(gist, rows) for gist in gists]
-        for count in range(1, 1 + min(max(12, 2 * len(entrants)), 32)):
-            if count > 1:
-                costs = [cost((total + gist) / count, rows) for gist in gists]
-            picks[best := int(np.argmin(costs))] += 1
-            total += gists[best]
-        for entrant, share in zip(entrants, picks / picks.sum(), strict=True):
-            entrant.share = float(share)
-        return [entrants[index] for index in np.lexsort((np.array(alone), -picks))], min(costs)
+        """Sets their shares of the best blend, and returns them by rank, with its cost."""
+        gists, rows = self.gists(entrants, laps)
+        shares, cost = best_blend(self.task, gists, rows, min(max(12, 2 * len(entrants)), 32))
+        for entrant, share in zip(entrants, shares.tolist(), strict=True):
+            entrant.share = share
+        alone = np.array([self.task.cost(gist, rows) for gist in gists])
+        return [entrants[index] for index in np.lexsort((alone, -shares))], cost
 
     def trial(self, recipe: Recipe, later_members: int) -> tuple[MLP, float]:
         """The recipe's network in the first lap, and its cost."""
@@ -134,6 +155,8 @@ class Race:
 
     def _affordable_networks(self) -> float:
         """About how many can train in the time that is left, by the time of a few rows."""
+        if self.budget.seconds_left <= 0:
+            return 0
         recipe, rows = self.enter(RECIPES[0]).recipe, slice(_TIMED_ROWS)
         (output, targets), inputs = self.task.goal(False), self.inputs[rows]
         net = recipe.network(self.encoder, output, 0)
@@ -183,7 +206,7 @@ class Race:
             for x in owners
         ]
         nets = train_members(members, self.inputs, self.budget)
-        for owner, member, (net, length) in zip(owners, members, nets, strict=True):
+        for owner, member, (net, length, *_) in zip(owners, members, nets, strict=True):
             costs = [
                 self.task.cost(x, self.judged[0]) for x in (self._gist(net, 0), owner.gists[0])
             ]
@@ -223,6 +246,29 @@ class Race:
                 break
         return entrants
 
+    def weigh_constant(self) -> None:
+        """Gives a constant a share of the blend, if the leaders are not clearly better."""
+        if any(x.was_shrunk for x in self.leaders):
+            self.cross_fit = None  # whose answers are from before that
+        if self.cross_fit is not None:
+            rows = self.folds.held_rows
+            gist = self.task.gist(self.cross_fit.blends, rows)
+        else:
+            gists, rows = self.gists(self.leaders, FOLDS)
+            gist = np.tensordot([x.share for x in self.leaders], gists, 1)
+        self.constant_share = constant_share(self.task, gist, rows)
+
+    def check_cross_fit(self) -> None:
+        """Drops a cross-fit whose answers beat the leaders' own, which it should never flatter."""
+        if self.cross_fit is not None:
+            task, rows = self.task, self.folds.held_rows
+            crossed, own = (
+                task.cost(task.gist(x, rows), rows)
+                for x in (self.cross_fit.answers, self.held_out(rows))
+            )
+            if crossed < own:
+                self.cross_fit = None
+
     def _seats(self, count: int) -> dict[Entrant, int]:
         """By the leaders' shares (Sainte-Laguë)."""
         seats = dict.fromkeys(self.leaders, 0)
@@ -234,12 +280,25 @@ class Race:
     def ensemble(self, count: int) -> list[tuple[MLP, Recipe, float]]:
         """That many of the leaders' networks, with their weights.
 
-        Those that saw all rows come first, and then those of each lap in turn.
+        Those that saw all rows come first, and then those of each lap in turn. If the constant
+        has a share, the last network gives it.
         """
+        if not self.constant_share:
+            return self._trained_members(count, 1.0)
+        recipe = self.leaders[0].recipe
+        net = recipe.network(self.encoder, self.task.goal(False)[0], 0)
+        scale_outputs(net, self.task, 0.0)
+        trained = self._trained_members(count - 1, 1 - self.constant_share)
+        return [
+            *trained,
+            (net, dataclasses.replace(recipe, uses_effects=False), self.constant_share),
+        ]
+
+    def _trained_members(self, count: int, weight: float) -> list[tuple[MLP, Recipe, float]]:
         seats, laps = self._seats(count), itertools.cycle(range(FOLDS))
         total = sum(x.share + _LEAST_SHARE for x in seats if seats[x])
         return [
-            (net, x.recipe, (x.share + _LEAST_SHARE) / total / own)
+            (net, x.recipe, weight * (x.share + _LEAST_SHARE) / total / own)
             for x, own in seats.items()
             for net in itertools.islice(itertools.chain(x.refitted, (x.nets[i] for i in laps)), own)
         ]
@@ -253,7 +312,10 @@ class Race:
             if x.share
         ]
         nets, weights = zip(*pairs, strict=True)
-        return blended(nets, weights, inputs, self.task.sizes)
+        found = blended(nets, weights, inputs, self.task.sizes)
+        if self.constant_share:
+            found += self.constant_share * (self.task.constant[0] - found)
+        return found
 
     def held_out(self, rows: Array, inputs: Array | None = None) -> Array:
         """The leaders' blended answer for each row, from their networks that did not train on it.

@@ -57,7 +57,8 @@ class Recipe:
         sizes = np.array([inputs + sum(min(count, 8) for count in encoder.counts), *self.units])
         return self.epochs_for(rows) * float(sizes[:-1] @ sizes[1:] + 40 * sizes.sum())
 
-    def network(self, encoder: Encoder, output: Output, seed: int) -> MLP:
+    def network(self, encoder: Encoder, output: Output, seed: int, extra: int = 0) -> MLP:
+        """It takes the encoder's inputs, with `extra` more just before the codes."""
         layers: list[Layer] = []
         if encoder.counts:
             layers.append(CategoryEmbedding(encoder.counts, rate_factor=0.3))
@@ -82,7 +83,7 @@ class Recipe:
         for units in self.units:
             layers += [Dense(units, self.activation, init="he", bias=0.0)]
             layers += [Dropout(self.dropout)] * (self.dropout > 0)
-        net = MLP(encoder.width, layers, output, seed=seed, standardize=False)
+        net = MLP(encoder.width + extra, layers, output, seed=seed, standardize=False)
         if not self.uses_effects:
             # With both at zero, neither ever has a gradient.
             net.parameters[scale][encoder.effect_inputs] = net.weights[0][encoder.effect_inputs] = 0

@@ -17,11 +17,14 @@ from ..._data import Array, squeeze
 from ..._io import Path
 from ...outputs import Gaussian, Laplace, Poisson, Quantile, Tweedie
 from ._amounts import Units, checked_loss, read_amounts
-from ._base import SAVED, TabularEstimator
+from ._base import SAVED, TabularEstimator, as_targets
 from ._export import export_regressor
 from ._features import Feature
-from ._intervals import fit_intervals, middle_of, score_for
-from ._tasks import Sizes, blended
+from ._gaps import coupled, find_gaps, widen_for_gaps
+from ._intervals import ErrorModel, fit_intervals, score_for
+from ._outliers import warn_of_wild, wild_rows
+from ._tasks import Loss, Sizes
+from ._training import Training
 
 
 def _score(y: Any, found: Array, levels: tuple[float, ...], weights: Any) -> float:
@@ -32,6 +35,14 @@ def _score(y: Any, found: Array, levels: tuple[float, ...], weights: Any) -> flo
         for place, level in enumerate(levels)
     ]
     return float(np.mean(scores))
+
+
+def _spare_wild_rows(run: Training, values: Array, counted: Array) -> Array:
+    """The used rows with a wild target, unless X or X_val would be left with no other."""
+    wild = wild_rows(values, counted)
+    in_x = run.rows.used < run.in_x
+    is_left = set(in_x[np.setdiff1d(counted, wild)].tolist()) == set(in_x[counted].tolist())
+    return wild if is_left else wild[:0]
 
 
 class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
@@ -66,6 +77,9 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
         "_error_scores": np.ndarray,
         "_range_effects": np.ndarray,
         "_bounds": tuple,
+        "_log_scales": np.ndarray,
+        "_marginals": np.ndarray,
+        "_new_gaps": np.ndarray,
     }
     target_mean_: Any
     target_scale_: Any
@@ -74,6 +88,10 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
     _range_effects: Array | None = None
     _most_logarithm: Array | None = None
     _bounds: tuple[Any, Any] = (-math.inf, math.inf)
+    # A model from version 0.2 has none of these, and only a skewed target gives the first.
+    _log_scales: Array | None = None
+    _marginals: Array | None = None
+    _new_gaps: Array | None = None
     _network_attributes = ("members_", "_error_members")
 
     def __init__(
@@ -131,22 +149,30 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
         run, targets = self._begin(X, y, X_val, y_val, groups)
         weights = run.weights_of(sample_weight, sample_weight_val)
         values = np.vstack([read_amounts(name, given, loss) for name, given in targets.items()])
-        if weights is not None and weights.any():
-            values = np.where(weights[:, None] > 0, values, values[weights.argmax()])
         with run.running():
-            units, task = Units.of(values, weights, loss)
-            kept = run.prepare(task.targets, None, weights)
-            run.train(task := task.at(kept))
-            count = run.own_rows or run.rows
-            held = np.empty((count, task.width))
-            for rows, answers in run.held_out_blocks():
-                held[rows] = answers
-            fitted = run.fitted()
-            fitted |= fit_intervals(run, held[run.has_weight[-count:]], fitted["members_"][0])
-        found = units.restore(held)
-        scaled = (squeeze(values[-count:] / units.size), squeeze(found / units.size))
+            rows = run.merge_copies(values, weights)
+            used, own = values[rows.used], rows.weights
+            counted = np.arange(len(used)) if own is None else np.flatnonzero(own)
+            if len(wild := _spare_wild_rows(run, used, counted)):
+                warn_of_wild(values, rows.used[wild], run.in_x)
+                is_sound = ~np.isin(np.arange(len(used)), wild)
+                own = is_sound * (1.0 if own is None else own)
+                weights = is_sound[rows.place_of] * (1.0 if weights is None else weights)
+            if own is not None:
+                used = np.where(own[:, None] > 0, used, used[own.argmax()])
+            units, task = Units.of(used, own, loss)
+            kept = run.prepare(task.targets, None, own)
+            run.train(task.at(kept))
+            answers = np.zeros((len(used), task.width))
+            for block, found, _ in run.held_out_blocks():
+                answers[block] = found
+            fitted = run.fitted(lambda x: units.restore(x) / units.size)
+            fitted |= fit_intervals(run, units, used[kept], answers[kept], fitted["members_"][0])
+        places = rows.place_of[run.reported]
+        found = units.restore(answers[places])
+        scaled = (squeeze(used[places] / units.size), squeeze(found / units.size))
         with warnings.catch_warnings(action="ignore"):  # of too few rows
-            score = _score(*scaled, loss.levels, None if weights is None else weights[-count:])
+            score = _score(*scaled, loss.levels, None if weights is None else weights[run.reported])
         return self._adopt(
             **fitted,
             **units.attributes(),
@@ -166,17 +192,32 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
     def _levels(self) -> tuple[float, ...]:
         return tuple(getattr(self.members_[0].output, "levels", ()))
 
+    def _input_count(self, networks: str) -> int:
+        takes_predictions = networks == "_error_members" and self._log_scales is not None
+        return self._encoder.width + (np.size(self.target_mean_) if takes_predictions else 0)
+
     def _is_consistent(self) -> bool:
         count, scores, effects = np.size(self.target_mean_), self._error_scores, self._range_effects
         width = count * max(len(self._levels), 1)
         kinds = (Gaussian, Laplace, Quantile) + (Poisson, Tweedie) * (
             self._most_logarithm is not None
         )
+        encoder, marginals, gaps = self._encoder, self._marginals, self._new_gaps
         tail = () if count == 1 else (count,)
         return (
             self._units.is_sound()
             and all(type(x.output) in kinds and x.output.width == width for x in self.members_)
-            and {net.output for net in self._error_members} == {Poisson(count)}
+            and ErrorModel(self._error_members, self._log_scales, encoder, self._units).is_sound()
+            and (marginals is None) == (gaps is None)
+            and (gaps is None or gaps.shape == (len(encoder.columns),))
+            and (
+                marginals is None
+                or (
+                    marginals.shape == np.shape(vars(self).get("_background", ()))
+                    and marginals.dtype == np.float32
+                    and bool(np.isfinite(marginals).all())
+                )
+            )
             and scores.dtype.kind == "f"
             and scores.shape == (max(len(scores), 1), *tail)
             and bool(np.isfinite(scores).all())
@@ -195,36 +236,46 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R squared; or for several quantiles, the mean share of the pinball loss that is saved."""
-        return _score(y, self.predict(X), self._levels, sample_weight)
+        found, size = self.predict(X), self._units.size
+        values = read_amounts("y", as_targets("y", y, len(found)), Loss())
+        if values.shape[1] != np.size(size):
+            raise ValueError(f"y has {values.shape[1]} targets, but the model has {np.size(size)}.")
+        return _score(squeeze(values / size), found / size, self._levels, sample_weight)
 
     def predict_interval(self, X: Any, coverage: float = 0.9) -> Array:
         """(rows, 2), or (rows, targets, 2): bounds that hold about that share of new targets.
 
-        They are wider for harder rows, and for rows beyond the range of training.
+        They are wider for harder rows, for rows beyond the range of training, and for rows with a
+        missing value or a new category where training had few or none.
         """
         check_is_fitted(self)
         coverage = _checks.number("coverage", coverage, above=0, below=1)
-        effects = self._range_effects
+        effects, encoder = self._range_effects, self._encoder
         score = score_for(self._error_scores, coverage, may_refuse=effects is not None)
         excess, drift = np.zeros((1, 1)), np.zeros((1, 1))
+        are_missing: dict[int, Array] = {}
 
         def see(number: int, feature: Feature, values: Array) -> None:
             nonlocal excess, drift
+            are_missing[number] = np.isnan(values)
             if effects is not None:
                 own = feature.excess(values)[:, None]
                 excess, drift = np.maximum(excess, own), drift + own * effects[number]
 
-        inputs, nets = self._inputs(X, see), self._error_members
-        # The networks level off beyond the range, where the truth may keep its slope.
-        reach = score * blended(nets, [1 / len(nets)] * len(nets), inputs) * (1 + excess) + drift
-        centre = middle_of(self._answer(inputs), reach.shape[1])
-        centre = self._units.restore(centre)
-        with np.errstate(over="ignore"):
-            ends = [
-                np.clip(centre + sign * self.target_scale_ * reach, *self._bounds)
-                for sign in (-1, 1)
-            ]
-        return np.stack([squeeze(x) for x in ends], axis=-1)
+        inputs = self._inputs(X, see)
+        excess, drift = (np.broadcast_to(x, (len(inputs), x.shape[1])) for x in (excess, drift))
+        errors = ErrorModel(self._error_members, self._log_scales, encoder, self._units)
+
+        def ends_of(inputs: Array, rows: Array | slice) -> Array:
+            return errors.ends(inputs, self._answer(inputs), score, excess[rows], drift[rows])
+
+        ends = ends_of(inputs, slice(None))
+        if self._marginals is not None and self._new_gaps is not None:
+            gaps = find_gaps(encoder, inputs, np.flatnonzero(self._new_gaps), are_missing)
+            if gaps:
+                donors = coupled(encoder, self._marginals, self._reference_rows())
+                widen_for_gaps(ends, encoder, inputs, gaps, donors, coverage, ends_of)
+        return np.stack([squeeze(np.clip(x, *self._bounds)) for x in ends], axis=-1)
 
     def to_onnx(self, path: Path) -> None:
         """Writes the preprocessing and all members as one graph, with an input for each column."""

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 
 from ..._data import Array
+from ._crossfit import needs_cross_fit
+from ._deadlines import share_of
 from ._race import Race
 from ._recipe import RECIPES
 from ._signals import Signals
@@ -35,26 +38,48 @@ def _leftovers(answers: Array, signals: Array, partners: Array) -> Array:
     return Signals.standardised(np.hstack([residuals, residuals[:, :1] * factors]), None)
 
 
-def columns_to_keep(
-    race: Race, signals: Array, telling: list[int], later_members: int
-) -> list[int] | None:
-    """None stands for all. `telling` is from all rows, so the trial must find its own."""
-    encoder, useless = race.encoder, len(race.encoder.used) - len(telling)
-    if useless < max(_MANY_USELESS, len(telling)):
+class Screening(NamedTuple):
+    kept: list[int]
+    # For each fold, the kept columns that would not have been found without its rows.
+    owed: list[list[int]]
+
+
+def screen(
+    race: Race, signals: Array, survey: Survey, later_members: int, deadline: float | None
+) -> Screening | None:
+    """None keeps all columns. The `survey` is of all rows, so the trial must make its own."""
+    encoder, telling = race.encoder, survey.telling
+    if not survey.is_whole or len(encoder.used) - len(telling) < max(_MANY_USELESS, len(telling)):
         return None
     rows = np.flatnonzero(~race.folds.is_held(0))
     rows = rows[:: -(-len(rows) // _ROWS)]
-    if not (columns := Survey.of(encoder, race.inputs, signals, rows).telling):
+    training = race.inputs[: len(signals)]  # without the rows of X_val
+    columns = Survey.of(encoder, training, signals, rows, share_of(deadline, 0.3)).telling
+    if not columns:
         return None
     recipe, narrow = dataclasses.replace(RECIPES[0], input_dropout=0), _narrowed(race, columns)
     net, cost = narrow.trial(recipe, later_members)
     # A network leaves less noise than the survey did, so weaker columns now stand out.
     answers = np.nan_to_num(answer_of(net, narrow.inputs[rows], race.task.sizes))
     partners = race.inputs[rows[:, None], [encoder.spans[x].inputs[0] for x in columns[:_PARTNERS]]]
-    leftovers = _leftovers(answers, signals[rows], partners)
-    second = Survey.of(encoder, race.inputs[rows], leftovers, np.arange(len(rows)))
+    inputs, leftovers = race.inputs[rows], _leftovers(answers, signals[rows], partners)
+    second = Survey.of(encoder, inputs, leftovers, np.arange(len(rows)), share_of(deadline, 0.3))
     if more := [x for x in second.telling if x not in columns]:
         columns += more
         cost = min(cost, _narrowed(race, columns).trial(recipe, later_members)[1])
-    is_better = cost < race.trial(RECIPES[0], later_members)[1]
-    return sorted({*columns, *telling}) if is_better else None
+    if cost >= race.trial(RECIPES[0], later_members)[1]:
+        return None
+    kept = sorted({*columns, *telling})
+
+    def owed_to(is_held: Array) -> list[int]:
+        others = np.flatnonzero(~is_held)
+        found = Survey.of(encoder, training, signals, others, None, kept).telling
+        rest = [x for x in kept if x not in found]
+        found = Survey.of(
+            encoder, inputs, leftovers, np.flatnonzero(~is_held[rows]), None, rest
+        ).telling
+        return [x for x in rest if x not in found]
+
+    folds = race.folds
+    is_needed = folds.number > 1 and needs_cross_fit(race.task, folds)
+    return Screening(kept, [owed_to(folds.is_held(x)) for x in range(folds.number) if is_needed])

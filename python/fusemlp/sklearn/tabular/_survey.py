@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import chdtri
 
 from ..._data import Array
+from ._deadlines import seconds_left
 from ._encoder import Encoder, Span
 from ._signals import Signals
 
@@ -40,10 +42,23 @@ def _surprise(terms: Array, residuals: Array, bars: Array) -> float:
 class Survey(NamedTuple):
     telling: list[int]  # the places of such columns in the table, the plainest first
     residuals: Array  # of each row's signals, with a variance of 1
+    is_whole: bool  # it tested every column in time
 
     @classmethod
-    def of(cls, encoder: Encoder, inputs: Array, signals: Array, rows: Array) -> Survey:
-        """From those rows alone. Each pass tests the other columns on what is still unexplained."""
+    def of(
+        cls,
+        encoder: Encoder,
+        inputs: Array,
+        signals: Array,
+        rows: Array,
+        deadline: float | None = None,
+        columns: Sequence[int] | None = None,
+    ) -> Survey:
+        """From those rows alone. Each pass tests the other columns on what is still unexplained.
+
+        If only some `columns` are tested, they must pass the same tests as among all.
+        """
+        columns = encoder.used if columns is None else columns
         rows = rows[:: -(-len(rows) // _ROWS)]
         sample, wanted = np.asfortranarray(inputs[rows]), signals[rows] - signals[rows].mean(axis=0)
 
@@ -55,11 +70,16 @@ class Survey(NamedTuple):
         bars = np.append(chdtri(1, chance / _DEGREE), chdtri(np.arange(1, 65), chance))
         telling: list[int] = []
         fitted: dict[int, Array] = {}
+        is_whole = True
         residuals, weights = wanted, np.zeros((0, signals.shape[1]), np.float32)
         for _ in range(_PASSES):
             # A column that acts only together with others shows in the residuals' sizes.
             both = np.hstack([residuals, abs(residuals) - abs(residuals).mean(axis=0)])
-            found = {x: _surprise(centred(x), both, bars) for x in encoder.used if x not in telling}
+            untested = [x for x in columns if x not in telling]
+            found = {
+                x: _surprise(centred(x), both, bars) for x in untested if seconds_left(deadline) > 0
+            }
+            is_whole &= bool(telling) or len(found) == len(untested)
             new = sorted((x for x in found if found[x] > 1), key=lambda x: -found[x])
             if not new:
                 break
@@ -75,4 +95,4 @@ class Survey(NamedTuple):
         for index, own in fitted.items():
             terms = _terms(inputs, encoder.spans[index], encoder.columns[index].count)
             residuals -= terms @ weights[first : (first := first + own.shape[1])]
-        return cls(telling, Signals.standardised(residuals, None))
+        return cls(telling, Signals.standardised(residuals, None), is_whole)

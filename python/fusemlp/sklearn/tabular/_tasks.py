@@ -5,12 +5,14 @@ An answer is a matrix with a row for each row. An ensemble's is a weighted mean 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import expit, softmax
 
 from ..._data import Array
 from ...network import MLP
@@ -66,6 +68,14 @@ class Task:
         """A member's output, and its targets."""
         raise NotImplementedError
 
+    @property
+    def constant(self) -> tuple[Array, Array]:
+        """The best answer that ignores the inputs, and the linear outputs that give it."""
+        raise NotImplementedError
+
+    def constant_gist(self, rows: Array) -> Array:
+        return self.gist(np.broadcast_to(self.constant[0], (len(rows), self.width)), rows)
+
     def gist(self, answers: Array, rows: Array) -> Array:
         """What the costs need of the answers. It must be linear in them."""
         return answers
@@ -74,12 +84,37 @@ class Task:
         """Any shape that begins with the rows."""
         raise NotImplementedError
 
+    def row_costs(self, gist: Array, rows: Array) -> Array:
+        """One for each row, times its weight over the mean weight."""
+        costs = self.costs(gist, rows).reshape(len(rows), -1)
+        costs = costs[:, 0] if costs.shape[1] == 1 else costs.mean(axis=1)
+        if self.weights is None:
+            return costs
+        return costs * (self.weights[rows] / self.weights[rows].mean())
+
     def cost(self, gist: Array, rows: Array) -> float:
         """The mean. It is infinite if a member has diverged."""
-        costs = self.costs(gist, rows).reshape(len(rows), -1)
-        if self.weights is not None:
-            costs = costs * (self.weights[rows] / self.weights[rows].mean())[:, None]
-        return total if np.isfinite(total := float(costs.mean())) else np.inf
+        total = float(self.row_costs(gist, rows).sum()) / len(rows)
+        return total if math.isfinite(total) else math.inf
+
+
+def best_blend(task: Task, gists: Sequence[Array], rows: Array, steps: int) -> tuple[Array, float]:
+    """Each one's share by greedy selection (Caruana and others, 2004), and the blend's cost."""
+    picks, total = np.zeros(len(gists)), np.zeros_like(gists[0])
+    for count in range(1, 1 + steps):
+        costs = [task.cost((total + gist) / count, rows) for gist in gists]
+        picks[best := int(np.argmin(costs))] += 1
+        total += gists[best]
+    return picks / picks.sum(), min(costs)
+
+
+def constant_quantiles(
+    values: Array, levels: Sequence[float], weights: Array | None
+) -> tuple[Array, Array]:
+    """The quantiles of (rows, targets), and the linear outputs for which `Quantile` gives them."""
+    found = np.quantile(values, levels, axis=0, method="inverted_cdf", weights=weights)
+    steps = np.maximum(np.diff(found, axis=0), 1e-6)
+    return found.ravel(), np.append(found[0], steps + np.log(-np.expm1(-steps)))
 
 
 @dataclass(kw_only=True)
@@ -88,6 +123,10 @@ class OneClass(Task):
 
     def goal(self, multiplies: bool) -> tuple[Output, Array]:
         return Categorical(len(self.prior), init=_INIT, bias=self.prior), self.targets
+
+    @property
+    def constant(self) -> tuple[Array, Array]:
+        return softmax(self.prior), self.prior
 
     def gist(self, answers: Array, rows: Array) -> Array:
         return answers[np.arange(len(rows)), self.targets[rows]]
@@ -98,8 +137,12 @@ class OneClass(Task):
 
 class SeveralLabels(Task):
     def goal(self, multiplies: bool) -> tuple[Output, Array]:
-        priors = [np.diff(log_prior(marks, 2, self.weights))[0] for marks in self.targets.T]
-        return Bernoulli(len(priors), init=_INIT, bias=np.array(priors)), self.targets
+        return Bernoulli(self.targets.shape[1], init=_INIT, bias=self.constant[1]), self.targets
+
+    @cached_property
+    def constant(self) -> tuple[Array, Array]:
+        logits = np.array([np.diff(log_prior(x, 2, self.weights))[0] for x in self.targets.T])
+        return expit(logits), logits
 
     def gist(self, answers: Array, rows: Array) -> Array:
         return np.where(self.targets[rows], answers, 1 - answers)
@@ -138,6 +181,12 @@ class Amounts(Task):
         if power > 1:
             return Tweedie(count, power, **start), self.ratios
         return Poisson(count, **start), self.ratios
+
+    @cached_property
+    def constant(self) -> tuple[Array, Array]:
+        if self.loss.levels:
+            return constant_quantiles(self.targets, self.loss.levels, self.weights)
+        return np.zeros(self.width), np.zeros(self.width)
 
     def costs(self, gist: Array, rows: Array) -> Array:
         (power, levels), targets = self.loss, self.targets[rows]

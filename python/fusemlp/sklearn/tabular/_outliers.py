@@ -1,0 +1,84 @@
+"""Tells a wild target, such as a sentinel, a slip or a total, from the end of a heavy tail."""
+
+from __future__ import annotations
+
+import math
+import re
+import warnings
+
+import numpy as np
+
+from ..._data import Array
+
+# The tail's index is estimated from at most this many distances from the median, and at least this.
+_MOST_TAIL, _LEAST_TAIL = 30, 5
+# In a Pareto tail of index g, the largest value is exp(g * t) times the next with chance exp(-t).
+_SURPRISE = 5.0
+_LEAST_RATIO = 3.0
+# Several far values may be real, as large claims are. Up to this many are wild at this ratio.
+_MOST_WILD, _RATIO_OF_SEVERAL = 3, 100.0
+# A far value does no harm unless its square is this share of the sum of all the others' squares.
+_HARMFUL_SHARE = 0.03
+# A value that is spelt with nines alone is a sentinel in up to this share of the rows.
+_SENTINEL, _SENTINEL_SHARE = re.compile(r"-?9{3,}(\.9+)?"), 0.05
+
+
+def _tail_index(distances: Array) -> float:
+    """Hill's (1975) estimate, from positive distances in descending order."""
+    count = min(_MOST_TAIL, len(distances) // 3)
+    if count < _LEAST_TAIL:
+        return 1.0
+    return float(np.log(distances[:count] / distances[count]).mean())
+
+
+def _beyond_tail(values: Array, distances: Array) -> Array:
+    """The places of the few values that a gap sets apart from all the others."""
+    order = np.argsort(-distances)[: np.count_nonzero(distances)]
+    ranked = distances[order]
+    farthest = values[distances.argmax()]
+    repeats = np.count_nonzero(values == farthest)
+    is_sentinel = bool(_SENTINEL.fullmatch(f"{farthest:.15g}")) and (
+        repeats <= max(_SENTINEL_SHARE * len(values), 1)
+    )
+    alone = repeats if is_sentinel else 1
+    most = max(min(alone + _MOST_WILD - 1, len(ranked) - _LEAST_TAIL), alone)
+    for count in range(min(most, len(ranked) - 1), alone - 1, -1):
+        rest, last = ranked[count:], ranked[count - 1]
+        least = math.log(_LEAST_RATIO if count == alone else _RATIO_OF_SEVERAL)
+        if not (is_sentinel and count == alone):
+            least = max(least, _SURPRISE * _tail_index(rest))
+        is_harmful = np.sum((rest / last) ** 2) * _HARMFUL_SHARE < count
+        if is_harmful and math.log(last) - math.log(rest[0]) > least:
+            return order[:count]
+    return order[:0]
+
+
+def _is_total(values: Array, place: int) -> bool:
+    """Whether that value is the sum of the others, to within their rounding."""
+    others = np.delete(values, place) / abs(values[place])
+    return bool(abs(others).max() < 0.9 and abs(others.sum() - np.sign(values[place])) < 1e-3)
+
+
+def wild_rows(targets: Array, rows: Array) -> Array:
+    """Those of `rows` in which any of the (rows, targets) is wild."""
+    found = [rows[:0]]
+    for values in targets[rows].T if len(rows) > _LEAST_TAIL else ():
+        distances = abs(values / 2 - np.median(values / 2))
+        found.append(rows[_beyond_tail(values, distances)])
+        farthest = int(distances.argmax())
+        if np.count_nonzero(values) > 2 * _LEAST_TAIL and values[farthest]:
+            found.append(rows[[farthest] if _is_total(values, farthest) else []])
+    return np.unique(np.concatenate(found))
+
+
+def warn_of_wild(targets: Array, rows: Array, in_y: int) -> None:
+    """`targets` are those of y, which has `in_y` rows, and then those of y_val."""
+    row = int(rows[0])
+    name, own = ("y", row) if row < in_y else ("y_val", row - in_y)
+    values = ", ".join(f"{x:.10g}" for x in targets[row])
+    others = f" So it is with {len(rows) - 1:,} more." if len(rows) > 1 else ""
+    warnings.warn(
+        f"{name} has {values} at row {own}, which is far beyond all the other rows. That row is "
+        f"left out of the fit.{others}",
+        stacklevel=3,
+    )
