@@ -9,9 +9,11 @@ import fusemlp as fm
 from cases import assert_all_close, bits, problem
 
 
-@pytest.mark.parametrize(("activation", "factor"), [("tanh", 1), ("sigmoid", 4)])
-def test_saturating_units_start_uniform_within_the_glorot_limit(activation, factor):
-    net = fm.MLP(200, [fm.Dense(100, activation)], fm.Gaussian(), seed=0)
+@pytest.mark.parametrize(
+    ("layer", "factor"), [(fm.Dense(100, "tanh", init="glorot"), 1), (fm.Dense(100, "sigmoid"), 4)]
+)
+def test_glorot_weights_are_uniform_within_their_limit(layer, factor):
+    net = fm.MLP(200, [layer], fm.Gaussian(), seed=0)
     limit = factor * np.sqrt(6 / 300)
     assert 0.999 * limit < abs(net.weights[0]).max() <= limit * (1 + 1e-6)
     assert net.weights[0].std() == pytest.approx(limit / np.sqrt(3), rel=0.02)

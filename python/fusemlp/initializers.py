@@ -72,9 +72,9 @@ def settle_bias(part: Any) -> None:
 
 def default_for(activation: str) -> str:
     """The initial weights that suit this activation."""
-    if activation in ("tanh", "hard_tanh", "identity", "softmax", "sin"):
+    if activation in ("identity", "softmax", "sin"):
         return "glorot"
-    if activation in ("selu", "abs"):
+    if activation == "selu":
         return "lecun"
     return "glorot_sigmoid" if activation == "sigmoid" else "fan_in"
 
