@@ -70,6 +70,7 @@ def test_every_container_gives_the_same_inputs(name, index, rng):
     X.iloc[3] = None
     encoder, wanted = encode(X)
     np.testing.assert_allclose(encode(CONTAINERS[name](X))[1], wanted, atol=1e-5)
+    wanted = encoder.transform(X, "model")
     for rows in (slice(1), slice(3, 4), slice(7), slice(None)):
         found = encoder.transform(CONTAINERS[name](X[rows]), "model")
         np.testing.assert_allclose(found, wanted[rows], atol=1e-5)
@@ -125,6 +126,15 @@ def test_wild_values_leave_the_scaling_of_the_others(name, wild, rng):
     np.testing.assert_allclose(excess, [1] + [0] * len(wild))
 
 
+@pytest.mark.parametrize("wild", [1e30, np.inf])
+def test_a_lone_outlier_stays_extreme_in_training_only_if_its_target_is(wild, rng):
+    x = np.append(rng.normal(size=200), wild)
+    for target, wanted in ((0, 0), (4, 3)):
+        encoder, inputs = encode({"x": x}, np.append(x[:-1], target))
+        assert inputs[-1, 1] == pytest.approx(wanted, abs=1e-6)
+        assert encoder.transform({"x": wild}, "model")[0, 1] == pytest.approx(3)
+
+
 @pytest.mark.parametrize("wild", ["1900-01-01", "9999-12-31T23:59:59", "0001-01-01", "2020-08-01"])
 @pytest.mark.parametrize("days", [3, 10, 180])
 def test_a_wild_date_neither_fakes_a_cycle_nor_spoils_the_scaling(days, wild):
@@ -145,6 +155,7 @@ def test_a_wild_date_neither_fakes_a_cycle_nor_spoils_the_scaling(days, wild):
         (pd.date_range("2021-03-03", periods=366), [7]),
         (pd.date_range("2021-03-03", periods=730 * 4, freq="6h"), [1, 7, 365]),
         (pd.to_datetime([f"{x}-07-{y:02}" for x in (2019, 2021) for y in range(1, 31)]), [7, 365]),
+        (pd.to_datetime(["1900-01-01", "2021-01-09"]), []),
         (pd.date_range("1990", periods=3, freq="YS"), []),
     ],
 )

@@ -107,6 +107,8 @@ def repeats(times: Array, period: float) -> bool:
     """Whether most of the times fall in parts of the cycle that other cycles have times in too."""
     slots = np.floor((times - times[0]) * (_PARTS * _SLOTS_PER_PART / period) + 1e-6)
     slots = slots[np.append(True, slots[1:] > slots[:-1])]
+    if len(slots) < 4:  # two places in the cycle, each seen twice
+        return False
     # The number of slots that each part has in each cycle.
     visits, counts = np.unique(slots // _SLOTS_PER_PART, return_counts=True)
     parts, most = (visits % _PARTS).astype(np.intp), np.zeros(_PARTS)

@@ -16,6 +16,8 @@ from ._distinct import inliers_of, without_rounding
 
 # A number's rank is linear between at most this many knots.
 _KNOTS = 129
+# A network cannot learn outliers apart from this few rows. They are compared with so many others.
+_LONE_ROWS, _END_ROWS = 3, 5
 _QUARTERS = np.linspace(0, 1, 5)
 
 
@@ -138,6 +140,22 @@ class Feature:
                 beyond = np.fmax(low / 2 - values / 2, values / 2 - high / 2)
                 gap = np.minimum(gap, np.fmax(beyond, 0))
             return np.minimum(gap / max(self.high / 2 - self.low / 2, np.finfo(float).tiny), 1e30)
+
+    def without_lone_outliers(self, values: Array, signals: Array) -> Array:
+        """Returns training's values, with the median for lone outliers that look like mistakes.
+
+        An outlier lands just beyond the greatest or least values, and would bend the fit there. It
+        stays only if its row's target is nearer to theirs than to that of all rows, which is 0.
+        """
+        for sign, end in ((-1, self.low), (1, self.high)) if self.outliers else ():
+            lone = np.flatnonzero(sign * values > sign * end)
+            if 0 < len(lone) <= _LONE_ROWS:
+                inside = np.flatnonzero((self.low <= values) & (values <= self.high))
+                nearest = inside[np.argsort(-sign * values[inside], kind="stable")[:_END_ROWS]]
+                at_end = signals[nearest].mean(axis=0)
+                values = values.copy()
+                values[lone[signals[lone] @ at_end < at_end @ at_end / 2]] = 2 * self.centre
+        return values
 
     def scaled(self, values: Array) -> Array:
         """By the median and the interquartile range, then squashed smoothly into (-3, 3)."""

@@ -251,6 +251,9 @@ def fit_columns(
             reading, encoded = fit_column(title_of(index), raw, kinds.get(index), signals, deadline)
             if isinstance(reading, TextReading):
                 texts[index] = reading, as_cells(title_of(index), raw)
+            elif reading.features and encoded.values is not None:
+                values = reading.features[0].without_lone_outliers(encoded.values, signals.values)
+                fitted[index] = reading, encoded._replace(values=values)
             else:
                 fitted[index] = reading, encoded
         if done > free and seconds_left(deadline) < 0:
