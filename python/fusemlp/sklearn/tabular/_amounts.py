@@ -50,7 +50,7 @@ def read_amounts(name: str, y: Array, loss: Loss) -> Array:
 
 
 class Units(NamedTuple):
-    """Each is a number, or an array with one for each of several targets."""
+    """The targets' scaling. A field is a number, or an array if there are several targets."""
 
     mean: Any
     scale: Any
@@ -105,7 +105,7 @@ class Units(NamedTuple):
         } | more
 
     def is_sound(self) -> bool:
-        """Of what a file gave."""
+        """Whether the parts that a file gave fit together."""
         shape, most = np.shape(self.mean), self.most_logarithm
         parts = [np.asarray(x) for x in (self.mean, self.scale, *self.bounds)]
         if (
@@ -121,5 +121,5 @@ class Units(NamedTuple):
 
 
 def _power_of_two(largest: Array) -> Array:
-    """It scales without rounding, and keeps squares from overflowing."""
+    """A divisor near `largest` that causes no rounding, and keeps squares from overflowing."""
     return np.ldexp(1.0, np.frexp(largest)[1] - 1)

@@ -45,7 +45,7 @@ class _Key(NamedTuple):
 
     @classmethod
     def of(cls, parts: Sequence[Raw]) -> _Key:
-        """From the column's part in each table."""
+        """Makes the key from the column's part in each table."""
         arrays = [x.values for x in parts if not isinstance(x, Cells)]
         if len(arrays) == len(parts):
             codes, values = pd.factorize(np.concatenate(arrays))
@@ -67,7 +67,7 @@ class _Key(NamedTuple):
         return self._replace(codes=self.codes[rows])
 
     def is_id(self, groups: Array | None) -> bool:
-        """Whether it names rows, or else groups of rows."""
+        """Whether the column identifies single rows, or rows within one of the groups."""
         present = self.codes[self.codes >= 0]
         distinct = np.count_nonzero(np.bincount(present))
         if self.may_be_id and distinct >= max(_ID_SHARE * len(present), len(self.codes) / 2):

@@ -13,7 +13,7 @@ FOLDS = 5
 
 
 def group_numbers(groups: Any, rows: int) -> Array:
-    """From labels of any kind."""
+    """Returns a number for each row's group, whose label may be of any kind."""
     if (shape := np.shape(groups)) not in ((rows,), (rows, 1)):
         raise ValueError(
             f"groups must have a label for each of the {rows} rows, not the shape {shape}."
@@ -36,7 +36,7 @@ class Folds(NamedTuple):
     def dealt(
         cls, strata: Array, groups: Array | None, rng: np.random.RandomState, most: int = FOLDS
     ) -> Folds:
-        """In order of the targets, so that each fold has all classes and sizes."""
+        """Assigns rows in order of their targets, so that each fold has all classes and sizes."""
         if groups is None:
             number = min(most, len(strata))
             return cls(

@@ -98,7 +98,7 @@ class LogScales(NamedTuple):
 
     @classmethod
     def of(cls, values: Array, predictions: Array) -> LogScales | None:
-        """None if no target needs a logarithm.
+        """Fits the scales to held-out rows, or returns None if no target needs a logarithm.
 
         One does if it has one sign, is skewed, and has values as small as the usual errors. An
         interval that is symmetric about the prediction would then often reach zero.

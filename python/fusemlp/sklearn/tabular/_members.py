@@ -82,7 +82,7 @@ def count_jobs(n_jobs: int | None) -> int:
 
 
 def _data_for(member: Member, inputs: Array) -> dict[str, Any]:
-    """As arguments of `fit`, with the number of epochs."""
+    """Returns the member's rows and its number of epochs, as arguments of `fit`."""
     epochs, own = member.settings["epochs"], np.flatnonzero(~member.is_held)
     arrays = [inputs, member.targets, member.weights]
     validation: Any = member.is_held
@@ -135,7 +135,7 @@ def _train(
 def train_members(
     members: Sequence[Member], inputs: Array, budget: Budget, later_work: float = 0.0
 ) -> list[Trained]:
-    """Each gets its share of the time that is left, of which `later_work` needs some too."""
+    """Trains each for its share of the time that is left, of which `later_work` needs some."""
     order = sorted(range(len(members)), key=lambda index: -members[index].work)
     threads = max(budget.jobs // len(members), 1)
     calls, left = [], later_work + sum(member.work for member in members)

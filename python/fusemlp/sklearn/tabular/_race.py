@@ -130,7 +130,7 @@ class Race:
                 self.cross_fit.record(entrant.number, entrant.traces)
 
     def gists(self, entrants: Sequence[Entrant], laps: int) -> tuple[list[Array], Array]:
-        """Of the first laps together, and their rows. Laps on the same fold give their mean."""
+        """Returns each entrant's gists of the first laps, averaged by fold, and their rows."""
         step = self.folds.number
         folds = range(min(laps, step))
         gists = [
@@ -270,7 +270,7 @@ class Race:
                 self.cross_fit = None
 
     def _seats(self, count: int) -> dict[Entrant, int]:
-        """By the leaders' shares (Sainte-Laguë)."""
+        """Divides that many members among the leaders by their shares (Sainte-Laguë)."""
         seats = dict.fromkeys(self.leaders, 0)
         for _ in range(min(count, FOLDS * len(seats))):
             open_ = (x for x in seats if seats[x] < FOLDS)

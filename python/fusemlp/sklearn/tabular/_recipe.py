@@ -52,13 +52,13 @@ class Recipe:
         return self.epochs or max(round(self.length * usual), 2)
 
     def work(self, encoder: Encoder, rows: int) -> float:
-        """In proportion to the time that it takes, roughly."""
+        """A number that is roughly proportional to the time that one network trains for."""
         inputs = encoder.width + (self.grid_size * encoder.features if self.pieces else 0)
         sizes = np.array([inputs + sum(min(count, 8) for count in encoder.counts), *self.units])
         return self.epochs_for(rows) * float(sizes[:-1] @ sizes[1:] + 40 * sizes.sum())
 
     def network(self, encoder: Encoder, output: Output, seed: int, extra: int = 0) -> MLP:
-        """It takes the encoder's inputs, with `extra` more just before the codes."""
+        """A new network for the encoder's inputs, with `extra` more just before the codes."""
         layers: list[Layer] = []
         if encoder.counts:
             layers.append(CategoryEmbedding(encoder.counts, rate_factor=0.3))
@@ -90,7 +90,7 @@ class Recipe:
         return net
 
     def settings(self, rows: int) -> dict[str, Any]:
-        """Of its network's `fit`."""
+        """The arguments of `MLP.fit` for a table with that many rows."""
         batch = max(size for least, size in _BATCH_ROWS.items() if rows >= least)
         return {
             "epochs": self.epochs_for(rows),

@@ -47,7 +47,10 @@ class Screening(NamedTuple):
 def screen(
     race: Race, signals: Array, survey: Survey, later_members: int, deadline: float | None
 ) -> Screening | None:
-    """None keeps all columns. The `survey` is of all rows, so the trial must make its own."""
+    """Chooses the columns to keep, or returns None to keep all.
+
+    The `survey` is of all rows, so the trial on the first fold must make its own.
+    """
     encoder, telling = race.encoder, survey.telling
     if not survey.is_whole or len(encoder.used) - len(telling) < max(_MANY_USELESS, len(telling)):
         return None

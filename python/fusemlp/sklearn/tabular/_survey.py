@@ -54,7 +54,7 @@ class Survey(NamedTuple):
         deadline: float | None = None,
         columns: Sequence[int] | None = None,
     ) -> Survey:
-        """From those rows alone. Each pass tests the other columns on what is still unexplained.
+        """Surveys those rows. Each pass tests the other columns on what is still unexplained.
 
         If only some `columns` are tested, they must pass the same tests as among all.
         """

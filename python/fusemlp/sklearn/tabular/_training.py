@@ -135,7 +135,7 @@ class Training:
         return self.rows
 
     def _deadline_for(self, share: float) -> float | None:
-        """For work that may take that share of the time that is left, by `time.monotonic`."""
+        """Returns the `time.monotonic()` by which that share of the remaining time is spent."""
         if self.deadline is None:
             return None
         return time.monotonic() + share * (self.deadline - time.time())
@@ -245,11 +245,11 @@ class Training:
 
     @property
     def epochs(self) -> int | None:
-        """The user's."""
+        """The number of epochs that the user set, if any."""
         return self._overrides.get("epochs")
 
     def last_budget(self) -> Budget:
-        """For what is trained after the race."""
+        """The budget for the networks that are trained after the race."""
         return dataclasses.replace(self._budget, deadline=self.deadline, progress=None)
 
     @property
