@@ -19,7 +19,7 @@ struct Tensor {
   double rate_factor = 1;
   bool is_frozen = false;     // it gets no gradient, and nothing changes it
   Index number = 0;           // among all of the model's tensors
-  bool goes_by_rows = false;  // a step updates only the inputs, or codes, that its batch touches
+  bool updates_sparsely = false;  // a step updates only the inputs, or codes, that its batch touches
 
   [[nodiscard]] Index inputs() const { return transposed ? columns : rows; }
   [[nodiscard]] Index units() const { return transposed ? rows : columns; }

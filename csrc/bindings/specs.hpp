@@ -110,7 +110,7 @@ inline Optimization optimization_from(const Trainer& trainer, py::handle given) 
     optimization.optimizer = optimizer_from(model, optimizer);
   }
   optimization.gradient = numbers_of(model, given.attr("gradient"), model.size);
-  optimization.marks = items_of<Mask>(given.attr("marks"), count_marks(model.size, model.tensors));
+  optimization.touched = items_of<Mask>(given.attr("touched"), count_marks(model.size, model.tensors));
   optimization.average = {numbers_of(model, given.attr("average"), model.size),
                           field<double>(given, "average_decay")};
   optimization.reports_squares = field<bool>(given, "reports_squares");

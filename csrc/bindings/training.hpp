@@ -23,7 +23,7 @@ class PythonTrainer {
     trainer_ = Trainer::make(
         model, {cost_from(cost), field<Index>(spec, "rows"), field<bool>(spec, "takes_sparse"),
                 field<bool>(spec, "gives_input_gradient"), list_of<Index>(spec.attr("frozen")),
-                numbers_of(model_, parameters_, model_.size), field<bool>(spec, "goes_by_rows")});
+                numbers_of(model_, parameters_, model_.size), field<bool>(spec, "updates_sparsely")});
   }
 
   // None lets go of all that the last optimization held.

@@ -28,16 +28,16 @@ template <class T>
 class StoredGradient {
  public:
   explicit StoredGradient(const ModelSpec& model)
-      : by_rows_(tensors_of(model, [](const Tensor& tensor) { return tensor.goes_by_rows; })),
-        whole_(tensors_of(model, [](const Tensor& tensor) { return !tensor.goes_by_rows; })),
+      : by_rows_(tensors_of(model, [](const Tensor& tensor) { return tensor.updates_sparsely; })),
+        whole_(tensors_of(model, [](const Tensor& tensor) { return !tensor.updates_sparsely; })),
         sweeps_(whole_) {}
 
   void configure(const Optimization& optimization) {
     if (optimization.optimizer && optimization.gradient != nullptr && has_rows() &&
-        optimization.marks == nullptr) {
+        optimization.touched == nullptr) {
       throw std::invalid_argument("A gradient that goes by rows needs its marks.");
     }
-    store_in(static_cast<T*>(optimization.gradient), optimization.marks);
+    store_in(static_cast<T*>(optimization.gradient), optimization.touched);
   }
 
   void store_in(T* values, Mask* marks) {

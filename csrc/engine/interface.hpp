@@ -81,7 +81,7 @@ struct CostCall {
 struct Optimization {
   std::optional<Optimizer> optimizer;  // without one, steps add to `gradient`, with dropout off
   void* gradient = nullptr;            // if set, a gradient is stored here before it is applied
-  Mask* marks = nullptr;               // of its touched rows, for a trainer that goes by rows
+  Mask* touched = nullptr;  // a mask of its touched rows, for a trainer that goes by rows
   Average average;
   bool reports_squares = false;
   // These run on one thread while the others wait, and may throw. An external cost without the
@@ -130,7 +130,7 @@ struct TrainerSpec {
   void* parameters = nullptr;  // what it trains, if not the model's own
   // A sparse first layer and embedding tables are updated only where a batch touches them. With
   // plain SGD and no penalty or decay, that is the same as updating them whole.
-  bool goes_by_rows = false;
+  bool updates_sparsely = false;
 };
 
 // One way to run a step. All give the same bits.

@@ -48,7 +48,7 @@ class Passes {
         shard_gradients_(sums_shards_ ? shards_ : 0, model.size),
         shard_totals_(shards_, 2) {
     for (const Tensor& tensor : tensors_of(model)) {
-      if (tensor.goes_by_rows) row_units_ = std::max(row_units_, tensor.units());
+      if (tensor.updates_sparsely) row_units_ = std::max(row_units_, tensor.units());
       if (!tensor.is_frozen) rate_factor_ = std::max(rate_factor_, tensor.rate_factor);
     }
     if (sums_shards_ && stored_.has_rows()) {
@@ -188,7 +188,7 @@ class Passes {
   }
 
   [[nodiscard]] Updater<T> receiver(bool adds, Rank rank) const {
-    const bool is_whole = !first_weights_.goes_by_rows && !first_weights_.is_frozen;
+    const bool is_whole = !first_weights_.updates_sparsely && !first_weights_.is_frozen;
     return stored_.receiver(adds, is_whole ? &first_weights_ : nullptr, rank);
   }
 

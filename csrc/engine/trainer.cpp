@@ -13,7 +13,7 @@ void choose_rows(ModelSpec& model, const TrainerSpec& spec) {
     for (Tensor& tensor : stage.tensors) {
       const bool has_rows = stage.kind == kinds::kCategoryEmbedding.name ||
                             (has_zeros && stage.kind == kinds::kAffine.name && tensor.is_weight);
-      tensor.goes_by_rows = has_rows && !tensor.is_frozen &&
+      tensor.updates_sparsely = has_rows && !tensor.is_frozen &&
                             (!tensor.transposed || tensor.rows <= kMostTransposedUnits);
     }
     if (stage.kind == kinds::kAffine.name || stage.kind == kinds::kLayerNorm.name)
@@ -33,7 +33,7 @@ ModelSpec as_trained(ModelSpec model, const TrainerSpec& spec) {
     learns = learns || stage.learns();
   }
   if (!learns) throw std::invalid_argument("Every parameter is frozen, so nothing can be trained.");
-  if (spec.goes_by_rows) choose_rows(model, spec);
+  if (spec.updates_sparsely) choose_rows(model, spec);
   return model;
 }
 

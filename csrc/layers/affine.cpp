@@ -70,7 +70,7 @@ class Affine : public Stage<T> {
       update_vector<T>(spec_.tensors[1], out_.gradient, rows, updater, rank);
     const Tensor& tensor = spec_.tensors[0];
     if (tensor.is_frozen) return;
-    if (tensor.goes_by_rows) return update_touched(rows, updater, rank, workspace.terms);
+    if (tensor.updates_sparsely) return update_touched(rows, updater, rank, workspace.terms);
     const TensorUpdate<T> target = updater.of(tensor);
     if (in_.is_sparse && workspace.sparse) {
       return multiply_sparse_transposed<T>(std::span(in_.sparse.rows).first(rows), out_.gradient,

@@ -20,7 +20,7 @@ class CategoryEmbedding : public Embedding<T> {
     for (Index which = 0; which < std::ssize(tables_); ++which) {
       const Table& table = tables_[which];
       const Tensor& tensor = spec_.tensors[which];
-      if (tensor.goes_by_rows) {
+      if (tensor.updates_sparsely) {
         const RowShare share(tensor, rank);
         for (Index row = 0; row < rows; ++row) {
           const Index code = code_at(row, which);
@@ -29,7 +29,7 @@ class CategoryEmbedding : public Embedding<T> {
         update_rows<T>(tensor, workspace.terms, this->made_gradients().from(0, table.place),
                        updater);
       }
-      if (tensor.goes_by_rows || tensor.is_frozen || which < mine.begin || which >= mine.end)
+      if (tensor.updates_sparsely || tensor.is_frozen || which < mine.begin || which >= mine.end)
         continue;
       std::fill(table.sums.data, table.sums.at(tensor.rows), T{0});
       for (Index row = 0; row < rows; ++row) {
@@ -58,7 +58,7 @@ class CategoryEmbedding : public Embedding<T> {
     Index place = 0;
     for (std::size_t which = 0; which < tables_.size(); ++which) {
       const Tensor& tensor = spec_.tensors[which];
-      const bool learns = context.out.has_gradient && !tensor.is_frozen && !tensor.goes_by_rows;
+      const bool learns = context.out.has_gradient && !tensor.is_frozen && !tensor.updates_sparsely;
       tables_[which] = {context.tensor(which), place,
                         Buffer<T>(learns ? tensor.rows : 0, tensor.columns)};
       place += tensor.columns;

@@ -94,7 +94,7 @@ double Rule<T>::safe_gradient_norm(const StepSettings& settings, double rate_fac
   constexpr double kLargestNorm = 0x1p40;
   // Ordinary training stays far below this, since the norm of its gradient is overestimated by 10
   // to 100 times.
-  constexpr double kLargestChange = 1024;
+  constexpr double kLargestChange = 256;
   const double rate = settings.rate * rate_factor;
   const bool penalties_are_mild = std::max(settings.l1, settings.l2) <= kLargestChange &&
                                   rate * (settings.decay + settings.l1 + 2 * settings.l2) <= 1;

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from ._data import Array, Cost, DenseMatrix, Matrix, real_array
-from ._engine import Outcome, Slots, Snapshot, State
+from ._data import Array, Cost, Dataset, DenseMatrix, Matrix, real_array
+from ._engine import STEPS, Outcome, Slots, Snapshot, State
 from ._train import Follower, RiskyStepError, Stepper, Updates, check_codes, check_outcome
 from .errors import DivergenceError
 from .network import MLP
@@ -19,6 +18,8 @@ from .schedules import Clock, Schedule, Setting
 
 _Result = TypeVar("_Result")
 _ONE_STEP = np.zeros(1, np.int64)
+# A step that moves the weights very far is undone if the cost of a typical row rises by more times.
+_MOST_RISE = 10
 
 
 class Trainer:
@@ -88,7 +89,7 @@ class Trainer:
         self._try_state: State | None = None
         self._try_scaling: object = None
         self._outputs: Array | None = None  # of the last forward, if the targets are scaled
-        self._forward: tuple[int, int] | None = None  # its rows, and the steps before it
+        self._forward: tuple[int, int] | None = None  # its rows, and the weights' version
         self._inputs: Matrix | None = None  # of the last forward
         self._has_gradient = False  # from a backward since the last update
 
@@ -136,15 +137,24 @@ class Trainer:
                 stepper.run(data, None, bounds, settings, totals=totals, is_guarded=True)
             except RiskyStepError:
                 with self._undone_on_failure(data.inputs):
+                    before = self._median_cost(data)
                     stepper.run(data, None, bounds, settings, totals=totals)
-                    if not (data.cost.is_external or math.isfinite(runtime.total_cost(data))):
-                        raise DivergenceError("the batch's loss would overflow") from None
+                    if not self._median_cost(data) <= _MOST_RISE * max(abs(before), 1):
+                        raise DivergenceError("the batch's loss would explode") from None
             return stepper
 
         stepper = self._with_own_state("step", take)
         self._try_step = self._short_way(stepper)
         self._try_state, self._try_scaling = self._model.state, runtime.target_scaling
         return data.cost.reported(float(totals[0] / totals[1]))
+
+    def _median_cost(self, data: Dataset) -> float:
+        """NaN if a row's cost is not finite. A `CustomCost` is not called again, and gives 0."""
+        if data.cost.is_external:
+            return 0
+        costs = self._model.runtime.row_costs(data)
+        costs = costs if data.weights is None else costs[data.weights > 0]
+        return float(np.median(costs)) if np.isfinite(costs).all() else np.nan
 
     def _short_way(self, stepper: Stepper) -> Callable[..., float | None] | None:
         """The engine's own checks are enough for plain arrays, unless these need Python's."""
@@ -178,7 +188,7 @@ class Trainer:
         if inputs.is_sparse and not self._learns:
             raise ValueError("With sparse X and every layer frozen, there is no gradient to find.")
 
-        runtime, steps = self._model.runtime, self._model.state.steps
+        runtime, version = self._model.runtime, self._version()
         trainer = self._split.stepper_for(self._outer_cost, inputs).trainer
         first_row = self._model.next_dropout_row(inputs.rows)
         outcome, outputs = trainer.forward(inputs.all_rows(), first_row)
@@ -188,7 +198,7 @@ class Trainer:
             check_outcome(outcome, inputs)
         outputs = runtime.unscaled(outputs)
         self._outputs = outputs.copy() if runtime.target_scaling else None
-        self._forward, self._inputs = (inputs.rows, steps), inputs
+        self._forward, self._inputs = (inputs.rows, version), inputs
         return outputs
 
     def backward(self, d_outputs: Any) -> Array | None:
@@ -199,8 +209,8 @@ class Trainer:
         """
         if self._forward is None:
             raise RuntimeError("backward needs a forward first, and each forward allows one.")
-        (rows, steps), layout = self._forward, self._model.layout
-        if steps != self._model.state.steps:
+        (rows, version), layout = self._forward, self._model.layout
+        if version != self._version():
             raise RuntimeError("The network has been updated since forward. Call forward again.")
         given = real_array("d_outputs", d_outputs)
         if given.shape != (rows, layout.width) and (given.shape, layout.width) != ((rows,), 1):
@@ -258,10 +268,28 @@ class Trainer:
         """Drops the gradients that `backward` has added up, and applies nothing."""
         self._has_gradient = False
 
+    def _version(self) -> int:
+        """A number that grows whenever a step or a copy replaces the weights."""
+        return self._model.state.steps + self._model.assignments
+
     def _settings(self, gradient_scale: float = 1.0) -> Array:
         state = self._model.state
         clock = Clock(_ONE_STEP + state.steps, 0, _ONE_STEP, 0.0, 0, state.starts or {})
         return self._updates.table(clock, gradient_scale)
+
+    def _with_own_slots(self) -> State:
+        """Trainers for parts of a network each keep their state, if their optimizers differ."""
+        state, own = self._model.state, self._own_state
+        is_displaced = (
+            own is not None and state.slots is not None and state.slot_kind != own.slot_kind
+        )
+        if own is None or not (is_displaced and self._updates.freeze):
+            return self._model.state_with_slots(Slots.of(self._updates.rule))
+        counters = own.counters.copy()
+        counters[STEPS] = state.steps
+        return state._replace(
+            slot_kind=own.slot_kind, slots=own.slots, counters=counters, missed=own.missed
+        )
 
     def _with_own_state(self, call: str, work: Callable[[], _Result]) -> _Result:
         """Gives the model this optimizer's state, and takes that back if no step was taken."""
@@ -269,7 +297,7 @@ class Trainer:
         before, steps = model.state, model.state.steps
         try:
             if before is not self._own_state:
-                state = model.state_with_slots(Slots.of(self._updates.rule))
+                state = self._with_own_slots()
                 state = self._updates.started(state.without_epoch().without_average())
                 model.state = self._own_state = state
             return work()
@@ -279,7 +307,8 @@ class Trainer:
             if isinstance(error, DivergenceError):
                 raise DivergenceError(
                     f"Training diverged: {error}, so this {call} changed nothing. Lower the "
-                    "learning rate, scale the inputs and targets, or set clip_norm."
+                    "learning rate, scale the inputs and targets, or set clip_norm. If ordinary "
+                    "batches fail too, earlier steps have done the harm: go back to a copy."
                 ) from None
             raise
 

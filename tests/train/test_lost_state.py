@@ -202,3 +202,38 @@ def test_backward_trains_as_step_does_on_scaled_targets(size, optimizer):
     for _ in range(5):
         take_step(whole, X, y, False), take_step(parts, X, y, True)
     np.testing.assert_allclose(parts.net.predict(X), whole.net.predict(X), atol=1e-9 * size)
+
+
+@pytest.mark.parametrize("optimizer", [fm.SGD(0.01), fm.SGD(0.01, 0.9)], ids=["plain", "momentum"])
+@pytest.mark.parametrize("seed", range(3))
+def test_sgd_goes_on_after_a_wild_target(seed, optimizer):
+    X = np.random.default_rng(seed).normal(size=(32, 4))
+    trainer = fm.Trainer(fm.MLP(4, [16, 16], fm.Gaussian(), seed=seed), optimizer)
+    costs = [trainer.step(X, X[:, 0]) for _ in range(50)]
+    with pytest.raises(fm.DivergenceError):
+        trainer.step(X, np.where(np.arange(32) == 3, 99_999_999, X[:, 0]))
+    assert [trainer.step(X, X[:, 0]) for _ in range(50)][-1] < costs[-1]
+
+
+def test_trainers_of_separate_layers_keep_their_own_optimizers_state():
+    net, X, y = problem(output=fm.Gaussian(), dtype="float64")
+    twin = copy.copy(net)
+    body, alone = (fm.Trainer(x, fm.Adam(0.01), freeze=["output"]) for x in (net, twin))
+    head = fm.Trainer(net, fm.SGD(1e-300, 0.5), freeze=["hidden"])
+    for _ in range(5):
+        body.step(X, y), head.step(X, y), alone.step(X, y)
+    assert bits(net) == bits(twin)
+    assert net.steps_trained == 10
+
+
+def test_backward_is_refused_after_the_weights_were_replaced():
+    (net, X, _), (other, _, _) = problem(), problem(seed=1)
+    trainer = fm.Trainer(net)
+    for replace in (
+        lambda: net.copy_from(other, 0.5),
+        lambda: net.load_state_dict(other.state_dict()),
+    ):
+        outputs = trainer.forward(X)
+        replace()
+        with pytest.raises(RuntimeError, match="updated since forward"):
+            trainer.backward(outputs)

@@ -310,3 +310,18 @@ def test_a_time_limit_counts_from_before_the_data_is_read(monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: 0.0)
     history = fm.MLP(6, [8], fm.Gaussian()).fit(Slow(), y, epochs=9, time_limit=50)
     assert (history.stopped_by, history.epochs) == ("time_limit", 1)
+
+
+def test_a_large_constant_target_is_predicted_exactly():
+    X, y = table()
+    net = fm.MLP(6, [16], fm.Gaussian(2), seed=0)
+    net.fit(X, with_column(y, 1.7e12 + 1))
+    assert abs(net.predict(X)[:, 1] - (1.7e12 + 1)).max() < 0.5
+
+
+def test_a_fit_without_epochs_keeps_given_weights_that_it_cannot_better():
+    X = np.random.default_rng(0).normal(size=(300, 2))
+    net = fm.MLP(2, [], fm.Gaussian(init=[[1.0], [2.0]]), seed=0)
+    before = bits(net)
+    assert net.fit(X, X @ [1, 2]).best_epoch is None
+    assert bits(net) == before

@@ -151,7 +151,8 @@ class Moments(NamedTuple):
         """As `scaling`. Targets that vary little share a scale, which keeps their proportions."""
         is_constant = self.are_constant()
         if scaling := self.scaling(np.ones(len(self.mean), bool), may_shift, always):
-            scaling.scale[is_constant & may_shift] = 1  # its shift says it all
+            is_shifted = is_constant & may_shift  # then its shift says it all
+            scaling.shift[is_shifted], scaling.scale[is_shifted] = self.low[is_shifted], 1
             return scaling
         deviation = np.sqrt(np.mean(self.deviation**2, keepdims=True))
         is_dense = self.share.mean() > 0.5 and self.rows >= _LEAST_ROWS

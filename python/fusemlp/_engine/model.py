@@ -32,6 +32,7 @@ class Model:
         self._lent: Callable[[], Array | None] = lambda: None
         self._drawn: int | None = None  # a checksum from before the user could write to them
         self._claims: dict[int, object] = {}  # by process, since a fork leaves a running fit behind
+        self.assignments = 0  # of all the parameters at once
         self.known_outliers: dict[bytes, Array] = {}  # of the last large X, by a hash of it
         self._dropout_rows = 0, 0  # a count of steps, and the rows that have drawn masks since
 
@@ -63,7 +64,7 @@ class Model:
         """A flat array, laid out like the parameters."""
         return aligned_zeros(self.layout.size, self.layout.dtype)
 
-    def marks(self) -> Array:
+    def touched_mask(self) -> Array:
         """For the engine to note which rows of a stored gradient have been touched."""
         return np.zeros(self.layout.size // 64 + 2 * len(self.layout.parameters), np.uint64)
 
@@ -106,6 +107,7 @@ class Model:
     def note_new_weights(self, units: Units) -> None:
         """After all the parameters were set: they are not drawn, nor an average of earlier ones."""
         self.units = units.replace(pending=()) if units.pending else units
+        self.assignments += 1
         if not self.is_training:
             self.state = self.state.without_epoch().without_average()
         self.note_change()

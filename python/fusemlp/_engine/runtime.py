@@ -257,6 +257,11 @@ class Runtime:
             total += weighted_sum(costs, None if data.weights is None else data.weights[rows])
         return total
 
+    def row_costs(self, data: Dataset) -> Array:
+        """Each row's cost, unweighted. The cost must be one of the engine's own."""
+        evaluator = self._evaluator(Answer.COSTS, data.cost)
+        return self._collect(evaluator, [1], data.inputs, data.subset, data.targets)[0][:, 0]
+
     def input_gradients(self, data: Dataset) -> Array:
         """Of each row's cost."""
         if data.cost.is_external:

@@ -59,7 +59,7 @@ class Optimization(NamedTuple):
     reports_squares: bool = False
     cost: Callable[..., None] | None = None
     share_gradient: Callable[[], None] | None = None
-    marks: Array | None = None
+    touched: Array | None = None
 
 
 class TrainerSpec(NamedTuple):
@@ -69,7 +69,7 @@ class TrainerSpec(NamedTuple):
     gives_input_gradient: bool = False
     frozen: tuple[int, ...] = ()
     parameters: Array | None = None
-    goes_by_rows: bool = False
+    updates_sparsely: bool = False
 
 
 def settings_table(

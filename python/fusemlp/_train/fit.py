@@ -76,7 +76,7 @@ class Fit:
         # With an average, that goes to the parameters and this is what trains.
         self.iterate = model.zeros() if options.average else None
         self.epoch_steps = self._count_steps()
-        self.goes_by_rows = options.goes_by_rows(model.layout)
+        self.updates_sparsely = options.updates_sparsely(model.layout)
         self.steps_done = 0  # in this call
         self.is_late = False
         self._rate = math.nan
@@ -100,8 +100,8 @@ class Fit:
             sum(-(-x.rows // options.batch_size) for x in self.data) if options.is_sized else None
         )
 
-    def run(self, before: Snapshot | None = None) -> History:
-        before = before or Snapshot(self.model)
+    def run(self, before: Snapshot) -> History:
+        self._is_new = before.was_untrained
         try:
             for epoch in range(self.options.epochs):
                 try:
@@ -128,7 +128,7 @@ class Fit:
                 self.model.state = self.model.state.at_rest(self.model.parameters)
             self.judge.finish()
             self.progress.close()
-        if self.is_late and before.was_untrained and self._latest_part:
+        if self.is_late and self._is_new and self._latest_part:
             part, join = self._latest_part, self._from_all_ranks
             if fall_back_on_a_constant(self.model, part, self.frozen, self._sampled_loss, join):
                 self.history.best_epoch = None
@@ -193,12 +193,7 @@ class Fit:
 
     def _offer_start(self) -> None:
         """A fit that chooses when to stop never leaves a trained model worse than it found it."""
-        if (
-            self.options.stopping is None
-            and self.options.pace
-            and self.model.state.steps
-            and self.held
-        ):
+        if self.options.stopping is None and self.options.pace and self.held and not self._is_new:
             self.judge.best.offer(self._held_loss(self.held, as_trained=True))
 
     def _begin(self) -> None:
@@ -228,7 +223,7 @@ class Fit:
             gradient=model.zeros() if options.stores_gradient else None,
             average=model.parameters if options.average else None,
             average_decay=options.average or 0.0,
-            marks=model.marks() if self.goes_by_rows else None,
+            touched=model.touched_mask() if self.updates_sparsely else None,
         )
 
     def _fingerprint(self, first_part: Dataset) -> int | Callable[[], int]:
@@ -300,7 +295,7 @@ class Fit:
             False,
             self.frozen,
             self.iterate,
-            self.goes_by_rows,
+            self.updates_sparsely,
         )
         if self._stepper is None or self._stepper.spec[:3] != spec[:3]:
             self._stepper = Stepper(self.model, spec, self.optimization)

@@ -19,7 +19,7 @@ class Follower:
     ) -> None:
         self._model, self._updates, self._frozen, self._is_split = model, updates, frozen, is_split
         self._gradient: Array | None = None
-        self._marks = model.marks() if updates.goes_by_rows(model.layout) else None
+        self._touched = model.touched_mask() if updates.updates_sparsely(model.layout) else None
         self._stepper: Stepper | None = None
         self._state: State | None = None
         self._small_at = -2  # the step that last had a batch of half the room or less
@@ -45,7 +45,7 @@ class Follower:
                 inputs.is_sparse,
                 self._is_split and not inputs.is_sparse,
                 self._frozen,
-                goes_by_rows=self._marks is not None,
+                updates_sparsely=self._touched is not None,
             )
             self._stepper = stepper = Stepper(
                 self._model, spec, self._optimization(), calls_cost=not self._is_split
@@ -70,8 +70,8 @@ class Follower:
         learns = len(self._frozen) < len(self._model.layout.parameters)
         if learns and state.slots is not None and state.slot_kind == Slots.of(self._updates.rule):
             return Optimization(
-                self._updates.engine_optimizer(self._model), self._gradient, marks=self._marks
+                self._updates.engine_optimizer(self._model), self._gradient, touched=self._touched
             )
         # Until there is an update, it needs only the count of steps, for dropout, and no slots.
         stateless = optimizer_for(state._replace(slots=self._model.parameters[:0]), Rule("sgd"))
-        return Optimization(stateless, self._gradient, marks=self._marks)
+        return Optimization(stateless, self._gradient, touched=self._touched)

@@ -46,7 +46,7 @@ class FullGradient:
             data.inputs.is_sparse,
             False,
             frozen,
-            goes_by_rows=model.layout.is_large,
+            updates_sparsely=model.layout.is_large,
         )
         self._bounds = batch_bounds(0, data.rows, spec.rows)
         self._settings = settings_table(len(self._bounds) - 1, gradient_scale=1 / self._weight)

@@ -16,7 +16,11 @@ _LEAST_ITEMS = 2**18
 def _candidates(layout: Layout, options: Options) -> dict[int, int | None]:
     """Each large one's number, and the column of X that has its codes, if it is a table."""
     rewrites = options.average or options.max_norm or options.callbacks
-    if rewrites or isinstance(options.optimizer, QuasiNewton) or not options.goes_by_rows(layout):
+    if (
+        rewrites
+        or isinstance(options.optimizer, QuasiNewton)
+        or not options.updates_sparsely(layout)
+    ):
         return {}
     found: dict[int, int | None] = {}
     if layout.stages[0].kind == "category_embedding":

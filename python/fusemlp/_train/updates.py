@@ -72,7 +72,7 @@ class Updates:
         """Otherwise each piece of it is applied as soon as it is summed."""
         return bool(self.clip_norm or self.rule.longest_side)
 
-    def goes_by_rows(self, layout: Layout) -> bool:
+    def updates_sparsely(self, layout: Layout) -> bool:
         """Whether steps update only the rows that they touch, of a sparse layer or a table."""
         moves_all = self.l1 or self.l2 or self.weight_decay or self.max_norm
         is_plain = self.rule.name == "sgd" and not moves_all

@@ -52,7 +52,7 @@ class SharedFit(Fit):
             options.progress = False
             options.callbacks = [x for x in options.callbacks if not isinstance(x, Checkpoint)]
         super().__init__(net, model, parts._replace(held=held if has_validation else None), options)
-        self.goes_by_rows = options.rule.is_lazy  # the exchange costs by all the weights anyway
+        self.updates_sparsely = options.rule.is_lazy  # the exchange costs by all the weights anyway
         self.shows_noise = has_callbacks or "log_loss" in self.watched
         self.history.settings["validation_rows"] = sum(ranks.gather(lambda: held.rows))
         self.global_bounds = batch_bounds(0, self.rows, min(options.batch_size, self.rows))
