@@ -142,8 +142,8 @@ def distribution(method: str, kind: str, case: Case, who: str) -> Call:
         argument = {"log_prob": {"y": y}, "sample": {"seed": rng}, "quantile": {"levels": 0.9}}[
             method
         ]
-        units = net._model.units
-        return lambda: getattr(net.output._distribution(z, units), method)(**argument)
+        units = net._model.scaler
+        return lambda: getattr(net.output.distribution_of(z, units), method)(**argument)
     import torch
     from torch import distributions as laws
 

@@ -84,7 +84,7 @@ def listed(name: str, given: Any) -> list[Any]:
     return list(given)
 
 
-def settle(frozen: object, **values: Any) -> None:
+def set_fields(frozen: object, **values: Any) -> None:
     """Stores checked values in the fields of a frozen dataclass."""
     for name, value in values.items():
         object.__setattr__(frozen, name, value)

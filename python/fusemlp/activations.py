@@ -17,7 +17,7 @@ class LeakyReLU:
     slope: float = 0.01
 
     def __post_init__(self) -> None:
-        _checks.settle(self, slope=_checks.number("slope", self.slope))
+        _checks.set_fields(self, slope=_checks.number("slope", self.slope))
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class PReLU:
     slope: float = 0.25
 
     def __post_init__(self) -> None:
-        _checks.settle(self, slope=_checks.number("slope", self.slope))
+        _checks.set_fields(self, slope=_checks.number("slope", self.slope))
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class ELU:
     alpha: float = 1.0
 
     def __post_init__(self) -> None:
-        _checks.settle(self, alpha=_checks.number("alpha", self.alpha))
+        _checks.set_fields(self, alpha=_checks.number("alpha", self.alpha))
 
 
 ActivationLike: TypeAlias = str | LeakyReLU | PReLU | ELU

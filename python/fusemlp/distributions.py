@@ -109,8 +109,12 @@ class Distribution:
     def _draw(self, rng: Generator, draws: int) -> Array:
         return squeeze(self._sample(rng, (draws, *self._shape)))
 
+    @property
+    def _family(self) -> str:
+        return type(self).__name__.removesuffix("Distribution")
+
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} distribution for {self._shape[0]:,} rows>"
+        return f"<{self._family} distribution for {self._shape[0]:,} rows>"
 
     def _check_spread(self, method: str) -> None:
         if method in self._refused:
@@ -122,7 +126,7 @@ class Distribution:
             )
 
     def _lacks(self, what: str) -> NoReturn:
-        raise TypeError(f"A {type(self).__name__} distribution has no {what}.")
+        raise TypeError(f"A {self._family} distribution has no {what}.")
 
     def _numbers(self, y: Any) -> Array:
         return real_array("y", y)
@@ -148,7 +152,7 @@ class Distribution:
         self._lacks("samples")
 
 
-class Categorical(Distribution):
+class CategoricalDistribution(Distribution):
     """Parameters: `logits` and `probabilities`. Labels have no order, so it has no mean."""
 
     def __init__(self, logits: Array, labels: Array | None = None) -> None:
@@ -180,7 +184,7 @@ class Categorical(Distribution):
         return codes if self._labels is None else self._labels[codes]
 
 
-class Bernoulli(Distribution):
+class BernoulliDistribution(Distribution):
     """Parameters: `logits` and `probabilities`."""
 
     def __init__(self, logits: Array) -> None:
@@ -254,7 +258,7 @@ class _Centred(Distribution):
         return values
 
 
-class Gaussian(_Centred):
+class GaussianDistribution(_Centred):
     """Parameters: `location` and `scale`, which is learned, or estimated from the residuals."""
 
     _noise_std = 1.0
@@ -270,7 +274,7 @@ class Gaussian(_Centred):
         return rng.standard_normal(shape)
 
 
-class Laplace(_Centred):
+class LaplaceDistribution(_Centred):
     """Parameters: `location` and `scale`, which is estimated from the residuals."""
 
     _noise_std = math.sqrt(2)
@@ -285,7 +289,7 @@ class Laplace(_Centred):
         return rng.laplace(size=shape)
 
 
-class Huber(_Centred):
+class HuberDistribution(_Centred):
     """The density proportional to exp(-Huber's cost): a normal middle and exponential tails.
 
     Parameters: `location` and `scale`, which is estimated from the residuals.
@@ -314,7 +318,7 @@ class Huber(_Centred):
         return self._noise_quantile(rng.uniform(np.finfo(float).tiny, 1, shape))
 
 
-class Poisson(Distribution):
+class PoissonDistribution(Distribution):
     """Parameters: `rate`."""
 
     def __init__(self, log_rate: Array) -> None:
@@ -359,7 +363,7 @@ class Poisson(Distribution):
         return rng.poisson(self._mean(), shape)
 
 
-class Tweedie(Distribution):
+class TweedieDistribution(Distribution):
     """Parameters: `mean`. Its dispersion is not learned, so it has nothing else."""
 
     def __init__(self, mean: Array) -> None:
@@ -374,12 +378,12 @@ class Tweedie(Distribution):
         return self._means
 
 
-class Mixture(Distribution):
+class MixtureDistribution(Distribution):
     """Parameters: `weights`, (rows, components), and each component's `location` and `scale`."""
 
     def __init__(self, logits: Array, locations: Array, scales: Array) -> None:
         self._log_weights = log_softmax(logits)
-        self._parts = Gaussian(locations, scales)  # (rows, components, outputs)
+        self._parts = GaussianDistribution(locations, scales)  # (rows, components, outputs)
         self._shape = (len(logits), locations.shape[2])
 
     @property
@@ -410,12 +414,12 @@ class Mixture(Distribution):
     def _sample(self, rng: Generator, shape: tuple[int, ...]) -> Array:
         components = choose(np.ascontiguousarray(self._log_weights), rng.random(shape[:2]))
         chosen = np.arange(shape[1]), components
-        return Gaussian(self._parts._location[chosen], self._parts._scale[chosen])._sample(
-            rng, shape
-        )
+        return GaussianDistribution(
+            self._parts._location[chosen], self._parts._scale[chosen]
+        )._sample(rng, shape)
 
 
-class Quantiles(Distribution):
+class QuantileDistribution(Distribution):
     """Parameters: `levels` and their `values`. Between two levels, `quantile` is linear."""
 
     def __init__(self, levels: Sequence[float], values: Array) -> None:

@@ -35,7 +35,7 @@ class Scale(Layer):
     rate_factor: float = 1.0
 
     def __post_init__(self) -> None:
-        _checks.settle(self, rate_factor=_factor(self.rate_factor))
+        _checks.set_fields(self, rate_factor=_factor(self.rate_factor))
 
     def _build(self, layout: Layout, name: str) -> None:
         shape = (layout.width,)
@@ -59,7 +59,7 @@ class CategoryEmbedding(Layer):
     def __post_init__(self) -> None:
         if np.ndim(self.counts) != 1 or len(self.counts) == 0:
             raise ValueError(f"counts must list each column's categories, not {self.counts!r}.")
-        _checks.settle(
+        _checks.set_fields(
             self,
             counts=tuple(_checks.width("A count of categories", x) for x in self.counts),
             size=_checks.width("size", self.size),
@@ -95,7 +95,7 @@ class _NumberEmbedding(Layer):
 
     def __post_init__(self) -> None:
         sizes = {x: _checks.width(x, getattr(self, x)) for x in ("columns", "size", "features")}
-        _checks.settle(self, **sizes, rate_factor=_factor(self.rate_factor))
+        _checks.set_fields(self, **sizes, rate_factor=_factor(self.rate_factor))
 
     def _add(
         self, layout: Layout, name: str, f: str, rate: Initializer, offset: Initializer, moves: bool
@@ -127,7 +127,7 @@ class PeriodicEmbedding(_NumberEmbedding):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.settle(self, frequency=_checks.number("frequency", self.frequency, above=0))
+        _checks.set_fields(self, frequency=_checks.number("frequency", self.frequency, above=0))
 
     def _build(self, layout: Layout, name: str) -> None:
         self._add(layout, name, "sin", Normal(math.tau * self.frequency), Uniform(math.pi), True)
@@ -169,7 +169,7 @@ class GridEmbedding(Layer):
     def __post_init__(self) -> None:
         if np.ndim(self.pieces) != 1 or not 0 < len(self.pieces) <= _MOST_GRIDS:
             raise ValueError(f"pieces must list 1 to {_MOST_GRIDS} grids, not be {self.pieces!r}.")
-        _checks.settle(
+        _checks.set_fields(
             self,
             columns=_checks.width("columns", self.columns),
             size=_checks.width("size", self.size),

@@ -63,11 +63,11 @@ _NAMED: dict[str, Callable[[int, int], Initializer]] = {
 BIAS_METADATA = {"saved_as": False}
 
 
-def settle_bias(part: Any) -> None:
+def set_has_bias(part: Any) -> None:
     """Sets `has_bias`, by which parts compare."""
     if isinstance(part.bias, np.bool_):
-        _checks.settle(part, bias=bool(part.bias))
-    _checks.settle(part, has_bias=part.bias is not False)
+        _checks.set_fields(part, bias=bool(part.bias))
+    _checks.set_fields(part, has_bias=part.bias is not False)
 
 
 def default_for(activation: str) -> str:

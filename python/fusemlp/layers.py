@@ -14,7 +14,7 @@ from . import _checks
 from ._data import real_array
 from ._engine import MAX_NESTING, Layout, Stage
 from .activations import ActivationLike, name_and_setting
-from .initializers import BIAS_METADATA, Initializer, Uniform, default_for, settle_bias
+from .initializers import BIAS_METADATA, Initializer, Uniform, default_for, set_has_bias
 
 # The activations that are more than a fixed function of one number.
 _OWN_STAGES = ("prelu", "softmax")
@@ -55,9 +55,9 @@ class Dense(Layer):
     has_bias: bool = field(default=True, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        _checks.settle(self, units=_checks.width("units", self.units))
+        _checks.set_fields(self, units=_checks.width("units", self.units))
         name_and_setting(self.activation)
-        settle_bias(self)
+        set_has_bias(self)
 
     def _build(self, layout: Layout, name: str) -> None:
         kind, setting = name_and_setting(self.activation)
@@ -108,8 +108,8 @@ class Maxout(Layer):
     def __post_init__(self) -> None:
         units, pieces = _checks.width("units", self.units), _checks.width("pieces", self.pieces)
         _checks.width("units * pieces", units * pieces)
-        _checks.settle(self, units=units, pieces=pieces)
-        settle_bias(self)
+        _checks.set_fields(self, units=units, pieces=pieces)
+        set_has_bias(self)
 
     def _build(self, layout: Layout, name: str) -> None:
         layout.add_affine(name, self.units * self.pieces, self.init, self.bias)
@@ -129,7 +129,7 @@ class Dropout(Layer):
 
     def __post_init__(self) -> None:
         rate = _checks.number("The dropout rate", self.rate, least=0, below=1)
-        _checks.settle(self, rate=rate, rescale=_checks.flag("rescale", self.rescale))
+        _checks.set_fields(self, rate=rate, rescale=_checks.flag("rescale", self.rescale))
 
     def _build(self, layout: Layout, name: str) -> None:
         layout.add_stage(Stage("dropout", layout.width, settings=(self.rate, self.rescale)))
@@ -142,7 +142,7 @@ class LayerNorm(Layer):
     epsilon: float = 1e-5
 
     def __post_init__(self) -> None:
-        _checks.settle(self, epsilon=_checks.number("epsilon", self.epsilon, least=1e-30))
+        _checks.set_fields(self, epsilon=_checks.number("epsilon", self.epsilon, least=1e-30))
 
     def _build(self, layout: Layout, name: str) -> None:
         gain = layout.add_parameter(f"{name}.gain", (layout.width,), 1.0)
@@ -169,7 +169,7 @@ class Clip(Layer):
     high: float | Sequence[float] = math.inf
 
     def __post_init__(self) -> None:
-        _checks.settle(self, low=_bounds("low", self.low), high=_bounds("high", self.high))
+        _checks.set_fields(self, low=_bounds("low", self.low), high=_bounds("high", self.high))
         low, high = np.array(self.low), np.array(self.high)
         if low.ndim and high.ndim and low.size != high.size:
             raise ValueError(f"low has {low.size} numbers, but high has {high.size}.")
@@ -193,7 +193,7 @@ class Residual(Layer):
     layers: Sequence[Layer | int]
 
     def __post_init__(self) -> None:
-        _checks.settle(self, layers=as_layers(self.layers))
+        _checks.set_fields(self, layers=as_layers(self.layers))
         if not self.layers:
             raise ValueError("Residual needs at least one layer.")
         if self._nesting() > MAX_NESTING:

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from ._data import Array
-from ._engine import Units
+from ._engine import Scaler
 from .outputs import Categorical, CustomCost, Huber, Output, Quantile
 
 Metric: TypeAlias = str | Callable[[Array, Array], float]
@@ -135,7 +135,7 @@ class Tally(NamedTuple):
     def of(
         cls,
         output: Output,
-        units: Units,
+        scaler: Scaler,
         names: Collection[str],
         z: Array,
         y: Array,
@@ -150,7 +150,7 @@ class Tally(NamedTuple):
         table = y.reshape(len(y), -1)
         if "log_loss" in names:
             log_loss = -(
-                output._distribution(z, units).log_prob(users_targets(output, y)) * weights
+                output.distribution_of(z, scaler).log_prob(users_targets(output, y)) * weights
             ).sum()
             tally = tally._replace(log_loss=float(log_loss))
         if any(name in _FOR_CLASSES for name in names):
@@ -213,7 +213,7 @@ class Tally(NamedTuple):
 
 def users_targets(output: Output, y: Array) -> Array:
     """With labels in the place of their codes. Rows of probabilities stay as they are."""
-    return output._named(y) if y.size == len(y) else y
+    return output.with_labels(y) if y.size == len(y) else y
 
 
 def _hits(output: Output, z: Array, y: Array) -> Array:
@@ -222,14 +222,14 @@ def _hits(output: Output, z: Array, y: Array) -> Array:
         y = y > 0.5
     else:
         y = users_targets(output, y.argmax(axis=1, keepdims=True) if y.shape[1] > 1 else y)
-    return (output._point(z).reshape(y.shape) == y).all(axis=1)
+    return (output.point_estimate(z).reshape(y.shape) == y).all(axis=1)
 
 
 def _point_table(output: Output, z: Array, shape: tuple[int, ...]) -> Array:
-    predictions = output._point(z)
+    predictions = output.point_estimate(z)
     if isinstance(output, Quantile):
         # The level that is nearest to the median stands for them all.
-        levels = np.array(output._cost.settings)
+        levels = np.array(output.engine_cost.settings)
         predictions = predictions.reshape(len(z), len(levels), -1)[:, abs(levels - 0.5).argmin()]
     if predictions.size != math.prod(shape):
         raise ValueError("This metric needs as many outputs as y has columns.")

@@ -12,7 +12,7 @@ import numpy as np
 
 from . import _checks, _io
 from ._data import Array, squeeze
-from ._engine import MAX_THREADS, Model, Units, checked_standardize, default_threads
+from ._engine import MAX_THREADS, Model, Scaler, checked_standardize, default_threads
 from ._train import Options, fit_alone, gradients_of, jacobian_of, measure
 from .callbacks import Callback, EarlyStopping
 from .distributions import Distribution
@@ -72,7 +72,7 @@ class MLP:
             views[name][...] = values
         if isinstance(output.init, str) and not output.fixed:
             # Random scales are tiny for some rows, whose huge gradients would stall Adam.
-            views["output.weight"][:, output._scales] = 0
+            views["output.weight"][:, output.scale_outputs] = 0
         # Weights that were given, and an output's bias, are meant for the data as it is.
         is_drawn = not any(np.ndim(x.init) for x in layout.parameters)
         is_drawn = is_drawn and not np.any(views.get("output.bias", 0))
@@ -80,7 +80,7 @@ class MLP:
         # A scaling of the targets would move the bounds of a fixed output.
         scalable = ("inputs",) if output.fixed else ("inputs", "targets")
         pending = scalable if standardize and is_drawn else ()
-        self._model.units = Units(standardize=standardize, pending=pending)
+        self._model.scaler = Scaler(standardize=standardize, pending=pending)
 
     @classmethod
     def _of(cls, model: Model) -> Self:
@@ -116,12 +116,12 @@ class MLP:
     @property
     def standardize(self) -> bool | str:
         """The constructor's argument."""
-        return self._model.units.standardize
+        return self._model.scaler.standardize
 
     @property
     def columns(self) -> tuple[Any, ...] | None:
         """The labels of the first frame that it was fitted on. Later frames are matched by them."""
-        return self._model.units.columns
+        return self._model.scaler.columns
 
     @property
     def epochs_trained(self) -> int:
@@ -147,12 +147,12 @@ class MLP:
     @property
     def parameters(self) -> LiveParameters:
         """A live view of every parameter, by a name such as "hidden.0.weight" or "output.bias"."""
-        return LiveParameters(self._model.layout.views(self._model.lend()))
+        return LiveParameters(self._model.layout.views(self._model.view_for_user()))
 
     @property
     def weights(self) -> list[Array]:
         """A live (fan_in, units) view for each affine layer, the output's last."""
-        return LiveArrays(self._model.layout.weights_in(self._model.lend()))
+        return LiveArrays(self._model.layout.weights_in(self._model.view_for_user()))
 
     @weights.setter
     def weights(self, arrays: Iterable[Any]) -> None:
@@ -161,7 +161,7 @@ class MLP:
     @property
     def biases(self) -> list[Array]:
         """A live (units,) view for each affine layer. One without a bias has read-only zeros."""
-        return LiveArrays(self._model.layout.biases_in(self._model.lend()))
+        return LiveArrays(self._model.layout.biases_in(self._model.view_for_user()))
 
     @biases.setter
     def biases(self, arrays: Iterable[Any]) -> None:
@@ -171,7 +171,7 @@ class MLP:
         """A packed copy of every parameter, named as in `parameters`, and of any scaling."""
         views = self._model.views()
         return self._model.read_whole(
-            lambda units: {name: view.copy() for name, view in views.items()} | units.arrays()
+            lambda scaler: {name: view.copy() for name, view in views.items()} | scaler.arrays()
         )
 
     def load_state_dict(self, arrays: Mapping[str, Any]) -> None:
@@ -180,9 +180,9 @@ class MLP:
             raise TypeError(
                 f"The arrays must be a dict like state_dict's, not {type(arrays).__name__}."
             )
-        units, arrays = self._model.units.with_arrays(self._model.layout, arrays)
+        scaler, arrays = self._model.scaler.with_arrays(self._model.layout, arrays)
         assign_by_name(self._model.views(), arrays)
-        self._model.note_new_weights(units)
+        self._model.note_new_weights(scaler)
 
     def copy_from(self, other: MLP, share: float = 1.0) -> None:
         """Moves every parameter that share of the way to `other`'s, as for a target network."""
@@ -203,13 +203,15 @@ class MLP:
             threads=model.runtime.threads,
             standardize=self.standardize,
         )
-        own, units, views = net._model.units, model.units, net._model.views()
+        own, scaler, views = net._model.scaler, model.scaler, net._model.views()
         for name, values in model.views().items():
             if name.startswith("hidden."):
                 views[name][...] = values
         net._model.note_change()
-        pending = tuple(x for x in own.pending if x == "targets" or x in units.pending)
-        net._model.units = own.replace(columns=units.columns, inputs=units.inputs, pending=pending)
+        pending = tuple(x for x in own.pending if x == "targets" or x in scaler.pending)
+        net._model.scaler = own.replace(
+            columns=scaler.columns, inputs=scaler.inputs, pending=pending
+        )
         return net
 
     def reset_optimizer(self) -> None:
@@ -218,7 +220,7 @@ class MLP:
         def reset() -> None:
             self._model.state = self._model.state.without_optimizer()._replace(trained_rows=())
 
-        self._model.train_alone(reset)
+        self._model.run_exclusively(reset)
 
     def fit(
         self,
@@ -323,12 +325,12 @@ class MLP:
                 raise ValueError("sync_every is for training under MPI. Pass comm too.")
             return fit_alone(self, model, arrays, validation, options())
 
-        return self._model.train_alone(train)
+        return self._model.run_exclusively(train)
 
     def predict(self, X: Any) -> Array:
         """The output's point estimate for each row: a label, a mean, a median and so on."""
         model = self._model
-        return model.runtime.outputs(X, model.layout.output._point)
+        return model.runtime.outputs(X, model.layout.output.point_estimate)
 
     def predict_proba(self, X: Any) -> Array:
         """Each class's probability for a Categorical output, and each label's for a Bernoulli."""
@@ -346,10 +348,10 @@ class MLP:
     def predict_distribution(self, X: Any) -> Distribution:
         """p(y | x) for each row: its parameters, mean, std, quantile, log_prob and sample."""
         runtime, output = self._model.runtime, self._model.layout.output
-        distribution = output._distribution(runtime.outputs(X), runtime.units)
-        if runtime.units.is_unvalidated:
+        distribution = output.distribution_of(runtime.outputs(X), runtime.scaler)
+        if runtime.scaler.is_unvalidated:
             # A learned spread is the model's own prediction, which one may want to draw from.
-            is_fixed = output._has_fixed_scale
+            is_fixed = output.has_fixed_scale
             distribution._refused = ("quantile", "std", "sample") if is_fixed else ("quantile",)
         return distribution
 
@@ -479,7 +481,7 @@ class MLP:
     def __copy__(self) -> Self:
         """A model never shares its weights."""
         twin = self._of(Model(self._model.layout, self.seed))
-        twin._model.take_over(self._model)
+        twin._model.copy_from(self._model)
         vars(twin).update(vars(self), _model=twin._model)
         return twin
 

@@ -39,7 +39,7 @@ class SGD(Optimizer):
     nesterov: bool = False
 
     def __post_init__(self) -> None:
-        _checks.settle(
+        _checks.set_fields(
             self,
             lr=checked("The learning rate lr", self.lr, above=0),
             momentum=checked("momentum", self.momentum, least=0, below=1),
@@ -76,7 +76,7 @@ class Adam(Optimizer):
     lazy: bool = False
 
     def __post_init__(self) -> None:
-        _checks.settle(
+        _checks.set_fields(
             self,
             lr=checked("The learning rate lr", self.lr, above=0),
             beta1=checked("beta1", self.beta1, least=0, below=1),
@@ -113,7 +113,7 @@ class SOAP(Optimizer):
         adam = Adam(self.lr, self.beta1, self.beta2, self.epsilon)
         longest = _checks.whole("longest_side", self.longest_side, most=_MOST_SIDE)
         shared = {x: getattr(adam, x) for x in ("lr", "beta1", "beta2", "epsilon")}
-        _checks.settle(self, **shared, longest_side=longest)
+        _checks.set_fields(self, **shared, longest_side=longest)
 
     @property
     def _rule(self) -> Rule:
@@ -154,4 +154,4 @@ class LBFGS(QuasiNewton):
     memory: int = 30
 
     def __post_init__(self) -> None:
-        _checks.settle(self, memory=_checks.whole("memory", self.memory, most=10_000))
+        _checks.set_fields(self, memory=_checks.whole("memory", self.memory, most=10_000))

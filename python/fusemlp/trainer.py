@@ -10,7 +10,14 @@ import numpy as np
 
 from ._data import Array, Cost, Dataset, DenseMatrix, Matrix, real_array
 from ._engine import STEPS, Outcome, Slots, Snapshot, State
-from ._train import Follower, RiskyStepError, Stepper, Updates, check_codes, check_outcome
+from ._train import (
+    OnlineStepper,
+    RiskyStepError,
+    Stepper,
+    UpdateSettings,
+    check_codes,
+    check_outcome,
+)
 from .errors import DivergenceError
 from .network import MLP
 from .optimizers import Adam, Optimizer, QuasiNewton
@@ -62,7 +69,7 @@ class Trainer:
         if isinstance(optimizer, QuasiNewton):
             raise TypeError(f"{type(optimizer).__name__} needs all the rows at each step. Use fit.")
         self._net, self._model = net, net._model
-        self._updates = Updates(
+        self._updates = UpdateSettings(
             optimizer=optimizer,
             l1=l1,
             l2=l2,
@@ -80,8 +87,8 @@ class Trainer:
         self._frozen = self._model.layout.frozen(self._updates.freeze)
         self._learns = len(self._frozen) < len(self._model.layout.parameters)
         self._constants = None if self._updates.schedules else self._settings()
-        self._fused = Follower(self._model, self._updates, self._frozen, is_split=False)
-        self._split = Follower(self._model, self._updates, self._frozen, is_split=True)
+        self._fused = OnlineStepper(self._model, self._updates, self._frozen, is_split=False)
+        self._split = OnlineStepper(self._model, self._updates, self._frozen, is_split=True)
         self._outer_cost = Cost("", self._model.layout.width)
         self._own_state: State | None = None  # the last that was made to fit this optimizer
         # The short way to a step, which holds while the model has this state.
@@ -112,7 +119,7 @@ class Trainer:
 
     def step(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """One update on a batch's mean cost, which it returns: with dropout, without penalties."""
-        return self._model.train_alone(self._step, X, y, sample_weight)
+        return self._model.run_exclusively(self._step, X, y, sample_weight)
 
     def _step(self, X: Any, y: Any, sample_weight: Any) -> float:
         runtime = self._model.runtime
@@ -160,8 +167,10 @@ class Trainer:
         """The engine's own checks are enough for plain arrays, unless these need Python's."""
         layout, scaling = self._model.layout, self._model.runtime.target_scaling
         output, cost, try_step = layout.output, stepper.spec.cost, stepper.try_step
-        has_names = any(getattr(output, x, None) is not None for x in ("class_weight", "_labels"))
-        if has_names or layout.code_counts or cost.name != output._cost.name:
+        has_names = any(
+            getattr(output, x, None) is not None for x in ("class_weight", "class_labels")
+        )
+        if has_names or layout.code_counts or cost.name != output.engine_cost.name:
             return None
         if scaling is None:
             return try_step
@@ -233,7 +242,7 @@ class Trainer:
     def update(self) -> None:
         """Applies the gradients that `backward` has added up, and the penalties. It clears them."""
         if self._has_gradient and self._learns:
-            self._model.train_alone(self._with_own_state, "update", self._apply)
+            self._model.run_exclusively(self._with_own_state, "update", self._apply)
         self.clear()
 
     def _apply(self) -> None:
@@ -258,7 +267,7 @@ class Trainer:
             outputs, output = model.runtime.all_outputs(inputs), model.layout.output
             with np.errstate(all="ignore"):
                 is_real = not output.is_classifier
-                if not np.isfinite(output._point(outputs) if is_real else outputs).all():
+                if not np.isfinite(output.point_estimate(outputs) if is_real else outputs).all():
                     raise DivergenceError("the batch's predictions would overflow")
         except BaseException:
             before.restore()

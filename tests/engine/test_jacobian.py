@@ -29,7 +29,7 @@ def test_every_output_matches_finite_differences_in_raw_units(output, inputs):
     net = fm.MLP(inputs, [fm.Dense(9, "tanh")], OUTPUTS[output], seed=0, dtype="float64")
     units = np.geomspace(1e3, 1e-3, inputs)
     X = X * units
-    if net.output._locations is not None:
+    if net.output.location_outputs is not None:
         y = 1e4 + y * np.geomspace(1e3, 1, y.shape[1])
     net.fit(X, y, epochs=2)
     predict = net.predict_proba if net.output.is_classifier else net.predict

@@ -115,7 +115,7 @@ def test_embeddings_take_codes_and_anything_else(hidden, outputs, dtype, tmp_pat
 def test_every_output_gives_its_prediction_and_its_distribution(name, tmp_path):
     output = (OUTPUTS | MORE_OUTPUTS)[name]
     _, X, y = problem(output=output, inputs=4)
-    X, y = 900 + 70 * X, 50 + 9 * y if output._locations else y
+    X, y = 900 + 70 * X, 50 + 9 * y if output.location_outputs else y
     net = fm.MLP(4, [fm.Dense(9, "tanh")], output, seed=0)
     net.fit(X, y, epochs=2)
     assert "scaling.input_scale" in net.state_dict()

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import Ridge
 
-from fusemlp._train import Landscape, Stepper
+from fusemlp._train import Objective, Stepper
 from fusemlp.sklearn import MLPClassifier, MLPRegressor
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -51,7 +51,7 @@ def test_one_step_matches_arithmetic_by_hand():
     ("kind", "y"), [(MLPClassifier, LABELS), (MLPClassifier, LABELS == 0), (MLPRegressor, Z)]
 )
 def test_lbfgs_gets_the_gradient_of_its_loss(kind, y, activation, monkeypatch):
-    real, slopes = Landscape.start, []
+    real, slopes = Objective.start, []
 
     def checking(landscape):
         start = real(landscape)
@@ -62,7 +62,7 @@ def test_lbfgs_gets_the_gradient_of_its_loss(kind, y, activation, monkeypatch):
         slopes.append(start.gradient)
         return start
 
-    monkeypatch.setattr(Landscape, "start", checking)
+    monkeypatch.setattr(Objective, "start", checking)
     model = kind(**SMALL, activation=activation, solver="lbfgs", alpha=2, max_iter=1)
     model.fit(X, y, np.arange(len(X)) / 50)
     assert_allclose(*slopes, atol=1e-7)

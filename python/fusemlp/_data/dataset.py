@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from .matrix import Array, DenseMatrix, Matrix, as_inputs, cast, real_array, refuse_value
-from .targets import Cost, Encoded
+from .targets import Cost, EncodedTargets
 
 _GOLDEN = (5**0.5 - 1) / 2
 
@@ -23,7 +23,7 @@ class Reader(Protocol):
 
     def read_targets(self, name: str, y: Any) -> Array: ...
 
-    def encode(self, name: str, y: Array) -> Encoded: ...
+    def encode(self, name: str, y: Array) -> EncodedTargets: ...
 
 
 @dataclass

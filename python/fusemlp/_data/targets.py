@@ -61,7 +61,7 @@ class Cost(NamedTuple):
         return self.by_target[:width], self.by_target[width : 2 * width]
 
 
-class Encoded(NamedTuple):
+class EncodedTargets(NamedTuple):
     targets: DenseMatrix
     cost: Cost
     weights: Array | None = None

@@ -5,13 +5,14 @@ from .cores import one_blas_thread, unpinned
 from .layout import MAX_NESTING, Layout, Parameter
 from .model import Model
 from .runtime import MAX_THREADS, Runtime, default_threads
+from .scaler import Scaler, checked_standardize
 from .slots import EXACT_UPDATES, SLOTS, Bases, Slots
-from .snapshot import Reach, Snapshot
+from .snapshot import Region, Snapshot
 from .special import look_up_tables, place_columns
 from .specs import (
     Answer,
     Optimization,
-    Optimizer,
+    OptimizerSpec,
     Outcome,
     Rule,
     Stage,
@@ -30,7 +31,6 @@ from .state import (
     TrainedRows,
     unaveraged,
 )
-from .units import Units, checked_standardize
 
 __all__ = [
     "BLENDS",
@@ -47,21 +47,21 @@ __all__ = [
     "Model",
     "OpenEpoch",
     "Optimization",
-    "Optimizer",
+    "OptimizerSpec",
     "Outcome",
     "Parameter",
     "Patience",
     "Plateau",
-    "Reach",
+    "Region",
     "Rule",
     "Runtime",
+    "Scaler",
     "Slots",
     "Snapshot",
     "Stage",
     "State",
     "TrainedRows",
     "TrainerSpec",
-    "Units",
     "checked_standardize",
     "cores",
     "default_threads",

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from .. import _checks
-from .._data import Array, Encoded
+from .._data import Array, EncodedTargets
 from .specs import Stage, Tensor
 
 MAX_PARAMETERS = 2**32
@@ -19,7 +19,7 @@ MAX_NESTING = 32
 _CACHE_LINE = 64
 
 
-class Part(Protocol):
+class Buildable(Protocol):
     """A layer or an output."""
 
     def _build(self, layout: Layout, name: str) -> None: ...
@@ -53,7 +53,7 @@ def aligned_zeros(size: int, dtype: np.dtype[Any]) -> Array:
 class Layout:
     """A checked architecture. It allocates nothing, so it may be tried on any size."""
 
-    def __init__(self, inputs: int, hidden: tuple[Any, ...], output: Part, dtype: Any) -> None:
+    def __init__(self, inputs: int, hidden: tuple[Any, ...], output: Buildable, dtype: Any) -> None:
         self.inputs = _checks.whole("inputs", inputs, most=2**31 - 1)
         self.hidden = hidden
         self.output: Any = output
@@ -75,16 +75,16 @@ class Layout:
         # A parameter whose rate is zero is always frozen.
         self._fixed = tuple(i for i, x in enumerate(self.parameters) if not x.tensor.rate_factor)
 
-    def add_part(self, part: Part, name: str) -> int:
+    def add_part(self, part: Buildable, name: str) -> int:
         self._part_names.add(name)
         part._build(self, name)
         return len(self.stages)
 
     def read_targets(self, name: str, y: Any) -> Array:
-        return self.output._numbers(name, y)
+        return self.output.read_targets(name, y)
 
-    def encode(self, name: str, y: Array) -> Encoded:
-        return self.output._encode(name, y, self.dtype)
+    def encode(self, name: str, y: Array) -> EncodedTargets:
+        return self.output.encode_targets(name, y, self.dtype)
 
     @property
     def count(self) -> int:

@@ -13,9 +13,9 @@ import numpy as np
 from .._data import Array
 from .layout import Layout, aligned_zeros
 from .runtime import Runtime
+from .scaler import Scaler
 from .slots import Slots
 from .state import State
-from .units import Units
 
 _Result = TypeVar("_Result")
 
@@ -29,36 +29,41 @@ class Model:
         self.state = State(seed, np.zeros(3, np.int64), np.zeros(len(layout.parameters), np.int64))
         self.runtime = Runtime(layout, self.parameters)
         self.note_change = self.runtime.model.note_change
-        self._lent: Callable[[], Array | None] = lambda: None
-        self._drawn: int | None = None  # a checksum from before the user could write to them
+        self._user_view: Callable[[], Array | None] = lambda: None
+        self._initial_checksum: int | None = (
+            None  # a checksum from before the user could write to them
+        )
         self._claims: dict[int, object] = {}  # by process, since a fork leaves a running fit behind
         self.assignments = 0  # of all the parameters at once
         self.known_outliers: dict[bytes, Array] = {}  # of the last large X, by a hash of it
         self._dropout_rows = 0, 0  # a count of steps, and the rows that have drawn masks since
 
     @property
-    def units(self) -> Units:
+    def scaler(self) -> Scaler:
         """Nothing is pending once the model has been trained, or the user has set a weight.
 
         Another thread may be fitting, so reading this must not write to the model.
         """
-        units = self.runtime.units
-        if units.pending and (self.state.steps or self._is_edited()):
-            return units.replace(pending=())
-        return units
+        scaler = self.runtime.scaler
+        if scaler.pending and (self.state.steps or self._is_edited()):
+            return scaler.replace(pending=())
+        return scaler
 
-    @units.setter
-    def units(self, units: Units) -> None:
-        self.runtime.set_units(units)
+    @scaler.setter
+    def scaler(self, scaler: Scaler) -> None:
+        self.runtime.set_scaler(scaler)
 
-    def take_units(self, units: Units) -> None:
+    def take_scaler(self, scaler: Scaler) -> None:
         """Those of another model, whose parameters this one now has."""
-        self.units, self._drawn = units, None
-        if units.pending and self._lent() is not None:
-            self._drawn = zlib.crc32(self.parameters.data)
+        self.scaler, self._initial_checksum = scaler, None
+        if scaler.pending and self._user_view() is not None:
+            self._initial_checksum = zlib.crc32(self.parameters.data)
 
     def _is_edited(self) -> bool:
-        return self._drawn is not None and zlib.crc32(self.parameters.data) != self._drawn
+        return (
+            self._initial_checksum is not None
+            and zlib.crc32(self.parameters.data) != self._initial_checksum
+        )
 
     def zeros(self) -> Array:
         """A flat array, laid out like the parameters."""
@@ -72,17 +77,17 @@ class Model:
         """Each parameter by name, for fusemlp's own code."""
         return self.layout.views(self.parameters)
 
-    def lend(self) -> Array:
+    def view_for_user(self) -> Array:
         """The flat array for the user. The engine expects writes until its last view is gone."""
-        if (lent := self._lent()) is None:
-            if self._drawn is None and self.runtime.units.pending:
-                self._drawn = zlib.crc32(self.parameters.data)
+        if (view := self._user_view()) is None:
+            if self._initial_checksum is None and self.runtime.scaler.pending:
+                self._initial_checksum = zlib.crc32(self.parameters.data)
             # NumPy's views refer to the array that owns the memory, unless a buffer stands between.
-            lent = np.asarray(self.parameters.data)
+            view = np.asarray(self.parameters.data)
             self.runtime.model.count_views(1)
-            weakref.finalize(lent, self.runtime.model.count_views, -1)
-            self._lent = weakref.ref(lent)
-        return lent
+            weakref.finalize(view, self.runtime.model.count_views, -1)
+            self._user_view = weakref.ref(view)
+        return view
 
     def next_dropout_row(self, count: int) -> int:
         """The first of `count` row numbers whose dropout masks this step has not used yet."""
@@ -91,11 +96,11 @@ class Model:
         self._dropout_rows = self.state.steps, first + count
         return first
 
-    def read_whole(self, read: Callable[[Units], _Result]) -> _Result:
+    def read_whole(self, read: Callable[[Scaler], _Result]) -> _Result:
         """Calls read(units), and again if a fit on another thread changes the scaling meanwhile."""
         while True:
-            result = read(units := self.units)
-            if units.scales_as(self.runtime.units):
+            result = read(scaler := self.scaler)
+            if scaler.scales_as(self.runtime.scaler):
                 return result
 
     def state_with_slots(self, kind: Slots) -> State:
@@ -104,9 +109,9 @@ class Model:
             return self.state
         return self.state.with_slots(kind, kind.new(self.layout))
 
-    def note_new_weights(self, units: Units) -> None:
+    def note_new_weights(self, scaler: Scaler) -> None:
         """After all the parameters were set: they are not drawn, nor an average of earlier ones."""
-        self.units = units.replace(pending=()) if units.pending else units
+        self.scaler = scaler.replace(pending=()) if scaler.pending else scaler
         self.assignments += 1
         if not self.is_training:
             self.state = self.state.without_epoch().without_average()
@@ -121,9 +126,9 @@ class Model:
                 f"other has {theirs.get(name, 'none')}."
             )
         # A target network that starts as a copy may meet the scaling only after the first fit.
-        own, units = self.units, other.units
+        own, scaler = self.scaler, other.scaler
         is_settled = own.inputs or own.targets or self.state.steps
-        if 0 < share < 1 and is_settled and not own.scales_as(units):
+        if 0 < share < 1 and is_settled and not own.scales_as(scaler):
             raise ValueError(
                 "The networks scale their data differently, so their weights cannot be blended. "
                 "Copy one whole first, with share=1."
@@ -139,10 +144,10 @@ class Model:
             raise ValueError("A network cannot be set to NaN or infinite values.")
         self.parameters[:] = moved
         if share:
-            columns = units.columns or own.columns
-            self.note_new_weights(units.replace(columns=columns, standardize=own.standardize))
+            columns = scaler.columns or own.columns
+            self.note_new_weights(scaler.replace(columns=columns, standardize=own.standardize))
 
-    def take_over(self, other: Model) -> None:
+    def copy_from(self, other: Model) -> None:
         """Copies the parameters and state of a model with the same shapes, in any dtype."""
 
         def converted(flat: Array | None) -> Array | None:
@@ -166,7 +171,7 @@ class Model:
             lead=converted(state.lead),
             epoch=state.epoch and state.epoch._replace(totals=state.epoch.totals.copy()),
         )
-        self.units = other.units
+        self.scaler = other.scaler
         self.runtime.set_threads(other.runtime.threads)
         self.note_change()
 
@@ -174,7 +179,7 @@ class Model:
     def is_training(self) -> bool:
         return bool(self._claims) and os.getpid() in self._claims
 
-    def train_alone(self, work: Callable[..., _Result], *arguments: object) -> _Result:
+    def run_exclusively(self, work: Callable[..., _Result], *arguments: object) -> _Result:
         """Calls work(*arguments), unless another call is training the model."""
         process, claim = os.getpid(), object()
         try:

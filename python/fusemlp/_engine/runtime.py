@@ -24,8 +24,8 @@ from .._data import (
 )
 from . import cores, loader
 from .layout import Layout
+from .scaler import Scaler, TargetScaling
 from .specs import Answer, TrainerSpec
-from .units import TargetScaling, Units
 
 MAX_THREADS = 1024
 # One call does at most about this many multiply-adds, so that Ctrl-C is heard within 0.2 s.
@@ -53,7 +53,7 @@ class Runtime:
         self.model = self._native.Model(layout.inputs, layout.stages, parameters)
         self.layout = layout
         self.set_threads(None)
-        self.units = Units()
+        self.scaler = Scaler()
         self.target_scaling: TargetScaling | None = None
         self._finish_outputs: Callable[[Array], Array] | None = None  # after the engine's part
         self.call_rows = max(48, _CALL_WORK // max(layout.size, 2048))
@@ -64,11 +64,11 @@ class Runtime:
         if layout.output.is_classifier:
             self._try_probabilities = self._evaluator(Answer.PROBABILITIES).try_run
 
-    def set_units(self, units: Units) -> None:
-        if not units.scales_as(self.units):
+    def set_scaler(self, scaler: Scaler) -> None:
+        if not scaler.scales_as(self.scaler):
             inputs, targets = (
-                units.inputs,
-                units.targets and TargetScaling(self.layout, units.targets),
+                scaler.inputs,
+                scaler.targets and TargetScaling(self.layout, scaler.targets),
             )
             self.model.set_scaling(
                 *((inputs.shift, 1 / inputs.scale) if inputs else (None, None)),
@@ -76,7 +76,7 @@ class Runtime:
             )
             self.target_scaling, self._evaluators = targets, {}
             self._finish_outputs = targets.finish if targets and len(targets.soft_scale) else None
-        self.units = units
+        self.scaler = scaler
 
     def set_threads(self, count: int | None, unbound: bool = False) -> None:
         """None is the default, which OpenMP or threadpoolctl may lower at any call."""
@@ -107,7 +107,7 @@ class Runtime:
             self._trainers = {spec: trainer}
 
     def _evaluator(self, answer: Answer, cost: Cost | None = None) -> loader.native.Evaluator:
-        cost, known = cost or self.layout.output._cost, self._evaluators
+        cost, known = cost or self.layout.output.engine_cost, self._evaluators
         if (answer, cost) not in known:
             last = [len(self.layout.stages)]
             known[answer, cost] = self._native.Evaluator(self.model, cost, answer, last)
@@ -150,21 +150,21 @@ class Runtime:
         return results
 
     def matrix(self, X: Any) -> Matrix:
-        units = self.units
-        inputs = as_inputs(in_order("X", X, units.columns), self.layout.inputs, self.layout.dtype)
-        return inputs.scaled(units.inputs) if units.inputs else inputs
+        scaler = self.scaler
+        inputs = as_inputs(in_order("X", X, scaler.columns), self.layout.inputs, self.layout.dtype)
+        return inputs.scaled(scaler.inputs) if scaler.inputs else inputs
 
     def read(
         self, X: Any, y: Any, sample_weight: Any = None, *, prefix: str = "", part: bool = False
     ) -> Dataset:
         """Checked, but in the user's units."""
-        X = in_order(f"{prefix}X", X, self.units.columns)
+        X = in_order(f"{prefix}X", X, self.scaler.columns)
         return as_dataset(self.layout, X, y, sample_weight, prefix=prefix, part=part)
 
     def scaled(self, data: Dataset) -> Dataset:
         """What `read` gave, as the engine takes it."""
-        if self.units.inputs:
-            data = dataclasses.replace(data, inputs=data.inputs.scaled(self.units.inputs))
+        if self.scaler.inputs:
+            data = dataclasses.replace(data, inputs=data.inputs.scaled(self.scaler.inputs))
         return self.target_scaling.data(data) if self.target_scaling else data
 
     def scaled_pair(self, data: Dataset, held: Dataset | None) -> tuple[Dataset, Dataset | None]:
@@ -187,9 +187,11 @@ class Runtime:
 
     def by_users_inputs(self, gradient: Array, factor: float = 1.0) -> Array:
         """In place, from a gradient by the scaled inputs."""
-        if self.units.inputs or factor != 1:
+        if self.scaler.inputs or factor != 1:
             with np.errstate(over="ignore"):
-                gradient *= factor / (self.units.inputs.scale if self.units.inputs else np.ones(1))
+                gradient *= factor / (
+                    self.scaler.inputs.scale if self.scaler.inputs else np.ones(1)
+                )
         return gradient
 
     def outputs(self, X: Any, finish: Callable[[Array], Array] | None = None) -> Array:
@@ -243,7 +245,7 @@ class Runtime:
     def custom_cost(self, data: Dataset) -> tuple[Array, Array]:
         """Each row's cost and its gradient by the outputs. The user's function sees all rows."""
         outputs = self.all_outputs(data.inputs, data.subset)
-        return self.layout.output._evaluate(outputs, data.used(data.targets.array))
+        return self.layout.output.evaluate_cost(outputs, data.used(data.targets.array))
 
     def total_cost(self, data: Dataset) -> float:
         """The sum of each row's cost times its weight, as the engine counts it."""

@@ -12,7 +12,7 @@ from .layout import Layout
 from .model import Model
 
 
-class Reach(NamedTuple):
+class Region(NamedTuple):
     """What may change of the arrays that are laid out like the parameters."""
 
     layout: Layout
@@ -48,29 +48,29 @@ class Reach(NamedTuple):
 class Snapshot:
     """A copy of all that training writes into."""
 
-    def __init__(self, model: Model, reach: Reach | None = None) -> None:
+    def __init__(self, model: Model, region: Region | None = None) -> None:
         self._model = model
         self._state = state = model.state
-        self._units = model.units
-        self._copies: list[tuple[Reach, Array, list[Array]]] = []  # the latest first
-        self.extend(reach or Reach(model.layout))
+        self._scaler = model.scaler
+        self._copies: list[tuple[Region, Array, list[Array]]] = []  # the latest first
+        self.extend(region or Region(model.layout))
         others = state.counters, state.missed, state.curvature and state.curvature.matrix
         self._others = [(x, x.copy()) for x in others if x is not None]
 
     @property
     def was_untrained(self) -> bool:
         """Whether the model still had its random initial weights, and was free to scale targets."""
-        return "targets" in self._units.pending
+        return "targets" in self._scaler.pending
 
-    def extend(self, reach: Reach) -> None:
+    def extend(self, region: Region) -> None:
         """To what may change from now on. What it has already stays as it was then."""
         flats = self._model.parameters, self._state.slots
-        self._copies[:0] = [(reach, x, reach.take(x)) for x in flats if x is not None]
+        self._copies[:0] = [(region, x, region.take(x)) for x in flats if x is not None]
 
     def restore(self) -> None:
-        for reach, flat, contents in self._copies:
-            reach.put(flat, contents)
+        for region, flat, contents in self._copies:
+            region.put(flat, contents)
         for array, values in self._others:
             array[:] = values
-        self._model.state, self._model.units = self._state, self._units
+        self._model.state, self._model.scaler = self._state, self._scaler
         self._model.note_change()

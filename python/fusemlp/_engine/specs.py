@@ -40,7 +40,7 @@ class Rule(NamedTuple):
     is_lazy: bool = False  # it leaves alone the rows that a batch does not touch
 
 
-class Optimizer(NamedTuple):
+class OptimizerSpec(NamedTuple):
     rule: Rule
     slots: Array
     counters: Array
@@ -52,7 +52,7 @@ class Optimizer(NamedTuple):
 
 
 class Optimization(NamedTuple):
-    optimizer: Optimizer | None = None
+    optimizer: OptimizerSpec | None = None
     gradient: Array | None = None
     average: Array | None = None
     average_decay: float = 0.0

@@ -176,7 +176,7 @@ def _scaled_inputs(g: Builder, x: Value, scaling: Scaling) -> Value:
 
 def linear_outputs(g: Builder, model: Model, x: Value) -> Value:
     """Appends the network's layers, after any scaling of its inputs."""
-    if scaling := model.units.inputs:
+    if scaling := model.scaler.inputs:
         x = _scaled_inputs(g, x, scaling)
     if g.outer_type(scaling) != g.dtype:
         x = g.Cast(x, to=g.code(g.dtype))
@@ -215,7 +215,7 @@ class _Real:
 
     def scale(self, raw: Value, *shape: int) -> Result:
         unit = self.scaling.scale if self.scaling else np.ones(1)
-        least = (self.output._length(unit) / unit).astype(self.g.dtype)
+        least = (self.output.length_setting(unit) / unit).astype(self.g.dtype)
         x = self.g.Add(self.g.Softplus(self.g.Reshape(raw, [-1, *shape])), least)
         return self._stretched(x, shape, is_shifted=False)
 
@@ -249,7 +249,9 @@ def results_of(
     real = _Real(g, output, scaling)
     match output:
         case outputs.Categorical():
-            classes = np.arange(output.width) if output._labels is None else output._labels
+            classes = (
+                np.arange(output.width) if output.class_labels is None else output.class_labels
+            )
             return class_results(g, g.Softmax(z, axis=1), z, classes)
         case outputs.Bernoulli():
             labels = g.Cast(g.Greater(z, 0.0), to=g.code(np.int64))

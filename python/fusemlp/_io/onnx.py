@@ -111,17 +111,17 @@ class Graph(Builder):
 
 def add_model(g: Graph, model: Model) -> dict[str, Result]:
     """Adds a network with its input to an empty graph, and returns its results."""
-    x = g.input("X", g.outer_type(model.units.inputs), [model.layout.inputs])
-    return results_of(g, model.layout.output, linear_outputs(g, model, x), model.units.targets)
+    x = g.input("X", g.outer_type(model.scaler.inputs), [model.layout.inputs])
+    return results_of(g, model.layout.output, linear_outputs(g, model, x), model.scaler.targets)
 
 
 def export_onnx(model: Model, path: Path, dtype: Any) -> None:
-    g, units = Graph(dtype), model.units
+    g, scaler = Graph(dtype), model.scaler
     results = add_model(g, model)
     record = {
         "network": describe(model, model.state.without_optimizer(), optimizer=False)
         | {"dtype": g.dtype.name},
-        "arrays": {name: array.tolist() for name, array in units.arrays().items()},
+        "arrays": {name: array.tolist() for name, array in scaler.arrays().items()},
     }
-    notes = {"feature_names": json.dumps(units.columns)} if units.columns else {}
+    notes = {"feature_names": json.dumps(scaler.columns)} if scaler.columns else {}
     g.save(path, results, notes | {MODEL_NOTE: json.dumps(record)})

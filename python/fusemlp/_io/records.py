@@ -22,10 +22,10 @@ from .._engine import (
     OpenEpoch,
     Patience,
     Plateau,
+    Scaler,
     Slots,
     State,
     TrainedRows,
-    Units,
     checked_standardize,
     unaveraged,
 )
@@ -120,8 +120,8 @@ def _describe_optimizer(layout: Layout, state: State) -> Document:
     }
 
 
-def describe(model: Model, state: State, optimizer: bool, units: Units | None = None) -> Document:
-    layout, units = model.layout, units or model.units
+def describe(model: Model, state: State, optimizer: bool, scaler: Scaler | None = None) -> Document:
+    layout, scaler = model.layout, scaler or model.scaler
     return {
         "inputs": layout.inputs,
         "hidden": _CODEC.encode(list(layout.hidden)),
@@ -130,19 +130,19 @@ def describe(model: Model, state: State, optimizer: bool, units: Units | None = 
         "seed": state.seed,
         "progress": {"epochs": state.epochs, "shuffles": state.shuffles, "steps": state.steps},
         "starts": None if state.starts is None else {x: [*y] for x, y in state.starts.items()},
-        "columns": _CODEC.encode(units.columns),
-        "standardize": units.standardize,
-        "pending": list(units.pending),
+        "columns": _CODEC.encode(scaler.columns),
+        "standardize": scaler.standardize,
+        "pending": list(scaler.pending),
         "optimizer": _describe_optimizer(layout, state) if optimizer else None,
     }
 
 
 def to_record(model: Model, optimizer: bool = True) -> tuple[Document, dict[str, Array]]:
     """The arrays are packed copies, so a fit on another thread cannot change them."""
-    return model.read_whole(lambda units: _record(model, units, optimizer))
+    return model.read_whole(lambda scaler: _record(model, scaler, optimizer))
 
 
-def _record(model: Model, units: Units, optimizer: bool) -> tuple[Document, dict[str, Array]]:
+def _record(model: Model, scaler: Scaler, optimizer: bool) -> tuple[Document, dict[str, Array]]:
     layout, state = model.layout, model.state
     # A fit on another thread goes on counting, and `missed` must not pass `updates`.
     counters = state.counters.copy()
@@ -156,7 +156,7 @@ def _record(model: Model, units: Units, optimizer: bool) -> tuple[Document, dict
                 parameter.view, (model.parameters, state.iterate, state.lead)
             )
             unaveraged(average, iterate, lead, arrays[f"optimizer.iterate.{parameter.name}"])
-    return describe(model, state, optimizer, units), arrays | units.arrays()
+    return describe(model, state, optimizer, scaler), arrays | scaler.arrays()
 
 
 def _check_arrays(
@@ -221,7 +221,7 @@ def _with_optimizer(model: Model, kind: Slots, plain: Mapping[str, Any]) -> Stat
     )
 
 
-def _units_in(document: Document, inputs: int) -> Units:
+def _scaler_in(document: Document, inputs: int) -> Scaler:
     """A file of format 1 has none of this, and its model is never scaled."""
     if (columns := _CODEC.decode(document.get("columns"))) is not None:
         columns = tuple(map(as_label, columns))
@@ -229,7 +229,7 @@ def _units_in(document: Document, inputs: int) -> Units:
             raise ValueError("each input needs a label of its own")
     standardize = checked_standardize(document.get("standardize", False))
     pending = tuple(x for x in ("inputs", "targets") if x in document.get("pending", ()))
-    return Units(columns, standardize=standardize, pending=pending)
+    return Scaler(columns, standardize=standardize, pending=pending)
 
 
 def _starts_in(document: Document, state: State) -> dict[str, tuple[int, int]] | None:
@@ -248,9 +248,9 @@ def _for_pickle(part: Any) -> Any:
     """A copy without initial values, which may be large or be functions that pickle refuses."""
     part = copy.copy(part)
     if isinstance(part, Residual):
-        _checks.settle(part, layers=tuple(map(_for_pickle, part.layers)))
+        _checks.set_fields(part, layers=tuple(map(_for_pickle, part.layers)))
     if hasattr(part, "has_bias"):
-        _checks.settle(part, init=0.0, bias=0.0 if part.has_bias else False)
+        _checks.set_fields(part, init=0.0, bias=0.0 if part.has_bias else False)
     return part
 
 
@@ -285,7 +285,7 @@ def from_record(
             output = dataclasses.replace(output, function=cost)
     layout = layout_of(document["inputs"], hidden, output, document["dtype"])
     optimizer = document["optimizer"] and _DEFAULTS | document["optimizer"]
-    units, arrays = _units_in(document, layout.inputs).with_arrays(layout, arrays)
+    scaler, arrays = _scaler_in(document, layout.inputs).with_arrays(layout, arrays)
     extras, kind, curvature = [], Slots(), None
     if optimizer is not None:
         if (slots := tuple(optimizer["slots"])) not in SLOTS.values():
@@ -304,7 +304,7 @@ def from_record(
         shuffles=_count(progress, "shuffles"),
         starts=_starts_in(document, model.state),
     )
-    model.units = units
+    model.scaler = scaler
     state = model.state if optimizer is None else _with_optimizer(model, kind, optimizer)
     for name, view in _views(layout, model.parameters, state).items():
         view[...] = arrays[name]

@@ -2,12 +2,12 @@
 
 from .alone import fit_alone
 from .best import BestWeights
-from .feed import check_codes
-from .follower import Follower
+from .chunks import check_codes
 from .gradients import gradients_of, jacobian_of
+from .online import OnlineStepper
 from .options import Options
 from .progress import Progress
-from .quasi_newton import Descent, Landscape, LimitedMemory
+from .quasi_newton import LimitedMemory, Objective, QuasiNewtonSolver
 from .scoring import measure
 from .stepper import (
     DROPOUT_STREAM,
@@ -17,20 +17,20 @@ from .stepper import (
     check_outcome,
     optimizer_for,
 )
-from .updates import Updates
+from .updates import UpdateSettings
 
 __all__ = [
     "DROPOUT_STREAM",
     "BestWeights",
-    "Descent",
-    "Follower",
-    "Landscape",
     "LimitedMemory",
+    "Objective",
+    "OnlineStepper",
     "Options",
     "Progress",
+    "QuasiNewtonSolver",
     "RiskyStepError",
     "Stepper",
-    "Updates",
+    "UpdateSettings",
     "batch_bounds",
     "check_codes",
     "check_outcome",

@@ -7,31 +7,33 @@ from typing import Any
 from .._engine import Model, Snapshot
 from ..history import History
 from ..optimizers import QuasiNewton
-from . import recipe
-from .feed import Chunks, read_training
+from . import auto_settings
+from .chunks import Chunks, read_training
 from .fit import Fit
 from .full_batch import FullBatchFit, check_full_batch
 from .options import Options
-from .reach import reach_of_setup, reach_of_steps
+from .region import region_of_setup, region_of_steps
 from .split import Split, read_validation, split
-from .standardize import Survey, needs_survey
+from .standardize import DataStatistics, needs_statistics
 
 
 def _on_chunks(net: Any, model: Model, chunks: Chunks, validation: Any, options: Options) -> Fit:
     if not isinstance(validation, tuple | list | None):
         raise ValueError("Chunks cannot be split. Pass validation=(X, y).")
-    survey = chunks.survey(counts_rows="epochs" in options.unset)
+    statistics = chunks.statistics(counts_rows="epochs" in options.unset)
     held = None if validation is None else read_validation(model, validation)
-    survey.settle(model, options.freeze)
-    options = recipe.complete(options, model.layout, None if chunks.is_one_shot else survey.rows)
+    statistics.apply_to(model, options.freeze)
+    options = auto_settings.complete(
+        options, model.layout, None if chunks.is_one_shot else statistics.rows
+    )
     return Fit(net, model, Split(chunks, held and model.runtime.scaled(held)), options)
 
 
 def _on_arrays(net: Any, model: Model, arrays: Any, validation: Any, options: Options) -> Fit:
     parts = split(model, read_training(model, arrays), validation, "epochs" in options.unset)
-    if needs_survey(model):
-        Survey.of(model, parts.training).settle(model, options.freeze)
-    options = recipe.complete(options, model.layout, parts.training.rows)
+    if needs_statistics(model):
+        DataStatistics.of(model, parts.training).apply_to(model, options.freeze)
+    options = auto_settings.complete(options, model.layout, parts.training.rows)
     training, held = model.runtime.scaled_pair(parts.training, parts.held)
     kind = FullBatchFit if isinstance(options.optimizer, QuasiNewton) else Fit
     return kind(net, model, parts._replace(training=training, held=held), options)
@@ -45,16 +47,16 @@ def fit_alone(
         raise ValueError("y is missing. With chunks, put sample_weight in each chunk.")
     if isinstance(options.optimizer, QuasiNewton):
         check_full_batch(model, options, has_arrays=y is not None)
-    first_reach = reach_of_setup(model, options)
-    before = Snapshot(model, first_reach)
+    first_region = region_of_setup(model, options)
+    before = Snapshot(model, first_region)
     try:
         if y is None:
             fit = _on_chunks(net, model, Chunks(model, X), validation, options)
         else:
             fit = _on_arrays(net, model, arrays, validation, options)
-        if first_reach.rows:
-            fit.judge.best.reach = reach_of_steps(model.layout, fit.options, fit.data)
-            before.extend(fit.judge.best.reach)
+        if first_region.rows:
+            fit.stopper.best.region = region_of_steps(model.layout, fit.options, fit.data)
+            before.extend(fit.stopper.best.region)
     except BaseException:
         before.restore()
         raise

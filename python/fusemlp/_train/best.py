@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .._data import Array
-from .._engine import Model, Reach
+from .._engine import Model, Region
 
 
 class _Kept(NamedTuple):
@@ -23,7 +23,7 @@ class BestWeights:
     def __init__(self, model: Model, value: float = math.inf) -> None:
         self._model = model
         self.value = value
-        self.reach = Reach(model.layout)  # which must hold from the first copy on
+        self.region = Region(model.layout)  # which must hold from the first copy on
         self._kept: _Kept | None = None
         self._fallback: _Kept | None = None
 
@@ -64,10 +64,10 @@ class BestWeights:
         return self._kept is not None
 
     def _copy(self, room: _Kept | None, epoch: int | None) -> _Kept:
-        parameters = self.reach.take(self._model.parameters, room.parameters if room else None)
+        parameters = self.region.take(self._model.parameters, room.parameters if room else None)
         return _Kept(parameters, self._model.state.lead, epoch)
 
     def _put(self, kept: _Kept, model: Model) -> None:
-        self.reach.put(model.parameters, kept.parameters)
+        self.region.put(model.parameters, kept.parameters)
         model.state = model.state.without_epoch()._replace(iterate=None, lead=kept.lead)
         model.note_change()

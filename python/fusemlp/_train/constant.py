@@ -59,7 +59,7 @@ def fall_back_on_a_constant(
     """Makes the output layer give the best constant, if that lowers loss(). Returns whether so."""
     layout, (weight, bias) = model.layout, model.layout.affines[-1]
     is_frozen = any(layout.parameters[number].name.startswith("output.") for number in frozen)
-    if bias is None or is_frozen or layout.output._cost.is_external:
+    if bias is None or is_frozen or layout.output.engine_cost.is_external:
         return False
     biases = bias.view(model.parameters)
     shards = from_all_ranks(lambda: [(_constant_outputs(model, data, biases), data.rows)])

@@ -29,10 +29,10 @@ from ..history import History
 from ..metrics import Metric, badness, by_name
 from ..optimizers import QuasiNewton
 from ..schedules import Clock
+from .chunks import Chunks
 from .constant import fall_back_on_a_constant
-from .feed import Chunks
+from .early_stopper import EarlyStopper
 from .holdout import probes_of, remembered
-from .judge import Judge
 from .options import Options
 from .progress import Progress
 from .scoring import Scores
@@ -60,12 +60,12 @@ class Fit:
         self.start = options.start
         self.deadline = self.start + (options.time_limit or math.inf)
         self.progress = Progress(options.progress, options.epochs)
-        if options.stopping is not None and held is None and options.pace is None:
+        if options.stopping is not None and held is None and options.auto_schedule is None:
             raise ValueError("early_stopping needs validation: (X, y), or a fraction such as 0.1.")
         self.history.settings = options.described(0 if held is None else held.rows)
         self.history.settings["outliers"] = list(parts.outliers)
         self.spread = Spread(model, parts, self._from_all_ranks)
-        self.judge = Judge(model, options, self.history)
+        self.stopper = EarlyStopper(model, options, self.history)
         self._own_loss = math.nan  # of the last epoch, in the units that training lowers
         self.watched = by_name([*options.metrics, *options.monitored], model.layout.output)
         self.asked = by_name(options.metrics, model.layout.output)
@@ -120,13 +120,13 @@ class Fit:
                     break
             if self._stepper is not None:
                 self._stepper.__exit__()
-            if self.options.pace is not None and not self._loss_is_exact:
-                self.judge.best.verify(self._sampled_loss)
+            if self.options.auto_schedule is not None and not self._loss_is_exact:
+                self.stopper.best.verify(self._sampled_loss)
         finally:
             self._stepper = None
             if self.model.state.epoch is not None:
                 self.model.state = self.model.state.at_rest(self.model.parameters)
-            self.judge.finish()
+            self.stopper.finish()
             self.progress.close()
         if self.is_late and self._is_new and self._latest_part:
             part, join = self._latest_part, self._from_all_ranks
@@ -138,10 +138,10 @@ class Fit:
     def _recover(self, error: BaseException, before: Snapshot) -> None:
         """Bad data and divergence leave the model as it was. Other exceptions keep the progress."""
         if isinstance(error, DivergenceError):
-            self.judge.best.verify(self._sampled_loss)
-            raise self.judge.diverged(self.net, error, before) from None
+            self.stopper.best.verify(self._sampled_loss)
+            raise self.stopper.diverged(self.net, error, before) from None
         if not self._keeps_progress(error):
-            self.judge.go_back(before)
+            self.stopper.go_back(before)
 
     @property
     def _loss_is_exact(self) -> bool:
@@ -159,7 +159,7 @@ class Fit:
         is_known = self._loss_is_exact and math.isfinite(self._own_loss)
         # Adam and SOAP move a weight by about their rate, whatever the gradient.
         is_bounded = self.options.rule.beta2 > 0 and self._rate <= _SAFE_RATE
-        if is_known or is_bounded or self.model.layout.output._cost.is_external:
+        if is_known or is_bounded or self.model.layout.output.engine_cost.is_external:
             return
         assert self._latest_part is not None
         if not math.isfinite(self._held_loss(self._latest_part.sample(_SAMPLE_ROWS // 8))):
@@ -193,15 +193,20 @@ class Fit:
 
     def _offer_start(self) -> None:
         """A fit that chooses when to stop never leaves a trained model worse than it found it."""
-        if self.options.stopping is None and self.options.pace and self.held and not self._is_new:
-            self.judge.best.offer(self._held_loss(self.held, as_trained=True))
+        if (
+            self.options.stopping is None
+            and self.options.auto_schedule
+            and self.held
+            and not self._is_new
+        ):
+            self.stopper.best.offer(self._held_loss(self.held, as_trained=True))
 
     def _begin(self) -> None:
         """Makes the state fit these options."""
         model, options = self.model, self.options
         self._offer_start()
         if options.epochs > 1:
-            self.judge.best.keep_as_fallback()
+            self.stopper.best.keep_as_fallback()
         state = options.started(model.state_with_slots(Slots.of(options.rule)))
         if options.average is None:
             state = state.without_average()
@@ -372,7 +377,7 @@ class Fit:
         if held is not None:
             self._own_loss = self._held_loss(held)
             record.validation_loss = [self.model.runtime.reported(self._own_loss)]
-            if self.options.pace is not None and held.cost.as_trained() != held.cost:
+            if self.options.auto_schedule is not None and held.cost.as_trained() != held.cost:
                 self._own_loss = self._held_loss(held, as_trained=True)
         return record
 
@@ -424,7 +429,7 @@ class Fit:
         self.history._extend(record)
         curves = {"loss": record.loss, "validation_loss": record.validation_loss}
         self._show_progress(**{name: curve[0] for name, curve in curves.items() if curve})
-        stalled = self.judge.is_stalled(self._own_loss, self._loss_is_exact)
+        stalled = self.stopper.is_stalled(self._own_loss, self._loss_is_exact)
         if self._run_callbacks():
             return "callback"
         return "early_stopping" if stalled else "time_limit" if self.is_late else ""

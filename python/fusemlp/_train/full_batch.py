@@ -14,7 +14,7 @@ from ..history import History
 from ..optimizers import LBFGS
 from .fit import Fit
 from .options import Options
-from .quasi_newton import Descent, Estimate, Landscape, LimitedMemory, SelfScaled
+from .quasi_newton import InverseHessian, LimitedMemory, Objective, QuasiNewtonSolver, SelfScaled
 
 # BFGS's matrix then takes 512 MiB.
 _MOST_DENSE = 8192
@@ -57,46 +57,49 @@ class FullBatchFit(Fit):
         self.history.settings["batch_size"] = self.data.rows
         self._twin = Model(self.model.layout, 0)
         data = dataclasses.replace(self.data, cost=self.data.cost.as_trained())
-        self._landscape = Landscape(self._twin, data, self.options.l2, self.frozen)
+        self._objective = Objective(self._twin, data, self.options.l2, self.frozen)
         self._start_here()
 
     def _start_here(self) -> None:
         """With the last fit's estimate, if it was of the same kind and the same parameters."""
         model, optimizer = self.model, self.options.optimizer
-        self._twin.parameters[:], self._twin.units = model.parameters, model.units
+        self._twin.parameters[:], self._twin.scaler = model.parameters, model.scaler
         self._twin.runtime.set_threads(model.runtime.threads)
-        estimate: Estimate = SelfScaled(model)
+        estimate: InverseHessian = SelfScaled(model)
         own = model.state.curvature or Curvature(self.frozen)
         if isinstance(optimizer, LBFGS):
             estimate, own = LimitedMemory(optimizer.memory), Curvature(own.frozen, own.pairs)
         else:
             own = own._replace(pairs=())
         own = own if own.frozen == self.frozen else Curvature(self.frozen)
-        self._descent, self._left = Descent(self._landscape, estimate, own), model.parameters.copy()
+        self._solver, self._left = (
+            QuasiNewtonSolver(self._objective, estimate, own),
+            model.parameters.copy(),
+        )
 
     def _train_epoch(self) -> History | None:
         model = self.model
         if not np.array_equal(model.parameters, self._left):  # a callback has changed them
             self._start_here()
-        if not (descent := self._descent).step():
+        if not (solver := self._solver).step():
             return None
         state = model.state
         if state.curvature is None:
             state = state.without_optimizer()
-        self._left[self._landscape.places] = descent.point.place
+        self._left[self._objective.places] = solver.point.place
         counters = state.counters.copy()
         counters[STEPS] += 1
         state = state._replace(
-            curvature=descent.curvature, counters=counters, epochs=state.epochs + 1
+            curvature=solver.curvature, counters=counters, epochs=state.epochs + 1
         )
         model.parameters[:], model.state = self._left, state
         model.note_change()
-        self.steps_done, self._rate = self.steps_done + 1, descent.length
+        self.steps_done, self._rate = self.steps_done + 1, solver.length
         self.is_late = time.monotonic() >= self.deadline
         if self.data.cost.as_trained() == self.data.cost:
-            return self._with_held_loss(descent.point.cost)
+            return self._with_held_loss(solver.point.cost)
         record = self._with_held_loss(self._held_loss(self.data))
-        self._own_loss = descent.point.cost if self.held is None else self._own_loss
+        self._own_loss = solver.point.cost if self.held is None else self._own_loss
         return record
 
     def _close_epoch(self, record: History | None) -> None:

@@ -12,15 +12,15 @@ from ..callbacks import Callback, EarlyStopping
 from ..metrics import Metric
 from ..optimizers import Adam
 from ..schedules import OnPlateau, Schedule
-from .pace import Pace
-from .updates import Updates
+from .auto_schedule import AutoSchedule
+from .updates import UpdateSettings
 
 # What a setting of None means, unless the recipe chooses it.
 _USUAL: dict[str, Any] = {"epochs": 1, "batch_size": 128, "optimizer": Adam(), "weight_decay": 0.0}
 
 
 @dataclass(kw_only=True)
-class Options(Updates):
+class Options(UpdateSettings):
     epochs: int
     batch_size: int
     average: float | None
@@ -32,7 +32,9 @@ class Options(Updates):
     progress: bool | None
     start: float  # of the call, before any data is read
     unset: tuple[str, ...] = ()  # the settings that the caller left out
-    pace: Pace | None = None  # when to slow down and to stop, if `epochs` is one of them
+    auto_schedule: AutoSchedule | None = (
+        None  # when to slow down and to stop, if `epochs` is one of them
+    )
 
     @classmethod
     def of(cls, **given: Any) -> Options:

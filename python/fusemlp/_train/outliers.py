@@ -20,8 +20,8 @@ def _known(scaling: Scaling | None, is_pending: bool) -> Scaling | None:
 
 
 def _in_inputs(model: Model, inputs: Matrix) -> Array:
-    layout, units = model.layout, model.units
-    scaling = _known(units.inputs, "inputs" in units.pending)
+    layout, scaler = model.layout, model.scaler
+    scaling = _known(scaler.inputs, "inputs" in scaler.pending)
     columns = layout.inputs - len(layout.code_counts)
     if inputs.rows * inputs.columns <= _QUICK_CELLS:
         return outlying_rows(inputs, columns, scaling)
@@ -33,12 +33,12 @@ def _in_inputs(model: Model, inputs: Matrix) -> Array:
 
 def outliers_in(model: Model, data: Dataset) -> Array:
     """The numbers of the rows to leave out, of which it warns. `data` is in the user's units."""
-    units, output = model.units, model.layout.output
-    if not units.standardize:
+    scaler, output = model.scaler, model.layout.output
+    if not scaler.standardize:
         return np.zeros(0, np.int64)
     rows = _in_inputs(model, data.inputs)
-    if output._locations is not None or output._is_logarithm:
-        scaling = _known(units.targets, "targets" in units.pending)
+    if output.location_outputs is not None or output.has_log_link:
+        scaling = _known(scaler.targets, "targets" in scaler.pending)
         if len(more := outlying_rows(data.targets, data.targets.columns, scaling)):
             rows = np.union1d(rows, more)
     if len(rows) and data.weights is not None:

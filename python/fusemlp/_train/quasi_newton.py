@@ -31,7 +31,7 @@ class Point(NamedTuple):
     cost: float  # the value without the penalty
 
 
-class Landscape:
+class Objective:
     """The mean cost plus l2 times the squared weights. It tries each place on the given model."""
 
     def __init__(
@@ -72,7 +72,7 @@ class Landscape:
         return point
 
 
-class Estimate(Protocol):
+class InverseHessian(Protocol):
     """A way to estimate the inverse Hessian. An empty `Curvature` stands for the identity."""
 
     def times(self, curvature: Curvature, gradient: Array) -> Array: ...
@@ -146,12 +146,14 @@ class SelfScaled(NamedTuple):
         )
 
 
-class Descent:
+class QuasiNewtonSolver:
     """Goes down a landscape from where its model stands."""
 
-    def __init__(self, landscape: Landscape, estimate: Estimate, curvature: Curvature) -> None:
-        self._landscape, self._estimate, self.curvature = landscape, estimate, curvature
-        self.point, self.length = landscape.start(), 0.0
+    def __init__(
+        self, objective: Objective, estimate: InverseHessian, curvature: Curvature
+    ) -> None:
+        self._objective, self._estimate, self.curvature = objective, estimate, curvature
+        self.point, self.length = objective.start(), 0.0
         self._direction = -estimate.times(curvature, self.point.gradient)
 
     def _along(self, direction: Array, is_plain: bool) -> tuple[Point, float] | None:
@@ -161,7 +163,7 @@ class Descent:
 
         def evaluate(length: float) -> Trial:
             nonlocal best
-            point = self._landscape.at(start.place + length * direction)
+            point = self._objective.at(start.place + length * direction)
             if point.value < best[0].value:
                 best = point, length
             return Trial(length, point.value, _dot(direction, point.gradient))

@@ -29,15 +29,15 @@ class Scores(NamedTuple):
             y = data.given[rows]
             weights = np.ones(len(z)) if data.sample_weight is None else data.sample_weight[rows]
             if names:
-                tally = tally.plus(Tally.of(output, model.units, names, z, y, weights))
+                tally = tally.plus(Tally.of(output, model.scaler, names, z, y, weights))
             if needs:
                 kept["y"].append(y)
                 kept["weights"].append(weights)
             if False in needs:
-                kept["predictions"].append(output._point(z))
+                kept["predictions"].append(output.point_estimate(z))
             if True in needs:
                 # In float64, so that confident rows keep their order.
-                law = output._distribution(z.astype(np.float64), model.units)
+                law = output.distribution_of(z.astype(np.float64), model.scaler)
                 kept["scores"].append(law.parameters["probabilities"])
         return cls(tally, dict(kept))
 

@@ -11,10 +11,10 @@ import numpy as np
 from .. import _checks
 from .._data import Dataset
 from .._engine import Model
-from .feed import unpack
+from .auto_settings import own_holdout
+from .chunks import unpack
 from .holdout import Holdout, Keys
 from .outliers import outliers_in
-from .recipe import own_holdout
 
 
 class Split(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 
 from .._data import Array, Dataset, row_hashes
 from .._engine import Model
-from .feed import NOISE_ROWS
+from .chunks import NOISE_ROWS
 from .holdout import Keys
 from .split import Split
 
@@ -70,20 +70,20 @@ def _residuals_of(
 
 def _noise_of(model: Model, found: list[tuple[Array, Array]], factor: float) -> Array | None:
     """The scale at which a central share of the distribution holds that share of the errors."""
-    output, units = model.layout.output, model.units
+    output, scaler = model.layout.output, model.scaler
     if not found:
-        return units.noise
+        return scaler.noise
     errors, weights = (np.concatenate(x) for x in zip(*found, strict=True))
     # A new error is equally likely to fall in any gap between the sorted ones.
-    level = min(output._coverage * (1 + 1 / len(errors)), 1)
+    level = min(output.noise_coverage * (1 + 1 / len(errors)), 1)
     if weights.min() == weights.max():
         place = min(int(level * len(errors)), len(errors) - 1)
         sizes = np.partition(errors, place, axis=0)[place]
     else:
         sizes = np.quantile(errors, level, axis=0, method="inverted_cdf", weights=weights)
-    noise = factor * sizes / output._half_width
-    least = np.finfo(model.layout.dtype).eps * (units.targets.scale if units.targets else 1)
-    return np.maximum(noise, least) if np.isfinite(noise).all() else units.noise
+    noise = factor * sizes / output.noise_half_width
+    least = np.finfo(model.layout.dtype).eps * (scaler.targets.scale if scaler.targets else 1)
+    return np.maximum(noise, least) if np.isfinite(noise).all() else scaler.noise
 
 
 class Spread:
@@ -99,7 +99,7 @@ class Spread:
     def estimate(self, trained_rows: int, epochs: int) -> None:
         """After a call has trained on that many rows in that many epochs."""
         model, training, output = self._model, self._parts.training, self._model.layout.output
-        if output._locations is None:
+        if output.location_outputs is None:
             return
         is_whole = isinstance(training, Dataset)
         rows = self._total(training.rows) if is_whole else trained_rows // epochs
@@ -109,12 +109,14 @@ class Spread:
         if self._held and self._may_have_copies and may_memorise:
             self._held, self._may_have_copies = _without_copies(self._held, training), False
         has_held = self._total(self._held.rows if self._held else 0) >= _LEAST_HELD_ROWS
-        noise = model.units.noise
-        if output._has_fixed_scale:
+        noise = model.scaler.noise
+        if output.has_fixed_scale:
             sources: Any = [self._held] if has_held else [training] if is_whole else training.recent
             found = self._from_all_ranks(lambda: _residuals_of(model, sources, trained_rows))
             noise = _noise_of(model, found, 1.0 if has_held else _optimism(model, rows))
-        model.units = model.units.replace(noise=noise, is_unvalidated=may_memorise and not has_held)
+        model.scaler = model.scaler.replace(
+            noise=noise, is_unvalidated=may_memorise and not has_held
+        )
 
     @functools.cached_property
     def _distinct_rows(self) -> int:

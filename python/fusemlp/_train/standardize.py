@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._data import BLOCK_BYTES, FAR_ABOVE, Array, Dataset, Matrix, Moments, Scaling
-from .._engine import Layout, Model, Units
+from .._engine import Layout, Model, Scaler
 
 # The scaling comes from this many cells of each part of the data, within these numbers of rows.
 _CELLS, _LEAST_ROWS, _MOST_ROWS = 2**21, 2**11, 2**16
@@ -17,16 +17,16 @@ _CELLS, _LEAST_ROWS, _MOST_ROWS = 2**21, 2**11, 2**16
 _MUTING_SCALE = 1e30
 
 
-def _muted(units: Units) -> Array | None:
+def _muted(scaler: Scaler) -> Array | None:
     """Which inputs the scaling silences, if any, until a fit in which they vary."""
-    is_muted = units.inputs and units.standardize and units.inputs.scale == _MUTING_SCALE
+    is_muted = scaler.inputs and scaler.standardize and scaler.inputs.scale == _MUTING_SCALE
     return is_muted if isinstance(is_muted, np.ndarray) and is_muted.any() else None
 
 
-def needs_survey(model: Model) -> bool:
+def needs_statistics(model: Model) -> bool:
     """Whether the model has anything to learn of the data before it trains."""
-    units = model.units
-    return bool(units.pending) or _muted(units) is not None
+    scaler = model.scaler
+    return bool(scaler.pending) or _muted(scaler) is not None
 
 
 def _with_own_weights(layout: Layout) -> Array:
@@ -53,7 +53,7 @@ def _moments(matrix: Matrix, rows: Array, weights: Array) -> Moments:
     return moments
 
 
-class Survey(NamedTuple):
+class DataStatistics(NamedTuple):
     """The moments of the inputs and targets of some data, and its number of rows."""
 
     rows: int = 0
@@ -61,17 +61,21 @@ class Survey(NamedTuple):
     targets: Moments | None = None
 
     @classmethod
-    def of(cls, model: Model, data: Dataset) -> Survey:
+    def of(cls, model: Model, data: Dataset) -> DataStatistics:
         """It has only the moments that the model still needs."""
-        pending, output = model.units.pending, model.layout.output
+        pending, output = model.scaler.pending, model.layout.output
         columns = max(data.inputs.columns, data.targets.columns)
         count = min(max(_CELLS // columns, _LEAST_ROWS), _MOST_ROWS)
-        if not needs_survey(model) or (rows := data.sample(count).subset) is None or not len(rows):
+        if (
+            not needs_statistics(model)
+            or (rows := data.sample(count).subset) is None
+            or not len(rows)
+        ):
             return cls(data.rows)
         weights = np.ones(len(rows)) if data.sample_weight is None else data.sample_weight[rows]
         weights = weights * (data.rows / len(rows) / 2.0**64)
-        is_sized = output._locations is not None or output._is_logarithm
-        needs_inputs = "inputs" in pending or _muted(model.units) is not None
+        is_sized = output.location_outputs is not None or output.has_log_link
+        needs_inputs = "inputs" in pending or _muted(model.scaler) is not None
         return cls(
             data.rows,
             _moments(data.inputs, rows, weights) if needs_inputs else None,
@@ -79,7 +83,7 @@ class Survey(NamedTuple):
         )
 
     @classmethod
-    def total(cls, surveys: Iterable[Survey]) -> Survey:
+    def total(cls, surveys: Iterable[DataStatistics]) -> DataStatistics:
         def plus(a: Moments | None, b: Moments | None) -> Moments | None:
             return a.plus(b) if a and b else a or b
 
@@ -102,16 +106,16 @@ class Survey(NamedTuple):
         has_bias = layout.affines[0][1] is not None
         return self.inputs.never_vary() & is_number & (has_bias | (abs(self.inputs.mean) < 2**-20))
 
-    def _input_scaling(self, layout: Layout, units: Units) -> Scaling | None:
+    def _input_scaling(self, layout: Layout, scaler: Scaler) -> Scaling | None:
         """A layer without a bias promises to map zero to zero, so nothing is shifted for it."""
         assert self.inputs is not None
-        has_bias, muted = layout.affines[0][1] is not None, _muted(units)
-        if muted is not None and units.inputs:
+        has_bias, muted = layout.affines[0][1] is not None, _muted(scaler)
+        if muted is not None and scaler.inputs:
             wakes = muted & ~self.inputs.are_constant()
-            found = self.inputs.scaling(wakes, has_bias, always=True) or units.inputs
-            return Scaling(*(np.where(wakes, *x) for x in zip(found, units.inputs, strict=True)))
+            found = self.inputs.scaling(wakes, has_bias, always=True) or scaler.inputs
+            return Scaling(*(np.where(wakes, *x) for x in zip(found, scaler.inputs, strict=True)))
         is_number = np.arange(layout.inputs) < layout.inputs - len(layout.code_counts)
-        scaling = self.inputs.scaling(is_number, has_bias, units.standardize is True)
+        scaling = self.inputs.scaling(is_number, has_bias, scaler.standardize is True)
         idle = self._idle_inputs(layout)
         # Zero weights do not suffice for an input that other stages read, nor for rounding errors,
         # which Adam would follow. An input that only a sample shows to be constant may be rare.
@@ -125,24 +129,24 @@ class Survey(NamedTuple):
             np.where(shifts, self.inputs.low, shift), np.where(mutes, _MUTING_SCALE, scale)
         )
 
-    def units_for(self, model: Model) -> Units:
-        layout, units = model.layout, model.units
+    def scaler_for(self, model: Model) -> Scaler:
+        layout, scaler = model.layout, model.scaler
         if self.inputs:
-            units = units.replace(inputs=self._input_scaling(layout, units))
-        if self.targets and layout.output._locations is not None:
-            has_bias, always = layout.affines[-1][1] is not None, units.standardize is True
-            units = units.replace(targets=self.targets.target_scaling(has_bias, always))
-        return units.replace(pending=())
+            scaler = scaler.replace(inputs=self._input_scaling(layout, scaler))
+        if self.targets and layout.output.location_outputs is not None:
+            has_bias, always = layout.affines[-1][1] is not None, scaler.standardize is True
+            scaler = scaler.replace(targets=self.targets.target_scaling(has_bias, always))
+        return scaler.replace(pending=())
 
     def finds_far(self, model: Model) -> bool:
-        return not self.units_for(model).scales_as(model.units)
+        return not self.scaler_for(model).scales_as(model.scaler)
 
-    def settle(self, model: Model, freeze: Sequence[str]) -> None:
+    def apply_to(self, model: Model, freeze: Sequence[str]) -> None:
         """Gives the model its scaling, and the initial values that depend on the data."""
-        if not needs_survey(model):
+        if not needs_statistics(model):
             return
-        layout, is_first = model.layout, "inputs" in model.units.pending
-        model.units = self.units_for(model)
+        layout, is_first = model.layout, "inputs" in model.scaler.pending
+        model.scaler = self.scaler_for(model)
         first = layout.affines[0][0]
         is_frozen = list(layout.shapes).index(first.name) in layout.frozen(freeze)
         if is_first and self.inputs and not is_frozen:
@@ -151,7 +155,11 @@ class Survey(NamedTuple):
             first.view(model.parameters)[rows] = 0
             model.note_change()
         # A count's logarithm is what the network gives, so its size is a bias.
-        if self.targets and layout.output._locations is None and (bias := layout.affines[-1][1]):
+        if (
+            self.targets
+            and layout.output.location_outputs is None
+            and (bias := layout.affines[-1][1])
+        ):
             rate = self.targets.mean
             bias.view(model.parameters)[...] = np.log(np.where(rate > FAR_ABOVE, rate, 1))
             model.note_change()

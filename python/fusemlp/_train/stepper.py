@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from .._data import Array, Dataset, Matrix
-from .._engine import UPDATES, Model, Optimization, Optimizer, Outcome, Rule, State, TrainerSpec
+from .._engine import UPDATES, Model, Optimization, OptimizerSpec, Outcome, Rule, State, TrainerSpec
 from ..errors import DivergenceError
 
 # The engine returns this often, for Ctrl-C and the progress bar.
@@ -31,11 +31,11 @@ def batch_bounds(first: int, last: int, batch_rows: int) -> Array:
 
 def optimizer_for(
     state: State, rule: Rule, clip_norm: float | None = None, max_norm: float | None = None
-) -> Optimizer:
+) -> OptimizerSpec:
     """The state must have the rule's slots."""
     assert state.slots is not None
     seed = state.seed ^ DROPOUT_STREAM
-    return Optimizer(
+    return OptimizerSpec(
         rule, state.slots, state.counters, state.missed, seed, clip_norm or 0.0, max_norm or 0.0
     )
 
@@ -45,7 +45,7 @@ def call_custom_cost(
 ) -> None:
     """Fills the last two for a batch. What overflows is reported as divergence."""
     if len(z):
-        values, slopes = output._evaluate(z, y)
+        values, slopes = output.evaluate_cost(z, y)
         with np.errstate(all="ignore"):
             costs[:] = np.where(weights > 0, values, 0) * weights
             gradient[:] = np.where(weights > 0, slopes, 0) * (weights * scale)

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from .. import _checks
 from .._data import Array
-from .._engine import Bases, Layout, Model, Plateau, State, settings_table
-from .._engine import Optimizer as EngineOptimizer
+from .._engine import Bases, Layout, Model, OptimizerSpec, Plateau, State, settings_table
 from ..optimizers import Optimizer
 from ..schedules import Clock, OnPlateau, Schedule, Setting, checked, values_of
 from .stepper import optimizer_for
@@ -18,7 +17,7 @@ _MOST_STARTS = 32
 
 
 @dataclass(kw_only=True)
-class Updates:
+class UpdateSettings:
     """`MLP.fit` documents these. They are checked before anything changes."""
 
     optimizer: Optimizer
@@ -78,7 +77,7 @@ class Updates:
         is_plain = self.rule.name == "sgd" and not moves_all
         return self.rule.is_lazy or (is_plain and layout.is_large)
 
-    def engine_optimizer(self, model: Model) -> EngineOptimizer:
+    def engine_optimizer(self, model: Model) -> OptimizerSpec:
         state = model.state
         optimizer = optimizer_for(state, self.rule, self.clip_norm, self.max_norm)
         if not self.rule.longest_side:

@@ -7,20 +7,19 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from .. import _checks
-from .. import distributions as law
+from .. import _checks, distributions
 from .._data import (
     Array,
     Cost,
-    Encoded,
+    EncodedTargets,
     as_table,
     check_support,
     real_array,
     squeeze,
 )
-from .._engine import Layout, Units
+from .._engine import Layout, Scaler
 from .._engine.special import softplus
-from ..initializers import BIAS_METADATA, Initializer, settle_bias
+from ..initializers import BIAS_METADATA, Initializer, set_has_bias
 from ..layers import as_layers
 
 
@@ -59,13 +58,13 @@ class Output:
 
     is_classifier: ClassVar[bool] = False
     # The power of a real target's scale that its cost grows by. A log-density has 0.
-    _degree: ClassVar[int] = 0
-    _has_fixed_scale: ClassVar[bool] = False
-    _is_logarithm: ClassVar[bool] = False
+    cost_degree: ClassVar[int] = 0
+    has_fixed_scale: ClassVar[bool] = False
+    has_log_link: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        settle_bias(self)
-        _checks.settle(self, fixed=_checks.flag("fixed", self.fixed))
+        set_has_bias(self)
+        _checks.set_fields(self, fixed=_checks.flag("fixed", self.fixed))
 
     def _build(self, layout: Layout, name: str) -> None:
         width = _checks.width("The output's width", self.width)
@@ -75,52 +74,52 @@ class Output:
     @property
     def width(self) -> int:
         """The number of linear outputs."""
-        return self._cost.target_width
+        return self.engine_cost.target_width
 
     @property
-    def _cost(self) -> Cost:
+    def engine_cost(self) -> Cost:
         raise NotImplementedError
 
     @property
-    def _scales(self) -> slice:
+    def scale_outputs(self) -> slice:
         """The linear outputs that set learned scales."""
         return slice(0)
 
     @property
-    def _locations(self) -> slice | None:
+    def location_outputs(self) -> slice | None:
         """The linear outputs in the units of real targets. Any later ones go through a softplus."""
         return None
 
-    def _length(self, scale: Any) -> Any:
+    def length_setting(self, scale: Any) -> Any:
         """Its setting that is in the targets' units, for targets that are divided by `scale`."""
         return scale
 
-    def _numbers(self, name: str, y: Any) -> Array:
+    def read_targets(self, name: str, y: Any) -> Array:
         return real_array(name, y)
 
-    def _named(self, values: Array) -> Array:
+    def with_labels(self, values: Array) -> Array:
         """Targets or predictions as the user writes them."""
         return values
 
-    def _encode(self, name: str, y: Array, dtype: np.dtype[Any]) -> Encoded:
-        cost = self._cost
+    def encode_targets(self, name: str, y: Array, dtype: np.dtype[Any]) -> EncodedTargets:
+        cost = self.engine_cost
         targets = as_table(name, y, cost.target_width, dtype)
         check_support(name, targets.array, cost.support)
-        return Encoded(targets, cost)
+        return EncodedTargets(targets, cost)
 
-    def _distribution(self, z: Array, units: Units) -> law.Distribution:
+    def distribution_of(self, z: Array, scaler: Scaler) -> distributions.Distribution:
         raise NotImplementedError
 
-    def _point(self, z: Array) -> Array:
+    def point_estimate(self, z: Array) -> Array:
         """The point estimate, from the linear outputs."""
-        return squeeze(z[:, : self._cost.target_width])
+        return squeeze(z[:, : self.engine_cost.target_width])
 
-    def _point_slopes(self, z: Array, slopes: Array) -> Array:
+    def point_slopes(self, z: Array, slopes: Array) -> Array:
         """Derivatives of the real predictions, or of the probabilities, from those of z.
 
         The outputs are the last axis of both, and z broadcasts against its slopes.
         """
-        return slopes[..., : self._cost.target_width]
+        return slopes[..., : self.engine_cost.target_width]
 
 
 def check_output(output: Any) -> None:
@@ -143,4 +142,4 @@ class Independent(Output):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.settle(self, outputs=_checks.width("outputs", self.outputs))
+        _checks.set_fields(self, outputs=_checks.width("outputs", self.outputs))

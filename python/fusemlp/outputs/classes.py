@@ -10,14 +10,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from .. import _checks
-from .. import distributions as law
+from .. import _checks, distributions
 from .._data import (
     PROBABILITIES,
     Array,
     Cost,
     DenseMatrix,
-    Encoded,
+    EncodedTargets,
     Support,
     array_of_labels,
     as_class,
@@ -29,7 +28,7 @@ from .._data import (
     squeeze,
     weights_by_class,
 )
-from .._engine import Units, special
+from .._engine import Scaler, special
 from .base import Independent, Output, sigmoid, through_softmax
 
 _SHARES = Support(0, rule="probabilities cannot be negative")
@@ -77,32 +76,34 @@ class Categorical(Output):
             weights = tuple(weights_by_class(weights, labels).tolist())
             if not any(weights):
                 raise ValueError("class_weight is zero for every class.")
-        _checks.settle(self, classes=classes, label_smoothing=smoothing, class_weight=weights)
+        _checks.set_fields(self, classes=classes, label_smoothing=smoothing, class_weight=weights)
 
     @property
     def width(self) -> int:
         return self.classes if isinstance(self.classes, int) else len(self.classes)
 
     @functools.cached_property
-    def _labels(self) -> Array | None:
+    def class_labels(self) -> Array | None:
         return array_of_labels(self.classes) if isinstance(self.classes, tuple) else None
 
-    def _numbers(self, name: str, y: Any) -> Array:
-        return as_codes(name, y, self._labels)
+    def read_targets(self, name: str, y: Any) -> Array:
+        return as_codes(name, y, self.class_labels)
 
-    def _named(self, values: Array) -> Array:
-        return values if self._labels is None else self._labels[values]
+    def with_labels(self, values: Array) -> Array:
+        return values if self.class_labels is None else self.class_labels[values]
 
     @property
-    def _cost(self) -> Cost:
+    def engine_cost(self) -> Cost:
         return Cost("categorical", 1, (self.label_smoothing,), Support(0, self.width - 1, True))
 
-    def _encode(self, name: str, y: Array, dtype: np.dtype[Any]) -> Encoded:
+    def encode_targets(self, name: str, y: Array, dtype: np.dtype[Any]) -> EncodedTargets:
         by_class = None if self.class_weight is None else np.array(self.class_weight)
         if y.ndim != 2 or y.shape[1] == 1:
             labels = as_labels(name, y, self.width)
             targets = DenseMatrix(name, labels.astype(dtype)[:, None], dtype)
-            return Encoded(targets, self._cost, None if by_class is None else by_class[labels])
+            return EncodedTargets(
+                targets, self.engine_cost, None if by_class is None else by_class[labels]
+            )
         soft = as_table(name, y, self.width, dtype).array
         check_support(name, soft, _SHARES)
         sums = soft.sum(axis=1, dtype=np.float64, keepdims=True)
@@ -115,15 +116,15 @@ class Categorical(Output):
         if by_class is not None or (abs(sums - 1) > 8 * np.finfo(dtype).eps).any():
             soft = soft / np.where(sums > 0, sums, 1)
         cost = Cost("soft_categorical", self.width, (self.label_smoothing,))
-        return Encoded(DenseMatrix(name, soft, dtype), cost, weights)
+        return EncodedTargets(DenseMatrix(name, soft, dtype), cost, weights)
 
-    def _distribution(self, z: Array, units: Units) -> law.Distribution:
-        return law.Categorical(z, self._labels)
+    def distribution_of(self, z: Array, scaler: Scaler) -> distributions.Distribution:
+        return distributions.CategoricalDistribution(z, self.class_labels)
 
-    def _point(self, z: Array) -> Array:
-        return self._named(_without_nan(z).argmax(axis=1))
+    def point_estimate(self, z: Array) -> Array:
+        return self.with_labels(_without_nan(z).argmax(axis=1))
 
-    def _point_slopes(self, z: Array, slopes: Array) -> Array:
+    def point_slopes(self, z: Array, slopes: Array) -> Array:
         return through_softmax(z, slopes)
 
 
@@ -134,14 +135,14 @@ class Bernoulli(Independent):
     is_classifier: ClassVar[bool] = True
 
     @property
-    def _cost(self) -> Cost:
+    def engine_cost(self) -> Cost:
         return Cost("bernoulli", self.outputs, support=PROBABILITIES)
 
-    def _distribution(self, z: Array, units: Units) -> law.Distribution:
-        return law.Bernoulli(z)
+    def distribution_of(self, z: Array, scaler: Scaler) -> distributions.Distribution:
+        return distributions.BernoulliDistribution(z)
 
-    def _point(self, z: Array) -> Array:
+    def point_estimate(self, z: Array) -> Array:
         return squeeze(_without_nan(z) > 0).astype(np.int64)
 
-    def _point_slopes(self, z: Array, slopes: Array) -> Array:
+    def point_slopes(self, z: Array, slopes: Array) -> Array:
         return slopes * (sigmoid(z) * sigmoid(-z))

@@ -8,16 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from .. import _checks
-from .. import distributions as law
+from .. import _checks, distributions
 from .._data import (
     Array,
     Cost,
-    Encoded,
+    EncodedTargets,
     real_array,
     squeeze,
 )
-from .._engine import Units
+from .._engine import Scaler
 from .base import Output
 
 
@@ -46,25 +45,25 @@ class CustomCost(Output):
             raise TypeError(f"CustomCost needs a function, not {self.function!r}.")
         outputs = _checks.width("outputs", self.outputs)
         targets = outputs if self.targets is None else _checks.width("targets", self.targets)
-        _checks.settle(self, outputs=outputs, targets=targets)
+        _checks.set_fields(self, outputs=outputs, targets=targets)
 
     @property
     def width(self) -> int:
         return self.outputs
 
     @property
-    def _cost(self) -> Cost:
+    def engine_cost(self) -> Cost:
         return Cost("", self.targets or self.outputs)
 
-    def _encode(self, name: str, y: Array, dtype: np.dtype[Any]) -> Encoded:
+    def encode_targets(self, name: str, y: Array, dtype: np.dtype[Any]) -> EncodedTargets:
         if self.function is None:
             raise ValueError(
                 "This model's cost is a Python function, which a file cannot hold. To train or "
                 "score it, load it with fusemlp.load(path, cost=your_function)."
             )
-        return super()._encode(name, y, dtype)
+        return super().encode_targets(name, y, dtype)
 
-    def _evaluate(self, z: Array, y: Array) -> tuple[Array, Array]:
+    def evaluate_cost(self, z: Array, y: Array) -> tuple[Array, Array]:
         """Each row's cost, as a column, and the gradient."""
         assert self.function is not None
         answer: object = self.function(np.array(z), np.array(y, z.dtype))
@@ -82,8 +81,8 @@ class CustomCost(Output):
             )
         return costs.reshape(-1, 1), gradient.reshape(z.shape)
 
-    def _distribution(self, z: Array, units: Units) -> law.Distribution:
+    def distribution_of(self, z: Array, scaler: Scaler) -> distributions.Distribution:
         raise TypeError("A CustomCost output has no distribution. Use predict for its values.")
 
-    def _point(self, z: Array) -> Array:
+    def point_estimate(self, z: Array) -> Array:
         return squeeze(z)

@@ -10,8 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from .. import _checks
-from .. import distributions as law
+from .. import _checks, distributions
 from .._data import (
     COUNTS,
     Array,
@@ -19,11 +18,11 @@ from .._data import (
     Support,
     squeeze,
 )
-from .._engine import Units
+from .._engine import Scaler
 from .._engine.special import softplus
 from .base import Independent, Output, sigmoid, softmax, through_softmax
 
-_AS_GIVEN = Units()
+_AS_GIVEN = Scaler()
 _AMOUNTS = Support(0, rule="Tweedie targets cannot be negative")
 _SIZES = Support(float(np.finfo(np.float32).tiny), rule="gamma targets must be positive")
 
@@ -33,31 +32,31 @@ def _least_scale(min_scale: float, scale: Any) -> Any:
     return min_scale * scale if min_scale == Gaussian.min_scale else min_scale
 
 
-def _target_scale(units: Units) -> Any:
-    return units.targets.scale if units.targets else 1.0
+def _target_scale(scaler: Scaler) -> Any:
+    return scaler.targets.scale if scaler.targets else 1.0
 
 
-def _fixed_scale(z: Array, units: Units) -> Array:
-    return np.full_like(z, _target_scale(units) if units.noise is None else units.noise)
+def _fixed_scale(z: Array, scaler: Scaler) -> Array:
+    return np.full_like(z, _target_scale(scaler) if scaler.noise is None else scaler.noise)
 
 
 @dataclass(frozen=True)
 class _Real(Independent):
     """Its first linear outputs are the targets' locations."""
 
-    _has_fixed_scale: ClassVar[bool] = True
+    has_fixed_scale: ClassVar[bool] = True
     # A fixed scale is set so that the distribution and the errors agree on this central share.
-    _coverage: ClassVar[float] = 0.9
+    noise_coverage: ClassVar[float] = 0.9
 
     @property
-    def _locations(self) -> slice:
+    def location_outputs(self) -> slice:
         return slice(0, self.outputs)
 
     @functools.cached_property
-    def _half_width(self) -> float:
+    def noise_half_width(self) -> float:
         """Of the central interval that holds `_coverage`, at a fixed scale of 1."""
-        noise = self._distribution(np.zeros((1, self.width)), _AS_GIVEN)
-        return float(noise._quantile((1 + self._coverage) / 2)[0, 0])
+        noise = self.distribution_of(np.zeros((1, self.width)), _AS_GIVEN)
+        return float(noise._quantile((1 + self.noise_coverage) / 2)[0, 0])
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ class Gaussian(_Real):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.settle(
+        _checks.set_fields(
             self,
             learn_scale=_checks.flag("learn_scale", self.learn_scale),
             min_scale=_checks.number("min_scale", self.min_scale, least=1e-12),
@@ -86,44 +85,46 @@ class Gaussian(_Real):
         return self.outputs * (2 if self.learn_scale else 1)
 
     @property
-    def _scales(self) -> slice:
+    def scale_outputs(self) -> slice:
         return slice(self.outputs, None)
 
     @property
-    def _cost(self) -> Cost:
+    def engine_cost(self) -> Cost:
         name = "scaled_gaussian" if self.learn_scale else "gaussian"
         return Cost(name, self.outputs, (self.min_scale,))
 
     @property
-    def _degree(self) -> int:  # type: ignore[override]
+    def cost_degree(self) -> int:  # type: ignore[override]
         return 0 if self.learn_scale else 2
 
     @property
-    def _has_fixed_scale(self) -> bool:  # type: ignore[override]
+    def has_fixed_scale(self) -> bool:  # type: ignore[override]
         return not self.learn_scale
 
-    def _length(self, scale: Any) -> Any:
+    def length_setting(self, scale: Any) -> Any:
         return _least_scale(self.min_scale, scale) if self.learn_scale else scale
 
-    def _distribution(self, z: Array, units: Units) -> law.Distribution:
+    def distribution_of(self, z: Array, scaler: Scaler) -> distributions.Distribution:
         mean, raw = z[:, : self.outputs], z[:, self.outputs :]
         if not self.learn_scale:
-            return law.Gaussian(mean, _fixed_scale(mean, units))
-        return law.Gaussian(mean, self._length(_target_scale(units)) + softplus(raw))
+            return distributions.GaussianDistribution(mean, _fixed_scale(mean, scaler))
+        return distributions.GaussianDistribution(
+            mean, self.length_setting(_target_scale(scaler)) + softplus(raw)
+        )
 
 
 @dataclass(frozen=True)
 class Laplace(_Real):
     """Real targets, by absolute error. `predict` gives the median."""
 
-    _degree: ClassVar[int] = 1
+    cost_degree: ClassVar[int] = 1
 
     @property
-    def _cost(self) -> Cost:
+    def engine_cost(self) -> Cost:
         return Cost("laplace", self.outputs)
 
-    def _distribution(self, z: Array, units: Units) -> law.Distribution:
-        return law.Laplace(z, _fixed_scale(z, units))
+    def distribution_of(self, z: Array, scaler: Scaler) -> distributions.Distribution:
+        return distributions.LaplaceDistribution(z, _fixed_scale(z, scaler))
 
 
 @dataclass(frozen=True)
@@ -132,33 +133,33 @@ class Huber(_Real):
 
     delta: float = 1.0
 
-    _degree: ClassVar[int] = 2
+    cost_degree: ClassVar[int] = 2
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.settle(self, delta=_checks.number("delta", self.delta, above=0))
+        _checks.set_fields(self, delta=_checks.number("delta", self.delta, above=0))
 
     @property
-    def _cost(self) -> Cost:
+    def engine_cost(self) -> Cost:
         return Cost("huber", self.outputs, (self.delta,))
 
-    def _length(self, scale: Any) -> Any:
+    def length_setting(self, scale: Any) -> Any:
         return self.delta
 
-    def _distribution(self, z: Array, units: Units) -> law.Distribution:
-        return law.Huber(z, _fixed_scale(z, units), self.delta)
+    def distribution_of(self, z: Array, scaler: Scaler) -> distributions.Distribution:
+        return distributions.HuberDistribution(z, _fixed_scale(z, scaler), self.delta)
 
 
 @dataclass(frozen=True)
 class _Positive(Independent):
     """Its linear outputs are the logarithms of the targets' means."""
 
-    _is_logarithm: ClassVar[bool] = True
+    has_log_link: ClassVar[bool] = True
 
-    def _point(self, z: Array) -> Array:
+    def point_estimate(self, z: Array) -> Array:
         return squeeze(np.exp(z))
 
-    def _point_slopes(self, z: Array, slopes: Array) -> Array:
+    def point_slopes(self, z: Array, slopes: Array) -> Array:
         return slopes * np.exp(z)
 
 
@@ -167,11 +168,11 @@ class Poisson(_Positive):
     """Counts, with rate exp(z), which `predict` gives. Targets may be fractional, as rates are."""
 
     @property
-    def _cost(self) -> Cost:
+    def engine_cost(self) -> Cost:
         return Cost("poisson", self.outputs, support=COUNTS)
 
-    def _distribution(self, z: Array, units: Units) -> law.Distribution:
-        return law.Poisson(z)
+    def distribution_of(self, z: Array, scaler: Scaler) -> distributions.Distribution:
+        return distributions.PoissonDistribution(z)
 
 
 @dataclass(frozen=True)
@@ -186,14 +187,14 @@ class Tweedie(_Positive):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.settle(self, power=_checks.number("power", self.power, above=1, most=2))
+        _checks.set_fields(self, power=_checks.number("power", self.power, above=1, most=2))
 
     @property
-    def _cost(self) -> Cost:
+    def engine_cost(self) -> Cost:
         return Cost("tweedie", self.outputs, (self.power,), _SIZES if self.power == 2 else _AMOUNTS)
 
-    def _distribution(self, z: Array, units: Units) -> law.Distribution:
-        return law.Tweedie(np.exp(z))
+    def distribution_of(self, z: Array, scaler: Scaler) -> distributions.Distribution:
+        return distributions.TweedieDistribution(np.exp(z))
 
 
 @dataclass(frozen=True)
@@ -209,7 +210,7 @@ class Mixture(Output):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.settle(
+        _checks.set_fields(
             self,
             components=_checks.width("components", self.components),
             outputs=_checks.width("outputs", self.outputs),
@@ -221,31 +222,33 @@ class Mixture(Output):
         return self.components * (1 + 2 * self.outputs)
 
     @property
-    def _scales(self) -> slice:
+    def scale_outputs(self) -> slice:
         return slice(self.components * (1 + self.outputs), None)
 
     @property
-    def _cost(self) -> Cost:
+    def engine_cost(self) -> Cost:
         return Cost("mixture", self.outputs, (self.min_scale,))
 
     @property
-    def _locations(self) -> slice:
-        return slice(self.components, self._scales.start)
+    def location_outputs(self) -> slice:
+        return slice(self.components, self.scale_outputs.start)
 
-    def _length(self, scale: Any) -> Any:
+    def length_setting(self, scale: Any) -> Any:
         return _least_scale(self.min_scale, scale)
 
-    def _distribution(self, z: Array, units: Units) -> law.Distribution:
+    def distribution_of(self, z: Array, scaler: Scaler) -> distributions.Distribution:
         rest = z[:, self.components :].reshape(len(z), 2, self.components, self.outputs)
-        scales = self._length(_target_scale(units)) + softplus(rest[:, 1])
-        return law.Mixture(z[:, : self.components], rest[:, 0], scales)
+        scales = self.length_setting(_target_scale(scaler)) + softplus(rest[:, 1])
+        return distributions.MixtureDistribution(z[:, : self.components], rest[:, 0], scales)
 
-    def _point(self, z: Array) -> Array:
-        return self._distribution(z, _AS_GIVEN).mean()
+    def point_estimate(self, z: Array) -> Array:
+        return self.distribution_of(z, _AS_GIVEN).mean()
 
-    def _point_slopes(self, z: Array, slopes: Array) -> Array:
+    def point_slopes(self, z: Array, slopes: Array) -> Array:
         logits, shape = z[..., : self.components], (self.components, self.outputs)
-        means, moves = (x[..., self._locations].reshape(*x.shape[:-1], *shape) for x in (z, slopes))
+        means, moves = (
+            x[..., self.location_outputs].reshape(*x.shape[:-1], *shape) for x in (z, slopes)
+        )
         shifts = through_softmax(logits, slopes[..., : self.components])
         return (shifts[..., None] * means + softmax(logits)[..., None] * moves).sum(axis=-2)
 
@@ -261,7 +264,7 @@ class Quantile(Output):
     levels: Sequence[float] | float = (0.05, 0.5, 0.95)
     outputs: int = 1
 
-    _degree: ClassVar[int] = 1
+    cost_degree: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -269,31 +272,31 @@ class Quantile(Output):
         levels = tuple(_checks.number("A quantile level", x, above=0, below=1) for x in given)
         if not levels or any(low >= high for low, high in pairwise(levels)):
             raise ValueError(f"levels must be one or more ascending numbers, not {self.levels!r}.")
-        _checks.settle(self, levels=levels, outputs=_checks.width("outputs", self.outputs))
+        _checks.set_fields(self, levels=levels, outputs=_checks.width("outputs", self.outputs))
 
     @property
     def width(self) -> int:
-        return len(self._cost.settings) * self.outputs
+        return len(self.engine_cost.settings) * self.outputs
 
     @property
-    def _cost(self) -> Cost:
+    def engine_cost(self) -> Cost:
         assert isinstance(self.levels, tuple)
         return Cost("quantile", self.outputs, self.levels)
 
     @property
-    def _locations(self) -> slice:
+    def location_outputs(self) -> slice:
         return slice(0, self.outputs)
 
-    def _distribution(self, z: Array, units: Units) -> law.Quantiles:
+    def distribution_of(self, z: Array, scaler: Scaler) -> distributions.QuantileDistribution:
         steps = z.reshape(len(z), -1, self.outputs).copy()
         steps[:, 1:] = softplus(steps[:, 1:])
-        return law.Quantiles(self._cost.settings, steps.cumsum(axis=1))
+        return distributions.QuantileDistribution(self.engine_cost.settings, steps.cumsum(axis=1))
 
-    def _point(self, z: Array) -> Array:
-        values = self._distribution(z, _AS_GIVEN).values
+    def point_estimate(self, z: Array) -> Array:
+        values = self.distribution_of(z, _AS_GIVEN).values
         return squeeze(values[:, 0] if values.shape[1] == 1 else values)
 
-    def _point_slopes(self, z: Array, slopes: Array) -> Array:
+    def point_slopes(self, z: Array, slopes: Array) -> Array:
         steps = slopes * np.where(np.arange(self.width) < self.outputs, 1, sigmoid(z))
         by_level = steps.reshape(*slopes.shape[:-1], -1, self.outputs)
         return by_level.cumsum(axis=-2).reshape(slopes.shape)

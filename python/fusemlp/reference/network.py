@@ -17,7 +17,7 @@ from ..outputs import Categorical, CustomCost
 from .activations import log_softmax, sigmoid, softplus
 from .costs import COSTS
 from .layers import Pass, Result, affine, chain
-from .optimizers import RULES, State, Step
+from .optimizers import RULES, RuleState, UpdateStep
 from .random import draw, permutation
 
 
@@ -37,13 +37,13 @@ class Network:
         self.rate_factors = {x.name: x.tensor.rate_factor for x in net._model.layout.parameters}
         self._layout, self.all_updates = net._model.layout, 0
         self.weight_names = [x.name for x in net._model.layout.parameters if x.tensor.is_weight]
-        self.states: dict[str, State] = defaultdict(dict)
+        self.states: dict[str, RuleState] = defaultdict(dict)
         self.updates: dict[str, int] = defaultdict(int)
         self.steps = self.shuffles = 0
-        units = net._model.units
-        self.input_shift = units.inputs.shift if units.inputs else 0.0
-        self.input_scale = units.inputs.scale if units.inputs else 1.0
-        self.target_scaling = units.targets
+        scaler = net._model.scaler
+        self.input_shift = scaler.inputs.shift if scaler.inputs else 0.0
+        self.input_scale = scaler.inputs.scale if scaler.inputs else 1.0
+        self.target_scaling = scaler.targets
 
     def _forward(self, X: Any, run: Pass) -> Result:
         scaled = (np.asarray(X, np.float64) - self.input_shift) / self.input_scale
@@ -55,7 +55,7 @@ class Network:
     def _in_users_units(self, z: Array) -> tuple[Array, Array]:
         """The linear outputs, and their slopes."""
         z, slopes = z.copy(), np.ones_like(z)
-        if self.target_scaling is not None and (locations := self.output._locations):
+        if self.target_scaling is not None and (locations := self.output.location_outputs):
             for column in range(locations.start, z.shape[1]):
                 shift, scale = (x[(column - locations.start) % len(x)] for x in self.target_scaling)
                 own = z[:, column].copy()
@@ -69,17 +69,17 @@ class Network:
 
     def _targets(self, y: Any, sample_weight: Any) -> tuple[Array, Array, Callable[..., Any]]:
         """The targets as a table, the rows' weights with a mean of 1, and cost(z, y)."""
-        y = self.output._numbers("y", y).astype(np.float64)
-        targets, cost, weights = self.output._encode("y", y, y.dtype)
+        y = self.output.read_targets("y", y).astype(np.float64)
+        targets, cost, weights = self.output.encode_targets("y", y, y.dtype)
         weights = np.ones(len(y)) * (1 if weights is None else weights)
         weights *= 1 if sample_weight is None else sample_weight
 
         def function(z: Array, y: Array) -> Any:
             if isinstance(self.output, CustomCost):
-                return self.output._evaluate(z, y)
+                return self.output.evaluate_cost(z, y)
             settings = cost.settings
-            if self.target_scaling is not None and not self.output._degree:
-                settings = (self.output._length(self.target_scaling.scale),)
+            if self.target_scaling is not None and not self.output.cost_degree:
+                settings = (self.output.length_setting(self.target_scaling.scale),)
             return COSTS[cost.name](z, y, settings)
 
         return targets.array, weights / weights.mean(), function
@@ -189,7 +189,7 @@ class Network:
             if (gradient := gradients.pop(name, None)) is None:
                 continue
             self.updates[name] += 1
-            step = Step(
+            step = UpdateStep(
                 rule, rate * self.rate_factors[name], momentum, self.updates[name], self.all_updates
             )
             bias, by_bias = name.replace(".weight", ".bias"), None

@@ -10,10 +10,10 @@ import numpy as np
 from .._data import Array
 from .._engine import EXACT_UPDATES, Rule
 
-State = dict[str, Any]
+RuleState = dict[str, Any]
 
 
-class Step(NamedTuple):
+class UpdateStep(NamedTuple):
     rule: Rule
     rate: float
     momentum: float
@@ -22,16 +22,16 @@ class Step(NamedTuple):
     axes: tuple[int, ...] = ()
 
 
-def momentum(gradient: Array, state: State, step: Step) -> Array:
+def momentum(gradient: Array, state: RuleState, step: UpdateStep) -> Array:
     state["velocity"] = step.momentum * state.get("velocity", 0) - step.rate * gradient
     return state["velocity"]
 
 
-def nesterov(gradient: Array, state: State, step: Step) -> Array:
+def nesterov(gradient: Array, state: RuleState, step: UpdateStep) -> Array:
     return step.momentum * momentum(gradient, state, step) - step.rate * gradient
 
 
-def adam(gradient: Array, state: State, step: Step) -> Array:
+def adam(gradient: Array, state: RuleState, step: UpdateStep) -> Array:
     beta1, beta2 = step.momentum, step.rule.beta2
     state["mean"] = beta1 * state.get("mean", 0) + (1 - beta1) * gradient
     state["square"] = beta2 * state.get("square", 0) + (1 - beta2) * gradient**2
@@ -51,7 +51,7 @@ def _next_basis(statistics: Array, basis: Array, number: int) -> Array:
     return np.linalg.qr(images[:, order])[0]
 
 
-def soap(gradient: Array, state: State, step: Step) -> Array:
+def soap(gradient: Array, state: RuleState, step: UpdateStep) -> Array:
     """`step.axes` are those of the gradient that have a basis. Without any, it is Adam."""
     if not step.axes:
         return adam(gradient, state, step)
@@ -79,7 +79,7 @@ def soap(gradient: Array, state: State, step: Step) -> Array:
     return change
 
 
-RULES: dict[str, Callable[[Array, State, Step], Array]] = {
+RULES: dict[str, Callable[[Array, RuleState, UpdateStep], Array]] = {
     "sgd": lambda gradient, _, step: -step.rate * gradient,
     "momentum": momentum,
     "nesterov": nesterov,

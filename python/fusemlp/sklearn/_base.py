@@ -19,8 +19,8 @@ from ..errors import DivergenceError, ModelFileError
 from ..network import MLP
 from . import _export, _inputs, _lbfgs, _networks
 from ._constraints import Constraint, check_parameters
-from ._descent import Descent
-from ._objective import Examples, Objective
+from ._descent import StochasticSolver
+from ._objective import EstimatorLoss, Examples
 from ._validation import Validation, split
 from ._weights import NetworkHolder
 
@@ -201,7 +201,7 @@ class BaseMLP(NetworkHolder):
     def _describe(self, net: MLP) -> None:
         self.n_layers_ = len(self.coefs_) + 1
         self.n_outputs_ = net.output.width
-        self.out_activation_ = _OUT_ACTIVATIONS.get(net.output._cost.name, "identity")
+        self.out_activation_ = _OUT_ACTIVATIONS.get(net.output.engine_cost.name, "identity")
         self.__dict__.setdefault("n_iter_", 0)
         self.__dict__.setdefault("t_", 0)
 
@@ -214,7 +214,7 @@ class BaseMLP(NetworkHolder):
         is_partial: bool,
     ) -> Callable[[], str | None]:
         if self.solver == "lbfgs":
-            objective = Objective(net, examples)
+            objective = EstimatorLoss(net, examples)
             return lambda: _lbfgs.minimize(self, objective)
         if examples.weights is not None or self.early_stopping:
             # The engine's own check covers only the rows that it trains on.
@@ -226,9 +226,9 @@ class BaseMLP(NetworkHolder):
             watched = self._examples(X, y, weights, "y_val")
         elif self.early_stopping:
             kept, watched = split(net, examples, self.validation_fraction, rng)
-        objective = Objective(net, examples, kept)
+        objective = EstimatorLoss(net, examples, kept)
         validation = None if watched is None else Validation(self, net, watched)
-        return Descent(self, objective, validation, rng, is_partial).run
+        return StochasticSolver(self, objective, validation, rng, is_partial).run
 
     def _answer(self, X: Any, question: Callable[[MLP, Any], Array]) -> Array:
         """question(network, X), with scikit-learn's checks and errors.

@@ -12,7 +12,7 @@ from .._data import Array
 from .._engine import Optimization, Patience, Rule, Slots, TrainerSpec, settings_table
 from .._train import BestWeights, Stepper, batch_bounds, optimizer_for
 from ..errors import DivergenceError
-from ._objective import Objective
+from ._objective import EstimatorLoss
 from ._validation import Validation
 
 _AUTO_BATCH_ROWS = 200
@@ -30,7 +30,7 @@ class Epoch(NamedTuple):
     offset: float
 
 
-class Descent:
+class StochasticSolver:
     """One call of `fit` or `partial_fit`. It keeps the estimator's attributes up to date.
 
     Between calls the estimator also holds `_stalls`, the epochs since the last gain, and `_rates`,
@@ -40,7 +40,7 @@ class Descent:
     def __init__(
         self,
         model: Any,
-        objective: Objective,
+        objective: EstimatorLoss,
         validation: Validation | None,
         rng: np.random.RandomState,
         is_partial: bool,

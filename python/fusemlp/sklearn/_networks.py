@@ -73,7 +73,7 @@ def rebuilt(
     if old is not None:
         net.threads = old._model.runtime.threads
         if [*old._model.layout.shapes.values()] == [*net._model.layout.shapes.values()]:
-            net._model.take_over(old._model)
+            net._model.copy_from(old._model)
     assign("coefs_", net.weights, coefs)
     assign("intercepts_", net.biases, intercepts)
     return net

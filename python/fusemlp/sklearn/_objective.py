@@ -23,7 +23,7 @@ class Examples(NamedTuple):
         return Examples._make(None if part is None else part[rows] for part in self)
 
 
-class Objective:
+class EstimatorLoss:
     """A row's loss is `scale` times its cost, plus its entry in `offsets`.
 
     The engine's weights are the user's divided by `unit`, so that float32 can hold any.

@@ -112,4 +112,4 @@ class MLPRegressor(RegressorMixin, BaseMLP):  # type: ignore[misc]
         return self._answer(X, self._estimates)
 
     def _estimates(self, net: MLP, X: Any) -> Array:
-        return net.output._point(self._linear_outputs(net, X))
+        return net.output.point_estimate(self._linear_outputs(net, X))

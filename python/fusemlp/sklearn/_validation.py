@@ -15,7 +15,7 @@ from .._data import Array
 from .._train import measure
 from ..network import MLP
 from ..outputs import Bernoulli, Huber, Laplace, Quantile
-from ._objective import Examples, Objective
+from ._objective import EstimatorLoss, Examples
 
 
 def split(
@@ -41,7 +41,7 @@ class Validation:
     def __init__(self, estimator: Any, net: MLP, examples: Examples) -> None:
         self._estimator = estimator
         self._examples = examples
-        self._objective = Objective(net, examples, name="validation ")
+        self._objective = EstimatorLoss(net, examples, name="validation ")
         self._objective.data.inputs.check_finite()
         self._scoring = estimator.scoring
         self._passes_weights = examples.sample_weight is not None

@@ -42,7 +42,7 @@ MAX_STACK_BYTES = 2**20
 
 def _coarse_column(model: Model) -> str:
     """Names the first column that float32 cannot hold, if there is one."""
-    for what, scaling in (("X", model.units.inputs), ("y", model.units.targets)):
+    for what, scaling in (("X", model.scaler.inputs), ("y", model.scaler.targets)):
         if scaling and (is_coarse := is_too_coarse(scaling)).any():
             return f"column {is_coarse.argmax()} of {what}"
     return ""
@@ -53,9 +53,9 @@ class _Files:
 
     def __init__(self, model: Model, g: Program, jacobian: bool) -> None:
         self.g, self.outer, self.coarse_column = g, c_type(g.outer_dtype), _coarse_column(model)
-        output, units = model.layout.output, model.units
+        output, scaler = model.layout.output, model.scaler
         self.row = Tensor("row", self.outer, (1, model.layout.inputs))
-        found = results_of(g, output, linear_outputs(g, model, self.row), units.targets)
+        found = results_of(g, output, linear_outputs(g, model, self.row), scaler.targets)
         results = {name: value for name, (value, _, _) in found.items()}
         main = results.pop("probabilities" if output.is_classifier else "prediction")
         self.sizes = {"INPUTS": self.row.size, "OUTPUTS": main.size}
@@ -69,7 +69,7 @@ class _Files:
         )
         if isinstance(output, Categorical):
             self._classify(results["prediction"])
-            labels = np.arange(output.width) if output._labels is None else output._labels
+            labels = np.arange(output.width) if output.class_labels is None else output.class_labels
             self._strings("label", "$OUTPUTS", "Each class's label", label_array(labels))
         elif not output.is_classifier and results:
             parts = {"location": main} | results if "location" not in results else results
@@ -77,8 +77,8 @@ class _Files:
             self._outputs("distribution", f"Writes the distribution's parameters: {sizes}.", parts)
         if jacobian:
             self._jacobian(main)
-        if units.columns:
-            self._strings("column", "$INPUTS", "Each input's name", units.columns)
+        if scaler.columns:
+            self._strings("column", "$INPUTS", "Each input's name", scaler.columns)
 
     def _define(self, comment: str, signature: str, body: list[str]) -> None:
         self.declarations.append(f"/* {comment} */\n{signature};")
@@ -220,7 +220,7 @@ def _program(model: Model, dtype: Any) -> Program:
     if dtype is not None:
         return Program(dtype := _checks.float_type("dtype", dtype), dtype)
     # The derivatives by a column whose spread is out of range would overflow inside the layers.
-    if any(x and is_out_of_range(x).any() for x in (model.units.inputs, model.units.targets)):
+    if any(x and is_out_of_range(x).any() for x in (model.scaler.inputs, model.scaler.targets)):
         return Program(np.float64, np.float64)
     return Program(model.layout.dtype, np.float64 if _coarse_column(model) else model.layout.dtype)
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..._data import Array, Scaling, as_label
-from ..._engine import Model, Units
+from ..._engine import Model, Scaler
 from ...layers import Layer
 from ...outputs import Bernoulli, Categorical, Gaussian, Output, Poisson, layout_of
 from ...outputs.base import sigmoid, softmax
@@ -43,7 +43,7 @@ _OUTPUTS: dict[str, Callable[..., Output]] = {
 def link_of(output: Output) -> str:
     if output.is_classifier:
         return "softmax" if isinstance(output, Categorical) else "sigmoid"
-    return "exp" if output._is_logarithm else ""
+    return "exp" if output.has_log_link else ""
 
 
 @dataclass
@@ -64,7 +64,7 @@ class Imported:
         layout = layout_of(self.inputs, self.hidden, self.output, dtype or self.dtype)
         model = Model(layout, seed)
         columns = None if self.columns is None else tuple(map(as_label, self.columns))
-        model.units, arrays = Units(columns, standardize="auto").with_arrays(layout, self.arrays)
+        model.scaler, arrays = Scaler(columns, standardize="auto").with_arrays(layout, self.arrays)
         for name, view in model.views().items():
             with np.errstate(over="ignore"):
                 view[...] = arrays[name]
@@ -91,7 +91,7 @@ def _target_scaling(chain: Chain, output: Output) -> Scaling | None:
     """A last scaling stays apart from the weights, so that they stay of unit size."""
     pending = chain.pending
     is_stretched = pending.is_diagonal and (pending.scale > 0).all() and (pending.scale != 1).any()
-    if not (is_stretched and output._locations == slice(0, chain.width) and chain.parts):
+    if not (is_stretched and output.location_outputs == slice(0, chain.width) and chain.parts):
         return None
     chain.pending = Map.of(chain.width)
     return Scaling(pending.shift, pending.scale)
@@ -146,7 +146,7 @@ def assemble(
     fixed = output.fixed or (last.is_added and bool(hidden))
     bias = 0.0 if "bias" in last.arrays else False
     output = dataclasses.replace(output, init="glorot", bias=bias, fixed=fixed)
-    arrays = dict(last.named_arrays("output")) | Units(None, chain.scaling, targets).arrays()
+    arrays = dict(last.named_arrays("output")) | Scaler(None, chain.scaling, targets).arrays()
     for index, part in enumerate(hidden):
         arrays.update(part.named_arrays(f"hidden.{index}"))
     layers = [x.layer for x in hidden]

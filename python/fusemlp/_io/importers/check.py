@@ -21,7 +21,7 @@ _CONSTANT_ROUNDING = float(np.finfo(np.float32).eps)
 
 def _rows(model: Model, size: float, rng: np.random.Generator) -> Array:
     X = size * rng.normal(size=(2 * ROWS, model.layout.inputs))
-    scaling = model.units.inputs
+    scaling = model.scaler.inputs
     return X * scaling.scale + scaling.shift if scaling else X
 
 
@@ -59,7 +59,7 @@ def check(
 
     found = [results(model, X) for X in batches]
     noise, twin = np.zeros(len(batches)), Model(model.layout, 0)
-    twin.units = model.units
+    twin.scaler = model.scaler
     for _ in range(_TRIALS):
         twin.parameters[:] = _jittered(model.parameters, max(epsilon, _CONSTANT_ROUNDING), rng)
         twin.note_change()

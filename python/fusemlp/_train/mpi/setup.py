@@ -12,11 +12,11 @@ import numpy as np
 from ..._data import Dataset, cast, labels_of, relative
 from ..._engine import Layout, Model
 from ..._engine.layout import aligned_zeros
-from .. import recipe
-from ..feed import read_training, remember_labels
+from .. import auto_settings
+from ..chunks import read_training, remember_labels
 from ..options import Options
 from ..split import Split, split
-from ..standardize import Survey
+from ..standardize import DataStatistics
 from .ranks import Ranks
 
 # The product of two row counts must fit in 64 bits.
@@ -63,9 +63,13 @@ def take_first_ranks_state(ranks: Ranks, model: Model) -> None:
 
     def outline() -> Any:
         sizes = {x: None if (flat := getattr(own, x)) is None else len(flat) for x in names}
-        return own._replace(slots=None, curvature=None, iterate=None, lead=None), sizes, model.units
+        return (
+            own._replace(slots=None, curvature=None, iterate=None, lead=None),
+            sizes,
+            model.scaler,
+        )
 
-    state, sizes, units = ranks.gather(outline)[0]
+    state, sizes, scaler = ranks.gather(outline)[0]
 
     def make_room() -> None:
         if ranks.rank > 0:
@@ -81,7 +85,7 @@ def take_first_ranks_state(ranks: Ranks, model: Model) -> None:
     for array in (model.parameters, *(getattr(model.state, name) for name in names)):
         if array is not None:
             ranks.copy_from_first(array)
-    model.take_units(units)
+    model.take_scaler(scaler)
     model.note_change()
 
 
@@ -89,7 +93,7 @@ def read_shard(
     ranks: Ranks, model: Model, arrays: tuple[Any, ...], validation: Any, options: Options
 ) -> tuple[Split, Options]:
     """This rank's training and validation rows, of which either may be none, and the settings."""
-    if model.units.columns is None:
+    if model.scaler.columns is None:
         for labels in ranks.gather(lambda: labels_of(arrays[0])):
             remember_labels(model, labels)
     data = ranks.run(lambda: read_training(model, arrays, part=True))
@@ -101,13 +105,13 @@ def read_shard(
     training, held = parts.training, parts.held or dataclasses.replace(data, subset=np.arange(0))
     floors, are_unseen = zip(*ranks.gather(lambda: (parts.floors, parts.is_unseen)), strict=True)
     parts = parts._replace(floors=(min(map(min, floors)),), is_unseen=all(are_unseen))
-    survey = Survey.total(ranks.gather(lambda: Survey.of(model, training)))
-    survey.settle(model, options.freeze)
+    statistics = DataStatistics.total(ranks.gather(lambda: DataStatistics.of(model, training)))
+    statistics.apply_to(model, options.freeze)
     # Processors of different makes may round differently.
-    model.units = ranks.gather(lambda: model.units)[0]
+    model.scaler = ranks.gather(lambda: model.scaler)[0]
     scaled, scaled_held = ranks.run(lambda: model.runtime.scaled_pair(training, held))
     parts = parts._replace(training=scaled, held=scaled_held or held)
-    return parts, recipe.complete(options, model.layout, survey.rows)
+    return parts, auto_settings.complete(options, model.layout, statistics.rows)
 
 
 def _scale_to_largest(ranks: Ranks, data: Dataset, name: str) -> None:

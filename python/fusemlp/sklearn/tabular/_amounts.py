@@ -27,7 +27,7 @@ def checked_loss(name: Any, quantile: Any, power: Any) -> Loss:
         case "tweedie":
             return Loss(_checks.number("power", power, least=1, most=2))
         case "absolute_error" | "quantile":
-            return Loss(levels=Quantile(0.5 if quantile is None else quantile)._cost.settings)
+            return Loss(levels=Quantile(0.5 if quantile is None else quantile).engine_cost.settings)
     raise ValueError(
         "loss must be 'squared_error', 'absolute_error', 'poisson', 'gamma', 'tweedie' or "
         f"'quantile', not {name!r}."

@@ -13,7 +13,7 @@ import numpy as np
 from .._data import BLOCK_BYTES, Dataset, Label, Matrix, cast, is_sparse, labels_of
 from .._engine import Layout, Model
 from .outliers import outliers_in
-from .standardize import Survey, needs_survey
+from .standardize import DataStatistics, needs_statistics
 
 # The scale of the errors comes from at most this many rows.
 NOISE_ROWS = 4096
@@ -23,9 +23,9 @@ _NO_TARGETS = "y is missing. Pass X and y, or an iterable of (X, y) chunks alone
 
 def remember_labels(model: Model, labels: tuple[Label, ...] | None) -> None:
     """Those of the first frame whose columns all have their own."""
-    is_new = labels is not None and model.runtime.units.columns is None
+    is_new = labels is not None and model.runtime.scaler.columns is None
     if labels and is_new and len(set(labels)) == len(labels) == model.layout.inputs:
-        model.units = model.units.replace(columns=labels)
+        model.scaler = model.scaler.replace(columns=labels)
 
 
 def check_codes(layout: Layout, inputs: Matrix) -> None:
@@ -66,35 +66,37 @@ class Chunks:
         self._begun: Iterator[Dataset] | None = None  # a pass whose first chunks have been read
         self.recent: deque[Dataset] = deque()  # copies of some rows, if the model needs its errors
 
-    def survey(self, counts_rows: bool) -> Survey:
+    def statistics(self, counts_rows: bool) -> DataStatistics:
         """Reading a source once more may change what it gives next, so that is not done lightly.
 
         The first chunks show whether there is anything to scale, and the first epoch goes on from
         them. They alone decide the scaling of a source that can be read only once.
         """
-        if not (needs_survey(self._model) or counts_rows):
-            return Survey()
+        if not (needs_statistics(self._model) or counts_rows):
+            return DataStatistics()
         rest, first, surveys = self._read(), deque[Dataset](), []
         for data in rest:
-            surveys.append(Survey.of(self._model, data))
+            surveys.append(DataStatistics.of(self._model, data))
             rows = sum(x.rows for x in first) + data.rows
             if rows >= min(_FIRST_ROWS, _FIRST_CELLS // data.inputs.columns):
                 first.append(data)
                 break
             first.append(data.compact())  # the source may fill its arrays again
-        survey = Survey.total(surveys)
+        statistics = DataStatistics.total(surveys)
         reads_all = (
-            counts_rows or isinstance(self._source, Sequence) or survey.finds_far(self._model)
+            counts_rows or isinstance(self._source, Sequence) or statistics.finds_far(self._model)
         )
         if self.is_one_shot or not reads_all:
             self._begun = itertools.chain((first.popleft() for _ in surveys), rest)
-            return survey
-        return Survey.total(itertools.chain([survey], (Survey.of(self._model, x) for x in rest)))
+            return statistics
+        return DataStatistics.total(
+            itertools.chain([statistics], (DataStatistics.of(self._model, x) for x in rest))
+        )
 
     def __iter__(self) -> Iterator[Dataset]:
         parts, self._begun = self._begun or self._read(), None
         for data in map(self._model.runtime.scaled, parts):
-            if self._model.layout.output._has_fixed_scale:
+            if self._model.layout.output.has_fixed_scale:
                 self.recent.append(data.sample(NOISE_ROWS // 4).compact())
                 while sum(x.rows for x in self.recent) > NOISE_ROWS or len(self.recent) > 64:
                     self.recent.popleft()

@@ -9,9 +9,9 @@ from typing import Any
 from .._data import Dataset
 from .._engine import Layout, State
 from ..optimizers import Adam, QuasiNewton
+from .auto_schedule import AutoSchedule
 from .holdout import Holdout, Keys
 from .options import Options
-from .pace import Pace
 
 # Fewer rows than this are all needed for training, and a class with fewer keeps all of its own.
 _LEAST_ROWS, _LEAST_OF_CLASS = 50, 5
@@ -53,12 +53,14 @@ def complete(options: Options, layout: Layout, rows: int | None) -> Options:
     # A step moves a unit's sum by more, the more inputs the unit has.
     widest = max(weight.shape[0] for weight, _ in layout.affines)
     peak = _PEAK_RATE * min(max((_USUAL_WIDTH / widest) ** 0.5, 0.2), 1)
-    is_density = layout.output._locations is not None and layout.output._degree == 0
-    is_relative = not (is_density or layout.output._cost.is_external)
-    pace = Pace(peak, patience if chooses else 2 * patience, is_relative)
+    is_density = layout.output.location_outputs is not None and layout.output.cost_degree == 0
+    is_relative = not (is_density or layout.output.engine_cost.is_external)
+    auto_schedule = AutoSchedule(peak, patience if chooses else 2 * patience, is_relative)
     if chooses:
-        chosen["optimizer"] = Adam(pace if rows else peak / 3, beta2=0.99)
+        chosen["optimizer"] = Adam(auto_schedule if rows else peak / 3, beta2=0.99)
         chosen["average"] = options.average or 1 - 1 / max(100, min(steps, 1000))
         if "weight_decay" in options.unset and not (options.l1 or options.l2):
             chosen["weight_decay"] = _SHRINK / peak * min(_SHRINK_STEPS / steps, 1) if rows else 0.0
-    return dataclasses.replace(options, **chosen, epochs=epochs if rows else 1, pace=pace)
+    return dataclasses.replace(
+        options, **chosen, epochs=epochs if rows else 1, auto_schedule=auto_schedule
+    )

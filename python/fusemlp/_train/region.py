@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from .._data import Dataset, DenseMatrix, SparseMatrix
-from .._engine import Layout, Model, Reach
+from .._engine import Layout, Model, Region
 from ..optimizers import QuasiNewton
 from .options import Options
 
@@ -32,20 +32,20 @@ def _candidates(layout: Layout, options: Options) -> dict[int, int | None]:
     return {x: column for x, column in found.items() if sizes[x] >= _LEAST_ITEMS}
 
 
-def reach_of_setup(model: Model, options: Options) -> Reach:
+def region_of_setup(model: Model, options: Options) -> Region:
     """Everything, unless it pays to see the data first. Reading that sets only the last bias.
 
     The exception is a first fit that scales its inputs, which may set weights too.
     """
-    layout, may_wait = model.layout, "inputs" not in model.units.pending
+    layout, may_wait = model.layout, "inputs" not in model.scaler.pending
     others = range(len(layout.parameters) - 1) if may_wait and _candidates(layout, options) else ()
-    return Reach(layout, dict.fromkeys(others, np.zeros(0, int)))
+    return Region(layout, dict.fromkeys(others, np.zeros(0, int)))
 
 
-def reach_of_steps(layout: Layout, options: Options, data: object) -> Reach:
+def region_of_steps(layout: Layout, options: Options, data: object) -> Region:
     """Nothing is known of the chunks to come."""
     if not isinstance(data, Dataset):
-        return Reach(layout)
+        return Region(layout)
     found, inputs = {}, data.inputs
     for number, column in _candidates(layout, options).items():
         count = layout.parameters[number].shape[0]
@@ -57,4 +57,4 @@ def reach_of_steps(layout: Layout, options: Options, data: object) -> Reach:
         else:
             continue
         found[number] = np.flatnonzero(is_touched)
-    return Reach(layout, found)
+    return Region(layout, found)

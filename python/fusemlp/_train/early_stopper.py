@@ -13,12 +13,12 @@ from .best import BestWeights
 from .options import Options
 
 
-class Judge:
+class EarlyStopper:
     def __init__(self, model: Model, options: Options, history: History) -> None:
         self._model, self._options, self._history = model, options, history
         self.best, self._patience = BestWeights(model), Patience()
         # Otherwise the best weights are only for the error that a divergence would raise.
-        self._ends_with_best = options.stopping is not None or options.pace is not None
+        self._ends_with_best = options.stopping is not None or options.auto_schedule is not None
 
     def is_stalled(self, own_loss: float, is_exact: bool) -> bool:
         """Judges the history's last epoch, whose loss is `own_loss` in the units of training.
@@ -26,7 +26,7 @@ class Judge:
         That loss `is_exact` if it was measured after the epoch's last step.
         """
         options, history, value = self._options, self._history, badness("loss", own_loss)
-        has_stalled = options.pace is not None and options.pace.has_stalled(value)
+        has_stalled = options.auto_schedule is not None and options.auto_schedule.has_stalled(value)
         if (rule := options.stopping) is not None:
             latest = history.latest(name_of(rule.monitor))
             value = badness(rule.monitor, latest, rule.higher_is_better)
@@ -41,11 +41,11 @@ class Judge:
 
     def go_back(self, before: Snapshot) -> None:
         """Only early stopping that was asked for keeps its best weights even so."""
-        units = self._model.units
+        scaler = self._model.scaler
         before.restore()
         self._ends_with_best = bool(self._options.early_stopping) and self.best.epoch is not None
         if self._ends_with_best:
-            self._model.units = units  # which those weights need
+            self._model.scaler = scaler  # which those weights need
 
     def diverged(self, net: Any, cause: DivergenceError, before: Snapshot) -> DivergenceError:
         """Goes back, and returns the error for the user."""

@@ -16,7 +16,7 @@ _WARMUP_STEPS = 100
 _CUT, _MOST_CUTS = 0.4, 4
 
 
-class Pace(Schedule):
+class AutoSchedule(Schedule):
     """Judges each epoch of one call. As a schedule, it is a rate that is cut at each stall.
 
     The rate also falls in a line over the most epochs, so that a loss that never stalls, as that of

@@ -5,17 +5,17 @@ from __future__ import annotations
 from .._data import Array, Cost, Matrix
 from .._engine import Model, Optimization, Rule, Slots, State, TrainerSpec, loader
 from .stepper import Stepper, optimizer_for
-from .updates import Updates
+from .updates import UpdateSettings
 
 
-class Follower:
+class OnlineStepper:
     """Follows the size of the batches and the state of the model.
 
     If it `is_split`, it is for a forward pass, a backward pass and an update that are called apart.
     """
 
     def __init__(
-        self, model: Model, updates: Updates, frozen: tuple[int, ...], is_split: bool
+        self, model: Model, updates: UpdateSettings, frozen: tuple[int, ...], is_split: bool
     ) -> None:
         self._model, self._updates, self._frozen, self._is_split = model, updates, frozen, is_split
         self._gradient: Array | None = None

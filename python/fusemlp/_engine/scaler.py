@@ -26,7 +26,7 @@ def checked_standardize(given: Any) -> bool | str:
 
 
 @dataclass(frozen=True, eq=False)
-class Units:
+class Scaler:
     """It is replaced whole, and nothing writes into its arrays."""
 
     columns: tuple[Label, ...] | None = None  # of the first frame that the model was fitted on
@@ -37,7 +37,7 @@ class Units:
     standardize: bool | str = False
     pending: tuple[str, ...] = ()  # which of "inputs" and "targets" the first fit may scale
 
-    def replace(self, **changes: Any) -> Units:
+    def replace(self, **changes: Any) -> Scaler:
         return dataclasses.replace(self, **changes)
 
     def arrays(self) -> dict[str, Array]:
@@ -50,7 +50,9 @@ class Units:
                 arrays |= {f"{name}_shift": scaling.shift, f"{name}_scale": scaling.scale}
         return {PREFIX + name: array.copy() for name, array in arrays.items()}
 
-    def with_arrays(self, layout: Layout, given: Mapping[str, Any]) -> tuple[Units, dict[str, Any]]:
+    def with_arrays(
+        self, layout: Layout, given: Mapping[str, Any]
+    ) -> tuple[Scaler, dict[str, Any]]:
         """The reverse. It also returns the arrays that are not its own."""
         rest, output = dict(given), layout.output
 
@@ -68,15 +70,15 @@ class Units:
                 return None
             return Scaling(take(f"{name}_shift", size, False), take(f"{name}_scale", size))
 
-        width = output._cost.target_width * (output._locations is not None)
-        has_noise = PREFIX + "noise" in rest and output._has_fixed_scale
+        width = output.engine_cost.target_width * (output.location_outputs is not None)
+        has_noise = PREFIX + "noise" in rest and output.has_fixed_scale
         noise = take("noise", width) if has_noise else None
         inputs, targets = scaling("input", layout.inputs), scaling("target", width)
         is_unvalidated = PREFIX + "unvalidated" in rest and take("unvalidated", 1).any()
-        units = self.replace(inputs=inputs, targets=targets, noise=noise)
-        return units.replace(is_unvalidated=bool(is_unvalidated)), rest
+        scaler = self.replace(inputs=inputs, targets=targets, noise=noise)
+        return scaler.replace(is_unvalidated=bool(is_unvalidated)), rest
 
-    def scales_as(self, other: Units) -> bool:
+    def scales_as(self, other: Scaler) -> bool:
         return all(
             a is b or (a is not None and b is not None and all(map(np.array_equal, a, b)))
             for a, b in ((self.inputs, other.inputs), (self.targets, other.targets))
@@ -92,7 +94,7 @@ class TargetScaling:
 
     def __init__(self, layout: Layout, scaling: Scaling) -> None:
         self.scaling, self._dtype = scaling, layout.dtype
-        locations, width, count = layout.output._locations, layout.width, len(scaling.scale)
+        locations, width, count = layout.output.location_outputs, layout.width, len(scaling.scale)
         self.shift, self.factor = np.zeros(width), np.ones(width)
         repeats = (locations.stop - locations.start) // count
         self.shift[locations], self.factor[locations] = (np.tile(x, repeats) for x in scaling)
@@ -105,12 +107,12 @@ class TargetScaling:
 
     @np.errstate(all="ignore")
     def _cost(self, output: Any) -> Cost:
-        scale, degree = self.scaling.scale, output._degree
-        lengths = np.clip(output._length(scale) / scale, 1e-12, 1e30)
+        scale, degree = self.scaling.scale, output.cost_degree
+        lengths = np.clip(output.length_setting(scale) / scale, 1e-12, 1e30)
         # Huber's slope is at most its length, which must not be lost beside Adam's epsilon.
         slopes = 1 / np.minimum(lengths, 1) if degree == 2 else np.ones(len(scale))
         table = np.concatenate([lengths, (scale / scale.max()) ** degree, slopes])
-        return output._cost._replace(
+        return output.engine_cost._replace(
             by_target=tuple(table.tolist()),
             factor=float(scale.max() ** degree),
             offset=0.0 if degree else float(np.log(scale).sum()),
