@@ -43,8 +43,7 @@ def main() -> None:
     training, test = mnist_data.load(args.data, divisor=256)
     training, validation = mnist_data.hold_out(training)
 
-    hidden = fm.Dense(500, "tanh", init="glorot")
-    net = fm.MLP(784, [hidden], fm.Categorical(10, init="zeros"), seed=args.seed)
+    net = fm.MLP(784, [fm.Dense(500, "tanh")], fm.Categorical(10, init="zeros"), seed=args.seed)
     history = net.fit(
         *training,
         epochs=args.epochs,

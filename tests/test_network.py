@@ -10,7 +10,7 @@ from cases import assert_all_close, bits, problem
 
 
 @pytest.mark.parametrize(
-    ("layer", "factor"), [(fm.Dense(100, "tanh", init="glorot"), 1), (fm.Dense(100, "sigmoid"), 4)]
+    ("layer", "factor"), [(fm.Dense(100, "tanh"), 1), (fm.Dense(100, "sigmoid"), 4)]
 )
 def test_glorot_weights_are_uniform_within_their_limit(layer, factor):
     net = fm.MLP(200, [layer], fm.Gaussian(), seed=0)

@@ -70,9 +70,12 @@ def set_has_bias(part: Any) -> None:
     _checks.set_fields(part, has_bias=part.bias is not False)
 
 
-def default_for(activation: str) -> str:
-    """The initial weights that suit this activation."""
-    if activation in ("identity", "softmax", "sin"):
+def default_for(activation: str, is_shallow: bool) -> str:
+    """The initial weights that suit this activation.
+
+    Glorot's fit smooth functions sooner with tanh, but overfit sooner in a deep network.
+    """
+    if activation in ("identity", "softmax", "sin") or (activation == "tanh" and is_shallow):
         return "glorot"
     if activation == "selu":
         return "lecun"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
@@ -61,7 +62,9 @@ class Dense(Layer):
 
     def _build(self, layout: Layout, name: str) -> None:
         kind, setting = name_and_setting(self.activation)
-        init = default_for(kind) if self.init is None else self.init
+        with_weights = (x for x in layout.hidden if isinstance(x, Dense | Maxout | Residual))
+        is_shallow = next(itertools.islice(with_weights, 2, None), None) is None
+        init = default_for(kind, is_shallow) if self.init is None else self.init
         is_drawn = self.bias is True and isinstance(init, str) and init == "fan_in"
         bias = Uniform(layout.width**-0.5) if is_drawn else self.bias
         if kind in _OWN_STAGES:

@@ -199,7 +199,9 @@ class Fit:
             and self.held
             and not self._is_new
         ):
-            self.stopper.best.offer(self._held_loss(self.held, as_trained=True))
+            loss = self._held_loss(self.held, as_trained=True)
+            # Weights that were only given may be random, so a near tie goes to a trained epoch.
+            self.stopper.best.offer(loss if self.model.state.steps else loss + 0.02 * abs(loss))
 
     def _begin(self) -> None:
         """Makes the state fit these options."""
