@@ -14,8 +14,8 @@ from mpi4py import MPI
 import fusemlp as fm
 from cases import assert_all_close, bits, problem, quartic
 from fusemlp._engine import cores
-from fusemlp._train.mpi import ranks
-from fusemlp._train.mpi.ranks import own_bounds
+from fusemlp._train.mpi import communicator
+from fusemlp._train.mpi.epochs import own_bounds
 
 comm = MPI.COMM_WORLD
 rank, last = comm.rank, comm.size - 1
@@ -140,8 +140,8 @@ def shares_the_cores():
 def divides_a_quota():
     cores.quota = lambda: cores.Quota(7, "/job")
     cores.process_cores = lambda: set(range(64))
-    ranks.default_threads = lambda: 7
-    assert ranks.Ranks(comm).threads_each() == 7 // comm.size
+    communicator.default_threads = lambda: 7
+    assert communicator.Communicator(comm).threads_each() == 7 // comm.size
 
 
 def is_not_pinned():
@@ -159,7 +159,7 @@ def is_not_pinned():
 
 def sends_only_sums_for_metrics():
     net, X, y = problem([], fm.Gaussian(3), rows=101, dtype="float64")
-    weights, sizes, gather = np.arange(101) * 1e306, [], ranks.Ranks.gather_on_first
+    weights, sizes, gather = np.arange(101) * 1e306, [], communicator.Communicator.gather_on_first
 
     def spy(self, work):
         sizes.append(len(pickle.dumps(work())))
@@ -168,7 +168,7 @@ def sends_only_sums_for_metrics():
     def worst(y, predictions):
         return abs(y - predictions).max()
 
-    ranks.Ranks.gather_on_first, ranks._MESSAGE_ITEMS = spy, 16
+    communicator.Communicator.gather_on_first, communicator._MESSAGE_ITEMS = spy, 16
     inputs, targets, own = shard(X, y, weights)
     for metric in ("r2", worst):
         history = net.fit(inputs, targets, sample_weight=own, epochs=1, metrics=[metric], comm=comm)

@@ -13,7 +13,7 @@ import numpy as np
 from . import _checks, _io
 from ._data import Array, squeeze
 from ._engine import MAX_THREADS, Model, Scaler, checked_standardize, default_threads
-from ._train import Options, fit_alone, gradients_of, jacobian_of, measure
+from ._train import Options, Ranks, fit, gradients_of, jacobian_of, measure
 from .callbacks import Callback, EarlyStopping
 from .distributions import Distribution
 from .history import History
@@ -315,17 +315,15 @@ class MLP:
                 progress=progress,
             )  # fmt: skip
 
-        def train() -> History:
-            model, arrays = self._model, (X, y, sample_weight)
-            if comm is not None:
-                from ._train.mpi.fit import fit_shared
+        ranks = Ranks()
+        if comm is not None:
+            from ._train.mpi.ranks import MpiRanks
 
-                return fit_shared(comm, sync_every, self, model, arrays, validation, options)
-            if sync_every != 1:
-                raise ValueError("sync_every is for training under MPI. Pass comm too.")
-            return fit_alone(self, model, arrays, validation, options())
-
-        return self._model.run_exclusively(train)
+            ranks = MpiRanks(comm, sync_every)
+        elif sync_every != 1:
+            raise ValueError("sync_every is for training under MPI. Pass comm too.")
+        model, arrays = self._model, (X, y, sample_weight)
+        return model.run_exclusively(fit, self, model, arrays, validation, options, ranks)
 
     def predict(self, X: Any) -> Array:
         """The output's point estimate for each row: a label, a mean, a median and so on."""

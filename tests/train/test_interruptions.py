@@ -12,7 +12,7 @@ from scipy import sparse
 
 import fusemlp as fm
 from cases import EMBEDDINGS, LAYERS, bits, problem, quartic
-from fusemlp._train import fit as fit_module
+from fusemlp._train.fitting import epochs as epochs_module
 from isolation import memory_of
 
 PLATEAU = fm.OnPlateau(0.05, patience=1, min_delta=0.02)
@@ -58,7 +58,7 @@ def fitter(name, output):
 
 @pytest.fixture
 def one_step_a_call(monkeypatch):
-    monkeypatch.setattr(fit_module, "_SPAN_STEPS", 1)
+    monkeypatch.setattr(epochs_module, "_SPAN_STEPS", 1)
 
 
 @pytest.mark.usefixtures("one_step_a_call")

@@ -12,7 +12,7 @@ import pytest
 
 import fusemlp as fm
 from cases import bits
-from fusemlp._train.mpi.ranks import own_bounds
+from fusemlp._train.mpi.epochs import own_bounds
 
 MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
 needs_mpi = pytest.mark.skipif(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -13,6 +14,8 @@ from .matrix import Array, DenseMatrix, Matrix, as_inputs, cast, real_array, ref
 from .targets import Cost, EncodedTargets
 
 _GOLDEN = (5**0.5 - 1) / 2
+# Calls a function in each of the processes that share a data set, and returns all the results.
+Gather = Callable[[Callable[[], Any]], list[Any]]
 
 
 class Reader(Protocol):
@@ -48,6 +51,33 @@ class Dataset:
         if self.weights is None:
             return self.rows
         return float(self.used(self.weights).sum(dtype=np.float64))
+
+    def with_normalized_weights(self, prefix: str, gather: Gather) -> Dataset:
+        """Scales the weights of the rows in use to a mean of 1, since only their ratios matter.
+
+        The rows may be one shard of several, in which a shard without weights counts as ones.
+        """
+        own = [None if x is None else x.max(initial=0) for x in (self.sample_weight, self.weights)]
+        tops = list(zip(*gather(lambda: own), strict=True))
+        if all(x is None for x in tops[1]):
+            return self
+        given, largest = (max(1.0 if x is None else x for x in kind) for kind in tops)
+        if np.isinf(largest):
+            raise ValueError(
+                f"{prefix}sample_weight times class_weight is too large. Rescale them."
+            )
+        ones = np.ones(self.inputs.rows)
+        weights = (ones if self.weights is None else self.weights) / (largest or 1)
+        total, rows = np.sum(gather(lambda: (self.used(weights).sum(), self.rows)), axis=0)
+        if not total:
+            raise ValueError(f"{prefix}sample_weight or class_weight is zero for every row.")
+        sample_weight = None
+        if any(x is not None for x in tops[0]):
+            sample_weight = relative(
+                ones if self.sample_weight is None else self.sample_weight, given
+            )
+        weights = cast(weights / weights.dtype.type(total / rows), self.targets.dtype)
+        return replace(self, sample_weight=sample_weight, weights=weights)
 
     def without(self, rows: Array) -> Dataset:
         """The same data, with those row numbers no longer in use."""
@@ -146,9 +176,7 @@ def as_dataset(
         sample_weight = sample_weight if part else relative(sample_weight)
         with np.errstate(over="ignore"):
             weights = sample_weight if weights is None else weights * sample_weight
-    if weights is not None and not part:
-        if not (largest := weights.max()):
-            raise ValueError(f"{prefix}sample_weight or class_weight is zero for every row.")
-        weights = weights / largest
-        weights = cast(weights / (weights.sum() / len(weights)), reader.dtype)
-    return Dataset(inputs, given, targets, cost, sample_weight, weights)
+    data = Dataset(inputs, given, targets, cost, sample_weight, weights)
+    if weights is None or part:
+        return data
+    return data.with_normalized_weights(prefix, lambda work: [work()])

@@ -1,11 +1,9 @@
 """Training: the steps that every way to train shares, and the loop of `MLP.fit`."""
 
-from .alone import fit_alone
 from .best import BestWeights
-from .chunks import check_codes
+from .fitting import Options, Ranks, check_codes, fit
 from .gradients import gradients_of, jacobian_of
 from .online import OnlineStepper
-from .options import Options
 from .progress import Progress
 from .quasi_newton import LimitedMemory, Objective, QuasiNewtonSolver
 from .scoring import measure
@@ -28,13 +26,14 @@ __all__ = [
     "Options",
     "Progress",
     "QuasiNewtonSolver",
+    "Ranks",
     "RiskyStepError",
     "Stepper",
     "UpdateSettings",
     "batch_bounds",
     "check_codes",
     "check_outcome",
-    "fit_alone",
+    "fit",
     "gradients_of",
     "jacobian_of",
     "measure",

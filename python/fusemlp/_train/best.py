@@ -20,10 +20,10 @@ class _Kept(NamedTuple):
 class BestWeights:
     """Keeps a copy of the parameters that gave the lowest value."""
 
-    def __init__(self, model: Model, value: float = math.inf) -> None:
+    def __init__(self, model: Model, value: float = math.inf, region: Region | None = None) -> None:
         self._model = model
         self.value = value
-        self.region = Region(model.layout)  # which must hold from the first copy on
+        self.region = region or Region(model.layout)  # all that training can change
         self._kept: _Kept | None = None
         self._fallback: _Kept | None = None
 
@@ -58,7 +58,7 @@ class BestWeights:
                 self._kept, self._fallback = self._fallback, None
 
     def restore(self, model: Model | None = None) -> bool:
-        """To its own model, or to a copy of that. Returns whether there were any to go back to."""
+        """Writes the best weights into the model, or into a copy. Returns whether there are any."""
         if self._kept is not None:
             self._put(self._kept, model or self._model)
         return self._kept is not None

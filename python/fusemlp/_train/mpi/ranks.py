@@ -1,91 +1,107 @@
-"""The ranks of a communicator, and how they agree."""
+"""Makes the ranks of a communicator agree on one fit, and gives them the same start."""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from numbers import Real
+from typing import Any
 
 import numpy as np
 
 from ... import _checks
-from ..._data import Array
-from ..._engine import cores, default_threads
-from ...errors import DivergenceError
+from ..._engine import Model, cores
+from ..._engine.layout import aligned_zeros
+from ...callbacks import Checkpoint
+from ...optimizers import QuasiNewton
+from ..fitting.options import Options
+from . import abort_job_on_uncaught_exception
+from .communicator import Communicator
+from .epochs import SharedEpochs
 
-_Value = TypeVar("_Value")
-# On the other ranks, an error keeps its type if it is one of these.
-_KINDS = (DivergenceError, KeyboardInterrupt, ValueError, TypeError, MemoryError, OSError)
-# MPI counts in 32 bits, and some implementations count bytes so.
-_MESSAGE_ITEMS = 2**27
-
-
-def _messages(array: Array) -> Iterator[Array]:
-    return (array[first : first + _MESSAGE_ITEMS] for first in range(0, len(array), _MESSAGE_ITEMS))
+# The options that may differ between ranks.
+_LOCAL = ("callbacks", "progress", "time_limit", "start")
 
 
-class Ranks:
-    def __init__(self, comm: Any) -> None:
-        self._mpi = _checks.optional_module("mpi4py.MPI", "mpi")
-        if not isinstance(comm, self._mpi.Intracomm):
-            raise TypeError(f"comm must be a communicator such as MPI.COMM_WORLD, not {comm!r}.")
-        self._comm = comm
-        self.rank: int = comm.Get_rank()
-
-    def gather(self, work: Callable[[], _Value]) -> list[_Value]:
-        """Runs `work` on every rank, and returns all the (small) results. If one raises, all do."""
-        result = failure = None
-        try:
-            result = work()
-        except BaseException as error:
-            kind = next((x for x in _KINDS if isinstance(error, x)), RuntimeError)
-            self._comm.allgather((None, (kind, f"{type(error).__name__}: {error}")))
-            raise
-        answers = self._comm.allgather((result, failure))
-        for rank, (_, failure) in enumerate(answers):
-            if failure is not None:
-                raise failure[0](f"rank {rank} raised {failure[1]}")
-        return [result for result, _ in answers]
-
-    def run(self, work: Callable[[], _Value]) -> _Value:
-        """The same, but each rank gets its own result alone."""
-        results: list[_Value] = []
-        self.gather(lambda: results.append(work()))
-        return results[0]
-
-    def gather_on_first(self, work: Callable[[], _Value]) -> list[_Value] | None:
-        """The same for results of any size, which only rank 0 gets."""
-        from mpi4py.util import pkl5
-
-        result = self.run(work)
-        return pkl5.Intracomm(self._comm).gather(result)
-
-    def sum(self, array: Array) -> None:
-        for message in _messages(array):
-            self._comm.Allreduce(self._mpi.IN_PLACE, message)
-
-    def copy_from_first(self, array: Array) -> None:
-        for message in _messages(array):
-            self._comm.Bcast(message)
-
-    def threads_each(self) -> int:
-        """This rank's share of the cores and the CPU quota that it has in common with others."""
-        host, mine, quota = self._mpi.Get_processor_name(), cores.process_cores(), cores.quota()
-        places = self.gather(lambda: (host, mine, quota))
-        neighbours = [(theirs, limit) for name, theirs, limit in places if name == host]
-        share = len(mine) // sum(bool(mine & theirs) for theirs, _ in neighbours)
-        if quota.group is not None:
-            share = min(share, quota.cores // sum(limit == quota for _, limit in neighbours))
-        return max(1, min(default_threads(), share))
+def _outline(value: Any) -> Any:
+    """Returns a form of a setting that ranks can compare. A function counts by its name."""
+    if dataclasses.is_dataclass(value):
+        fields = (x.name for x in dataclasses.fields(value) if x.compare)
+        return type(value).__name__, {name: _outline(getattr(value, name)) for name in fields}
+    if isinstance(value, list | tuple):
+        return [_outline(item) for item in value]
+    return getattr(value, "__name__", "function") if callable(value) else value
 
 
-def own_bounds(global_bounds: Array, shard_rows: list[int], rank: int) -> Array:
-    """How many of this rank's rows come before each bound of the global batches.
+class MpiRanks(Communicator):
+    """The ranks of one fit, which exchange gradients or weights every `sync_every` steps."""
 
-    Each rank in turn takes its proportion, rounded down, of what the ranks before it left. So every
-    batch has exactly its size, and every row is in exactly one.
-    """
-    left, rows_left = global_bounds, sum(shard_rows)
-    for rows in shard_rows[: rank + 1]:
-        taken = left * rows // rows_left if rows else np.zeros_like(left)
-        left, rows_left = left - taken, rows_left - rows
-    return taken
+    def __init__(self, comm: Any, sync_every: int) -> None:
+        super().__init__(comm)
+        self._sync_every = sync_every
+        abort_job_on_uncaught_exception()
+
+    def agreed_options(self, make: Callable[[], Options], model: Model, validation: Any) -> Options:
+        options, layout = self.run(make), model.layout
+
+        def describe() -> dict[str, Any]:
+            if isinstance(options.optimizer, QuasiNewton):
+                name = type(options.optimizer).__name__
+                raise ValueError(f"{name} runs in one process. With comm, use SOAP.")
+            parts = ("inputs", "hidden", "output")
+            shared = (x.name for x in dataclasses.fields(options) if x.name not in _LOCAL)
+            settings = {
+                **{f"the architecture's {x}": getattr(layout, x) for x in parts},
+                "dtype": layout.dtype.name,
+                "the validation fraction": validation if isinstance(validation, Real) else None,
+                **{name: getattr(options, name) for name in shared},
+                "sync_every": _checks.whole("sync_every", self._sync_every),
+            }
+            return {name: _outline(x) for name, x in settings.items()}
+
+        outlines = self.gather(describe)
+        for rank, outline in enumerate(outlines):
+            for name, value in outline.items():
+                if value != outlines[0][name]:
+                    raise ValueError(
+                        f"The ranks disagree on {name}: rank 0 has {outlines[0][name]}, and rank "
+                        f"{rank} has {value}."
+                    )
+        if self.rank > 0:
+            options.progress = False
+            options.callbacks = [x for x in options.callbacks if not isinstance(x, Checkpoint)]
+        return options
+
+    def share_model(self, model: Model) -> None:
+        own, names = model.state, ("slots", "iterate", "lead")
+        sizes = {x: None if (flat := getattr(own, x)) is None else len(flat) for x in names}
+        bare = own._replace(slots=None, curvature=None, iterate=None, lead=None)
+        state, sizes, scaler = self.gather(lambda: (bare, sizes, model.scaler))[0]
+
+        def make_room() -> None:
+            if self.rank > 0:
+                # The first rank's totals for an open epoch count once.
+                epoch = state.epoch and state.epoch._replace(totals=np.zeros(2))
+                arrays: dict[str, Any] = {
+                    name: None if size is None else aligned_zeros(size, model.layout.dtype)
+                    for name, size in sizes.items()
+                }
+                model.state = state._replace(epoch=epoch, **arrays)
+
+        self.gather(make_room)
+        for array in (model.parameters, *(getattr(model.state, name) for name in names)):
+            if array is not None:
+                self.copy_from_first(array)
+        model.take_scaler(scaler)
+        model.note_change()
+
+    @contextlib.contextmanager
+    def sharing_cores(self, model: Model) -> Iterator[None]:
+        threads = self.threads_each()
+        # Each rank's OpenMP runtime would pin its threads to the same first cores.
+        with cores.unpinned(), model.runtime.using_threads(threads, unbound=cores.is_pinning()):
+            yield
+
+    def minibatch_epochs(self, model: Model, data: Any, options: Options) -> SharedEpochs:
+        return SharedEpochs(model, data, options, self, self._sync_every)

@@ -5,16 +5,16 @@ from __future__ import annotations
 import dataclasses
 import math
 import time
+from collections.abc import Callable
 
 import numpy as np
 
-from .._data import Dataset
-from .._engine import STEPS, Curvature, Model
-from ..history import History
-from ..optimizers import LBFGS
-from .fit import Fit
+from ..._data import Array, Dataset
+from ..._engine import STEPS, Curvature, Model
+from ...optimizers import LBFGS
+from ..quasi_newton import InverseHessian, LimitedMemory, Objective, QuasiNewtonSolver, SelfScaled
+from .epochs import Epochs
 from .options import Options
-from .quasi_newton import InverseHessian, LimitedMemory, Objective, QuasiNewtonSolver, SelfScaled
 
 # BFGS's matrix then takes 512 MiB.
 _MOST_DENSE = 8192
@@ -43,25 +43,20 @@ def check_full_batch(model: Model, options: Options, has_arrays: bool) -> None:
         )
 
 
-class FullBatchFit(Fit):
-    """The line search tries its places on a twin, so the model only ever has accepted weights."""
+class FullBatchEpochs(Epochs):
+    """The line search tries its points on a copy, so the model only ever has accepted weights."""
 
     data: Dataset
+    has_exact_loss = True
 
-    def _count_steps(self) -> int:
-        return 1
-
-    def _begin(self) -> None:
-        self._offer_start()
-        self._remember_rows(self.data)
-        self.history.settings["batch_size"] = self.data.rows
+    def begin(self) -> None:
         self._twin = Model(self.model.layout, 0)
         data = dataclasses.replace(self.data, cost=self.data.cost.as_trained())
         self._objective = Objective(self._twin, data, self.options.l2, self.frozen)
         self._start_here()
 
     def _start_here(self) -> None:
-        """With the last fit's estimate, if it was of the same kind and the same parameters."""
+        """Starts from the model's weights, with its curvature if that is of the same kind."""
         model, optimizer = self.model, self.options.optimizer
         self._twin.parameters[:], self._twin.scaler = model.parameters, model.scaler
         self._twin.runtime.set_threads(model.runtime.threads)
@@ -72,35 +67,29 @@ class FullBatchFit(Fit):
         else:
             own = own._replace(pairs=())
         own = own if own.frozen == self.frozen else Curvature(self.frozen)
-        self._solver, self._left = (
+        self._solver, self._accepted = (
             QuasiNewtonSolver(self._objective, estimate, own),
             model.parameters.copy(),
         )
 
-    def _train_epoch(self) -> History | None:
+    def run(self, before_first_step: Callable[[Dataset], None]) -> Array | None:
         model = self.model
-        if not np.array_equal(model.parameters, self._left):  # a callback has changed them
+        before_first_step(self.data)
+        if not np.array_equal(model.parameters, self._accepted):  # a callback has changed them
             self._start_here()
         if not (solver := self._solver).step():
             return None
         state = model.state
         if state.curvature is None:
             state = state.without_optimizer()
-        self._left[self._objective.places] = solver.point.place
+        self._accepted[self._objective.places] = solver.point.place
         counters = state.counters.copy()
         counters[STEPS] += 1
         state = state._replace(
             curvature=solver.curvature, counters=counters, epochs=state.epochs + 1
         )
-        model.parameters[:], model.state = self._left, state
+        model.parameters[:], model.state = self._accepted, state
         model.note_change()
-        self.steps_done, self._rate = self.steps_done + 1, solver.length
-        self.is_late = time.monotonic() >= self.deadline
-        if self.data.cost.as_trained() == self.data.cost:
-            return self._with_held_loss(solver.point.cost)
-        record = self._with_held_loss(self._held_loss(self.data))
-        self._own_loss = solver.point.cost if self.held is None else self._own_loss
-        return record
-
-    def _close_epoch(self, record: History | None) -> None:
-        """Its step has counted it."""
+        self.steps_done, self.rate = self.steps_done + 1, solver.length
+        self.is_late = time.monotonic() >= self.options.deadline
+        return np.array([solver.point.cost, 1])

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _checks
-from .._data import Dataset
-from .._engine import Model
+from ... import _checks
+from ..._data import Dataset
+from ..._engine import Model
 from .auto_settings import own_holdout
 from .chunks import unpack
 from .holdout import Holdout, Keys

@@ -1,4 +1,4 @@
-"""Reads the training data of one `fit` call, whole or in chunks."""
+"""Training data that comes in chunks, and the checks that whole arrays share with them."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from .._data import BLOCK_BYTES, Dataset, Label, Matrix, cast, is_sparse, labels_of
-from .._engine import Layout, Model
+from ..._data import BLOCK_BYTES, Dataset, Label, Matrix, cast, is_sparse, labels_of
+from ..._engine import Layout, Model
 from .outliers import outliers_in
 from .standardize import DataStatistics, needs_statistics
 
@@ -22,14 +22,14 @@ _NO_TARGETS = "y is missing. Pass X and y, or an iterable of (X, y) chunks alone
 
 
 def remember_labels(model: Model, labels: tuple[Label, ...] | None) -> None:
-    """Those of the first frame whose columns all have their own."""
+    """Gives the model a frame's column labels, if it has none and they are all different."""
     is_new = labels is not None and model.runtime.scaler.columns is None
     if labels and is_new and len(set(labels)) == len(labels) == model.layout.inputs:
         model.scaler = model.scaler.replace(columns=labels)
 
 
 def check_codes(layout: Layout, inputs: Matrix) -> None:
-    """An embedding would turn a code that it does not have into zeros."""
+    """Refuses a category code that the embedding lacks, which it would turn into zeros."""
     if not layout.code_counts or layout.stages[0].kind != "category_embedding":
         return
     counts, first = np.array(layout.code_counts), layout.inputs - len(layout.code_counts)
@@ -67,27 +67,28 @@ class Chunks:
         self.recent: deque[Dataset] = deque()  # copies of some rows, if the model needs its errors
 
     def statistics(self, counts_rows: bool) -> DataStatistics:
-        """Reading a source once more may change what it gives next, so that is not done lightly.
+        """Returns what the model needs to know of the data, in as few reads as it can.
 
-        The first chunks show whether there is anything to scale, and the first epoch goes on from
-        them. They alone decide the scaling of a source that can be read only once.
+        Reading a source once more may change what it gives next. The first chunks show whether
+        there is anything to scale, and the first epoch goes on from them. They alone decide the
+        scaling of a source that can be read only once.
         """
         if not (needs_statistics(self._model) or counts_rows):
             return DataStatistics()
-        rest, first, surveys = self._read(), deque[Dataset](), []
+        rest, first, shards = self._read(), deque[Dataset](), []
         for data in rest:
-            surveys.append(DataStatistics.of(self._model, data))
+            shards.append(DataStatistics.of(self._model, data))
             rows = sum(x.rows for x in first) + data.rows
             if rows >= min(_FIRST_ROWS, _FIRST_CELLS // data.inputs.columns):
                 first.append(data)
                 break
             first.append(data.compact())  # the source may fill its arrays again
-        statistics = DataStatistics.total(surveys)
+        statistics = DataStatistics.total(shards)
         reads_all = (
             counts_rows or isinstance(self._source, Sequence) or statistics.finds_far(self._model)
         )
         if self.is_one_shot or not reads_all:
-            self._begun = itertools.chain((first.popleft() for _ in surveys), rest)
+            self._begun = itertools.chain((first.popleft() for _ in shards), rest)
             return statistics
         return DataStatistics.total(
             itertools.chain([statistics], (DataStatistics.of(self._model, x) for x in rest))
@@ -123,10 +124,3 @@ class Chunks:
                 yield data.without(outliers_in(model, data))
         if rows == 0:
             raise ValueError("The chunks hold no rows.")
-
-
-def read_training(model: Model, arrays: tuple[Any, ...], part: bool = False) -> Dataset:
-    remember_labels(model, labels_of(arrays[0]))
-    data = model.runtime.read(*arrays, part=part)
-    check_codes(model.layout, data.inputs)
-    return data

@@ -6,9 +6,9 @@ import dataclasses
 import math
 from typing import Any
 
-from .._data import Dataset
-from .._engine import Layout, State
-from ..optimizers import Adam, QuasiNewton
+from ..._data import Dataset
+from ..._engine import Layout, State
+from ...optimizers import Adam, QuasiNewton
 from .auto_schedule import AutoSchedule
 from .holdout import Holdout, Keys
 from .options import Options

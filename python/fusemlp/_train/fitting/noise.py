@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from .._data import Array, Dataset, row_hashes
-from .._engine import Model
+from ..._data import Array, Dataset, row_hashes
+from ..._engine import Model
 from .chunks import NOISE_ROWS
+from .epochs import Epochs
 from .holdout import Keys
+from .ranks import Ranks
 from .split import Split
 
 # The errors come from at most this many cells.
@@ -86,18 +88,18 @@ def _noise_of(model: Model, found: list[tuple[Array, Array]], factor: float) -> 
     return np.maximum(noise, least) if np.isfinite(noise).all() else scaler.noise
 
 
-class Spread:
+class NoiseEstimator:
     """Sets a scale that is not learned, and notes if no unseen rows have checked the spread."""
 
-    def __init__(
-        self, model: Model, parts: Split, from_all_ranks: Callable[[Callable[[], Any]], list[Any]]
-    ) -> None:
-        self._model, self._parts, self._from_all_ranks = model, parts, from_all_ranks
+    def __init__(self, epochs: Epochs, parts: Split, ranks: Ranks) -> None:
+        self._epochs, self._model, self._parts, self._ranks = epochs, epochs.model, parts, ranks
         self._held = parts.held if parts.is_unseen else None
         self._may_have_copies = not parts.is_chosen and isinstance(parts.training, Dataset)
 
-    def estimate(self, trained_rows: int, epochs: int) -> None:
-        """After a call has trained on that many rows in that many epochs."""
+    def estimate(self, epochs_ended: int) -> None:
+        """Updates the model, after that many epochs of this call."""
+        epochs = max(epochs_ended, 1)
+        trained_rows = self._epochs.steps_done * self._epochs.options.batch_size
         model, training, output = self._model, self._parts.training, self._model.layout.output
         if output.location_outputs is None:
             return
@@ -112,7 +114,8 @@ class Spread:
         noise = model.scaler.noise
         if output.has_fixed_scale:
             sources: Any = [self._held] if has_held else [training] if is_whole else training.recent
-            found = self._from_all_ranks(lambda: _residuals_of(model, sources, trained_rows))
+            shards = self._ranks.gather(lambda: _residuals_of(model, sources, trained_rows))
+            found = [block for shard in shards for block in shard]
             noise = _noise_of(model, found, 1.0 if has_held else _optimism(model, rows))
         model.scaler = model.scaler.replace(
             noise=noise, is_unvalidated=may_memorise and not has_held
@@ -126,4 +129,4 @@ class Spread:
         return data.rows if is_ample or self._held else Keys(data, model.state).distinct
 
     def _total(self, rows: int) -> int:
-        return sum(self._from_all_ranks(lambda: [rows]))
+        return sum(self._ranks.gather(lambda: rows))

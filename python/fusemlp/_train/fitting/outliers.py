@@ -6,8 +6,8 @@ import warnings
 
 import numpy as np
 
-from .._data import Array, Dataset, Matrix, Scaling, outlying_rows, row_hashes
-from .._engine import Model
+from ..._data import Array, Dataset, Matrix, Scaling, outlying_rows, row_hashes
+from ..._engine import Model
 from .holdout import labels_of_rows, probe_rows
 
 # Searching more cells than this would add much to a fit of one epoch, so the result is remembered.

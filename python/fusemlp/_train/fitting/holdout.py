@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._data import Array, Dataset, holdout_keys, row_hashes
-from .._engine import State, TrainedRows
+from ..._data import Array, Dataset, Gather, holdout_keys, row_hashes
+from ..._engine import Model, State, TrainedRows
 
 # A fit is recognised by the hashes of this many of its rows, and this many fits are remembered.
 _PROBES, _MOST_FITS = 32, 16
@@ -49,18 +49,18 @@ def _short(hashes: Array) -> Array:
     return hashes.astype(np.uint32)
 
 
-def remembered(state: State, probes: list[int], rows: int, floors: tuple[float, ...]) -> State:
-    """The state, with a record of a fit that trains on that many rows, with these probes."""
-    fit = TrainedRows(tuple(sorted(set(probes))[:_PROBES]), rows, floors)
-    earlier = [x for x in state.trained_rows if x != fit]
-    return state._replace(trained_rows=(*earlier, fit)[-_MOST_FITS:])
-
-
-def probes_of(data: Dataset, seed: int) -> list[int]:
-    """Short hashes of a few of the rows in use, by which a later fit knows that it has them too."""
-    places = probe_rows(data.rows)
+def remember_rows(
+    model: Model, data: Dataset, is_whole: bool, floors: tuple[float, ...], gather: Gather
+) -> None:
+    """Records a fit's training rows in the model. Of chunks, only the first is known."""
+    state, places = model.state, probe_rows(data.rows)
     rows = places if data.subset is None else data.subset[places]
-    return _short(row_hashes(data.inputs, seed, rows)).tolist()
+    own = _short(row_hashes(data.inputs, state.seed, rows)).tolist()
+    shards, counts = zip(*gather(lambda: (own, data.rows)), strict=True)
+    probes = sorted({x for shard in shards for x in shard})[:_PROBES]
+    fit = TrainedRows(tuple(probes), sum(counts) if is_whole else 2**40, floors)
+    earlier = [x for x in state.trained_rows if x != fit]
+    model.state = state._replace(trained_rows=(*earlier, fit)[-_MOST_FITS:])
 
 
 def _lowest_trained(state: State, hashes: Array, classes: int) -> Array:

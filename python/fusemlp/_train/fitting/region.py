@@ -1,12 +1,16 @@
-"""Which rows of a sparse first layer, or of an embedding, a fit can change."""
+"""Finds the weights of a sparse first layer, or of an embedding, that a fit can change.
+
+A fit copies the model in case it fails. For a table with millions of entries, that copy would take
+several times as long as hundreds of sparse steps, so only the entries in the data are copied.
+"""
 
 from __future__ import annotations
 
 import numpy as np
 
-from .._data import Dataset, DenseMatrix, SparseMatrix
-from .._engine import Layout, Model, Region
-from ..optimizers import QuasiNewton
+from ..._data import Dataset, DenseMatrix, SparseMatrix
+from ..._engine import Layout, Model, Region
+from ...optimizers import QuasiNewton
 from .options import Options
 
 # A parameter with fewer items is quicker to copy than the data is to search.
@@ -14,7 +18,7 @@ _LEAST_ITEMS = 2**18
 
 
 def _candidates(layout: Layout, options: Options) -> dict[int, int | None]:
-    """Each large one's number, and the column of X that has its codes, if it is a table."""
+    """Maps each large, sparsely updated parameter's number to its column of codes, or to None."""
     rewrites = options.average or options.max_norm or options.callbacks
     if (
         rewrites
@@ -32,18 +36,18 @@ def _candidates(layout: Layout, options: Options) -> dict[int, int | None]:
     return {x: column for x, column in found.items() if sizes[x] >= _LEAST_ITEMS}
 
 
-def region_of_setup(model: Model, options: Options) -> Region:
-    """Everything, unless it pays to see the data first. Reading that sets only the last bias.
+def region_of_setup(model: Model, options: Options, is_shared: bool) -> Region:
+    """Returns what to copy before the data is read, which is everything unless waiting pays.
 
-    The exception is a first fit that scales its inputs, which may set weights too.
+    Reading sets only the last bias, except in a first fit that scales its inputs, and under MPI.
     """
-    layout, may_wait = model.layout, "inputs" not in model.scaler.pending
+    layout, may_wait = model.layout, not (is_shared or "inputs" in model.scaler.pending)
     others = range(len(layout.parameters) - 1) if may_wait and _candidates(layout, options) else ()
     return Region(layout, dict.fromkeys(others, np.zeros(0, int)))
 
 
 def region_of_steps(layout: Layout, options: Options, data: object) -> Region:
-    """Nothing is known of the chunks to come."""
+    """Returns the weights that steps on this data can change. Chunks can change all of them."""
     if not isinstance(data, Dataset):
         return Region(layout)
     found, inputs = {}, data.inputs

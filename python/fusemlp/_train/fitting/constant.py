@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from .._data import Array, Dataset, DenseMatrix
-from .._engine import (
+from ..._data import Array, Dataset, DenseMatrix
+from ..._engine import (
     Layout,
     Model,
     Optimization,
@@ -19,7 +18,9 @@ from .._engine import (
     TrainerSpec,
     settings_table,
 )
-from .stepper import Stepper, batch_bounds, optimizer_for
+from ..stepper import Stepper, batch_bounds, optimizer_for
+from .epochs import Epochs
+from .ranks import Ranks
 
 _STEPS, _BATCH_ROWS = 200, 64
 # The rate falls to zero, and over all the steps can move an output by 25.
@@ -49,20 +50,17 @@ def _constant_outputs(model: Model, data: Dataset, start: Array) -> Array:
     return bias
 
 
-def fall_back_on_a_constant(
-    model: Model,
-    data: Dataset,
-    frozen: tuple[int, ...],
-    loss: Callable[[], float],
-    from_all_ranks: Callable[[Callable[[], list[Any]]], list[Any]],
-) -> bool:
+def fall_back_on_a_constant(epochs: Epochs, loss: Callable[[], float], ranks: Ranks) -> bool:
     """Makes the output layer give the best constant, if that lowers loss(). Returns whether so."""
+    model, data = epochs.model, epochs.latest_part
     layout, (weight, bias) = model.layout, model.layout.affines[-1]
-    is_frozen = any(layout.parameters[number].name.startswith("output.") for number in frozen)
-    if bias is None or is_frozen or layout.output.engine_cost.is_external:
+    is_frozen = any(
+        layout.parameters[number].name.startswith("output.") for number in epochs.frozen
+    )
+    if data is None or bias is None or is_frozen or layout.output.engine_cost.is_external:
         return False
     biases = bias.view(model.parameters)
-    shards = from_all_ranks(lambda: [(_constant_outputs(model, data, biases), data.rows)])
+    shards = ranks.gather(lambda: (_constant_outputs(model, data, biases), data.rows))
     trained, trained_loss = Snapshot(model), loss()
     outputs, rows = zip(*shards, strict=True)
     weight.view(model.parameters)[...], biases[...] = 0, np.average(outputs, 0, rows)

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .. import _checks
-from ..callbacks import Callback, EarlyStopping
-from ..metrics import Metric
-from ..optimizers import Adam
-from ..schedules import OnPlateau, Schedule
+from ... import _checks
+from ...callbacks import Callback, EarlyStopping
+from ...metrics import Metric
+from ...optimizers import Adam
+from ...schedules import OnPlateau, Schedule
+from ..updates import UpdateSettings
 from .auto_schedule import AutoSchedule
-from .updates import UpdateSettings
 
-# What a setting of None means, unless the recipe chooses it.
+# What a setting of None means, unless a fit without `epochs` chooses it.
 _USUAL: dict[str, Any] = {"epochs": 1, "batch_size": 128, "optimizer": Adam(), "weight_decay": 0.0}
 
 
 @dataclass(kw_only=True)
 class Options(UpdateSettings):
+    """The checked arguments of `MLP.fit`, which documents them."""
+
     epochs: int
     batch_size: int
     average: float | None
@@ -51,6 +54,7 @@ class Options(UpdateSettings):
             self.time_limit = _checks.number("time_limit", self.time_limit, above=0)
         if self.average is not None:
             self.average = _checks.number("average", self.average, above=0, below=1)
+        self.deadline = self.start + (self.time_limit or math.inf)
         self.shuffle = _checks.flag("shuffle", self.shuffle)
         if self.progress is not None:
             self.progress = _checks.flag("progress", self.progress)
@@ -76,15 +80,15 @@ class Options(UpdateSettings):
             raise ValueError("All OnPlateau schedules must share monitor, patience and min_delta.")
         self.plateau = plateaus[0] if plateaus else None
 
-    def described(self, validation_rows: int) -> dict[str, Any]:
-        """For `History`."""
+    def described(self, validation_rows: int, outliers: Sequence[int]) -> dict[str, Any]:
+        """Returns the `settings` of a `History`."""
         names = ("epochs", "batch_size", "optimizer", "weight_decay", "average")
         settings = {name: getattr(self, name) for name in names}
         # As text, so that a history can be pickled whatever functions the settings hold.
         plain = {
             x: y if isinstance(y, int | float | None) else repr(y) for x, y in settings.items()
         }
-        return plain | {"validation_rows": validation_rows}
+        return plain | {"validation_rows": validation_rows, "outliers": list(outliers)}
 
     @property
     def monitored(self) -> list[Metric]:

@@ -7,9 +7,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from .._data import Array
-from .._engine import Patience
-from ..schedules import Clock, Schedule
+from ..._data import Array
+from ..._engine import Patience
+from ...schedules import Clock, Schedule
 
 _GAIN = 2e-3  # the share by which a loss must fall
 _WARMUP_STEPS = 100

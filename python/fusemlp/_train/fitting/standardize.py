@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._data import BLOCK_BYTES, FAR_ABOVE, Array, Dataset, Matrix, Moments, Scaling
-from .._engine import Layout, Model, Scaler
+from ..._data import BLOCK_BYTES, FAR_ABOVE, Array, Dataset, Matrix, Moments, Scaling
+from ..._engine import Layout, Model, Scaler
 
 # The scaling comes from this many cells of each part of the data, within these numbers of rows.
 _CELLS, _LEAST_ROWS, _MOST_ROWS = 2**21, 2**11, 2**16

@@ -5,18 +5,20 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from .._engine import Model, Patience, Snapshot
-from ..errors import DivergenceError
-from ..history import History
-from ..metrics import badness, name_of
-from .best import BestWeights
+from ..._engine import Model, Patience, Region, Snapshot
+from ...errors import DivergenceError
+from ...history import History
+from ...metrics import badness, name_of
+from ..best import BestWeights
 from .options import Options
 
 
 class EarlyStopper:
-    def __init__(self, model: Model, options: Options, history: History) -> None:
+    """Applies `EarlyStopping`, or the stopping rule of a fit without `epochs`."""
+
+    def __init__(self, model: Model, options: Options, history: History, region: Region) -> None:
         self._model, self._options, self._history = model, options, history
-        self.best, self._patience = BestWeights(model), Patience()
+        self.best, self._patience = BestWeights(model, region=region), Patience()
         # Otherwise the best weights are only for the error that a divergence would raise.
         self._ends_with_best = options.stopping is not None or options.auto_schedule is not None
 
@@ -40,7 +42,7 @@ class EarlyStopper:
         return has_stalled
 
     def go_back(self, before: Snapshot) -> None:
-        """Only early stopping that was asked for keeps its best weights even so."""
+        """Restores the snapshot. Early stopping that was asked for still keeps its best weights."""
         scaler = self._model.scaler
         before.restore()
         self._ends_with_best = bool(self._options.early_stopping) and self.best.epoch is not None
@@ -68,6 +70,7 @@ class EarlyStopper:
         )
 
     def finish(self) -> None:
+        """Gives the model its best weights, if the fit is one that ends with them."""
         if self._ends_with_best:
             self.best.restore()
             self._history.best_epoch = self.best.epoch

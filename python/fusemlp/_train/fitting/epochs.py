@@ -1,0 +1,260 @@
+"""Takes the steps of each epoch of a fit."""
+
+from __future__ import annotations
+
+import math
+import time
+import zlib
+from collections.abc import Callable
+
+import numpy as np
+
+from ..._data import Array, Dataset
+from ..._engine import (
+    Model,
+    OpenEpoch,
+    Optimization,
+    Plateau,
+    Slots,
+    TrainerSpec,
+    special,
+    unaveraged,
+)
+from ...schedules import Clock
+from ..stepper import CALL_SECONDS, Stepper, batch_bounds
+from .chunks import Chunks
+from .options import Options
+
+# The most steps whose settings are laid out at a time.
+_SPAN_STEPS = 2**14
+
+Fingerprint = int | Callable[[], int]
+
+
+class Epochs:
+    """What the loop of a fit needs of any way to train. It counts the work of one call."""
+
+    # Whether an epoch's training loss is that of its final weights, as a running mean is not.
+    has_exact_loss = False
+
+    def __init__(self, model: Model, data: Dataset | Chunks, options: Options) -> None:
+        self.model, self.data, self.options = model, data, options
+        self.frozen = model.layout.frozen(options.freeze)
+        if len(self.frozen) == len(model.layout.parameters):
+            raise ValueError("freeze leaves no parameter to train.")
+        self.steps_per_epoch: int | None = 1
+        self.steps_done = 0
+        self.rate = math.nan  # of the last step
+        self.is_late = False  # the time limit has passed
+        # The data, or the last chunk that training met.
+        self.latest_part = data if isinstance(data, Dataset) else None
+        self.after_steps: Callable[[], None] = lambda: None
+
+    def begin(self) -> None:
+        """Makes the model's state fit the options."""
+
+    def totals_of_unclosed_epoch(self) -> Array | None:
+        """If an earlier call took all of an epoch's steps on this data, returns its totals."""
+        return None
+
+    def run(self, before_first_step: Callable[[Dataset], None]) -> Array | None:
+        """Trains for an epoch. Returns its total cost and weight, or None if no step is a gain."""
+        raise NotImplementedError
+
+    def close(self, plateau: Plateau) -> None:
+        """Counts the epoch as ended, with that memory for an `OnPlateau` schedule."""
+
+    def release(self) -> None:
+        """Hands the engine's buffers back for the next fit, after one that did not fail."""
+
+    def is_sound(self) -> bool:
+        """After an exception, returns whether the steps so far are worth keeping."""
+        return True
+
+
+class MinibatchEpochs(Epochs):
+    """Epochs of SGD, Adam or SOAP. One that is interrupted can be finished by a later call."""
+
+    def __init__(self, model: Model, data: Dataset | Chunks, options: Options) -> None:
+        super().__init__(model, data, options)
+        # With weight averaging, the average goes to the parameters and this is what trains.
+        self.iterate = model.zeros() if options.average else None
+        self.updates_sparsely = options.updates_sparsely(model.layout)
+        self.steps_per_epoch = self._count_steps()
+        self.totals = np.zeros(2)
+        self._stepper: Stepper | None = None
+        self._span: tuple[tuple[int, int], Array, Array] | None = None
+
+    def _count_steps(self) -> int | None:
+        """Returns the steps of an epoch. Chunks are counted only if a schedule needs that."""
+        options, data = self.options, self.data
+        if isinstance(data, Dataset):
+            return -(-data.rows // options.batch_size)
+        if data.is_one_shot and (options.epochs > 1 or options.is_sized):
+            raise ValueError(
+                "An iterator of chunks can be read only once, which allows epochs=1 and no Cosine "
+                "schedule. Pass a list, or a function that returns a new iterator."
+            )
+        return sum(-(-x.rows // options.batch_size) for x in data) if options.is_sized else None
+
+    def begin(self) -> None:
+        model, options = self.model, self.options
+        state = options.started(model.state_with_slots(Slots.of(options.rule)))
+        if options.average is None:
+            state = state.without_average()
+        monitor = "" if options.plateau is None else options.plateau.monitor
+        if monitor != state.plateau.monitor:
+            state = state._replace(plateau=Plateau(monitor))
+        model.state = state
+        self.optimization = self.make_optimization()
+
+    def own_seed(self) -> int:
+        """The seed of this process's shuffling and dropout."""
+        return self.model.state.seed
+
+    def make_optimization(self) -> Optimization:
+        """Says what the engine does with each step's gradient."""
+        model, options = self.model, self.options
+        return Optimization(
+            options.engine_optimizer(model),
+            gradient=model.zeros() if options.stores_gradient else None,
+            average=model.parameters if options.average else None,
+            average_decay=options.average or 0.0,
+            touched=model.touched_mask() if self.updates_sparsely else None,
+        )
+
+    def fingerprint(self, first_part: Dataset) -> Fingerprint:
+        """Identifies an epoch's batches, or gives a function that does, for when that is needed."""
+        batch_rows = min(self.options.batch_size, first_part.rows)
+        batches = repr((batch_rows, self.options.shuffle, self.steps_per_epoch)).encode()
+
+        def work_out() -> int:
+            return zlib.crc32(batches, first_part.fingerprint())
+
+        # A chunk must not be held, and its arrays may be filled again.
+        return work_out if first_part is self.data else work_out()
+
+    def _epoch_to_resume(self, fingerprint: Fingerprint) -> OpenEpoch | None:
+        if (epoch := self.model.state.epoch) is None:
+            return None
+        is_same = epoch.identity() == (fingerprint() if callable(fingerprint) else fingerprint)
+        return epoch if is_same else None
+
+    def totals_of_unclosed_epoch(self) -> Array | None:
+        if not isinstance(self.data, Dataset):
+            return None
+        epoch = self._epoch_to_resume(self.fingerprint(self.data))
+        return None if epoch is None else epoch.totals
+
+    def _open(self, first_part: Dataset) -> int:
+        """Begins an epoch. Returns the steps that it has taken, if an earlier call began it."""
+        model, state, fingerprint = self.model, self.model.state, self.fingerprint(first_part)
+        if (epoch := self._epoch_to_resume(fingerprint)) is not None:
+            epoch = epoch._replace(totals=epoch.totals.copy())
+        else:
+            steps = self.steps_per_epoch
+            epoch = OpenEpoch(fingerprint, state.steps, state.shuffles, steps, np.zeros(2))
+        if self.iterate is not None:
+            unaveraged(model.parameters, state.iterate, state.lead, self.iterate)
+            for number in self.frozen:
+                view = model.layout.parameters[number].view
+                view(self.iterate)[...] = view(model.parameters)
+        model.state = state._replace(
+            epoch=epoch, shuffles=epoch.first_shuffle, iterate=self.iterate, lead=None
+        )
+        self.totals = epoch.totals
+        return state.steps - epoch.first_step
+
+    def run(self, before_first_step: Callable[[Dataset], None]) -> Array:
+        to_skip = None
+        for part in [self.data] if isinstance(self.data, Dataset) else self.data:
+            if to_skip is None:
+                before_first_step(part)
+                to_skip = self._open(part)
+                self.steps_done += to_skip
+            self.latest_part = part
+            to_skip = self.train_on(part, self._order(part), to_skip)
+            if self.is_late:
+                break
+        return self.totals
+
+    def close(self, plateau: Plateau) -> None:
+        state = self.model.state
+        lead = state.lead
+        if lead is None and state.iterate is not None:
+            lead = state.iterate - self.model.parameters
+        self.model.state = state._replace(
+            epochs=state.epochs + 1, epoch=None, iterate=None, lead=lead, plateau=plateau
+        )
+
+    def release(self) -> None:
+        if self._stepper is not None:
+            self._stepper.__exit__()
+
+    def is_sound(self) -> bool:
+        # Ctrl-C may come between a step that diverges and the error that reports it.
+        trained = self.model.parameters, self.iterate, self.model.state.slots
+        return all(x is None or np.isfinite(x).all() for x in trained)
+
+    def _order(self, data: Dataset) -> Array | None:
+        """Returns the row numbers in the order of this pass, or None for all rows in turn."""
+        if not self.options.shuffle:
+            return data.subset
+        state = self.model.state
+        order = special.shuffled(data.rows, self.own_seed(), state.shuffles)
+        self.model.state = state._replace(shuffles=state.shuffles + 1)
+        return order if data.subset is None else data.subset[order]
+
+    def stepper_for(self, data: Dataset, batch_rows: int) -> Stepper:
+        """Returns the last stepper if it fits batches like these, and otherwise a new one."""
+        spec = TrainerSpec(
+            data.cost,
+            batch_rows,
+            data.inputs.is_sparse,
+            frozen=self.frozen,
+            parameters=self.iterate,
+            updates_sparsely=self.updates_sparsely,
+        )
+        if self._stepper is None or self._stepper.spec[:3] != spec[:3]:
+            self._stepper = Stepper(self.model, spec, self.optimization)
+        return self._stepper
+
+    def train_on(self, data: Dataset, order: Array | None, to_skip: int) -> int:
+        """Makes one pass, less its first steps. Returns how many steps are left to skip."""
+        batch_rows = min(self.options.batch_size, data.rows)
+        stepper = self.stepper_for(data, batch_rows)
+        for first in range(to_skip * batch_rows, data.rows, _SPAN_STEPS * batch_rows):
+            span = (first, min(first + _SPAN_STEPS * batch_rows, data.rows))
+            if self._span is None or self._span[0] != span or self.options.schedules:
+                bounds = batch_bounds(*span, batch_rows)
+                self._span = span, bounds, self.next_settings(1 / (bounds[1:] - bounds[:-1]))
+            _, bounds, settings = self._span
+            done = stepper.run(
+                data,
+                order,
+                bounds,
+                settings,
+                totals=self.totals,
+                goes_on=self._goes_on,
+                seconds=lambda: min(CALL_SECONDS, self.options.deadline - time.monotonic()),
+            )
+            self.rate = float(settings[done - 1, 0])
+            if self.is_late:
+                break
+        return max(to_skip + data.rows // -batch_rows, 0)
+
+    def next_settings(self, gradient_scale: Array) -> Array:
+        """Returns a row of settings for each of the next steps."""
+        state, ahead = self.model.state, np.arange(len(gradient_scale))
+        step_share = 1 / ((self.steps_per_epoch or 1) * self.options.epochs)
+        progress, cuts = (self.steps_done + ahead) * step_share, state.plateau.cuts
+        clock = Clock(
+            state.steps + ahead, state.epochs, progress, step_share, cuts, state.starts or {}
+        )
+        return self.options.table(clock, gradient_scale)
+
+    def _goes_on(self, steps: int) -> bool:
+        self.steps_done += steps
+        self.after_steps()
+        self.is_late = time.monotonic() >= self.options.deadline
+        return not self.is_late

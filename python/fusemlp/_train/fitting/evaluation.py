@@ -1,0 +1,87 @@
+"""Measures the loss and the metrics during a fit, over the rows of all ranks."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..._data import Array, Dataset
+from ...history import History
+from ...metrics import Metric, by_name
+from ..scoring import Scores
+from .epochs import Epochs
+from .ranks import Ranks
+
+_SAMPLE_ROWS = 512
+
+
+class Evaluation:
+    """Evaluates the model that `epochs` trains. `held` is this rank's validation rows, if any."""
+
+    def __init__(self, epochs: Epochs, held: Dataset | None, ranks: Ranks) -> None:
+        self._epochs, self._model, self._ranks, self.held = epochs, epochs.model, ranks, held
+        options, output = epochs.options, epochs.model.layout.output
+        self._reported = by_name(options.metrics, output)
+        # These also have the metrics that early stopping and schedules watch.
+        self.metrics = by_name([*options.metrics, *options.monitored], output)
+        if held is None and self.metrics and not isinstance(epochs.data, Dataset):
+            raise ValueError("With chunks, metrics need validation=(X, y).")
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the loss that judges an epoch is that of its final weights."""
+        return self.held is not None or self._epochs.has_exact_loss
+
+    def _mean(self, totals: Callable[[], Any]) -> float:
+        cost, weight = functools.reduce(np.add, self._ranks.gather(totals))
+        return float(cost / weight) if weight else 0.0
+
+    def loss(self, data: Dataset, as_trained: bool = False) -> float:
+        """The mean cost in the engine's units. `as_trained` gives scaled targets equal weights."""
+        if as_trained:
+            data = dataclasses.replace(data, cost=data.cost.as_trained())
+        return self._mean(lambda: (self._model.runtime.total_cost(data), data.total_weight()))
+
+    def sampled_loss(self, rows: int = _SAMPLE_ROWS, on_training: bool = False) -> float:
+        """The loss on some validation rows, or else on the latest training rows."""
+        data = self._epochs.latest_part if on_training or self.held is None else self.held
+        assert data is not None
+        return self.loss(data.sample(rows), as_trained=True)
+
+    def losses(self, totals: Array) -> tuple[History, float]:
+        """Returns an epoch's losses as a history of it alone, and the loss that judges it."""
+        epochs, held, reported = self._epochs, self.held, self._model.runtime.reported
+        judged = training = self._mean(lambda: totals)
+        data = epochs.latest_part
+        if epochs.has_exact_loss and data and data.cost.as_trained() != data.cost:
+            training = self.loss(data)
+        record = History([reported(training)])
+        if held is not None:
+            judged = self.loss(held)
+            record.validation_loss = [reported(judged)]
+            if epochs.options.auto_schedule is not None and held.cost.as_trained() != held.cost:
+                judged = self.loss(held, as_trained=True)
+        return record, judged
+
+    def add_metrics(self, record: History) -> History:
+        """Adds the metrics of the present weights to an epoch's record, and returns that."""
+        training = self._epochs.data
+        on_training = self.metrics if self.held is None else self._reported
+        if on_training and isinstance(training, Dataset):
+            record.metrics = self._curves(training, on_training)
+        if self.held is not None and self.metrics:
+            record.validation_metrics = self._curves(self.held, self.metrics)
+        return record
+
+    def _curves(self, data: Dataset, metrics: Mapping[str, Metric]) -> dict[str, list[float]]:
+        shards = self._ranks.gather_on_first(lambda: Scores.of(self._model, data, metrics))
+
+        def values() -> dict[str, float]:
+            output = self._model.layout.output
+            return functools.reduce(Scores.plus, shards).values(output, metrics) if shards else {}
+
+        return {name: [x] for name, x in self._ranks.gather(values)[0].items()}

@@ -1,0 +1,113 @@
+"""Takes a call of `MLP.fit` from its arguments to the loop, in one process or in many."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..._data import labels_of
+from ..._engine import Model, Snapshot
+from ...history import History
+from ...optimizers import QuasiNewton
+from . import auto_settings
+from .chunks import Chunks, check_codes, remember_labels
+from .full_batch import FullBatchEpochs, check_full_batch
+from .loop import Fit
+from .options import Options
+from .ranks import Ranks
+from .region import region_of_setup, region_of_steps
+from .split import Split, read_validation, split
+from .standardize import DataStatistics, needs_statistics
+
+
+def _read_chunks(
+    model: Model, source: Any, validation: Any, options: Options
+) -> tuple[Split, int | None]:
+    """Returns the scaled data, and the number of training rows if the source can be read again."""
+    chunks = Chunks(model, source)
+    if not isinstance(validation, tuple | list | None):
+        raise ValueError("Chunks cannot be split. Pass validation=(X, y).")
+    statistics = chunks.statistics(counts_rows="epochs" in options.unset)
+    held = None if validation is None else read_validation(model, validation)
+    statistics.apply_to(model, options.freeze)
+    rows = None if chunks.is_one_shot else statistics.rows
+    return Split(chunks, held and model.runtime.scaled(held)), rows
+
+
+def _read_arrays(
+    ranks: Ranks, model: Model, arrays: tuple[Any, ...], validation: Any, options: Options
+) -> tuple[Split, int]:
+    """Returns this rank's scaled data, and the number of training rows on all the ranks."""
+    for labels in ranks.gather(lambda: labels_of(arrays[0])):
+        remember_labels(model, labels)
+    data = ranks.run(lambda: model.runtime.read(*arrays, part=ranks.is_shared))
+    ranks.run(lambda: check_codes(model.layout, data.inputs))
+    counts, lack_validation = zip(
+        *ranks.gather(lambda: (data.rows, validation is None)), strict=True
+    )
+    chooses = "epochs" in options.unset and all(lack_validation)
+    all_rows = sum(counts) if ranks.is_shared else None
+    parts = ranks.run(lambda: split(model, data, validation, chooses, all_rows))
+    if ranks.is_shared:
+        parts = _joined(ranks, parts)
+    if needs_statistics(model):
+        shards = ranks.gather(lambda: DataStatistics.of(model, parts.training))
+        DataStatistics.total(shards).apply_to(model, options.freeze)
+        # Processors of different makes may round differently.
+        model.scaler = ranks.gather(lambda: model.scaler)[0]
+    training, held = ranks.run(lambda: model.runtime.scaled_pair(parts.training, parts.held))
+    return parts._replace(training=training, held=held), sum(ranks.gather(lambda: training.rows))
+
+
+def _joined(ranks: Ranks, parts: Split) -> Split:
+    """Makes each rank's shard a part of one data set, with weights on the same scale."""
+    training = parts.training
+    held = parts.held or dataclasses.replace(training, subset=np.arange(0))
+    ranks.run(training.inputs.check_finite)
+    shards = ranks.gather(lambda: (training.rows, held.rows, min(parts.floors), parts.is_unseen))
+    rows, held_rows, floors, are_unseen = zip(*shards, strict=True)
+    if not any(rows):
+        raise ValueError("X has no rows on any rank.")
+    training = training.with_normalized_weights("", ranks.gather)
+    held = held.with_normalized_weights("The validation ", ranks.gather) if any(held_rows) else None
+    return parts._replace(
+        training=training, held=held, floors=(min(floors),), is_unseen=all(are_unseen)
+    )
+
+
+def fit(
+    net: Any,
+    model: Model,
+    arrays: tuple[Any, Any, Any],
+    validation: Any,
+    make_options: Callable[[], Options],
+    ranks: Ranks,
+) -> History:
+    """Trains `model` on (X, y, sample_weight). `net` is what the callbacks get."""
+    options, (X, y, sample_weight) = ranks.agreed_options(make_options, model, validation), arrays
+    has_chunks = y is None and not ranks.is_shared
+    if has_chunks and sample_weight is not None:
+        raise ValueError("y is missing. With chunks, put sample_weight in each chunk.")
+    if is_full_batch := isinstance(options.optimizer, QuasiNewton):
+        check_full_batch(model, options, has_arrays=not has_chunks)
+    region = region_of_setup(model, options, ranks.is_shared)
+    before = Snapshot(model, region)
+    try:
+        ranks.share_model(model)
+        if has_chunks:
+            parts, rows = _read_chunks(model, X, validation, options)
+        else:
+            parts, rows = _read_arrays(ranks, model, arrays, validation, options)
+        options = auto_settings.complete(options, model.layout, rows)
+        if region.rows:
+            before.extend(region := region_of_steps(model.layout, options, parts.training))
+        make_epochs = FullBatchEpochs if is_full_batch else ranks.minibatch_epochs
+        loop = Fit(net, parts, make_epochs(model, parts.training, options), ranks, region)
+    except BaseException:
+        before.restore()
+        raise
+    with ranks.sharing_cores(model):
+        return loop.run(before)
