@@ -15,8 +15,8 @@ import pandas as pd
 
 from fusemlp.sklearn import TabularRegressor
 from fusemlp.sklearn.tabular._encoder import Encoder
-from fusemlp.sklearn.tabular._signals import Signals
-from fusemlp.sklearn.tabular._table import read_table
+from fusemlp.sklearn.tabular._reading.signals import Signals
+from fusemlp.sklearn.tabular._reading.table import read_table
 from report import publish
 from timing import CORES, own_process
 

@@ -352,7 +352,7 @@ def test_the_example_finds_the_column_that_matters(tmp_path):
 def test_members_train_on_every_core_unless_joblib_is_told_otherwise(monkeypatch):
     jobs, parallel = [], joblib.Parallel
     monkeypatch.setattr(joblib, "Parallel", lambda n, **x: jobs.append(n) or parallel(n, **x))
-    monkeypatch.setattr("fusemlp.sklearn.tabular._members.default_threads", lambda: 5)
+    monkeypatch.setattr("fusemlp.sklearn.tabular._ensemble.members.default_threads", lambda: 5)
     X, y = np.arange(20.0)[:, None], np.arange(20) % 2
     TabularClassifier(**QUICK).fit(X, y)
     with joblib.parallel_config(n_jobs=3):

@@ -8,8 +8,8 @@ import pytest
 
 import fusemlp as fm
 from fusemlp.sklearn import TabularClassifier, TabularRegressor
+from fusemlp.sklearn.tabular._ensemble.training import Training
 from fusemlp.sklearn.tabular._outliers import wild_rows
-from fusemlp.sklearn.tabular._training import Training
 
 QUICK = {"n_members": 2, "epochs": 20, "random_state": 0}
 pytestmark = pytest.mark.filterwarnings("ignore:.*is left out")

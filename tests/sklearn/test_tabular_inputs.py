@@ -10,10 +10,11 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from fusemlp.sklearn.tabular import _deadlines, _text
 from fusemlp.sklearn.tabular._encoder import Encoder
-from fusemlp.sklearn.tabular._signals import Signals
-from fusemlp.sklearn.tabular._table import read_table
+from fusemlp.sklearn.tabular._reading import deadlines as _deadlines
+from fusemlp.sklearn.tabular._reading import text as _text
+from fusemlp.sklearn.tabular._reading.signals import Signals
+from fusemlp.sklearn.tabular._reading.table import read_table
 
 DAY = 86_400
 pytestmark = pytest.mark.filterwarnings("error")

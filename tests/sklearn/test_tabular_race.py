@@ -9,11 +9,11 @@ import fusemlp as fm
 from cases import onnx_session
 from fusemlp.sklearn import TabularClassifier, TabularRegressor
 from fusemlp.sklearn.tabular._encoder import Encoder
-from fusemlp.sklearn.tabular._lean import lean
-from fusemlp.sklearn.tabular._race import Race
-from fusemlp.sklearn.tabular._recipe import RECIPES
-from fusemlp.sklearn.tabular._signals import Signals
-from fusemlp.sklearn.tabular._table import read_table
+from fusemlp.sklearn.tabular._ensemble.lean import lean
+from fusemlp.sklearn.tabular._ensemble.race import Race
+from fusemlp.sklearn.tabular._ensemble.recipe import RECIPES
+from fusemlp.sklearn.tabular._reading.signals import Signals
+from fusemlp.sklearn.tabular._reading.table import read_table
 from stored import every_kind_of_column
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is left out")
@@ -175,7 +175,7 @@ def test_the_members_learn_from_every_row_that_is_not_for_validation(rng, monkey
 
 def test_spare_time_goes_to_challengers(rng, monkeypatch):
     """The limit is far off, so the search ends by its own count, and no clock decides."""
-    monkeypatch.setattr("fusemlp.sklearn.tabular._race._MOST_RACES", 3)
+    monkeypatch.setattr("fusemlp.sklearn.tabular._ensemble.race._MOST_RACES", 3)
     costs, search = [], Race.search
 
     def watched(race):

@@ -11,15 +11,15 @@ import polars as pl
 import pytest
 
 from fusemlp.sklearn import TabularRegressor
-from fusemlp.sklearn.tabular._categories import CategoryReading
-from fusemlp.sklearn.tabular._cells import read_column
-from fusemlp.sklearn.tabular._dates import DateReading
 from fusemlp.sklearn.tabular._encoder import Encoder
-from fusemlp.sklearn.tabular._features import Feature
-from fusemlp.sklearn.tabular._kinds import fit_column
-from fusemlp.sklearn.tabular._numbers import NumberReading
-from fusemlp.sklearn.tabular._signals import Signals
-from fusemlp.sklearn.tabular._text import _counts
+from fusemlp.sklearn.tabular._reading.categories import CategoryReading
+from fusemlp.sklearn.tabular._reading.cells import read_column
+from fusemlp.sklearn.tabular._reading.dates import DateReading
+from fusemlp.sklearn.tabular._reading.features import Feature
+from fusemlp.sklearn.tabular._reading.kinds import fit_column
+from fusemlp.sklearn.tabular._reading.numbers import NumberReading
+from fusemlp.sklearn.tabular._reading.signals import Signals
+from fusemlp.sklearn.tabular._reading.text import _counts
 
 TITLE = "X's column 'x'"
 RNG = np.random.default_rng(0)

@@ -21,7 +21,7 @@ from .._data import Array
 from ..errors import ModelFileError
 from .atomic import Path, write_atomically
 
-FORMAT = 2
+FORMAT = 3
 MAX_HEADER_BYTES = 2**26
 _KEY = "fusemlp"
 # The wider types come first in a file, so that every tensor is aligned.

@@ -15,10 +15,10 @@ from ...errors import ModelFileError
 from ...network import MLP
 from .._saving import Record, Saved
 from ._encoder import ENCODER_PARTS, Encoder, Onlooker, tag_format_1
-from ._explain import contributions
+from ._ensemble.explain import contributions
+from ._ensemble.tasks import Sizes, blended
+from ._ensemble.training import Training
 from ._report import Report
-from ._tasks import Sizes, blended
-from ._training import Training
 
 # The attributes that both estimators save.
 SAVED = {

@@ -16,11 +16,11 @@ from ..._io import Path
 from ...outputs import Bernoulli, Categorical
 from .._labels import row_weights
 from ._base import SAVED, TabularEstimator, as_targets
-from ._calibration import calibrated, fit_calibration, log_prior
-from ._cells import cells_of
+from ._ensemble.calibration import calibrated, fit_calibration, log_prior
+from ._ensemble.tasks import OneClass, SeveralLabels
+from ._ensemble.training import Training
 from ._export import export_classifier
-from ._tasks import OneClass, SeveralLabels
-from ._training import Training
+from ._reading.cells import cells_of
 
 # The held-out rows that calibration sees, at least, however many classes there are.
 _LEAST_SAMPLE = 500

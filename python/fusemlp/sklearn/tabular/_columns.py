@@ -18,8 +18,8 @@ import numpy as np
 
 from ... import _checks
 from ..._data import Array
-from ._cells import Cells, Numbers, Raw, Times, as_cells
-from ._features import Encoded, Feature, Reading, check_list
+from ._reading.cells import Cells, Numbers, Raw, Times, as_cells
+from ._reading.features import Encoded, Feature, Reading, check_list
 
 _TRUTHS = {"true": 1.0, "false": 0.0}
 _MICROSECOND = np.timedelta64(1, "us")

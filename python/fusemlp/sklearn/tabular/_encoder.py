@@ -12,19 +12,19 @@ import numpy as np
 
 from ..._data import Array, Label, as_label
 from ..._engine import default_threads, look_up_tables, place_columns
-from ._categories import CategoryReading
-from ._cells import read_column
 from ._columns import CategoryColumn, NumberColumn
-from ._dates import DateReading
-from ._deadlines import share_of
-from ._effects import Effect
-from ._features import Encoded, Feature, LeftOut, Reading, check_list
-from ._kinds import LATE, UNIQUE, USELESS, check_kind, fit_columns
-from ._measures import Measure
-from ._numbers import NumberReading
-from ._signals import Signals
-from ._table import Table, find_columns, read_table
-from ._text import TextReading
+from ._reading.categories import CategoryReading
+from ._reading.cells import read_column
+from ._reading.dates import DateReading
+from ._reading.deadlines import share_of
+from ._reading.effects import Effect
+from ._reading.features import Encoded, Feature, LeftOut, Reading, check_list
+from ._reading.kinds import LATE, UNIQUE, USELESS, check_kind, fit_columns
+from ._reading.measures import Measure
+from ._reading.numbers import NumberReading
+from ._reading.signals import Signals
+from ._reading.table import Table, find_columns, read_table
+from ._reading.text import TextReading
 
 # see(number, feature, values) is called for each feature.
 Onlooker = Callable[[int, Feature, Array], None]

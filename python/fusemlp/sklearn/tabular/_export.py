@@ -12,19 +12,19 @@ from ..._data import Array
 from ..._io import Graph, Path, class_results, label_array, linear_outputs, results_of
 from ...network import MLP
 from ...outputs import Bernoulli, Poisson, Tweedie
-from ._amounts import Units
-from ._categories import CategoryReading
-from ._cells import MARKERS, folded
 from ._columns import CategoryColumn
-from ._dates import DateReading
-from ._effects import Effect
 from ._encoder import Encoder
-from ._features import Feature, LeftOut
-from ._measures import MISSING, Measure
-from ._spellings import usual_spellings
-from ._tasks import Sizes
-from ._text import TextReading
-from ._zones import changes_of
+from ._ensemble.amounts import Units
+from ._ensemble.tasks import Sizes
+from ._reading.categories import CategoryReading
+from ._reading.cells import MARKERS, folded
+from ._reading.dates import DateReading
+from ._reading.effects import Effect
+from ._reading.features import Feature, LeftOut
+from ._reading.measures import MISSING, Measure
+from ._reading.spellings import usual_spellings
+from ._reading.text import TextReading
+from ._reading.zones import changes_of
 
 _OUTPUTS = ("probabilities", "prediction")
 # So many of the commonest categories of a column are also matched with spaces around them.

@@ -16,15 +16,15 @@ from ... import _checks
 from ..._data import Array, squeeze
 from ..._io import Path
 from ...outputs import Gaussian, Laplace, Poisson, Quantile, Tweedie
-from ._amounts import Units, checked_loss, read_amounts
 from ._base import SAVED, TabularEstimator, as_targets
+from ._ensemble.amounts import Units, checked_loss, read_amounts
+from ._ensemble.gaps import coupled, find_gaps, widen_for_gaps
+from ._ensemble.intervals import ErrorModel, fit_intervals, score_for
+from ._ensemble.tasks import Loss, Sizes
+from ._ensemble.training import Training
 from ._export import export_regressor
-from ._features import Feature
-from ._gaps import coupled, find_gaps, widen_for_gaps
-from ._intervals import ErrorModel, fit_intervals, score_for
 from ._outliers import warn_of_wild, wild_rows
-from ._tasks import Loss, Sizes
-from ._training import Training
+from ._reading.features import Feature
 
 
 def _score(y: Any, found: Array, levels: tuple[float, ...], weights: Any) -> float:

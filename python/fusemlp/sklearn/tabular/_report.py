@@ -6,8 +6,8 @@ import math
 from typing import Any, NamedTuple
 
 from ._encoder import Encoder
-from ._features import LeftOut, Reading
-from ._measures import Measure
+from ._reading.features import LeftOut, Reading
+from ._reading.measures import Measure
 
 
 class ColumnReport(NamedTuple):

@@ -1,0 +1,1 @@
+"""Searches for an ensemble of networks, and measures it on held-out rows."""

@@ -1,0 +1,125 @@
+"""A regressor's loss, and its targets on their way to the networks and back."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .... import _checks
+from ...._data import Array
+from ....outputs import Quantile
+from .._reading.cells import read_column
+from .._reading.numbers import target_numbers
+from .tasks import Amounts, Loss, Sizes
+
+# A member that learns logarithms predicts at most this many times training's largest target.
+_HEADROOM = 2
+
+
+def checked_loss(name: Any, quantile: Any, power: Any) -> Loss:
+    if quantile is not None and name != "quantile":
+        raise ValueError(f"quantile is for loss='quantile', but the loss is {name!r}.")
+    match name:
+        case "squared_error" | "poisson" | "gamma":
+            return Loss({"squared_error": 0.0, "poisson": 1.0, "gamma": 2.0}[name])
+        case "tweedie":
+            return Loss(_checks.number("power", power, least=1, most=2))
+        case "absolute_error" | "quantile":
+            return Loss(levels=Quantile(0.5 if quantile is None else quantile).engine_cost.settings)
+    raise ValueError(
+        "loss must be 'squared_error', 'absolute_error', 'poisson', 'gamma', 'tweedie' or "
+        f"'quantile', not {name!r}."
+    )
+
+
+def read_amounts(name: str, y: Array, loss: Loss) -> Array:
+    """(rows, targets)."""
+    columns = y.reshape(len(y), -1).T
+    values = np.column_stack([target_numbers(name, read_column(name, x)) for x in columns])
+    for is_bad, what in (
+        (np.isinf(values), "an infinite value (infinity) at row {}. Drop or replace it."),
+        (np.isnan(values), "a missing value (NaN) at row {}. Drop that row."),
+        ((values < 0) & (loss.power > 0), "a negative value at row {}, which this loss forbids."),
+        ((values == 0) & (loss.power == 2), "a zero at row {}. The loss 'tweedie' allows zeros."),
+    ):
+        if is_bad.any():
+            raise ValueError(f"{name} has " + what.format(is_bad.any(axis=1).argmax()))
+    return values
+
+
+class Units(NamedTuple):
+    """The targets' scaling. A field is a number, or an array if there are several targets."""
+
+    mean: Any
+    scale: Any
+    bounds: tuple[Any, Any]
+    most_logarithm: Array | None  # if members may learn logarithms
+
+    @classmethod
+    def of(cls, values: Array, weights: Array | None, loss: Loss) -> tuple[Units, Amounts]:
+        weights = weights if weights is not None and weights.any() else None
+        low, high = values.min(axis=0), values.max(axis=0)
+        if loss.power and not high.all():
+            raise ValueError("y is zero in every row, so this loss has no best prediction.")
+        bounds = np.where(low >= 0, 0, -math.inf), np.where(high <= 0, 0, math.inf)
+        size = _power_of_two(np.maximum(-low, high))
+        values = values / size
+        mean = np.average(values, 0, weights)
+        scale = np.where(low < high, np.sqrt(np.average((values - mean) ** 2, 0, weights)), 0)
+        mean = np.where(low < high, mean, values[0])
+        ratios, most = None, None
+        if loss.power or (not loss.levels and (low >= 0).all() and scale.all()):
+            scale = np.where(scale > 0, scale, mean)
+            ratios = values / mean if loss.power < 2 else np.maximum(values / mean, 1e-30)
+            most = np.log(_HEADROOM * ratios.max(axis=0))
+        parts = [x.item() if len(x) == 1 else x for x in (mean * size, scale * size, *bounds)]
+        units = cls(parts[0], parts[1], (parts[2], parts[3]), most)
+        targets = (values - mean) / np.where(scale > 0, scale, 1)
+        return units, Amounts(targets, weights, units.sizes, loss=loss, ratios=ratios)
+
+    @property
+    def size(self) -> Array:
+        return _power_of_two(np.maximum(abs(self.mean), self.scale))
+
+    @property
+    def sizes(self) -> Sizes | None:
+        if self.most_logarithm is None:
+            return None
+        return Sizes(np.divide(self.mean, self.scale), self.most_logarithm)
+
+    def restore(self, answers: Array) -> Array:
+        """(rows, targets), or (rows, levels, targets), in the user's units."""
+        if answers.shape[1] > (count := np.size(self.mean)):
+            answers = answers.reshape(len(answers), -1, count)
+        low, high = self.bounds
+        return np.minimum(np.maximum(self.mean + self.scale * answers, low), high)
+
+    def attributes(self) -> dict[str, Any]:
+        more = {} if self.most_logarithm is None else {"_most_logarithm": self.most_logarithm}
+        return {
+            "target_mean_": self.mean,
+            "target_scale_": self.scale,
+            "_bounds": self.bounds,
+        } | more
+
+    def is_sound(self) -> bool:
+        """Whether the parts that a file gave fit together."""
+        shape, most = np.shape(self.mean), self.most_logarithm
+        parts = [np.asarray(x) for x in (self.mean, self.scale, *self.bounds)]
+        if (
+            shape in ((0,), (1,))
+            or len(shape) > 1
+            or any(x.shape != shape or x.dtype.kind != "f" for x in parts)
+        ):
+            return False
+        mean, scale, low, high = parts
+        if most is not None and not (most.shape == (mean.size,) and (scale > 0).all()):
+            return False
+        return bool((np.isfinite(mean) & np.isfinite(scale) & (low <= high)).all())
+
+
+def _power_of_two(largest: Array) -> Array:
+    """A divisor near `largest` that causes no rounding, and keeps squares from overflowing."""
+    return np.ldexp(1.0, np.frexp(largest)[1] - 1)

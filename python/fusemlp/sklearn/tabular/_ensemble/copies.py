@@ -1,0 +1,233 @@
+"""Finds the rows that are copies of others, as after a join, oversampling or a bootstrap.
+
+A copy of a held-out row would give its target away. Rows also coincide by chance when the columns
+have few values. New rows then do so too, so those are separate observations, and not copies.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ...._data import Array
+from .._reading.cells import Cells, Raw, Times, as_cells
+from .._reading.deadlines import seconds_left
+from .._reading.text import is_prose
+
+# A column may be an ID if this share of its values are distinct.
+_ID_SHARE = 0.95
+# Inputs coincide by chance if independent columns would give a row this many equals,
+_CHANCE_EQUALS = 0.3
+# or if there are this many inputs with several targets for each row that repeats.
+_CHANCE_CONFLICTS = 0.15
+# Rows that differ in a number or a date are copies only below this share of both those limits.
+_LITTLE_DOUBT = 0.2
+# A target's value is common if this share of the distinct rows have it.
+_COMMON_SHARE = 0.02
+# With this many rows for each distinct one, a label of its own marks an entry of a lookup table.
+_LOOKUP_REPEATS = 5
+# A class is oversampled if it repeats this many times as much as the class with the most rows.
+_OVERSAMPLED = 1.5
+# X_val was taken from X if the share of its rows with an equal in X exceeds X's own by this much.
+_EXCESS_SHARED = 0.2
+
+
+class _Key(NamedTuple):
+    """A column, reduced to which of its cells are equal."""
+
+    codes: Array  # -1 for a missing value
+    is_label: bool  # it holds short texts with letters, which say nothing if they never repeat
+    may_be_id: bool  # it holds neither fractions nor prose
+
+    @classmethod
+    def of(cls, parts: Sequence[Raw]) -> _Key:
+        """Makes the key from the column's part in each table."""
+        arrays = [x.values for x in parts if not isinstance(x, Cells)]
+        if len(arrays) == len(parts):
+            codes, values = pd.factorize(np.concatenate(arrays))
+            is_time = isinstance(parts[0], Times)
+            return cls(codes.astype(np.int32), False, is_time or (values == values.round()).all())
+        cells = [as_cells("X", x) for x in parts]
+        numbers, distinct = pd.factorize(
+            np.fromiter((cell for x in cells for cell in x.distinct), object)
+        )
+        starts = np.cumsum([0, *(len(x.distinct) for x in cells)])
+        codes = np.concatenate([numbers[starts[i] + x.places] for i, x in enumerate(cells)])
+        sample = distinct[:: len(distinct) // 100 + 1].tolist()
+        if is_prose(sample) or any(isinstance(x, float) and x % 1 for x in sample):
+            return cls(codes.astype(np.int32), False, False)
+        is_label = all(isinstance(x, str) and any(map(str.isalpha, x)) for x in sample)
+        return cls(codes.astype(np.int32), is_label, True)
+
+    def at(self, rows: Array) -> _Key:
+        return self._replace(codes=self.codes[rows])
+
+    def is_id(self, groups: Array | None) -> bool:
+        """Whether the column identifies single rows, or rows within one of the groups."""
+        present = self.codes[self.codes >= 0]
+        distinct = np.count_nonzero(np.bincount(present))
+        if self.may_be_id and distinct >= max(_ID_SHARE * len(present), len(self.codes) / 2):
+            return True
+        return (
+            self.is_label
+            and groups is not None
+            and _combined([self.codes, groups]).max() < distinct
+        )
+
+
+def _combined(columns: Iterable[Array]) -> Array:
+    """Numbers the distinct rows of these columns of codes, in the order of their first rows."""
+    first, *others = columns
+    numbers = pd.factorize(first)[0]
+    for codes in others:
+        numbers = pd.factorize(numbers * (int(codes.max()) + 2) + codes)[0]
+    return numbers
+
+
+def _first_rows(numbers: Array) -> Array:
+    return np.unique(numbers, return_index=True)[1]
+
+
+def _turns(numbers: Array) -> Array:
+    """For each row, how many earlier rows have its number."""
+    return pd.Series(numbers).groupby(numbers).cumcount().to_numpy()
+
+
+def _sharers(codes: Array) -> Array:
+    """For each row, the number of other rows with its code."""
+    return np.bincount(codes + 1)[codes + 1] - 1
+
+
+class _Repeats:
+    """The distinct rows of a table with its target, and the evidence on why they repeat."""
+
+    def __init__(self, keys: Sequence[_Key], targets: Array) -> None:
+        inputs = _combined([np.zeros_like(targets), *(x.codes for x in keys)])
+        self.of_row = _combined([inputs, targets])
+        self._keys, self._first = keys, _first_rows(self.of_row)
+        self.counts = np.bincount(self.of_row)
+        self._inputs, self._targets = inputs[self._first], targets[self._first]
+        self.has_conflict = _sharers(self._inputs) > 0  # its inputs also have another target
+        self._is_common = _sharers(self._targets) >= _COMMON_SHARE * len(self.counts)
+
+    def _typical(self, values: Array) -> float:
+        """The median over the rows that repeat."""
+        return float(np.median(np.repeat(values, self.counts - 1)))
+
+    def chance_equals(self) -> float:
+        """How many distinct rows would share a row's inputs if the columns were independent."""
+        size = len(self.counts)
+        is_lookup = len(self.of_row) >= _LOOKUP_REPEATS * size
+        expected = np.full(size, size - 1.0)
+        for key in self._keys:
+            sharers = _sharers(key.codes[self._first])
+            expected *= np.where(is_lookup & key.is_label & (sharers == 0), 1, sharers / (size - 1))
+        return self._typical(expected)
+
+    def conflicts(self) -> float:
+        """Equal inputs whose targets might as well have been equal, for each row that repeats."""
+        places = self._inputs * (int(self._targets.max()) + 2) + self._targets
+        is_near = np.isin(places + 1, places) | np.isin(places - 1, places)
+        may_tie = self._is_common | (is_near & (_sharers(self._targets) > 0))
+        return float(np.sum(self.has_conflict & may_tie) / 2 / np.sum(self.counts > 1))
+
+    @property
+    def are_few(self) -> bool:
+        return len(self.counts) <= 2 * math.sqrt(len(self.of_row))
+
+    def are_by_chance(self) -> bool:
+        if self.conflicts() >= _CHANCE_CONFLICTS:
+            return True
+        if self.has_conflict.any():
+            return self._typical(self._is_common) > 0 and self.chance_equals() >= _CHANCE_EQUALS
+        # Noise would have shown in a few expected coincidences, so the inputs decide the target.
+        return self.chance_equals() >= np.clip(4 / len(self.counts), 0.01, _CHANCE_EQUALS)
+
+    def oversampled(self) -> Array:
+        """For each distinct row: whether its class repeats far more than chance makes others."""
+        sizes = np.bincount(self._targets)
+        repeats = np.bincount(self._targets, self.counts) / np.maximum(sizes, 1)
+        usual = repeats[sizes.argmax()]
+        return (repeats[self._targets] >= _OVERSAMPLED * usual) & (usual < 2)
+
+
+def _observations(
+    keys: Sequence[_Key], targets: Array, are_classes: bool, ids: list[_Key]
+) -> Array:
+    """Gives copies the same number. `ids` are the columns that `keys` was stripped of."""
+    repeats, apart = _Repeats(keys, targets), np.arange(len(targets))
+    if len(repeats.counts) == len(targets) or repeats.are_few:
+        return apart
+    if not all(x.is_label for x in ids):
+        # A number or a date may be a real input, so the other columns must leave no doubt.
+        doubt = max(
+            repeats.conflicts() / _CHANCE_CONFLICTS, repeats.chance_equals() / _CHANCE_EQUALS
+        )
+        return apart if doubt > _LITTLE_DOUBT or repeats.are_by_chance() else repeats.of_row
+    if not repeats.are_by_chance():
+        return repeats.of_row
+    # Chance does not make every count a multiple of one number, nor favour a rare class.
+    size = np.gcd.reduce(repeats.counts) if repeats.has_conflict.any() else 1
+    turns = _turns(repeats.of_row) // size
+    if are_classes:
+        turns[repeats.oversampled()[repeats.of_row]] = 0
+    return _combined([repeats.of_row, turns])
+
+
+def _join_validation(numbers: Array, equal: Array, in_x: int) -> None:
+    """Makes rows of X_val copies of equal rows of X, if far more have one than X's own rows do."""
+    is_in_x = np.isin(equal[in_x:], equal[:in_x])
+    if is_in_x.any() and is_in_x.mean() > np.mean(_sharers(equal[:in_x]) > 0) + _EXCESS_SHARED:
+        turns = np.concatenate([_turns(x) for x in np.split(equal, [in_x])])
+        pairs = _combined([equal, turns])
+        partners = _first_rows(pairs)[pairs[in_x:]]
+        numbers[in_x:] = numbers[partners]
+
+
+def find_copies(
+    columns: Iterable[Sequence[Raw]],
+    y: Array,
+    counted: Array,
+    in_x: int,
+    groups: Array | None,
+    deadline: float | None,
+) -> Array:
+    """Returns a number for each row, which it shares with its copies and with no other row.
+
+    Each of `columns` has a part from X, which has `in_x` rows, and may have one from X_val. `y`
+    holds classes if it is not of floats. Rows that are not `counted` are copies of nothing, and so
+    are all rows if the deadline comes first.
+    """
+    rows, apart = np.flatnonzero(counted), np.arange(len(y))
+    ranks = [np.unique(x, return_inverse=True)[1] for x in y[rows].reshape(len(rows), -1).T]
+    targets = ranks[0] if len(ranks) == 1 else _combined(ranks)
+    groups = None if groups is None else groups[rows]
+    keys: list[_Key] = []
+    alike, unread = targets, iter(columns)
+    while alike.max() + 1 < len(rows) and seconds_left(deadline) > 0:
+        if (parts := next(unread, None)) is None:
+            break
+        keys.append(_Key.of(parts).at(rows))
+        if not keys[-1].is_id(groups):
+            alike = _combined([alike, keys[-1].codes])
+    else:
+        return apart
+    are_classes = y.dtype.kind != "f"
+    numbers = _observations(keys, targets, are_classes, [])
+    if in_x < len(y):
+        equal = _combined([targets, *(x.codes for x in keys)])
+        _join_validation(numbers, equal, int(rows.searchsorted(in_x)))
+        numbers = _combined([numbers])
+    first = _first_rows(numbers)
+    keys = [x.at(first) for x in keys]
+    are_ids = [x.is_id(None if groups is None else groups[first]) for x in keys]
+    if any(are_ids):
+        ids = [x for x, is_id in zip(keys, are_ids, strict=True) if is_id]
+        others = [x for x, is_id in zip(keys, are_ids, strict=True) if not is_id]
+        numbers = _observations(others, targets[first], are_classes, ids)[numbers]
+    apart[rows] = len(y) + numbers
+    return _combined([apart])

@@ -1,0 +1,60 @@
+"""Which rows each member holds out."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...._data import Array, deal
+from .._reading.cells import as_cells, read_column
+
+FOLDS = 5
+
+
+def group_numbers(groups: Any, rows: int) -> Array:
+    """Returns a number for each row's group, whose label may be of any kind."""
+    if (shape := np.shape(groups)) not in ((rows,), (rows, 1)):
+        raise ValueError(
+            f"groups must have a label for each of the {rows} rows, not the shape {shape}."
+        )
+    cells = as_cells("groups", read_column("groups", np.asarray(groups, object).ravel()))
+    if None in cells.distinct:
+        raise ValueError(
+            f"groups has a missing value: {cells.describe(cells.distinct.index(None))}."
+        )
+    return cells.places
+
+
+class Folds(NamedTuple):
+    """Lap i of a race holds out fold i. If there are fewer folds than laps, they repeat."""
+
+    of_row: Array  # -1 for a row that is never held out
+    number: int
+
+    @classmethod
+    def dealt(
+        cls, strata: Array, groups: Array | None, rng: np.random.RandomState, most: int = FOLDS
+    ) -> Folds:
+        """Assigns rows in order of their targets, so that each fold has all classes and sizes."""
+        if groups is None:
+            number = min(most, len(strata))
+            return cls(
+                deal(np.arange(len(strata)) % number, rng.permutation(len(strata)), strata), number
+            )
+        _, places, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+        number, means = min(most, len(sizes)), np.bincount(places, strata) / sizes
+        order = np.lexsort((rng.permutation(len(sizes)), means, -sizes))
+        return cls(deal(np.arange(len(sizes)) % number, order, None)[places], number)
+
+    @classmethod
+    def last(cls, count: int, rows: int) -> Folds:
+        """Every member holds out the same last rows."""
+        return cls(np.where(np.arange(rows) < rows - count, -1, 0), 1)
+
+    def is_held(self, lap: int) -> Array:
+        return self.of_row == lap % self.number
+
+    @property
+    def held_rows(self) -> Array:
+        return np.flatnonzero(self.of_row >= 0)

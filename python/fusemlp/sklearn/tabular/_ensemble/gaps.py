@@ -1,0 +1,120 @@
+"""Widens the intervals of rows that lack a value, where training seldom did.
+
+A gap is a missing value or a category that training never showed. The networks have not learned
+what a rare gap costs. So it is filled with each of the column's usual values in turn, and the
+interval is that of the mixture (multiple imputation).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+from ...._data import BLOCK_BYTES, Array
+from .._encoder import Encoder
+from .._reading.cells import Cells
+
+# A column's gaps have been learned if this many held-out rows have one, and if the interval that
+# holds 90% of all held-out rows holds this share of those.
+_LEAST_GAPS, _LEAST_COVERAGE = 30, 0.85
+# No column has this among its categories.
+_UNSEEN = "\N{REPLACEMENT CHARACTER} unseen \N{REPLACEMENT CHARACTER}"
+# Predictions vary less over a column's values than the truth does, by about this factor.
+_ALLOWANCE = 1.1
+_BISECTIONS = 20
+
+
+def _has_gap(encoder: Encoder, index: int, inputs: Array) -> Array:
+    """Which rows have the inputs that a gap in that column gives."""
+    column, span = encoder.columns[index], encoder.spans[index]
+    found = np.zeros(len(inputs), bool)
+    if span.ranks and not span.plain:  # Numbers with no flag had no gap in training.
+        return found
+    for cell in (None, _UNSEEN) if column.kind == "category" else (None,):
+        _, plain, codes = column.encode(encoder.title(index), Cells([cell], np.zeros(1, int)))
+        if span.codes and not span.ranks:
+            found |= inputs[:, span.codes.start] == codes
+        elif plain is not None:
+            found |= np.isclose(inputs[:, span.plain], plain, atol=1e-5).all(axis=1)
+    return found
+
+
+def new_gaps(encoder: Encoder, inputs: Array, scores: Array) -> tuple[Array, Array]:
+    """Returns 1 for each column whose gaps the held-out `scores` do not show to be covered.
+
+    Also returns which of the held-out rows have such a gap.
+    """
+    is_covered = scores <= np.quantile(scores, 0.9, axis=0)
+    found, rows = np.zeros(len(encoder.columns)), np.zeros(len(inputs), bool)
+    for index in encoder.used:
+        own = is_covered[has_gap := _has_gap(encoder, index, inputs)]
+        if len(own) < _LEAST_GAPS or own.mean(axis=0).min() < _LEAST_COVERAGE:
+            found[index], rows = 1, rows | has_gap
+    return found, rows
+
+
+def find_gaps(
+    encoder: Encoder, inputs: Array, columns: Iterable[int], are_missing: Mapping[int, Array]
+) -> dict[int, Array]:
+    """The rows with a gap, for those `columns` that have any. `are_missing` is by feature."""
+    gaps = {
+        index: are_missing[span.ranks[0]] if span.ranks else _has_gap(encoder, index, inputs)
+        for index in columns
+        if (span := encoder.spans.get(index)) is not None
+    }
+    return {index: rows for index, rows in gaps.items() if rows.any()}
+
+
+def coupled(encoder: Encoder, marginals: Array, background: Array) -> Array:
+    """The `marginals`, with each column ordered as in the `background`, for its correlations."""
+    donors = marginals.copy()
+    for span in encoder.spans.values():
+        own, wanted = (np.argsort(x[:, span.inputs[0]]) for x in (marginals, background))
+        donors[wanted[:, None], span.inputs] = marginals[own[:, None], span.inputs]
+    return donors
+
+
+def _mixture_ends(ends: Array, coverage: float) -> Array:
+    """From (2, rows, donors, targets), the interval of an even mixture of normal distributions."""
+    tail, donors = (1 - coverage) / 2, ends.shape[2]
+    middles, halves = ends[0] / 2 + ends[1] / 2, ends[1] / 2 - ends[0] / 2
+    # The donors show nothing further out than the middle of their last quantile.
+    stretch = _ALLOWANCE * max(ndtri(tail) / ndtri(0.5 / donors), 1)
+    middles += (stretch - 1) * (middles - middles.mean(axis=1, keepdims=True))
+    scales = np.maximum(halves / -ndtri(tail), np.finfo(float).tiny)
+    own = np.stack([middles - halves, middles + halves])
+    low, high = own.min(axis=2, keepdims=True), own.max(axis=2, keepdims=True)
+    levels = np.array([tail, 1 - tail])[:, None, None, None]
+    for _ in range(_BISECTIONS):
+        trial = low / 2 + high / 2
+        is_low = ndtr((trial - middles) / scales).mean(axis=2, keepdims=True) < levels
+        low, high = np.where(is_low, trial, low), np.where(is_low, high, trial)
+    return np.stack([low[0, :, 0], high[1, :, 0]])
+
+
+def widen_for_gaps(
+    ends: Array,
+    encoder: Encoder,
+    inputs: Array,
+    gaps: Mapping[int, Array],
+    donors: Array,
+    coverage: float,
+    ends_of: Callable[[Array, Array], Array],
+) -> None:
+    """Widens `ends`, which is (2, rows, targets), in place.
+
+    `ends_of(filled, rows)` gives the intervals of filled inputs, which stand for those rows.
+    """
+    rows = np.flatnonzero(np.any(list(gaps.values()), axis=0))
+    size = max(1, BLOCK_BYTES // 8 // len(donors) // max(encoder.width, 16 * ends.shape[2]))
+    for block in (rows[first : first + size] for first in range(0, len(rows), size)):
+        is_filled = np.zeros((len(block), 1, encoder.width), bool)
+        for index, has_gap in gaps.items():
+            is_filled[:, 0, encoder.spans[index].inputs] = has_gap[block, None]
+        filled = np.where(is_filled, donors, inputs[block, None]).reshape(-1, encoder.width)
+        found = ends_of(encoder.fill_effects(filled), block.repeat(len(donors)))
+        with np.errstate(over="ignore", invalid="ignore"):
+            low, high = _mixture_ends(found.reshape(2, len(block), len(donors), -1), coverage)
+        ends[0, block], ends[1, block] = np.fmin(ends[0, block], low), np.fmax(ends[1, block], high)

@@ -1,0 +1,292 @@
+"""Prediction intervals: normalised conformal prediction (Papadopoulos and others, 2002).
+
+A skewed target of one sign gets conformalised quantile regression (Romano and others, 2019) of its
+logarithm instead.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...._data import Array, squeeze
+from ....network import MLP
+from ....outputs import Output, Poisson, Quantile
+from .._encoder import Encoder
+from .amounts import Units
+from .background import marginals_of
+from .folds import Folds
+from .gaps import new_gaps
+from .lean import lean
+from .members import Member, train_members
+from .recipe import MINOR
+from .tasks import answer_of, blended, constant_quantiles
+from .training import Training
+
+# Intervals come from this many quantiles of the held-out errors, at most.
+_KEPT_SCORES = 20_000
+# The size of the errors is learned from at most this many.
+_MOST_ROWS = 50_000
+# A slope is taken at this many rows, over this share of the range to each side.
+_SLOPE_ROWS, _SLOPE_STEP = 64, 0.05
+# This many features get slopes of their own whatever the time. Later ones may get the mean.
+_LEAST_SLOPES = 32
+# The quantiles that are learned of a skewed target's errors.
+_LEVELS = 0.05, 0.5, 0.95
+# The least distance between two of them, in mean errors.
+_LEAST_SIDE = 0.05
+# A target is skewed if its 95th percentile is this many times as far from the median as its 5th,
+_SKEW = 2
+# and near zero if its 5th percentile is under this many times the errors' 90th.
+_NEAR_ZERO = 2
+# Fewer rows than this do not show the shape of the errors.
+_LEAST_ROWS = 20
+# This many scores are enough for a coverage of 99%.
+_ENOUGH_SCORES = 100
+# No end lies further from zero than the exponential of this, in standard deviations.
+_MOST_LOGARITHM = 20.0
+
+
+def middle_of(answers: Array, targets: int) -> Array:
+    """(rows, targets): of several quantiles, the middle one."""
+    by_level = answers.reshape(len(answers), -1, targets)
+    return by_level[:, 0] if by_level.shape[1] == 1 else np.median(by_level, axis=1)
+
+
+def _range_effects(run: Training, net: MLP) -> Array:
+    """(features, targets): how far the prediction moves over the range at the usual slope."""
+    inputs, task, count = run.final_inputs, run.race.task, run.final_encoder.features
+    rows = inputs[:: -(-len(inputs) // _SLOPE_ROWS)]
+    steps = _SLOPE_STEP * np.ptp(inputs[:, : 2 * count], axis=0)
+    effects = np.empty((count, task.targets.shape[1]))
+    budget = run.last_budget()
+    for number in range(count):
+        if number >= _LEAST_SLOPES and budget.seconds_left <= 0:
+            effects[number:] = effects[:number].mean(axis=0)
+            break
+        moved, places = np.vstack([rows, rows]), [number, count + number]
+        moved[:, places] += np.repeat([-1, 1], len(rows))[:, None] * steps[places]
+        low, high = np.split(middle_of(answer_of(net, moved, task.sizes), effects.shape[1]), 2)
+        effects[number] = abs(high - low).mean(axis=0) / (2 * _SLOPE_STEP)
+    return effects
+
+
+def _quantiles(scores: Array, weights: Array | None) -> Array:
+    # Unequal weights leave fewer rows' worth (Kish, 1965).
+    worth = len(scores) if weights is None else round(weights.sum() ** 2 / (weights**2).sum())
+    levels = np.arange(1, min(worth, _KEPT_SCORES) + 1) / min(worth, _KEPT_SCORES)
+    if weights is None:
+        return np.sort(scores, axis=0)[np.ceil(levels * len(scores) - 1e-9).astype(int) - 1]
+    return np.quantile(scores, levels, axis=0, method="inverted_cdf", weights=weights)
+
+
+class LogScales(NamedTuple):
+    """The scale on which each target's errors are learned. Each has a number for each target.
+
+    Values are in units of the target's standard deviation.
+    """
+
+    sign: Array  # of a target that is on a logarithmic scale, and 0 for one that is left as it is
+    offset: Array  # is added before the logarithm, so that zero is within reach
+    floor: Array  # the least size that a prediction is taken to have
+    centre: Array  # the mean of the transformed predictions
+    spread: Array  # their standard deviation
+    error: Array  # the mean size of the transformed errors
+
+    @classmethod
+    def of(cls, values: Array, predictions: Array) -> LogScales | None:
+        """Fits the scales to held-out rows, or returns None if no target needs a logarithm.
+
+        One does if it has one sign, is skewed, and has values as small as the usual errors. An
+        interval that is symmetric about the prediction would then often reach zero.
+        """
+        sign = (values >= 0).all(axis=0) * 1.0 - (values <= 0).all(axis=0)
+        sizes = abs(values)
+        floor, low, small, median, high = np.quantile(sizes, [0.01, 0.05, 0.1, 0.5, 0.95], axis=0)
+        error = np.quantile(abs(values - predictions), 0.9, axis=0)
+        is_skewed = high - median > _SKEW * (median - low)
+        sign *= is_skewed & (small > 0) & (low < _NEAR_ZERO * error) & (len(values) >= _LEAST_ROWS)
+        if not sign.any():
+            return None
+        least, ones = sizes.min(axis=0), np.ones(len(sign))
+        offset = np.where(least > 0, floor / 2, small)
+        scales = cls(sign, offset, floor, 0 * ones, ones, ones)
+        anchors = scales.anchors(predictions)
+        return scales._replace(
+            centre=anchors.mean(axis=0),
+            spread=np.maximum(anchors.std(axis=0), 0.01),
+            error=np.maximum(abs(scales.forward(values) - anchors).mean(axis=0), 1e-30),
+        )
+
+    def forward(self, values: Array, floor: Array | float = 0.0) -> Array:
+        sizes = np.maximum(self.sign * values, floor) + self.offset
+        return np.where(self.sign != 0, self.sign * np.log(np.maximum(sizes, 1e-300)), values)
+
+    def anchors(self, predictions: Array) -> Array:
+        """The transformed predictions, from which the errors are measured."""
+        return self.forward(predictions, self.floor)
+
+    def is_above_floor(self, predictions: Array) -> Array:
+        return (self.sign == 0) | (self.sign * predictions >= self.floor)
+
+    def backward(self, values: Array) -> Array:
+        sizes = np.exp(np.minimum(self.sign * values, _MOST_LOGARITHM)) - self.offset
+        return np.where(self.sign != 0, self.sign * sizes, values)
+
+    def with_anchors(self, encoder: Encoder, inputs: Array, anchors: Array) -> Array:
+        """The inputs of the networks that learn the errors."""
+        extra = np.clip((anchors - self.centre) / self.spread, -6, 6)
+        place = encoder.effect_inputs.stop
+        return np.hstack([inputs[:, :place], extra, inputs[:, place:]], dtype=np.float32)
+
+
+def _unit_of(units: Units) -> Array:
+    return np.where(units.scale > 0, units.scale, 1)
+
+
+def _middle_and_sides(answers: Array) -> tuple[Array, Array, Array]:
+    """From the quantiles at `_LEVELS`: the median, and its distances to the lower and the upper."""
+    low, middle, high = np.split(answers, len(_LEVELS), axis=1)
+    return middle, np.maximum(middle - low, _LEAST_SIDE), np.maximum(high - middle, _LEAST_SIDE)
+
+
+class ErrorModel(NamedTuple):
+    """Networks that predict the size of the errors, or with `log_scales` their quantiles."""
+
+    nets: list[MLP]
+    log_scales: Array | None  # the fields of `LogScales` as rows
+    encoder: Encoder
+    units: Units
+
+    def ends(self, inputs: Array, answers: Array, score: Any, excess: Array, drift: Array) -> Array:
+        """(2, rows, targets): the intervals around the members' `answers`, in the user's units.
+
+        The networks level off beyond the range of training, where the truth may keep its slope. So
+        an interval grows by the share `excess`, and by `drift` standard deviations.
+        """
+        units, shares = self.units, [1 / len(self.nets)] * len(self.nets)
+        centre = units.restore(middle_of(answers, np.size(units.mean)))
+        if self.log_scales is None:
+            below = above = score * blended(self.nets, shares, inputs)
+        else:
+            scales = LogScales(*self.log_scales)
+            predictions = centre / _unit_of(units)
+            anchors = scales.anchors(predictions)
+            found = blended(self.nets, shares, scales.with_anchors(self.encoder, inputs, anchors))
+            middle, lower, upper = _middle_and_sides(found)
+            low, middle, high = (
+                scales.backward(anchors + scales.error * x)
+                for x in (middle - score * lower, middle, middle + score * upper)
+            )
+            point = np.where(scales.is_above_floor(predictions), predictions, middle)
+            with np.errstate(over="ignore"):
+                centre = np.where(point == predictions, centre, middle * units.scale)
+            below, above = np.maximum(point - low, 0), np.maximum(high - point, 0)
+        with np.errstate(over="ignore"):
+            below, above = (units.scale * (x * (1 + excess) + drift) for x in (below, above))
+            return np.stack([centre - below, centre + above])
+
+    def is_sound(self) -> bool:
+        """Whether the parts that a file gave fit together."""
+        count, scales = np.size(self.units.mean), self.log_scales
+        outputs = {net.output for net in self.nets}
+        if scales is None:
+            return outputs == {Poisson(count)}
+        return (
+            outputs == {Quantile(_LEVELS, count)}
+            and scales.shape == (len(LogScales._fields), count)
+            and scales.dtype.kind == "f"
+            and bool(np.isfinite(scales).all() and (LogScales(*scales).spread > 0).all())
+        )
+
+
+def _train_pair(
+    run: Training, rows: Array, inputs: Array, output: Output, targets: Array, weights: Array | None
+) -> tuple[list[MLP], Array]:
+    """Trains a small network on each half of the rows. Returns each row's answer from the other."""
+    groups = None if run.groups is None or run.rows.is_validated else run.groups[rows]
+    folds = Folds.dealt(
+        targets[:, 0], groups if groups is None or np.ptp(groups) else None, run.rng, 2
+    )
+    recipe = dataclasses.replace(MINOR, epochs=run.epochs and -(-run.epochs // 2))
+    encoder, extra = run.final_encoder, inputs.shape[1] - run.final_encoder.width
+    members = [
+        Member(
+            recipe.network(encoder, output, int(run.rng.randint(2**31)), extra),
+            recipe.settings(len(rows)),
+            targets,
+            weights,
+            folds.is_held(fold),
+        )
+        for fold in range(2)
+    ]
+    nets = [lean(x.net, slice(0, 0)) for x in train_members(members, inputs, run.last_budget())]
+    answers = np.empty((len(rows), output.width))
+    for fold, net in enumerate(nets):
+        answers[folds.is_held(fold)] = answer_of(net, inputs[folds.is_held(fold)])
+    return nets, answers
+
+
+def fit_intervals(
+    run: Training, units: Units, values: Array, answers: Array, net: MLP
+) -> dict[str, Any]:
+    """Small networks learn the held-out errors, and each error over its expected size is a score.
+
+    `values` and `answers` have the targets and the held-out answers for the rows of the race.
+    """
+    task, rows, encoder = run.race.task, run.race.folds.held_rows, run.final_encoder
+    if len(rows) > _MOST_ROWS:
+        rows = run.rng.choice(rows, _MOST_ROWS, replace=False)
+    if len(rows) == 1:  # one to train on, and one to hold out
+        rows = rows.repeat(2)
+    # A row is one observation of the errors, however many copies it has.
+    weights = None if task.weights is None else task.weights[rows] / run.counts[rows]
+    inputs, count = run.final_inputs[rows], task.targets.shape[1]
+    answers = middle_of(answers[rows], count)
+    values, predictions = (x / _unit_of(units) for x in (values[rows], units.restore(answers)))
+    output: Output
+    if (scales := LogScales.of(values, predictions)) is None:
+        errors = abs(answers - task.targets[rows])
+        # Poisson's cost fits the mean of any positive number. The cap keeps outliers from ruling.
+        sizes = np.clip(errors / np.maximum(errors.mean(axis=0), 1e-30), 0.01, 10)
+        output = Poisson(count, init="zeros", bias=0.0)
+        nets, sizes = _train_pair(run, rows, inputs, output, sizes, weights)
+        scores = errors / sizes
+    else:
+        anchors = scales.anchors(predictions)
+        errors = (scales.forward(values) - anchors) / scales.error
+        bias = constant_quantiles(errors, _LEVELS, weights)[1]
+        output = Quantile(_LEVELS, count, init="zeros", bias=bias)
+        extended = scales.with_anchors(encoder, inputs, anchors)
+        nets, found = _train_pair(run, rows, extended, output, errors, weights)
+        middle, lower, upper = _middle_and_sides(found)
+        scores = np.maximum((middle - errors) / lower, (errors - middle) / upper)
+        # An interval always reaches from the median to a prediction that is not under the floor.
+        scores[(errors * (errors - middle) <= 0) & scales.is_above_floor(predictions)] = 0
+    gaps, has_gap = new_gaps(encoder, inputs, scores)
+    if np.count_nonzero(~has_gap) >= max(len(rows) / 2, _ENOUGH_SCORES):
+        # Rows with such gaps get wider intervals anyway, and need not widen the others'.
+        scores, weights = scores[~has_gap], None if weights is None else weights[~has_gap]
+    return ({} if scales is None else {"_log_scales": np.array(scales)}) | {
+        "_error_members": nets,
+        "_error_scores": squeeze(_quantiles(scores, weights)),
+        "_range_effects": squeeze(_range_effects(run, net)),
+        "_marginals": marginals_of(encoder, run.final_inputs, run.rng),
+        "_new_gaps": gaps,
+    }
+
+
+def score_for(scores: Array, coverage: float, may_refuse: bool) -> Any:
+    """A new row's score is equally likely to fall in any gap between the sorted `scores`."""
+    rank = math.ceil(coverage * (len(scores) + 1) - 1e-9 * may_refuse)
+    if rank > len(scores) and may_refuse:
+        needed = math.ceil(coverage / (1 - coverage) - 1e-6)
+        raise ValueError(
+            f"coverage={coverage} needs the errors of {needed:,} held-out rows, and this model has "
+            f"{len(scores):,}. Ask for at most "
+            f"{math.floor(1e5 * len(scores) / (len(scores) + 1)) / 1e5}, or fit on more rows."
+        )
+    return scores[min(max(rank, 1), len(scores)) - 1]

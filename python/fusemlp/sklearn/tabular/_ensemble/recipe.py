@@ -1,0 +1,170 @@
+"""The recipes that race: each is a kind of network, and the way to train it."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ....embeddings import CategoryEmbedding, GridEmbedding, Scale
+from ....layers import Dense, Dropout, Layer
+from ....network import MLP
+from ....optimizers import Adam
+from ....outputs import Output
+from ....schedules import Cosine
+from .._encoder import Encoder
+
+# Beyond this many numbers, embeddings would make the first layer far larger than the rest.
+_MOST_EMBEDDED = 256
+# From each number of rows up. A small table needs small batches to get enough steps.
+_BATCH_ROWS = {0: 32, 500: 64, 2000: 128, 4000: 256, 50_000: 512}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    units: tuple[int, ...] = (64, 64, 64)
+    activation: str = "mish"
+    # The grids that embed each number. Each has these times the last one's size and rate.
+    pieces: tuple[int, ...] = (4, 16)
+    grid_size: int = 4
+    grid_std: float = 1.0
+    finer_std: float = 0.2
+    grid_rate: float = 0.3
+    finer_rate: float = 1.0
+    scale_rate: float = 30.0
+    input_dropout: float = 0.1
+    dropout: float = 0.05
+    fades: bool = True  # the dropout, to nothing
+    rate: float = 0.012
+    decay: float = 0.1
+    l1: float = 3e-5
+    average: float = 0.98
+    length: float = 1.0  # times the usual epochs for the table's size
+    epochs: int | None = None  # in place of that
+    batch: float = 1.0  # times the usual
+    uses_effects: bool = False
+    multiplies: bool = False  # it learns the logarithm of a target that is never negative
+
+    def epochs_for(self, rows: int) -> int:
+        usual = min(max(32 * (6000 / rows) ** (0.5 if rows < 6000 else 0.6), 6), 200)
+        return self.epochs or max(round(self.length * usual), 2)
+
+    def work(self, encoder: Encoder, rows: int) -> float:
+        """A number that is roughly proportional to the time that one network trains for."""
+        inputs = encoder.width + (self.grid_size * encoder.features if self.pieces else 0)
+        sizes = np.array([inputs + sum(min(count, 8) for count in encoder.counts), *self.units])
+        return self.epochs_for(rows) * float(sizes[:-1] @ sizes[1:] + 40 * sizes.sum())
+
+    def network(self, encoder: Encoder, output: Output, seed: int, extra: int = 0) -> MLP:
+        """A new network for the encoder's inputs, with `extra` more just before the codes."""
+        layers: list[Layer] = []
+        if encoder.counts:
+            layers.append(CategoryEmbedding(encoder.counts, rate_factor=0.3))
+        if self.pieces and 0 < encoder.features <= _MOST_EMBEDDED:
+            levels = np.arange(len(self.pieces))
+            std, rates = (
+                self.grid_std * self.finer_std**levels,
+                self.grid_rate * self.finer_rate**levels,
+            )
+            layers.append(
+                GridEmbedding(
+                    encoder.features,
+                    self.grid_size,
+                    self.pieces,
+                    std=std.tolist(),
+                    rate_factor=rates.tolist(),
+                )
+            )
+        layers.append(Scale(self.scale_rate))
+        scale = f"hidden.{len(layers) - 1}.scale"
+        layers += [Dropout(self.input_dropout)] * (self.input_dropout > 0)
+        for units in self.units:
+            layers += [Dense(units, self.activation, init="he", bias=0.0)]
+            layers += [Dropout(self.dropout)] * (self.dropout > 0)
+        net = MLP(encoder.width + extra, layers, output, seed=seed, standardize=False)
+        if not self.uses_effects:
+            # With both at zero, neither ever has a gradient.
+            net.parameters[scale][encoder.effect_inputs] = net.weights[0][encoder.effect_inputs] = 0
+        return net
+
+    def settings(self, rows: int) -> dict[str, Any]:
+        """The arguments of `MLP.fit` for a table with that many rows."""
+        batch = max(size for least, size in _BATCH_ROWS.items() if rows >= least)
+        return {
+            "epochs": self.epochs_for(rows),
+            "batch_size": round(self.batch * batch),
+            "optimizer": Adam(Cosine(self.rate, warmup=0.05), beta2=0.95, lazy=True),
+            "weight_decay": self.decay,
+            "l1": self.l1,
+            "average": self.average,
+            "dropout_factor": Cosine(1.0) if self.fades else 1.0,
+        }
+
+    def varied(self, rng: np.random.RandomState, effort: float = 1.0) -> Recipe:
+        """A near relative. With more `effort`, it is larger and trains for longer."""
+        changes: dict[str, Any] = {}
+        for name in rng.permutation([*_CHOICES, *_RANGES])[:4].tolist():
+            if name in _CHOICES:
+                changes[name] = _CHOICES[name][rng.randint(len(_CHOICES[name]))]
+            else:
+                moved = getattr(self, name) * 2 ** rng.uniform(-1.5, 1.5)
+                changes[name] = float(np.clip(moved, *_RANGES[name]))
+        relative = dataclasses.replace(self, epochs=None, **changes)
+        growth = effort ** rng.uniform(0, 0.5)
+        return dataclasses.replace(
+            relative,
+            units=tuple(min(16 * round(x * growth / 16), 256) for x in relative.units),
+            length=min(relative.length * effort ** rng.uniform(0, 0.75), 8),
+        )
+
+
+_CHOICES: dict[str, list[Any]] = {
+    "units": [(64,), (64, 64), (64, 64, 64), (128, 64), (128, 128), (64, 64, 64, 64)],
+    "activation": ["mish", "silu", "relu"],
+    "pieces": [(), (8,), (4, 16), (2, 8, 32), (4, 16, 64), (4, 16, 64, 256)],
+    "grid_size": [4, 8],
+    "input_dropout": [0.0, 0.05, 0.1, 0.2],
+    "dropout": [0.0, 0.05, 0.1, 0.2],
+    "l1": [0.0, 1e-5, 3e-5, 1e-4, 3e-4],
+    "batch": [0.5, 1.0],
+    "fades": [False, True],
+    "uses_effects": [False, True],
+    "multiplies": [False, True],
+}
+_RANGES = {
+    "rate": (0.003, 0.03),
+    "decay": (0.02, 2),
+    "scale_rate": (3, 80),
+    "grid_std": (0.3, 2),
+    "finer_std": (0.1, 0.6),
+    "grid_rate": (0.1, 2),
+    "finer_rate": (0.3, 2),
+}
+
+# Each wins on another kind of table. A small race takes the first few.
+# fmt: off
+RECIPES = (
+    Recipe(),
+    # For values that repeat and have effects of their own.
+    Recipe(activation="relu", grid_size=8, finer_std=0.4, finer_rate=2, input_dropout=0.05,
+           dropout=0, rate=0.02, decay=0.5, length=1.5, uses_effects=True),
+    # For smooth functions.
+    Recipe((64, 64), pieces=(), input_dropout=0.2, rate=0.006, decay=0.03, l1=0, average=0.99,
+           batch=0.5),
+    # For fine detail in few columns, and for effects that multiply.
+    Recipe(activation="silu", pieces=(4, 16, 64, 256), grid_std=0.6, finer_std=0.3, grid_rate=0.6,
+           finer_rate=0.5, scale_rate=40, input_dropout=0, dropout=0.1, rate=0.02, decay=0.2,
+           l1=1e-4, multiplies=True),
+    # For clusters and sharp borders.
+    Recipe((64, 64), "relu", (8,), scale_rate=20, input_dropout=0, fades=False, rate=0.009, l1=0,
+           length=1.5),
+    # For much signal.
+    Recipe((128, 128), pieces=(4, 16, 64), finer_rate=0.5, rate=0.008, length=1.5),
+    # For much noise: it is nearly a sum of the columns' own effects.
+    Recipe((32,), finer_std=0.4, input_dropout=0, dropout=0, rate=0.005, decay=2, length=2),
+)
+# fmt: on
+# It learns the size of the errors, which is an easy job.
+MINOR = Recipe((32, 32), pieces=(), input_dropout=0, dropout=0.1, rate=0.005, l1=0, length=0.5)

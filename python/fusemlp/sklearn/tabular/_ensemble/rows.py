@@ -1,0 +1,98 @@
+"""The rows that a fit uses: one for each set of copies, with the weight of them all."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ...._data import Array, as_label, relative
+from .._encoder import Encoder
+from .._reading.cells import Raw, read_column
+from .._reading.table import Table
+
+# A row counts at most this many times as much as is usual for its class, or it could rule a fold.
+_MOST_COPIES = 8
+
+
+def stacked_columns(
+    table: Table, validation: Table | None, column_types: Any
+) -> Iterator[list[Raw]]:
+    """Yields each column that is not ignored, as its parts in X and in X_val.
+
+    A column that X_val lacks is skipped. The encoder refuses X_val later if it needs that column.
+    """
+    kinds = column_types if isinstance(column_types, Mapping) else {}
+    ignored = {
+        as_label(x) for x, kind in kinds.items() if isinstance(kind, str) and kind == "ignore"
+    }
+    titles = Encoder(table.labels, [])
+    places = _places_in(validation, table)
+    for index in range(table.width):
+        if index in places and titles.label(index) not in ignored:
+            title = titles.title(index)
+            parts = [read_column(title, table.column(index))]
+            if validation is not None:
+                parts.append(read_column(f"In X_val: {title}", validation.column(places[index])))
+            yield parts
+
+
+def _places_in(other: Table | None, table: Table) -> dict[int, int]:
+    """Where the other table has each of the table's columns."""
+    if other is not None and other.labels is not None and table.labels is not None:
+        places = {label: place for place, label in enumerate(other.labels)}
+        if found := {i: places[x] for i, x in enumerate(table.labels) if x in places}:
+            return found
+    return {x: x for x in range(table.width) if other is None or other.width == table.width}
+
+
+def rows_of(table: Table, rows: Array) -> Table:
+    """The table with only those rows."""
+
+    def column(index: int) -> Any:
+        whole = table.column(index)
+        if isinstance(whole, list):
+            return [whole[row] for row in rows.tolist()]
+        return whole.iloc[rows] if isinstance(whole, pd.Series) else whole[rows]
+
+    return Table(table.labels, column, table.width, len(rows), row_numbers=rows)
+
+
+class Rows(NamedTuple):
+    """The given rows are those of X and then those of X_val."""
+
+    used: Array  # the given rows that stand for their copies, ascending
+    place_of: Array  # for each given row, the place in `used` of the row that stands for it
+    counts: Array  # for each used row, how many times it counts
+    weights: Array | None  # for each used row, with its count
+    is_validated: bool  # by X_val, and otherwise by folds
+
+    @classmethod
+    def of(cls, copies: Array, in_x: int, weights: Array | None, classes: Array | None) -> Rows:
+        """`copies` numbers the given rows as `find_copies` does, and the first `in_x` are of X.
+
+        A row that is in both tables is not trained on. If that would cost X most of its rows,
+        folds are held out instead, and the rest of X_val gets no weight.
+        """
+        given = np.arange(len(copies))
+        is_val = given >= in_x
+        own = np.ones(len(given)) if weights is None else weights
+        trainable = np.unique(copies[~is_val & (own > 0)])
+        if copies.max() + 1 == len(copies) or len(trainable) < 2:
+            return cls(given, given, np.ones(len(given)), weights, bool(is_val.any()))
+        in_training, in_val = (np.bincount(copies, x) > 0 for x in (~is_val, is_val))
+        is_validated = bool(in_val.any() and np.mean(in_val[trainable]) <= 0.5)
+        is_counted = is_val == (in_val if is_validated else ~in_training)[copies]
+        first = given[is_counted][np.unique(copies[is_counted], return_index=True)[1]]
+        used = np.sort(first)
+        place_of = used.searchsorted(first)[copies]
+        counts = np.bincount(place_of, is_counted)
+        means = np.bincount(place_of, own * is_counted) / counts * (is_validated | (used < in_x))
+        strata = [is_val[used]] if classes is None else [is_val[used], classes[used]]
+        usual = pd.Series(counts).groupby(strata).transform("median").to_numpy()
+        counts = np.minimum(counts, _MOST_COPIES * usual)
+        totals = means * counts
+        is_even = weights is None and totals.min() == totals.max()
+        return cls(used, place_of, counts, None if is_even else relative(totals), is_validated)

@@ -1,0 +1,48 @@
+"""Draws a model towards the best constant, unless held-out rows show it to be clearly better."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from ...._data import Array
+from ....network import MLP
+from .tasks import Task
+
+# A model is clearly better if it gains this many standard errors.
+_MARGIN = 2.0
+
+
+def _is_clearly_better(task: Task, gist: Array, rows: Array) -> bool:
+    gains = task.row_costs(task.constant_gist(rows), rows) - task.row_costs(gist, rows)
+    return bool(gains.mean() > _MARGIN * gains.std() / math.sqrt(len(rows)))
+
+
+def scale_outputs(net: MLP, task: Task, share: float) -> None:
+    """Keeps that share of the distance between the network's linear outputs and the constant's."""
+    weight, bias = (net.parameters[f"output.{part}"] for part in ("weight", "bias"))
+    weight *= share
+    bias += (1 - share) * (task.constant[1] - bias)
+
+
+def shrink(net: MLP, task: Task, rows: Array, gist_of: Callable[[], Array]) -> bool:
+    """Scales the outputs of a network that had too little time, and returns whether it had to.
+
+    `gist_of()` gives its present answers on the held-out `rows`.
+    """
+    for tried, share in enumerate((0.5, 0.5, 0.0)):
+        if _is_clearly_better(task, gist_of(), rows):
+            return tried > 0
+        scale_outputs(net, task, share)
+    return True
+
+
+def constant_share(task: Task, gist: Array, rows: Array) -> float:
+    """The weight that the constant should have in a blend with those held-out answers."""
+    if not len(rows) or _is_clearly_better(task, gist, rows):
+        return 0.0
+    constant, shares = task.constant_gist(rows), np.linspace(0, 1, 11)
+    costs = [task.cost(gist + share * (constant - gist), rows) for share in shares]
+    return float(shares[np.argmin(costs)])

@@ -1,0 +1,98 @@
+"""A quick look at which columns tell of the target, by a model that adds up their own effects."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import chdtri
+
+from ...._data import Array
+from .._encoder import Encoder, Span
+from .._reading.deadlines import seconds_left
+from .._reading.signals import Signals
+
+_DEGREE, _MOST_CODES = 6, 32
+# It reads this many rows at most, and fits this many terms.
+_ROWS, _TERMS = 10_000, 400
+_PASSES, _RIDGE = 4, 3.0
+# The useless columns that are expected to pass each test by chance.
+_FALSE_ALARMS = 0.1
+
+
+def _terms(inputs: Array, span: Span, count: int) -> Array:
+    """(rows, terms): polynomials of a column's ranks, its plain inputs, and its commonest codes."""
+    parts = [np.polynomial.legendre.legvander(inputs[:, x], _DEGREE)[:, 1:] for x in span.ranks]
+    parts.append(inputs[:, span.plain])
+    parts += [inputs[:, x, None] == np.arange(min(count, _MOST_CODES)) for x in span.codes]
+    return np.hstack(parts, dtype=np.float32)
+
+
+def _surprise(terms: Array, residuals: Array, bars: Array) -> float:
+    """Over 1 if the first term alone, any other, or all together follow some residual.
+
+    `bars` has what chance seldom passes: for one term, for any of several, and for each sum.
+    """
+    squares = (terms.T @ residuals) ** 2 / ((terms**2).T @ residuals**2 + 1e-3)
+    together = squares.sum(axis=0).max() / bars[min(len(squares), len(bars) - 1)]
+    return float(max(squares[0].max() / bars[1], squares.max() / bars[0], together))
+
+
+class Survey(NamedTuple):
+    telling: list[int]  # the places of such columns in the table, the plainest first
+    residuals: Array  # of each row's signals, with a variance of 1
+    is_whole: bool  # it tested every column in time
+
+    @classmethod
+    def of(
+        cls,
+        encoder: Encoder,
+        inputs: Array,
+        signals: Array,
+        rows: Array,
+        deadline: float | None = None,
+        columns: Sequence[int] | None = None,
+    ) -> Survey:
+        """Surveys those rows. Each pass tests the other columns on what is still unexplained.
+
+        If only some `columns` are tested, they must pass the same tests as among all.
+        """
+        columns = encoder.used if columns is None else columns
+        rows = rows[:: -(-len(rows) // _ROWS)]
+        sample, wanted = np.asfortranarray(inputs[rows]), signals[rows] - signals[rows].mean(axis=0)
+
+        def centred(index: int) -> Array:
+            terms = _terms(sample, encoder.spans[index], encoder.columns[index].count)
+            return terms - terms.mean(axis=0)
+
+        chance = _FALSE_ALARMS / max(len(encoder.used), 1) / (2 * signals.shape[1])
+        bars = np.append(chdtri(1, chance / _DEGREE), chdtri(np.arange(1, 65), chance))
+        telling: list[int] = []
+        fitted: dict[int, Array] = {}
+        is_whole = True
+        residuals, weights = wanted, np.zeros((0, signals.shape[1]), np.float32)
+        for _ in range(_PASSES):
+            # A column that acts only together with others shows in the residuals' sizes.
+            both = np.hstack([residuals, abs(residuals) - abs(residuals).mean(axis=0)])
+            untested = [x for x in columns if x not in telling]
+            found = {
+                x: _surprise(centred(x), both, bars) for x in untested if seconds_left(deadline) > 0
+            }
+            is_whole &= bool(telling) or len(found) == len(untested)
+            new = sorted((x for x in found if found[x] > 1), key=lambda x: -found[x])
+            if not new:
+                break
+            telling += new
+            for index in new:
+                if sum(x.shape[1] for x in fitted.values()) < min(_TERMS, len(rows) / 4):
+                    fitted[index] = centred(index)
+            terms = np.hstack(list(fitted.values()))
+            gram = terms.T @ terms + _RIDGE * np.eye(terms.shape[1])
+            weights = np.linalg.solve(gram, terms.T @ wanted).astype(np.float32)
+            residuals = wanted - terms @ weights
+        residuals, first = signals.copy(), 0
+        for index, own in fitted.items():
+            terms = _terms(inputs, encoder.spans[index], encoder.columns[index].count)
+            residuals -= terms @ weights[first : (first := first + own.shape[1])]
+        return cls(telling, Signals.standardised(residuals, None), is_whole)

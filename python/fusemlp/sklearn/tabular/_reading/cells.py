@@ -1,0 +1,215 @@
+"""A column of any library as numbers, as times, or as its distinct cells."""
+
+from __future__ import annotations
+
+import datetime as dt
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import pandas as pd
+
+from ...._data import Array
+from .zones import typed_name, zone_named
+
+# Text that stands for a missing value.
+MARKERS = frozenset(
+    ("", "?", "-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "na", "n/a", "n.a.", "#n/a", "<na>",
+     "nan", "nat", "null", "\\n", "none", "missing", "unknown", "0000-00-00", "0000-00-00 00:00:00")
+)  # fmt: skip
+_LAST_DIGITS = frozenset("123456789")
+_FEW_ROWS = 500
+# The version of the rules by which cells are read. A model keeps the one that it was fitted with.
+RULES = 2
+# A mark that refers to a footnote, after a number or a date.
+_FOOTNOTES = re.compile(r"(?:\s?(?:[*†‡§]|\[[\w .]{1,20}\]))+$")
+_CONTAINERS = (list, tuple, set, frozenset, dict, np.ndarray, complex)
+
+
+@dataclass
+class Numbers:
+    """A column of a numeric type, or of durations in seconds. NaN is missing."""
+
+    values: Array  # float64
+    given: Any  # as they came, since float64 may have rounded integers
+    are_seconds: bool = False  # of a duration type
+
+
+@dataclass
+class Times:
+    """A column of a time type, in seconds since 1970: in UTC if it has a zone. NaN is missing."""
+
+    values: Array
+    zone: str | None = None
+
+
+@dataclass
+class Cells:
+    """Any other column: its distinct values, with None for missing, and each row's place."""
+
+    distinct: list[Any]
+    places: Array
+    is_declared: bool = False  # as categorical
+    row_numbers: Array | None = None  # as the user counts them, if these are only some of the rows
+
+    @cached_property
+    def counts(self) -> Array:
+        return np.bincount(self.places, minlength=len(self.distinct))
+
+    @property
+    def usual_places(self) -> list[int]:
+        """The places of the cells that remain without the rarest, which together have few rows."""
+        counts = self.counts
+        order = np.argsort(counts, kind="stable")
+        return np.sort(order[counts[order].cumsum() > _few_of(len(self.places))]).tolist()
+
+    def describe(self, place: int) -> str:
+        """A cell, and the first row that has it."""
+        row = np.argmax(self.places == place)
+        number = row if self.row_numbers is None else self.row_numbers[row]
+        return f"{repr(self.distinct[place])[:80]} at row {number}"
+
+
+Raw = Numbers | Times | Cells
+
+
+def folded(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).split()).casefold()
+
+
+def is_marker(cell: Any) -> bool:
+    if not isinstance(cell, str):
+        return cell is None
+    # No marker ends in one of these digits, which spares most numbers, dates and IDs the folding.
+    return len(cell) < 40 and cell[-1:] not in _LAST_DIGITS and folded(cell) in MARKERS
+
+
+def _few_of(rows: float) -> float:
+    return max(0.03 * rows, min(5, 0.1 * rows))
+
+
+def are_few(odd: float, rows: float) -> bool:
+    """Whether so many odd rows are too few to say how a column of that many rows is written."""
+    return bool(odd <= _few_of(rows))
+
+
+def without_footnotes(text: str) -> str:
+    return _FOOTNOTES.sub("", text) if text.endswith(("*", "†", "‡", "§", "]")) else text
+
+
+def cells_of(title: str, values: Sequence[Any] | Array, is_declared: bool = False) -> Cells:
+    items = values.astype(object) if isinstance(values, np.ndarray) else np.fromiter(values, object)
+    try:
+        places, uniques = pd.factorize(items)
+        distinct = uniques.tolist()
+    except TypeError:
+        distinct = items.tolist()
+        places = None
+    kinds = set(map(type, distinct))
+    if places is None or any(issubclass(kind, _CONTAINERS) for kind in kinds):
+        row = next(
+            (i for i, x in enumerate(items) if isinstance(x, _CONTAINERS) or x.__hash__ is None), 0
+        )
+        raise TypeError(
+            f"{title} has a {type(items[row]).__name__} at row {row}, but a cell must be a number, "
+            "a text or a date. Spread it over columns of its own, or leave the column out."
+        )
+    if any(issubclass(kind, bytes) for kind in kinds):
+        distinct = [x.decode(errors="replace") if isinstance(x, bytes) else x for x in distinct]
+    if places.min(initial=0) < 0:
+        places[places < 0] = len(distinct)
+        distinct.append(None)
+    return Cells(distinct, places, is_declared)
+
+
+def as_cells(title: str, raw: Raw) -> Cells:
+    if isinstance(raw, Cells):
+        return raw
+    if isinstance(raw, Numbers):
+        return cells_of(title, raw.given.tolist())
+    zone = None if raw.zone is None else zone_named(raw.zone)
+    moments = pd.DatetimeIndex(np.round(raw.values * 1e6).astype("datetime64[us]"))
+    places, distinct = pd.factorize(moments, use_na_sentinel=False)
+    times = distinct if zone is None else distinct.tz_localize(dt.UTC).tz_convert(zone)
+    return Cells([None if x is pd.NaT else x for x in times], places)
+
+
+def seconds_of(values: Array) -> Array:
+    """Returns the length of durations, or the time since 1970 of moments, with NaN for NaT."""
+    return (values - np.zeros((), values.dtype)) / np.timedelta64(1, "s")
+
+
+def _from_array(title: str, values: Array) -> Raw:
+    match values.dtype.kind:
+        case "M":
+            is_coarse = np.datetime_data(values.dtype)[0] in "YM"
+            return Times(seconds_of(values.astype("datetime64[D]") if is_coarse else values))
+        case "m":
+            return Numbers(seconds_of(values), seconds_of(values), are_seconds=True)
+        case "b" | "i" | "u" | "f":
+            return Numbers(values.astype(np.float64, copy=False), values)
+        case "c":
+            raise ValueError(f"Complex data not supported, and {title} is complex.")
+    return cells_of(title, values)
+
+
+def _from_pandas(title: str, column: Any, rules: int) -> Raw:
+    dtype = column.dtype
+    if isinstance(dtype, np.dtype):
+        return _from_array(title, column.to_numpy())
+    if dtype.kind in "biuf":
+        return Numbers(column.to_numpy(np.float64, na_value=np.nan), column)
+    if isinstance(dtype, pd.DatetimeTZDtype):
+        zone = typed_name(str(dtype.tz)) if rules > 1 else str(dtype.tz)
+        if zone_named(zone) is not None:
+            return Times(seconds_of(column.to_numpy(f"datetime64[{dtype.unit}]")), zone)
+    if isinstance(dtype, pd.StringDtype | pd.CategoricalDtype) and len(column) > _FEW_ROWS:
+        # These find their distinct values without making an object for each row.
+        places, distinct = column.factorize(use_na_sentinel=False)
+        cells = cells_of(title, distinct.to_numpy(object), isinstance(dtype, pd.CategoricalDtype))
+        return Cells(cells.distinct, cells.places[places], cells.is_declared)
+    if isinstance(dtype, pd.ArrowDtype):
+        return _from_narwhals(title, nw.from_native(column, series_only=True), rules)
+    return cells_of(title, column.to_numpy(object), isinstance(dtype, pd.CategoricalDtype))
+
+
+def _from_narwhals(title: str, column: Any, rules: int) -> Raw:
+    dtype = column.dtype
+    if dtype == nw.Datetime:
+        # Dropping the zone would need a table of zones, which Arrow may lack on Windows.
+        unit, zone = "ns" if dtype.time_unit == "ns" else "us", dtype.time_zone
+        ticks = column.cast(nw.Datetime(unit, zone)).dt.timestamp(unit)  # type: ignore[arg-type]
+        moments = ticks.fill_null(np.iinfo(np.int64).min).to_numpy().view(f"datetime64[{unit}]")
+        if rules == 1:
+            return Times(seconds_of(moments.astype("datetime64[us]")), zone)
+        return Times(seconds_of(moments), zone and typed_name(zone))
+    if (dtype.is_integer() or dtype.is_float()) and not column.null_count():
+        return _from_array(title, column.to_numpy())
+    if dtype.is_float():
+        return _from_array(title, np.asarray(column.fill_null(np.nan).to_numpy()))
+    return cells_of(title, column.to_list(), dtype in (nw.Categorical, nw.Enum))
+
+
+def is_numeric(column: Any) -> bool:
+    """Whether a column's type holds numbers or times, which need no parsing."""
+    if isinstance(column, np.ndarray | pd.Series):
+        return column.dtype.kind in "biufmM"
+    return not isinstance(column, list) and (
+        column.dtype.is_numeric() or column.dtype == nw.Datetime
+    )
+
+
+def read_column(title: str, column: Any, rules: int = RULES) -> Raw:
+    """`title` names the column in an error."""
+    if isinstance(column, np.ndarray):
+        return _from_array(title, column)
+    if isinstance(column, pd.Series):
+        return _from_pandas(title, column, rules)
+    if isinstance(column, list):
+        return cells_of(title, column)
+    return _from_narwhals(title, column, rules)

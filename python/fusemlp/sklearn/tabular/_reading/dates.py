@@ -1,0 +1,313 @@
+"""Columns of dates and times."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime as dt
+import warnings
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from .... import _checks
+from ...._data import Array
+from . import zones as _zones
+from .cells import Cells, Raw, Times, are_few, as_cells, is_marker
+from .distinct import inliers_of, repeats
+from .features import Feature, check_list, count_values
+from .layouts import check_layout, date_part, standard
+from .measures import Measure, Parsed, word_of
+from .stamps import (
+    DAY,
+    ISO,
+    PLAIN_ISO,
+    YEAR,
+    Stamps,
+    days_in,
+    distinct_dates,
+    find_layouts,
+    take_apart,
+)
+
+# The cycles that a date may be placed in, and by how much its places there must vary. One day of
+# the calendar moves in the year by over a day, because of leap years.
+_CYCLES = {DAY: 1e-3, 7 * DAY: 1e-3, YEAR: 2 * DAY}
+_MANY_CYCLES = 12
+# From any day between March 1900 and February 2000 to the same day a hundred years later.
+CENTURY = 36_525 * DAY
+# Years of two digits are put in the century that brings their middle nearest to this year.
+_USUAL_YEAR = 1985
+
+
+def _fit_cycle(times: Array, rows: Array, period: float) -> Feature | None:
+    """Fits the places of ascending times in a cycle, unless they do not repeat or do not vary."""
+    if not repeats(times, period):
+        return None
+    # Over few cycles, the place in the cycle takes up part of a trend, and a forecast would fall
+    # back where the cycle starts again. That is put three quarters of a cycle after the last time.
+    is_short = times[-1] - times[0] < _MANY_CYCLES * period
+    origin = float(round(times[-1] - period / 4) % period) if is_short else 0.0
+    places, rows = count_values((times.repeat(rows) - origin) % period)
+    variation = period - np.diff(places, append=places[0] + period).max()
+    feature = Feature.fit(places, rows, period)
+    if feature is None or variation <= _CYCLES[period]:
+        return None
+    feature.origin = origin
+    return feature
+
+
+def _years_of(days: Array) -> Array:
+    return days.astype("datetime64[s]").astype("datetime64[Y]").astype(np.int64) + 1970
+
+
+def _moved_to(days: Array, first_year: int) -> Array:
+    """Returns the days moved by whole centuries, into the hundred years from that one."""
+    return days - CENTURY * ((_years_of(np.nan_to_num(days)) - first_year) // 100)
+
+
+def _first_year(title: str, years: Array, middle: float) -> int:
+    """Returns the start of the hundred years that years of two digits stand for.
+
+    It lies in the middle of the longest run of years that do not occur.
+    """
+    years = np.unique(years % 100)
+    gaps = np.diff(years, append=years[0] + 100)
+    if (gap := int(gaps.max())) == 1:
+        raise ValueError(
+            f"{title} is ambiguous: it has every year from 00 to 99, so their centuries cannot be "
+            "told. Write the years with four digits."
+        )
+    first = int(years[gaps.argmax()]) + (gap + 1) // 2
+    return first + 100 * round((middle - first - np.median((years - first) % 100)) / 100)
+
+
+def _one_layout(
+    title: str, cells: Cells, stamps: Stamps, layouts: list[str], is_training: bool
+) -> str:
+    if len(layouts) > 1:
+        place = next(place for place, date in enumerate(stamps.dates) if date is not None)
+        override = f"column_types={{{title.partition('column ')[2]}: {layouts[0]!r}}}"
+        raise ValueError(
+            f"{title} is ambiguous: day and month cannot be told apart in dates such as "
+            f"{cells.describe(place)}, which fit {' and '.join(layouts)}. "
+            + (f"Say which, as with {override}." if is_training else "Convert them to dates first.")
+        )
+    return layouts[0] if layouts else ISO
+
+
+@dataclass(kw_only=True)
+class DateReading(Measure):
+    """Its values are the seconds since 1970 on the local clock.
+
+    If training had one zone, and one whose offsets are known, all times are moved to that zone.
+    Otherwise each is on the clock of its own.
+    """
+
+    kind: ClassVar[str] = "date"
+    pattern: str | None = None  # as for strptime; None if training had no text
+    zones: list[str] = field(default_factory=list)
+    declared: str | None = None  # the layout that column_types gave; `pattern` is its date
+    first_year: int | None = None  # that two digits can stand for; None is pandas' choice
+    is_century_guessed: bool = False  # since training had years of two digits alone
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_list("pattern and declared", [self.pattern, self.declared], str | None)
+        _checks.flag("is_century_guessed", self.is_century_guessed)
+        if self.first_year is not None:
+            _checks.whole("first_year", self.first_year, least=-100, most=10_000)
+        if self.declared is not None:
+            check_layout(self.declared)
+        check_list("zones", self.zones, str)
+
+    @property
+    def home_zone(self) -> str | None:
+        is_single = len(self.zones) == 1 and _zones.zone_named(self.zones[0]) is not None
+        return self.zones[0] if is_single else None
+
+    @property
+    def layout(self) -> str:
+        zones = self.zones if len(self.zones) < 4 else [f"{len(self.zones)} zones"]
+        years = self.first_year and f"years from {self.first_year}"
+        parts = [self.declared or self.pattern, years, *(x.removeprefix(":") for x in zones)]
+        return ", ".join(x for x in parts if x)
+
+    @property
+    def other_centuries(self) -> list[tuple[float, float, float]]:
+        """Where the century is a guess: training's range a century off, and the shift back.
+
+        A date there with its whole year is then the same day as with two digits. The first of
+        January 1900 is left alone, since it often stands for no date.
+        """
+        if not (self.is_century_guessed and self.features):
+            return []
+        low, high = self.features[0].low, self.features[0].high
+        if not high - low < CENTURY:
+            return []
+        first = pd.Timestamp("1900-03-01").timestamp()
+        return [
+            (max(low - shift, first), min(high - shift, first + 2 * CENTURY), shift)
+            for shift in (CENTURY, -CENTURY)
+        ]
+
+    def _fit_features(self, values: Array, rows: Array) -> list[Feature]:
+        """The time itself, and its place in each cycle that training has seen repeat."""
+        if not (features := super()._fit_features(values, rows)):
+            return []
+        inner = inliers_of(values)
+        day, week, year = (_fit_cycle(values[inner], rows[inner], period) for period in _CYCLES)
+        # Without the year, a second copy of the time lets networks follow the seasons as closely.
+        return [x for x in (features[0], day, week, year or features[0]) if x is not None]
+
+    def learn(
+        self, title: str, raw: Raw, stamps: Stamps | None = None, deadline: float | None = None
+    ) -> Parsed:
+        """Settles how the column is written, and reads it. Its stamps may be known already."""
+        self.pattern = self.declared and date_part(self.declared)
+        if isinstance(raw, Times):
+            self.zones = [] if raw.zone is None else [_zones.canonical(raw.zone)]
+            return self.parse(title, raw)
+        cells = as_cells(title, raw)
+        stamps = stamps or take_apart(cells.distinct, self.rules, self.declared, deadline)
+        if self.declared is None and any(
+            isinstance(x, str) and not is_marker(x) for x in cells.distinct
+        ):
+            layouts = find_layouts(distinct_dates(stamps))
+            layouts = layouts or find_layouts(distinct_dates(stamps, cells.usual_places))
+            self.pattern = _one_layout(title, cells, stamps, layouts, is_training=True)
+        return self._read(title, cells, stamps, is_training=True)
+
+    def parse(self, title: str, raw: Raw) -> Parsed:
+        parsed = self._parse_as_written(title, raw)
+        values = parsed.values
+        for low, high, shift in self.other_centuries:
+            values = np.where((low <= values) & (values <= high), values + shift, values)
+        return parsed._replace(values=values)
+
+    def _parse_as_written(self, title: str, raw: Raw) -> Parsed:
+        if isinstance(raw, Cells) or not (isinstance(raw, Times) or np.isnan(raw.values).all()):
+            cells = as_cells(title, raw)
+            return self._read(title, cells, take_apart(cells.distinct, self.rules, self.declared))
+        zone = _zones.canonical(raw.zone or "") if isinstance(raw, Times) else ""
+        if np.isnan(raw.values).all():
+            return Parsed(raw.values)
+        self._check_zone(title, zone, "its times")
+        if not zone:
+            return Parsed(raw.values)
+        offsets = _zones.offsets_at(raw.values, self.home_zone or zone)
+        self._warn_of_zones(title, [zone])
+        return Parsed(raw.values + offsets)
+
+    def _value_in(self, cell: Any) -> float | None:
+        if self.is_century_guessed:
+            return None
+        is_iso = self.pattern == ISO and self.declared is None
+        if type(cell) is str and is_iso and "." not in cell and PLAIN_ISO.fullmatch(cell):
+            with contextlib.suppress(ValueError):
+                cell = dt.datetime.fromisoformat(cell)
+        if type(cell) not in (dt.datetime, pd.Timestamp) or cell.tzinfo not in (None, dt.UTC):
+            return None
+        is_at_home = self.zones == ([] if cell.tzinfo is None else ["UTC"])
+        return cell.replace(tzinfo=dt.UTC).timestamp() if is_at_home else None
+
+    def _check_zone(self, title: str, zone: str, what: str) -> None:
+        if bool(zone) != bool(self.zones):
+            known = f"a time zone ({', '.join(self.zones[:3])})" if self.zones else "no time zone"
+            raise ValueError(
+                f"{title} is read as times with {known}, but has {what} with {zone or 'none'}. "
+                "Give all of its times a zone, or none."
+            )
+
+    def _warn_of_zones(self, title: str, zones: list[str]) -> None:
+        """Times that were moved to another zone, such as UTC, have lost their local hour."""
+        if self.home_zone is None and len(set(zones)) == 1 and zones[0] not in self.zones:
+            offset = _zones.zone_named(zones[0])
+            if offset is not None and offset.utcoffset(None) is not None:
+                warnings.warn(
+                    f"{title} had times in {', '.join(self.zones[:3])} in training, and now in "
+                    f"{zones[0]}, which is taken for their local time.",
+                    stacklevel=10,
+                )
+
+    def _days_of(self, title: str, cells: Cells, stamps: Stamps) -> tuple[Array, Array]:
+        """Returns each cell's day, and whether its year has two digits.
+
+        ISO 8601 cannot be misread, so it is taken beside any layout.
+        """
+        places, dates = pd.factorize(np.array(stamps.dates, object), sort=True)
+        days = days_in(dates.tolist(), self.pattern or ISO)
+        is_iso = np.isnan(days)
+        if is_iso.any():
+            days[is_iso] = days_in(dates[is_iso].tolist(), ISO)
+            if self.declared is None and self.pattern in (None, ISO) and np.isnan(days).all():
+                layouts = [] if self.stray else find_layouts(dates.tolist())
+                layout = _one_layout(title, cells, stamps, layouts, is_training=False)
+                days = days_in(dates.tolist(), layout)
+                if "%y" in layout and self.rules > 1 and self.features:
+                    middle = _years_of(np.array(2 * self.features[0].centre))
+                    days = _moved_to(days, int(middle) - 50)
+        days = np.where(places < 0, stamps.days, np.append(days, np.nan)[places])
+        is_short = "%y" in standard(self.declared or self.pattern or "")
+        return days, is_short & ~np.append(is_iso, False)[places] & ~np.isnan(days)
+
+    def _learn_century(self, title: str, cells: Cells, days: Array, is_short: Array) -> None:
+        is_whole, counts = ~np.isnan(days) & ~is_short, cells.counts
+        self.is_century_guessed = are_few(counts[is_whole].sum(), counts[is_short].sum())
+        middle = _USUAL_YEAR if self.is_century_guessed else np.median(_years_of(days[is_whole]))
+        self.first_year = _first_year(title, _years_of(days[is_short]), float(middle))
+
+    def _learn_zones(self, cells: Cells, zones: Array, is_read: Array) -> None:
+        """A few times with a zone do not give one to a column whose other times have none."""
+        counts, is_zoned = cells.counts, is_read & (zones != "")
+        if not are_few(counts[is_zoned].sum(), counts[is_read].sum()):
+            self.zones = sorted(set(zones[is_zoned].tolist()))
+
+    def _read(self, title: str, cells: Cells, stamps: Stamps, is_training: bool = False) -> Parsed:
+        days, is_short = self._days_of(title, cells, stamps)
+        if is_training and is_short.any():
+            self._learn_century(title, cells, days, is_short)
+        if self.first_year is not None:
+            days[is_short] = _moved_to(days[is_short], self.first_year)
+        values = days + np.where(stamps.clocks <= DAY, stamps.clocks, np.nan)
+        zones, is_read = np.array(stamps.zones, object), ~np.isnan(values)
+        if is_training:
+            self._learn_zones(cells, zones, is_read)
+        has_digits = pd.notna(np.array(stamps.dates, object)) | (stamps.clocks != 0)
+        odd = np.flatnonzero(np.where(is_read, (zones != "") != bool(self.zones), has_digits))
+        if is_training:
+            self._admit_strays(cells, odd, values)
+        if is_training and self.declared and not is_read.any():
+            odd = np.flatnonzero([not is_marker(cell) for cell in cells.distinct])
+        if not self._takes_strays(cells, odd):
+            if is_read[odd[0]]:
+                self._check_zone(title, zones[odd[0]], cells.describe(odd[0]))
+            raise ValueError(
+                f"{title} held dates written as {self.declared or self.pattern or ISO} in "
+                f"training, but has {cells.describe(odd[0])}. A column has one layout."
+            )
+        values[odd], is_read[odd] = np.nan, False
+        words = {x: word_of(cells.distinct[x]) for x in np.flatnonzero(~is_read).tolist()}
+        if self.zones:
+            zones[~is_read] = None
+            numbers, present = pd.factorize(zones, sort=True)
+            for number, zone in enumerate(present):
+                values[numbers == number] = self._at_home(title, values[numbers == number], zone)
+            self._warn_of_zones(title, present.tolist())
+        return Parsed(values[cells.places], cells, words)
+
+    def _at_home(self, title: str, clocks: Array, zone: str) -> Array:
+        if (
+            (home := self.home_zone) is None
+            or zone == home
+            or zone in _zones.abbreviations_of(home) - {"UTC"}
+        ):
+            return clocks
+        if _zones.zone_named(zone) is None:
+            raise ValueError(
+                f"{title} had times in {home} in training, and now has {zone}, whose offset its "
+                "name does not tell. Give an offset, or a name such as Europe/Paris."
+            )
+        utc = _zones.to_utc(clocks, zone)
+        return utc + _zones.offsets_at(utc, home)

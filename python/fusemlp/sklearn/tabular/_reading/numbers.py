@@ -1,0 +1,271 @@
+"""Columns of numbers, each in one unit and with one decimal mark."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from .... import _checks
+from ...._data import Array
+from .cells import RULES, Cells, Numbers, Raw, Times, are_few, as_cells, is_marker
+from .deadlines import in_blocks
+from .durations import HOURS, MINUTES, TIME_UNITS, Duration, are_minutes
+from .features import check_list
+from .measures import Measure, Parsed, word_of
+from .written import FORMS, Found, Written, marks_for, read_cells
+
+# What `column_types` calls each decimal mark.
+STYLES = {"1,234.5": ".", "1.234,5": ","}
+# The unit of a column of durations, in which any unit of time is taken.
+SECONDS = "seconds"
+
+# A bare number beside these is on another scale.
+_SCALES = frozenset(("%", "‰", "k", "m", "b", "mn", "bn", "thousand", "million", "billion"))
+_PLAIN = float, int
+
+
+def written_in(found: list[Found]) -> dict[int, Written]:
+    return {place: x for place, x in enumerate(found) if type(x) is Written}
+
+
+def count_units(written: dict[int, Written], counts: list[int], part: str) -> Counter[str]:
+    """Counts the rows of each "unit" or "currency". A bare zero fits any, and is not counted."""
+    rows, field = Counter[str](), Written._fields.index(part)
+    for place, x in written.items():
+        if x[field] or x.digits.strip("0.,"):
+            rows[str(x[field])] += counts[place]
+    return rows
+
+
+def _clashing(units: list[str], part: str) -> list[str]:
+    """Returns two of the units that one column cannot have, or none."""
+    if part == "currency" or _SCALES.isdisjoint(units):
+        units = [unit for unit in units if unit]
+    return units[:2] if len(units) > 1 else []
+
+
+def main_unit(rows: Counter[str], part: str) -> str | None:
+    """Returns the unit of all but a few rows, which may be "", or None if there is no such unit."""
+    if not _clashing(list(rows), part):
+        return max(rows, default="")
+    common = [unit for unit, count in rows.items() if not are_few(count, rows.total())]
+    rest = rows.total() - sum(rows[unit] for unit in common)
+    return max(common) if are_few(rest, rows.total()) and not _clashing(common, part) else None
+
+
+def _decimal_mark(
+    title: str, cells: Cells, written: dict[int, Written], is_training: bool
+) -> str | None:
+    """The one mark that all the numbers allow, or None if they have no separator."""
+    needing: dict[str, list[int]] = {mark: [] for mark in FORMS}  # the places that need each mark
+    doubtful = []  # each has one separator and three digits after it, as in 1,250
+    for place, x in written.items():
+        if len(marks := marks_for(x.digits)) == 1:
+            needing[marks].append(place)
+        elif not x.digits.isdecimal():
+            doubtful.append(place)
+    counts = cells.counts
+    rows = {mark: counts[places].sum() for mark, places in needing.items() if places}
+    rows_with_marks = sum(rows.values()) + counts[doubtful].sum()
+    if len(rows) == 2 and not (is_training and are_few(min(rows.values()), sum(rows.values()))):
+        point, comma = (cells.describe(needing[mark][0]) for mark in ".,")
+        raise ValueError(
+            f"{title} mixes decimal points and decimal commas: it has {point} and {comma}. Write "
+            "them one way."
+        )
+    needed = max(rows, key=lambda mark: rows[mark], default=None)
+    # A few cells such as 3,5 do not make decimals of a column that is clearly in thousands.
+    is_sure = needed and not (is_training and are_few(rows[needed], rows_with_marks))
+    if is_sure or not doubtful:
+        return needed
+    first = written[doubtful[0]]
+    separator = first.digits[-4]
+    if all(written[place].digits[-4] == separator for place in doubtful):
+        # Whoever wrote 987 without decimals would not have kept the zero of a decimal 1,250.
+        has_whole = len(doubtful) + sum(map(len, needing.values())) < len(written)
+        if has_whole and any(written[x].digits.endswith("0") for x in doubtful):
+            return "." if separator == "," else ","
+        # These currencies have a decimal point, and so has a program's plain spelling of a number.
+        if first.currency in ("$", "£", "¥") or (separator == "." and not is_training):
+            return "."
+    if needed:
+        return needed
+    label = title.partition("column ")[2]
+    cure = (
+        f"Say which with column_types={{{label}: '1,234.5'}} or '1.234,5'."
+        if is_training and label
+        else "Convert it to numbers first."
+    )
+    raise ValueError(
+        f"{title} is ambiguous: the separator in {cells.describe(doubtful[0])} may mark thousands "
+        f"or decimals. {cure}"
+    )
+
+
+@dataclass(kw_only=True)
+class NumberReading(Measure):
+    kind: ClassVar[str] = "number"
+    decimal: str | None = None  # its mark, if training showed one
+    currency: str = ""
+    unit: str = ""
+    clock: str | None = None  # what two fields, as in 12:30, are, if training had such
+    is_clock_guessed: bool = False  # since training had no other durations to compare them with
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_list("currency and unit", [self.currency, self.unit], str)
+        if self.decimal not in (None, *FORMS):
+            raise ValueError("a decimal mark is a point or a comma")
+        if self.clock not in (None, HOURS, MINUTES):
+            raise ValueError(f"a clock is {HOURS} or {MINUTES}")
+        _checks.flag("is_clock_guessed", self.is_clock_guessed)
+
+    @property
+    def layout(self) -> str:
+        style = next((name for name, mark in STYLES.items() if mark == self.decimal), "")
+        return " ".join(filter(None, (self.currency, style, self.unit, self.clock)))
+
+    def learn(
+        self, title: str, cells: Cells, found: list[Found], deadline: float | None = None
+    ) -> Parsed:
+        """Settles how the column is written, and reads it."""
+        written, counts = written_in(found), cells.counts.tolist()
+        self._learn_durations(found, counts)
+        for part in ("currency", "unit"):
+            rows = count_units(written, counts, part)
+            if part == "unit" and self.unit == SECONDS:
+                break
+            if (unit := main_unit(rows, part)) is None:
+                first, second = (
+                    cells.describe(next(i for i, x in written.items() if getattr(x, part) == unit))
+                    for unit in _clashing(list(rows), part)
+                )
+                raise ValueError(
+                    f"{title} mixes units: it has {first} and {second}. Convert them to one."
+                )
+            setattr(self, part, unit)
+            if _clashing(list(rows), part):
+                odd = (i for i, x in written.items() if self._is_foreign(x, is_strict=True))
+                self.stray = self.stray or cells.describe(next(odd))
+        self.decimal = self.decimal or _decimal_mark(title, cells, written, is_training=True)
+        return self._read(title, cells, found, is_training=True, deadline=deadline)
+
+    def _learn_durations(self, found: list[Found], counts: list[int]) -> None:
+        durations = {place: x for place, x in enumerate(found) if type(x) is Duration}
+        if not durations:
+            return
+        total = sum(count for count, x in zip(counts, found, strict=True) if x is not None)
+        rows = np.array([counts[place] for place in durations])
+        seconds, is_short = np.array(list(durations.values())).T
+        is_short = is_short.astype(bool)
+        units = {x.unit for x in found if type(x) is Written}
+        if len(units & TIME_UNITS.keys()) > 1 or not are_few(rows.sum(), total):
+            self.unit = SECONDS
+        if self.clock is None and is_short.any():
+            self.clock = MINUTES if are_minutes(seconds[is_short], seconds[~is_short]) else HOURS
+            self.is_clock_guessed = bool(is_short.all())
+
+    def _value_in(self, cell: Any) -> float | None:
+        return float(cell) if isinstance(cell, _PLAIN) and abs(cell) < 1e308 else None
+
+    def parse(self, title: str, raw: Raw) -> Parsed:
+        if isinstance(raw, Numbers) and raw.are_seconds:
+            return Parsed(raw.values / self._seconds_in_unit)
+        if isinstance(raw, Numbers) or (isinstance(raw, Times) and np.isnan(raw.values).all()):
+            return Parsed(raw.values)
+        cells = as_cells(title, raw)
+        return self._read(title, cells, read_cells(cells.distinct, self.rules))
+
+    @property
+    def _seconds_in_unit(self) -> float:
+        return TIME_UNITS.get(self.unit, 1) if self.rules > 1 else 1
+
+    def _is_foreign(self, x: Written, is_strict: bool) -> bool:
+        """Whether it has another unit or currency. Strictly, a bare number is not a percentage."""
+        if x.currency and x.currency != self.currency and (self.currency or is_strict):
+            return True
+        if not x.unit:
+            return is_strict and self.unit in _SCALES and bool(x.digits.strip("0.,"))
+        return x.unit != self.unit and not (self.unit == SECONDS and x.unit in TIME_UNITS)
+
+    def _value_of(self, title: str, cells: Cells, place: int, duration: Duration) -> float:
+        seconds, is_short = duration
+        if self.rules == 1:
+            return seconds
+        low, high = (self.features[0].low, self.features[0].high) if self.features else (0, np.inf)
+        if is_short:
+            # Where training had no such clock, it is minutes if as hours it would be far too long.
+            is_too_long = self.unit == SECONDS and seconds > 4 * high
+            seconds /= 60 if self.clock == MINUTES or (self.clock is None and is_too_long) else 1
+        elif self.is_clock_guessed and 0 < low < high < np.inf:
+            factor = 1 / 60 if self.clock == MINUTES else 60
+            if low <= factor * seconds <= high and not low / 4 <= seconds <= 4 * high:
+                raise ValueError(
+                    f"{title} is ambiguous: its times in training were taken for {self.clock}, "
+                    f"which {cells.describe(place)} does not fit. Write it as in training, or fit "
+                    f"with {HOURS!r} or {MINUTES!r} in column_types."
+                )
+        return seconds / self._seconds_in_unit
+
+    def _read(
+        self,
+        title: str,
+        cells: Cells,
+        found: list[Found],
+        is_training: bool = False,
+        deadline: float | None = None,
+    ) -> Parsed:
+        mark = self.decimal or _decimal_mark(title, cells, written_in(found), False) or "."
+        form, separator, is_strict = FORMS[mark], "," if mark == "." else ".", bool(self.stray)
+        values: list[Any] = list(found)
+        words, odd = {}, []
+        for place, x in enumerate(x for block in in_blocks(found, deadline) for x in block):
+            if type(x) is Written:
+                digits, power, is_negative, currency, unit, limit = x
+                is_foreign = (unit or currency or is_strict) and self._is_foreign(x, is_strict)
+                if is_foreign or not (digits.isdecimal() or form.fullmatch(digits)):
+                    odd.append(place)
+                    values[place] = None
+                    continue
+                value = float(digits.replace(separator, "").replace(",", ".") + power)
+                value *= TIME_UNITS[unit] if unit and self.unit == SECONDS else 1
+                values[place] = -value if is_negative else value
+                if limit:
+                    words[place] = limit
+            elif type(x) is Duration:
+                values[place] = self._value_of(title, cells, place, x)
+        numbers: Array = np.array(values, np.float64)
+        if is_training:
+            self._admit_strays(cells, odd, numbers)
+        if not self._takes_strays(cells, odd):
+            raise ValueError(
+                f"{title} holds numbers written as {self.layout or '1234.5'}, but has "
+                f"{cells.describe(odd[0])}."
+            )
+        words |= {i: word_of(cells.distinct[i]) for i, x in enumerate(values) if x is None}
+        return Parsed(numbers[cells.places], cells, words)
+
+
+def target_numbers(name: str, raw: Raw) -> np.ndarray[Any, Any]:
+    """A regression target, with NaN where it is missing."""
+    if isinstance(raw, Numbers):
+        return raw.values
+    cells = as_cells(name, raw)
+    found = read_cells(cells.distinct)
+    for place, cell in enumerate(cells.distinct):
+        if found[place] is None and not is_marker(cell):
+            raise ValueError(
+                f"{name} must hold numbers, but has {cells.describe(place)}. For labels, use "
+                "TabularClassifier."
+            )
+    reading = NumberReading(rules=RULES)
+    values = reading.learn(name, cells, found).values
+    if reading.stray:
+        raise ValueError(
+            f"{name} mixes units or decimal marks: it has {reading.stray} among numbers written as "
+            f"{reading.layout or '1234.5'}. Write them one way."
+        )
+    return values

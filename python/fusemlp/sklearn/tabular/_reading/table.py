@@ -1,0 +1,194 @@
+"""Any container as labelled columns, and the match of their labels with training's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
+from operator import methodcaller
+from typing import Any, NamedTuple
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import pandas as pd
+import scipy.sparse
+from narwhals.stable.v2.dependencies import get_pyarrow
+from sklearn.utils import check_array
+
+from ...._data import Label, as_label, match_labels, places_of
+
+_SPLIT_KEYS = {"columns", "data", "index", "index_names", "column_names"}
+# The orientation of a dict of dicts is judged by this many of its rows and columns.
+_PEEK = 50
+
+
+class Table(NamedTuple):
+    labels: list[Label] | None
+    column: Callable[[int], Any]  # for `read_column`
+    width: int
+    rows: int
+    first_row: Callable[[], list[Any]] | None = None  # its cells
+    row_numbers: Any = None  # as the user counts them, if these are only some of a table's rows
+
+
+def _labelled(
+    labels: Sequence[Any],
+    column: Callable[[int], Any],
+    rows: int,
+    first_row: Callable[[], list[Any]] | None = None,
+) -> Table:
+    labels = [as_label(label) for label in labels]
+    places_of(labels)  # which refuses a repeated one
+    if not (rows and labels):
+        raise ValueError(f"X has shape {(rows, len(labels))}, but needs a row and a column.")
+    return Table(labels, column, len(labels), rows, first_row)
+
+
+def _from_rows(rows: Sequence[Mapping[Any, Any]]) -> Table:
+    if not all(isinstance(row, Mapping) for row in rows):
+        raise TypeError("X mixes dicts with other rows. Give every row as a dict.")
+    keys = list(dict.fromkeys(key for row in rows for key in row))
+    return _labelled(
+        keys,
+        lambda index: [row.get(keys[index]) for row in rows],
+        len(rows),
+        lambda: [*rows[0].values()],
+    )
+
+
+def _is_split(X: Mapping[Any, Any]) -> bool:
+    """Whether it is what pandas' `to_dict` gives for the orientations "split" and "tight"."""
+    if not {"columns", "data"} <= X.keys() <= _SPLIT_KEYS:
+        return False
+    is_list = pd.api.types.is_list_like
+    return is_list(X["columns"]) and is_list(X["data"]) and all(map(is_list, X["data"]))
+
+
+def _from_split(labels: Sequence[Any], rows: Sequence[Sequence[Any]]) -> Table:
+    if lengths := set(map(len, rows)) - {len(labels)}:
+        raise ValueError(f"X names {len(labels)} columns, but has a row of {lengths.pop()} cells.")
+    # JSON makes lists of the tuples that label columns on several levels.
+    labels = [tuple(label) if isinstance(label, list) else label for label in labels]
+    return _labelled(labels, lambda index: [row[index] for row in rows], len(rows))
+
+
+def _likeness_to_labels(
+    keys: list[Any], lines: Iterable[Iterable[Any]], known: list[Label] | None
+) -> tuple[float, ...]:
+    """Ranks the keys of one level of a dict of dicts as column labels. `lines` has their cells.
+
+    Labels are those of training, or else are names. A column's cells are all text or none are.
+    Last, there are fewer columns than rows.
+    """
+    shared = len(set(map(as_label, keys)).intersection(known or ()))
+    are_names = any(isinstance(key, str) and not key.isdecimal() for key in keys)
+    are_alike = all(
+        len({isinstance(x, str) for x in islice(line, _PEEK) if pd.isna(x) is False}) < 2
+        for line in islice(lines, _PEEK)
+    )
+    return shared, shared / max(len(keys), 1), are_names, are_alike, -len(keys)
+
+
+def _from_nested(X: Mapping[Any, Mapping[Any, Any]], known: list[Label] | None) -> Table:
+    """Reads {column: {row: cell}}, or {row: {column: cell}} if the inner keys are the labels."""
+    outer, lines = list(X), list(X.values())
+    inner = list(dict.fromkeys(key for line in lines for key in line))
+    across = (map(methodcaller("get", key), lines) for key in inner)
+    along = (line.values() for line in lines)
+    if _likeness_to_labels(inner, across, known) > _likeness_to_labels(outer, along, known):
+        return _from_rows(lines)
+    return _labelled(outer, lambda index: list(map(lines[index].get, inner)), len(inner))
+
+
+def _as_column(values: Any) -> Any:
+    """Returns a sequence in a form that `read_column` takes, with its type if it has one."""
+    if np.ma.isMaskedArray(values):
+        return values.tolist()
+    if isinstance(values, np.ndarray | pd.Series | list):
+        return values
+    if isinstance(values, pd.Index | pd.api.extensions.ExtensionArray):
+        return pd.Series(values)
+    if (arrow := get_pyarrow()) is not None and isinstance(values, arrow.Array):
+        values = arrow.chunked_array([values])
+    series = nw.from_native(values, series_only=True, pass_through=True)
+    return series if isinstance(series, nw.Series) else list(values)
+
+
+def _from_dict(X: Mapping[Any, Any], known: list[Label] | None) -> Table:
+    """Reads columns if every value is a sequence or a dict, and otherwise one row."""
+    if not X or not all(pd.api.types.is_list_like(x) for x in X.values()):
+        return _from_rows([X])
+    if all(isinstance(x, Mapping) for x in X.values()):
+        return _from_nested(X, known)
+    if _is_split(X):
+        return _from_split(X["columns"], X["data"])
+    if nested := [label for label, x in X.items() if isinstance(x, Mapping)]:
+        raise TypeError(
+            f"X's column {nested[0]!r} is a dict, but others are not. Give all one way."
+        )
+    columns = [_as_column(x) for x in X.values()]
+    if len(lengths := set(map(len, columns))) > 1:
+        raise ValueError(
+            f"X's columns have different lengths: {dict(zip(X, map(len, columns), strict=True))}."
+        )
+    return _labelled(list(X), columns.__getitem__, lengths.pop())
+
+
+def read_table(X: Any, known: list[Label] | None = None) -> Table:
+    """Labels that are `known` from training tell the columns of a dict of dicts from its rows."""
+    if isinstance(X, pd.DataFrame):
+        labels = X.columns.tolist()
+        is_flat = X.columns.nlevels == 1 and all(type(label) is str for label in labels)
+        return _labelled(
+            labels,
+            lambda i: X[labels[i]] if is_flat else X.iloc[:, i],
+            len(X),
+            lambda: X.iloc[0].tolist(),
+        )
+    if scipy.sparse.issparse(X):
+        raise TypeError("X is sparse, but a table must be dense. MLP takes sparse input as it is.")
+    if isinstance(X, Mapping):
+        return _from_dict(X, known)
+    if isinstance(X, list | tuple) and X and isinstance(X[0], Mapping):
+        return _from_rows(X)
+    if isinstance(X, np.ndarray) and (names := X.dtype.names) is not None and X.ndim == 1:
+        return _labelled(names, lambda index: np.asarray(X[names[index]]), len(X))
+    if not isinstance(X, np.ndarray | list | tuple):
+        if (arrow := get_pyarrow()) is not None and isinstance(X, arrow.RecordBatch):
+            X = arrow.Table.from_batches([X])
+        frame = nw.from_native(X, allow_series=True, pass_through=True)
+        if isinstance(frame, nw.DataFrame):
+            return _labelled(
+                frame.columns,
+                lambda i: frame.get_column(frame.columns[i]),
+                len(frame),
+                lambda: [*next(frame.iter_rows())],
+            )
+        if isinstance(frame, nw.LazyFrame):
+            raise TypeError(f"X is a {type(X).__name__}, which has no rows yet. Collect it first.")
+        if isinstance(frame, nw.Series):
+            raise ValueError("X is a Series. Pass one column as a frame, or one row as a dict.")
+    if isinstance(X, list | tuple):
+        if len(lengths := {len(row) for row in X if pd.api.types.is_list_like(row)}) > 1:
+            raise ValueError(f"X's rows have different lengths: {sorted(lengths)}.")
+        X = np.array(X, dtype=object)
+    elif np.ma.isMaskedArray(X):
+        X = np.array(X.tolist(), dtype=object)
+    array = check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
+    first_row = array[0].tolist if array.dtype.kind in "biufUO" else None
+    return Table(None, lambda index: array[:, index], array.shape[1], len(array), first_row)
+
+
+def find_columns(
+    table: Table, known: list[Label] | None, width: int, wanted: Sequence[int], owner: str
+) -> dict[int, int] | range:
+    """The table's column for each wanted one of training's: by label, if both sides have them."""
+    if table.labels == known and table.width == width:
+        return range(width)
+    has_labels = table.labels is not None and known is not None
+    if has_labels and (found := match_labels(table.labels or (), known or (), wanted)) is not None:
+        return found
+    if table.width != width:
+        raise ValueError(
+            f"X has {table.width} features, but {owner} is expecting {width} features as input."
+        )
+    return range(width)

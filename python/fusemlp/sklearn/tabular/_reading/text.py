@@ -1,0 +1,251 @@
+"""Free text: TF-IDF of hashed character 3- and 4-grams, reduced to a few numbers.
+
+Some are its main directions, by a singular value decomposition. The others are a ridge regression
+of the target, which finds telling words that are too rare to make a direction.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+import scipy.sparse
+from sklearn.utils.extmath import randomized_svd
+
+from .... import _checks
+from ...._data import Array
+from .cells import RULES, Cells, Raw, as_cells, folded, is_marker
+from .deadlines import OutOfTimeError, seconds_left
+from .features import Encoded, Reading, check_table
+from .signals import Signals
+from .spellings import spelling
+
+_BITS = 15
+_DIRECTIONS = 24
+# The characters that are hashed at a time, and that the reductions are learned from.
+_BLOCK_CHARACTERS, _SAMPLE_CHARACTERS = 2**19, 2**21
+# The sample has this many texts, if the column has, and takes excerpts of long ones to fit them in.
+_LEAST_TEXTS = 200
+# An excerpt has up to this many pieces of at least that size, from all over its text.
+_PIECES, _LEAST_PIECE = 8, 200
+# Under a deadline, the speed is measured on the first number of characters. The sample keeps at
+# least the second, and each text the third.
+_PROBE_CHARACTERS, _LEAST_SAMPLE, _LEAST_EXCERPT = 2**15, 2**14, 32
+# Learning from a character takes as long as reading this many. Each text costs that many more.
+_LEARNING_COST, _TEXT_COST = 12, 24
+_RIDGE, _RIDGE_STEPS, _FOLDS = 0.5, 20, 5
+_WORD = re.compile(r"[^\W\d_]{2,}\S*|[\u0e00-\u0e7f\u3040-\u9fff]{2}")
+_UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{2}")
+
+
+def is_prose(cells: list[Any]) -> bool:
+    """Whether most cells have several words. Two Chinese, Japanese or Thai signs count as one."""
+    texts = [cell[:200] for cell in cells if isinstance(cell, str)]
+    words = sum(max(len(_WORD.findall(text)), len(_UNSPACED.findall(text))) for text in texts)
+    return words >= 1.5 * len(cells) > 0
+
+
+def _excerpt(text: str, size: int) -> str:
+    if len(text) <= size:
+        return text
+    pieces = min(max(size // _LEAST_PIECE, 1), _PIECES)
+    gap = (len(text) - size // pieces) // max(pieces - 1, 1)
+    return " ".join(text[gap * x : gap * x + size // pieces] for x in range(pieces))
+
+
+def _tidy(text: str, size: int | None) -> str:
+    """Returns the text that is hashed, from at most `size` characters of the given one."""
+    return "" if is_marker(text) else f" {folded(text if size is None else _excerpt(text, size))} "
+
+
+def _counts(texts: list[str]) -> Any:
+    """A row for each text, with an entry for each n-gram: repeats are not yet added up."""
+    lengths = np.array([len(text) for text in texts])
+    points = np.frombuffer(("".join(texts) + "\0" * 3).encode("utf-32-le", "replace"), np.uint32)
+    grams, code = np.empty((len(points) - 3, 2), np.uint32), np.zeros(len(points) - 3, np.uint32)
+    for size in range(1, 5):
+        code = (code + points[size - 1 : len(points) - 4 + size]) * np.uint32(0x9E3779B1)
+        code ^= code >> 15
+        if size > 2:
+            grams[:, size - 3] = code * np.uint32(0x85EBCA6B) >> 32 - _BITS
+    # An n-gram that runs into the next text counts for nothing.
+    ends = lengths.cumsum()
+    left = np.repeat(ends, lengths) - np.arange(len(grams))
+    is_whole = (left[:, None] >= (3, 4)).astype(np.float32)
+    parts = is_whole.ravel(), grams.view(np.int32).ravel(), 2 * np.append(0, ends)
+    return scipy.sparse.csr_array(parts, shape=(len(texts), 2**_BITS))
+
+
+def _weighted(counts: Any, rarity: Array) -> Any:
+    """Rows of about unit length."""
+    counts.data *= rarity[counts.indices]
+    squares = scipy.sparse.csr_array((counts.data**2, counts.indices, counts.indptr), counts.shape)
+    lengths = np.sqrt(squares @ np.ones(counts.shape[1], np.float32))
+    counts.data /= np.repeat(np.maximum(lengths, 1e-6), np.diff(counts.indptr))
+    return counts
+
+
+def _blocks(texts: list[str]) -> Iterator[slice]:
+    sizes = np.cumsum([len(text) + 1 for text in texts]) // _BLOCK_CHARACTERS
+    edges = [0, *(np.flatnonzero(np.diff(sizes)) + 1).tolist(), len(texts)]
+    return map(slice, edges, edges[1:])
+
+
+def _project(texts: list[str], table: Array) -> Array:
+    """Returns a number for each text and each column of the table, but the first with rarities."""
+    numbers, rarity = np.empty((len(texts), table.shape[1] - 1), np.float32), table[:, 0].copy()
+    for block in _blocks(texts):
+        numbers[block] = (_weighted(_counts(texts[block]), rarity) @ table)[:, 1:]
+    return numbers
+
+
+def _longest_within(lengths: Array, total: float) -> int:
+    """Returns the greatest length to which texts can be cut for their lengths to fit the total."""
+    lengths = np.sort(lengths)
+    spare = total - (lengths.cumsum() - lengths)
+    return int((spare / np.arange(len(lengths), 0, -1)).max())
+
+
+def _sizes_within(texts: list[str], lengths: Array, deadline: float | None) -> tuple[int, int]:
+    """Returns the characters to read of each text, and to learn from, by the deadline."""
+    if deadline is None or lengths.sum() <= 2 * _PROBE_CHARACTERS:
+        return _BLOCK_CHARACTERS, _SAMPLE_CHARACTERS
+    costs = np.minimum(lengths, _PROBE_CHARACTERS) + _TEXT_COST
+    count = int(costs.cumsum().searchsorted(_PROBE_CHARACTERS)) + 1
+    table, durations = np.ones((2**_BITS, _DIRECTIONS + 2), np.float32), []
+    for _ in range(2):  # the first run may be slowed by cold caches or another process
+        start = time.perf_counter()
+        _project([_tidy(text, _PROBE_CHARACTERS) for text in texts[:count]], table)
+        durations.append(time.perf_counter() - start)
+    affordable = seconds_left(deadline) / min(durations) * costs[:count].sum()
+    affordable -= _TEXT_COST * len(texts)
+    # Reading every text whole comes first, but leaves a quarter of the time for learning.
+    longest = min(_longest_within(lengths, 0.75 * affordable), _BLOCK_CHARACTERS)
+    if longest < _LEAST_EXCERPT:
+        raise OutOfTimeError
+    sample = (affordable - np.minimum(lengths, longest).sum()) / _LEARNING_COST
+    return longest, int(np.clip(sample, _LEAST_SAMPLE, _SAMPLE_CHARACTERS))
+
+
+def _ridge(X: Any, signals: Signals) -> Array:
+    """Returns the weights for each signal without each fold in turn, and last from all rows.
+
+    One run of conjugate gradients solves for every fold and every signal, as columns.
+    """
+    values, weights, turns = signals
+    folds, width = turns % _FOLDS, values.shape[1]
+    masks = (folds[:, None] != np.arange(_FOLDS + 1)) * weights[:, None]
+    masks = masks.repeat(width, axis=1).astype(np.float32)
+    residual = X.T @ (masks * np.tile(values, _FOLDS + 1))
+    solution, direction, size = np.zeros_like(residual), residual.copy(), (residual**2).sum(axis=0)
+    for _ in range(_RIDGE_STEPS):
+        image = X.T @ (masks * (X @ direction)) + _RIDGE * direction
+        step = size / np.maximum((direction * image).sum(axis=0), 1e-30)
+        solution += step * direction
+        residual -= step * image
+        size, before = (residual**2).sum(axis=0), size
+        direction = residual + size / np.maximum(before, 1e-30) * direction
+    return solution
+
+
+def _learn(texts: list[str], signals: Signals) -> tuple[Array, Array, Array]:
+    """Returns each hash's rarity, its weights in the main directions, and those from `_ridge`."""
+    counts = _counts(texts)
+    present = counts.copy()
+    present.sum_duplicates()
+    holders = np.bincount(present.indices[present.data > 0], minlength=2**_BITS)
+    rarity = (np.log((1 + len(texts)) / (1 + holders)) + 1).astype(np.float32)
+    X = _weighted(counts, rarity)
+    X.sum_duplicates()
+    # A small sample has few of the hashes, and is solved sooner without the others.
+    seen = np.union1d(np.flatnonzero(holders), range(_DIRECTIONS))
+    X = X[:, seen]
+    directions = randomized_svd(X, min(_DIRECTIONS, len(texts)), n_iter=3, random_state=0)[2].T
+    found = np.hstack([directions, _ridge(X, signals)])
+    weights = np.zeros((2**_BITS, found.shape[1]), np.float32)
+    weights[seen] = found
+    return rarity, weights[:, : directions.shape[1]], weights[:, directions.shape[1] :]
+
+
+@dataclass(kw_only=True)
+class TextReading(Reading):
+    kind: ClassVar[str] = "text"
+    # For each hash: its rarity, and then its weight in each number.
+    table: Array = field(default_factory=lambda: np.zeros((2**_BITS, 1), np.float32))
+    # For each number, and last the logarithm of the length: what is taken off, and a factor.
+    scaling: Array = field(default_factory=lambda: np.zeros((2, 1), np.float32))
+    missing: float = math.nan
+    longest: int | None = None  # a text with more characters is read by an excerpt of that many
+    rules: int = 1
+
+    def __post_init__(self) -> None:
+        if self.longest is not None:
+            _checks.whole("longest", self.longest)
+        _checks.whole("rules", self.rules, most=RULES)
+        check_table("table", self.table, 2**_BITS)
+        check_table("scaling", self.scaling, 2)
+        if not self.scaling.shape[1] == self.table.shape[1] > 0:
+            raise ValueError("text needs a scaling for each number")
+        self.features, self.missing = [], float(self.missing)
+
+    @property
+    def layout(self) -> str:
+        return f"{self.plain_width} numbers"
+
+    @property
+    def plain_width(self) -> int:
+        return self.table.shape[1]
+
+    def fit(self, cells: Cells, signals: Signals, deadline: float | None = None) -> Encoded:
+        given = [spelling(cell) for cell in cells.distinct]
+        lengths = np.array([len(text) for text in given])
+        self.longest, characters = _sizes_within(given, lengths, deadline)
+        texts = [_tidy(text, self.longest) for text in given]
+        self.missing = float(np.mean(np.array([not text for text in texts])[cells.places]))
+        order = np.random.RandomState(0).permutation(len(cells.places))
+        sizes = np.minimum(lengths, self.longest)[cells.places[order]] + 10
+        sample = order[: max(_LEAST_TEXTS, sizes.cumsum().searchsorted(characters))]
+        size = max(_longest_within(sizes[: len(sample)], characters), _LEAST_EXCERPT)
+        chosen = [texts[place] for place in cells.places[sample]]
+        rarity, directions, ridge = _learn([_excerpt(x, size) for x in chosen], signals.at(sample))
+        width, first = signals.values.shape[1], directions.shape[1]
+        self.table = np.column_stack([rarity, directions, ridge[:, -width:]])
+        numbers = self._numbers(given, texts)[cells.places]
+        # A row of the sample gets its scores from the other folds, or they would hold its target.
+        by_fold = _project(chosen, np.column_stack([rarity, ridge[:, :-width]]))
+        folds = signals.turns[sample] % _FOLDS
+        numbers[sample, first:-1] = by_fold.reshape(len(sample), -1, width)[
+            range(len(sample)), folds
+        ]
+        # The directions keep their proportions, and together count as much as a few columns.
+        spread = numbers.std(axis=0, dtype=np.float64)
+        spread[:first] = 2 * np.sqrt(np.mean(spread[:first] ** 2))
+        spread[first:-1] = np.maximum(spread[first:-1], 1)
+        # What did not vary in training has no effect.
+        factors = (spread > 1e-6) / np.maximum(spread, 1e-3)
+        self.scaling = np.stack([numbers.mean(axis=0, dtype=np.float64), factors]).astype(
+            np.float32
+        )
+        return Encoded(plain=self._scaled(numbers))
+
+    def encode(self, title: str, raw: Raw) -> Encoded:
+        cells = as_cells(title, raw)
+        given = [spelling(cell) for cell in cells.distinct]
+        numbers = self._numbers(given, [_tidy(text, self.longest) for text in given])
+        return Encoded(plain=self._scaled(numbers)[cells.places])
+
+    def _numbers(self, given: list[str], texts: list[str]) -> Array:
+        """Returns the unscaled numbers of texts, from their given and their tidied forms."""
+        longest = self.longest or math.inf
+        lengths = [len(x if len(x) > longest else y) for x, y in zip(given, texts, strict=True)]
+        return np.column_stack([_project(texts, self.table), np.log1p(lengths).astype(np.float32)])
+
+    def _scaled(self, numbers: Array) -> Array:
+        numbers -= self.scaling[0]
+        numbers *= self.scaling[1]
+        return np.clip(numbers, -6, 6, out=numbers)

@@ -1,0 +1,78 @@
+"""Time zones, by name or by offset."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime as dt
+import functools
+import re
+import zoneinfo
+
+import numpy as np
+import pandas as pd
+
+from ...._data import Array
+
+_OFFSET = re.compile(r"(?:UTC|GMT|Z)?(?:([+-])(\d\d?)(?::?([0-5]\d))?)?")
+
+
+@functools.lru_cache(1024)
+def zone_named(name: str) -> dt.tzinfo | None:
+    """None for a name that does not tell the offset, as abbreviations such as CST do not.
+
+    A colon in front, as in POSIX, marks a name as one of the time zone database.
+    """
+    with contextlib.suppress(ValueError, KeyError, OSError):
+        if name and (found := _OFFSET.fullmatch(name)):
+            sign, hours, minutes = found.groups("0")
+            offset = dt.timedelta(hours=int(hours), minutes=int(minutes))
+            return dt.timezone(-offset if sign == "-" else offset)
+        if not (name.isupper() and name.isalpha()):
+            return zoneinfo.ZoneInfo(name.removeprefix(":"))
+    return None
+
+
+def canonical(name: str) -> str:
+    """One name for all the spellings of an offset."""
+    return name if name[:1] == ":" or (zone := zone_named(name)) is None else str(zone)
+
+
+def typed_name(key: str) -> str:
+    """Returns the name for the zone of a time type, in which CET or EST is no mere abbreviation."""
+    return f":{key}" if zone_named(key) is None and zone_named(f":{key}") is not None else key
+
+
+def _moments(seconds: Array) -> pd.DatetimeIndex:
+    return pd.DatetimeIndex(np.floor(seconds).astype("datetime64[s]"))
+
+
+def offsets_at(utc: Array, name: str) -> Array:
+    """The seconds that the zone's clocks are ahead of UTC."""
+    # pandas fails where a local time would leave the years 1 to 9999.
+    moments = _moments(np.clip(utc, -6.2e10, 2.5e11))
+    clocks = moments.tz_localize(dt.UTC).tz_convert(zone_named(name)).tz_localize(None)
+    return (clocks - moments).total_seconds().to_numpy()
+
+
+def to_utc(clock: Array, name: str) -> Array:
+    """An hour that the clocks skip or repeat counts as one of its neighbours."""
+    return clock - offsets_at(clock - offsets_at(clock, name), name)
+
+
+def abbreviations_of(name: str) -> set[str | None]:
+    """Such as CET and CEST, in this century."""
+    days = (dt.datetime(year, month, 1) for year in (2000, 2030) for month in (1, 7))
+    return {day.replace(tzinfo=zone_named(name)).tzname() for day in days}
+
+
+def changes_of(name: str) -> tuple[float, Array, Array]:
+    """From 1900 to 2100: the first offset, each UTC second at which it changes, and by how much."""
+    days = np.arange(-70 * 365, 130 * 366) * 86_400.0
+    offsets = offsets_at(days, name)
+    before = np.flatnonzero(np.diff(offsets))
+    low, high = days[before], days[before + 1]
+    while (high - low > 1).any():
+        middle = (low + high) // 2
+        is_old = offsets_at(middle, name) == offsets[before]
+        low, high = np.where(is_old, middle, low), np.where(is_old, high, middle)
+    return float(offsets[0]), high, np.diff(offsets)[before]
