@@ -35,12 +35,14 @@ def from_torch(
         It may be a policy or an actor of stable-baselines3, whose deterministic actions are taken.
     example : tensor or array, optional
         A batch of its input, of which only the shape counts. It is needed if the module takes no
-        flat rows, or picks some of their columns. The MLP takes each row flattened.
+        flat rows, picks some of their columns, or is a policy on colour images. The MLP takes each
+        row flattened.
     output : Output, optional
         The default is Categorical after a last softmax or argmax, Bernoulli after a sigmoid,
         Poisson after an exponential, and otherwise Gaussian. For logits, pass Categorical.
     dtype : "float32" or "float64", optional
-        The default is float64 if the weights are, and otherwise float32.
+        The default is float64 if the weights are, or if the module takes float64 rows and
+        uses a column only in a difference or on a shortcut. Otherwise it is float32.
     seed : int, optional
         For the shuffling and the dropout of further training.
     """

@@ -93,6 +93,16 @@ def test_an_exported_policy_gives_its_actions(name, dynamo, tmp_path, monkeypatc
     assert_acts_as(fm.from_onnx(path), wrapper)
 
 
+@pytest.mark.parametrize("shape", [(3, 4, 5), (4, 5, 3)])
+def test_images_are_read_in_the_order_of_the_example(shape):
+    policy = policy_of(ppo, spaces.Discrete(4), {}, spaces.Box(0, 255, (3, 4, 5), np.uint8))
+    images = np.random.default_rng(0).integers(0, 256, (50, *shape), np.uint8)
+    actions = fm.from_torch(policy, images[:1]).predict(images.reshape(50, -1))
+    assert np.array_equal(actions, policy.predict(images, deterministic=True)[0])
+    with pytest.raises(ValueError, match="as the environment gives them"):
+        fm.from_torch(policy)
+
+
 def test_what_one_network_cannot_do_is_refused_by_name():
     with pytest.raises(ValueError, match="several choices"):
         fm.from_torch(policy_of(ppo, spaces.MultiDiscrete([2, 3]), {}))

@@ -14,8 +14,9 @@ from ..._engine import Model, Scaler
 from ...layers import Layer
 from ...outputs import Bernoulli, Categorical, Gaussian, Output, Poisson, layout_of
 from ...outputs.base import sigmoid, softmax
-from .chain import Chain, Map
-from .check import check
+from .chain import Chain
+from .check import check, check_digits
+from .column_map import Map
 from .trace import refuse
 
 
@@ -59,6 +60,8 @@ class Imported:
     dtype: Any  # of the source
     columns: Sequence[Any] | None = None
     rounding: float = 0.0  # of the source, if that is coarser than its dtype
+    exact: Callable[[Array], Array] | None = None  # the source in float64
+    result_dtype: Any = "float32"  # the finest in which the source gives its results
 
     def model(self, dtype: Any, seed: int) -> Model:
         layout = layout_of(self.inputs, self.hidden, self.output, dtype or self.dtype)
@@ -73,6 +76,8 @@ class Imported:
         model.note_change()
         if self.source is not None:
             check(model, self.link, self.source, np.dtype(self.dtype), self.rounding)
+        if self.exact is not None:
+            check_digits(model, self.link, self.exact, np.dtype(self.result_dtype))
         return model
 
 
@@ -89,12 +94,15 @@ def _ends_in(chain: Chain) -> str:
 
 def _target_scaling(chain: Chain, output: Output) -> Scaling | None:
     """A last scaling stays apart from the weights, so that they stay of unit size."""
-    pending = chain.pending
-    is_stretched = pending.is_diagonal and (pending.scale > 0).all() and (pending.scale != 1).any()
-    if not (is_stretched and output.location_outputs == slice(0, chain.width) and chain.parts):
+    pending, rest = chain.pending.split(chain.pending.sizes, chain.pending.shift)
+    if rest.is_identity or output.location_outputs != slice(0, chain.width):
         return None
-    chain.pending = Map.of(chain.width)
-    return Scaling(pending.shift, pending.scale)
+    chain.pending = pending
+    return Scaling(rest.shift, rest.scale)
+
+
+def _exp_of(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    return lambda X: np.exp(function(X))
 
 
 def assemble(
@@ -104,6 +112,7 @@ def assemble(
     labels: Array | None,
     source: Callable[[Array], Array],
     decides: bool = False,
+    exact: Callable[[Array], Array] | None = None,
     **rest: Any,
 ) -> Imported:
     """Gives the chain an output. The `rest` is for `Imported`.
@@ -115,7 +124,9 @@ def assemble(
         is_counted = labels.dtype.kind in "iu" and np.array_equal(labels, np.arange(len(labels)))
         output = Categorical(len(labels) if is_counted else list(labels))
     if not link and (link := _ends_in(chain)):
-        if output is None or link_of(output):
+        # An argmax keeps its sigmoid as a layer, which makes the same ties where it saturates.
+        ranks_sigmoids = link == "sigmoid" and decides and labels is not None
+        if not ranks_sigmoids and (output is None or link_of(output)):
             chain.undo_activation()
         else:
             link = ""
@@ -124,7 +135,7 @@ def assemble(
     if decides and not (is_given or output.is_classifier):
         refuse("the model's result", "it is rounded, or compared with a threshold")
     if link == "log_softmax":  # the source's least logarithms may have lost their digits
-        function, source = softmax, lambda X, logarithms=source: np.exp(logarithms(X))  # type: ignore[misc]
+        function, source, exact = softmax, _exp_of(source), exact and _exp_of(exact)
     if isinstance(output, Categorical) and (output.width, chain.width) == (2, 1):
         chain.map(Map.picking(1, np.array([-1, 0])))
         link, function = "", lambda z, single=function: single(z[:, 1:])  # type: ignore[misc]
@@ -135,7 +146,7 @@ def assemble(
             f"The model has {chain.width} outputs, but {output!r} needs {output.width}."
         )
     targets = _target_scaling(chain, output)
-    chain.open()
+    chain.close()
     *hidden, last = chain.parts
     is_squashed = any(getattr(x.layer, "activation", "") in ("softmax", "sigmoid") for x in hidden)
     if labels is not None and not (decides or link) and last.is_added and is_squashed:
@@ -150,4 +161,4 @@ def assemble(
     for index, part in enumerate(hidden):
         arrays.update(part.named_arrays(f"hidden.{index}"))
     layers = [x.layer for x in hidden]
-    return Imported(chain.inputs, layers, output, arrays, function, source, **rest)
+    return Imported(chain.inputs, layers, output, arrays, function, source, exact=exact, **rest)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,44 +12,19 @@ from ..._data import Array, Scaling
 from ...activations import ActivationLike
 from ...embeddings import Scale
 from ...layers import Activation, Clip, Dense, Dropout, Layer, LayerNorm, Maxout, Residual
+from .column_map import Map
 from .trace import refuse
 
 # The most weights of all the layers that a conversion adds, such as one for a lone BatchNorm.
 MAX_ADDED_WEIGHTS = 2**26
+# A shift of this many times the scale would cost a float32 bias ten bits.
+LARGE_SHIFT = 2.0**10
+# Folding a factor k into weights makes each step of Adam act 1 / k times as strongly as in the
+# source. So a smaller factor than this stays apart, in a layer that is never trained.
+_LEAST_FOLDED = 0.2
+# Dividing by a smaller factor than this could overflow in float32.
+_LEAST_DIVISOR = 2.0**-30
 _NAMED_CLIPS = {Clip(low=0): "relu", Clip(-1, 1): "hard_tanh"}
-
-
-class Map(NamedTuple):
-    """x[:, columns] * scale + shift, for an x of that many `inputs`."""
-
-    inputs: int
-    columns: Array
-    scale: Array
-    shift: Array
-
-    @classmethod
-    def of(cls, width: int, scale: Array | float = 1.0, shift: Array | float = 0.0) -> Map:
-        return cls(width, np.arange(width), np.full(width, scale), np.full(width, shift))
-
-    @classmethod
-    def picking(cls, inputs: int, columns: Array) -> Map:
-        """A column of -1 becomes zeros."""
-        return cls(inputs, np.maximum(columns, 0), 1.0 * (columns >= 0), np.zeros(len(columns)))
-
-    def __call__(self, x: Array) -> Array:
-        return x[..., self.columns] * self.scale + self.shift
-
-    def then(self, other: Map) -> Map:
-        scale = self.scale[other.columns] * other.scale
-        return Map(self.inputs, self.columns[other.columns], scale, other(self.shift))
-
-    @property
-    def is_diagonal(self) -> bool:
-        return np.array_equal(self.columns, np.arange(self.inputs))
-
-    @property
-    def is_identity(self) -> bool:
-        return self.is_diagonal and bool((self.scale == 1).all()) and not self.shift.any()
 
 
 @dataclass
@@ -64,6 +38,19 @@ class Part:
         yield from ((f"{name}.{key}", array) for key, array in self.arrays.items())
         for index, part in enumerate(self.inner):
             yield from part.named_arrays(f"{name}.{index}")
+
+
+@dataclass
+class Linear:
+    """x @ weight + bias, of which the source's parameters may make up a part."""
+
+    weight: Array
+    bias: Array
+    scale: Array | None = None  # the factor after the source's matrices, if it has any
+
+    @property
+    def is_added(self) -> bool:
+        return self.scale is None
 
 
 def _dense(weight: Array, bias: Array | None, is_added: bool) -> Part:
@@ -82,23 +69,46 @@ def _plus(bias: Array | None, shift: Array) -> Array | None:
     return bias + shift
 
 
-class Chain:
-    """The model so far is its `parts`, and then the map that is `pending`.
+def _is_shrinking(factors: Array) -> bool:
+    """Whether the typical factor is too small to fold. BatchNorm often has a few small ones."""
+    return bool(factors.any() and np.median(abs(factors[factors != 0])) < _LEAST_FOLDED)
 
-    That goes into the scaling of the inputs if it comes first, or else into the layer before it,
-    or else into the layer after it. Only if none will do does it become a layer of its own.
+
+def _fixed_scale(factors: Array) -> Part:
+    return Part(Scale(rate_factor=0), {"scale": factors})
+
+
+def _exact_scale(pending: Map, low: Array, high: Array) -> Array:
+    """A scale near the map's own, under which each column's bound nearest zero is a power of two.
+
+    That bound then survives rounding to float32, so that a clip at zero gives exactly zero.
+    """
+    bounds = np.stack([low, high])
+    nearest = np.where(bounds == pending.shift, np.inf, abs(bounds)).argmin(axis=0)
+    distance = abs(np.choose(nearest, bounds) - pending.shift)
+    with np.errstate(all="ignore"):
+        scale = distance / 2 ** np.round(np.log2(distance / pending.sizes))
+    return np.where(np.isfinite(scale) & (scale > 0), scale, pending.sizes)
+
+
+class Chain:
+    """A model under construction: its input `scaling`, its `parts`, and then the `pending` map.
+
+    That map is folded into the layer before it, or else into the layer after it. If neither will
+    do, it becomes a layer of its own.
     """
 
     def __init__(
-        self, inputs: int, scales_inputs: bool = True, room: int = MAX_ADDED_WEIGHTS
+        self, inputs: int, scaling: Scaling | None = None, room: int = MAX_ADDED_WEIGHTS
     ) -> None:
-        self.inputs, self.pending = inputs, Map.of(inputs)
+        self.inputs, self.scaling = inputs, scaling
+        self.pending = Map.of(inputs, scaling.scale, scaling.shift) if scaling else Map.of(inputs)
         self.parts: list[Part] = []
-        self.scaling: Scaling | None = None
-        # A clip of the raw inputs waits here, so that a scaling after it can go before it.
-        self._input_bounds: tuple[Array, Array] | None = None
-        self._is_at_input, self._added_weights = scales_inputs, 0
-        self._room = min(room, MAX_ADDED_WEIGHTS)
+        self.is_past_matrices = False  # the source has no further matrix
+        self._is_before_matrices = True  # none of the source's matrices has been appended
+        # Some inputs may be large beside their spread, with no scaling that shows their origin.
+        self.has_unknown_origin = False
+        self._added_weights, self._room = 0, min(room, MAX_ADDED_WEIGHTS)
 
     @property
     def width(self) -> int:
@@ -117,18 +127,18 @@ class Chain:
         lacks_bias = self.is_open and "bias" not in self.parts[-1].arrays
         is_bias = lacks_bias and self.pending.is_identity and (step.scale == 1).all()
         self.pending = self.pending.then(step)
-        if is_bias:
+        if is_bias and abs(step.shift).max() < LARGE_SHIFT:
             self._fold_backwards()
 
-    def _fold_backwards(self) -> None:
-        _, columns, scale, shift = pending = self.pending
-        if self._is_at_input:
-            self._is_at_input = False
-            self._scale_inputs()
-            if self._input_bounds is not None:
-                centre, unit = self.scaling or (0.0, 1.0)
-                self._append_clip(*((x - centre) / unit for x in self._input_bounds))
-            return
+    def _fold_backwards(self, keeps_scale: bool | None = None) -> None:
+        """Folds the pending map into the last layer, if that can take it.
+
+        With `keeps_scale`, the factors stay pending. By default they do if they are small.
+        """
+        pending, rest = self.pending, Map.of(self.width)
+        if _is_shrinking(pending.scale) if keeps_scale is None else keeps_scale:
+            pending, rest = pending.split(np.maximum(pending.sizes, _LEAST_DIVISOR))
+        _, columns, scale, shift = pending
         arrays = self.parts[-1].arrays if self.parts else {}
         if self.is_open and not pending.is_identity:
             self._spend(len(arrays["weight"]) * max(0, self.width - pending.inputs))
@@ -139,22 +149,7 @@ class Chain:
             arrays.update(gain=arrays["gain"] * scale, shift=pending(arrays["shift"]))
         else:
             return
-        self.pending = Map.of(self.width)
-
-    def _scale_inputs(self) -> None:
-        """Signs, constant columns and second uses of a column stay pending."""
-        _, columns, scale, shift = self.pending
-        is_first = np.isin(np.arange(self.width), np.unique(columns, return_index=True)[1])
-        moved = is_first & (scale != 0)
-        unit, centre = np.ones(self.inputs), np.zeros(self.inputs)
-        unit[columns[moved]] = 1 / abs(scale[moved])
-        centre[columns[moved]] = -shift[moved] / scale[moved]
-        if centre.any() or (unit != 1).any():
-            self.scaling = Scaling(centre, unit)
-            rest = Map.of(self.inputs, unit, centre).then(self.pending)
-            self.pending = rest._replace(
-                scale=np.where(moved, np.sign(scale), rest.scale), shift=rest.shift * ~moved
-            )
+        self.pending = rest
 
     def _spend(self, weights: int) -> None:
         self._added_weights += weights
@@ -168,30 +163,73 @@ class Chain:
         return np.eye(self.width)
 
     def open(self) -> None:
-        """Afterwards the last part is a matrix, and nothing is pending."""
+        """Makes the last part a matrix without an activation, and leaves nothing pending."""
         self._fold_backwards()
-        if not self.is_open:
+        if not (self.is_open and self.pending.is_identity):
             self.matrix(self.identity(), is_added=True)
 
-    def _settle(self) -> None:
+    def close(self) -> None:
+        """Ends the chain with the output's matrix. One that must be added is never trained."""
         self._fold_backwards()
+        if self.parts and not (self.is_open and self.pending.is_identity):
+            self._append_matrix(self.identity(), None, is_added=True)
+        self.open()
+
+    def _settle(self, keeps_scale: bool | None = None) -> None:
+        """Leaves nothing pending, by adding a layer if need be."""
+        self._fold_backwards(keeps_scale)
         if self.pending.is_identity:
             return
         if self.pending.is_diagonal and not self.pending.shift.any():
-            self.parts.append(Part(Scale(rate_factor=0), {"scale": self.pending.scale}))
+            self.parts.append(_fixed_scale(self.pending.scale))
             self.pending = Map.of(self.width)
         else:
             self.open()
 
     def matrix(self, weight: Array, bias: Array | None = None, is_added: bool = False) -> None:
+        """Appends x @ weight + bias.
+
+        A fixed layer before it takes any small factors, and zeroes the columns that the source
+        drops, so that training cannot give them an effect.
+        """
         self._fold_backwards()
-        if not (pending := self.pending).is_identity:
-            self._spend(max(0, pending.inputs - self.width) * weight.shape[1])
-            bias, rows = _plus(bias, pending.shift @ weight), weight * pending.scale[:, None]
-            weight = np.zeros((pending.inputs, weight.shape[1]))
-            np.add.at(weight, pending.columns, rows)
+        gains = self.pending.gains
+        factors = gains if _is_shrinking(gains) else np.sign(gains)
+        if (factors != 1).any():
+            self.parts.append(_fixed_scale(factors))
+            inverse = 1 / np.where(factors > 0, factors, np.inf)
+            self.pending = Map.of(len(factors), inverse).then(self.pending)
+        self._append_matrix(weight, bias, is_added)
+
+    def _append_matrix(self, weight: Array, bias: Array | None, is_added: bool) -> None:
+        if not self.pending.is_identity:
+            self._spend(max(0, self.pending.inputs - self.width) * weight.shape[1])
+            weight, shift = self.pending.then_matrix(weight)
+            bias = _plus(bias, shift)
         self.parts.append(_dense(weight, bias, is_added))
+        self._is_before_matrices &= is_added
         self.pending = Map.of(weight.shape[1])
+
+    def linear(self, function: Linear) -> None:
+        """Appends a linear function, and leaves the scaling of its results pending."""
+        weight, bias, scaling = self._normalised(function)
+        is_read = weight.any(axis=1)
+        self.pending = Map.of(len(weight), 1.0 * (is_read | ~is_read.any()))
+        self.matrix(weight, bias if bias.any() else None, function.is_added)
+        self.pending = scaling
+
+    def _normalised(self, function: Linear) -> tuple[Array, Array, Map]:
+        """Splits the pending map and the function into a weight, a bias and a last scaling."""
+        if not function.is_added:
+            self._fold_backwards()
+        weight, bias = self.pending.then_matrix(function.weight)
+        bias, scale = bias + function.bias, function.scale
+        if scale is None:
+            scale = abs(weight).max(axis=0)
+        is_moderate = (scale > _LEAST_FOLDED) & (scale < 1 / _LEAST_FOLDED)
+        scale = np.where(is_moderate | (scale < _LEAST_DIVISOR), 1.0, scale)
+        shift = np.where(abs(bias) > scale / _LEAST_FOLDED, bias, 0.0)
+        return weight / scale, (bias - shift) / scale, Map.of(len(scale), scale, shift)
 
     def activation(self, activation: ActivationLike, slope: Array | None = None) -> None:
         """`slope` is a PReLU's."""
@@ -214,17 +252,26 @@ class Chain:
             self.parts.pop()
 
     def clip(self, low: Array, high: Array) -> None:
-        """Clips each column to its own bounds, which may be infinite. No digit is lost."""
-        if self._is_at_input and self.pending.is_identity:
-            before = self._input_bounds or (-np.inf, np.inf)
-            self._input_bounds = np.clip(before[0], low, high), np.clip(before[1], low, high)
-            return
-        self._fold_backwards()
-        # A positive factor can stay pending. After a shift, rounding could carry a value past 0.
-        _, _, scale, shift = self.pending
-        if not self.pending.is_diagonal or (scale <= 0).any() or shift.any():
+        """Clips each column to its own bounds, which may be infinite.
+
+        A scaling of the inputs or of the outputs passes through, to stay out of the weights.
+        """
+        is_input_scaling = self.scaling is not None and self._is_before_matrices
+        if not self.pending.is_identity and (is_input_scaling or self.is_past_matrices):
+            scale = (
+                self.pending.sizes if is_input_scaling else _exact_scale(self.pending, low, high)
+            )
+            self.pending, after = self.pending.split(scale, self.pending.shift)
             self._settle()
-        self._append_clip(low / self.pending.scale, high / self.pending.scale)
+        else:
+            self._fold_backwards()
+            # A positive factor can stay pending. After a shift, rounding could move a bound of 0.
+            _, _, scale, shift = self.pending
+            if not self.pending.is_diagonal or (scale <= 0).any() or shift.any():
+                self._settle()
+            after = self.pending
+        self._append_clip(*((x - after.shift) / after.scale for x in (low, high)))
+        self.pending = after
 
     def _append_clip(self, low: Array, high: Array) -> None:
         """Two clips in a row, such as a maximum and a minimum, become one."""
@@ -252,35 +299,56 @@ class Chain:
         self.pending = Map.of(units)
 
     def residual(self, shortcut: Map, branch: Callable[[], None]) -> None:
-        """shortcut(x) + branch(x), where `branch` goes on building this chain."""
-        if not shortcut.is_diagonal or not shortcut.scale.all():
-            self.projection(shortcut(self.identity()) - shortcut.shift, shortcut.shift, branch)
+        """Appends shortcut(x) + branch(x), where `branch` goes on building this chain.
+
+        With shortcut(x) = a u + b, that is a (u + branch(x) / a) + b, so a and b stay pending.
+        """
+        if len(set(shortcut.columns)) < len(shortcut.columns) or not shortcut.scale.all():
+            weight = shortcut._replace(shift=0 * shortcut.shift)(self.identity(len(shortcut.scale)))
+            self.projection(Linear(weight, shortcut.shift), branch)
             return
         self._fold_backwards()
-        # With x = a u + b, the sum is a (u + branch(x) / a) + b, which suits a moderate a.
-        sizes = abs(self.pending.scale)
-        if not (self.pending.is_diagonal and ((sizes > 0.05) & (sizes < 20)).all()):
+        _, columns, scale, _ = self.pending.then(shortcut)
+        if len(set(columns)) < len(columns) or (abs(scale) < _LEAST_DIVISOR).any():
             self._settle()
         after, outer, self.parts = self.pending.then(shortcut), self.parts, []
+        is_at_input = self._is_before_matrices
         branch()
         self.map(Map.of(self.width, 1 / after.scale))
-        self._fold_backwards()
-        after = after._replace(shift=after(self.pending.shift))
-        self.pending = self.pending._replace(shift=np.zeros(self.width))
-        self._settle()
+        # The shift leaves the branch if it is large, or if the branch has no bias to take it.
+        has_bias = self.is_open or isinstance(self.last, LayerNorm)
+        shift = self.pending.shift * ((abs(self.pending.shift) >= LARGE_SHIFT) | (not has_bias))
+        after = after._replace(shift=after.shift + after.scale * shift)
+        self.pending = self.pending._replace(shift=self.pending.shift - shift)
+        places = np.full(after.inputs, -1)
+        places[after.columns] = np.arange(self.width)
+        self.pending = self.pending.then(Map.picking(self.width, places))
+        self._settle(keeps_scale=bool((self.pending.sizes < _LEAST_FOLDED).any()))
         inner, self.parts, self.pending = self.parts, outer, after
         self.parts.append(Part(Residual([x.layer for x in inner]), inner=inner))
+        if is_at_input and not self._read_by_branch(after.inputs)[after.columns].all():
+            self.has_unknown_origin = True
 
-    def projection(self, weight: Array, bias: Array | None, branch: Callable[[], None]) -> None:
-        """x W + b + branch(x), as a residual sum on x and x W + b side by side."""
-        first, both = self.width, self.width + weight.shape[1]
-        padded = None if bias is None or not bias.any() else np.pad(bias, (first, 0))
+    def _read_by_branch(self, width: int) -> Array:
+        """Whether the last residual branch reads each of the first `width` columns."""
+        return self.parts[-1].inner[0].arrays.get("scale", np.ones(width))[:width] != 0
+
+    def projection(self, shortcut: Linear, branch: Callable[[], None]) -> None:
+        """Appends shortcut(x) + branch(x), as a residual sum on x and shortcut(x) side by side."""
+        weight, bias, scaling = self._normalised(shortcut)
+        before, (first, units) = self.pending, weight.shape
+        self.pending, place = Map.of(first), len(self.parts)
+        is_at_input, was_unknown = self._is_before_matrices, self.has_unknown_origin
+        padded = np.pad(bias, (first, 0)) if bias.any() else None
         self.matrix(np.hstack([self.identity(), weight]), padded)
+        inputs = before._replace(inputs=first + units)
 
-        def on_both() -> None:
-            self.map(Map.picking(both, np.arange(first)))
+        def on_inputs() -> None:
+            self.pending = inputs
             branch()
-            self.map(Map.picking(both - first, np.arange(-first, both - first)))
 
-        self.residual(Map.of(both), on_both)
-        self.map(Map.picking(both, np.arange(first, both)))
+        self.residual(Map.picking(first + units, first + np.arange(units)).then(scaling), on_inputs)
+        is_read, is_projected = self._read_by_branch(first), weight.any(axis=1)
+        self.has_unknown_origin = was_unknown or (is_at_input and not is_read[is_projected].all())
+        if not (is_read := is_read | is_projected).all():
+            self.parts.insert(place, _fixed_scale(1.0 * is_read))

@@ -15,6 +15,9 @@ from .trace import ROWS
 _SIZES = (1.0, 1e-6, 1e-3, 30.0, 1e3, 1e6)
 _UNDERFLOW = 1e-30  # float32 has lost the digits of smaller results
 _TRIALS = 3  # of how much rounding changes the results
+# Near the source's centre, results may differ by this share of their standard deviation, or by
+# this much in the network's own units.
+_SHARE_OF_SPREAD, _NEGLIGIBLE = 0.01, 1e-4
 # An activation may be spelled with constants that were rounded to float32.
 _CONSTANT_ROUNDING = float(np.finfo(np.float32).eps)
 
@@ -33,6 +36,36 @@ def _jittered(values: Array, share: float, rng: np.random.Generator) -> Array:
 
 def _largest(values: Array) -> float:
     return float(abs(values[np.isfinite(values)]).max(initial=0))
+
+
+def _results(model: Model, link: Callable[[Array], Array], X: Array) -> Array:
+    return link(model.runtime.outputs(X).astype(np.float64)).reshape(len(X), -1)
+
+
+@np.errstate(all="ignore")
+def check_digits(
+    model: Model,
+    link: Callable[[Array], Array],
+    exact: Callable[[Array], Array],
+    result_dtype: np.dtype[np.floating],
+) -> None:
+    """Raises if, on rows of the source's own centre and spread, errors hide how the results vary.
+
+    `exact` is the source in float64. The source itself rounds its results to `result_dtype`.
+    """
+    X = _rows(model, 1.0, np.random.default_rng(1))
+    wanted, targets = exact(X), model.scaler.targets
+    spread, gaps = wanted.std(axis=0), abs(_results(model, link, X) - wanted).max(axis=0)
+    room = _SHARE_OF_SPREAD * spread + _NEGLIGIBLE * (targets.scale if targets else 1)
+    room += 30 * np.finfo(result_dtype).eps * abs(wanted).max(axis=0)
+    if (is_wrong := (gaps > room) & (np.ptp(wanted, axis=0) > 0)).any():
+        column = is_wrong.argmax()
+        raise ValueError(
+            f"In {model.layout.dtype}, output {column} of the converted network is off by "
+            f"{gaps[column]:.3g} where it varies by {spread[column]:.3g}, since a layer must hold "
+            "large numbers with small differences. Pass dtype='float64', here and to any export, "
+            "or subtract the large offset outside the model."
+        )
 
 
 @np.errstate(all="ignore")
@@ -54,16 +87,13 @@ def check(
     # Larger rows would overflow inside a source of half precision.
     batches = [_rows(model, x, rng).astype(dtype) for x in _SIZES if x * epsilon < 1]
 
-    def results(model: Model, X: Array) -> Array:
-        return link(model.runtime.outputs(X).astype(np.float64)).reshape(len(X), -1)
-
-    found = [results(model, X) for X in batches]
+    found = [_results(model, link, X) for X in batches]
     noise, twin = np.zeros(len(batches)), Model(model.layout, 0)
     twin.scaler = model.scaler
     for _ in range(_TRIALS):
         twin.parameters[:] = _jittered(model.parameters, max(epsilon, _CONSTANT_ROUNDING), rng)
         twin.note_change()
-        moved = (results(twin, _jittered(X, epsilon, rng)) for X in batches)
+        moved = (_results(twin, link, _jittered(X, epsilon, rng)) for X in batches)
         noise = np.maximum(noise, [_largest(x - y) for x, y in zip(moved, found, strict=True)])
 
     least_room = 0.0

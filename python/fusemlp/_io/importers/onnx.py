@@ -134,6 +134,10 @@ class _File:
         types = [x.data_type for x in constants.values() if len(x.dims) == 2]
         is_double = _FLOAT64 in (types or [inputs[0].type.tensor_type.elem_type])
         self.dtype = "float64" if is_double else "float32"
+        self.takes_float64, self.gives_float64 = (
+            any(x.type.tensor_type.elem_type == _FLOAT64 for x in ends)
+            for ends in (inputs, graph.output)
+        )
         is_by_column = len(inputs) == self.entry.shape[1] > 1
         self.columns = [x.name for x in inputs] if is_by_column else None
 
@@ -189,11 +193,18 @@ def _any_model(onnx: Any, model: Any, size: int, output: Output | None) -> Impor
     source: Callable[[Array], Array] = span
     if file.may_count_rows:
         source = _File(onnx, model, size, OTHER_ROWS).split_outputs()[0]
-    decides, rest = (
-        len(decisions) == len(file.outputs),
-        {"dtype": file.dtype, "columns": file.names()},
+    return assemble(
+        chain,
+        link,
+        output,
+        labels,
+        source,
+        decides=len(decisions) == len(file.outputs),
+        exact=span,
+        dtype="float64" if chain.has_unknown_origin and file.takes_float64 else file.dtype,
+        result_dtype="float64" if file.gives_float64 else "float32",
+        columns=file.names(),
     )
-    return assemble(chain, link, output, labels, source, decides, **rest)
 
 
 def read_onnx(given: Any, output: Output | None, dtype: Any, seed: int) -> Model:

@@ -20,8 +20,9 @@ from ...layers import Activation
 from ...outputs import Gaussian, layout_of
 from ...outputs.base import softmax
 from .bounds import rows_that_reach_bounds, takes_both_branches
-from .chain import Chain, Map
-from .trace import Span
+from .chain import Chain
+from .column_map import Map
+from .trace import Kind, Span
 
 # Above the rounding of a constant to float32, and far below the gap between GELU's two forms.
 _TOLERANCE = 2e-6
@@ -48,6 +49,13 @@ def _tidy(number: float) -> float:
     """0.1, for 0.1 or for the float32 nearest to it."""
     short = float(f"{number:.6g}")
     return short if np.float32(short) == np.float32(number) else float(number)
+
+
+def is_plain(span: Span, *others: Kind) -> bool:
+    """Whether running the steps shows all that they do, apart from any of the `others` kinds."""
+    kinds = ("plain", "sum", "prelu", *others)
+    is_whole = span.last.is_real and span.last.has_rows(span.rows)
+    return is_whole and all(x.kind in kinds for x in span.steps)
 
 
 class Probe:
@@ -213,8 +221,16 @@ class Probe:
         return lambda chain: chain.layer_norm(epsilon, gain, shift)
 
     def as_softmax(self) -> Action | None:
-        is_softmax = self.agrees(softmax)
-        return (lambda chain: chain.activation("softmax")) if is_softmax else None
+        """Columns that the steps mask with -inf get a logit near the lowest of float32."""
+        is_kept = self.zero != 0
+        if not self.agrees(lambda X: softmax(np.where(is_kept, X, -np.inf))):
+            return None
+
+        def add(chain: Chain) -> None:
+            chain.map(Map.of(self.width, 1.0 * is_kept, np.where(is_kept, 0, -_NO_BOUND / 2)))
+            chain.activation("softmax")
+
+        return add
 
     def as_maxout(self) -> Action | None:
         pieces, rest = divmod(self.width, len(self.zero))

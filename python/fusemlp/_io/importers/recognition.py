@@ -9,19 +9,14 @@ import numpy as np
 from ..._data import Array
 from ..._engine import MAX_NESTING
 from .assembly import LINKS
-from .chain import MAX_ADDED_WEIGHTS, Chain, Map
-from .probes import Probe
-from .trace import Kind, Span, Step, refuse
+from .chain import MAX_ADDED_WEIGHTS, Chain, Linear
+from .column_map import Map
+from .input_scaling import input_scaling
+from .probes import Probe, is_plain
+from .trace import Span, Step, refuse
 
 # One layer is looked for in at most this many blocks in a row.
 _MOST_BLOCKS = 8
-
-
-def _is_plain(span: Span, *others: Kind) -> bool:
-    """Whether running it tells all about it, but for any steps of the `others` kinds."""
-    kinds = ("plain", "sum", "prelu", *others)
-    is_whole = span.last.is_real and span.last.has_rows(span.rows)
-    return is_whole and all(x.kind in kinds for x in span.steps)
 
 
 def _name(span: Span) -> str:
@@ -42,27 +37,34 @@ def _matrix(span: Span) -> tuple[Array, Array | None]:
 def _add_layer(chain: Chain, blocks: Sequence[Span]) -> int:
     """Adds the layer that the fewest of the first blocks amount to. Returns how many, or 0."""
     for count in range(1, len(blocks) + 1):
-        if _is_plain(span := Span.of(blocks[:count])) and (add := Probe(span).as_layer()):
+        if is_plain(span := Span.of(blocks[:count])) and (add := Probe(span).as_layer()):
             add(chain)
             return count
     return 0
 
 
-def _as_linear(span: Span) -> Map | tuple[Array, Array] | None:
-    """A map, or a weight and a bias, if the steps are maps and at most one matrix."""
-    chain = Chain(span.inputs, scales_inputs=False)
-    for block in span.blocks():
-        if block.last.kind == "matrix" and len(block.steps) == 1 and not chain.parts:
-            chain.matrix(*_matrix(block))
-        elif _is_plain(block) and (found := Probe(block).as_map()) is not None:
-            chain.map(found)
-        else:
-            return None
-    if not chain.parts:
-        return chain.pending
-    chain.open()
-    arrays = chain.parts[0].arrays
-    return arrays["weight"], arrays.get("bias", np.zeros(chain.width))
+def _scale_after_matrices(span: Span) -> Array | None:
+    """How far each result of linear steps moves when the results of their matrices move by 1."""
+    if not (matrices := [x for x in span.steps if x.kind == "matrix"]):
+        return None
+    rng, zeros = np.random.default_rng(0), np.zeros((span.rows, span.inputs))
+    moved = {x: rng.choice([-1.0, 1.0], x.shape) for x in matrices}
+    return abs(span(zeros, moved) - span(zeros, {x: 0 * y for x, y in moved.items()})).max(axis=0)
+
+
+def _as_linear(chain: Chain, span: Span) -> Linear | None:
+    """The steps as one matrix. They may have branches, as a dueling head does."""
+    if not is_plain(span, "matrix") or not (probe := Probe(span)).is_additive():
+        return None
+    weight = probe.weight(chain.identity(len(probe.zero)))
+    bias = probe.as_matrix(weight)
+    return None if bias is None else Linear(weight, bias, _scale_after_matrices(span))
+
+
+def _as_shortcut(chain: Chain, span: Span) -> Map | Linear | None:
+    if not span.steps:
+        return Map.of(span.inputs)
+    return (Probe(span).as_map() if is_plain(span) else None) or _as_linear(chain, span)
 
 
 def _sign(join: Step, side: int) -> float:
@@ -81,7 +83,7 @@ def _add_residual(chain: Chain, block: Span, depth: int) -> bool:
     if set(sides[0].steps) & set(sides[1].steps):
         return False
     for own in sorted((0, 1), key=lambda side: len(sides[side].steps)):
-        if (shortcut := _as_linear(sides[own])) is not None:
+        if (shortcut := _as_shortcut(chain, sides[own])) is not None:
             break
     else:
         return False
@@ -94,43 +96,45 @@ def _add_residual(chain: Chain, block: Span, depth: int) -> bool:
     if isinstance(shortcut, Map):
         chain.residual(shortcut.then(Map.of(len(shortcut.scale), own_sign)), branch)
     else:
-        chain.projection(own_sign * shortcut[0], own_sign * shortcut[1], branch)
+        weight, bias = own_sign * shortcut.weight, own_sign * shortcut.bias
+        chain.projection(Linear(weight, bias, shortcut.scale), branch)
     return True
 
 
 def _add_linear(chain: Chain, block: Span) -> bool:
-    """Branches without an activation, such as a dueling head's, are together one matrix."""
-    if not _is_plain(block, "matrix") or not (probe := Probe(block)).is_additive():
-        return False
-    weight = probe.weight(chain.identity(len(probe.zero)))
-    if (bias := probe.as_matrix(weight)) is not None:
-        is_added = all(x.kind != "matrix" for x in block.steps)
-        chain.matrix(weight, bias if bias.any() else None, is_added)
-    return bias is not None
+    if (function := _as_linear(chain, block)) is not None:
+        chain.linear(function)
+    return function is not None
 
 
-def _link_of(blocks: Sequence[Span]) -> str:
-    """The name of a last function that no hidden layer can be."""
-    if len(blocks) > _MOST_BLOCKS or not _is_plain(span := Span.of(blocks)):
+def _link_of(chain: Chain, blocks: Sequence[Span]) -> str:
+    """Names a last function that no hidden layer can be. A factor on exp goes into the chain."""
+    if len(blocks) > _MOST_BLOCKS or not is_plain(span := Span.of(blocks)):
         return ""
-    probe = Probe(span)
+    factor = (probe := Probe(span)).zero
+    is_positive = len(factor) == chain.width and (factor > 0).all()
+    if is_positive and probe.agrees(lambda X: np.exp(X + np.log(factor)), factor):
+        chain.map(Map.of(chain.width, 1.0, np.log(factor)))
+        return "exp"
     # Runtimes take the logarithm of a softmax that has lost its digits, below exp(-700).
-    return next((x for x in ("exp", "log_softmax") if probe.agrees(LINKS[x], 1, -700)), "")
+    return "log_softmax" if probe.agrees(LINKS["log_softmax"], 1, -700) else ""
 
 
 def _add_blocks(chain: Chain, blocks: Sequence[Span], depth: int = 0) -> str:
-    place = 0
+    has_matrix = [any(x.kind == "matrix" for x in block.steps) for block in blocks]
+    place, end = 0, int(max(np.flatnonzero(has_matrix), default=len(blocks)))
     while place < len(blocks):
         block, count = blocks[place], 1
+        chain.is_past_matrices = not depth and place > end
         if block.last.kind == "matrix" and len(block.steps) == 1:
             chain.matrix(*_matrix(block))
         elif block.last.kind == "dropout" and len(block.steps) == 1:
             chain.dropout(block.last.numbers[0])
         elif not (count := _add_layer(chain, blocks[place : place + _MOST_BLOCKS])):
-            if not depth and (link := _link_of(blocks[place:])):
+            if not depth and (link := _link_of(chain, blocks[place:])):
                 return link
             if not (_add_residual(chain, block, depth) or _add_linear(chain, block)):
-                if all(x.kind != "matrix" for x in block.steps):
+                if not has_matrix[place]:
                     refuse(_name(block))
                 refuse(block.last.name, "its branches are not a shortcut and one chain of layers")
         place += count or 1
@@ -143,5 +147,7 @@ def recognise(span: Span, room: int = MAX_ADDED_WEIGHTS) -> tuple[Chain, str]:
     for step in span.steps:
         if step.kind == "foreign":
             refuse(step.name, step.objection)
-    chain = Chain(span.inputs, room=room)
+    scaling, is_underdetermined = input_scaling(span)
+    chain = Chain(span.inputs, scaling, room)
+    chain.has_unknown_origin = is_underdetermined
     return chain, _add_blocks(chain, span.blocks())

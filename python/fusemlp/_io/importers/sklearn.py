@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from ... import _checks
-from ..._data import Array
+from ..._data import Array, Scaling
 from ...layers import Dropout
 from ...outputs import Output
 from .assembly import Imported, assemble
-from .chain import Chain, Map
+from .chain import Chain
+from .column_map import Map
 from .trace import refuse
 
 
@@ -89,6 +90,18 @@ def _add(chain: Chain, estimator: Any) -> Any:
     return last
 
 
+def _input_scaling(estimator: Any, inputs: int) -> Scaling | None:
+    """The scaling that all the scalers before the network amount to."""
+    features, steps = Map.of(inputs), _steps(estimator)
+    while len(steps) > 1 or (steps and hasattr(steps[0], "regressor_")):
+        if len(steps) == 1:
+            steps = _steps(steps[0].regressor_)
+        else:
+            features = features.then(_scaling(steps.pop(0))[0])
+    _, _, scale, shift = features
+    return None if features.is_identity else Scaling(0 - shift / scale, 1 / scale)
+
+
 def read_sklearn(estimator: Any, output: Output | None) -> Imported:
     _checks.optional_module("sklearn", "sklearn")
     from sklearn.base import BaseEstimator
@@ -99,7 +112,8 @@ def read_sklearn(estimator: Any, output: Output | None) -> Imported:
     for step in (steps := _steps(estimator)):
         check_is_fitted(step)
     first = next(iter(steps), estimator)
-    chain = Chain(getattr(first, "n_features_in_", 1))
+    inputs = getattr(first, "n_features_in_", 1)
+    chain = Chain(inputs, _input_scaling(estimator, inputs))
     mlp, labels = _add(chain, estimator), None
     link = {"logistic": "sigmoid", "identity": ""}.get(mlp.out_activation_, mlp.out_activation_)
     is_binary = link == "sigmoid" and chain.width == 1

@@ -28,8 +28,23 @@ def _baselines_classes(module: Any) -> set[str]:
     return {x.__name__ for x in kinds if x.__module__.startswith(("stable_baselines3.", "sb3_"))}
 
 
+def _is_baselines_policy(module: Any) -> bool:
+    """Whether it is a whole policy, rather than an actor or a Q-network."""
+    return any(x.endswith("Policy") for x in _baselines_classes(module) - {"BasePolicy"})
+
+
+def _may_transpose(policy: Any) -> bool:
+    """Whether the policy's `predict` takes images with their channels either first or last."""
+    from stable_baselines3.common.preprocessing import is_image_space
+
+    space = policy.observation_space
+    return bool(is_image_space(space)) and space.shape[0] == min(space.shape)
+
+
 def _act(policy: Any, x: Any) -> Any:
     """What a stable-baselines3 policy's `predict` does with deterministic=True, on tensors."""
+    if _may_transpose(policy) and x.shape[1:] != policy.observation_space.shape:
+        x = x.permute(0, 3, 1, 2)
     actions, space = policy._predict(x, deterministic=True), policy.action_space
     if not hasattr(space, "low"):
         return actions
@@ -42,7 +57,7 @@ def _act(policy: Any, x: Any) -> Any:
 
 def _forward(module: Any) -> Forward:
     """A call of the module on a batch, without any sampling that an argument can turn off."""
-    if any(x.endswith("Policy") for x in _baselines_classes(module) - {"BasePolicy"}):
+    if _is_baselines_policy(module):
         return functools.partial(_act, module)
     with contextlib.suppress(ValueError):  # a traced module has no signature
         if "deterministic" in inspect.signature(module.forward).parameters:
@@ -79,6 +94,13 @@ def _row_shape(torch: Any, module: Any, like: Any) -> tuple[int, ...]:
         return None
 
     if (shape := _observation_shape(module)) is not None:
+        if _is_baselines_policy(module) and _may_transpose(module) and shape[0] > 1:
+            refuse(
+                "a policy on images without an example",
+                f"it does not record whether its environment gives {shape} or "
+                f"{(*shape[1:], shape[0])}. Pass a batch of observations as the environment gives "
+                "them: from_torch(policy, observation[None])",
+            )
         return shape
     groups = [*module.parameters()], [*module.buffers()], _constants(torch, module)
     sizes = [x.shape[i] for group in groups for i in (1, 0) for x in group if i < x.ndim <= 2]
@@ -156,11 +178,13 @@ def read_torch(module: Any, example: Any, output: Output | None) -> Imported:
     like = next((x.detach() for x in tensors if x.is_floating_point()), torch.zeros(0))
     shape = _row_shape(torch, module, like) if example is None else np.shape(example)[1:]
 
-    def call(X: Array) -> Array:
+    def result_of(rows: Any) -> Any:
         with predicting(torch, module):
-            result = _forward(module)(like.new_tensor(X).reshape(len(X), *shape))
-            first = next(x for x in torch.utils._pytree.tree_leaves(result) if x is not None)
-            return first.cpu().double().numpy().copy()
+            result = _forward(module)(rows.reshape(len(rows), *shape))
+            return next(x for x in torch.utils._pytree.tree_leaves(result) if x is not None).clone()
+
+    def call(X: Array) -> Array:
+        return result_of(like.new_tensor(X)).cpu().double().numpy()
 
     source: Callable[[Array], Array] = call
     span, labels = _trace(torch, module, like.new_zeros(ROWS, *shape)), None
@@ -169,10 +193,21 @@ def read_torch(module: Any, example: Any, output: Output | None) -> Imported:
         labels = labels_of(span, span := scores_of(span, name), name)
         # The module does not give its scores, so they are traced again, on a batch of another size.
         source = scores_of(_trace(torch, module, like.new_zeros(OTHER_ROWS, *shape)), name)
-    dtype, rounding = (
-        "float64" if like.element_size() == 8 else "float32",
-        torch.finfo(like.dtype).eps,
-    )
+    chain, link = recognise(span)
+    zeros, takes_float64 = like.new_zeros(ROWS, *shape), False
+    result_dtype = result_of(zeros).dtype
+    with contextlib.suppress(Exception):  # a module with float32 layers may cast its rows itself
+        result_dtype, takes_float64 = result_of(zeros.double()).dtype, True
+    is_double = like.dtype == torch.float64 or (chain.has_unknown_origin and takes_float64)
     return assemble(
-        *recognise(span), output, labels, source, decides, dtype=dtype, rounding=rounding
+        chain,
+        link,
+        output,
+        labels,
+        source,
+        decides,
+        exact=span,
+        dtype="float64" if is_double else "float32",
+        result_dtype="float64" if result_dtype == torch.float64 else "float32",
+        rounding=torch.finfo(like.dtype).eps,
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NoReturn
 
@@ -106,22 +106,25 @@ class Span:
     def of(cls, blocks: Sequence[Span]) -> Span:
         return cls(blocks[0].entry, [x for block in blocks for x in block.steps], blocks[0].rows)
 
-    def batches(self, X: Array, kept: Collection[Step]) -> Iterator[dict[Step, Array]]:
+    def batches(
+        self, X: Array, kept: Collection[Step], given: Mapping[Step, Array] = {}
+    ) -> Iterator[dict[Step, Array]]:
         """Runs the rows a batch at a time, and yields the values of the `kept` steps for each.
 
-        The last batch is filled up with repeated rows.
+        The last batch is filled up with repeated rows. The `given` steps have those values, unrun.
         """
         ends, X = self._last_uses(), X.astype(np.float64) if X.dtype.kind == "f" else X
         for first in range(0, len(X), self.rows):
             values = {self.entry: np.resize(X[first : first + self.rows], self.entry.shape)}
             for place, step in enumerate(self.steps):
-                values[step] = step.run(*(values[x] for x in step.sources))
+                operands = (values[x] for x in step.sources)
+                values[step] = given[step] if step in given else step.run(*operands)
                 for source in {x for x in step.sources if ends[x] == place and x not in kept}:
                     del values[source]
             yield values
 
     @np.errstate(all="ignore")
-    def __call__(self, X: Array) -> Array:
+    def __call__(self, X: Array, given: Mapping[Step, Array] = {}) -> Array:
         """From (count, inputs) to (count, outputs)."""
-        results = [x[self.last].reshape(self.rows, -1) for x in self.batches(X, ())]
+        results = [x[self.last].reshape(self.rows, -1) for x in self.batches(X, (), given)]
         return np.concatenate(results)[: len(X)]
