@@ -62,6 +62,7 @@ SOURCES = {
     "picked_and_clamped": lambda f, x: f((x.flip(1).clamp(min=0) - MEAN.flip(0)) / SPREAD.flip(0)),
     "clamped_outputs": lambda f, x: (f(normal(x)) * SPREAD + MEAN).clamp(min=0),
     "clamped_often": lambda f, x: (f(normal(x)) * 1000 + 1.7e9).clamp(1.7e9 - 200, 1.7e9 + 200),
+    "dropout_last": lambda f, x: nn.functional.dropout(f(normal(x)) * SPREAD + MEAN, 1e-4, False),
     "negated_outputs": lambda f, x: (MEAN - f(normal(x)) * SPREAD).flip(1),
     "shifted_outputs": lambda f, x: f(normal(x)) + 1.7e9,
     "mixed_outputs": lambda f, x: difference(f(normal(x)) * SPREAD + MEAN),

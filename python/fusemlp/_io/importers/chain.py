@@ -285,7 +285,8 @@ class Chain:
 
     def dropout(self, rate: float) -> None:
         if rate:
-            self._fold_backwards()
+            if not self.is_past_matrices:
+                self._fold_backwards()
             self.parts.append(Part(Dropout(rate)))
 
     def layer_norm(self, epsilon: float, gain: Array, shift: Array) -> None:
