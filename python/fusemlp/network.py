@@ -21,7 +21,7 @@ from .initializers import initial_values
 from .layers import Layer
 from .metrics import Metric
 from .optimizers import Optimizer
-from .outputs import Categorical, Output, layout_of
+from .outputs import Categorical, Output, layout_of, output_of
 from .parameters import Gradients, LiveArrays, LiveParameters, assign, assign_by_name
 from .schedules import Setting
 
@@ -101,7 +101,7 @@ class MLP:
     @property
     def output(self) -> Output:
         """The output distribution, which decides the cost."""
-        return self._model.layout.output
+        return output_of(self._model.layout)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -345,7 +345,7 @@ class MLP:
 
     def predict_distribution(self, X: Any) -> Distribution:
         """p(y | x) for each row: its parameters, mean, std, quantile, log_prob and sample."""
-        runtime, output = self._model.runtime, self._model.layout.output
+        runtime, output = self._model.runtime, output_of(self._model.layout)
         distribution = output.distribution_of(runtime.outputs(X), runtime.scaler)
         if runtime.scaler.is_unvalidated:
             # A learned spread is the model's own prediction, which one may want to draw from.

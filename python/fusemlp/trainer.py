@@ -49,7 +49,7 @@ class Trainer:
     __slots__ = (
         "__weakref__", "_constants", "_forward", "_frozen", "_fused", "_has_gradient", "_inputs",
         "_learns", "_model", "_net", "_outer_cost", "_outputs", "_own_state", "_split",
-        "_try_scaling", "_try_state", "_try_step", "_updates",
+        "_try_conversion", "_try_state", "_try_step", "_updates",
     )  # fmt: skip
 
     def __init__(
@@ -91,10 +91,10 @@ class Trainer:
         self._split = OnlineStepper(self._model, self._updates, self._frozen, is_split=True)
         self._outer_cost = Cost("", self._model.layout.width)
         self._own_state: State | None = None  # the last that was made to fit this optimizer
-        # The short way to a step, which holds while the model has this state.
+        # A step without Python's checks, which is valid while the model has this state and scaling.
         self._try_step: Callable[..., float | None] | None = None
         self._try_state: State | None = None
-        self._try_scaling: object = None
+        self._try_conversion: object = None
         self._outputs: Array | None = None  # of the last forward, if the targets are scaled
         self._forward: tuple[int, int] | None = None  # its rows, and the weights' version
         self._inputs: Matrix | None = None  # of the last forward
@@ -124,7 +124,7 @@ class Trainer:
     def _step(self, X: Any, y: Any, sample_weight: Any) -> float:
         runtime = self._model.runtime
         is_usual = (
-            self._model.state is self._try_state and runtime.target_scaling is self._try_scaling
+            self._model.state is self._try_state and runtime.conversion is self._try_conversion
         )
         if is_usual and sample_weight is None and self._try_step:
             constants = self._constants
@@ -151,8 +151,8 @@ class Trainer:
             return stepper
 
         stepper = self._with_own_state("step", take)
-        self._try_step = self._short_way(stepper)
-        self._try_state, self._try_scaling = self._model.state, runtime.target_scaling
+        self._try_step = self._quick_step(stepper)
+        self._try_state, self._try_conversion = self._model.state, runtime.conversion
         return data.cost.reported(float(totals[0] / totals[1]))
 
     def _median_cost(self, data: Dataset) -> float:
@@ -163,27 +163,15 @@ class Trainer:
         costs = costs if data.weights is None else costs[data.weights > 0]
         return float(np.median(costs)) if np.isfinite(costs).all() else np.nan
 
-    def _short_way(self, stepper: Stepper) -> Callable[..., float | None] | None:
-        """The engine's own checks are enough for plain arrays, unless these need Python's."""
-        layout, scaling = self._model.layout, self._model.runtime.target_scaling
-        output, cost, try_step = layout.output, stepper.spec.cost, stepper.try_step
+    def _quick_step(self, stepper: Stepper) -> Callable[..., float | None] | None:
+        """Returns a step that leaves all checks to the engine, unless the data needs Python's."""
+        layout, output = self._model.layout, self._model.layout.output
         has_names = any(
             getattr(output, x, None) is not None for x in ("class_weight", "class_labels")
         )
-        if has_names or layout.code_counts or cost.name != output.engine_cost.name:
+        if has_names or layout.code_counts or stepper.spec.cost.name != output.engine_cost.name:
             return None
-        if scaling is None:
-            return try_step
-        shift, scale = scaling.scaling
-        shapes = [scale.shape, *[()] * (len(scale) == 1)]
-
-        def try_scaled(X: Any, y: Any, settings: Array) -> float | None:
-            if type(y) is not np.ndarray or y.dtype.kind not in "iuf" or y.shape[1:] not in shapes:
-                return None
-            found = try_step(X, (y - shift) / scale, settings)
-            return None if found is None else cost.reported(found)
-
-        return try_scaled
+        return self._model.runtime.conversion.unchecked_step(stepper.try_step)
 
     def forward(self, X: Any) -> Array:
         """The linear outputs, (rows, output.width), with new dropout masks at each call.
@@ -205,8 +193,8 @@ class Trainer:
             raise DivergenceError("A weight, or the optimizer's state, is NaN or infinite.")
         if outcome:
             check_outcome(outcome, inputs)
-        outputs = runtime.unscaled(outputs)
-        self._outputs = outputs.copy() if runtime.target_scaling else None
+        outputs = runtime.conversion.outputs(outputs)
+        self._outputs = outputs.copy() if runtime.conversion.scales_targets else None
         self._forward, self._inputs = (inputs.rows, version), inputs
         return outputs
 
@@ -227,17 +215,17 @@ class Trainer:
                 f"d_outputs must have the shape of forward's outputs, {(rows, layout.width)}, not "
                 f"{given.shape}."
             )
-        runtime, given, unit = self._model.runtime, given.reshape(rows, -1), 1.0
-        if runtime.target_scaling and self._outputs is not None:
-            # The optimizer's state and its rate are in the units of the scaled cost.
-            unit = runtime.target_scaling.gradient_unit
-            given = runtime.target_scaling.slopes(self._outputs, given, unit)
+        conversion, given = self._model.runtime.conversion, given.reshape(rows, -1)
+        # The optimizer's state and its rate are in the units of the scaled cost.
+        unit = conversion.gradient_unit
+        if self._outputs is not None:
+            given = conversion.output_gradient(self._outputs, given, unit)
         matrix = DenseMatrix("d_outputs", given, layout.dtype)
         outcome, by_input = self._split.trainer.backward(matrix.all_rows(), self._has_gradient)
         if outcome:
             check_outcome(outcome, matrix)
         self._forward, self._has_gradient = None, True
-        return None if by_input is None else runtime.by_users_inputs(by_input, unit)
+        return None if by_input is None else conversion.input_gradient(by_input, unit)
 
     def update(self) -> None:
         """Applies the gradients that `backward` has added up, and the penalties. It clears them."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
 from .. import _checks
-from .._data import Array, EncodedTargets
+from .._data import Array, Cost, EncodedTargets
 from .specs import Stage, Tensor
 
 MAX_PARAMETERS = 2**32
@@ -25,7 +25,33 @@ class Buildable(Protocol):
     def _build(self, layout: Layout, name: str) -> None: ...
 
 
+class Head(Buildable, Protocol):
+    """What the core needs of an output distribution. `Output` implements and documents it."""
+
+    is_classifier: ClassVar[bool]
+    has_log_link: ClassVar[bool]
+
+    @property
+    def width(self) -> int: ...
+    @property
+    def engine_cost(self) -> Cost: ...
+    @property
+    def cost_degree(self) -> int: ...
+    @property
+    def has_fixed_scale(self) -> bool: ...
+    @property
+    def location_outputs(self) -> slice | None: ...
+    def length_setting(self, scale: Any) -> Any: ...
+    def read_targets(self, name: str, y: Any) -> Array: ...
+    def encode_targets(self, name: str, y: Array, dtype: np.dtype[Any]) -> EncodedTargets: ...
+    def evaluate_cost(self, z: Array, y: Array) -> tuple[Array, Array]: ...
+    def point_estimate(self, z: Array) -> Array: ...
+    def point_slopes(self, z: Array, slopes: Array) -> Array: ...
+
+
 class Parameter(NamedTuple):
+    """A named array of the model: its shape as users see it, and its place in the flat array."""
+
     name: str
     shape: tuple[int, ...]
     init: Any
@@ -53,10 +79,10 @@ def aligned_zeros(size: int, dtype: np.dtype[Any]) -> Array:
 class Layout:
     """A checked architecture. It allocates nothing, so it may be tried on any size."""
 
-    def __init__(self, inputs: int, hidden: tuple[Any, ...], output: Buildable, dtype: Any) -> None:
+    def __init__(self, inputs: int, hidden: tuple[Any, ...], output: Head, dtype: Any) -> None:
         self.inputs = _checks.whole("inputs", inputs, most=2**31 - 1)
         self.hidden = hidden
-        self.output: Any = output
+        self.output = output
         self.dtype = _checks.float_type("dtype", dtype)
         self.width = self.inputs  # of the last stage so far
         self.size = 0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -23,8 +22,9 @@ from .._data import (
     in_order,
 )
 from . import cores, loader
+from .conversion import Conversion
 from .layout import Layout
-from .scaler import Scaler, TargetScaling
+from .scaler import Scaler
 from .specs import Answer, TrainerSpec
 
 MAX_THREADS = 1024
@@ -54,8 +54,7 @@ class Runtime:
         self.layout = layout
         self.set_threads(None)
         self.scaler = Scaler()
-        self.target_scaling: TargetScaling | None = None
-        self._finish_outputs: Callable[[Array], Array] | None = None  # after the engine's part
+        self.conversion = Conversion(layout, self.scaler, self.model)
         self.call_rows = max(48, _CALL_WORK // max(layout.size, 2048))
         self._evaluators: dict[tuple[Answer, Cost], loader.native.Evaluator] = {}
         self._trainers: dict[TrainerSpec, loader.native.Trainer] = {}  # at most one
@@ -66,16 +65,7 @@ class Runtime:
 
     def set_scaler(self, scaler: Scaler) -> None:
         if not scaler.scales_as(self.scaler):
-            inputs, targets = (
-                scaler.inputs,
-                scaler.targets and TargetScaling(self.layout, scaler.targets),
-            )
-            self.model.set_scaling(
-                *((inputs.shift, 1 / inputs.scale) if inputs else (None, None)),
-                *((targets.shift, targets.factor) if targets else (None, None)),
-            )
-            self.target_scaling, self._evaluators = targets, {}
-            self._finish_outputs = targets.finish if targets and len(targets.soft_scale) else None
+            self.conversion, self._evaluators = Conversion(self.layout, scaler, self.model), {}
         self.scaler = scaler
 
     def set_threads(self, count: int | None, unbound: bool = False) -> None:
@@ -150,9 +140,9 @@ class Runtime:
         return results
 
     def matrix(self, X: Any) -> Matrix:
-        scaler = self.scaler
-        inputs = as_inputs(in_order("X", X, scaler.columns), self.layout.inputs, self.layout.dtype)
-        return inputs.scaled(scaler.inputs) if scaler.inputs else inputs
+        """Returns X checked, with its columns in order, in the form that the engine takes."""
+        X = in_order("X", X, self.scaler.columns)
+        return self.conversion.inputs(as_inputs(X, self.layout.inputs, self.layout.dtype))
 
     def read(
         self, X: Any, y: Any, sample_weight: Any = None, *, prefix: str = "", part: bool = False
@@ -161,38 +151,9 @@ class Runtime:
         X = in_order(f"{prefix}X", X, self.scaler.columns)
         return as_dataset(self.layout, X, y, sample_weight, prefix=prefix, part=part)
 
-    def scaled(self, data: Dataset) -> Dataset:
-        """What `read` gave, as the engine takes it."""
-        if self.scaler.inputs:
-            data = dataclasses.replace(data, inputs=data.inputs.scaled(self.scaler.inputs))
-        return self.target_scaling.data(data) if self.target_scaling else data
-
-    def scaled_pair(self, data: Dataset, held: Dataset | None) -> tuple[Dataset, Dataset | None]:
-        """Two parts of the same rows go on sharing them."""
-        scaled = self.scaled(data)
-        if held is not None and held.inputs is data.inputs:
-            return scaled, dataclasses.replace(scaled, subset=held.subset)
-        return scaled, held and self.scaled(held)
-
     def dataset(self, X: Any, y: Any, sample_weight: Any = None) -> Dataset:
-        return self.scaled(self.read(X, y, sample_weight))
-
-    def reported(self, cost: float) -> float:
-        return self.target_scaling.cost.reported(cost) if self.target_scaling else cost
-
-    def unscaled(self, outputs: Array) -> Array:
-        """The network's linear outputs, in the user's units."""
-        scaling = self.target_scaling
-        return scaling.finish(self.model.unscale(outputs)) if scaling else outputs
-
-    def by_users_inputs(self, gradient: Array, factor: float = 1.0) -> Array:
-        """In place, from a gradient by the scaled inputs."""
-        if self.scaler.inputs or factor != 1:
-            with np.errstate(over="ignore"):
-                gradient *= factor / (
-                    self.scaler.inputs.scale if self.scaler.inputs else np.ones(1)
-                )
-        return gradient
+        """Returns the data checked and scaled."""
+        return self.conversion.dataset(self.read(X, y, sample_weight))
 
     def outputs(self, X: Any, finish: Callable[[Array], Array] | None = None) -> Array:
         """The linear outputs, or finish() of them, which is made block by block.
@@ -201,8 +162,8 @@ class Runtime:
         X is not a plain array of a few rows that passes the engine's own.
         """
         if (found := self._try_outputs(X, self._quick_rows)) is not None:
-            if self._finish_outputs:
-                self._finish_outputs(found)
+            if self.conversion.has_soft_outputs:
+                self.conversion.soft_outputs(found)
             return finish(found) if finish else found
         inputs = self.matrix(X)
         if finish is None:
@@ -223,7 +184,9 @@ class Runtime:
 
     def all_outputs(self, inputs: Matrix, subset: Array | None = None) -> Array:
         evaluator = self._evaluator(Answer.NODES)
-        return self.unscaled(self._collect(evaluator, [self.layout.width], inputs, subset)[0])
+        return self.conversion.outputs(
+            self._collect(evaluator, [self.layout.width], inputs, subset)[0]
+        )
 
     def output_blocks(
         self, inputs: Matrix, subset: Array | None = None
@@ -232,7 +195,7 @@ class Runtime:
         for place, rows in self._blocks(inputs, self.layout.width, subset):
             outputs = np.empty((place.stop - place.start, self.layout.width), self.layout.dtype)
             self._fill(self._evaluator(Answer.NODES), inputs, rows, None, [outputs])
-            yield place, rows, self.unscaled(outputs)
+            yield place, rows, self.conversion.outputs(outputs)
 
     def nodes(self, inputs: Matrix, nodes: Sequence[int]) -> list[Array]:
         """The values after each of these numbers of stages, in one pass."""
@@ -270,7 +233,7 @@ class Runtime:
             return self.send_back(data.inputs, cast(self.custom_cost(data)[1], self.layout.dtype))
         evaluator = self._evaluator(Answer.INPUT_GRADIENTS, data.cost.as_reported())
         found = self._collect(evaluator, [self.layout.inputs], data.inputs, None, data.targets)[0]
-        return self.by_users_inputs(found, data.cost.factor)
+        return self.conversion.input_gradient(found, data.cost.factor)
 
     def jacobian_blocks(self, inputs: Matrix) -> Iterator[tuple[slice, Array, Array]]:
         """Each block's place, its linear outputs, and their derivatives, in the network's units.
@@ -294,11 +257,13 @@ class Runtime:
     def send_back(self, inputs: Matrix, output_gradient: Array) -> Array:
         """Turns a gradient by the linear outputs into one by the inputs."""
         evaluator = self._evaluator(Answer.INPUT_GRADIENTS, Cost("", self.layout.width))
-        if self.target_scaling:
-            output_gradient = self.target_scaling.slopes(self.all_outputs(inputs), output_gradient)
+        if self.conversion.scales_targets:
+            output_gradient = self.conversion.output_gradient(
+                self.all_outputs(inputs), output_gradient
+            )
         given = DenseMatrix("The gradient", output_gradient, self.layout.dtype)
         found = self._collect(evaluator, [self.layout.inputs], inputs, None, given)[0]
-        return self.by_users_inputs(found)
+        return self.conversion.input_gradient(found)
 
 
 def weighted_sum(costs: Array, weights: Array | None) -> float:

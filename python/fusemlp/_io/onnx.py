@@ -13,6 +13,7 @@ from .. import _checks
 from .._data import Scaling
 from .._engine import Model
 from ..config import __version__
+from ..outputs import output_of
 from .atomic import Path, write_atomically
 from .description import Builder, Named, Result, is_too_coarse, linear_outputs, results_of
 from .records import describe
@@ -112,7 +113,7 @@ class Graph(Builder):
 def add_model(g: Graph, model: Model) -> dict[str, Result]:
     """Adds a network with its input to an empty graph, and returns its results."""
     x = g.input("X", g.outer_type(model.scaler.inputs), [model.layout.inputs])
-    return results_of(g, model.layout.output, linear_outputs(g, model, x), model.scaler.targets)
+    return results_of(g, output_of(model.layout), linear_outputs(g, model, x), model.scaler.targets)
 
 
 def export_onnx(model: Model, path: Path, dtype: Any) -> None:

@@ -88,18 +88,16 @@ def gradients_of(model: Model, data: Dataset, l1: float, l2: float) -> Gradients
 
 
 def jacobian_of(model: Model, X: Any) -> Array:
-    runtime, scaler, output = model.runtime, model.scaler, model.layout.output
-    inputs, result = runtime.matrix(X), np.empty(0)
-    factor: Any = 1 / scaler.inputs.scale[:, None] if scaler.inputs else None
+    """Returns the (rows, outputs, inputs) derivatives of the predictions, in the user's units."""
+    runtime, output = model.runtime, model.layout.output
+    inputs, result, factor = runtime.matrix(X), np.empty(0), None
     for place, z, slopes in runtime.jacobian_blocks(inputs):
         block = output.point_slopes(z[:, None], slopes)
         if place.start == 0:
-            dtype = np.float64 if scaler.targets else model.layout.dtype
+            dtype = np.float64 if runtime.conversion.scales_targets else model.layout.dtype
             # In the order in which the engine wrote it, so that no block is transposed.
             result = np.empty_like(block, dtype, shape=(inputs.rows, *block.shape[1:]))
-            if scaler.targets:
-                scale = np.resize(scaler.targets.scale, block.shape[2])
-                factor = scale if factor is None else factor * scale
+            factor = runtime.conversion.jacobian_factor(block.shape[2])
         if factor is None:
             result[place] = block
         else:

@@ -11,7 +11,7 @@ import numpy as np
 from .._data import Array, Dataset
 from .._engine import Model
 from ..metrics import OF_RANKS, Metric, Tally, arguments_of, of_ranks, takes_scores, users_targets
-from ..outputs import Categorical, Output
+from ..outputs import Categorical, Output, output_of
 
 
 class Scores(NamedTuple):
@@ -22,7 +22,7 @@ class Scores(NamedTuple):
 
     @classmethod
     def of(cls, model: Model, data: Dataset, metrics: Mapping[str, Metric]) -> Scores:
-        output, tally, kept = model.layout.output, Tally(), defaultdict(list)
+        output, tally, kept = output_of(model.layout), Tally(), defaultdict(list)
         names = [x for x in metrics.values() if isinstance(x, str) and x not in OF_RANKS]
         needs = {_wants_scores(output, x) for x in metrics.values() if x not in names}
         for _, rows, z in model.runtime.output_blocks(data.inputs, data.subset):

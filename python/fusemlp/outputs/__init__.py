@@ -1,6 +1,6 @@
 """Output distributions p(y | x). Each owns the last affine layer, and its cost is -log p."""
 
-from .base import Output, layout_of
+from .base import Output, layout_of, output_of
 from .classes import Bernoulli, Categorical
 from .custom import CustomCost
 from .numbers import Gaussian, Huber, Laplace, Mixture, Poisson, Quantile, Tweedie
@@ -18,6 +18,7 @@ __all__ = [
     "Quantile",
     "Tweedie",
     "layout_of",
+    "output_of",
 ]
 
 # Pickles name this package, so that its files may change.

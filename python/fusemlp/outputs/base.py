@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar
 
@@ -94,6 +95,10 @@ class Output:
         """Its setting that is in the targets' units, for targets that are divided by `scale`."""
         return scale
 
+    def scale_for_errors(self, errors: Callable[[float], Array]) -> Array:
+        """Returns a fixed scale, given a function that finds quantiles of the absolute errors."""
+        raise NotImplementedError
+
     def read_targets(self, name: str, y: Any) -> Array:
         return real_array(name, y)
 
@@ -106,6 +111,10 @@ class Output:
         targets = as_table(name, y, cost.target_width, dtype)
         check_support(name, targets.array, cost.support)
         return EncodedTargets(targets, cost)
+
+    def evaluate_cost(self, z: Array, y: Array) -> tuple[Array, Array]:
+        """For a cost that the engine lacks, returns each row's, as a column, and its gradient."""
+        raise NotImplementedError
 
     def distribution_of(self, z: Array, scaler: Scaler) -> distributions.Distribution:
         raise NotImplementedError
@@ -132,6 +141,12 @@ def layout_of(inputs: int, hidden: Any, output: Output, dtype: Any) -> Layout:
     layers = as_layers(hidden)
     check_output(output)
     return Layout(inputs, layers, output, dtype)
+
+
+def output_of(layout: Layout) -> Output:
+    """Returns a layout's output, with all the members that the engine's `Head` leaves out."""
+    assert isinstance(layout.output, Output)
+    return layout.output
 
 
 @dataclass(frozen=True)

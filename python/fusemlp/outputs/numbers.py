@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, ClassVar
@@ -23,6 +23,8 @@ from .._engine.special import softplus
 from .base import Independent, Output, sigmoid, softmax, through_softmax
 
 _AS_GIVEN = Scaler()
+# A fixed scale is set so that the distribution and the errors agree on this central share.
+_COVERAGE = 0.9
 _AMOUNTS = Support(0, rule="Tweedie targets cannot be negative")
 _SIZES = Support(float(np.finfo(np.float32).tiny), rule="gamma targets must be positive")
 
@@ -32,12 +34,8 @@ def _least_scale(min_scale: float, scale: Any) -> Any:
     return min_scale * scale if min_scale == Gaussian.min_scale else min_scale
 
 
-def _target_scale(scaler: Scaler) -> Any:
-    return scaler.targets.scale if scaler.targets else 1.0
-
-
 def _fixed_scale(z: Array, scaler: Scaler) -> Array:
-    return np.full_like(z, _target_scale(scaler) if scaler.noise is None else scaler.noise)
+    return np.full_like(z, scaler.target_scale if scaler.noise is None else scaler.noise)
 
 
 @dataclass(frozen=True)
@@ -45,18 +43,19 @@ class _Real(Independent):
     """Its first linear outputs are the targets' locations."""
 
     has_fixed_scale: ClassVar[bool] = True
-    # A fixed scale is set so that the distribution and the errors agree on this central share.
-    noise_coverage: ClassVar[float] = 0.9
 
     @property
     def location_outputs(self) -> slice:
         return slice(0, self.outputs)
 
     @functools.cached_property
-    def noise_half_width(self) -> float:
-        """Of the central interval that holds `_coverage`, at a fixed scale of 1."""
+    def _half_width(self) -> float:
+        """Half the width of the central interval that holds `_COVERAGE`, at a scale of 1."""
         noise = self.distribution_of(np.zeros((1, self.width)), _AS_GIVEN)
-        return float(noise._quantile((1 + self.noise_coverage) / 2)[0, 0])
+        return float(np.ravel(noise.quantile((1 + _COVERAGE) / 2))[0])
+
+    def scale_for_errors(self, errors: Callable[[float], Array]) -> Array:
+        return errors(_COVERAGE) / self._half_width
 
 
 @dataclass(frozen=True)
@@ -109,7 +108,7 @@ class Gaussian(_Real):
         if not self.learn_scale:
             return distributions.GaussianDistribution(mean, _fixed_scale(mean, scaler))
         return distributions.GaussianDistribution(
-            mean, self.length_setting(_target_scale(scaler)) + softplus(raw)
+            mean, self.length_setting(scaler.target_scale) + softplus(raw)
         )
 
 
@@ -238,7 +237,7 @@ class Mixture(Output):
 
     def distribution_of(self, z: Array, scaler: Scaler) -> distributions.Distribution:
         rest = z[:, self.components :].reshape(len(z), 2, self.components, self.outputs)
-        scales = self.length_setting(_target_scale(scaler)) + softplus(rest[:, 1])
+        scales = self.length_setting(scaler.target_scale) + softplus(rest[:, 1])
         return distributions.MixtureDistribution(z[:, : self.components], rest[:, 0], scales)
 
     def point_estimate(self, z: Array) -> Array:

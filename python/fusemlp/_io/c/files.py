@@ -16,7 +16,7 @@ from ... import _checks
 from ..._data import Array
 from ..._engine import Model
 from ...config import __version__
-from ...outputs import Categorical
+from ...outputs import Categorical, output_of
 from ..atomic import Path, destination, write_atomically
 from ..description import is_out_of_range, is_too_coarse, label_array, linear_outputs, results_of
 from . import compilers, tables
@@ -53,7 +53,7 @@ class _Files:
 
     def __init__(self, model: Model, g: Program, jacobian: bool) -> None:
         self.g, self.outer, self.coarse_column = g, c_type(g.outer_dtype), _coarse_column(model)
-        output, scaler = model.layout.output, model.scaler
+        output, scaler = output_of(model.layout), model.scaler
         self.row = Tensor("row", self.outer, (1, model.layout.inputs))
         found = results_of(g, output, linear_outputs(g, model, self.row), scaler.targets)
         results = {name: value for name, (value, _, _) in found.items()}

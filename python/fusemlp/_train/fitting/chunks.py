@@ -96,7 +96,7 @@ class Chunks:
 
     def __iter__(self) -> Iterator[Dataset]:
         parts, self._begun = self._begun or self._read(), None
-        for data in map(self._model.runtime.scaled, parts):
+        for data in map(self._model.runtime.conversion.dataset, parts):
             if self._model.layout.output.has_fixed_scale:
                 self.recent.append(data.sample(NOISE_ROWS // 4).compact())
                 while sum(x.rows for x in self.recent) > NOISE_ROWS or len(self.recent) > 64:

@@ -12,6 +12,7 @@ import numpy as np
 from ..._data import Array, Dataset
 from ...history import History
 from ...metrics import Metric, by_name
+from ...outputs import output_of
 from ..scoring import Scores
 from .epochs import Epochs
 from .ranks import Ranks
@@ -24,7 +25,7 @@ class Evaluation:
 
     def __init__(self, epochs: Epochs, held: Dataset | None, ranks: Ranks) -> None:
         self._epochs, self._model, self._ranks, self.held = epochs, epochs.model, ranks, held
-        options, output = epochs.options, epochs.model.layout.output
+        options, output = epochs.options, output_of(epochs.model.layout)
         self._reported = by_name(options.metrics, output)
         # These also have the metrics that early stopping and schedules watch.
         self.metrics = by_name([*options.metrics, *options.monitored], output)
@@ -54,7 +55,7 @@ class Evaluation:
 
     def losses(self, totals: Array) -> tuple[History, float]:
         """Returns an epoch's losses as a history of it alone, and the loss that judges it."""
-        epochs, held, reported = self._epochs, self.held, self._model.runtime.reported
+        epochs, held, reported = self._epochs, self.held, self._model.runtime.conversion.cost
         judged = training = self._mean(lambda: totals)
         data = epochs.latest_part
         if epochs.has_exact_loss and data and data.cost.as_trained() != data.cost:
@@ -81,7 +82,7 @@ class Evaluation:
         shards = self._ranks.gather_on_first(lambda: Scores.of(self._model, data, metrics))
 
         def values() -> dict[str, float]:
-            output = self._model.layout.output
+            output = output_of(self._model.layout)
             return functools.reduce(Scores.plus, shards).values(output, metrics) if shards else {}
 
         return {name: [x] for name, x in self._ranks.gather(values)[0].items()}

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..._data import Array, Dataset, row_hashes
 from ..._engine import Model
+from ...outputs import output_of
 from .chunks import NOISE_ROWS
 from .epochs import Epochs
 from .holdout import Keys
@@ -72,19 +73,21 @@ def _residuals_of(
 
 def _noise_of(model: Model, found: list[tuple[Array, Array]], factor: float) -> Array | None:
     """The scale at which a central share of the distribution holds that share of the errors."""
-    output, scaler = model.layout.output, model.scaler
+    scaler = model.scaler
     if not found:
         return scaler.noise
     errors, weights = (np.concatenate(x) for x in zip(*found, strict=True))
-    # A new error is equally likely to fall in any gap between the sorted ones.
-    level = min(output.noise_coverage * (1 + 1 / len(errors)), 1)
-    if weights.min() == weights.max():
+
+    def quantiles(share: float) -> Array:
+        # A new error is equally likely to fall in any gap between the sorted ones.
+        level = min(share * (1 + 1 / len(errors)), 1)
+        if weights.min() < weights.max():
+            return factor * np.quantile(errors, level, 0, method="inverted_cdf", weights=weights)
         place = min(int(level * len(errors)), len(errors) - 1)
-        sizes = np.partition(errors, place, axis=0)[place]
-    else:
-        sizes = np.quantile(errors, level, axis=0, method="inverted_cdf", weights=weights)
-    noise = factor * sizes / output.noise_half_width
-    least = np.finfo(model.layout.dtype).eps * (scaler.targets.scale if scaler.targets else 1)
+        return factor * np.partition(errors, place, axis=0)[place]
+
+    noise = output_of(model.layout).scale_for_errors(quantiles)
+    least = np.finfo(model.layout.dtype).eps * scaler.target_scale
     return np.maximum(noise, least) if np.isfinite(noise).all() else scaler.noise
 
 

@@ -34,7 +34,7 @@ def _read_chunks(
     held = None if validation is None else read_validation(model, validation)
     statistics.apply_to(model, options.freeze)
     rows = None if chunks.is_one_shot else statistics.rows
-    return Split(chunks, held and model.runtime.scaled(held)), rows
+    return Split(chunks, held and model.runtime.conversion.dataset(held)), rows
 
 
 def _read_arrays(
@@ -58,7 +58,9 @@ def _read_arrays(
         DataStatistics.total(shards).apply_to(model, options.freeze)
         # Processors of different makes may round differently.
         model.scaler = ranks.gather(lambda: model.scaler)[0]
-    training, held = ranks.run(lambda: model.runtime.scaled_pair(parts.training, parts.held))
+    training, held = ranks.run(
+        lambda: model.runtime.conversion.datasets(parts.training, parts.held)
+    )
     return parts._replace(training=training, held=held), sum(ranks.gather(lambda: training.rows))
 
 

@@ -1,0 +1,146 @@
+"""Converts data, outputs, costs and gradients between the user's units and the network's.
+
+This is the only Python code that applies a model's scaling. The engine applies the shifts and
+factors that it is given here as it reads dense rows, and as it writes linear outputs.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._data import BLOCK_BYTES, Array, Cost, Dataset, DenseMatrix, Matrix, cast
+from .layout import Layout
+from .scaler import Scaler
+from .special import softplus
+
+
+@np.errstate(all="ignore")
+def _scaled_cost(layout: Layout, scale: Array) -> Cost:
+    """Returns the output's cost for targets that have been divided by `scale`."""
+    output, degree = layout.output, layout.output.cost_degree
+    lengths = np.clip(output.length_setting(scale) / scale, 1e-12, 1e30)
+    # Huber's slope is at most its length, which must not be lost beside Adam's epsilon.
+    slopes = 1 / np.minimum(lengths, 1) if degree == 2 else np.ones(len(scale))
+    table = np.concatenate([lengths, (scale / scale.max()) ** degree, slopes])
+    return output.engine_cost._replace(
+        by_target=tuple(table.tolist()),
+        factor=float(scale.max() ** degree),
+        offset=0.0 if degree else float(np.log(scale).sum()),
+    )
+
+
+class Conversion:
+    """The conversions for one scaling. Where there is no scaling, each returns its argument.
+
+    A linear output that is a location is stretched and shifted. One that goes through a softplus,
+    to give a scale or a step between quantiles, becomes the number whose softplus is stretched.
+    """
+
+    def __init__(self, layout: Layout, scaler: Scaler, engine: Any) -> None:
+        """Also gives the scaling to the `engine`'s model."""
+        self._inputs, self._targets = inputs, targets = scaler.inputs, scaler.targets
+        self._dtype, self._engine, self.scales_targets = layout.dtype, engine, targets is not None
+        self._cost, self._soft_scale = layout.output.engine_cost, np.zeros(0)
+        shift = factor = None
+        if targets and (locations := layout.output.location_outputs):
+            width, count = layout.width, len(targets.scale)
+            shift, factor = np.zeros(width), np.ones(width)
+            repeats = (locations.stop - locations.start) // count
+            shift[locations], factor[locations] = (np.tile(x, repeats) for x in targets)
+            self._factor, self._soft = factor, slice(locations.stop, None)
+            self._soft_scale = np.tile(targets.scale, (width - locations.stop) // count)
+            self._cost = _scaled_cost(layout, targets.scale)
+        self.has_soft_outputs = bool(len(self._soft_scale))
+        by_input = (inputs.shift, 1 / inputs.scale) if inputs else (None, None)
+        engine.set_scaling(*by_input, shift, factor)
+
+    def inputs(self, inputs: Matrix) -> Matrix:
+        """Returns the rows in the form that the engine takes."""
+        return inputs.scaled(self._inputs) if self._inputs else inputs
+
+    def dataset(self, data: Dataset) -> Dataset:
+        """Returns the data with scaled inputs and targets, and with the cost of those."""
+        if self._inputs:
+            data = dataclasses.replace(data, inputs=self.inputs(data.inputs))
+        if not self._targets:
+            return data
+        (shift, scale), y, name = self._targets, data.targets.array, data.targets.name
+        scaled, rows = np.empty(y.shape, self._dtype), max(1, BLOCK_BYTES // 8 // y.shape[1])
+        with np.errstate(over="ignore"):
+            for first in range(0, len(y), rows):
+                scaled[first : first + rows] = (y[first : first + rows] - shift) / scale
+        if not np.isfinite(scaled).all():
+            raise ValueError(f"{name} is out of all proportion to the targets of training.")
+        targets = DenseMatrix(name, scaled, self._dtype)
+        return dataclasses.replace(data, targets=targets, cost=self._cost)
+
+    def datasets(self, data: Dataset, held: Dataset | None) -> tuple[Dataset, Dataset | None]:
+        """Converts training and validation rows. Two parts of one array go on sharing it."""
+        scaled = self.dataset(data)
+        if held is not None and held.inputs is data.inputs:
+            return scaled, dataclasses.replace(scaled, subset=held.subset)
+        return scaled, held and self.dataset(held)
+
+    def unchecked_step(self, step: Callable[..., float | None]) -> Callable[..., float | None]:
+        """Wraps the engine's quick step(X, y, settings), which returns a cost or None."""
+        if not self._targets:
+            return step
+        (shift, scale), reported = self._targets, self._cost.reported
+        shapes = [(1,), ()] if len(scale) == 1 else [scale.shape]
+
+        def scaled_step(X: Any, y: Any, settings: Array) -> float | None:
+            if type(y) is not np.ndarray or y.dtype.kind not in "iuf" or y.shape[1:] not in shapes:
+                return None
+            cost = step(X, (y - shift) / scale, settings)
+            return None if cost is None else reported(cost)
+
+        return scaled_step
+
+    def cost(self, cost: float) -> float:
+        """Returns a mean of the engine's costs in the user's units."""
+        return self._cost.reported(cost) if self._targets else cost
+
+    def outputs(self, z: Array) -> Array:
+        """Returns the network's linear outputs in the user's units."""
+        return self.soft_outputs(self._engine.unscale(z)) if self._targets else z
+
+    def soft_outputs(self, z: Array) -> Array:
+        """Converts the rest, in place, of linear outputs whose locations have been converted."""
+        if self.has_soft_outputs:
+            size = np.maximum(softplus(z[:, self._soft]) * self._soft_scale, 1e-300)
+            z[:, self._soft] = size + np.log(-np.expm1(-size))
+        return z
+
+    @property
+    def gradient_unit(self) -> float:
+        """The reported cost's gradient over the trained cost's, for the largest target."""
+        if not self._targets:
+            return 1.0
+        slopes = self._cost.by_target[2 * self._cost.target_width :]
+        return min(max(self._cost.factor / slopes[self._targets.scale.argmax()], 1e-300), 1e300)
+
+    def output_gradient(self, z: Array, gradient: Array, unit: float = 1.0) -> Array:
+        """Turns a gradient by the user's linear outputs z into one by the network's, over `unit`."""
+        result, scale = gradient * (self._factor / unit), self._soft_scale
+        size = np.maximum(softplus(z[:, self._soft]), 1e-300)
+        result[:, self._soft] *= scale * np.expm1(-size / scale) / np.expm1(-size)
+        return cast(result, self._dtype)
+
+    def input_gradient(self, gradient: Array, unit: float = 1.0) -> Array:
+        """Turns a gradient by the network's inputs into one by the user's, times `unit`, in place."""
+        if self._inputs or unit != 1:
+            with np.errstate(over="ignore"):
+                gradient *= unit / (self._inputs.scale if self._inputs else np.ones(1))
+        return gradient
+
+    def jacobian_factor(self, outputs: int) -> Array | None:
+        """Returns what turns the network's (inputs, outputs) derivatives into the user's, if any."""
+        factor = 1 / self._inputs.scale[:, None] if self._inputs else None
+        if not self._targets:
+            return factor
+        scale = np.resize(self._targets.scale, outputs)
+        return scale if factor is None else factor * scale
