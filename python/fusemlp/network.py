@@ -404,7 +404,7 @@ class MLP:
         chosen = np.zeros(layout.width, layout.dtype)
         chosen[_checks.whole("output", output or 0, least=0, most=layout.width - 1)] = 1
         inputs = runtime.matrix(X)
-        return runtime.send_back(inputs, np.broadcast_to(chosen, (inputs.rows, layout.width)))
+        return runtime.backpropagate(inputs, np.broadcast_to(chosen, (inputs.rows, layout.width)))
 
     def jacobian(self, X: Any) -> Array:
         """(rows, outputs, inputs): the derivatives of `predict`, or of `predict_proba`.
@@ -497,7 +497,7 @@ class MLP:
             group, place = name.split(".")[:2]
             counts[len(self.hidden) if group == "output" else int(place)] += math.prod(shape)
         parts = [
-            repr(x) + " without bias" * (not getattr(x, "has_bias", True))
+            repr(x) if getattr(x, "has_bias", True) else f"{x!r} without bias"
             for x in (*self.hidden, self.output)
         ]
         if self.output.fixed:

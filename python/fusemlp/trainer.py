@@ -156,7 +156,7 @@ class Trainer:
         return data.cost.reported(float(totals[0] / totals[1]))
 
     def _median_cost(self, data: Dataset) -> float:
-        """NaN if a row's cost is not finite. A `CustomCost` is not called again, and gives 0."""
+        """Returns the rows' median cost, or NaN if one is not finite. A `CustomCost` gives 0."""
         if data.cost.is_external:
             return 0
         costs = self._model.runtime.row_costs(data)
@@ -266,7 +266,7 @@ class Trainer:
         self._has_gradient = False
 
     def _version(self) -> int:
-        """A number that grows whenever a step or a copy replaces the weights."""
+        """Returns a number that grows whenever a step or a copy replaces the weights."""
         return self._model.state.steps + self._model.assignments
 
     def _settings(self, gradient_scale: float = 1.0) -> Array:
@@ -275,7 +275,7 @@ class Trainer:
         return self._updates.table(clock, gradient_scale)
 
     def _with_own_slots(self) -> State:
-        """Trainers for parts of a network each keep their state, if their optimizers differ."""
+        """Returns the state for this optimizer. A trainer of some layers gets its own back."""
         state, own = self._model.state, self._own_state
         is_displaced = (
             own is not None and state.slots is not None and state.slot_kind != own.slot_kind

@@ -19,7 +19,7 @@ Gather = Callable[[Callable[[], Any]], list[Any]]
 
 
 class Reader(Protocol):
-    """What data must fit: a model's layout."""
+    """The part of a model's layout that data is checked against."""
 
     inputs: int
     dtype: np.dtype[Any]
@@ -31,6 +31,8 @@ class Reader(Protocol):
 
 @dataclass
 class Dataset:
+    """Checked inputs, targets and weights, of which `subset` may pick some rows."""
+
     inputs: Matrix
     given: Array  # the targets as metrics see them
     targets: DenseMatrix
@@ -44,7 +46,7 @@ class Dataset:
         return self.inputs.rows if self.subset is None else len(self.subset)
 
     def used(self, values: Array) -> Array:
-        """The entries of the rows in use, from an array that has one for every row."""
+        """Picks the entries of the rows in use from an array that has one for every row."""
         return values if self.subset is None else values[self.subset]
 
     def total_weight(self) -> float:
@@ -80,20 +82,20 @@ class Dataset:
         return replace(self, sample_weight=sample_weight, weights=weights)
 
     def without(self, rows: Array) -> Dataset:
-        """The same data, with those row numbers no longer in use."""
+        """Returns the data with those row numbers no longer in use."""
         if not len(rows):
             return self
         used = np.arange(self.rows) if self.subset is None else self.subset
         return replace(self, subset=used[np.isin(used, rows, invert=True)])
 
     def split(self, is_held: Array) -> tuple[Dataset, Dataset]:
-        """The training rows and the validation rows, of those in use."""
+        """Divides the rows in use into training rows and validation rows."""
         parts = (np.flatnonzero(x) for x in (~self.used(is_held), self.used(is_held)))
         training, held = (x if self.subset is None else self.subset[x] for x in parts)
         return replace(self, subset=training), replace(self, subset=held)
 
     def sample(self, count: int) -> Dataset:
-        """At most that many of the rows that have weight, spread evenly but with no period."""
+        """Picks at most that many of the rows that have weight, evenly but with no period."""
         rows = self.subset
         if self.weights is not None:
             has_weight = self.used(self.weights) > 0
@@ -105,7 +107,7 @@ class Dataset:
         return replace(self, subset=places if rows is None else rows[places])
 
     def compact(self) -> Dataset:
-        """A copy of the rows in use, which no change of the user's arrays can reach."""
+        """Copies the rows in use, so that no change of the user's arrays can reach them."""
         rows = np.arange(self.rows) if self.subset is None else self.subset
         weights = (None if x is None else x[rows] for x in (self.sample_weight, self.weights))
         inputs, targets = self.inputs.copy_of(rows), self.targets.copy_of(rows)
@@ -131,7 +133,7 @@ def deal(hands: Array, order: Array, strata: Array | None) -> Array:
 
 
 def relative(weights: Array, largest: float | None = None) -> Array:
-    """Weights of at most 1, whose sums cannot overflow. A power of two keeps the ratios exact."""
+    """Scales weights to at most 1 by a power of two, so that their sums cannot overflow."""
     return np.ldexp(weights, -math.frexp(weights.max(initial=0) if largest is None else largest)[1])
 
 

@@ -24,7 +24,7 @@ class Scaling(NamedTuple):
 
 
 def real_array(name: str, given: Any) -> Array:
-    """An array of booleans, integers or floats, which shares memory with `given` if it can."""
+    """Returns an array of booleans, integers or floats, without a copy if it can."""
     if isinstance(given, np.ndarray) and hasattr(given, "_mask") and np.any(given._mask):
         raise ValueError(f"{name} has masked values. Fill them first.")
     try:
@@ -42,7 +42,7 @@ def real_array(name: str, given: Any) -> Array:
 
 
 def cast(array: Array, dtype: np.dtype[Any]) -> Array:
-    """A packed copy if one is needed. What overflows becomes infinite, for checks to find."""
+    """Returns a contiguous array of that dtype. A value that overflows becomes infinite."""
     if array.dtype.itemsize <= dtype.itemsize:
         return np.require(array, dtype, _PACKED)
     with np.errstate(over="ignore", under="ignore"):
@@ -63,6 +63,8 @@ def is_sparse(given: object) -> bool:
 
 
 class _Checked:
+    """What dense and sparse matrices share. `whole` is all the rows, as the engine reads them."""
+
     name: str
     whole: Any
     is_scaled = False
@@ -77,9 +79,9 @@ class _Checked:
         raise NotImplementedError
 
     def refuse(self) -> NoReturn:
-        """After the engine has met a value that is not finite."""
+        """Raises the error for a value that the engine has found not to be finite."""
         self.check_finite()
-        cause = ", or is out of all proportion to the data of training" * self.is_scaled
+        cause = ", or is out of all proportion to the data of training" if self.is_scaled else ""
         raise ValueError(f"{self.name} changed while it was being read{cause}.")
 
 
@@ -107,7 +109,7 @@ class DenseMatrix(_Checked):
         return cast(self.array[rows], self.dtype) if self.whole is None else self.whole[rows]
 
     def scaled(self, scaling: Scaling) -> DenseMatrix:
-        """The engine scales dense rows as it reads them, so they must reach it unrounded."""
+        """Returns the rows unrounded, since the engine scales dense rows as it reads them."""
         matrix = self
         if self.whole is not self.array:
             matrix = DenseMatrix(self.name, self.array, np.dtype(np.float64))
@@ -115,11 +117,11 @@ class DenseMatrix(_Checked):
         return matrix
 
     def given(self, rows: slice | Array) -> Any:
-        """Those rows in the user's dtype and units."""
+        """Returns those rows in the user's dtype and units."""
         return self.array[rows]
 
     def exact(self, rows: slice | Array, first_column: int = 0) -> Array:
-        """In float64, and in the user's units."""
+        """Returns those rows in float64, in the user's units."""
         return cast(self.array[rows, first_column:], np.dtype(np.float64))
 
     def copy_of(self, rows: Array) -> DenseMatrix:
@@ -165,7 +167,7 @@ class SparseMatrix(_Checked):
         return self
 
     def scaled(self, scaling: Scaling) -> SparseMatrix:
-        """Only a column that was nearly full in training is shifted, and so gains entries."""
+        """Returns scaled rows. Only a column that was nearly full in training gains entries."""
         csr = self.csr.astype(np.float64)
         if len(shifted := np.flatnonzero(scaling.shift)):
             entries = (np.tile(x, self.rows) for x in (scaling.shift[shifted], shifted))
@@ -212,7 +214,7 @@ class SparseMatrix(_Checked):
 
 
 def _copy_if_canonical(given: Any) -> Any:
-    """Of compressed rows. It takes a quarter of the time of SciPy's checks for a small batch."""
+    """Copies a CSR matrix if it is valid and sorted, in a quarter of SciPy's time for that."""
     csr = copy.copy(given)
     parts = np.array(given.data), np.array(given.indices), np.array(given.indptr)
     csr.data, csr.indices, csr.indptr = values, columns, starts = parts
@@ -229,7 +231,7 @@ def _copy_if_canonical(given: Any) -> Any:
 
 
 def _canonical(name: str, given: Any) -> Any:
-    """A copy, whose indices are checked before SciPy's own compiled code follows them."""
+    """Returns a sorted CSR copy, whose indices are checked before SciPy's code follows them."""
     if given.format == "csr" and (csr := _copy_if_canonical(given)) is not None:
         return csr
     try:

@@ -21,13 +21,13 @@ _LEAST_TARGET_DEVIATION = 0.25
 
 
 def _rounded(values: Array, unit: Array) -> Array:
-    """To a millionth of `unit`, so that the order in which sums were taken leaves no trace."""
+    """Rounds to a millionth of `unit`, so that the order in which sums were taken is lost."""
     step = np.ldexp(1.0, np.frexp(unit)[1] - 21)
     return np.where(abs(values) < step * 2.0**52, np.round(values / step) * step, values)
 
 
 class Moments(NamedTuple):
-    """Of each column, over some rows. They can be added, and nothing in them overflows."""
+    """Each column's weighted statistics. Those of several blocks add up without overflow."""
 
     rows: int
     weight: float
@@ -40,7 +40,7 @@ class Moments(NamedTuple):
 
     @classmethod
     def of(cls, block: Any, weights: Array) -> Moments:
-        """Of a dense or sparse block of float64 rows, whose weights are positive."""
+        """Measures a dense or sparse block of float64 rows, whose weights are positive."""
         total = float(weights.sum())
         shares = weights / total
         if isinstance(block, np.ndarray):
@@ -95,12 +95,12 @@ class Moments(NamedTuple):
         return (span <= size * np.where(was_float32, 2.0**-21, 2.0**-47)) | is_residue
 
     def never_vary(self) -> Array:
-        """The constant columns, if there are enough rows to tell."""
+        """Marks the constant columns, if there are enough rows to tell."""
         return self.are_constant() & (self.rows >= _LEAST_ROWS)
 
     @np.errstate(all="ignore")
     def are_far(self) -> Array:
-        """From unit size. A few values may be small or close by chance, so they must be more so."""
+        """Marks the columns that are far from unit size. With few rows, they must be further."""
         keeps_zeros, span = self.share <= 1 - _MANY_ZEROS, self.high - self.low
         least = np.where(
             keeps_zeros,
@@ -115,7 +115,7 @@ class Moments(NamedTuple):
 
     @np.errstate(all="ignore")
     def scaling(self, free: Array, may_shift: bool, always: bool) -> Scaling | None:
-        """For the `free` columns, or None if they need none.
+        """Returns the shift and scale of the `free` columns, or None if they need none.
 
         A column with many zeros keeps them, and is divided by the size of its other values.
         """
@@ -148,7 +148,7 @@ class Moments(NamedTuple):
         return Scaling(np.where(moves, shift, 0), np.where(moves, scale, 1))
 
     def target_scaling(self, may_shift: bool, always: bool) -> Scaling | None:
-        """As `scaling`. Targets that vary little share a scale, which keeps their proportions."""
+        """Returns the scaling of real targets. Several that vary little share one scale."""
         is_constant = self.are_constant()
         if scaling := self.scaling(np.ones(len(self.mean), bool), may_shift, always):
             is_shifted = is_constant & may_shift  # then its shift says it all

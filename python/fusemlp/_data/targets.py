@@ -42,16 +42,16 @@ class Cost(NamedTuple):
         return not self.name
 
     def reported(self, cost: float) -> float:
-        """A mean of the engine's costs, in the user's units."""
+        """Converts a mean of the engine's costs to the user's units."""
         return cost * self.factor + self.offset
 
     def as_reported(self) -> Cost:
-        """Training gives each scaled target an equal say. This has the reported cost's gradient."""
+        """Returns the cost in which scaled targets count as they do in the user's units."""
         lengths, factors = self._rows()
         return self._replace(by_target=lengths + factors + factors)
 
     def as_trained(self) -> Cost:
-        """The reverse: the cost that training lowers."""
+        """Returns the cost that training lowers, in which scaled targets count equally."""
         lengths, factors = self._rows()
         slopes = self.by_target[len(lengths + factors) :]
         return self._replace(by_target=lengths + slopes + slopes)
@@ -62,6 +62,8 @@ class Cost(NamedTuple):
 
 
 class EncodedTargets(NamedTuple):
+    """Targets as the engine takes them, their cost, and each row's class weight."""
+
     targets: DenseMatrix
     cost: Cost
     weights: Array | None = None
@@ -95,7 +97,7 @@ def check_support(name: str, y: Array, support: Support) -> None:
 
 
 def as_labels(name: str, y: Array, classes: int) -> Array:
-    """Integer labels of shape (rows,)."""
+    """Returns checked class numbers of shape (rows,)."""
     if y.shape[1:] not in ((), (1,)):
         raise ValueError(f"{name} must hold one label a row, not have shape {y.shape}.")
     y = y.reshape(len(y))
@@ -116,9 +118,10 @@ def as_labels(name: str, y: Array, classes: int) -> Array:
 
 
 def weights_by_class(given: Any, labels: Sequence[Any], totals: Array | None = None) -> Array:
-    """From a list, from a mapping in which a missing class has weight 1, or from "balanced".
+    """Returns each class's weight, from a list, a mapping or "balanced".
 
-    That needs each class's total weight, and gives 0 to a class that has none.
+    A class that a mapping leaves out has weight 1. "balanced" needs each class's total weight in
+    `totals`, and gives 0 to a class that has none.
     """
     if isinstance(given, str) and given == "balanced" and totals is not None:
         return (

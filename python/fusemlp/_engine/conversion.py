@@ -124,21 +124,21 @@ class Conversion:
         return min(max(self._cost.factor / slopes[self._targets.scale.argmax()], 1e-300), 1e300)
 
     def output_gradient(self, z: Array, gradient: Array, unit: float = 1.0) -> Array:
-        """Turns a gradient by the user's linear outputs z into one by the network's, over `unit`."""
+        """Turns a gradient by the user's outputs z into one by the network's, over `unit`."""
         result, scale = gradient * (self._factor / unit), self._soft_scale
         size = np.maximum(softplus(z[:, self._soft]), 1e-300)
         result[:, self._soft] *= scale * np.expm1(-size / scale) / np.expm1(-size)
         return cast(result, self._dtype)
 
     def input_gradient(self, gradient: Array, unit: float = 1.0) -> Array:
-        """Turns a gradient by the network's inputs into one by the user's, times `unit`, in place."""
+        """Turns a gradient by the network's inputs into the user's, times `unit`, in place."""
         if self._inputs or unit != 1:
             with np.errstate(over="ignore"):
                 gradient *= unit / (self._inputs.scale if self._inputs else np.ones(1))
         return gradient
 
     def jacobian_factor(self, outputs: int) -> Array | None:
-        """Returns what turns the network's (inputs, outputs) derivatives into the user's, if any."""
+        """Returns the factors, if any, from the network's Jacobian to the user's."""
         factor = 1 / self._inputs.scale[:, None] if self._inputs else None
         if not self._targets:
             return factor

@@ -58,13 +58,13 @@ class Parameter(NamedTuple):
     tensor: Tensor
 
     def padded(self, flat: Array) -> Array:
-        """As `view`, but always a matrix, and with the padding of its stored rows."""
+        """Returns this parameter's part of a flat array as a matrix, with its rows' padding."""
         offset, rows, _, stride, transposed = self.tensor[:5]
         stored = flat[offset : offset + rows * stride].reshape(rows, stride)
         return stored.T if transposed else stored
 
     def view(self, flat: Array) -> Array:
-        """This parameter's part of an array that is laid out like the parameters."""
+        """Returns this parameter's part of an array that is laid out like the parameters."""
         if len(self.shape) == 1:
             return flat[self.tensor.offset : self.tensor.offset + self.shape[0]]
         return self.padded(flat)[: self.shape[0], : self.shape[1]]
@@ -118,7 +118,7 @@ class Layout:
 
     @property
     def is_large(self) -> bool:
-        """A pass over all the weights of a smaller model costs little beside a step."""
+        """Whether a pass over all the weights costs much beside a sparse step."""
         return self.size * self.dtype.itemsize > 2**18
 
     def add_stage(self, stage: Stage) -> None:
@@ -128,7 +128,7 @@ class Layout:
         self.width = stage.width
 
     def stride_for(self, columns: int) -> int:
-        """An odd number of cache lines, so that a column spreads over all the sets of a cache."""
+        """Pads to an odd number of cache lines, so that a column uses all the sets of a cache."""
         line = _CACHE_LINE // self.dtype.itemsize
         return (-(-columns // line) | 1) * line
 
@@ -163,7 +163,7 @@ class Layout:
         activation: tuple[str, float] = ("identity", 0.0),
         rate_factor: float = 1.0,
     ) -> None:
-        """A `bias` of False is none, and True starts at zero."""
+        """Adds activation(x W + b). With a `bias` of False there is no b, and True means zeros."""
         fan_in = self.width
         # A few units would leave most lanes of a vector empty. Stored with a row for each unit,
         # they fill them all, at the price of a sum across lanes that is worth 64 inputs.
@@ -185,14 +185,14 @@ class Layout:
         return [weight.view(flat) for weight, _ in self.affines]
 
     def biases_in(self, flat: Array) -> list[Array]:
-        """A layer without a bias has zeros that cannot be written."""
+        """Returns each affine layer's biases, or read-only zeros for a layer without any."""
         return [
             bias.view(flat) if bias else np.broadcast_to(self.dtype.type(0), weight.shape[1:])
             for weight, bias in self.affines
         ]
 
     def copy(self, other: Layout, source: Array, to: Array) -> None:
-        """From a flat array of a layout with the same shapes."""
+        """Copies a flat array from a layout with the same shapes, in any dtype."""
         if other.dtype == self.dtype:
             to[:] = source
             return
@@ -200,7 +200,7 @@ class Layout:
             ours.view(to)[...] = theirs.view(source)
 
     def frozen(self, names: Iterable[str]) -> tuple[int, ...]:
-        """The numbers of the parameters that do not train, if these layers or parameters do not."""
+        """Returns the numbers of the parameters that do not train, given the names in `freeze`."""
         numbers = set(self._fixed)
         for name in names:
             if name not in self._part_names and name not in self.shapes:

@@ -21,7 +21,7 @@ _Result = TypeVar("_Result")
 
 
 class Model:
-    """Its parameters start at zero. Whoever writes to them calls `note_change` afterwards."""
+    """The object below `MLP`. Whoever writes to its `parameters` calls `note_change` afterwards."""
 
     def __init__(self, layout: Layout, seed: int) -> None:
         self.layout = layout
@@ -40,7 +40,7 @@ class Model:
 
     @property
     def scaler(self) -> Scaler:
-        """Nothing is pending once the model has been trained, or the user has set a weight.
+        """The scaler, with nothing pending once the model has trained or a weight has been set.
 
         Another thread may be fitting, so reading this must not write to the model.
         """
@@ -54,7 +54,7 @@ class Model:
         self.runtime.set_scaler(scaler)
 
     def take_scaler(self, scaler: Scaler) -> None:
-        """Those of another model, whose parameters this one now has."""
+        """Takes the scaler of another model, whose parameters have been copied into this one."""
         self.scaler, self._initial_checksum = scaler, None
         if scaler.pending and self._user_view() is not None:
             self._initial_checksum = zlib.crc32(self.parameters.data)
@@ -66,19 +66,19 @@ class Model:
         )
 
     def zeros(self) -> Array:
-        """A flat array, laid out like the parameters."""
+        """Returns a flat array of zeros that is laid out like the parameters."""
         return aligned_zeros(self.layout.size, self.layout.dtype)
 
     def touched_mask(self) -> Array:
-        """For the engine to note which rows of a stored gradient have been touched."""
+        """Returns an empty mask, in which a sparse step marks the weights that it has touched."""
         return np.zeros(self.layout.size // 64 + 2 * len(self.layout.parameters), np.uint64)
 
     def views(self) -> dict[str, Array]:
-        """Each parameter by name, for fusemlp's own code."""
+        """Returns a view of each parameter by name, for fusemlp's own code."""
         return self.layout.views(self.parameters)
 
     def view_for_user(self) -> Array:
-        """The flat array for the user. The engine expects writes until its last view is gone."""
+        """Returns the flat array. The engine expects writes to it until its last view is gone."""
         if (view := self._user_view()) is None:
             if self._initial_checksum is None and self.runtime.scaler.pending:
                 self._initial_checksum = zlib.crc32(self.parameters.data)
@@ -90,27 +90,27 @@ class Model:
         return view
 
     def next_dropout_row(self, count: int) -> int:
-        """The first of `count` row numbers whose dropout masks this step has not used yet."""
+        """Reserves `count` row numbers for new dropout masks, and returns the first."""
         steps, first = self._dropout_rows
         first = first if steps == self.state.steps else 0
         self._dropout_rows = self.state.steps, first + count
         return first
 
     def read_whole(self, read: Callable[[Scaler], _Result]) -> _Result:
-        """Calls read(units), and again if a fit on another thread changes the scaling meanwhile."""
+        """Calls read(scaler), and again if another thread's fit changes the scaling meanwhile."""
         while True:
             result = read(scaler := self.scaler)
             if scaler.scales_as(self.runtime.scaler):
                 return result
 
     def state_with_slots(self, kind: Slots) -> State:
-        """The optimizer starts afresh if the last one was of another kind."""
+        """Returns the state for that kind of optimizer, afresh if the last one was of another."""
         if self.state.slots is not None and kind == self.state.slot_kind:
             return self.state
         return self.state.with_slots(kind, kind.new(self.layout))
 
     def note_new_weights(self, scaler: Scaler) -> None:
-        """After all the parameters were set: they are not drawn, nor an average of earlier ones."""
+        """Records that all the parameters were set, so are neither random nor a moving average."""
         self.scaler = scaler.replace(pending=()) if scaler.pending else scaler
         self.assignments += 1
         if not self.is_training:
@@ -118,6 +118,7 @@ class Model:
         self.note_change()
 
     def move_towards(self, other: Model, share: float) -> None:
+        """Moves every parameter that share of the way to another model's, and takes its scaling."""
         ours, theirs = self.layout.shapes, other.layout.shapes
         if ours != theirs:
             name = next(x for x in (*ours, *theirs) if ours.get(x) != theirs.get(x))
@@ -127,8 +128,8 @@ class Model:
             )
         # A target network that starts as a copy may meet the scaling only after the first fit.
         own, scaler = self.scaler, other.scaler
-        is_settled = own.inputs or own.targets or self.state.steps
-        if 0 < share < 1 and is_settled and not own.scales_as(scaler):
+        has_scaling_of_its_own = own.inputs or own.targets or self.state.steps
+        if 0 < share < 1 and has_scaling_of_its_own and not own.scales_as(scaler):
             raise ValueError(
                 "The networks scale their data differently, so their weights cannot be blended. "
                 "Copy one whole first, with share=1."

@@ -1,4 +1,4 @@
-"""The compiled side of one model: runs rows through it, and lends out its trainers."""
+"""The compiled side of one model: runs rows through it, and makes its trainers."""
 
 from __future__ import annotations
 
@@ -37,17 +37,19 @@ Rows = slice | Array
 
 
 def default_threads() -> int:
-    """The cores that this process may use now."""
+    """Returns the number of cores that this process may use now."""
     return min(_most_default_threads(), loader.native.available_threads())
 
 
 def _most_default_threads() -> int:
-    """Without OpenMP, the engine knows nothing of Linux's affinity mask."""
+    """Returns the CPU quota, and applies Linux's affinity mask if OpenMP is not there to."""
     quota = cores.quota().cores
     return quota if loader.native.has_openmp else min(quota, len(cores.process_cores()))
 
 
 class Runtime:
+    """Runs rows through the compiled model in blocks, and keeps its evaluators and a trainer."""
+
     def __init__(self, layout: Layout, parameters: Array) -> None:
         self._native = loader.native
         self.model = self._native.Model(layout.inputs, layout.stages, parameters)
@@ -69,13 +71,13 @@ class Runtime:
         self.scaler = scaler
 
     def set_threads(self, count: int | None, unbound: bool = False) -> None:
-        """None is the default, which OpenMP or threadpoolctl may lower at any call."""
+        """Sets the most threads. None is the default, which threadpoolctl may lower at any call."""
         self.threads = count
         self.model.set_threads(count or _most_default_threads(), count is None, unbound)
 
     @contextlib.contextmanager
     def using_threads(self, count: int, unbound: bool = False) -> Iterator[None]:
-        """For a while, `count` takes the place of the default."""
+        """Within this context, `count` takes the place of the default number of threads."""
         before = self.threads
         try:
             self.set_threads(before or count, unbound)
@@ -84,14 +86,14 @@ class Runtime:
             self.set_threads(before)
 
     def take_trainer(self, spec: TrainerSpec) -> loader.native.Trainer:
-        """A trainer for the caller alone, until it hands it to `keep_trainer`."""
+        """Returns a trainer that is the caller's alone, until it is given to `keep_trainer`."""
         kept = self._trainers.pop(spec, None) if spec.parameters is None else None
         return kept or self._native.Trainer(self.model, spec)
 
     def keep_trainer(self, spec: TrainerSpec, trainer: loader.native.Trainer) -> None:
         trainer.configure(None)
         layout = self.layout
-        spared = (layout.inputs + sum(x.width for x in layout.lead_in)) * spec.takes_sparse
+        spared = layout.inputs + sum(x.width for x in layout.lead_in) if spec.takes_sparse else 0
         row_bytes = layout.row_bytes - spared * layout.dtype.itemsize
         if spec.parameters is None and spec.rows * row_bytes <= _KEPT_TRAINER_BYTES:
             self._trainers = {spec: trainer}
@@ -112,7 +114,7 @@ class Runtime:
     def _blocks(
         self, inputs: Matrix, width: int, subset: Array | None = None
     ) -> Iterator[tuple[slice, Rows]]:
-        """Each block's place in the result, and its rows of the input.
+        """Yields each block's place in the result, and its rows of the input.
 
         `width` is the most columns that the caller makes for a row of a block.
         """
@@ -147,7 +149,7 @@ class Runtime:
     def read(
         self, X: Any, y: Any, sample_weight: Any = None, *, prefix: str = "", part: bool = False
     ) -> Dataset:
-        """Checked, but in the user's units."""
+        """Returns the data checked, but still in the user's units."""
         X = in_order(f"{prefix}X", X, self.scaler.columns)
         return as_dataset(self.layout, X, y, sample_weight, prefix=prefix, part=part)
 
@@ -156,10 +158,9 @@ class Runtime:
         return self.conversion.dataset(self.read(X, y, sample_weight))
 
     def outputs(self, X: Any, finish: Callable[[Array], Array] | None = None) -> Array:
-        """The linear outputs, or finish() of them, which is made block by block.
+        """Returns the linear outputs, or finish() of them, which is applied block by block.
 
-        The short way for serving comes first. It needs none of Python's checks, and gives None if
-        X is not a plain array of a few rows that passes the engine's own.
+        A plain array of a few rows goes straight to the engine, with none of Python's checks.
         """
         if (found := self._try_outputs(X, self._quick_rows)) is not None:
             if self.conversion.has_soft_outputs:
@@ -191,14 +192,14 @@ class Runtime:
     def output_blocks(
         self, inputs: Matrix, subset: Array | None = None
     ) -> Iterator[tuple[slice, Rows, Array]]:
-        """Each block's place, its rows of the input, and their linear outputs."""
+        """Yields each block's place in the result, its rows of the input, and their outputs."""
         for place, rows in self._blocks(inputs, self.layout.width, subset):
             outputs = np.empty((place.stop - place.start, self.layout.width), self.layout.dtype)
             self._fill(self._evaluator(Answer.NODES), inputs, rows, None, [outputs])
             yield place, rows, self.conversion.outputs(outputs)
 
     def nodes(self, inputs: Matrix, nodes: Sequence[int]) -> list[Array]:
-        """The values after each of these numbers of stages, in one pass."""
+        """Returns the values after each of these numbers of stages, in one pass."""
         if not nodes:
             inputs.check_finite()
             return []
@@ -206,12 +207,12 @@ class Runtime:
         return self._collect(evaluator, [self.layout.stages[x - 1].width for x in nodes], inputs)
 
     def custom_cost(self, data: Dataset) -> tuple[Array, Array]:
-        """Each row's cost and its gradient by the outputs. The user's function sees all rows."""
+        """Calls the user's cost on all rows, for each row's cost and its gradient."""
         outputs = self.all_outputs(data.inputs, data.subset)
         return self.layout.output.evaluate_cost(outputs, data.used(data.targets.array))
 
     def total_cost(self, data: Dataset) -> float:
-        """The sum of each row's cost times its weight, as the engine counts it."""
+        """Returns the sum of each row's cost times its weight, in the engine's units."""
         if data.cost.is_external:
             costs = self.custom_cost(data)[0] if data.rows else np.empty((0, 1))
             return weighted_sum(costs, None if data.weights is None else data.used(data.weights))
@@ -223,22 +224,24 @@ class Runtime:
         return total
 
     def row_costs(self, data: Dataset) -> Array:
-        """Each row's cost, unweighted. The cost must be one of the engine's own."""
+        """Returns each row's unweighted cost, which must be one of the engine's own."""
         evaluator = self._evaluator(Answer.COSTS, data.cost)
         return self._collect(evaluator, [1], data.inputs, data.subset, data.targets)[0][:, 0]
 
     def input_gradients(self, data: Dataset) -> Array:
-        """Of each row's cost."""
+        """Returns the gradient of each row's cost by that row."""
         if data.cost.is_external:
-            return self.send_back(data.inputs, cast(self.custom_cost(data)[1], self.layout.dtype))
+            return self.backpropagate(
+                data.inputs, cast(self.custom_cost(data)[1], self.layout.dtype)
+            )
         evaluator = self._evaluator(Answer.INPUT_GRADIENTS, data.cost.as_reported())
         found = self._collect(evaluator, [self.layout.inputs], data.inputs, None, data.targets)[0]
         return self.conversion.input_gradient(found, data.cost.factor)
 
     def jacobian_blocks(self, inputs: Matrix) -> Iterator[tuple[slice, Array, Array]]:
-        """Each block's place, its linear outputs, and their derivatives, in the network's units.
+        """Yields each block's place, its linear outputs and their derivatives, all unconverted.
 
-        Those have the shape (rows, inputs, outputs), and last only until the next block.
+        The derivatives have the shape (rows, inputs, outputs), and last only until the next block.
         """
         ends = self.layout.inputs, self.layout.width
         by_inputs = ends[0] <= ends[1]
@@ -254,7 +257,7 @@ class Runtime:
             slopes = found[:count].reshape(count, *sorted(ends))
             yield place, z[:count], slopes if by_inputs else slopes.swapaxes(1, 2)
 
-    def send_back(self, inputs: Matrix, output_gradient: Array) -> Array:
+    def backpropagate(self, inputs: Matrix, output_gradient: Array) -> Array:
         """Turns a gradient by the linear outputs into one by the inputs."""
         evaluator = self._evaluator(Answer.INPUT_GRADIENTS, Cost("", self.layout.width))
         if self.conversion.scales_targets:
@@ -267,7 +270,7 @@ class Runtime:
 
 
 def weighted_sum(costs: Array, weights: Array | None) -> float:
-    """Of a column of costs. A row of weight zero counts for nothing, even if its cost is NaN."""
+    """Sums a column of costs. A row of weight zero counts for nothing, even if its cost is NaN."""
     if weights is None:
         return float(costs[:, 0].sum(dtype=np.float64))
     return float((np.where(weights > 0, costs[:, 0], 0) * weights.astype(np.float64)).sum())

@@ -25,7 +25,7 @@ EXACT_UPDATES = tuple(16 * 8**power for power in range(20))
 
 
 class Side(NamedTuple):
-    """The rows or the columns of a matrix."""
+    """SOAP's state for the rows or for the columns of a weight matrix."""
 
     statistics: Parameter
     basis: Parameter  # which has a vector in each row
@@ -37,7 +37,7 @@ class Side(NamedTuple):
 
 
 class LayerMatrix(NamedTuple):
-    """A weight tensor as it is stored, with its bias as one more row if that follows it so."""
+    """A weight matrix that SOAP rotates, with its bias as one more row if that is stored next."""
 
     weight: int  # its number among the parameters
     has_bias: bool
@@ -46,7 +46,7 @@ class LayerMatrix(NamedTuple):
 
 
 class Slots(NamedTuple):
-    """First come copies of the parameters' layout, and then the matrices of each side."""
+    """The layout of an optimizer's state: a copy of the parameters' for each name, then SOAP's."""
 
     names: tuple[str, ...] = ()
     longest_side: int = 0
@@ -82,7 +82,7 @@ class Slots(NamedTuple):
         return [side for x in self.matrices(layout) for side in (x.left, x.right) if side]
 
     def parts(self, layout: Layout) -> Iterator[Parameter]:
-        """Every array of the state."""
+        """Yields every array of the state."""
         for copy, slot in enumerate(self.names):
             for part in layout.parameters:
                 tensor = part.tensor._replace(offset=copy * layout.size + part.tensor.offset)
@@ -91,7 +91,7 @@ class Slots(NamedTuple):
             yield from (side.statistics, side.basis)
 
     def new(self, layout: Layout) -> Array:
-        """Zeros, and the standard bases."""
+        """Returns a fresh state: zeros, and identity matrices as the bases."""
         bases = [side.basis for side in self.sides(layout)]
         size = len(self.names) * layout.size + 2 * sum(_items(x) for x in bases)
         flat = aligned_zeros(size, layout.dtype)
@@ -105,7 +105,7 @@ def _items(part: Parameter) -> int:
 
 
 class Bases:
-    """Between calls of the engine, it proposes the exact eigenvectors of each side's statistics.
+    """Proposes the exact eigenvectors of SOAP's statistics, between calls of the engine.
 
     They depend on the state alone, and the engine takes them within a step. So nothing here needs
     saving, and an interruption cannot leave the state half changed.
@@ -117,7 +117,7 @@ class Bases:
         self.proposed_for = np.zeros(1, np.int64)
 
     def prepare(self, updates: int) -> int:
-        """Call it after that many updates. Returns how many may follow before the next call."""
+        """Prepares the step after that many updates. Returns how many steps that serves."""
         if updates + 1 in EXACT_UPDATES:
             with one_blas_thread():
                 for side in self._sides:

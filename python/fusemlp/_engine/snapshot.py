@@ -13,13 +13,13 @@ from .model import Model
 
 
 class Region(NamedTuple):
-    """What may change of the arrays that are laid out like the parameters."""
+    """The part of the parameters that training may change."""
 
     layout: Layout
     rows: Mapping[int, Array] = {}  # by a parameter's number. Any other may change everywhere.
 
     def _parts(self, flat: Array) -> list[tuple[Array, Array | None]]:
-        """Each is a view, and its rows that may change, or None for all."""
+        """Returns views of a flat array, each with its rows that may change, or None for all."""
         size = self.layout.size
         if not self.rows or len(flat) % size:
             return [(flat, None)]
@@ -30,7 +30,7 @@ class Region(NamedTuple):
         ]
 
     def take(self, flat: Array, room: list[Array] | None = None) -> list[Array]:
-        """A copy, which may be written over an earlier one."""
+        """Copies this region of a flat array, over an earlier copy if `room` is one."""
         found = []
         for place, (view, rows) in enumerate(self._parts(flat)):
             if rows is None:
@@ -63,7 +63,7 @@ class Snapshot:
         return "targets" in self._scaler.pending
 
     def extend(self, region: Region) -> None:
-        """To what may change from now on. What it has already stays as it was then."""
+        """Also copies a region that may change from now on. Earlier copies stay as they are."""
         flats = self._model.parameters, self._state.slots
         self._copies[:0] = [(region, x, region.take(x)) for x in flats if x is not None]
 

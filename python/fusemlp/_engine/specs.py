@@ -24,6 +24,8 @@ class Tensor(NamedTuple):
 
 
 class Stage(NamedTuple):
+    """One step of the engine's forward pass, such as a dense layer with its activation."""
+
     kind: str
     width: int
     tensors: tuple[Tensor, ...] = ()
@@ -32,6 +34,8 @@ class Stage(NamedTuple):
 
 
 class Rule(NamedTuple):
+    """An optimizer's update rule, with the settings that hold for all its steps."""
+
     name: str
     beta2: float = 0.0
     epsilon: float = 0.0
@@ -41,6 +45,8 @@ class Rule(NamedTuple):
 
 
 class OptimizerSpec(NamedTuple):
+    """A rule, with the arrays of its state and the limits on a step."""
+
     rule: Rule
     slots: Array
     counters: Array
@@ -52,6 +58,8 @@ class OptimizerSpec(NamedTuple):
 
 
 class Optimization(NamedTuple):
+    """What a trainer does with each step's gradient."""
+
     optimizer: OptimizerSpec | None = None
     gradient: Array | None = None
     average: Array | None = None
@@ -63,6 +71,8 @@ class Optimization(NamedTuple):
 
 
 class TrainerSpec(NamedTuple):
+    """What decides the buffers of a trainer."""
+
     cost: Cost
     rows: int
     takes_sparse: bool
@@ -83,7 +93,7 @@ def settings_table(
     gradient_scale: Array | float = 1.0,
     dropout_factor: Array | float = 1.0,
 ) -> Array:
-    """A row for each step, whose first entry is the rate."""
+    """Returns a row of settings for each step, whose first entry is the rate."""
     columns = (rate, momentum, l1, l2, decay, gradient_scale, dropout_factor)
     table = np.empty((steps, len(columns)))
     for index, column in enumerate(columns):
@@ -92,6 +102,8 @@ def settings_table(
 
 
 class Answer(enum.IntEnum):
+    """What an evaluator computes."""
+
     NODES = 0
     PROBABILITIES = 1
     JACOBIAN_BY_INPUTS = 2
@@ -101,6 +113,8 @@ class Answer(enum.IntEnum):
 
 
 class Outcome(enum.IntEnum):
+    """Why a call of a trainer ended."""
+
     FINE = 0
     DIVERGED = 1
     BAD_INPUT = 2
@@ -108,6 +122,8 @@ class Outcome(enum.IntEnum):
 
 
 class ThreadPolicy(enum.IntEnum):
+    """How the engine chooses its threads. Only tests change it."""
+
     TUNED = 0
     ALL = 1
     ROTATING = 2

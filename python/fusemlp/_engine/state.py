@@ -68,12 +68,12 @@ class Curvature(NamedTuple):
     change: Array | None = None
 
     def copy(self) -> Curvature:
-        """Only the matrix is ever written to."""
+        """Copies the matrix, which is the only part that is ever written to."""
         return self if self.matrix is None else self._replace(matrix=self.matrix.copy())
 
 
 class TrainedRows(NamedTuple):
-    """Enough of one fit's training rows for a later fit to hold out others."""
+    """What a later fit needs to know of one fit's training rows, in order to hold out others."""
 
     probes: tuple[int, ...]  # the hashes of a few
     rows: int
@@ -81,7 +81,7 @@ class TrainedRows(NamedTuple):
 
 
 class State(NamedTuple):
-    """Arrays of real numbers are flat. The average's are laid out like the parameters."""
+    """The counters, the optimizer's state and the moving average of a model."""
 
     seed: int
     counters: Array
@@ -124,7 +124,7 @@ class State(NamedTuple):
         return self._replace(iterate=None, lead=None, counters=self._counters_without(BLENDS))
 
     def with_slots(self, kind: Slots, slots: Array | None) -> State:
-        """A fresh start for the optimizer."""
+        """Returns the state with a fresh optimizer that has these slots."""
         counters, missed = self._counters_without(UPDATES), np.zeros_like(self.missed)
         return self._replace(
             slot_kind=kind, slots=slots, curvature=None, counters=counters, missed=missed
@@ -135,7 +135,7 @@ class State(NamedTuple):
         return bare._replace(plateau=Plateau())
 
     def at_rest(self, parameters: Array) -> State:
-        """Once a fit has stopped within an epoch: with the lead, and without a hold on the data."""
+        """Returns the state of a fit that stopped in an epoch, with no reference to its data."""
         epoch = self.epoch and self.epoch._replace(fingerprint=self.epoch.identity())
         if self.iterate is None or self.lead is not None:
             return self._replace(epoch=epoch)
@@ -149,7 +149,7 @@ class State(NamedTuple):
 
 
 def unaveraged(average: Array, iterate: Array | None, lead: Array | None, out: Array) -> Array:
-    """What training goes on from. Where the average has not been edited, an iterate is exact."""
+    """Writes the weights that training goes on from, which follow any edit of the average."""
     if iterate is None:
         out[...] = average
         return out if lead is None else np.add(out, lead, out=out)

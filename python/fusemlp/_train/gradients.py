@@ -19,7 +19,7 @@ _BATCH_ROWS = 512
 
 
 def _with_gradient_as_targets(model: Model, data: Dataset) -> tuple[Dataset, float]:
-    """The user's cost sees all the rows at once, since it may couple them. Also gives its sum."""
+    """Calls the user's cost on all rows. Returns its gradient as the targets, and its sum."""
     costs, slopes = model.runtime.custom_cost(data)
     weights = np.ones((data.rows, 1)) if data.weights is None else data.weights[:, None]
     with np.errstate(all="ignore"):
@@ -34,7 +34,7 @@ def _with_gradient_as_targets(model: Model, data: Dataset) -> tuple[Dataset, flo
 
 
 class FullGradient:
-    """The mean cost of all the rows, and its gradient, at the model's weights of the moment."""
+    """A call returns the mean cost at the model's weights, and leaves its `gradient` here."""
 
     def __init__(self, model: Model, data: Dataset, frozen: tuple[int, ...] = ()) -> None:
         self._model, self.data = model, data if data.subset is None else data.compact()

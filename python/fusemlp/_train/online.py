@@ -9,7 +9,7 @@ from .updates import UpdateSettings
 
 
 class OnlineStepper:
-    """Follows the size of the batches and the state of the model.
+    """Keeps a `Stepper` that fits the size of the batches and the state of the model.
 
     If it `is_split`, it is for a forward pass, a backward pass and an update that are called apart.
     """
@@ -30,7 +30,7 @@ class OnlineStepper:
         return self._stepper.trainer
 
     def stepper_for(self, cost: Cost, inputs: Matrix) -> Stepper:
-        """One small batch, such as an epoch's last, uses the buffers of the others, as in `fit`."""
+        """Returns a stepper for a batch. A lone small batch uses the others' buffers."""
         stepper, rows, steps = self._stepper, inputs.rows, self._model.state.steps
         fits = stepper is not None and (stepper.spec.cost, stepper.spec.takes_sparse) == (
             cost,

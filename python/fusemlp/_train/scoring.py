@@ -15,7 +15,7 @@ from ..outputs import Categorical, Output, output_of
 
 
 class Scores(NamedTuple):
-    """Most built-in metrics need only the tally. The others need some of these for every row."""
+    """What metrics need of some rows: sums for most built-in ones, and each row for the others."""
 
     tally: Tally
     rows: dict[str, list[Array]]  # the blocks of "y", "weights", "predictions" and "scores"

@@ -18,7 +18,7 @@ _MOST_STARTS = 32
 
 @dataclass(kw_only=True)
 class UpdateSettings:
-    """`MLP.fit` documents these. They are checked before anything changes."""
+    """The checked settings of a step, which `MLP.fit` documents."""
 
     optimizer: Optimizer
     l1: float = 0.0
@@ -55,7 +55,7 @@ class UpdateSettings:
         self.schedules = [x for x in settings if not isinstance(x, float)]
 
     def started(self, state: State) -> State:
-        """The state, with a start for each schedule that is new to it."""
+        """Returns the state, with a first step and epoch for each schedule that is new to it."""
         starts = dict(state.starts or {})
         for schedule in self.schedules:
             if isinstance(schedule, Schedule) and not schedule.is_sized:
@@ -68,11 +68,11 @@ class UpdateSettings:
 
     @property
     def stores_gradient(self) -> bool:
-        """Otherwise each piece of it is applied as soon as it is summed."""
+        """Whether a step needs its whole gradient, and cannot apply each piece as it is summed."""
         return bool(self.clip_norm or self.rule.longest_side)
 
     def updates_sparsely(self, layout: Layout) -> bool:
-        """Whether steps update only the rows that they touch, of a sparse layer or a table."""
+        """Whether a step updates only the weights of the inputs and codes in its batch."""
         moves_all = self.l1 or self.l2 or self.weight_decay or self.max_norm
         is_plain = self.rule.name == "sgd" and not moves_all
         return self.rule.is_lazy or (is_plain and layout.is_large)
@@ -85,7 +85,7 @@ class UpdateSettings:
         return optimizer._replace(bases=Bases(model.layout, state.slot_kind, optimizer.slots))
 
     def table(self, clock: Clock, gradient_scale: Array | float = 1.0) -> Array:
-        """The settings of each step of the clock."""
+        """Returns the settings of each step of the clock."""
         return settings_table(
             len(clock.step),
             rate=values_of("lr", self.optimizer.lr, clock),

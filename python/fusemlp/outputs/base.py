@@ -34,7 +34,7 @@ def softmax(logits: Array) -> Array:
 
 
 def through_softmax(logits: Array, slopes: Array) -> Array:
-    """The derivatives of the probabilities, from those of the logits."""
+    """Turns derivatives of the logits into those of the probabilities."""
     shares = softmax(logits)
     return shares * (slopes - (shares * slopes).sum(axis=-1, keepdims=True))
 
@@ -79,6 +79,7 @@ class Output:
 
     @property
     def engine_cost(self) -> Cost:
+        """The cost that the engine computes for this output."""
         raise NotImplementedError
 
     @property
@@ -92,7 +93,10 @@ class Output:
         return None
 
     def length_setting(self, scale: Any) -> Any:
-        """Its setting that is in the targets' units, for targets that are divided by `scale`."""
+        """Returns the cost's setting that is in the targets' units, such as Huber's delta.
+
+        `scale` is what the targets are divided by. An output without such a setting returns it.
+        """
         return scale
 
     def scale_for_errors(self, errors: Callable[[float], Array]) -> Array:
@@ -100,13 +104,15 @@ class Output:
         raise NotImplementedError
 
     def read_targets(self, name: str, y: Any) -> Array:
+        """Returns the targets as numbers, with any labels replaced by their classes' numbers."""
         return real_array(name, y)
 
     def with_labels(self, values: Array) -> Array:
-        """Targets or predictions as the user writes them."""
+        """Turns classes' numbers into the user's labels, and leaves other values as they are."""
         return values
 
     def encode_targets(self, name: str, y: Array, dtype: np.dtype[Any]) -> EncodedTargets:
+        """Checks numeric targets, and returns them as the engine takes them."""
         cost = self.engine_cost
         targets = as_table(name, y, cost.target_width, dtype)
         check_support(name, targets.array, cost.support)
@@ -117,14 +123,15 @@ class Output:
         raise NotImplementedError
 
     def distribution_of(self, z: Array, scaler: Scaler) -> distributions.Distribution:
+        """Returns the predicted distribution, given linear outputs z in the user's units."""
         raise NotImplementedError
 
     def point_estimate(self, z: Array) -> Array:
-        """The point estimate, from the linear outputs."""
+        """Returns what `predict` gives, from the linear outputs z."""
         return squeeze(z[:, : self.engine_cost.target_width])
 
     def point_slopes(self, z: Array, slopes: Array) -> Array:
-        """Derivatives of the real predictions, or of the probabilities, from those of z.
+        """Turns derivatives of z into those of the real predictions, or of the probabilities.
 
         The outputs are the last axis of both, and z broadcasts against its slopes.
         """

@@ -36,7 +36,7 @@ _WHOLE = Support(0.999, 1.001, rule="it must be 1")
 
 
 def _without_nan(logits: Array) -> Array:
-    """A NaN among the logits would otherwise pass for a label."""
+    """Refuses a NaN among the logits, which would otherwise pass for a label."""
     if math.isnan(logits.max()):
         special.refuse_nan_outputs()
     return logits

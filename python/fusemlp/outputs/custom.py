@@ -64,7 +64,6 @@ class CustomCost(Output):
         return super().encode_targets(name, y, dtype)
 
     def evaluate_cost(self, z: Array, y: Array) -> tuple[Array, Array]:
-        """Each row's cost, as a column, and the gradient."""
         assert self.function is not None
         answer: object = self.function(np.array(z), np.array(y, z.dtype))
         if not isinstance(answer, tuple | list) or len(answer) != 2:

@@ -30,7 +30,7 @@ _SIZES = Support(float(np.finfo(np.float32).tiny), rule="gamma targets must be p
 
 
 def _least_scale(min_scale: float, scale: Any) -> Any:
-    """The default suits targets of unit size, so it follows their scaling."""
+    """Returns `min_scale` in the user's units. The default follows the targets' scaling."""
     return min_scale * scale if min_scale == Gaussian.min_scale else min_scale
 
 
@@ -40,7 +40,7 @@ def _fixed_scale(z: Array, scaler: Scaler) -> Array:
 
 @dataclass(frozen=True)
 class _Real(Independent):
-    """Its first linear outputs are the targets' locations."""
+    """An output whose first linear outputs are the locations of real targets."""
 
     has_fixed_scale: ClassVar[bool] = True
 
@@ -151,7 +151,7 @@ class Huber(_Real):
 
 @dataclass(frozen=True)
 class _Positive(Independent):
-    """Its linear outputs are the logarithms of the targets' means."""
+    """An output whose linear outputs are the logarithms of the targets' means."""
 
     has_log_link: ClassVar[bool] = True
 

@@ -17,16 +17,16 @@ _CUT, _MOST_CUTS = 0.4, 4
 
 
 class AutoSchedule(Schedule):
-    """Judges each epoch of one call. As a schedule, it is a rate that is cut at each stall.
+    """The learning rate and the stopping rule of one call of `fit` without `epochs`.
 
-    The rate also falls in a line over the most epochs, so that a loss that never stalls, as that of
-    a smooth function does not, still ends at rest.
+    The rate is cut whenever the loss stalls. It also falls in a line over the most epochs, so that
+    a loss that never stalls, as that of a smooth function does not, still ends at a low rate.
     """
 
     is_sized: ClassVar[bool] = True
 
     def __init__(self, peak: float, patience: int, is_relative: bool) -> None:
-        """A loss that may be negative, as a log-density may, gains by a difference."""
+        """A gain `is_relative` to the loss, unless that may be negative, as a log-density may."""
         self.peak, self.patience, self._is_relative = peak, patience, is_relative
         self._memory, self._cuts, self._first = Patience(), 0, math.nan
 

@@ -25,7 +25,7 @@ _PATIENCE, _PATIENCE_STEPS = 6, 100
 
 
 def own_holdout(data: Dataset, state: State, all_rows: int | None) -> Holdout | None:
-    """Which rows to validate on, if there are enough. A shard is one part of `all_rows`."""
+    """Chooses rows to validate on, if there are enough. A shard is one part of `all_rows`."""
     keys = Keys(data if data.weights is None else data.sample(data.rows), state)
     rows = keys.distinct if all_rows is None else all_rows
     if rows < _LEAST_ROWS:
@@ -38,7 +38,7 @@ def own_holdout(data: Dataset, state: State, all_rows: int | None) -> Holdout | 
 
 
 def complete(options: Options, layout: Layout, rows: int | None) -> Options:
-    """`rows` is None for data that can be read only once."""
+    """Fills in what a fit without `epochs` chooses. `rows` is None if it cannot be counted."""
     if "epochs" not in options.unset:
         return options
     chosen: dict[str, Any] = {}

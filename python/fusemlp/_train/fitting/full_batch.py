@@ -44,7 +44,7 @@ def check_full_batch(model: Model, options: Options, has_arrays: bool) -> None:
 
 
 class FullBatchEpochs(Epochs):
-    """The line search tries its points on a copy, so the model only ever has accepted weights."""
+    """Epochs of one quasi-Newton step each. The line search runs on a copy of the model."""
 
     data: Dataset
     has_exact_loss = True

@@ -43,7 +43,7 @@ def _optimism(model: Model, rows: int) -> float:
 
 
 def _without_copies(held: Dataset, training: Dataset) -> Dataset:
-    """A sample of the validation rows, less any that are among the training rows too."""
+    """Returns a sample of the validation rows, less any that are among the training rows."""
     sample = held.sample(NOISE_ROWS)
     ours, theirs = (
         row_hashes(x.inputs, 0, x.subset) + row_hashes(x.targets, 1, x.subset)
@@ -56,7 +56,7 @@ def _without_copies(held: Dataset, training: Dataset) -> Dataset:
 def _residuals_of(
     model: Model, parts: Iterable[Dataset], trained_rows: int
 ) -> list[tuple[Array, Array]]:
-    """The sizes of the errors of a sample of each part, in the user's units, and their weights.
+    """Returns the absolute errors of a sample of each part, and their weights.
 
     After a short fit the sample is small, so that it adds little to the time.
     """
@@ -72,7 +72,7 @@ def _residuals_of(
 
 
 def _noise_of(model: Model, found: list[tuple[Array, Array]], factor: float) -> Array | None:
-    """The scale at which a central share of the distribution holds that share of the errors."""
+    """Returns the output's fixed scale for these errors, times `factor`."""
     scaler = model.scaler
     if not found:
         return scaler.noise
@@ -126,7 +126,7 @@ class NoiseEstimator:
 
     @functools.cached_property
     def _distinct_rows(self) -> int:
-        """The training rows, less copies. Far more rows than parameters are not worth counting."""
+        """The number of training rows less copies, unless there are far more than enough."""
         data, model = self._parts.training, self._model
         is_ample = data.rows > 20 * _ROWS_A_PARAMETER * model.layout.count
         return data.rows if is_ample or self._held else Keys(data, model.state).distinct

@@ -18,7 +18,7 @@ _MUTING_SCALE = 1e30
 
 
 def _muted(scaler: Scaler) -> Array | None:
-    """Which inputs the scaling silences, if any, until a fit in which they vary."""
+    """Marks the inputs that the scaling silences until a fit in which they vary, if any."""
     is_muted = scaler.inputs and scaler.standardize and scaler.inputs.scale == _MUTING_SCALE
     return is_muted if isinstance(is_muted, np.ndarray) and is_muted.any() else None
 
@@ -30,7 +30,7 @@ def needs_statistics(model: Model) -> bool:
 
 
 def _with_own_weights(layout: Layout) -> Array:
-    """Which inputs act only through their own row of the first weights."""
+    """Marks the inputs that act only through their own row of the first weights."""
     alone = np.ones(layout.inputs, bool)
     for stage in layout.lead_in:
         if stage.kind == "number_embedding":
@@ -62,7 +62,7 @@ class DataStatistics(NamedTuple):
 
     @classmethod
     def of(cls, model: Model, data: Dataset) -> DataStatistics:
-        """It has only the moments that the model still needs."""
+        """Measures a sample of the data, for only the moments that the model still needs."""
         pending, output = model.scaler.pending, model.layout.output
         columns = max(data.inputs.columns, data.targets.columns)
         count = min(max(_CELLS // columns, _LEAST_ROWS), _MOST_ROWS)
@@ -97,7 +97,7 @@ class DataStatistics(NamedTuple):
         return cls(rows, inputs, targets)
 
     def _idle_inputs(self, layout: Layout) -> Array:
-        """The inputs that never varied. Without a first bias, only those that were zero.
+        """Marks the inputs that never varied. Without a first bias, only those that were zero.
 
         A constant input stands in for the bias of a layer that has none.
         """
@@ -107,7 +107,7 @@ class DataStatistics(NamedTuple):
         return self.inputs.never_vary() & is_number & (has_bias | (abs(self.inputs.mean) < 2**-20))
 
     def _input_scaling(self, layout: Layout, scaler: Scaler) -> Scaling | None:
-        """A layer without a bias promises to map zero to zero, so nothing is shifted for it."""
+        """Chooses the inputs' scaling. Nothing is shifted for a first layer without a bias."""
         assert self.inputs is not None
         has_bias, muted = layout.affines[0][1] is not None, _muted(scaler)
         if muted is not None and scaler.inputs:
@@ -130,6 +130,7 @@ class DataStatistics(NamedTuple):
         )
 
     def scaler_for(self, model: Model) -> Scaler:
+        """Returns the model's scaler, with the scaling that these statistics call for."""
         layout, scaler = model.layout, model.scaler
         if self.inputs:
             scaler = scaler.replace(inputs=self._input_scaling(layout, scaler))
@@ -139,6 +140,7 @@ class DataStatistics(NamedTuple):
         return scaler.replace(pending=())
 
     def finds_far(self, model: Model) -> bool:
+        """Returns whether these statistics would change the model's scaling."""
         return not self.scaler_for(model).scales_as(model.scaler)
 
     def apply_to(self, model: Model, freeze: Sequence[str]) -> None:
