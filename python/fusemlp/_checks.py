@@ -73,7 +73,7 @@ def float_type(name: str, value: Any) -> np.dtype[Any]:
     raise ValueError(f"{name} must be 'float32' or 'float64', not {value!r}.")
 
 
-def listed(name: str, given: Any) -> list[Any]:
+def as_list(name: str, given: Any) -> list[Any]:
     """One name or function stands for a list of it."""
     if given is None:
         return []

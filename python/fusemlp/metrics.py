@@ -16,7 +16,7 @@ from .outputs import Categorical, CustomCost, Huber, Output, Quantile
 Metric: TypeAlias = str | Callable[[Array, Array], float]
 
 HIGHER_IS_BETTER = frozenset({"accuracy", "r2", "auc", "average_precision"})
-OF_RANKS = ("auc", "average_precision")
+RANKING_METRICS = ("auc", "average_precision")
 # What scikit-learn calls the second argument of a metric that needs more than labels.
 _SCORE_ARGUMENTS = ("y_score", "y_proba", "y_prob", "probas_pred")
 _FOR_CLASSES = ("accuracy", "error")
@@ -41,12 +41,12 @@ def arguments_of(function: Callable[..., float]) -> list[str]:
 def takes_scores(metric: Metric) -> bool:
     """Whether a classifier must give it probabilities."""
     if isinstance(metric, str):
-        return metric in OF_RANKS
+        return metric in RANKING_METRICS
     is_named = any(name in _SCORE_ARGUMENTS for name in arguments_of(metric)[1:2])
     return is_named or "log_loss" in name_of(metric)
 
 
-def of_ranks(name: str, hits: Array, scores: Array, weights: Array) -> float:
+def ranking_score(name: str, hits: Array, scores: Array, weights: Array) -> float:
     """The mean over the columns that have both hits and misses, or NaN if none has."""
     values = []
     for hit, score in zip(hits.T, scores.T, strict=True):
@@ -64,9 +64,9 @@ def of_ranks(name: str, hits: Array, scores: Array, weights: Array) -> float:
     return float(np.mean(values)) if values else math.nan
 
 
-def by_name(metrics: Iterable[Metric], output: Output) -> dict[str, Metric]:
+def checked_metrics(metrics: Iterable[Metric], output: Output) -> dict[str, Metric]:
     """Checks that each metric suits the output."""
-    known = [*(_FOR_CLASSES + OF_RANKS if output.is_classifier else _FOR_NUMBERS)]
+    known = [*(_FOR_CLASSES + RANKING_METRICS if output.is_classifier else _FOR_NUMBERS)]
     if not isinstance(output, Quantile | CustomCost | Huber):
         known.append("log_loss")
     is_lopsided = isinstance(output, CustomCost) and output.targets != output.outputs
@@ -86,7 +86,7 @@ def by_name(metrics: Iterable[Metric], output: Output) -> dict[str, Metric]:
     return named
 
 
-def badness(metric: Metric, value: float, higher_is_better: bool | None = None) -> float:
+def as_loss(metric: Metric, value: float, higher_is_better: bool | None = None) -> float:
     """The value, signed so that lower is better."""
     if higher_is_better is None:
         higher_is_better = isinstance(metric, str) and metric in HIGHER_IS_BETTER
@@ -120,7 +120,7 @@ class _Squares(NamedTuple):
 _NO_SQUARES = _Squares(np.zeros(()), np.array(-2000))
 
 
-class Tally(NamedTuple):
+class MetricSums(NamedTuple):
     """The sums over some rows from which the built-in metrics follow. Two tallies can be added."""
 
     weight: float = 0.0
@@ -140,43 +140,43 @@ class Tally(NamedTuple):
         z: Array,
         y: Array,
         weights: Array,
-    ) -> Tally:
+    ) -> MetricSums:
         """From linear outputs, targets, and weights of at most 1. It sums what `names` need."""
         if not (counts := weights > 0).all():
             z, y, weights = z[counts], y[counts], weights[counts]
-        tally = cls(float(weights.sum()))
-        if not tally.weight:
-            return tally
+        sums = cls(float(weights.sum()))
+        if not sums.weight:
+            return sums
         table = y.reshape(len(y), -1)
         if "log_loss" in names:
             log_loss = -(
-                output.distribution_of(z, scaler).log_prob(users_targets(output, y)) * weights
+                output.distribution_of(z, scaler).log_prob(decoded_targets(output, y)) * weights
             ).sum()
-            tally = tally._replace(log_loss=float(log_loss))
+            sums = sums._replace(log_loss=float(log_loss))
         if any(name in _FOR_CLASSES for name in names):
-            tally = tally._replace(hits=float(weights[_hits(output, z, table)].sum()))
+            sums = sums._replace(hits=float(weights[_hits(output, z, table)].sum()))
         if any(name in _FOR_NUMBERS for name in names):
             errors = np.subtract(_point_table(output, z, table.shape), table, dtype=np.float64)
-            tally = tally._replace(errors=_Squares.of(errors, weights))
-            shares = weights / tally.weight
+            sums = sums._replace(errors=_Squares.of(errors, weights))
+            shares = weights / sums.weight
             if "mae" in names:
                 sizes = np.einsum("i,ij->j", shares, np.abs(errors, out=errors))
-                tally = tally._replace(mean_error=float(sizes.mean()))
+                sums = sums._replace(mean_error=float(sizes.mean()))
             if "r2" in names:
                 # Measured from the first row, the mean of a constant is exact.
                 offsets = np.subtract(table, table[0], out=errors, dtype=np.float64)
                 offsets -= (middle := np.einsum("i,ij->j", shares, offsets))
-                tally = tally._replace(mean=table[0] + middle, spread=_Squares.of(offsets, weights))
-        return tally
+                sums = sums._replace(mean=table[0] + middle, spread=_Squares.of(offsets, weights))
+        return sums
 
-    def plus(self, other: Tally) -> Tally:
+    def plus(self, other: MetricSums) -> MetricSums:
         if not (self.weight and other.weight):
             return self if self.weight else other
         weight = self.weight + other.weight
         share, gap = other.weight / weight, other.mean - self.mean
         # Chan, Golub and LeVeque (1979).
         between = _Squares.of(gap.reshape(1, -1), np.array([self.weight * share]))
-        return Tally(
+        return MetricSums(
             weight,
             self.hits + other.hits,
             self.log_loss + other.log_loss,
@@ -211,7 +211,7 @@ class Tally(NamedTuple):
         return float(np.where(varies, 1 - missed, self.errors.total == 0).mean())
 
 
-def users_targets(output: Output, y: Array) -> Array:
+def decoded_targets(output: Output, y: Array) -> Array:
     """With labels in the place of their codes. Rows of probabilities stay as they are."""
     return output.with_labels(y) if y.size == len(y) else y
 
@@ -221,7 +221,7 @@ def _hits(output: Output, z: Array, y: Array) -> Array:
     if not isinstance(output, Categorical):
         y = y > 0.5
     else:
-        y = users_targets(output, y.argmax(axis=1, keepdims=True) if y.shape[1] > 1 else y)
+        y = decoded_targets(output, y.argmax(axis=1, keepdims=True) if y.shape[1] > 1 else y)
     return (output.point_estimate(z).reshape(y.shape) == y).all(axis=1)
 
 

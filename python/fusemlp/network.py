@@ -464,7 +464,7 @@ class MLP:
         """The file's bytes, and whatever of the user's a file cannot hold."""
         return {
             "file": _io.to_bytes(*self._record()),
-            "parts": _io.foreign_parts(self._model.layout),
+            "parts": _io.unrecorded_parts(self._model.layout),
             "attributes": {name: x for name, x in vars(self).items() if name != "_model"},
         }
 

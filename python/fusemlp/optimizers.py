@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from . import _checks
 from ._engine import Rule
-from .schedules import Setting, checked
+from .schedules import Setting, checked_setting
 
 # Finding the eigenvectors of a longer side would take many seconds, and could not be interrupted.
 _MOST_SIDE = 2048
@@ -41,8 +41,8 @@ class SGD(Optimizer):
     def __post_init__(self) -> None:
         _checks.set_fields(
             self,
-            lr=checked("The learning rate lr", self.lr, above=0),
-            momentum=checked("momentum", self.momentum, least=0, below=1),
+            lr=checked_setting("The learning rate lr", self.lr, above=0),
+            momentum=checked_setting("momentum", self.momentum, least=0, below=1),
             nesterov=_checks.flag("nesterov", self.nesterov),
         )
         if self.nesterov and self.momentum == 0:
@@ -78,8 +78,8 @@ class Adam(Optimizer):
     def __post_init__(self) -> None:
         _checks.set_fields(
             self,
-            lr=checked("The learning rate lr", self.lr, above=0),
-            beta1=checked("beta1", self.beta1, least=0, below=1),
+            lr=checked_setting("The learning rate lr", self.lr, above=0),
+            beta1=checked_setting("beta1", self.beta1, least=0, below=1),
             beta2=_checks.number("beta2", self.beta2, least=0, below=1),
             epsilon=_checks.number("epsilon", self.epsilon, above=0),
             lazy=_checks.flag("lazy", self.lazy),

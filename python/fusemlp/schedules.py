@@ -17,7 +17,7 @@ from . import _checks
 from ._data import Array
 
 
-class Clock(NamedTuple):
+class StepPositions(NamedTuple):
     """Where each of a run of steps stands."""
 
     step: Array  # over all of the model's fits
@@ -32,11 +32,11 @@ class Schedule:
     """The base of the built-in schedules."""
 
     # Whether it spans the `epochs` of one call, and so must know the number of steps.
-    is_sized: ClassVar[bool] = False
+    needs_total_steps: ClassVar[bool] = False
     # Whether the step alone decides it, so that it works outside `fit`.
-    goes_by_steps: ClassVar[bool] = False
+    depends_on_step_only: ClassVar[bool] = False
 
-    def values(self, clock: Clock) -> Array | float:
+    def values(self, positions: StepPositions) -> Array | float:
         raise NotImplementedError
 
     @functools.cached_property
@@ -66,14 +66,14 @@ class Cosine(Schedule):
     warmup: float = 0.0
     final: float = 0.0
 
-    is_sized: ClassVar[bool] = True
+    needs_total_steps: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         self._check(peak={"least": 0}, warmup={"least": 0, "below": 1}, final={"least": 0})
 
-    def values(self, clock: Clock) -> Array:
-        fall = np.maximum(clock.progress - self.warmup, 0) / (1 - self.warmup)
-        rise = np.minimum((clock.progress + clock.step_share) / (self.warmup or 1e-300), 1)
+    def values(self, positions: StepPositions) -> Array:
+        fall = np.maximum(positions.progress - self.warmup, 0) / (1 - self.warmup)
+        rise = np.minimum((positions.progress + positions.step_share) / (self.warmup or 1e-300), 1)
         return rise * (self.final + (self.peak - self.final) * (1 + np.cos(np.pi * fall)) / 2)
 
 
@@ -89,8 +89,8 @@ class StepDecay(Schedule):
         self._check(initial={"least": 0}, factor={"above": 0, "most": 1})
         _checks.whole("every", self.every)
 
-    def values(self, clock: Clock) -> float:
-        return self.initial * self.factor ** (clock.epoch // self.every)
+    def values(self, positions: StepPositions) -> float:
+        return self.initial * self.factor ** (positions.epoch // self.every)
 
 
 @dataclass(frozen=True)
@@ -101,14 +101,14 @@ class Exponential(Schedule):
     factor: float
     steps: int = 1
 
-    goes_by_steps: ClassVar[bool] = True
+    depends_on_step_only: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         self._check(initial={"least": 0}, factor={"above": 0, "most": 1})
         _checks.whole("steps", self.steps)
 
-    def values(self, clock: Clock) -> Array:
-        return self.initial * self.factor ** (clock.step / self.steps)
+    def values(self, positions: StepPositions) -> Array:
+        return self.initial * self.factor ** (positions.step / self.steps)
 
 
 @dataclass(frozen=True)
@@ -123,8 +123,8 @@ class Ramp(Schedule):
         self._check(initial={"least": 0}, final={"least": 0})
         _checks.whole("epochs", self.epochs)
 
-    def values(self, clock: Clock) -> float:
-        return self.initial + (self.final - self.initial) * min(clock.epoch / self.epochs, 1)
+    def values(self, positions: StepPositions) -> float:
+        return self.initial + (self.final - self.initial) * min(positions.epoch / self.epochs, 1)
 
 
 @dataclass(frozen=True)
@@ -154,11 +154,11 @@ class OnPlateau(Schedule):
         if not isinstance(self.monitor, str):
             raise TypeError(f"monitor must be 'loss' or a metric's name, not {self.monitor!r}.")
 
-    def values(self, clock: Clock) -> float:
-        return max(self.initial * self.factor**clock.plateaus, self.least)
+    def values(self, positions: StepPositions) -> float:
+        return max(self.initial * self.factor**positions.plateaus, self.least)
 
 
-def checked(name: str, setting: Setting, **bounds: float) -> Setting:
+def checked_setting(name: str, setting: Setting, **bounds: float) -> Setting:
     if isinstance(setting, type):
         raise TypeError(f"{name} needs a schedule with its settings: {setting.__name__}(...).")
     if isinstance(setting, Schedule) or callable(setting):
@@ -166,15 +166,19 @@ def checked(name: str, setting: Setting, **bounds: float) -> Setting:
     return _checks.number(name, setting, **bounds)
 
 
-def values_of(name: str, setting: Setting, clock: Clock, **bounds: float) -> Array | float:
-    """The setting at each step of the clock."""
+def values_of(
+    name: str, setting: Setting, positions: StepPositions, **bounds: float
+) -> Array | float:
+    """The setting at each step of the positions."""
     if isinstance(setting, Schedule):
-        step, epoch = clock.starts.get(setting.key, (0, 0))
+        step, epoch = positions.starts.get(setting.key, (0, 0))
         values = np.asarray(
-            setting.values(clock._replace(step=clock.step - step, epoch=clock.epoch - epoch))
+            setting.values(
+                positions._replace(step=positions.step - step, epoch=positions.epoch - epoch)
+            )
         )
     elif callable(setting):
-        values = np.array([setting(step) for step in clock.step.tolist()], dtype=float)
+        values = np.array([setting(step) for step in positions.step.tolist()], dtype=float)
     else:
         return setting
     for extreme in (values.min(), values.max()) if values.size > 1 else (values.item(),):

@@ -21,7 +21,7 @@ from ._train import (
 from .errors import DivergenceError
 from .network import MLP
 from .optimizers import Adam, Optimizer, QuasiNewton
-from .schedules import Clock, Schedule, Setting
+from .schedules import Schedule, Setting, StepPositions
 
 _Result = TypeVar("_Result")
 _ONE_STEP = np.zeros(1, np.int64)
@@ -79,7 +79,7 @@ class Trainer:
             freeze=freeze,
         )
         for setting in self._updates.schedules:
-            if isinstance(setting, Schedule) and not setting.goes_by_steps:
+            if isinstance(setting, Schedule) and not setting.depends_on_step_only:
                 raise ValueError(
                     f"{type(setting).__name__} follows the epochs of fit, and a Trainer has none. "
                     "Pass a function of the step instead."
@@ -271,8 +271,8 @@ class Trainer:
 
     def _settings(self, gradient_scale: float = 1.0) -> Array:
         state = self._model.state
-        clock = Clock(_ONE_STEP + state.steps, 0, _ONE_STEP, 0.0, 0, state.starts or {})
-        return self._updates.table(clock, gradient_scale)
+        positions = StepPositions(_ONE_STEP + state.steps, 0, _ONE_STEP, 0.0, 0, state.starts or {})
+        return self._updates.table(positions, gradient_scale)
 
     def _with_own_slots(self) -> State:
         """Returns the state for this optimizer. A trainer of some layers gets its own back."""

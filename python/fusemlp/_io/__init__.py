@@ -8,7 +8,7 @@ from .codec import PARTS, Codec
 from .container import Document, blaming, from_bytes, read, to_bytes, write
 from .description import class_results, label_array, linear_outputs, results_of
 from .onnx import Graph, export_onnx
-from .records import foreign_parts, from_record, to_record
+from .records import from_record, to_record, unrecorded_parts
 
 __all__ = [
     "PARTS",
@@ -20,7 +20,6 @@ __all__ = [
     "class_results",
     "destination",
     "export_onnx",
-    "foreign_parts",
     "from_bytes",
     "from_record",
     "label_array",
@@ -29,5 +28,6 @@ __all__ = [
     "results_of",
     "to_bytes",
     "to_record",
+    "unrecorded_parts",
     "write",
 ]

@@ -259,7 +259,7 @@ def _is_subclass(part: Any) -> bool:
     return type(part) not in PARTS or any(map(_is_subclass, inner))
 
 
-def foreign_parts(layout: Layout) -> dict[str, Any]:
+def unrecorded_parts(layout: Layout) -> dict[str, Any]:
     """What a record leaves out, as arguments of `from_record`: a cost, and any subclasses."""
     parts: dict[str, Any] = {"cost": getattr(layout.output, "function", None)}
     if any(map(_is_subclass, (*layout.hidden, layout.output))):

@@ -10,26 +10,34 @@ import numpy as np
 
 from .._data import Array, Dataset
 from .._engine import Model
-from ..metrics import OF_RANKS, Metric, Tally, arguments_of, of_ranks, takes_scores, users_targets
+from ..metrics import (
+    RANKING_METRICS,
+    Metric,
+    MetricSums,
+    arguments_of,
+    decoded_targets,
+    ranking_score,
+    takes_scores,
+)
 from ..outputs import Categorical, Output, output_of
 
 
 class Scores(NamedTuple):
     """What metrics need of some rows: sums for most built-in ones, and each row for the others."""
 
-    tally: Tally
+    sums: MetricSums
     rows: dict[str, list[Array]]  # the blocks of "y", "weights", "predictions" and "scores"
 
     @classmethod
     def of(cls, model: Model, data: Dataset, metrics: Mapping[str, Metric]) -> Scores:
-        output, tally, kept = output_of(model.layout), Tally(), defaultdict(list)
-        names = [x for x in metrics.values() if isinstance(x, str) and x not in OF_RANKS]
+        output, sums, kept = output_of(model.layout), MetricSums(), defaultdict(list)
+        names = [x for x in metrics.values() if isinstance(x, str) and x not in RANKING_METRICS]
         needs = {_wants_scores(output, x) for x in metrics.values() if x not in names}
         for _, rows, z in model.runtime.output_blocks(data.inputs, data.subset):
             y = data.given[rows]
             weights = np.ones(len(z)) if data.sample_weight is None else data.sample_weight[rows]
             if names:
-                tally = tally.plus(Tally.of(output, model.scaler, names, z, y, weights))
+                sums = sums.plus(MetricSums.of(output, model.scaler, names, z, y, weights))
             if needs:
                 kept["y"].append(y)
                 kept["weights"].append(weights)
@@ -39,11 +47,11 @@ class Scores(NamedTuple):
                 # In float64, so that confident rows keep their order.
                 law = output.distribution_of(z.astype(np.float64), model.scaler)
                 kept["scores"].append(law.parameters["probabilities"])
-        return cls(tally, dict(kept))
+        return cls(sums, dict(kept))
 
     def plus(self, other: Scores) -> Scores:
         rows = {x: self.rows.get(x, []) + other.rows.get(x, []) for x in self.rows | other.rows}
-        return Scores(self.tally.plus(other.tally), rows)
+        return Scores(self.sums.plus(other.sums), rows)
 
     def values(self, output: Output, metrics: Mapping[str, Metric]) -> dict[str, float]:
         rows = {name: np.concatenate(blocks) for name, blocks in self.rows.items()}
@@ -52,9 +60,9 @@ class Scores(NamedTuple):
     def _value(self, output: Output, metric: Metric, rows: Mapping[str, Array]) -> float:
         if not _wants_scores(output, metric):
             if isinstance(metric, str):
-                return self.tally.value(metric)
+                return self.sums.value(metric)
             return _call(
-                metric, users_targets(output, rows["y"]), rows["predictions"], rows["weights"]
+                metric, decoded_targets(output, rows["y"]), rows["predictions"], rows["weights"]
             )
         # A function gets the classes' numbers, since those are the order of the columns.
         y, scores = rows["y"], rows["scores"]
@@ -65,7 +73,7 @@ class Scores(NamedTuple):
         if isinstance(output, Categorical) and y.size == len(y):
             hits = hits == np.arange(output.width)
         first = int(isinstance(output, Categorical) and output.width == 2)
-        return of_ranks(
+        return ranking_score(
             metric, hits[:, first:], scores.reshape(hits.shape)[:, first:], rows["weights"]
         )
 
@@ -81,4 +89,4 @@ def _wants_scores(output: Output, metric: Metric) -> bool:
 
 
 def measure(model: Model, data: Dataset, metric: str) -> float:
-    return Scores.of(model, data, {metric: metric}).tally.value(metric)
+    return Scores.of(model, data, {metric: metric}).sums.value(metric)

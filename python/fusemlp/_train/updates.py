@@ -9,7 +9,7 @@ from .. import _checks
 from .._data import Array
 from .._engine import Bases, Layout, Model, OptimizerSpec, Plateau, State, settings_table
 from ..optimizers import Optimizer
-from ..schedules import Clock, OnPlateau, Schedule, Setting, checked, values_of
+from ..schedules import OnPlateau, Schedule, Setting, StepPositions, checked_setting, values_of
 from .stepper import optimizer_for
 
 # A model remembers when this many schedules began.
@@ -36,13 +36,15 @@ class UpdateSettings:
             )
         self.l1 = _checks.number("l1", self.l1, least=0)
         self.l2 = _checks.number("l2", self.l2, least=0)
-        self.weight_decay = checked("weight_decay", self.weight_decay, least=0)
-        self.dropout_factor = checked("dropout_factor", self.dropout_factor, least=0, most=1)
+        self.weight_decay = checked_setting("weight_decay", self.weight_decay, least=0)
+        self.dropout_factor = checked_setting(
+            "dropout_factor", self.dropout_factor, least=0, most=1
+        )
         if self.clip_norm is not None:
             self.clip_norm = _checks.number("clip_norm", self.clip_norm, above=0)
         if self.max_norm is not None:
             self.max_norm = _checks.number("max_norm", self.max_norm, above=0)
-        self.freeze = _checks.listed("freeze", self.freeze)
+        self.freeze = _checks.as_list("freeze", self.freeze)
         if not all(isinstance(name, str) for name in self.freeze):
             raise TypeError(f"freeze must list names such as 'hidden.0', not {self.freeze!r}.")
         self.rule = self.optimizer._rule
@@ -58,7 +60,7 @@ class UpdateSettings:
         """Returns the state, with a first step and epoch for each schedule that is new to it."""
         starts = dict(state.starts or {})
         for schedule in self.schedules:
-            if isinstance(schedule, Schedule) and not schedule.is_sized:
+            if isinstance(schedule, Schedule) and not schedule.needs_total_steps:
                 is_new = state.starts is not None and schedule.key not in starts
                 now = (state.steps, state.epochs_trained) if is_new else (0, 0)
                 starts[schedule.key] = starts.pop(schedule.key, now)
@@ -84,15 +86,15 @@ class UpdateSettings:
             return optimizer
         return optimizer._replace(bases=Bases(model.layout, state.slot_kind, optimizer.slots))
 
-    def table(self, clock: Clock, gradient_scale: Array | float = 1.0) -> Array:
-        """Returns the settings of each step of the clock."""
+    def table(self, positions: StepPositions, gradient_scale: Array | float = 1.0) -> Array:
+        """Returns the settings of each step of the positions."""
         return settings_table(
-            len(clock.step),
-            rate=values_of("lr", self.optimizer.lr, clock),
-            momentum=values_of("momentum", self.optimizer._momentum, clock, below=1),
+            len(positions.step),
+            rate=values_of("lr", self.optimizer.lr, positions),
+            momentum=values_of("momentum", self.optimizer._momentum, positions, below=1),
             l1=self.l1,
             l2=self.l2,
-            decay=values_of("weight_decay", self.weight_decay, clock),
+            decay=values_of("weight_decay", self.weight_decay, positions),
             gradient_scale=gradient_scale,
-            dropout_factor=values_of("dropout_factor", self.dropout_factor, clock, most=1),
+            dropout_factor=values_of("dropout_factor", self.dropout_factor, positions, most=1),
         )

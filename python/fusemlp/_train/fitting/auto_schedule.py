@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._data import Array
 from ..._engine import Patience
-from ...schedules import Clock, Schedule
+from ...schedules import Schedule, StepPositions
 
 _GAIN = 2e-3  # the share by which a loss must fall
 _WARMUP_STEPS = 100
@@ -23,16 +23,16 @@ class AutoSchedule(Schedule):
     a loss that never stalls, as that of a smooth function does not, still ends at a low rate.
     """
 
-    is_sized: ClassVar[bool] = True
+    needs_total_steps: ClassVar[bool] = True
 
     def __init__(self, peak: float, patience: int, is_relative: bool) -> None:
         """A gain `is_relative` to the loss, unless that may be negative, as a log-density may."""
         self.peak, self.patience, self._is_relative = peak, patience, is_relative
         self._memory, self._cuts, self._first = Patience(), 0, math.nan
 
-    def values(self, clock: Clock) -> Array:
-        rise = np.minimum((clock.progress / clock.step_share + 1) / _WARMUP_STEPS, 1)
-        return self.peak * _CUT**self._cuts * rise * (1 - clock.progress)
+    def values(self, positions: StepPositions) -> Array:
+        rise = np.minimum((positions.progress / positions.step_share + 1) / _WARMUP_STEPS, 1)
+        return self.peak * _CUT**self._cuts * rise * (1 - positions.progress)
 
     def has_stalled(self, loss: float) -> bool:
         """Takes an epoch's loss. Returns whether training should stop."""

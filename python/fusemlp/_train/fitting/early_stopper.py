@@ -8,7 +8,7 @@ from typing import Any
 from ..._engine import Model, Patience, Region, Snapshot
 from ...errors import DivergenceError
 from ...history import History
-from ...metrics import badness, name_of
+from ...metrics import as_loss, name_of
 from ..best import BestWeights
 from .options import Options
 
@@ -27,11 +27,11 @@ class EarlyStopper:
 
         That loss `is_exact` if it was measured after the epoch's last step.
         """
-        options, history, value = self._options, self._history, badness("loss", own_loss)
+        options, history, value = self._options, self._history, as_loss("loss", own_loss)
         has_stalled = options.auto_schedule is not None and options.auto_schedule.has_stalled(value)
         if (rule := options.stopping) is not None:
             latest = history.latest(name_of(rule.monitor))
-            value = badness(rule.monitor, latest, rule.higher_is_better)
+            value = as_loss(rule.monitor, latest, rule.higher_is_better)
             self._patience = self._patience.after(value, rule.min_delta)
             has_stalled = self._patience.waited >= rule.patience
         is_needed = self._ends_with_best or history.epochs < options.epochs

@@ -20,7 +20,7 @@ from ..._engine import (
     special,
     unaveraged,
 )
-from ...schedules import Clock
+from ...schedules import StepPositions
 from ..stepper import CALL_SECONDS, Stepper, batch_bounds
 from .chunks import Chunks
 from .options import Options
@@ -90,12 +90,16 @@ class MinibatchEpochs(Epochs):
         options, data = self.options, self.data
         if isinstance(data, Dataset):
             return -(-data.rows // options.batch_size)
-        if data.is_one_shot and (options.epochs > 1 or options.is_sized):
+        if data.is_one_shot and (options.epochs > 1 or options.needs_total_steps):
             raise ValueError(
                 "An iterator of chunks can be read only once, which allows epochs=1 and no Cosine "
                 "schedule. Pass a list, or a function that returns a new iterator."
             )
-        return sum(-(-x.rows // options.batch_size) for x in data) if options.is_sized else None
+        return (
+            sum(-(-x.rows // options.batch_size) for x in data)
+            if options.needs_total_steps
+            else None
+        )
 
     def begin(self) -> None:
         model, options = self.model, self.options
@@ -248,10 +252,10 @@ class MinibatchEpochs(Epochs):
         state, ahead = self.model.state, np.arange(len(gradient_scale))
         step_share = 1 / ((self.steps_per_epoch or 1) * self.options.epochs)
         progress, cuts = (self.steps_done + ahead) * step_share, state.plateau.cuts
-        clock = Clock(
+        positions = StepPositions(
             state.steps + ahead, state.epochs, progress, step_share, cuts, state.starts or {}
         )
-        return self.options.table(clock, gradient_scale)
+        return self.options.table(positions, gradient_scale)
 
     def _goes_on(self, steps: int) -> bool:
         self.steps_done += steps

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..._data import Array, Dataset
 from ...history import History
-from ...metrics import Metric, by_name
+from ...metrics import Metric, checked_metrics
 from ...outputs import output_of
 from ..scoring import Scores
 from .epochs import Epochs
@@ -26,9 +26,9 @@ class Evaluation:
     def __init__(self, epochs: Epochs, held: Dataset | None, ranks: Ranks) -> None:
         self._epochs, self._model, self._ranks, self.held = epochs, epochs.model, ranks, held
         options, output = epochs.options, output_of(epochs.model.layout)
-        self._reported = by_name(options.metrics, output)
+        self._reported = checked_metrics(options.metrics, output)
         # These also have the metrics that early stopping and schedules watch.
-        self.metrics = by_name([*options.metrics, *options.monitored], output)
+        self.metrics = checked_metrics([*options.metrics, *options.monitored], output)
         if held is None and self.metrics and not isinstance(epochs.data, Dataset):
             raise ValueError("With chunks, metrics need validation=(X, y).")
 

@@ -12,7 +12,7 @@ from ..._data import Dataset
 from ..._engine import Patience, Plateau, Region, Snapshot
 from ...errors import DivergenceError
 from ...history import History
-from ...metrics import badness
+from ...metrics import as_loss
 from ..progress import Progress
 from .constant import fall_back_on_a_constant
 from .early_stopper import EarlyStopper
@@ -133,7 +133,7 @@ class Fit:
         """Returns the memory of an `OnPlateau` schedule after an epoch with that record."""
         rule, (monitor, patience, cuts) = self._options.plateau, self._model.state.plateau
         if rule is not None and record is not None:
-            patience = patience.after(badness(monitor, record.latest(monitor)), rule.min_delta)
+            patience = patience.after(as_loss(monitor, record.latest(monitor)), rule.min_delta)
             if patience.waited >= rule.patience:
                 patience, cuts = Patience(patience.best), cuts + 1
         return Plateau(monitor, patience, cuts)

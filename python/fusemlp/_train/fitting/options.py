@@ -58,9 +58,9 @@ class Options(UpdateSettings):
         self.shuffle = _checks.flag("shuffle", self.shuffle)
         if self.progress is not None:
             self.progress = _checks.flag("progress", self.progress)
-        self.metrics = _checks.listed("metrics", self.metrics)
+        self.metrics = _checks.as_list("metrics", self.metrics)
         is_misplaced = isinstance(self.callbacks, EarlyStopping)
-        self.callbacks = _checks.listed(
+        self.callbacks = _checks.as_list(
             "callbacks", [self.callbacks] if is_misplaced else self.callbacks
         )
         for callback in self.callbacks:
@@ -74,7 +74,9 @@ class Options(UpdateSettings):
         if self.stopping is None and _checks.flag("early_stopping", self.early_stopping or False):
             self.stopping = None if "epochs" in self.unset else EarlyStopping()
 
-        self.is_sized = any(isinstance(x, Schedule) and x.is_sized for x in self.schedules)
+        self.needs_total_steps = any(
+            isinstance(x, Schedule) and x.needs_total_steps for x in self.schedules
+        )
         plateaus = [x for x in self.schedules if isinstance(x, OnPlateau)]
         if len({(x.monitor, x.patience, x.min_delta) for x in plateaus}) > 1:
             raise ValueError("All OnPlateau schedules must share monitor, patience and min_delta.")
