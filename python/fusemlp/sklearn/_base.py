@@ -12,15 +12,14 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 
-from .._data import Array
 from .._engine import Snapshot
-from .._io import Path
 from ..errors import DivergenceError, ModelFileError
 from ..network import MLP
 from . import _export, _inputs, _lbfgs, _networks
 from ._constraints import Constraint, check_parameters
 from ._descent import StochasticSolver
 from ._objective import EstimatorLoss, Examples
+from ._types import Array, Path
 from ._validation import Validation, split
 from ._weights import NetworkHolder
 

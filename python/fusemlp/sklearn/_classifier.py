@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 import scipy.sparse
+from scipy.sparse import issparse
 from scipy.special import expit, log_expit, log_softmax, softmax
 from sklearn.base import ClassifierMixin
 from sklearn.utils.metaestimators import available_if
@@ -14,13 +15,13 @@ from sklearn.utils.multiclass import unique_labels
 
 from sklearn import get_config
 
-from .._data import Array, is_sparse
 from ..activations import ActivationLike
 from ..network import MLP
 from ..outputs import Bernoulli, Categorical, Output
 from . import _constraints, _labels
 from ._base import BaseMLP
 from ._objective import Examples
+from ._types import Array
 
 # One logit times these gives those of two classes. They are listed by the bytes of a float.
 _SIGNS = {4: np.array([[-1, 1]], np.float32), 8: np.array([[-1, 1]], np.float64)}
@@ -126,7 +127,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
                 raise ValueError("classes must be passed on the first call to partial_fit.")
             self.classes_: Array = unique_labels(classes) if is_partial else _labels.classes_in(y)
             if y.ndim == 2:
-                self._label_form = "sparse" if is_sparse(y) else "dense"
+                self._label_form = "sparse" if issparse(y) else "dense"
         elif not is_partial:
             if not np.array_equal(found := _labels.classes_in(y), self.classes_):
                 raise ValueError(

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._data import Array
 from .._engine import Optimization, Patience, Rule, Slots, TrainerSpec, settings_table
 from .._train import BestWeights, Stepper, batch_bounds, optimizer_for
 from ..errors import DivergenceError
 from ._objective import EstimatorLoss
+from ._types import Array
 from ._validation import Validation
 
 _AUTO_BATCH_ROWS = 200

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from .._checks import optional_module
-from .._io import Graph, Path, class_results, label_array, linear_outputs, results_of
+from .._io import Graph, class_results, label_array, linear_outputs, results_of
+from ._types import Path
 
 _LEAST_OPSET, _OPSET_OF_MISH = 11, 18
 

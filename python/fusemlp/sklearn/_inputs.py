@@ -14,7 +14,8 @@ import numpy as np
 from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.validation import validate_data
 
-from .._data import Array, as_sample_weight
+from .._data import as_sample_weight
+from ._types import Array
 
 _SPARSE_FORMATS = ("csr", "csc")
 _FLOATS = (np.dtype(np.float64), np.dtype(np.float32))

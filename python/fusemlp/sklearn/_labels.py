@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse
 from sklearn.utils.multiclass import type_of_target, unique_labels
 
-from .._data import Array, is_sparse, relative, weights_by_class
+from .._data import relative, weights_by_class
+from ._types import Array
 
 
 def classes_in(y: Any) -> Array:
@@ -55,7 +57,7 @@ def encode(classes: Array, is_multilabel: bool, y: Any, name: str) -> Array:
                 f"{name} must have a column for each of the {len(classes)} labels that the model "
                 f"was fitted with, not the shape {y.shape}."
             )
-        marks = y.toarray() if is_sparse(y) else y
+        marks = y.toarray() if issparse(y) else y
         is_set = marks != 0
         if (marks != is_set).any():
             classes_in(y)  # refuses all but an indicator matrix

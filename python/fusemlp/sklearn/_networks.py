@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from .._data import Array
 from ..activations import ActivationLike
 from ..layers import Dense, Dropout, Layer
 from ..network import MLP
 from ..outputs import Output
 from ..parameters import assign
+from ._types import Array
 
 
 def hidden_layers(

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import gammaln, xlogy
 
-from .._data import Array, as_dataset, relative
+from .._data import as_dataset, relative
 from ..network import MLP
 from ..outputs import Poisson
+from ._types import Array
 
 
 class Examples(NamedTuple):

@@ -6,15 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
+from scipy.sparse import issparse
 from sklearn.base import RegressorMixin
 
-from .._data import Array, is_sparse
 from ..activations import ActivationLike
 from ..network import MLP
 from ..outputs import Gaussian, Huber, Laplace, Output, Poisson, Quantile
 from . import _constraints
 from ._base import BaseMLP
 from ._objective import Examples
+from ._types import Array
 
 
 class MLPRegressor(RegressorMixin, BaseMLP):  # type: ignore[misc]
@@ -100,7 +101,7 @@ class MLPRegressor(RegressorMixin, BaseMLP):  # type: ignore[misc]
         return Gaussian(width, init=0.0)
 
     def _examples(self, X: Any, y: Any, weights: Array | None, name: str) -> Examples:
-        y = y.toarray() if is_sparse(y) else y
+        y = y.toarray() if issparse(y) else y
         return Examples(X, y, y, weights, weights)
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:

@@ -12,9 +12,9 @@ import numpy as np
 from sklearn.base import BaseEstimator
 
 from .. import _io
-from .._data import Array
 from ..activations import ELU, LeakyReLU, PReLU
 from ..errors import ModelFileError
+from ._types import Array, Path
 
 _PARAMETERS = _io.Codec(ELU, LeakyReLU, PReLU)
 Record = tuple[_io.Document, dict[str, Array]]
@@ -76,7 +76,7 @@ class Saved(BaseEstimator):  # type: ignore[misc]
         plain = {name: codec.encode(value) for name, value in attributes.items()}
         return document | {"model": self._own_class().__name__, "attributes": plain}, arrays
 
-    def _save(self, path: _io.Path, optimizer: bool) -> None:
+    def _save(self, path: Path, optimizer: bool) -> None:
         known = dict(vars(self))
         document, arrays = self._record({x: known[x] for x in self._saved if x in known}, optimizer)
         document["parameters"] = {}

@@ -11,11 +11,11 @@ import numpy as np
 from sklearn.metrics import get_scorer
 from sklearn.model_selection import train_test_split
 
-from .._data import Array
 from .._train import measure
 from ..network import MLP
 from ..outputs import Bernoulli, Huber, Laplace, Quantile
 from ._objective import EstimatorLoss, Examples
+from ._types import Array
 
 
 def split(

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from sklearn.exceptions import NotFittedError
 
-from .._data import Array
 from .._io import Document, from_record
 from ..network import MLP
 from ..outputs import Output
 from . import _networks
 from ._saving import Record, Saved
+from ._types import Array
 
 
 class NetworkHolder(Saved):

@@ -6,14 +6,16 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from scipy.sparse import issparse
 from sklearn.utils import column_or_1d
 from sklearn.utils.validation import check_is_fitted
 
 from ... import _io
-from ..._data import Array, is_sparse, labels_of, match_labels
+from ..._data import labels_of, match_labels
 from ...errors import ModelFileError
 from ...network import MLP
 from .._saving import Record, Saved
+from .._types import Array, Path
 from ._encoder import ENCODER_PARTS, Encoder, Onlooker, tag_format_1
 from ._ensemble.explain import contributions
 from ._ensemble.tasks import Sizes, blended
@@ -35,7 +37,7 @@ def as_targets(name: str, y: Any, rows: int) -> Array:
     """One target for each row, or a row of several."""
     # As objects, a list that mixes text with NaN still shows its NaN.
     has_text = isinstance(y, list | tuple) and any(isinstance(x, str) for x in y)
-    y = y.toarray() if is_sparse(y) else np.asarray(y, object if has_text else None)
+    y = y.toarray() if issparse(y) else np.asarray(y, object if has_text else None)
     if y.ndim != 2 or y.shape[1] < 2:
         y = column_or_1d(y, warn=True)
     if len(y) != rows:
@@ -149,7 +151,7 @@ class TabularEstimator(Saved):
         """
         return self._explained(self._reference_rows()).mean(axis=0)
 
-    def save(self, path: _io.Path) -> None:
+    def save(self, path: Path) -> None:
         """Writes the model and its preprocessing, without pickle, for `fusemlp.load`."""
         check_is_fitted(self)
         self._save(path, optimizer=False)

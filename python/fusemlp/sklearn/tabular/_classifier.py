@@ -11,13 +11,13 @@ from sklearn.metrics import accuracy_score
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
-from ..._data import BLOCK_BYTES, Array, as_codes, relative
-from ..._io import Path
+from ..._data import as_codes, relative
 from ...outputs import Bernoulli, Categorical
 from .._labels import row_weights
+from .._types import Array, Path
 from ._base import SAVED, TabularEstimator, as_targets
 from ._ensemble.calibration import calibrated, fit_calibration, log_prior
-from ._ensemble.tasks import OneClass, SeveralLabels
+from ._ensemble.tasks import BLOCK_BYTES, OneClass, SeveralLabels
 from ._ensemble.training import Training
 from ._export import export_classifier
 from ._reading.cells import cells_of

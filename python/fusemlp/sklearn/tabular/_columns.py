@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from ... import _checks
-from ..._data import Array
+from .._types import Array
 from ._reading.cells import Cells, Numbers, Raw, Times, as_cells
 from ._reading.features import Encoded, Feature, Reading, check_list
 

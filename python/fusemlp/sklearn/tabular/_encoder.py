@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._data import Array, Label, as_label
+from ..._data import as_label
 from ..._engine import default_threads, look_up_tables, place_columns
+from .._types import Array, Label
 from ._columns import CategoryColumn, NumberColumn
 from ._reading.categories import CategoryReading
 from ._reading.cells import read_column

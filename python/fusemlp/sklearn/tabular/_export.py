@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ..._data import Array
-from ..._io import Graph, Path, class_results, label_array, linear_outputs, results_of
+from ..._io import Graph, class_results, label_array, linear_outputs, results_of
 from ...network import MLP
 from ...outputs import Bernoulli, Poisson, Tweedie
+from .._types import Array, Path
 from ._columns import CategoryColumn
 from ._encoder import Encoder
 from ._ensemble.amounts import Units

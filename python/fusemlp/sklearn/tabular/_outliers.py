@@ -8,7 +8,7 @@ import warnings
 
 import numpy as np
 
-from ..._data import Array
+from .._types import Array
 
 # The tail's index is estimated from at most this many distances from the median, and at least this.
 _MOST_TAIL, _LEAST_TAIL = 30, 5

@@ -13,9 +13,9 @@ from sklearn.metrics import d2_pinball_score, r2_score
 from sklearn.utils.validation import check_is_fitted
 
 from ... import _checks
-from ..._data import Array, squeeze
-from ..._io import Path
+from ..._data import squeeze
 from ...outputs import Gaussian, Laplace, Poisson, Quantile, Tweedie
+from .._types import Array, Path
 from ._base import SAVED, TabularEstimator, as_targets
 from ._ensemble.amounts import Units, checked_loss, read_amounts
 from ._ensemble.gaps import coupled, find_gaps, widen_for_gaps

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .... import _checks
-from ...._data import Array
 from ....outputs import Quantile
+from ..._types import Array
 from .._reading.cells import read_column
 from .._reading.numbers import target_numbers
 from .tasks import Amounts, Loss, Sizes

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...._data import Array
+from ..._types import Array
 from .._encoder import Encoder
 from .._reading.signals import Signals
 

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
 
-from ...._data import Array
+from ..._types import Array
 
 # No number of rows rules a surprise out. This many rows' worth is spread by the classes' shares.
 _DOUBT = 0.5

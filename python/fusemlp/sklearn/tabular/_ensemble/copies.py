@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ...._data import Array
+from ..._types import Array
 from .._reading.cells import Cells, Raw, Times, as_cells
 from .._reading.deadlines import seconds_left
 from .._reading.text import is_prose

@@ -13,7 +13,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ...._data import Array
+from ..._types import Array
 from .folds import Folds
 from .shrinkage import constant_share
 from .tasks import Task, best_blend

@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...._data import BLOCK_BYTES, Array
+from ..._types import Array
 from .._encoder import Encoder
 from .._reading.deadlines import seconds_left
 from .race import Race
+from .tasks import BLOCK_BYTES
 
 # Importance comes from about this many predictions, within these numbers of rows.
 _PREDICTIONS, _LEAST_ROWS, _MOST_ROWS = 20_000, 100, 2000

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...._data import Array, deal
+from ...._data import deal
+from ..._types import Array
 from .._reading.cells import as_cells, read_column
 
 FOLDS = 5

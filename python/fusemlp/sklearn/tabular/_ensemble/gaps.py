@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterable, Mapping
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from ...._data import BLOCK_BYTES, Array
+from ..._types import Array
 from .._encoder import Encoder
 from .._reading.cells import Cells
+from .tasks import BLOCK_BYTES
 
 # A column's gaps have been learned if this many held-out rows have one, and if the interval that
 # holds 90% of all held-out rows holds this share of those.

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...._data import Array, squeeze
+from ...._data import squeeze
 from ....network import MLP
 from ....outputs import Output, Poisson, Quantile
+from ..._types import Array
 from .._encoder import Encoder
 from .amounts import Units
 from .background import marginals_of

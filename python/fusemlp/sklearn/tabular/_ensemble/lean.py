@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...._data import Array
 from ....embeddings import GridEmbedding, Scale
 from ....layers import Dropout, Layer
 from ....network import MLP
+from ..._types import Array
 
 
 def _one_grid(layer: GridEmbedding, grids: list[Array]) -> Array:

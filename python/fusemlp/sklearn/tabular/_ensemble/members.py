@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import joblib
 import numpy as np
 
-from ...._data import Array
 from ...._engine import default_threads, unpinned
 from ...._train import Progress
 from ....callbacks import EarlyStopping
 from ....errors import DivergenceError
 from ....network import MLP
+from ..._types import Array
 from .crossfit import Trace
 
 # Between epochs, Python takes as long as a thousand rows do. A small table is therefore repeated,

@@ -17,16 +17,16 @@ from typing import Any
 
 import numpy as np
 
-from ...._data import BLOCK_BYTES, Array
 from ....errors import DivergenceError
 from ....network import MLP
+from ..._types import Array
 from .._encoder import Encoder
 from .crossfit import CrossFit, Trace
 from .folds import FOLDS, Folds
 from .members import Budget, Member, train_members
 from .recipe import RECIPES, Recipe
 from .shrinkage import constant_share, scale_outputs, shrink
-from .tasks import Task, answer_of, best_blend, blended
+from .tasks import BLOCK_BYTES, Task, answer_of, best_blend, blended
 
 # An ensemble has about this many networks for each finalist.
 SEATS = 3

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ...._data import Array, as_label, relative
+from ...._data import as_label, relative
+from ..._types import Array
 from .._encoder import Encoder
 from .._reading.cells import Raw, read_column
 from .._reading.table import Table

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...._data import Array
+from ..._types import Array
 from .._reading.deadlines import share_of
 from .._reading.signals import Signals
 from .crossfit import needs_cross_fit

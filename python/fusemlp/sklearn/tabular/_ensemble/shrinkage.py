@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...._data import Array
 from ....network import MLP
+from ..._types import Array
 from .tasks import Task
 
 # A model is clearly better if it gains this many standard errors.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtri
 
-from ...._data import Array
+from ..._types import Array
 from .._encoder import Encoder, Span
 from .._reading.deadlines import seconds_left
 from .._reading.signals import Signals

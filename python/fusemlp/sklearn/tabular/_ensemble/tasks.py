@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import expit, softmax
 
-from ...._data import Array
 from ....network import MLP
 from ....outputs import (
     Bernoulli,
@@ -26,7 +25,11 @@ from ....outputs import (
     Quantile,
     Tweedie,
 )
+from ..._types import Array
 from .calibration import log_prior
+
+# Rows are processed in blocks whose temporary arrays take about this many bytes.
+BLOCK_BYTES = 2**22
 
 _TINY = 1e-30
 # The recipes were tuned with these initial weights in the output layer.

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 from sklearn.utils import check_random_state
+from threadpoolctl import threadpool_limits
 
 from .... import _checks
-from ...._data import BLOCK_BYTES, Array, as_sample_weight, relative
-from ...._engine import one_blas_thread
+from ...._data import as_sample_weight, relative
 from ...._train import Progress
+from ..._types import Array
 from .._encoder import Encoder
 from .._reading.effects import find_effects
 from .._reading.signals import Signals
@@ -31,7 +32,7 @@ from .race import SEATS, Race, field_sizes
 from .rows import Rows, rows_of, stacked_columns
 from .screening import screen
 from .survey import Survey
-from .tasks import Task, blended
+from .tasks import BLOCK_BYTES, Task, blended
 
 _USUAL_MEMBERS, _MOST_SEARCHED_MEMBERS = 6, 60
 # The columns, the most telling first, that may get effects.
@@ -48,7 +49,7 @@ def _overrides(owner: Any) -> dict[str, Any]:
     def sizes(name: str, given: Any) -> tuple[int, ...]:
         if np.ndim(given) > 1 or np.size(given) == 0:
             raise ValueError(f"{name} must list the units of each layer, not be {given!r}.")
-        return tuple(_checks.width(name, x) for x in np.atleast_1d(given).tolist())
+        return tuple(_checks.whole(name, x, most=2**24) for x in np.atleast_1d(given).tolist())
 
     rules: dict[str, tuple[str, Callable[[str, Any], Any]]] = {
         "epochs": ("epochs", _checks.whole),
@@ -99,7 +100,7 @@ class Training:
         assert self._budget.progress is not None
         with (
             contextlib.closing(self._budget.progress),
-            one_blas_thread(),
+            threadpool_limits(1, "blas"),  # BLAS threads would compete, and change sums.
         ):
             yield
 

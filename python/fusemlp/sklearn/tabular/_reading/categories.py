@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from .... import _checks
-from ...._data import Array
+from ..._types import Array
 from .cells import RULES, Cells, Raw, as_cells, is_marker
 from .deadlines import in_blocks
 from .features import Encoded, EncodedCell, Reading, check_list, check_table

@@ -14,7 +14,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
-from ...._data import Array
+from ..._types import Array
 from .zones import typed_name, zone_named
 
 # Text that stands for a missing value.

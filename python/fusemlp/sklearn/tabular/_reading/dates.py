@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from .... import _checks
-from ...._data import Array
+from ..._types import Array
 from . import zones as _zones
 from .cells import Cells, Raw, Times, are_few, as_cells, is_marker
 from .distinct import inliers_of, repeats

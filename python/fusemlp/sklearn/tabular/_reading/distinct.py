@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...._data import Array
+from ..._types import Array
 
 # Rounding errors are looked for among this many values at most, and give one number at most this
 # many forms. Both keep a measurement with a large offset from being taken for them.

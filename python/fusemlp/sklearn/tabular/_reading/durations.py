@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ...._data import Array
+from ..._types import Array
 from .stamps import CLOCK, DAY, YEAR, clock_seconds
 
 # What `column_types` calls the two meanings of a clock with two fields, such as 12:30.

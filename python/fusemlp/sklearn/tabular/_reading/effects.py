@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .... import _checks
-from ...._data import Array
+from ..._types import Array
 from .features import check_list, check_table
 from .signals import Signals, shrunk_means
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from .... import _checks
-from ...._data import Array
+from ..._types import Array
 from .cells import Raw
 from .distinct import inliers_of, without_rounding
 

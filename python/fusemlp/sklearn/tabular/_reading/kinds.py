@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...._data import Array
+from ..._types import Array
 from .categories import CategoryReading, count_rows
 from .cells import (
     RULES,

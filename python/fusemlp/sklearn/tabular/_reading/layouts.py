@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ...._data import Array
+from ..._types import Array
 from .cells import seconds_of
 
 # Seconds since 1970.

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .... import _checks
-from ...._data import Array
+from ..._types import Array
 from .cells import RULES, Cells, Raw, are_few, folded, is_marker
 from .features import Encoded, EncodedCell, Feature, Reading, check_list, count_values
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from .... import _checks
-from ...._data import Array
+from ..._types import Array
 from .cells import RULES, Cells, Numbers, Raw, Times, are_few, as_cells, is_marker
 from .deadlines import in_blocks
 from .durations import HOURS, MINUTES, TIME_UNITS, Duration, are_minutes

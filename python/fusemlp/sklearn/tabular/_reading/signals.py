@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...._data import Array
+from ..._types import Array
 
 _MOST_COLUMNS = 8
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ...._data import Array
+from ..._types import Array
 from .cells import folded
 from .deadlines import in_blocks
 

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
-from ...._data import Array
+from ..._types import Array
 from . import zones as _zones
 from .cells import RULES, is_marker, seconds_of, without_footnotes
 from .deadlines import in_blocks

@@ -14,7 +14,8 @@ import scipy.sparse
 from narwhals.stable.v2.dependencies import get_pyarrow
 from sklearn.utils import check_array
 
-from ...._data import Label, as_label, match_labels, places_of
+from ...._data import as_label, match_labels, places_of
+from ..._types import Label
 
 _SPLIT_KEYS = {"columns", "data", "index", "index_names", "column_names"}
 # The orientation of a dict of dicts is judged by this many of its rows and columns.

@@ -18,7 +18,7 @@ import scipy.sparse
 from sklearn.utils.extmath import randomized_svd
 
 from .... import _checks
-from ...._data import Array
+from ..._types import Array
 from .cells import RULES, Cells, Raw, as_cells, folded, is_marker
 from .deadlines import OutOfTimeError, seconds_left
 from .features import Encoded, Reading, check_table

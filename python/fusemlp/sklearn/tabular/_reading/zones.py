@@ -11,7 +11,7 @@ import zoneinfo
 import numpy as np
 import pandas as pd
 
-from ...._data import Array
+from ..._types import Array
 
 _OFFSET = re.compile(r"(?:UTC|GMT|Z)?(?:([+-])(\d\d?)(?::?([0-5]\d))?)?")
 
