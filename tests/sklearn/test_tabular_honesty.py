@@ -9,7 +9,7 @@ import pytest
 import fusemlp as fm
 from fusemlp.sklearn import TabularClassifier, TabularRegressor
 from fusemlp.sklearn.tabular._ensemble.training import Training
-from fusemlp.sklearn.tabular._outliers import wild_rows
+from fusemlp.sklearn.tabular._outliers import outlier_rows
 
 QUICK = {"n_members": 2, "epochs": 20, "random_state": 0}
 pytestmark = pytest.mark.filterwarnings("ignore:.*is left out")
@@ -139,11 +139,11 @@ def test_heavy_tails_are_kept_and_sentinels_among_them_are_not(rng):
         lambda: rng.lognormal(7, 1.5, (2000, 1)) * (rng.random((2000, 1)) < 0.05),
     ):
         samples, rows = [draw() for _ in range(100)], np.arange(2000)
-        assert sum(len(wild_rows(y, rows)) for y in samples) <= 4
+        assert sum(len(outlier_rows(y, rows)) for y in samples) <= 4
         y = samples[0]
-        assert wild_rows(np.vstack([y, y.sum()]), np.arange(2001)).tolist() == [2000]
+        assert outlier_rows(np.vstack([y, y.sum()]), np.arange(2001)).tolist() == [2000]
         y[:9] = -99_999_999
-        assert wild_rows(y, rows).tolist() == list(range(9))
+        assert outlier_rows(y, rows).tolist() == list(range(9))
 
 
 @pytest.mark.parametrize("loss", ["squared_error", "absolute_error", "gamma"])

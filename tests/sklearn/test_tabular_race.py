@@ -9,9 +9,9 @@ import fusemlp as fm
 from cases import onnx_session
 from fusemlp.sklearn import TabularClassifier, TabularRegressor
 from fusemlp.sklearn.tabular._encoder import Encoder
-from fusemlp.sklearn.tabular._ensemble.lean import lean
 from fusemlp.sklearn.tabular._ensemble.race import Race
 from fusemlp.sklearn.tabular._ensemble.recipe import RECIPES
+from fusemlp.sklearn.tabular._ensemble.simplify import simplified
 from fusemlp.sklearn.tabular._reading.signals import Signals
 from fusemlp.sklearn.tabular._reading.table import read_table
 from stored import every_kind_of_column
@@ -74,7 +74,7 @@ def test_a_lean_member_predicts_as_it_did_in_training(recipe):
     encoder, inputs = encoded(every_kind_of_column())
     net = recipe.network(encoder, fm.Gaussian(), seed=0)
     net.fit(inputs, inputs[:, 0], epochs=2)
-    twin = lean(net, slice(0, 0))
+    twin = simplified(net, slice(0, 0))
     assert not any(isinstance(x, fm.Dropout | fm.Scale) for x in twin.hidden)
     np.testing.assert_allclose(twin.predict(inputs), net.predict(inputs), atol=1e-4)
 
@@ -179,9 +179,9 @@ def test_spare_time_goes_to_challengers(rng, monkeypatch):
     costs, search = [], Race.search
 
     def watched(race):
-        costs.append(race._rank(race.leaders, 5)[1])
+        costs.append(race._rank(race.finalists, 5)[1])
         search(race)
-        costs.append(race._rank(race.leaders, 5)[1])
+        costs.append(race._rank(race.finalists, 5)[1])
 
     monkeypatch.setattr(Race, "search", watched)
     X = rng.uniform(-1, 1, (600, 3))

@@ -1,7 +1,7 @@
 """The user's inputs, targets and weights: checked, and in forms that the engine reads."""
 
 from .classes import array_of_labels, as_class, as_classes, as_codes
-from .dataset import Dataset, Gather, as_dataset, as_sample_weight, deal, relative
+from .dataset import Dataset, Gather, as_dataset, as_sample_weight, relative
 from .hashing import row_hashes
 from .labels import Label, as_label, in_order, labels_of, match_labels, places_of
 from .matrix import (
@@ -61,7 +61,6 @@ __all__ = [
     "as_table",
     "cast",
     "check_support",
-    "deal",
     "holdout_keys",
     "in_order",
     "is_sparse",

@@ -123,15 +123,6 @@ class Dataset:
         return code
 
 
-def deal(hands: Array, order: Array, strata: Array | None) -> Array:
-    """Gives row after row the next of `hands`: in `order`, but stratum by stratum."""
-    if strata is not None:
-        order = order[np.argsort(strata[order], kind="stable")]
-    dealt = np.empty_like(hands)
-    dealt[order] = hands
-    return dealt
-
-
 def relative(weights: Array, largest: float | None = None) -> Array:
     """Scales weights to at most 1 by a power of two, so that their sums cannot overflow."""
     return np.ldexp(weights, -math.frexp(weights.max(initial=0) if largest is None else largest)[1])

@@ -18,7 +18,7 @@ from .._saving import Record, Saved
 from .._types import Array, Path
 from ._encoder import ENCODER_PARTS, Encoder, Onlooker, tag_format_1
 from ._ensemble.explain import contributions
-from ._ensemble.tasks import Sizes, blended
+from ._ensemble.tasks import LogLink, blended_predictions
 from ._ensemble.training import Training
 from ._report import Report
 
@@ -58,7 +58,7 @@ class TabularEstimator(Saved):
 
     _encoder: Encoder
     members_: list[MLP]
-    _sizes: Sizes | None = None
+    _log_link: LogLink | None = None
     _network_attributes: ClassVar[tuple[str, ...]] = ("members_",)  # each is a list
 
     def __sklearn_tags__(self) -> Any:
@@ -77,9 +77,9 @@ class TabularEstimator(Saved):
         if (X_val is None) != (y_val is None):
             raise ValueError("X_val and y_val go together. Pass both, or neither.")
         run = Training(self, X, X_val, groups)
-        targets = {"y": as_targets("y", y, run.in_x)}
+        targets = {"y": as_targets("y", y, run.x_rows)}
         if y_val is not None:
-            targets["y_val"] = own = as_targets("y_val", y_val, run.in_val)
+            targets["y_val"] = own = as_targets("y_val", y_val, run.val_rows)
             if own.shape[1:] != targets["y"].shape[1:]:
                 raise ValueError(
                     f"y_val has the shape {own.shape}, but y has {targets['y'].shape}."
@@ -119,8 +119,8 @@ class TabularEstimator(Saved):
             return [1 / len(self.members_)] * len(self.members_)
         return weights.tolist()
 
-    def _answer(self, inputs: Array) -> Array:
-        return blended(self.members_, self._weights(), inputs, self._sizes)
+    def _blend(self, inputs: Array) -> Array:
+        return blended_predictions(self.members_, self._weights(), inputs, self._log_link)
 
     def _explained(self, inputs: Array) -> Array:
         """What `explain` accounts for."""

@@ -17,7 +17,7 @@ from .._labels import row_weights
 from .._types import Array, Path
 from ._base import SAVED, TabularEstimator, as_targets
 from ._ensemble.calibration import calibrated, fit_calibration, log_prior
-from ._ensemble.tasks import BLOCK_BYTES, OneClass, SeveralLabels
+from ._ensemble.tasks import BLOCK_BYTES, Multiclass, Multilabel
 from ._ensemble.training import Training
 from ._export import export_classifier
 from ._reading.cells import cells_of
@@ -54,16 +54,16 @@ def _classes_and_labels(targets: Mapping[str, Array]) -> tuple[Array, Array]:
     return classes, labels
 
 
-def _marks(name: str, y: Array) -> Array:
-    marks = np.column_stack([_checked_labels(name, column) for column in y.T])
-    if not (is_mark := (marks == 0) | (marks == 1)).all():
-        row, column = np.argwhere(~is_mark)[0]
+def _indicators(name: str, y: Array) -> Array:
+    indicators = np.column_stack([_checked_labels(name, column) for column in y.T])
+    if not (is_indicator := (indicators == 0) | (indicators == 1)).all():
+        row, column = np.argwhere(~is_indicator)[0]
         raise ValueError(
             f"{name} has several columns, so each must hold 0 or 1 for one label, but it has "
             f"{y[row].tolist()[column]!r} at row {row}, column {column}. For several targets of "
             "other classes, use scikit-learn's MultiOutputClassifier."
         )
-    return marks
+    return indicators
 
 
 def _decided(probabilities: Array, is_multilabel: bool) -> Array:
@@ -90,7 +90,7 @@ def _calibration_without(run: Training, part: int) -> Array:
         return np.outer([1, 1, 0], np.ones(len(prior)))
     weights = None if task.weights is None else task.weights[rows]
     return fit_calibration(
-        prior, cross_fit.answers[others], task.targets[rows], weights, len(task.targets)
+        prior, cross_fit.predictions[others], task.targets[rows], weights, len(task.targets)
     )
 
 
@@ -228,8 +228,8 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
         run, targets = self._begin(X, y, X_val, y_val, groups)
         weights = run.weights_of(sample_weight, sample_weight_val)
         if is_multilabel := targets["y"].ndim == 2:
-            marks = [_marks(name, given) for name, given in targets.items()]
-            labels = np.vstack(marks).astype(np.uint8)
+            indicators = [_indicators(name, given) for name, given in targets.items()]
+            labels = np.vstack(indicators).astype(np.uint8)
             classes = np.arange(labels.shape[1])
         else:
             classes, labels = _classes_and_labels(targets)
@@ -242,10 +242,10 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
             own = None if rows.weights is None else rows.weights[kept]
             fitted: dict[str, Any] = {"classes_": classes}
             if is_multilabel:
-                run.train(SeveralLabels(used[kept], own))
+                run.train(Multilabel(used[kept], own))
             else:
                 prior = log_prior(used[kept], len(classes), own)
-                run.train(OneClass(used[kept], own, prior=prior))
+                run.train(Multiclass(used[kept], own, prior=prior))
                 fitted["_calibration"] = _calibration_of(run, prior)
             calibration = fitted.get("_calibration")
             fitted |= _held_out(run, labels, weights, calibration)
@@ -256,7 +256,7 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
         """The accuracy. With several labels, a row is right only if all of them are."""
         found = self.predict(X)
         y = as_targets("y", y, len(found))
-        labels = _marks("y", y) if y.ndim == 2 else _checked_labels("y", y)
+        labels = _indicators("y", y) if y.ndim == 2 else _checked_labels("y", y)
         return float(accuracy_score(labels, found, sample_weight=sample_weight))
 
     @property
@@ -298,7 +298,7 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
         return (slice(first, first + size) for first in range(0, len(inputs), size))
 
     def _probabilities(self, inputs: Array) -> Array:
-        answer = self._answer(inputs)
+        answer = self._blend(inputs)
         if self._calibration is not None:
             return calibrated(answer, self._calibration)
         return (

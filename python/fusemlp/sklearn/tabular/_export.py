@@ -14,8 +14,8 @@ from ...outputs import Bernoulli, Poisson, Tweedie
 from .._types import Array, Path
 from ._columns import CategoryColumn
 from ._encoder import Encoder
-from ._ensemble.amounts import Units
-from ._ensemble.tasks import Sizes
+from ._ensemble.targets import TargetTransform
+from ._ensemble.tasks import LogLink
 from ._reading.categories import CategoryReading
 from ._reading.cells import MARKERS, folded
 from ._reading.dates import DateReading
@@ -228,15 +228,15 @@ def _blended(
     encoder: Encoder,
     members: Sequence[MLP],
     weights: Sequence[float],
-    sizes: Sizes | None = None,
+    log_link: LogLink | None = None,
 ) -> str:
-    """As `blended`, in float64."""
+    """As `blended_predictions`, in float64."""
     x, terms = _encoded(g, encoder), []
     for net, weight in zip(members, weights, strict=True):
         z = linear_outputs(g, net._model, x)
-        if sizes is not None and isinstance(net.output, Poisson | Tweedie):
-            z = g.Min(g.Cast(z, to=g.code(np.float64)), sizes.most_logarithm)
-            answer = g.Mul(g.Sub(g.Exp(z), _double(1)), sizes.mean)
+        if log_link is not None and isinstance(net.output, Poisson | Tweedie):
+            z = g.Min(g.Cast(z, to=g.code(np.float64)), log_link.most_logarithm)
+            answer = g.Mul(g.Sub(g.Exp(z), _double(1)), log_link.mean)
         else:
             name = "probabilities" if net.output.is_classifier else "prediction"
             answer = g.Cast(results_of(g, net.output, z)[name][0], to=g.code(np.float64))
@@ -271,14 +271,18 @@ def export_classifier(
 
 
 def export_regressor(
-    encoder: Encoder, members: Sequence[MLP], weights: Sequence[float], units: Units, path: Path
+    encoder: Encoder,
+    members: Sequence[MLP],
+    weights: Sequence[float],
+    transform: TargetTransform,
+    path: Path,
 ) -> None:
-    g, count = Graph(), np.size(units.mean)
+    g, count = Graph(), np.size(transform.mean)
     levels = members[0].output.width // count
     shape = (count,) if levels == 1 else (levels, count)
-    answer = g.Reshape(_blended(g, encoder, members, weights, units.sizes), [-1, *shape])
+    answer = g.Reshape(_blended(g, encoder, members, weights, transform.log_link), [-1, *shape])
     mean, scale, low, high = (
-        np.array(x, _double) for x in (units.mean, units.scale, *units.bounds)
+        np.array(x, _double) for x in (transform.mean, transform.scale, *transform.bounds)
     )
     value = g.Min(g.Max(g.Add(g.Mul(answer, scale), mean), low), high)
     g.save(path, {"prediction": g.shaped(value, *shape, dtype=np.float64)})

@@ -1,4 +1,4 @@
-"""Tells a wild target, such as a sentinel, a slip or a total, from the end of a heavy tail."""
+"""Tells a outliers target, such as a sentinel, a slip or a total, from the end of a heavy tail."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ _MOST_TAIL, _LEAST_TAIL = 30, 5
 # In a Pareto tail of index g, the largest value is exp(g * t) times the next with chance exp(-t).
 _SURPRISE = 5.0
 _LEAST_RATIO = 3.0
-# Several far values may be real, as large claims are. Up to this many are wild at this ratio.
-_MOST_WILD, _RATIO_OF_SEVERAL = 3, 100.0
+# Several far values may be real, as large claims are. Up to this many are outliers at this ratio.
+_MOST_OUTLIERS, _RATIO_OF_SEVERAL = 3, 100.0
 # A far value does no harm unless its square is this share of the sum of all the others' squares.
 _HARMFUL_SHARE = 0.03
 # A value that is spelt with nines alone is a sentinel in up to this share of the rows.
@@ -41,7 +41,7 @@ def _beyond_tail(values: Array, distances: Array) -> Array:
         repeats <= max(_SENTINEL_SHARE * len(values), 1)
     )
     alone = repeats if is_sentinel else 1
-    most = max(min(alone + _MOST_WILD - 1, len(ranked) - _LEAST_TAIL), alone)
+    most = max(min(alone + _MOST_OUTLIERS - 1, len(ranked) - _LEAST_TAIL), alone)
     for count in range(min(most, len(ranked) - 1), alone - 1, -1):
         rest, last = ranked[count:], ranked[count - 1]
         least = math.log(_LEAST_RATIO if count == alone else _RATIO_OF_SEVERAL)
@@ -59,8 +59,8 @@ def _is_total(values: Array, place: int) -> bool:
     return bool(abs(others).max() < 0.9 and abs(others.sum() - np.sign(values[place])) < 1e-3)
 
 
-def wild_rows(targets: Array, rows: Array) -> Array:
-    """Those of `rows` in which any of the (rows, targets) is wild."""
+def outlier_rows(targets: Array, rows: Array) -> Array:
+    """Those of `rows` in which any of the (rows, targets) is outliers."""
     found = [rows[:0]]
     for values in targets[rows].T if len(rows) > _LEAST_TAIL else ():
         distances = abs(values / 2 - np.median(values / 2))
@@ -71,10 +71,10 @@ def wild_rows(targets: Array, rows: Array) -> Array:
     return np.unique(np.concatenate(found))
 
 
-def warn_of_wild(targets: Array, rows: Array, in_y: int) -> None:
-    """`targets` are those of y, which has `in_y` rows, and then those of y_val."""
+def warn_of_outliers(targets: Array, rows: Array, y_rows: int) -> None:
+    """`targets` are those of y, which has `y_rows` rows, and then those of y_val."""
     row = int(rows[0])
-    name, own = ("y", row) if row < in_y else ("y_val", row - in_y)
+    name, own = ("y", row) if row < y_rows else ("y_val", row - y_rows)
     values = ", ".join(f"{x:.10g}" for x in targets[row])
     others = f" So it is with {len(rows) - 1:,} more." if len(rows) > 1 else ""
     warnings.warn(

@@ -17,13 +17,13 @@ from ..._data import squeeze
 from ...outputs import Gaussian, Laplace, Poisson, Quantile, Tweedie
 from .._types import Array, Path
 from ._base import SAVED, TabularEstimator, as_targets
-from ._ensemble.amounts import Units, checked_loss, read_amounts
-from ._ensemble.gaps import coupled, find_gaps, widen_for_gaps
+from ._ensemble.imputation import coupled, find_gaps, widen_for_gaps
 from ._ensemble.intervals import ErrorModel, fit_intervals, score_for
-from ._ensemble.tasks import Loss, Sizes
+from ._ensemble.targets import TargetTransform, checked_loss, read_targets
+from ._ensemble.tasks import LogLink, RegressionLoss
 from ._ensemble.training import Training
 from ._export import export_regressor
-from ._outliers import warn_of_wild, wild_rows
+from ._outliers import outlier_rows, warn_of_outliers
 from ._reading.features import Feature
 
 
@@ -37,12 +37,12 @@ def _score(y: Any, found: Array, levels: tuple[float, ...], weights: Any) -> flo
     return float(np.mean(scores))
 
 
-def _spare_wild_rows(run: Training, values: Array, counted: Array) -> Array:
-    """The used rows with a wild target, unless X or X_val would be left with no other."""
-    wild = wild_rows(values, counted)
-    in_x = run.rows.used < run.in_x
-    is_left = set(in_x[np.setdiff1d(counted, wild)].tolist()) == set(in_x[counted].tolist())
-    return wild if is_left else wild[:0]
+def _droppable_outliers(run: Training, values: Array, counted: Array) -> Array:
+    """The used rows with a outliers target, unless X or X_val would be left with no other."""
+    outliers = outlier_rows(values, counted)
+    x_rows = run.rows.used < run.x_rows
+    is_left = set(x_rows[np.setdiff1d(counted, outliers)].tolist()) == set(x_rows[counted].tolist())
+    return outliers if is_left else outliers[:0]
 
 
 class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
@@ -148,45 +148,49 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
         loss = checked_loss(self.loss, self.quantile, self.power)
         run, targets = self._begin(X, y, X_val, y_val, groups)
         weights = run.weights_of(sample_weight, sample_weight_val)
-        values = np.vstack([read_amounts(name, given, loss) for name, given in targets.items()])
+        values = np.vstack([read_targets(name, given, loss) for name, given in targets.items()])
         with run.running():
             rows = run.merge_copies(values, weights)
             used, own = values[rows.used], rows.weights
             counted = np.arange(len(used)) if own is None else np.flatnonzero(own)
-            if len(wild := _spare_wild_rows(run, used, counted)):
-                warn_of_wild(values, rows.used[wild], run.in_x)
-                is_sound = ~np.isin(np.arange(len(used)), wild)
-                own = is_sound * (1.0 if own is None else own)
-                weights = is_sound[rows.place_of] * (1.0 if weights is None else weights)
+            if len(outliers := _droppable_outliers(run, used, counted)):
+                warn_of_outliers(values, rows.used[outliers], run.x_rows)
+                is_consistent = ~np.isin(np.arange(len(used)), outliers)
+                own = is_consistent * (1.0 if own is None else own)
+                weights = is_consistent[rows.place_of] * (1.0 if weights is None else weights)
             if own is not None:
                 used = np.where(own[:, None] > 0, used, used[own.argmax()])
-            units, task = Units.of(used, own, loss)
+            transform, task = TargetTransform.of(used, own, loss)
             kept = run.prepare(task.targets, None, own)
             run.train(task.at(kept))
-            answers = np.zeros((len(used), task.width))
+            predictions = np.zeros((len(used), task.width))
             for block, found, _ in run.held_out_blocks():
-                answers[block] = found
-            fitted = run.fitted(lambda x: units.restore(x) / units.size)
-            fitted |= fit_intervals(run, units, used[kept], answers[kept], fitted["members_"][0])
+                predictions[block] = found
+            fitted = run.fitted(lambda x: transform.inverse(x) / transform.magnitude)
+            fitted |= fit_intervals(
+                run, transform, used[kept], predictions[kept], fitted["members_"][0]
+            )
         places = rows.place_of[run.reported]
-        found = units.restore(answers[places])
-        scaled = (squeeze(used[places] / units.size), squeeze(found / units.size))
+        found = transform.inverse(predictions[places])
+        scaled = (squeeze(used[places] / transform.magnitude), squeeze(found / transform.magnitude))
         with warnings.catch_warnings(action="ignore"):  # of too few rows
             score = _score(*scaled, loss.levels, None if weights is None else weights[run.reported])
         return self._adopt(
             **fitted,
-            **units.attributes(),
+            **transform.attributes(),
             held_out_predictions_=squeeze(found),
             held_out_score_=score,
         )
 
     @property
-    def _units(self) -> Units:
-        return Units(self.target_mean_, self.target_scale_, self._bounds, self._most_logarithm)
+    def _transform(self) -> TargetTransform:
+        return TargetTransform(
+            self.target_mean_, self.target_scale_, self._bounds, self._most_logarithm
+        )
 
     @property
-    def _sizes(self) -> Sizes | None:  # type: ignore[override]
-        return self._units.sizes
+    def _log_link(self) -> LogLink | None:  # type: ignore[override]
+        return self._transform.log_link
 
     @property
     def _levels(self) -> tuple[float, ...]:
@@ -205,9 +209,11 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
         encoder, marginals, gaps = self._encoder, self._marginals, self._new_gaps
         tail = () if count == 1 else (count,)
         return (
-            self._units.is_sound()
+            self._transform.is_consistent()
             and all(type(x.output) in kinds and x.output.width == width for x in self.members_)
-            and ErrorModel(self._error_members, self._log_scales, encoder, self._units).is_sound()
+            and ErrorModel(
+                self._error_members, self._log_scales, encoder, self._transform
+            ).is_consistent()
             and (marginals is None) == (gaps is None)
             and (gaps is None or gaps.shape == (len(encoder.columns),))
             and (
@@ -225,7 +231,7 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
         )
 
     def _explained(self, inputs: Array) -> Array:
-        return squeeze(self._units.restore(self._answer(inputs)))
+        return squeeze(self._transform.inverse(self._blend(inputs)))
 
     def predict(self, X: Any) -> Array:
         """(rows,), with an axis for several quantiles and then one for several targets.
@@ -236,8 +242,8 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R squared; or for several quantiles, the mean share of the pinball loss that is saved."""
-        found, size = self.predict(X), self._units.size
-        values = read_amounts("y", as_targets("y", y, len(found)), Loss())
+        found, size = self.predict(X), self._transform.magnitude
+        values = read_targets("y", as_targets("y", y, len(found)), RegressionLoss())
         if values.shape[1] != np.size(size):
             raise ValueError(f"y has {values.shape[1]} targets, but the model has {np.size(size)}.")
         return _score(squeeze(values / size), found / size, self._levels, sample_weight)
@@ -264,10 +270,10 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
 
         inputs = self._inputs(X, see)
         excess, drift = (np.broadcast_to(x, (len(inputs), x.shape[1])) for x in (excess, drift))
-        errors = ErrorModel(self._error_members, self._log_scales, encoder, self._units)
+        errors = ErrorModel(self._error_members, self._log_scales, encoder, self._transform)
 
         def ends_of(inputs: Array, rows: Array | slice) -> Array:
-            return errors.ends(inputs, self._answer(inputs), score, excess[rows], drift[rows])
+            return errors.ends(inputs, self._blend(inputs), score, excess[rows], drift[rows])
 
         ends = ends_of(inputs, slice(None))
         if self._marginals is not None and self._new_gaps is not None:
@@ -280,4 +286,4 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
     def to_onnx(self, path: Path) -> None:
         """Writes the preprocessing and all members as one graph, with an input for each column."""
         check_is_fitted(self)
-        export_regressor(self._encoder, self.members_, self._weights(), self._units, path)
+        export_regressor(self._encoder, self.members_, self._weights(), self._transform, path)

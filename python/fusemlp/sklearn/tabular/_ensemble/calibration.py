@@ -9,7 +9,7 @@ from scipy.special import log_softmax, softmax
 from ..._types import Array
 
 # No number of rows rules a surprise out. This many rows' worth is spread by the classes' shares.
-_DOUBT = 0.5
+_SMOOTHING_ROWS = 0.5
 
 
 def log_prior(labels: Array, classes: int, weights: Array | None) -> Array:
@@ -53,5 +53,5 @@ def fit_calibration(
     point = minimize(cost, start, jac=True, bounds=bounds, options={"maxiter": 30, "gtol": 1e-7}).x
     factor = np.exp(point[0])
     shifts = (1 - factor) * prior + point[1:]
-    floors = softmax(prior) * _DOUBT / (rows_seen + 1)
+    floors = softmax(prior) * _SMOOTHING_ROWS / (rows_seen + 1)
     return np.stack([np.full(len(prior), factor), np.exp(shifts - shifts.max()), floors])

@@ -36,7 +36,7 @@ _OVERSAMPLED = 1.5
 _EXCESS_SHARED = 0.2
 
 
-class _Key(NamedTuple):
+class _CodedColumn(NamedTuple):
     """A column, reduced to which of its cells are equal."""
 
     codes: Array  # -1 for a missing value
@@ -44,7 +44,7 @@ class _Key(NamedTuple):
     may_be_id: bool  # it holds neither fractions nor prose
 
     @classmethod
-    def of(cls, parts: Sequence[Raw]) -> _Key:
+    def of(cls, parts: Sequence[Raw]) -> _CodedColumn:
         """Makes the key from the column's part in each table."""
         arrays = [x.values for x in parts if not isinstance(x, Cells)]
         if len(arrays) == len(parts):
@@ -63,7 +63,7 @@ class _Key(NamedTuple):
         is_label = all(isinstance(x, str) and any(map(str.isalpha, x)) for x in sample)
         return cls(codes.astype(np.int32), is_label, True)
 
-    def at(self, rows: Array) -> _Key:
+    def at(self, rows: Array) -> _CodedColumn:
         return self._replace(codes=self.codes[rows])
 
     def is_id(self, groups: Array | None) -> bool:
@@ -92,12 +92,12 @@ def _first_rows(numbers: Array) -> Array:
     return np.unique(numbers, return_index=True)[1]
 
 
-def _turns(numbers: Array) -> Array:
+def _occurrence(numbers: Array) -> Array:
     """For each row, how many earlier rows have its number."""
     return pd.Series(numbers).groupby(numbers).cumcount().to_numpy()
 
 
-def _sharers(codes: Array) -> Array:
+def _equal_rows(codes: Array) -> Array:
     """For each row, the number of other rows with its code."""
     return np.bincount(codes + 1)[codes + 1] - 1
 
@@ -105,14 +105,14 @@ def _sharers(codes: Array) -> Array:
 class _Repeats:
     """The distinct rows of a table with its target, and the evidence on why they repeat."""
 
-    def __init__(self, keys: Sequence[_Key], targets: Array) -> None:
+    def __init__(self, keys: Sequence[_CodedColumn], targets: Array) -> None:
         inputs = _combined([np.zeros_like(targets), *(x.codes for x in keys)])
         self.of_row = _combined([inputs, targets])
         self._keys, self._first = keys, _first_rows(self.of_row)
         self.counts = np.bincount(self.of_row)
         self._inputs, self._targets = inputs[self._first], targets[self._first]
-        self.has_conflict = _sharers(self._inputs) > 0  # its inputs also have another target
-        self._is_common = _sharers(self._targets) >= _COMMON_SHARE * len(self.counts)
+        self.has_conflict = _equal_rows(self._inputs) > 0  # its inputs also have another target
+        self._is_common = _equal_rows(self._targets) >= _COMMON_SHARE * len(self.counts)
 
     def _typical(self, values: Array) -> float:
         """The median over the rows that repeat."""
@@ -124,15 +124,15 @@ class _Repeats:
         is_lookup = len(self.of_row) >= _LOOKUP_REPEATS * size
         expected = np.full(size, size - 1.0)
         for key in self._keys:
-            sharers = _sharers(key.codes[self._first])
-            expected *= np.where(is_lookup & key.is_label & (sharers == 0), 1, sharers / (size - 1))
+            equals = _equal_rows(key.codes[self._first])
+            expected *= np.where(is_lookup & key.is_label & (equals == 0), 1, equals / (size - 1))
         return self._typical(expected)
 
     def conflicts(self) -> float:
         """Equal inputs whose targets might as well have been equal, for each row that repeats."""
         places = self._inputs * (int(self._targets.max()) + 2) + self._targets
         is_near = np.isin(places + 1, places) | np.isin(places - 1, places)
-        may_tie = self._is_common | (is_near & (_sharers(self._targets) > 0))
+        may_tie = self._is_common | (is_near & (_equal_rows(self._targets) > 0))
         return float(np.sum(self.has_conflict & may_tie) / 2 / np.sum(self.counts > 1))
 
     @property
@@ -156,7 +156,7 @@ class _Repeats:
 
 
 def _observations(
-    keys: Sequence[_Key], targets: Array, are_classes: bool, ids: list[_Key]
+    keys: Sequence[_CodedColumn], targets: Array, are_classes: bool, ids: list[_CodedColumn]
 ) -> Array:
     """Gives copies the same number. `ids` are the columns that `keys` was stripped of."""
     repeats, apart = _Repeats(keys, targets), np.arange(len(targets))
@@ -172,33 +172,33 @@ def _observations(
         return repeats.of_row
     # Chance does not make every count a multiple of one number, nor favour a rare class.
     size = np.gcd.reduce(repeats.counts) if repeats.has_conflict.any() else 1
-    turns = _turns(repeats.of_row) // size
+    turns = _occurrence(repeats.of_row) // size
     if are_classes:
         turns[repeats.oversampled()[repeats.of_row]] = 0
     return _combined([repeats.of_row, turns])
 
 
-def _join_validation(numbers: Array, equal: Array, in_x: int) -> None:
+def _join_validation(numbers: Array, equal: Array, x_rows: int) -> None:
     """Makes rows of X_val copies of equal rows of X, if far more have one than X's own rows do."""
-    is_in_x = np.isin(equal[in_x:], equal[:in_x])
-    if is_in_x.any() and is_in_x.mean() > np.mean(_sharers(equal[:in_x]) > 0) + _EXCESS_SHARED:
-        turns = np.concatenate([_turns(x) for x in np.split(equal, [in_x])])
+    is_in_x = np.isin(equal[x_rows:], equal[:x_rows])
+    if is_in_x.any() and is_in_x.mean() > np.mean(_equal_rows(equal[:x_rows]) > 0) + _EXCESS_SHARED:
+        turns = np.concatenate([_occurrence(x) for x in np.split(equal, [x_rows])])
         pairs = _combined([equal, turns])
-        partners = _first_rows(pairs)[pairs[in_x:]]
-        numbers[in_x:] = numbers[partners]
+        partners = _first_rows(pairs)[pairs[x_rows:]]
+        numbers[x_rows:] = numbers[partners]
 
 
 def find_copies(
     columns: Iterable[Sequence[Raw]],
     y: Array,
     counted: Array,
-    in_x: int,
+    x_rows: int,
     groups: Array | None,
     deadline: float | None,
 ) -> Array:
     """Returns a number for each row, which it shares with its copies and with no other row.
 
-    Each of `columns` has a part from X, which has `in_x` rows, and may have one from X_val. `y`
+    Each of `columns` has a part from X, which has `x_rows` rows, and may have one from X_val. `y`
     holds classes if it is not of floats. Rows that are not `counted` are copies of nothing, and so
     are all rows if the deadline comes first.
     """
@@ -206,21 +206,21 @@ def find_copies(
     ranks = [np.unique(x, return_inverse=True)[1] for x in y[rows].reshape(len(rows), -1).T]
     targets = ranks[0] if len(ranks) == 1 else _combined(ranks)
     groups = None if groups is None else groups[rows]
-    keys: list[_Key] = []
+    keys: list[_CodedColumn] = []
     alike, unread = targets, iter(columns)
     while alike.max() + 1 < len(rows) and seconds_left(deadline) > 0:
         if (parts := next(unread, None)) is None:
             break
-        keys.append(_Key.of(parts).at(rows))
+        keys.append(_CodedColumn.of(parts).at(rows))
         if not keys[-1].is_id(groups):
             alike = _combined([alike, keys[-1].codes])
     else:
         return apart
     are_classes = y.dtype.kind != "f"
     numbers = _observations(keys, targets, are_classes, [])
-    if in_x < len(y):
+    if x_rows < len(y):
         equal = _combined([targets, *(x.codes for x in keys)])
-        _join_validation(numbers, equal, int(rows.searchsorted(in_x)))
+        _join_validation(numbers, equal, int(rows.searchsorted(x_rows)))
         numbers = _combined([numbers])
     first = _first_rows(numbers)
     keys = [x.at(first) for x in keys]

@@ -1,8 +1,8 @@
-"""Held-out answers that no choice has flattered.
+"""Held-out predictions that no choice has flattered.
 
 The race picks epochs and recipes by their cost on held-out rows, which then look better than new
 rows will. That matters when there are few. So each fold is split into parts, and each part gets the
-answers of the epochs and the blend that would have been picked without it.
+predictions of the epochs and the blend that would have been picked without it.
 """
 
 from __future__ import annotations
@@ -21,25 +21,25 @@ from .tasks import Task, best_blend
 PARTS = 4
 # With more rows than this in a fold, a choice flatters them too little to be worth the time.
 _MOST_ROWS = 400
-# A trace keeps the answers of at most this many epochs, with at most this many cells in each.
+# A trace keeps the predictions of at most this many epochs, with at most this many cells in each.
 _MOST_EPOCHS, _MOST_CELLS = 64, 2**14
 # A search may try hundreds of recipes. A blend is picked from the best few, in a few steps.
 _MOST_BLENDED, _BLEND_STEPS = 8, 6
 
 
 @dataclass
-class Trace:
-    """A network's answers on its held-out rows, at evenly spaced epochs."""
+class PredictionTrace:
+    """A network's predictions on its held-out rows, at evenly spaced epochs."""
 
     lengths: list[float] = field(default_factory=list)  # as shares of its schedule
-    answers: list[Array] = field(default_factory=list)
+    predictions: list[Array] = field(default_factory=list)
     step: int = 1  # in epochs
 
-    def add(self, length: float, answers: Array) -> None:
+    def add(self, length: float, predictions: Array) -> None:
         self.lengths.append(length)
-        self.answers.append(answers)
+        self.predictions.append(predictions)
         if len(self.lengths) == _MOST_EPOCHS:
-            self.lengths, self.answers = self.lengths[1::2], self.answers[1::2]
+            self.lengths, self.predictions = self.lengths[1::2], self.predictions[1::2]
             self.step *= 2
 
 
@@ -56,37 +56,39 @@ class CrossFit:
         rng = np.random.RandomState(0)
         for rows in self.rows:
             own = None if groups is None else groups[rows]
-            self.part_of[rows] = Folds.dealt(task.strata[rows], own, rng, PARTS).of_row
-        # For each entrant, its answers on each fold that it has run.
-        self._answers: dict[int, list[Array]] = {}
+            self.part_of[rows] = Folds.stratified(task.strata[rows], own, rng, PARTS).of_row
+        # For each candidate, its predictions on each fold that it has run.
+        self._predictions: dict[int, list[Array]] = {}
 
-    def _best_lengths(self, trace: Trace, fold: int) -> Array:
+    def _best_lengths(self, trace: PredictionTrace, fold: int) -> Array:
         """The best length without each part, and last with all. It is NaN if no row is left."""
         task, rows = self._task, self.rows[fold]
         counted = self.part_of[rows, None] != np.arange(PARTS + 1)
         stacked = np.tile(rows, len(trace.lengths))
-        costs = task.row_costs(task.gist(np.concatenate(trace.answers), stacked), stacked)
+        costs = task.row_costs(task.reduce(np.concatenate(trace.predictions), stacked), stacked)
         totals = np.nan_to_num(costs, nan=1e30, posinf=1e30).reshape(-1, len(rows)) @ counted
         return np.where(counted.any(axis=0), np.take(trace.lengths, totals.argmin(axis=0)), np.nan)
 
-    def record(self, entrant: int, traces: Sequence[Trace]) -> None:
-        """Takes an entrant's traces of all its laps so far."""
+    def record(self, candidate: int, traces: Sequence[PredictionTrace]) -> None:
+        """Takes an candidate's traces of all its splits so far."""
         folds = np.arange(len(traces)) % len(self.rows)
-        best = np.array([self._best_lengths(x, int(folds[lap])) for lap, x in enumerate(traces)])
-        self._answers[entrant] = []
+        best = np.array(
+            [self._best_lengths(x, int(folds[split])) for split, x in enumerate(traces)]
+        )
+        self._predictions[candidate] = []
         for fold, (rows, trace) in enumerate(zip(self.rows, traces, strict=False)):
             lengths = np.where((folds == fold)[:, None], best, best[:, -1:])
             wanted = np.ma.masked_invalid(lengths).mean(axis=0).filled(0.5)
             epochs = abs(np.array(trace.lengths)[:, None] - wanted).argmin(axis=0)
-            chosen = np.array(trace.answers)[epochs[self.part_of[rows]], np.arange(len(rows))]
-            self._answers[entrant].append(chosen.astype(np.float64))
+            chosen = np.array(trace.predictions)[epochs[self.part_of[rows]], np.arange(len(rows))]
+            self._predictions[candidate].append(chosen.astype(np.float64))
 
-    def _shares(self, gists: list[Array], rows: Array) -> Array:
+    def _shares(self, reduced: list[Array], rows: Array) -> Array:
         if not len(rows):
-            return np.full(len(gists), 1 / len(gists))
-        best = np.argsort([self._task.cost(x, rows) for x in gists])[:_MOST_BLENDED]
-        shares = np.zeros(len(gists))
-        shares[best] = best_blend(self._task, [gists[x] for x in best], rows, _BLEND_STEPS)[0]
+            return np.full(len(reduced), 1 / len(reduced))
+        best = np.argsort([self._task.cost(x, rows) for x in reduced])[:_MOST_BLENDED]
+        shares = np.zeros(len(reduced))
+        shares[best] = best_blend(self._task, [reduced[x] for x in best], rows, _BLEND_STEPS)[0]
         return shares
 
     @cached_property
@@ -94,31 +96,31 @@ class CrossFit:
         """A row for each held-out row, from all who ran its fold: earlier folds chose those."""
         task, found = self._task, np.zeros((len(self.part_of), self._task.width))
         for fold, own in enumerate(self.rows):
-            entrants = [x for x in self._answers.values() if len(x) > fold]
-            shared = min(map(len, entrants))
+            candidates = [x for x in self._predictions.values() if len(x) > fold]
+            shared = min(map(len, candidates))
             rows = np.concatenate(self.rows[:shared])
-            gists = [task.gist(np.concatenate(x[:shared]), rows) for x in entrants]
+            reduced = [task.reduce(np.concatenate(x[:shared]), rows) for x in candidates]
             # With all folds to go by, a fold need not be split.
             is_whole = shared == len(self.rows) > 1
             parts = np.zeros(len(own), int) if is_whole else self.part_of[own]
             for part in np.unique(parts):
                 is_own = parts == part
                 others = ~np.isin(rows, own[is_own])
-                shares = self._shares([x[others] for x in gists], rows[others])
+                shares = self._shares([x[others] for x in reduced], rows[others])
                 found[own[is_own]] = sum(
-                    shares[x] * entrants[x][fold][is_own] for x in np.flatnonzero(shares)
+                    shares[x] * candidates[x][fold][is_own] for x in np.flatnonzero(shares)
                 )
         return found[self.part_of >= 0]
 
     @cached_property
-    def answers(self) -> Array:
+    def predictions(self) -> Array:
         """The `blends`, each with the share of a constant that the other parts call for."""
         if len(self.rows) == 1:
             return self.blends
         task, held = self._task, np.flatnonzero(self.part_of >= 0)
-        gist, found = task.gist(self.blends, held), self.blends.copy()
+        reduced, found = task.reduce(self.blends, held), self.blends.copy()
         for part in range(PARTS):
             is_own = self.part_of[held] == part
-            share = constant_share(task, gist[~is_own], held[~is_own])
+            share = constant_share(task, reduced[~is_own], held[~is_own])
             found[is_own] += share * (task.constant[0] - found[is_own])
         return found

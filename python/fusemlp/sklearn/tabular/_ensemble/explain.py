@@ -27,11 +27,11 @@ def inputs_of(encoder: Encoder, index: int) -> list[int]:
 
 
 def importances_of(
-    race: Race, telling: list[int], rng: np.random.RandomState, deadline: float | None
+    race: Race, relevant: list[int], rng: np.random.RandomState, deadline: float | None
 ) -> Array:
     """Each column's share of the rise in the held-out cost when it is shuffled (Breiman, 2001).
 
-    The `telling` columns come first, and any that the deadline leaves untried get zero.
+    The `relevant` columns come first, and any that the deadline leaves untried get zero.
     """
     encoder, task, held = race.encoder, race.task, race.folds.held_rows
     count = min(max(_PREDICTIONS // max(len(encoder.used), 1), _LEAST_ROWS), _MOST_ROWS)
@@ -40,10 +40,10 @@ def importances_of(
     others = np.roll(inputs, 1, axis=0)
 
     def cost() -> float:
-        return task.cost(task.gist(race.held_out(rows, inputs), rows), rows)
+        return task.cost(task.reduce(race.held_out(rows, inputs), rows), rows)
 
     rises, usual = np.zeros(len(encoder.columns)), cost()
-    for tried, index in enumerate(dict.fromkeys([*telling, *encoder.used])):
+    for tried, index in enumerate(dict.fromkeys([*relevant, *encoder.used])):
         if tried >= _LEAST_COLUMNS and seconds_left(deadline) <= 0:
             break
         places = inputs_of(encoder, index)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...._data import deal
 from ..._types import Array
 from .._reading.cells import as_cells, read_column
 
@@ -28,33 +27,34 @@ def group_numbers(groups: Any, rows: int) -> Array:
 
 
 class Folds(NamedTuple):
-    """Lap i of a race holds out fold i. If there are fewer folds than laps, they repeat."""
+    """Lap i of a race holds out fold i. If there are fewer folds than splits, they repeat."""
 
     of_row: Array  # -1 for a row that is never held out
     number: int
 
     @classmethod
-    def dealt(
+    def stratified(
         cls, strata: Array, groups: Array | None, rng: np.random.RandomState, most: int = FOLDS
     ) -> Folds:
         """Assigns rows in order of their targets, so that each fold has all classes and sizes."""
         if groups is None:
-            number = min(most, len(strata))
-            return cls(
-                deal(np.arange(len(strata)) % number, rng.permutation(len(strata)), strata), number
+            places, order = np.arange(len(strata)), rng.permutation(len(strata))
+            order = order[np.argsort(strata[order], kind="stable")]
+        else:
+            _, places, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+            order = np.lexsort(
+                (rng.permutation(len(sizes)), np.bincount(places, strata) / sizes, -sizes)
             )
-        _, places, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-        number, means = min(most, len(sizes)), np.bincount(places, strata) / sizes
-        order = np.lexsort((rng.permutation(len(sizes)), means, -sizes))
-        return cls(deal(np.arange(len(sizes)) % number, order, None)[places], number)
+        number = min(most, len(order))
+        return cls(np.argsort(order)[places] % number, number)
 
     @classmethod
     def last(cls, count: int, rows: int) -> Folds:
         """Every member holds out the same last rows."""
         return cls(np.where(np.arange(rows) < rows - count, -1, 0), 1)
 
-    def is_held(self, lap: int) -> Array:
-        return self.of_row == lap % self.number
+    def is_held(self, split: int) -> Array:
+        return self.of_row == split % self.number
 
     @property
     def held_rows(self) -> Array:

@@ -17,14 +17,14 @@ from ....network import MLP
 from ....outputs import Output, Poisson, Quantile
 from ..._types import Array
 from .._encoder import Encoder
-from .amounts import Units
 from .background import marginals_of
 from .folds import Folds
-from .gaps import new_gaps
-from .lean import lean
-from .members import Member, train_members
-from .recipe import MINOR
-from .tasks import answer_of, blended, constant_quantiles
+from .imputation import new_gaps
+from .members import TrainingJob, train_networks
+from .recipe import ERROR_RECIPE
+from .simplify import simplified
+from .targets import TargetTransform
+from .tasks import blended_predictions, constant_quantiles, network_predictions
 from .training import Training
 
 # Intervals come from this many quantiles of the held-out errors, at most.
@@ -51,9 +51,9 @@ _ENOUGH_SCORES = 100
 _MOST_LOGARITHM = 20.0
 
 
-def middle_of(answers: Array, targets: int) -> Array:
+def median_prediction(blend: Array, targets: int) -> Array:
     """(rows, targets): of several quantiles, the middle one."""
-    by_level = answers.reshape(len(answers), -1, targets)
+    by_level = blend.reshape(len(blend), -1, targets)
     return by_level[:, 0] if by_level.shape[1] == 1 else np.median(by_level, axis=1)
 
 
@@ -70,7 +70,9 @@ def _range_effects(run: Training, net: MLP) -> Array:
             break
         moved, places = np.vstack([rows, rows]), [number, count + number]
         moved[:, places] += np.repeat([-1, 1], len(rows))[:, None] * steps[places]
-        low, high = np.split(middle_of(answer_of(net, moved, task.sizes), effects.shape[1]), 2)
+        low, high = np.split(
+            median_prediction(network_predictions(net, moved, task.log_link), effects.shape[1]), 2
+        )
         effects[number] = abs(high - low).mean(axis=0) / (2 * _SLOPE_STEP)
     return effects
 
@@ -144,13 +146,13 @@ class LogScales(NamedTuple):
         return np.hstack([inputs[:, :place], extra, inputs[:, place:]], dtype=np.float32)
 
 
-def _unit_of(units: Units) -> Array:
-    return np.where(units.scale > 0, units.scale, 1)
+def _unit_of(transform: TargetTransform) -> Array:
+    return np.where(transform.scale > 0, transform.scale, 1)
 
 
-def _middle_and_sides(answers: Array) -> tuple[Array, Array, Array]:
+def _middle_and_sides(blend: Array) -> tuple[Array, Array, Array]:
     """From the quantiles at `_LEVELS`: the median, and its distances to the lower and the upper."""
-    low, middle, high = np.split(answers, len(_LEVELS), axis=1)
+    low, middle, high = np.split(blend, len(_LEVELS), axis=1)
     return middle, np.maximum(middle - low, _LEAST_SIDE), np.maximum(high - middle, _LEAST_SIDE)
 
 
@@ -160,23 +162,25 @@ class ErrorModel(NamedTuple):
     nets: list[MLP]
     log_scales: Array | None  # the fields of `LogScales` as rows
     encoder: Encoder
-    units: Units
+    transform: TargetTransform
 
-    def ends(self, inputs: Array, answers: Array, score: Any, excess: Array, drift: Array) -> Array:
-        """(2, rows, targets): the intervals around the members' `answers`, in the user's units.
+    def ends(self, inputs: Array, blend: Array, score: Any, excess: Array, drift: Array) -> Array:
+        """(2, rows, targets): the intervals around the members' `blend`, in the user's units.
 
         The networks level off beyond the range of training, where the truth may keep its slope. So
         an interval grows by the share `excess`, and by `drift` standard deviations.
         """
-        units, shares = self.units, [1 / len(self.nets)] * len(self.nets)
-        centre = units.restore(middle_of(answers, np.size(units.mean)))
+        transform, shares = self.transform, [1 / len(self.nets)] * len(self.nets)
+        centre = transform.inverse(median_prediction(blend, np.size(transform.mean)))
         if self.log_scales is None:
-            below = above = score * blended(self.nets, shares, inputs)
+            below = above = score * blended_predictions(self.nets, shares, inputs)
         else:
             scales = LogScales(*self.log_scales)
-            predictions = centre / _unit_of(units)
+            predictions = centre / _unit_of(transform)
             anchors = scales.anchors(predictions)
-            found = blended(self.nets, shares, scales.with_anchors(self.encoder, inputs, anchors))
+            found = blended_predictions(
+                self.nets, shares, scales.with_anchors(self.encoder, inputs, anchors)
+            )
             middle, lower, upper = _middle_and_sides(found)
             low, middle, high = (
                 scales.backward(anchors + scales.error * x)
@@ -184,15 +188,15 @@ class ErrorModel(NamedTuple):
             )
             point = np.where(scales.is_above_floor(predictions), predictions, middle)
             with np.errstate(over="ignore"):
-                centre = np.where(point == predictions, centre, middle * units.scale)
+                centre = np.where(point == predictions, centre, middle * transform.scale)
             below, above = np.maximum(point - low, 0), np.maximum(high - point, 0)
         with np.errstate(over="ignore"):
-            below, above = (units.scale * (x * (1 + excess) + drift) for x in (below, above))
+            below, above = (transform.scale * (x * (1 + excess) + drift) for x in (below, above))
             return np.stack([centre - below, centre + above])
 
-    def is_sound(self) -> bool:
+    def is_consistent(self) -> bool:
         """Whether the parts that a file gave fit together."""
-        count, scales = np.size(self.units.mean), self.log_scales
+        count, scales = np.size(self.transform.mean), self.log_scales
         outputs = {net.output for net in self.nets}
         if scales is None:
             return outputs == {Poisson(count)}
@@ -209,13 +213,13 @@ def _train_pair(
 ) -> tuple[list[MLP], Array]:
     """Trains a small network on each half of the rows. Returns each row's answer from the other."""
     groups = None if run.groups is None or run.rows.is_validated else run.groups[rows]
-    folds = Folds.dealt(
+    folds = Folds.stratified(
         targets[:, 0], groups if groups is None or np.ptp(groups) else None, run.rng, 2
     )
-    recipe = dataclasses.replace(MINOR, epochs=run.epochs and -(-run.epochs // 2))
+    recipe = dataclasses.replace(ERROR_RECIPE, epochs=run.epochs and -(-run.epochs // 2))
     encoder, extra = run.final_encoder, inputs.shape[1] - run.final_encoder.width
     members = [
-        Member(
+        TrainingJob(
             recipe.network(encoder, output, int(run.rng.randint(2**31)), extra),
             recipe.settings(len(rows)),
             targets,
@@ -224,19 +228,21 @@ def _train_pair(
         )
         for fold in range(2)
     ]
-    nets = [lean(x.net, slice(0, 0)) for x in train_members(members, inputs, run.last_budget())]
-    answers = np.empty((len(rows), output.width))
+    nets = [
+        simplified(x.net, slice(0, 0)) for x in train_networks(members, inputs, run.last_budget())
+    ]
+    blend = np.empty((len(rows), output.width))
     for fold, net in enumerate(nets):
-        answers[folds.is_held(fold)] = answer_of(net, inputs[folds.is_held(fold)])
-    return nets, answers
+        blend[folds.is_held(fold)] = network_predictions(net, inputs[folds.is_held(fold)])
+    return nets, blend
 
 
 def fit_intervals(
-    run: Training, units: Units, values: Array, answers: Array, net: MLP
+    run: Training, transform: TargetTransform, values: Array, blend: Array, net: MLP
 ) -> dict[str, Any]:
     """Small networks learn the held-out errors, and each error over its expected size is a score.
 
-    `values` and `answers` have the targets and the held-out answers for the rows of the race.
+    `values` and `blend` have the targets and the held-out blend for the rows of the race.
     """
     task, rows, encoder = run.race.task, run.race.folds.held_rows, run.final_encoder
     if len(rows) > _MOST_ROWS:
@@ -246,11 +252,13 @@ def fit_intervals(
     # A row is one observation of the errors, however many copies it has.
     weights = None if task.weights is None else task.weights[rows] / run.counts[rows]
     inputs, count = run.final_inputs[rows], task.targets.shape[1]
-    answers = middle_of(answers[rows], count)
-    values, predictions = (x / _unit_of(units) for x in (values[rows], units.restore(answers)))
+    blend = median_prediction(blend[rows], count)
+    values, predictions = (
+        x / _unit_of(transform) for x in (values[rows], transform.inverse(blend))
+    )
     output: Output
     if (scales := LogScales.of(values, predictions)) is None:
-        errors = abs(answers - task.targets[rows])
+        errors = abs(blend - task.targets[rows])
         # Poisson's cost fits the mean of any positive number. The cap keeps outliers from ruling.
         sizes = np.clip(errors / np.maximum(errors.mean(axis=0), 1e-30), 0.01, 10)
         output = Poisson(count, init="zeros", bias=0.0)

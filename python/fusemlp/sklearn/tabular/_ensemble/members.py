@@ -17,7 +17,7 @@ from ....callbacks import EarlyStopping
 from ....errors import DivergenceError
 from ....network import MLP
 from ..._types import Array
-from .crossfit import Trace
+from .crossfit import PredictionTrace
 
 # Between epochs, Python takes as long as a thousand rows do. A small table is therefore repeated,
 # up to so many rows, while that leaves so many epochs.
@@ -26,7 +26,7 @@ _EPOCH_ROWS, _LEAST_EPOCHS = 6000, 24
 _BRIEF_ROWS = 2**20
 
 
-class Member(NamedTuple):
+class TrainingJob(NamedTuple):
     """With the inputs, this is all that a worker needs, here or on another machine."""
 
     net: MLP
@@ -36,14 +36,14 @@ class Member(NamedTuple):
     is_held: Array
     work: float = 1.0  # in proportion to its time
     length: float = 1.0  # the share of its schedule that it runs at most
-    watch: Callable[[MLP], Array] | None = None  # gives the answers for its trace
+    watch: Callable[[MLP], Array] | None = None  # gives the predictions for its trace
 
 
-class Trained(NamedTuple):
+class TrainedNetwork(NamedTuple):
     net: MLP
     length: float  # the share of its schedule that the weights have run; 0 if it diverged
     was_cut: bool  # by the time limit
-    trace: Trace
+    trace: PredictionTrace
 
 
 @dataclass
@@ -81,7 +81,7 @@ def count_jobs(n_jobs: int | None) -> int:
     return int(backend.effective_n_jobs(n_jobs))
 
 
-def _data_for(member: Member, inputs: Array) -> dict[str, Any]:
+def _data_for(member: TrainingJob, inputs: Array) -> dict[str, Any]:
     """Returns the member's rows and its number of epochs, as arguments of `fit`."""
     epochs, own = member.settings["epochs"], np.flatnonzero(~member.is_held)
     arrays = [inputs, member.targets, member.weights]
@@ -97,11 +97,11 @@ def _data_for(member: Member, inputs: Array) -> dict[str, Any]:
 
 
 def _train(
-    member: Member, inputs: Array, budget: Budget, time_share: float, threads: int
-) -> Trained:
+    member: TrainingJob, inputs: Array, budget: Budget, time_share: float, threads: int
+) -> TrainedNetwork:
     net, settings = member.net, member.settings | _data_for(member, inputs)
     epochs, is_brief = settings["epochs"], member.settings["epochs"] * len(inputs) < _BRIEF_ROWS
-    last, trace = math.ceil(member.length * epochs), Trace()
+    last, trace = math.ceil(member.length * epochs), PredictionTrace()
 
     def after_epoch(*_: object) -> bool:
         if member.watch is not None and net.epochs_trained % trace.step == 0:
@@ -124,17 +124,17 @@ def _train(
         was_cut = history.stopped_by == "time_limit"
     except DivergenceError:  # It keeps its best weights so far, and the race judges those.
         kept, was_cut = 0, False
-    if member.watch is not None and not trace.answers:
+    if member.watch is not None and not trace.predictions:
         trace.add(0.0, member.watch(net))
     net.threads = None
     budget.advance(1 - is_watched * net.epochs_trained / epochs)
     net.reset_optimizer()  # whose state would triple its size
-    return Trained(net, kept / epochs, was_cut, trace)
+    return TrainedNetwork(net, kept / epochs, was_cut, trace)
 
 
-def train_members(
-    members: Sequence[Member], inputs: Array, budget: Budget, later_work: float = 0.0
-) -> list[Trained]:
+def train_networks(
+    members: Sequence[TrainingJob], inputs: Array, budget: Budget, later_work: float = 0.0
+) -> list[TrainedNetwork]:
     """Trains each for its share of the time that is left, of which `later_work` needs some."""
     order = sorted(range(len(members)), key=lambda index: -members[index].work)
     threads = max(budget.jobs // len(members), 1)

@@ -45,7 +45,7 @@ class Recipe:
     epochs: int | None = None  # in place of that
     batch: float = 1.0  # times the usual
     uses_effects: bool = False
-    multiplies: bool = False  # it learns the logarithm of a target that is never negative
+    uses_log_link: bool = False  # it learns the logarithm of a target that is never negative
 
     def epochs_for(self, rows: int) -> int:
         usual = min(max(32 * (6000 / rows) ** (0.5 if rows < 6000 else 0.6), 6), 200)
@@ -131,7 +131,7 @@ _CHOICES: dict[str, list[Any]] = {
     "batch": [0.5, 1.0],
     "fades": [False, True],
     "uses_effects": [False, True],
-    "multiplies": [False, True],
+    "uses_log_link": [False, True],
 }
 _RANGES = {
     "rate": (0.003, 0.03),
@@ -156,7 +156,7 @@ RECIPES = (
     # For fine detail in few columns, and for effects that multiply.
     Recipe(activation="silu", pieces=(4, 16, 64, 256), grid_std=0.6, finer_std=0.3, grid_rate=0.6,
            finer_rate=0.5, scale_rate=40, input_dropout=0, dropout=0.1, rate=0.02, decay=0.2,
-           l1=1e-4, multiplies=True),
+           l1=1e-4, uses_log_link=True),
     # For clusters and sharp borders.
     Recipe((64, 64), "relu", (8,), scale_rate=20, input_dropout=0, fades=False, rate=0.009, l1=0,
            length=1.5),
@@ -167,4 +167,6 @@ RECIPES = (
 )
 # fmt: on
 # It learns the size of the errors, which is an easy job.
-MINOR = Recipe((32, 32), pieces=(), input_dropout=0, dropout=0.1, rate=0.005, l1=0, length=0.5)
+ERROR_RECIPE = Recipe(
+    (32, 32), pieces=(), input_dropout=0, dropout=0.1, rate=0.005, l1=0, length=0.5
+)

@@ -61,7 +61,7 @@ def rows_of(table: Table, rows: Array) -> Table:
     return Table(table.labels, column, table.width, len(rows), row_numbers=rows)
 
 
-class Rows(NamedTuple):
+class MergedRows(NamedTuple):
     """The given rows are those of X and then those of X_val."""
 
     used: Array  # the given rows that stand for their copies, ascending
@@ -71,14 +71,16 @@ class Rows(NamedTuple):
     is_validated: bool  # by X_val, and otherwise by folds
 
     @classmethod
-    def of(cls, copies: Array, in_x: int, weights: Array | None, classes: Array | None) -> Rows:
-        """`copies` numbers the given rows as `find_copies` does, and the first `in_x` are of X.
+    def of(
+        cls, copies: Array, x_rows: int, weights: Array | None, classes: Array | None
+    ) -> MergedRows:
+        """`copies` numbers the given rows as `find_copies` does, and the first `x_rows` are of X.
 
         A row that is in both tables is not trained on. If that would cost X most of its rows,
         folds are held out instead, and the rest of X_val gets no weight.
         """
         given = np.arange(len(copies))
-        is_val = given >= in_x
+        is_val = given >= x_rows
         own = np.ones(len(given)) if weights is None else weights
         trainable = np.unique(copies[~is_val & (own > 0)])
         if copies.max() + 1 == len(copies) or len(trainable) < 2:
@@ -90,7 +92,7 @@ class Rows(NamedTuple):
         used = np.sort(first)
         place_of = used.searchsorted(first)[copies]
         counts = np.bincount(place_of, is_counted)
-        means = np.bincount(place_of, own * is_counted) / counts * (is_validated | (used < in_x))
+        means = np.bincount(place_of, own * is_counted) / counts * (is_validated | (used < x_rows))
         strata = [is_val[used]] if classes is None else [is_val[used], classes[used]]
         usual = pd.Series(counts).groupby(strata).transform("median").to_numpy()
         counts = np.minimum(counts, _MOST_COPIES * usual)

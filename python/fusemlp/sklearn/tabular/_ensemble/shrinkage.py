@@ -15,8 +15,8 @@ from .tasks import Task
 _MARGIN = 2.0
 
 
-def _is_clearly_better(task: Task, gist: Array, rows: Array) -> bool:
-    gains = task.row_costs(task.constant_gist(rows), rows) - task.row_costs(gist, rows)
+def _is_clearly_better(task: Task, reduced: Array, rows: Array) -> bool:
+    gains = task.row_costs(task.reduced_constant(rows), rows) - task.row_costs(reduced, rows)
     return bool(gains.mean() > _MARGIN * gains.std() / math.sqrt(len(rows)))
 
 
@@ -27,22 +27,22 @@ def scale_outputs(net: MLP, task: Task, share: float) -> None:
     bias += (1 - share) * (task.constant[1] - bias)
 
 
-def shrink(net: MLP, task: Task, rows: Array, gist_of: Callable[[], Array]) -> bool:
+def shrink(net: MLP, task: Task, rows: Array, predict: Callable[[], Array]) -> bool:
     """Scales the outputs of a network that had too little time, and returns whether it had to.
 
-    `gist_of()` gives its present answers on the held-out `rows`.
+    `predict()` gives its present predictions on the held-out `rows`.
     """
     for tried, share in enumerate((0.5, 0.5, 0.0)):
-        if _is_clearly_better(task, gist_of(), rows):
+        if _is_clearly_better(task, predict(), rows):
             return tried > 0
         scale_outputs(net, task, share)
     return True
 
 
-def constant_share(task: Task, gist: Array, rows: Array) -> float:
-    """The weight that the constant should have in a blend with those held-out answers."""
-    if not len(rows) or _is_clearly_better(task, gist, rows):
+def constant_share(task: Task, reduced: Array, rows: Array) -> float:
+    """The weight that the constant should have in a blend with those held-out predictions."""
+    if not len(rows) or _is_clearly_better(task, reduced, rows):
         return 0.0
-    constant, shares = task.constant_gist(rows), np.linspace(0, 1, 11)
-    costs = [task.cost(gist + share * (constant - gist), rows) for share in shares]
+    constant, shares = task.reduced_constant(rows), np.linspace(0, 1, 11)
+    costs = [task.cost(reduced + share * (constant - reduced), rows) for share in shares]
     return float(shares[np.argmin(costs)])

@@ -1,4 +1,4 @@
-"""What is predicted: the members' output and targets, and how their answers are judged.
+"""What is predicted: the members' output and targets, and how their predictions are scored_rows.
 
 An answer is a matrix with a row for each row. An ensemble's is a weighted mean of its members'.
 """
@@ -36,25 +36,27 @@ _TINY = 1e-30
 _INIT = "glorot"
 
 
-def answer_of(net: MLP, inputs: Array, sizes: Sizes | None = None) -> Array:
+def network_predictions(net: MLP, inputs: Array, log_link: LogLink | None = None) -> Array:
     """Probabilities, or targets that have been standardised."""
     if net.output.is_classifier:
         return net.predict_proba(inputs).reshape(len(inputs), -1)
-    if sizes is None or not isinstance(net.output, Poisson | Tweedie):
+    if log_link is None or not isinstance(net.output, Poisson | Tweedie):
         return net.predict(inputs).reshape(len(inputs), -1)
-    return np.expm1(np.minimum(net.linear_outputs(inputs), sizes.most_logarithm)) * sizes.mean
+    return np.expm1(np.minimum(net.linear_outputs(inputs), log_link.most_logarithm)) * log_link.mean
 
 
-def blended(
-    nets: Sequence[MLP], weights: Sequence[float], inputs: Array, sizes: Sizes | None = None
+def blended_predictions(
+    nets: Sequence[MLP], weights: Sequence[float], inputs: Array, log_link: LogLink | None = None
 ) -> Array:
-    total = np.multiply(answer_of(nets[0], inputs, sizes), weights[0], dtype=np.float64)
+    total = np.multiply(
+        network_predictions(nets[0], inputs, log_link), weights[0], dtype=np.float64
+    )
     for net, weight in zip(nets[1:], weights[1:], strict=True):
-        total += np.multiply(answer_of(net, inputs, sizes), weight, dtype=np.float64)
+        total += np.multiply(network_predictions(net, inputs, log_link), weight, dtype=np.float64)
     return total
 
 
-class Sizes(NamedTuple):
+class LogLink(NamedTuple):
     """For members that give the logarithm of each target over its mean."""
 
     mean: Array  # in standard deviations
@@ -65,18 +67,18 @@ class Sizes(NamedTuple):
 class Task:
     targets: Array  # a row for each row
     weights: Array | None
-    sizes: Sizes | None = None
+    log_link: LogLink | None = None
 
     @cached_property
     def width(self) -> int:
-        return self.goal(False)[0].width
+        return self.output_and_targets(False)[0].width
 
     @property
     def strata(self) -> Array:
         """Folds get rows of all of these."""
         return self.targets if self.targets.ndim == 1 else self.targets[:, 0]
 
-    def goal(self, multiplies: bool) -> tuple[Output, Array]:
+    def output_and_targets(self, uses_log_link: bool) -> tuple[Output, Array]:
         """A member's output, and its targets."""
         raise NotImplementedError
 
@@ -85,38 +87,40 @@ class Task:
         """The best answer that ignores the inputs, and the linear outputs that give it."""
         raise NotImplementedError
 
-    def constant_gist(self, rows: Array) -> Array:
-        return self.gist(np.broadcast_to(self.constant[0], (len(rows), self.width)), rows)
+    def reduced_constant(self, rows: Array) -> Array:
+        return self.reduce(np.broadcast_to(self.constant[0], (len(rows), self.width)), rows)
 
-    def gist(self, answers: Array, rows: Array) -> Array:
-        """What the costs need of the answers. It must be linear in them."""
-        return answers
+    def reduce(self, predictions: Array, rows: Array) -> Array:
+        """What the costs need of the predictions. It must be linear in them."""
+        return predictions
 
-    def costs(self, gist: Array, rows: Array) -> Array:
+    def costs(self, reduced: Array, rows: Array) -> Array:
         """Any shape that begins with the rows."""
         raise NotImplementedError
 
-    def row_costs(self, gist: Array, rows: Array) -> Array:
+    def row_costs(self, reduced: Array, rows: Array) -> Array:
         """One for each row, times its weight over the mean weight."""
-        costs = self.costs(gist, rows).reshape(len(rows), -1)
+        costs = self.costs(reduced, rows).reshape(len(rows), -1)
         costs = costs[:, 0] if costs.shape[1] == 1 else costs.mean(axis=1)
         if self.weights is None:
             return costs
         return costs * (self.weights[rows] / self.weights[rows].mean())
 
-    def cost(self, gist: Array, rows: Array) -> float:
+    def cost(self, reduced: Array, rows: Array) -> float:
         """The mean. It is infinite if a member has diverged."""
-        total = float(self.row_costs(gist, rows).sum()) / len(rows)
+        total = float(self.row_costs(reduced, rows).sum()) / len(rows)
         return total if math.isfinite(total) else math.inf
 
 
-def best_blend(task: Task, gists: Sequence[Array], rows: Array, steps: int) -> tuple[Array, float]:
+def best_blend(
+    task: Task, reduced: Sequence[Array], rows: Array, steps: int
+) -> tuple[Array, float]:
     """Each one's share by greedy selection (Caruana and others, 2004), and the blend's cost."""
-    picks, total = np.zeros(len(gists)), np.zeros_like(gists[0])
+    picks, total = np.zeros(len(reduced)), np.zeros_like(reduced[0])
     for count in range(1, 1 + steps):
-        costs = [task.cost((total + gist) / count, rows) for gist in gists]
+        costs = [task.cost((total + x) / count, rows) for x in reduced]
         picks[best := int(np.argmin(costs))] += 1
-        total += gists[best]
+        total += reduced[best]
     return picks / picks.sum(), min(costs)
 
 
@@ -130,25 +134,25 @@ def constant_quantiles(
 
 
 @dataclass(kw_only=True)
-class OneClass(Task):
+class Multiclass(Task):
     prior: Array  # the logits of the classes' shares
 
-    def goal(self, multiplies: bool) -> tuple[Output, Array]:
+    def output_and_targets(self, uses_log_link: bool) -> tuple[Output, Array]:
         return Categorical(len(self.prior), init=_INIT, bias=self.prior), self.targets
 
     @property
     def constant(self) -> tuple[Array, Array]:
         return softmax(self.prior), self.prior
 
-    def gist(self, answers: Array, rows: Array) -> Array:
-        return answers[np.arange(len(rows)), self.targets[rows]]
+    def reduce(self, predictions: Array, rows: Array) -> Array:
+        return predictions[np.arange(len(rows)), self.targets[rows]]
 
-    def costs(self, gist: Array, rows: Array) -> Array:
-        return -np.log(gist + _TINY)
+    def costs(self, reduced: Array, rows: Array) -> Array:
+        return -np.log(reduced + _TINY)
 
 
-class SeveralLabels(Task):
-    def goal(self, multiplies: bool) -> tuple[Output, Array]:
+class Multilabel(Task):
+    def output_and_targets(self, uses_log_link: bool) -> tuple[Output, Array]:
         return Bernoulli(self.targets.shape[1], init=_INIT, bias=self.constant[1]), self.targets
 
     @cached_property
@@ -156,14 +160,14 @@ class SeveralLabels(Task):
         logits = np.array([np.diff(log_prior(x, 2, self.weights))[0] for x in self.targets.T])
         return expit(logits), logits
 
-    def gist(self, answers: Array, rows: Array) -> Array:
-        return np.where(self.targets[rows], answers, 1 - answers)
+    def reduce(self, predictions: Array, rows: Array) -> Array:
+        return np.where(self.targets[rows], predictions, 1 - predictions)
 
-    def costs(self, gist: Array, rows: Array) -> Array:
-        return -np.log(gist + 1e-7)
+    def costs(self, reduced: Array, rows: Array) -> Array:
+        return -np.log(reduced + 1e-7)
 
 
-class Loss(NamedTuple):
+class RegressionLoss(NamedTuple):
     """A Tweedie deviance, of which a power of 0 is the squared error; or else the pinball loss."""
 
     power: float = 0.0
@@ -171,24 +175,24 @@ class Loss(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class Amounts(Task):
-    """Its targets are standardised. They have `sizes` if none is ever negative."""
+class Regression(Task):
+    """Its targets are standardised. They have `log_link` if none is ever negative."""
 
-    loss: Loss
+    loss: RegressionLoss
     ratios: Array | None  # of those targets to their means
 
-    def at(self, rows: Array | slice) -> Amounts:
+    def at(self, rows: Array | slice) -> Regression:
         weights, ratios = (None if x is None else x[rows] for x in (self.weights, self.ratios))
-        return Amounts(self.targets[rows], weights, self.sizes, loss=self.loss, ratios=ratios)
+        return Regression(self.targets[rows], weights, self.log_link, loss=self.loss, ratios=ratios)
 
-    def goal(self, multiplies: bool) -> tuple[Output, Array]:
+    def output_and_targets(self, uses_log_link: bool) -> tuple[Output, Array]:
         (power, levels), count = self.loss, self.targets.shape[1]
         start: dict[str, Any] = {"init": _INIT, "bias": 0.0}
         if levels == (0.5,):
             return Laplace(count, **start), self.targets
         if levels:
             return Quantile(levels, count, **start), self.targets
-        if self.ratios is None or not (power or multiplies):
+        if self.ratios is None or not (power or uses_log_link):
             return Gaussian(count, **start), self.targets
         if power > 1:
             return Tweedie(count, power, **start), self.ratios
@@ -200,14 +204,14 @@ class Amounts(Task):
             return constant_quantiles(self.targets, self.loss.levels, self.weights)
         return np.zeros(self.width), np.zeros(self.width)
 
-    def costs(self, gist: Array, rows: Array) -> Array:
+    def costs(self, reduced: Array, rows: Array) -> Array:
         (power, levels), targets = self.loss, self.targets[rows]
         if levels:
-            errors = targets[:, None] - gist.reshape(len(rows), len(levels), -1)
+            errors = targets[:, None] - reduced.reshape(len(rows), len(levels), -1)
             return errors * (np.array(levels)[:, None] - (errors < 0))
-        if not power or self.sizes is None or self.ratios is None:
-            return (gist - targets) ** 2
-        logarithm = np.log(np.maximum(1 + gist / self.sizes.mean, _TINY))
+        if not power or self.log_link is None or self.ratios is None:
+            return (reduced - targets) ** 2
+        logarithm = np.log(np.maximum(1 + reduced / self.log_link.mean, _TINY))
 
         def integral(exponent: float) -> Array:
             return np.expm1(exponent * logarithm) / exponent if exponent else logarithm

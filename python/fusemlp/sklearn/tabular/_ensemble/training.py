@@ -21,26 +21,26 @@ from .._encoder import Encoder
 from .._reading.effects import find_effects
 from .._reading.signals import Signals
 from .._reading.table import read_table
+from .additive import AdditiveFit
 from .background import background_of
 from .copies import find_copies
 from .crossfit import CrossFit, needs_cross_fit
 from .explain import importances_of, inputs_of
 from .folds import FOLDS, Folds, group_numbers
-from .lean import lean
 from .members import Budget, count_jobs
-from .race import SEATS, Race, field_sizes
-from .rows import Rows, rows_of, stacked_columns
+from .race import MEMBERS_PER_FINALIST, Race, candidates_per_split
+from .rows import MergedRows, rows_of, stacked_columns
 from .screening import screen
-from .survey import Survey
-from .tasks import BLOCK_BYTES, Task, blended
+from .simplify import simplified
+from .tasks import BLOCK_BYTES, Task, blended_predictions
 
 _USUAL_MEMBERS, _MOST_SEARCHED_MEMBERS = 6, 60
-# The columns, the most telling first, that may get effects.
+# The columns, the most relevant first, that may get effects.
 _MOST_KEYS = 64
 # The share of a time limit that is kept for what follows the race.
 _RESERVE = 0.08
 # The most that each of these steps may take of the time that is left when it begins.
-_COPIES_SHARE, _READING_SHARE, _SURVEY_SHARE = 0.5, 0.5, 0.3
+_COPIES_SHARE, _READING_SHARE, _ADDITIVE_SHARE = 0.5, 0.5, 0.3
 
 
 def _overrides(owner: Any) -> dict[str, Any]:
@@ -70,7 +70,7 @@ class Training:
     `merge_copies` chooses the used rows among them, and the race has those that have weight.
     """
 
-    rows: Rows
+    rows: MergedRows
     race: Race
 
     def __init__(self, owner: Any, X: Any, X_val: Any, groups: Any) -> None:
@@ -79,11 +79,11 @@ class Training:
         if self._members is not None:
             self._members = _checks.whole("n_members", self._members, least=2, most=1000)
         self._seats = self._members or _USUAL_MEMBERS
-        self._finalists = -(-self._seats // SEATS)
+        self._n_finalists = -(-self._seats // MEMBERS_PER_FINALIST)
         wanted = None if owner.progress is None else _checks.flag("progress", owner.progress)
         refits = self._seats * (X_val is None)
         self.deadline = None
-        progress = Progress(wanted, sum(field_sizes(self._finalists)) + refits, "member")
+        progress = Progress(wanted, sum(candidates_per_split(self._n_finalists)) + refits, "member")
         if limit is not None:
             limit = _checks.number("time_limit", limit, above=0)
             self.deadline, progress = start + limit, Progress(wanted, limit, "second")
@@ -92,8 +92,11 @@ class Training:
         self.rng = check_random_state(owner.random_state)
         self._table, self._X_val = read_table(X), X_val
         self._validation = None if X_val is None else read_table(X_val, self._table.labels)
-        self.in_x, self.in_val = self._table.rows, self._validation.rows if self._validation else 0
-        self.groups = None if groups is None else group_numbers(groups, self.in_x)
+        self.x_rows, self.val_rows = (
+            self._table.rows,
+            self._validation.rows if self._validation else 0,
+        )
+        self.groups = None if groups is None else group_numbers(groups, self.x_rows)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -105,34 +108,34 @@ class Training:
             yield
 
     def weights_of(self, sample_weight: Any, sample_weight_val: Any) -> Array | None:
-        if sample_weight_val is not None and not self.in_val:
+        if sample_weight_val is not None and not self.val_rows:
             raise ValueError("sample_weight_val needs X_val and y_val.")
         if sample_weight is None and sample_weight_val is None:
             return None
-        parts = [(sample_weight, self.in_x, "sample_weight")]
-        parts += [(sample_weight_val, self.in_val, "sample_weight_val")] * (self.in_val > 0)
+        parts = [(sample_weight, self.x_rows, "sample_weight")]
+        parts += [(sample_weight_val, self.val_rows, "sample_weight_val")] * (self.val_rows > 0)
         weights = [
             np.ones(n) if x is None else relative(as_sample_weight(x, n, name))
             for x, n, name in parts
         ]
         return np.concatenate(weights)
 
-    def merge_copies(self, y: Array, weights: Array | None) -> Rows:
+    def merge_copies(self, y: Array, weights: Array | None) -> MergedRows:
         """Chooses the rows that the fit uses. `y` holds classes if it is not of floats."""
         has_weight = np.ones(len(y), bool) if weights is None else weights > 0
-        if not has_weight[: self.in_x].any():
+        if not has_weight[: self.x_rows].any():
             raise ValueError("sample_weight or class_weight is zero for every row.")
-        if self.in_val and not has_weight[self.in_x :].any():
+        if self.val_rows and not has_weight[self.x_rows :].any():
             raise ValueError("sample_weight_val or class_weight is zero for every row of X_val.")
         if has_weight.sum() < 2:
             raise ValueError("Training needs at least 2 rows, but there is only 1 sample.")
         columns = stacked_columns(self._table, self._validation, self._owner.column_types)
-        groups = None if self.in_val else self.groups
+        groups = None if self.val_rows else self.groups
         copies = find_copies(
-            columns, y, has_weight, self.in_x, groups, self._deadline_for(_COPIES_SHARE)
+            columns, y, has_weight, self.x_rows, groups, self._deadline_for(_COPIES_SHARE)
         )
         classes = y if y.ndim == 1 and y.dtype.kind != "f" else None
-        self.rows = Rows.of(copies, self.in_x, weights, classes)
+        self.rows = MergedRows.of(copies, self.x_rows, weights, classes)
         return self.rows
 
     def _deadline_for(self, share: float) -> float | None:
@@ -144,7 +147,7 @@ class Training:
     def prepare(self, y: Array, classes: int | None, weights: Array | None) -> Array | slice:
         """Learns to read the used rows. Returns those with weight: others could fill a fold."""
         self.has_weight = np.ones(len(y), bool) if weights is None else weights > 0
-        of_x, of_val = np.split(self.rows.used, [self.rows.used.searchsorted(self.in_x)])
+        of_x, of_val = np.split(self.rows.used, [self.rows.used.searchsorted(self.x_rows)])
         first, groups = self.has_weight[: len(of_x)], self.groups
         if groups is not None:
             groups = np.unique(groups[of_x], return_inverse=True)[1]
@@ -155,12 +158,12 @@ class Training:
         signals = Signals.of(y[: len(of_x)], classes, own_weights, groups)
         self._is_real = classes is None and y.dtype.kind == "f"
         kinds = self._owner.column_types
-        deadline = self._deadline_for(_READING_SHARE * len(of_x) / (len(of_x) + self.in_val))
-        table = self._table if len(of_x) == self.in_x else rows_of(self._table, of_x)
+        deadline = self._deadline_for(_READING_SHARE * len(of_x) / (len(of_x) + self.val_rows))
+        table = self._table if len(of_x) == self.x_rows else rows_of(self._table, of_x)
         self._encoder, self._inputs = Encoder.fit_transform(table, kinds, signals, deadline)
-        if self.in_val:
-            self._inputs = np.vstack([self._inputs, self._read_validation()[of_val - self.in_x]])
-        self._signals, self._idle = signals.at(first), self._inputs[~self.has_weight]
+        if self.val_rows:
+            self._inputs = np.vstack([self._inputs, self._read_validation()[of_val - self.x_rows]])
+        self._signals, self._unweighted = signals.at(first), self._inputs[~self.has_weight]
         self.counts = self.rows.counts[self.has_weight]
         if self.has_weight.all():
             return slice(None)
@@ -179,33 +182,33 @@ class Training:
             self._encoder, self._inputs, task, folds, self._budget, self.rng, self._overrides
         )
 
-    def _add_effects(self, survey: Survey) -> None:
-        """A number's mean comes from what the survey left, since its own effect may be small."""
-        encoder, signals, rows = self._encoder, self._signals, len(survey.residuals)
-        columns = list(dict.fromkeys([*survey.telling, *encoder.used]))[:_MOST_KEYS]
+    def _add_effects(self, additive: AdditiveFit) -> None:
+        """A number's mean comes from what the additive left, since its own effect may be small."""
+        encoder, signals, rows = self._encoder, self._signals, len(additive.residuals)
+        columns = list(dict.fromkeys([*additive.relevant, *encoder.used]))[:_MOST_KEYS]
         keys = [
             x
             for index in columns
             for x in (*encoder.spans[index].scaled, *encoder.spans[index].codes)
         ]
         if self._is_real:
-            signals = signals._replace(values=survey.residuals)
-        if found := find_effects(self._inputs[:rows], keys, survey.residuals, signals):
+            signals = signals._replace(values=additive.residuals)
+        if found := find_effects(self._inputs[:rows], keys, additive.residuals, signals):
             self._encoder = encoder.with_effects([effect for effect, _ in found])
             room = self._encoder.effect_inputs
-            self._inputs, self._idle = (
+            self._inputs, self._unweighted = (
                 self._encoder.fill_effects(
                     np.insert(x, [room.start] * (room.stop - room.start), 0, axis=1).copy()
                 )
-                for x in (self._inputs, self._idle)
+                for x in (self._inputs, self._unweighted)
             )
             self._inputs[:rows, room] = np.hstack([own for _, own in found])
 
-    def _without_columns(self, folds: Folds, owed: list[list[int]]) -> Array:
+    def _without_columns(self, folds: Folds, leaked: list[list[int]]) -> Array:
         """The inputs, with the listed columns of each fold's rows taken from other rows."""
         inputs = self._inputs.copy()
         others = self._inputs[np.random.RandomState(0).permutation(len(inputs))]
-        for fold, columns in enumerate(owed):
+        for fold, columns in enumerate(leaked):
             places = [x for index in columns for x in inputs_of(self._encoder, index)]
             cells = np.ix_(folds.is_held(fold), np.array(places, int))
             inputs[cells] = others[cells]
@@ -218,25 +221,30 @@ class Training:
         if self.rows.is_validated:
             folds = Folds.last(len(self._inputs) - rows, len(self._inputs))
         else:
-            folds = Folds.dealt(task.strata, groups, self.rng)
-        deadline = self._deadline_for(_SURVEY_SHARE)
-        survey = Survey.of(self._encoder, self._inputs[:rows], signals, np.arange(rows), deadline)
-        later = sum(field_sizes(self._finalists))
+            folds = Folds.stratified(task.strata, groups, self.rng)
+        deadline = self._deadline_for(_ADDITIVE_SHARE)
+        additive = AdditiveFit.of(
+            self._encoder, self._inputs[:rows], signals, np.arange(rows), deadline
+        )
+        later = sum(candidates_per_split(self._n_finalists))
         screening = screen(
-            self._race_on(task, folds), signals, survey, later, self._deadline_for(1)
+            self._race_on(task, folds), signals, additive, later, self._deadline_for(1)
         )
         if screening is not None:
             self._encoder, places = self._encoder.narrowed(set(screening.kept))
-            self._inputs, self._idle = self._inputs.take(places, 1), self._idle.take(places, 1)
+            self._inputs, self._unweighted = (
+                self._inputs.take(places, 1),
+                self._unweighted.take(places, 1),
+            )
         if self._budget.seconds_left > 0:
-            self._add_effects(survey)
-        self.race, self._telling = self._race_on(task, folds), survey.telling
+            self._add_effects(additive)
+        self.race, self._relevant = self._race_on(task, folds), additive.relevant
         if needs_cross_fit(task, folds):
             self.race.cross_fit = CrossFit(task, folds, groups)
-            if screening is not None and any(screening.owed):
-                self.race.held_inputs = self._without_columns(folds, screening.owed)
+            if screening is not None and any(screening.leaked):
+                self.race.held_inputs = self._without_columns(folds, screening.leaked)
         self._budget.done = 0
-        self.race.run(self._finalists, self._seats)
+        self.race.run(self._n_finalists, self._seats)
         if self.deadline is not None:
             self.race.search()
         # X_val may differ from X on purpose, so it does not decide against a model that had time.
@@ -256,10 +264,10 @@ class Training:
     @property
     def reported(self) -> slice:
         """The given rows that get held-out predictions: those of X_val, or else those of X."""
-        return slice(self.in_x if self.in_val else 0, None)
+        return slice(self.x_rows if self.val_rows else 0, None)
 
     def held_out_blocks(self) -> Iterator[tuple[Array, Array, int | None]]:
-        """Yields used rows, and their answers from networks that did not train on them.
+        """Yields used rows, and their predictions from networks that did not train on them.
 
         The third item is the rows' part of the cross-fit, if they have one.
         """
@@ -273,19 +281,19 @@ class Training:
         else:
             parts = cross_fit.part_of[held]
             for part in np.unique(parts).tolist():
-                yield used[parts == part], cross_fit.answers[parts == part], part
-        idle = np.flatnonzero(~self.has_weight)
-        for block in (slice(x, x + size) for x in range(0, len(idle), size)):
-            yield idle[block], race.answer(self._idle[block]), None
+                yield used[parts == part], cross_fit.predictions[parts == part], part
+        unweighted = np.flatnonzero(~self.has_weight)
+        for block in (slice(x, x + size) for x in range(0, len(unweighted), size)):
+            yield unweighted[block], race.predict(self._unweighted[block]), None
 
     def fitted(self, finish: Callable[[Array], Array]) -> dict[str, Any]:
         """The attributes that both estimators have. Effects that no member uses are dropped.
 
-        `finish` turns the members' blended answers into what `explain` accounts for.
+        `finish` turns the blended predictions into what `explain` accounts for.
         """
         race, count = self.race, self._members
         if count is None:
-            leaders = sum(x.share > 0 for x in race.leaders)
+            leaders = sum(x.share > 0 for x in race.finalists)
             count = (
                 _USUAL_MEMBERS
                 if self.deadline is None
@@ -298,12 +306,12 @@ class Training:
         self.final_encoder, self.final_inputs = encoder, race.inputs
         if unused.stop > unused.start:
             self.final_inputs = np.delete(race.inputs, unused, 1)
-        members = [lean(net, unused) for net in nets]
+        members = [simplified(net, unused) for net in nets]
 
         def predict(inputs: Array) -> Array:
-            return finish(blended(members, weights, inputs, race.task.sizes))
+            return finish(blended_predictions(members, weights, inputs, race.task.log_link))
 
-        importances = importances_of(race, self._telling, self.rng, self._deadline_for(0.5))
+        importances = importances_of(race, self._relevant, self.rng, self._deadline_for(0.5))
         background = background_of(
             encoder, self.final_inputs, self.counts, importances, predict, self.rng
         )

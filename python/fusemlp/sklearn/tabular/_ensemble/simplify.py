@@ -21,7 +21,7 @@ def _one_grid(layer: GridEmbedding, grids: list[Array]) -> Array:
     return total
 
 
-def lean(net: MLP, unused: slice) -> MLP:
+def simplified(net: MLP, unused: slice) -> MLP:
     """It predicts the same from the inputs that are not `unused`, with no dropout or `Scale`."""
     given = net.state_dict()
     layers: list[Layer] = []

@@ -12,29 +12,31 @@ from ....outputs import Quantile
 from ..._types import Array
 from .._reading.cells import read_column
 from .._reading.numbers import target_numbers
-from .tasks import Amounts, Loss, Sizes
+from .tasks import LogLink, Regression, RegressionLoss
 
 # A member that learns logarithms predicts at most this many times training's largest target.
 _HEADROOM = 2
 
 
-def checked_loss(name: Any, quantile: Any, power: Any) -> Loss:
+def checked_loss(name: Any, quantile: Any, power: Any) -> RegressionLoss:
     if quantile is not None and name != "quantile":
         raise ValueError(f"quantile is for loss='quantile', but the loss is {name!r}.")
     match name:
         case "squared_error" | "poisson" | "gamma":
-            return Loss({"squared_error": 0.0, "poisson": 1.0, "gamma": 2.0}[name])
+            return RegressionLoss({"squared_error": 0.0, "poisson": 1.0, "gamma": 2.0}[name])
         case "tweedie":
-            return Loss(_checks.number("power", power, least=1, most=2))
+            return RegressionLoss(_checks.number("power", power, least=1, most=2))
         case "absolute_error" | "quantile":
-            return Loss(levels=Quantile(0.5 if quantile is None else quantile).engine_cost.settings)
+            return RegressionLoss(
+                levels=Quantile(0.5 if quantile is None else quantile).engine_cost.settings
+            )
     raise ValueError(
         "loss must be 'squared_error', 'absolute_error', 'poisson', 'gamma', 'tweedie' or "
         f"'quantile', not {name!r}."
     )
 
 
-def read_amounts(name: str, y: Array, loss: Loss) -> Array:
+def read_targets(name: str, y: Array, loss: RegressionLoss) -> Array:
     """(rows, targets)."""
     columns = y.reshape(len(y), -1).T
     values = np.column_stack([target_numbers(name, read_column(name, x)) for x in columns])
@@ -49,7 +51,7 @@ def read_amounts(name: str, y: Array, loss: Loss) -> Array:
     return values
 
 
-class Units(NamedTuple):
+class TargetTransform(NamedTuple):
     """The targets' scaling. A field is a number, or an array if there are several targets."""
 
     mean: Any
@@ -58,14 +60,16 @@ class Units(NamedTuple):
     most_logarithm: Array | None  # if members may learn logarithms
 
     @classmethod
-    def of(cls, values: Array, weights: Array | None, loss: Loss) -> tuple[Units, Amounts]:
+    def of(
+        cls, values: Array, weights: Array | None, loss: RegressionLoss
+    ) -> tuple[TargetTransform, Regression]:
         weights = weights if weights is not None and weights.any() else None
         low, high = values.min(axis=0), values.max(axis=0)
         if loss.power and not high.all():
             raise ValueError("y is zero in every row, so this loss has no best prediction.")
         bounds = np.where(low >= 0, 0, -math.inf), np.where(high <= 0, 0, math.inf)
-        size = _power_of_two(np.maximum(-low, high))
-        values = values / size
+        magnitude = _power_of_two(np.maximum(-low, high))
+        values = values / magnitude
         mean = np.average(values, 0, weights)
         scale = np.where(low < high, np.sqrt(np.average((values - mean) ** 2, 0, weights)), 0)
         mean = np.where(low < high, mean, values[0])
@@ -74,27 +78,29 @@ class Units(NamedTuple):
             scale = np.where(scale > 0, scale, mean)
             ratios = values / mean if loss.power < 2 else np.maximum(values / mean, 1e-30)
             most = np.log(_HEADROOM * ratios.max(axis=0))
-        parts = [x.item() if len(x) == 1 else x for x in (mean * size, scale * size, *bounds)]
-        units = cls(parts[0], parts[1], (parts[2], parts[3]), most)
+        parts = [
+            x.item() if len(x) == 1 else x for x in (mean * magnitude, scale * magnitude, *bounds)
+        ]
+        transform = cls(parts[0], parts[1], (parts[2], parts[3]), most)
         targets = (values - mean) / np.where(scale > 0, scale, 1)
-        return units, Amounts(targets, weights, units.sizes, loss=loss, ratios=ratios)
+        return transform, Regression(targets, weights, transform.log_link, loss=loss, ratios=ratios)
 
     @property
-    def size(self) -> Array:
+    def magnitude(self) -> Array:
         return _power_of_two(np.maximum(abs(self.mean), self.scale))
 
     @property
-    def sizes(self) -> Sizes | None:
+    def log_link(self) -> LogLink | None:
         if self.most_logarithm is None:
             return None
-        return Sizes(np.divide(self.mean, self.scale), self.most_logarithm)
+        return LogLink(np.divide(self.mean, self.scale), self.most_logarithm)
 
-    def restore(self, answers: Array) -> Array:
+    def inverse(self, predictions: Array) -> Array:
         """(rows, targets), or (rows, levels, targets), in the user's units."""
-        if answers.shape[1] > (count := np.size(self.mean)):
-            answers = answers.reshape(len(answers), -1, count)
+        if predictions.shape[1] > (count := np.size(self.mean)):
+            predictions = predictions.reshape(len(predictions), -1, count)
         low, high = self.bounds
-        return np.minimum(np.maximum(self.mean + self.scale * answers, low), high)
+        return np.minimum(np.maximum(self.mean + self.scale * predictions, low), high)
 
     def attributes(self) -> dict[str, Any]:
         more = {} if self.most_logarithm is None else {"_most_logarithm": self.most_logarithm}
@@ -104,7 +110,7 @@ class Units(NamedTuple):
             "_bounds": self.bounds,
         } | more
 
-    def is_sound(self) -> bool:
+    def is_consistent(self) -> bool:
         """Whether the parts that a file gave fit together."""
         shape, most = np.shape(self.mean), self.most_logarithm
         parts = [np.asarray(x) for x in (self.mean, self.scale, *self.bounds)]

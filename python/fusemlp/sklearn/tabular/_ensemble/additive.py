@@ -29,20 +29,20 @@ def _terms(inputs: Array, span: Span, count: int) -> Array:
     return np.hstack(parts, dtype=np.float32)
 
 
-def _surprise(terms: Array, residuals: Array, bars: Array) -> float:
+def _significance(terms: Array, residuals: Array, thresholds: Array) -> float:
     """Over 1 if the first term alone, any other, or all together follow some residual.
 
-    `bars` has what chance seldom passes: for one term, for any of several, and for each sum.
+    `thresholds` has what chance seldom passes: for one term, for any of several, and for each sum.
     """
     squares = (terms.T @ residuals) ** 2 / ((terms**2).T @ residuals**2 + 1e-3)
-    together = squares.sum(axis=0).max() / bars[min(len(squares), len(bars) - 1)]
-    return float(max(squares[0].max() / bars[1], squares.max() / bars[0], together))
+    together = squares.sum(axis=0).max() / thresholds[min(len(squares), len(thresholds) - 1)]
+    return float(max(squares[0].max() / thresholds[1], squares.max() / thresholds[0], together))
 
 
-class Survey(NamedTuple):
-    telling: list[int]  # the places of such columns in the table, the plainest first
+class AdditiveFit(NamedTuple):
+    relevant: list[int]  # the places of such columns in the table, the plainest first
     residuals: Array  # of each row's signals, with a variance of 1
-    is_whole: bool  # it tested every column in time
+    is_complete: bool  # it tested every column in time
 
     @classmethod
     def of(
@@ -53,7 +53,7 @@ class Survey(NamedTuple):
         rows: Array,
         deadline: float | None = None,
         columns: Sequence[int] | None = None,
-    ) -> Survey:
+    ) -> AdditiveFit:
         """Surveys those rows. Each pass tests the other columns on what is still unexplained.
 
         If only some `columns` are tested, they must pass the same tests as among all.
@@ -67,23 +67,25 @@ class Survey(NamedTuple):
             return terms - terms.mean(axis=0)
 
         chance = _FALSE_ALARMS / max(len(encoder.used), 1) / (2 * signals.shape[1])
-        bars = np.append(chdtri(1, chance / _DEGREE), chdtri(np.arange(1, 65), chance))
-        telling: list[int] = []
+        thresholds = np.append(chdtri(1, chance / _DEGREE), chdtri(np.arange(1, 65), chance))
+        relevant: list[int] = []
         fitted: dict[int, Array] = {}
-        is_whole = True
+        is_complete = True
         residuals, weights = wanted, np.zeros((0, signals.shape[1]), np.float32)
         for _ in range(_PASSES):
             # A column that acts only together with others shows in the residuals' sizes.
             both = np.hstack([residuals, abs(residuals) - abs(residuals).mean(axis=0)])
-            untested = [x for x in columns if x not in telling]
+            untested = [x for x in columns if x not in relevant]
             found = {
-                x: _surprise(centred(x), both, bars) for x in untested if seconds_left(deadline) > 0
+                x: _significance(centred(x), both, thresholds)
+                for x in untested
+                if seconds_left(deadline) > 0
             }
-            is_whole &= bool(telling) or len(found) == len(untested)
+            is_complete &= bool(relevant) or len(found) == len(untested)
             new = sorted((x for x in found if found[x] > 1), key=lambda x: -found[x])
             if not new:
                 break
-            telling += new
+            relevant += new
             for index in new:
                 if sum(x.shape[1] for x in fitted.values()) < min(_TERMS, len(rows) / 4):
                     fitted[index] = centred(index)
@@ -95,4 +97,4 @@ class Survey(NamedTuple):
         for index, own in fitted.items():
             terms = _terms(inputs, encoder.spans[index], encoder.columns[index].count)
             residuals -= terms @ weights[first : (first := first + own.shape[1])]
-        return cls(telling, Signals.standardised(residuals, None), is_whole)
+        return cls(relevant, Signals.standardised(residuals, None), is_complete)
