@@ -15,8 +15,8 @@ import pandas as pd
 
 from fusemlp.sklearn import TabularRegressor
 from fusemlp.sklearn.tabular._encoder import Encoder
-from fusemlp.sklearn.tabular._reading.signals import Signals
 from fusemlp.sklearn.tabular._reading.table import read_table
+from fusemlp.sklearn.tabular._reading.target_columns import TargetColumns
 from report import publish
 from timing import CORES, own_process
 
@@ -38,7 +38,7 @@ def read_and_train(rows: int = 1_000_000) -> None:
     )
     y = np.log(price) + rng.normal(size=rows)
     start = time.perf_counter()
-    Encoder.fit_transform(read_table(X), None, Signals.of(y, None, None))
+    Encoder.fit_transform(read_table(X), None, TargetColumns.of(y, None, None))
     middle = time.perf_counter()
     print(TabularRegressor(random_state=0).fit(X, y).columns_)
     reading, fitting = middle - start, time.perf_counter() - middle

@@ -72,14 +72,14 @@ def test_spellings_match_unless_training_told_them_apart():
 def test_stray_spellings_in_training_give_the_clean_model(rng, tmp_path):
     X = pd.DataFrame({"x": rng.choice(["Ely", "Rye", "São"], 200)}, dtype=object)
     y = (X.x == "Ely") + rng.normal(size=200)
-    stray = X.copy()
-    stray.loc[:20, "x"] = [
+    odd_cell = X.copy()
+    odd_cell.loc[:20, "x"] = [
         [x.upper(), f" {x}", x.lower() + " "][i % 3] for i, x in X.x[:21].items()
     ]
-    model, clean = (TabularRegressor(**QUICK).fit(x, y) for x in (stray, X))
-    np.testing.assert_array_equal(model.predict(stray), clean.predict(X))
+    model, clean = (TabularRegressor(**QUICK).fit(x, y) for x in (odd_cell, X))
+    np.testing.assert_array_equal(model.predict(odd_cell), clean.predict(X))
     model.to_onnx(tmp_path / "model.onnx")
-    found = onnx_session(tmp_path / "model.onnx").run(None, {"x": stray.x.values})
+    found = onnx_session(tmp_path / "model.onnx").run(None, {"x": odd_cell.x.values})
     np.testing.assert_allclose(found[0], clean.predict(X), atol=1e-4)
 
 

@@ -13,8 +13,8 @@ import pytest
 from fusemlp.sklearn.tabular._encoder import Encoder
 from fusemlp.sklearn.tabular._reading import deadlines as _deadlines
 from fusemlp.sklearn.tabular._reading import text as _text
-from fusemlp.sklearn.tabular._reading.signals import Signals
 from fusemlp.sklearn.tabular._reading.table import read_table
+from fusemlp.sklearn.tabular._reading.target_columns import TargetColumns
 
 DAY = 86_400
 pytestmark = pytest.mark.filterwarnings("error")
@@ -27,7 +27,7 @@ def rng():
 
 def encode(X, y=None, deadline=None, **kinds):
     table = read_table(X)
-    signals = Signals.of(np.arange(table.rows) if y is None else y, None, None)
+    signals = TargetColumns.of(np.arange(table.rows) if y is None else y, None, None)
     return Encoder.fit_transform(table, kinds, signals, deadline)
 
 
@@ -170,7 +170,7 @@ def test_a_cycle_that_was_seen_twice_does_not_start_again_where_training_ends(fr
     encoder = encode({"t": times})[0]
     later = encoder.transform({"t": pd.date_range(times[-1], periods=10, freq=freq)}, "model")
     longest = np.argmax([feature.period for feature in encoder.columns[0].features])
-    assert (np.diff(later[:, encoder.features + longest]) > 0).all()
+    assert (np.diff(later[:, encoder.feature_count + longest]) > 0).all()
 
 
 def rounded_constants(x):

@@ -12,8 +12,8 @@ from fusemlp.sklearn.tabular._encoder import Encoder
 from fusemlp.sklearn.tabular._ensemble.race import Race
 from fusemlp.sklearn.tabular._ensemble.recipe import RECIPES
 from fusemlp.sklearn.tabular._ensemble.simplify import simplified
-from fusemlp.sklearn.tabular._reading.signals import Signals
 from fusemlp.sklearn.tabular._reading.table import read_table
+from fusemlp.sklearn.tabular._reading.target_columns import TargetColumns
 from stored import every_kind_of_column
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is left out")
@@ -26,7 +26,7 @@ def rng():
 
 def encoded(X):
     return Encoder.fit_transform(
-        read_table(X), None, Signals.of(np.arange(len(X)) % 7.0, None, None)
+        read_table(X), None, TargetColumns.of(np.arange(len(X)) % 7.0, None, None)
     )
 
 
@@ -93,7 +93,7 @@ def test_numbers_that_are_ids_in_disguise_get_effects_of_their_own(rng, tmp_path
     )
     model = TabularRegressor(random_state=0).fit(X[:5000], y[:5000])
     X, y = X[5000:], y[5000:]
-    assert {len(effect.keys) for effect in model._encoder.effects} == {1, 2}
+    assert {len(effect.keys) for effect in model._encoder.target_encodings} == {1, 2}
     assert np.std(model.predict(X) - y) < 0.65
     np.testing.assert_allclose(
         model.predict(X.astype({"pressure": "float32"})), model.predict(X), atol=0.01

@@ -18,7 +18,7 @@ from fusemlp.sklearn.tabular._reading.dates import DateReading
 from fusemlp.sklearn.tabular._reading.features import Feature
 from fusemlp.sklearn.tabular._reading.kinds import fit_column
 from fusemlp.sklearn.tabular._reading.numbers import NumberReading
-from fusemlp.sklearn.tabular._reading.signals import Signals
+from fusemlp.sklearn.tabular._reading.target_columns import TargetColumns
 from fusemlp.sklearn.tabular._reading.text import _counts
 
 TITLE = "X's column 'x'"
@@ -29,7 +29,7 @@ AMOUNTS = (RNG.normal(size=80) * 10.0 ** RNG.integers(1, 8, 80)).round(2)
 
 def learn(cells, kind=None):
     """The column's reading, and the values that it finds."""
-    signals = Signals.of(np.arange(len(cells)), None, None)
+    signals = TargetColumns.of(np.arange(len(cells)), None, None)
     reading, encoded = fit_column(TITLE, read_column(TITLE, cells), kind, signals)
     return reading, encoded.values
 

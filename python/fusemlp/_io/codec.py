@@ -46,18 +46,23 @@ def _random_state(state: Any) -> np.random.RandomState:
     return generator
 
 
+def _name_in_files(kind: type) -> str:
+    return vars(kind).get("name_in_files", kind.__name__)
+
+
 class Codec:
     """A dataclass becomes {"type": its name, field: value, ...}, and its subclass the same.
 
     It must check its own fields. One with compare=False is left out. In a field's metadata,
     `saved_as` is the only value that is written, and `loaded_as` stands in for one that never is.
     A field that a file lacks has its default, so a class may gain fields. Anything else that JSON
-    lacks becomes an object whose one key names its type.
+    lacks becomes an object whose one key names its type. `name_in_files`, as a class's attribute or
+    in a field's metadata, is written in place of the name in Python.
     """
 
     def __init__(self, *kinds: type, tensors: dict[str, Array] | None = None) -> None:
         """With `tensors`, arrays of floats are kept there, and the JSON names them."""
-        self._kinds = {kind.__name__: kind for kind in kinds}
+        self._kinds = {_name_in_files(kind): kind for kind in kinds}
         self._tensors = tensors
 
     def encode(self, value: Any) -> Any:
@@ -93,7 +98,7 @@ class Codec:
             case np.random.RandomState() if value.get_state(False)["bit_generator"] == "MT19937":
                 return {"random_state": self.encode(value.get_state(False))}
         for kind in type(value).__mro__:
-            if self._kinds.get(kind.__name__) is kind:
+            if self._kinds.get(_name_in_files(kind)) is kind:
                 return self._encode_fields(kind, value)
         raise TypeError(f"A {type(value).__name__} cannot be saved without pickle.")
 
@@ -110,14 +115,14 @@ class Codec:
         }
 
     def _encode_fields(self, kind: Any, value: Any) -> dict[str, Any]:
-        plain = {"type": kind.__name__}
+        plain = {"type": _name_in_files(kind)}
         for field in dataclasses.fields(kind):
-            item = getattr(value, field.name)
+            item, key = getattr(value, field.name), field.metadata.get("name_in_files", field.name)
             if "saved_as" in field.metadata:
                 if item is field.metadata["saved_as"]:
-                    plain[field.name] = item
+                    plain[key] = item
             elif field.init and field.compare and "loaded_as" not in field.metadata:
-                plain[field.name] = self.encode(list(item) if isinstance(item, tuple) else item)
+                plain[key] = self.encode(list(item) if isinstance(item, tuple) else item)
         return plain
 
     def decode(self, plain: Any, depth: int = 0) -> Any:
@@ -159,6 +164,8 @@ class Codec:
     def _decode_fields(self, kind: Any, plain: Mapping[str, Any], depth: int) -> Any:
         given = {name: self.decode(x, depth + 1) for name, x in plain.items() if name != "type"}
         for field in dataclasses.fields(kind):
+            if (key := field.metadata.get("name_in_files")) in given:
+                given[field.name] = given.pop(key)
             if "loaded_as" in field.metadata:
                 given[field.name] = field.metadata["loaded_as"]
         return kind(**given)

@@ -16,7 +16,8 @@ from ...errors import ModelFileError
 from ...network import MLP
 from .._saving import Record, Saved
 from .._types import Array, Path
-from ._encoder import ENCODER_PARTS, Encoder, Onlooker, tag_format_1
+from . import _format_1
+from ._encoder import ENCODER_PARTS, Encoder, FeatureCallback
 from ._ensemble.explain import contributions
 from ._ensemble.tasks import LogLink, blended_predictions
 from ._ensemble.training import Training
@@ -49,15 +50,9 @@ def as_targets(name: str, y: Any, rows: int) -> Array:
 
 
 class TabularEstimator(Saved):
-    # A pickle of format 1 lacks these parameters.
-    column_types: Any = None
-    hidden_layer_sizes: Any = None
-    learning_rate: float | None = None
-    dropout: float | None = None
-    weight_decay: float | None = None
-
     _encoder: Encoder
     members_: list[MLP]
+    member_weights_: Array
     _log_link: LogLink | None = None
     _network_attributes: ClassVar[tuple[str, ...]] = ("members_",)  # each is a list
 
@@ -108,16 +103,13 @@ class TabularEstimator(Saved):
         check_is_fitted(self)
         return Report.of(self._encoder)
 
-    def _inputs(self, X: Any, see: Onlooker | None = None) -> Array:
+    def _inputs(self, X: Any, see: FeatureCallback | None = None) -> Array:
         if "_encoder" not in self.__dict__:
             check_is_fitted(self)
         return self._encoder.transform(X, type(self).__name__, see)
 
     def _weights(self) -> list[float]:
-        """The members of a model in format 1 count equally."""
-        if (weights := self.__dict__.get("member_weights_")) is None:
-            return [1 / len(self.members_)] * len(self.members_)
-        return weights.tolist()
+        return self.member_weights_.tolist()
 
     def _blend(self, inputs: Array) -> Array:
         return blended_predictions(self.members_, self._weights(), inputs, self._log_link)
@@ -158,7 +150,7 @@ class TabularEstimator(Saved):
 
     @classmethod
     def _codec(cls, tensors: dict[str, Array]) -> _io.Codec:
-        return _io.Codec(*ENCODER_PARTS, tensors=tensors)
+        return _io.Codec(*ENCODER_PARTS, *_format_1.PARTS, tensors=tensors)
 
     def _has_networks(self) -> bool:
         return all(name in vars(self) for name in self._network_attributes)
@@ -186,11 +178,14 @@ class TabularEstimator(Saved):
 
     @classmethod
     def _attributes_in(cls, document: _io.Document) -> Mapping[str, Any]:
-        if document["format"] == 1:
-            return document["fitted"] | {"_encoder": tag_format_1(document["encoder"])}
-        return document["attributes"]
+        return _format_1.attributes_in(document)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _format_1.add_missing_attributes(self)
 
     def _check_loaded(self) -> None:
+        _format_1.add_missing_attributes(self)
         self._name_features()
         members, (columns, width) = len(self.members_), (self.n_features_in_, self._encoder.width)
         shapes = {

@@ -31,9 +31,9 @@ _MOST_HELD_OUT = 2**24
 def _checked_labels(name: str, y: Array) -> Array:
     if y.dtype == object:
         cells = cells_of(name, y)
-        missing = np.array([cell is None for cell in cells.distinct])[cells.places]
+        missing = np.array([cell is None for cell in cells.distinct])[cells.indices]
         if not missing.any() and not any(isinstance(cell, str) for cell in cells.distinct):
-            y = np.array(cells.distinct)[cells.places] if np.isscalar(cells.distinct[0]) else y
+            y = np.array(cells.distinct)[cells.indices] if np.isscalar(cells.distinct[0]) else y
     else:
         missing = y != y
     if missing.any():

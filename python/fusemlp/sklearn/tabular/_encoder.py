@@ -13,22 +13,21 @@ import numpy as np
 from ..._data import as_label
 from ..._engine import default_threads, look_up_tables, place_columns
 from .._types import Array, Label
-from ._columns import CategoryColumn, NumberColumn
 from ._reading.categories import CategoryReading
 from ._reading.cells import read_column
 from ._reading.dates import DateReading
-from ._reading.deadlines import share_of
-from ._reading.effects import Effect
-from ._reading.features import Encoded, Feature, LeftOut, Reading, check_list
+from ._reading.deadlines import partial_deadline
+from ._reading.features import EncodedColumn, Feature, LeftOut, Reading, check_list
 from ._reading.kinds import LATE, UNIQUE, USELESS, check_kind, fit_columns
-from ._reading.measures import Measure
 from ._reading.numbers import NumberReading
-from ._reading.signals import Signals
+from ._reading.quantities import QuantityReading
 from ._reading.table import Table, find_columns, read_table
+from ._reading.target_columns import TargetColumns
+from ._reading.target_encoding import TargetEncoding
 from ._reading.text import TextReading
 
 # see(number, feature, values) is called for each feature.
-Onlooker = Callable[[int, Feature, Array], None]
+FeatureCallback = Callable[[int, Feature, Array], None]
 # The rest of the time until a deadline is for computing the inputs.
 _FITTING_SHARE = 0.8
 
@@ -47,7 +46,7 @@ def _overrides(table: Table, column_types: Any) -> dict[int, str]:
     return overrides
 
 
-class Span(NamedTuple):
+class InputSpans(NamedTuple):
     """The inputs that one column gives."""
 
     ranks: range
@@ -64,26 +63,28 @@ class Span(NamedTuple):
 class Encoder:
     names: list[Label] | None
     columns: list[Reading]
-    effects: list[Effect] = field(default_factory=list)
+    target_encodings: list[TargetEncoding] = field(
+        default_factory=list, metadata={"name_in_files": "effects"}
+    )
 
     def __post_init__(self) -> None:
         check_list("columns", self.columns, Reading)
-        check_list("effects", self.effects, Effect)
+        check_list("effects", self.target_encodings, TargetEncoding)
         if self.names is not None:
             check_list("names", self.names, str | int | float | tuple | None)
             if self.columns and not len(self.columns) == len(self.names) == len(set(self.names)):
                 raise ValueError("each column needs a name of its own")
-        if any(key >= self.width for effect in self.effects for key in effect.keys):
+        if any(key >= self.width for encoding in self.target_encodings for key in encoding.keys):
             raise ValueError("an effect reads an input that does not exist")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle of format 1 has no effects."""
+        """Restores the fields alone, so that cached values are computed again."""
         self.names, self.columns = state["names"], state["columns"]
-        self.effects = state.get("effects", [])
+        self.target_encodings = state.get("target_encodings", [])
 
     @classmethod
     def fit_transform(
-        cls, table: Table, column_types: Any, signals: Signals, deadline: float | None = None
+        cls, table: Table, column_types: Any, signals: TargetColumns, deadline: float | None = None
     ) -> tuple[Encoder, Array]:
         """Learns to read each column, and returns the table's inputs too.
 
@@ -91,7 +92,9 @@ class Encoder:
         then. Free text is learned from less, and columns that cannot be read in time are left out.
         """
         overrides, title = _overrides(table, column_types), cls(table.labels, []).title
-        fitted = fit_columns(table, title, overrides, signals, share_of(deadline, _FITTING_SHARE))
+        fitted = fit_columns(
+            table, title, overrides, signals, partial_deadline(deadline, _FITTING_SHARE)
+        )
         encoder = cls(table.labels, [fitted[index][0] for index in range(table.width)])
         encoder._warn_of_unread()
         return encoder, encoder._assemble((fitted.pop(x)[1] for x in encoder.used), table.rows)
@@ -106,10 +109,10 @@ class Encoder:
                     stacklevel=5,
                 )
         for index, column in enumerate(self.columns):
-            if isinstance(column, Measure) and column.stray:
+            if isinstance(column, QuantityReading) and column.odd_cell:
                 warnings.warn(
                     f"{self.title(index)} has a few cells that are not written like its other "
-                    f"{column.kind}s, such as {column.stray}. They count as missing.",
+                    f"{column.kind}s, such as {column.odd_cell}. They count as missing.",
                     stacklevel=5,
                 )
         if late := [index for index, reason in reasons.items() if reason == LATE]:
@@ -119,7 +122,7 @@ class Encoder:
                 stacklevel=5,
             )
 
-    def narrowed(self, kept: Collection[int]) -> tuple[Encoder, list[int]]:
+    def select_columns(self, kept: Collection[int]) -> tuple[Encoder, list[int]]:
         """With only those of its columns, and which of its inputs remain. It has no effects yet."""
         columns = [
             x
@@ -131,12 +134,15 @@ class Encoder:
             x for index in kept for x in self.spans[index].inputs
         )
 
-    def with_effects(self, effects: list[Effect]) -> Encoder:
+    def with_target_encodings(self, target_encodings: list[TargetEncoding]) -> Encoder:
         """Their keys are its present inputs, of which the codes will move to make room."""
-        first, room = self.effect_inputs.start, sum(x.table.shape[1] for x in effects)
+        first, room = (
+            self.target_encoding_inputs.start,
+            sum(x.table.shape[1] for x in target_encodings),
+        )
         moved = [
-            Effect([key + room * (key >= first) for key in x.keys], x.edges, x.table)
-            for x in effects
+            TargetEncoding([key + room * (key >= first) for key in x.keys], x.edges, x.table)
+            for x in target_encodings
         ]
         return Encoder(self.names, self.columns, moved)
 
@@ -151,32 +157,37 @@ class Encoder:
         return [index for index, column in enumerate(self.columns) if column.is_used]
 
     @cached_property
-    def features(self) -> int:
+    def feature_count(self) -> int:
         return sum(len(column.features) for column in self.columns)
 
     @cached_property
-    def counts(self) -> list[int]:
+    def code_counts(self) -> list[int]:
         """Of each column that gives codes."""
-        return [column.count for column in self.columns if column.count > 1]
+        return [column.code_count for column in self.columns if column.code_count > 1]
 
     @cached_property
-    def effect_inputs(self) -> slice:
-        first = 2 * self.features + sum(column.plain_width for column in self.columns)
-        return slice(first, first + sum(effect.table.shape[1] for effect in self.effects))
+    def target_encoding_inputs(self) -> slice:
+        first = 2 * self.feature_count + sum(column.plain_width for column in self.columns)
+        return slice(
+            first, first + sum(encoding.table.shape[1] for encoding in self.target_encodings)
+        )
 
     @cached_property
     def width(self) -> int:
         """A table in which nothing varies gives one column of zeros."""
-        return max(1, self.effect_inputs.stop + len(self.counts))
+        return max(1, self.target_encoding_inputs.stop + len(self.code_counts))
 
     @cached_property
-    def spans(self) -> dict[int, Span]:
+    def spans(self) -> dict[int, InputSpans]:
         """Of each used column."""
-        spans, starts = {}, (0, self.features, 2 * self.features, self.effect_inputs.stop)
+        spans, starts = (
+            {},
+            (0, self.feature_count, 2 * self.feature_count, self.target_encoding_inputs.stop),
+        )
         for index in self.used:
             column = self.columns[index]
-            sizes = *[len(column.features)] * 2, column.plain_width, int(column.count > 1)
-            spans[index] = Span(
+            sizes = *[len(column.features)] * 2, column.plain_width, int(column.code_count > 1)
+            spans[index] = InputSpans(
                 *(range(x, x + size) for x, size in zip(starts, sizes, strict=True))
             )
             starts = tuple(part.stop for part in spans[index])  # type: ignore[assignment]
@@ -193,34 +204,39 @@ class Encoder:
     @cached_property
     def tables(self) -> tuple[tuple[int, Array, tuple[int, ...], tuple[Array, ...]], ...]:
         """For each effect: the first input that it fills, its table, its keys and their edges."""
-        tables, first = [], self.effect_inputs.start
-        for effect in self.effects:
-            edges = tuple(map(np.ascontiguousarray, effect.edges))
-            tables.append((first, np.ascontiguousarray(effect.table), tuple(effect.keys), edges))
-            first += effect.table.shape[1]
+        tables, first = [], self.target_encoding_inputs.start
+        for encoding in self.target_encodings:
+            edges = tuple(map(np.ascontiguousarray, encoding.edges))
+            tables.append(
+                (first, np.ascontiguousarray(encoding.table), tuple(encoding.keys), edges)
+            )
+            first += encoding.table.shape[1]
         return tuple(tables)
 
-    def fill_effects(self, inputs: Array) -> Array:
-        if self.effects:
+    def fill_target_encodings(self, inputs: Array) -> Array:
+        if self.target_encodings:
             look_up_tables(self.tables, inputs, _threads_for(len(inputs)))
         return inputs
 
-    def transform(self, X: Any, owner: str, see: Onlooker | None = None) -> Array:
+    def transform(self, X: Any, owner: str, on_feature: FeatureCallback | None = None) -> Array:
         table = read_table(X, self.names)
         places = find_columns(table, self.names, len(self.columns), self.used, owner)
 
-        def encode(index: int) -> Encoded:
+        def encode(index: int) -> EncodedColumn:
             title, column = self.title(index), self.columns[index]
             raw = read_column(title, table.column(places[index]), column.rules)
             return column.encode(title, raw)
 
-        if table.rows == 1 and table.first_row is not None and see is None and self.used:
+        if table.rows == 1 and table.first_row is not None and on_feature is None and self.used:
             return self._one_row(table.first_row(), places, encode)
-        parts: Iterator[Encoded] = map(encode, self.used)
-        return self._assemble(parts, table.rows, see)
+        parts: Iterator[EncodedColumn] = map(encode, self.used)
+        return self._assemble(parts, table.rows, on_feature)
 
     def _one_row(
-        self, cells: list[Any], places: Mapping[int, int] | range, encode: Callable[[int], Encoded]
+        self,
+        cells: list[Any],
+        places: Mapping[int, int] | range,
+        encode: Callable[[int], EncodedColumn],
     ) -> Array:
         """The short way for serving. A cell that is not a plain one goes the long way."""
         numbers: list[float] = []
@@ -231,29 +247,31 @@ class Encoder:
             value, own, code = column.encode_cell(cells[places[index]]) or encode(index).first()
             numbers += [value] * len(column.features)
             plain += own
-            if column.count > 1:
+            if column.code_count > 1:
                 codes.append(code)
         inputs = np.empty((1, self.width), np.float32)
-        inputs[0, 2 * self.features : self.effect_inputs.start] = plain
-        inputs[0, self.effect_inputs.stop :] = codes
+        inputs[0, 2 * self.feature_count : self.target_encoding_inputs.start] = plain
+        inputs[0, self.target_encoding_inputs.stop :] = codes
         place_columns(self._curves, np.subtract(numbers, self._origins), inputs, 1)
-        return self.fill_effects(inputs)
+        return self.fill_target_encodings(inputs)
 
-    def _assemble(self, parts: Iterable[Encoded], rows: int, see: Onlooker | None = None) -> Array:
+    def _assemble(
+        self, parts: Iterable[EncodedColumn], rows: int, on_feature: FeatureCallback | None = None
+    ) -> Array:
         inputs = np.zeros((rows, self.width), np.float32)
         numbers: list[Array] = []
         for (index, span), (values, plain, codes) in zip(self.spans.items(), parts, strict=True):
             for feature in self.columns[index].features:
                 own = np.require(values, np.float64, ("C", "A"))
                 numbers.append(own - feature.origin if feature.origin else own)
-                if see is not None:
-                    see(len(numbers) - 1, feature, own)
+                if on_feature is not None:
+                    on_feature(len(numbers) - 1, feature, own)
             if span.plain:
                 inputs[:, span.plain.start : span.plain.stop] = plain
             if span.codes:
                 inputs[:, span.codes.start] = codes
         place_columns(self._curves, tuple(numbers), inputs, _threads_for(rows))
-        return self.fill_effects(inputs)
+        return self.fill_target_encodings(inputs)
 
 
 def _threads_for(rows: int) -> int:
@@ -262,25 +280,11 @@ def _threads_for(rows: int) -> int:
 
 ENCODER_PARTS = (
     Encoder,
-    Effect,
+    TargetEncoding,
     Feature,
     NumberReading,
     DateReading,
     CategoryReading,
     TextReading,
     LeftOut,
-    NumberColumn,
-    CategoryColumn,
 )
-
-
-def tag_format_1(plain: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 does not name the type of an encoder's parts."""
-
-    def tagged(column: dict[str, Any]) -> dict[str, Any]:
-        if "categories" in column:
-            return column | {"type": "CategoryColumn"}
-        features = [feature | {"type": "Feature"} for feature in column["features"]]
-        return column | {"type": "NumberColumn", "features": features}
-
-    return plain | {"type": "Encoder", "columns": [tagged(column) for column in plain["columns"]]}

@@ -12,17 +12,16 @@ from ..._io import Graph, class_results, label_array, linear_outputs, results_of
 from ...network import MLP
 from ...outputs import Bernoulli, Poisson, Tweedie
 from .._types import Array, Path
-from ._columns import CategoryColumn
 from ._encoder import Encoder
 from ._ensemble.targets import TargetTransform
 from ._ensemble.tasks import LogLink
 from ._reading.categories import CategoryReading
 from ._reading.cells import MARKERS, folded
 from ._reading.dates import DateReading
-from ._reading.effects import Effect
 from ._reading.features import Feature, LeftOut
-from ._reading.measures import MISSING, Measure
+from ._reading.quantities import MISSING, QuantityReading
 from ._reading.spellings import usual_spellings
+from ._reading.target_encoding import TargetEncoding
 from ._reading.text import TextReading
 from ._reading.zones import changes_of
 
@@ -92,7 +91,7 @@ def _ranks(g: Graph, scaled: str, features: Sequence[Feature]) -> str:
     return g.Add(starts, g.Mul(slopes, g.Sub(scaled, knots)))
 
 
-def _effect(g: Graph, inputs: str, effect: Effect, shift: Callable[[int], int]) -> str:
+def _effect(g: Graph, inputs: str, effect: TargetEncoding, shift: Callable[[int], int]) -> str:
     """An unknown value sends its row past the table, where there are zeros."""
     row: Any = 0
     for key, edges in zip(effect.keys, effect.edges, strict=True):
@@ -109,13 +108,6 @@ def _look_up(g: Graph, x: str, numbers: Mapping[str, int], default: int) -> str:
     return g.LabelEncoder(
         x, domain="ai.onnx.ml", keys_strings=keys, values_int64s=values, default_int64=default
     )
-
-
-def _format_1_codes(g: Graph, x: str, column: CategoryColumn) -> str:
-    """The empty text stands for a missing value, unless it is itself a category."""
-    codes = {"": column.categories.index(None)} if None in column.categories else {}
-    codes |= {text: code for code, text in enumerate(column.categories) if text is not None}
-    return _look_up(g, x, codes, len(column.categories) if column.has_other else -1)
 
 
 def _places(g: Graph, x: str, column: CategoryReading) -> str:
@@ -150,7 +142,7 @@ def _as_date(g: Graph, x: str, column: DateReading) -> str:
     return x
 
 
-def _word_codes(g: Graph, x: str, word: str, column: Measure) -> str:
+def _word_codes(g: Graph, x: str, word: str, column: QuantityReading) -> str:
     """A value has the code of its word if it has one, and else that of a number or of a gap."""
     codes = {
         spelt: column.codes[folded(spelt)]
@@ -176,7 +168,7 @@ def _declare(g: Graph, encoder: Encoder) -> tuple[list[str], dict[int, str]]:
         # If no column is used, the first tells the number of rows.
         is_needed = column.is_used or not (index or encoder.used)
         g.input(name, object if is_text else np.float64, [], is_optional=not is_needed)
-        if isinstance(column, Measure) and column.words:
+        if isinstance(column, QuantityReading) and column.words:
             words[index] = g.input(_unused(f"{name}_word", taken), object, [], is_optional=True)
     return names, words
 
@@ -186,13 +178,13 @@ def _encoded(g: Graph, encoder: Encoder) -> str:
     numbers, plain, codes = [], [], []
     for index in encoder.used:
         column, x = encoder.columns[index], g.Unsqueeze(inputs[index], [1])
-        if isinstance(column, CategoryColumn):
-            codes.append(_format_1_codes(g, x, column))
+        if lookup := column.code_lookup():
+            codes.append(_look_up(g, x, *lookup))
         elif isinstance(column, CategoryReading):
             places = _places(g, x, column)
             if column.plain_width:
                 plain.append(g.Flatten(g.Gather(column.means, places)))
-            if column.count > 1:
+            if column.code_count > 1:
                 codes.append(g.Gather(column.codes_at(np.arange(len(column.means))), places))
         else:
             if isinstance(column, DateReading):
@@ -200,7 +192,7 @@ def _encoded(g: Graph, encoder: Encoder) -> str:
             numbers += [_scaled(g, x, feature) for feature in column.features]
             if column.plain_width:
                 plain.append(g.IsNaN(x))
-            if isinstance(column, Measure) and column.words:
+            if isinstance(column, QuantityReading) and column.words:
                 codes.append(_word_codes(g, x, words[index], column))
     if numbers:
         scaled = g.Concat(*numbers, axis=1)
@@ -213,13 +205,13 @@ def _encoded(g: Graph, encoder: Encoder) -> str:
     )
     if not first + last:
         return g.ConstantOfShape(g.Concat(g.Shape(inputs[0]), [1], axis=0))
-    x, room = g.Concat(*first, *last, axis=1), encoder.effect_inputs
+    x, room = g.Concat(*first, *last, axis=1), encoder.target_encoding_inputs
 
     def shift(key: int) -> int:
         """To its place while there are no effects."""
         return key if key < room.start else key - room.stop + room.start
 
-    effects = [_effect(g, x, effect, shift) for effect in encoder.effects]
+    effects = [_effect(g, x, effect, shift) for effect in encoder.target_encodings]
     return g.Concat(*first, *effects, *last, axis=1) if effects else x
 
 

@@ -83,8 +83,7 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
     }
     target_mean_: Any
     target_scale_: Any
-    # A model of format 1 has none of these.
-    loss, quantile, power = "squared_error", None, 1.5
+    # These defaults hold where a saved model lacks the attribute.
     _range_effects: Array | None = None
     _most_logarithm: Array | None = None
     _bounds: tuple[Any, Any] = (-math.inf, math.inf)
@@ -227,7 +226,7 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
             and scores.dtype.kind == "f"
             and scores.shape == (max(len(scores), 1), *tail)
             and bool(np.isfinite(scores).all())
-            and (effects is None or effects.shape == (self._encoder.features, *tail))
+            and (effects is None or effects.shape == (self._encoder.feature_count, *tail))
         )
 
     def _explained(self, inputs: Array) -> Array:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ._encoder import Encoder
 from ._reading.features import LeftOut, Reading
-from ._reading.measures import Measure
+from ._reading.quantities import QuantityReading
 
 
 class ColumnReport(NamedTuple):
@@ -23,7 +23,9 @@ class ColumnReport(NamedTuple):
                 column.reason if isinstance(column, LeftOut) else "it tells rows apart too little"
             )
             return cls(LeftOut.kind, "", column.missing, reason)
-        words = [word for word in column.words if word] if isinstance(column, Measure) else []
+        words = (
+            [word for word in column.words if word] if isinstance(column, QuantityReading) else []
+        )
         note = (
             "also " + ", ".join(map(repr, words[:5])) + ", ..." * (len(words) > 5) if words else ""
         )

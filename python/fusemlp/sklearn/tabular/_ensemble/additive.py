@@ -9,9 +9,9 @@ import numpy as np
 from scipy.special import chdtri
 
 from ..._types import Array
-from .._encoder import Encoder, Span
+from .._encoder import Encoder, InputSpans
 from .._reading.deadlines import seconds_left
-from .._reading.signals import Signals
+from .._reading.target_columns import TargetColumns
 
 _DEGREE, _MOST_CODES = 6, 32
 # It reads this many rows at most, and fits this many terms.
@@ -21,7 +21,7 @@ _PASSES, _RIDGE = 4, 3.0
 _FALSE_ALARMS = 0.1
 
 
-def _terms(inputs: Array, span: Span, count: int) -> Array:
+def _terms(inputs: Array, span: InputSpans, count: int) -> Array:
     """(rows, terms): polynomials of a column's ranks, its plain inputs, and its commonest codes."""
     parts = [np.polynomial.legendre.legvander(inputs[:, x], _DEGREE)[:, 1:] for x in span.ranks]
     parts.append(inputs[:, span.plain])
@@ -63,7 +63,7 @@ class AdditiveFit(NamedTuple):
         sample, wanted = np.asfortranarray(inputs[rows]), signals[rows] - signals[rows].mean(axis=0)
 
         def centred(index: int) -> Array:
-            terms = _terms(sample, encoder.spans[index], encoder.columns[index].count)
+            terms = _terms(sample, encoder.spans[index], encoder.columns[index].code_count)
             return terms - terms.mean(axis=0)
 
         chance = _FALSE_ALARMS / max(len(encoder.used), 1) / (2 * signals.shape[1])
@@ -95,6 +95,6 @@ class AdditiveFit(NamedTuple):
             residuals = wanted - terms @ weights
         residuals, first = signals.copy(), 0
         for index, own in fitted.items():
-            terms = _terms(inputs, encoder.spans[index], encoder.columns[index].count)
+            terms = _terms(inputs, encoder.spans[index], encoder.columns[index].code_count)
             residuals -= terms @ weights[first : (first := first + own.shape[1])]
-        return cls(relevant, Signals.standardised(residuals, None), is_complete)
+        return cls(relevant, TargetColumns.standardised(residuals, None), is_complete)

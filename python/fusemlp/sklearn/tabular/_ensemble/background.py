@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._types import Array
 from .._encoder import Encoder
-from .._reading.signals import Signals
+from .._reading.target_columns import TargetColumns
 
 _ROWS = 32
 # The rows are chosen among this many candidates, to match a sample of at most this many real rows.
@@ -35,7 +35,7 @@ def _coordinates(encoder: Encoder, inputs: Array, importances: Array) -> Array:
         span = encoder.spans[index]
         part = inputs[:, [*span.ranks, *span.scaled, *span.plain]]
         for place in span.codes:
-            points = rng.normal(size=(encoder.columns[index].count + 1, 4))
+            points = rng.normal(size=(encoder.columns[index].code_count + 1, 4))
             part = np.hstack([part, points[inputs[:, place].astype(int)]])
         size = np.sqrt(part.var(axis=0).sum()) or 1
         parts.append(part * (np.sqrt(importances[index] + 0.2 / len(columns)) / size))
@@ -48,7 +48,7 @@ def _products(encoder: Encoder, inputs: Array, importances: Array) -> Array:
     if len(columns) < 2:
         return inputs[:, :0]
     firsts = inputs[:, [encoder.spans[x].inputs[0] for x in columns]]
-    firsts = Signals.standardised(firsts, None) * importances[columns] ** 0.25
+    firsts = TargetColumns.standardised(firsts, None) * importances[columns] ** 0.25
     left, right = np.triu_indices(len(columns), 1)
     return firsts[:, left] * firsts[:, right]
 
@@ -68,7 +68,7 @@ def _mixed_rows(
     owner = np.zeros(encoder.width, int)
     for place, span in enumerate(encoder.spans.values()):
         owner[span.inputs] = place % count
-    return encoder.fill_effects(
+    return encoder.fill_target_encodings(
         np.ascontiguousarray(sample[nearest[:, owner], np.arange(encoder.width)])
     )
 
@@ -130,7 +130,7 @@ def background_of(
 def _are_new(encoder: Encoder, made: Array, inputs: Array) -> Array:
     """Which made-up rows equal no real row; or all, if the columns have too few values for that."""
     factors = np.random.RandomState(0).randint(2**32, size=encoder.width, dtype=np.uint32) | 1
-    factors[encoder.effect_inputs] = 0
+    factors[encoder.target_encoding_inputs] = 0
     own, real = (np.einsum("ri,i->r", x.view(np.uint32), factors) for x in (made, inputs))
     is_new = ~np.isin(own, real)
     return is_new if np.count_nonzero(is_new) >= 2 * _ROWS else np.ones(len(made), bool)

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from ..._types import Array
-from .._reading.cells import Cells, Raw, Times, as_cells
+from .._reading.cells import Cells, RawColumn, Times, as_cells
 from .._reading.deadlines import seconds_left
 from .._reading.text import is_prose
 
@@ -44,7 +44,7 @@ class _CodedColumn(NamedTuple):
     may_be_id: bool  # it holds neither fractions nor prose
 
     @classmethod
-    def of(cls, parts: Sequence[Raw]) -> _CodedColumn:
+    def of(cls, parts: Sequence[RawColumn]) -> _CodedColumn:
         """Makes the key from the column's part in each table."""
         arrays = [x.values for x in parts if not isinstance(x, Cells)]
         if len(arrays) == len(parts):
@@ -56,7 +56,7 @@ class _CodedColumn(NamedTuple):
             np.fromiter((cell for x in cells for cell in x.distinct), object)
         )
         starts = np.cumsum([0, *(len(x.distinct) for x in cells)])
-        codes = np.concatenate([numbers[starts[i] + x.places] for i, x in enumerate(cells)])
+        codes = np.concatenate([numbers[starts[i] + x.indices] for i, x in enumerate(cells)])
         sample = distinct[:: len(distinct) // 100 + 1].tolist()
         if is_prose(sample) or any(isinstance(x, float) and x % 1 for x in sample):
             return cls(codes.astype(np.int32), False, False)
@@ -189,7 +189,7 @@ def _join_validation(numbers: Array, equal: Array, x_rows: int) -> None:
 
 
 def find_copies(
-    columns: Iterable[Sequence[Raw]],
+    columns: Iterable[Sequence[RawColumn]],
     y: Array,
     counted: Array,
     x_rows: int,

@@ -75,6 +75,8 @@ def contributions(
         block = inputs[first : first + size, None]
         for start, turns in walks:
             mixed = np.where(turns[owner] < steps[:, None], block, start).reshape(-1, encoder.width)
-            values = predict(encoder.fill_effects(mixed)).reshape(len(block), len(steps), *shape)
+            values = predict(encoder.fill_target_encodings(mixed)).reshape(
+                len(block), len(steps), *shape
+            )
             result[first : first + size, used] += np.diff(values, axis=1)[:, turns] / len(walks)
     return result

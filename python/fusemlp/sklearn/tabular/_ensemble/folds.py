@@ -23,7 +23,7 @@ def group_numbers(groups: Any, rows: int) -> Array:
         raise ValueError(
             f"groups has a missing value: {cells.describe(cells.distinct.index(None))}."
         )
-    return cells.places
+    return cells.indices
 
 
 class Folds(NamedTuple):

@@ -115,7 +115,7 @@ def widen_for_gaps(
         for index, has_gap in gaps.items():
             is_filled[:, 0, encoder.spans[index].inputs] = has_gap[block, None]
         filled = np.where(is_filled, donors, inputs[block, None]).reshape(-1, encoder.width)
-        found = ends_of(encoder.fill_effects(filled), block.repeat(len(donors)))
+        found = ends_of(encoder.fill_target_encodings(filled), block.repeat(len(donors)))
         with np.errstate(over="ignore", invalid="ignore"):
             low, high = _mixture_ends(found.reshape(2, len(block), len(donors), -1), coverage)
         ends[0, block], ends[1, block] = np.fmin(ends[0, block], low), np.fmax(ends[1, block], high)

@@ -59,7 +59,7 @@ def median_prediction(blend: Array, targets: int) -> Array:
 
 def _range_effects(run: Training, net: MLP) -> Array:
     """(features, targets): how far the prediction moves over the range at the usual slope."""
-    inputs, task, count = run.final_inputs, run.race.task, run.final_encoder.features
+    inputs, task, count = run.final_inputs, run.race.task, run.final_encoder.feature_count
     rows = inputs[:: -(-len(inputs) // _SLOPE_ROWS)]
     steps = _SLOPE_STEP * np.ptp(inputs[:, : 2 * count], axis=0)
     effects = np.empty((count, task.targets.shape[1]))
@@ -142,7 +142,7 @@ class LogScales(NamedTuple):
     def with_anchors(self, encoder: Encoder, inputs: Array, anchors: Array) -> Array:
         """The inputs of the networks that learn the errors."""
         extra = np.clip((anchors - self.centre) / self.spread, -6, 6)
-        place = encoder.effect_inputs.stop
+        place = encoder.target_encoding_inputs.stop
         return np.hstack([inputs[:, :place], extra, inputs[:, place:]], dtype=np.float32)
 
 

@@ -53,16 +53,18 @@ class Recipe:
 
     def work(self, encoder: Encoder, rows: int) -> float:
         """A number that is roughly proportional to the time that one network trains for."""
-        inputs = encoder.width + (self.grid_size * encoder.features if self.pieces else 0)
-        sizes = np.array([inputs + sum(min(count, 8) for count in encoder.counts), *self.units])
+        inputs = encoder.width + (self.grid_size * encoder.feature_count if self.pieces else 0)
+        sizes = np.array(
+            [inputs + sum(min(count, 8) for count in encoder.code_counts), *self.units]
+        )
         return self.epochs_for(rows) * float(sizes[:-1] @ sizes[1:] + 40 * sizes.sum())
 
     def network(self, encoder: Encoder, output: Output, seed: int, extra: int = 0) -> MLP:
         """A new network for the encoder's inputs, with `extra` more just before the codes."""
         layers: list[Layer] = []
-        if encoder.counts:
-            layers.append(CategoryEmbedding(encoder.counts, rate_factor=0.3))
-        if self.pieces and 0 < encoder.features <= _MOST_EMBEDDED:
+        if encoder.code_counts:
+            layers.append(CategoryEmbedding(encoder.code_counts, rate_factor=0.3))
+        if self.pieces and 0 < encoder.feature_count <= _MOST_EMBEDDED:
             levels = np.arange(len(self.pieces))
             std, rates = (
                 self.grid_std * self.finer_std**levels,
@@ -70,7 +72,7 @@ class Recipe:
             )
             layers.append(
                 GridEmbedding(
-                    encoder.features,
+                    encoder.feature_count,
                     self.grid_size,
                     self.pieces,
                     std=std.tolist(),
@@ -86,7 +88,9 @@ class Recipe:
         net = MLP(encoder.width + extra, layers, output, seed=seed, standardize=False)
         if not self.uses_effects:
             # With both at zero, neither ever has a gradient.
-            net.parameters[scale][encoder.effect_inputs] = net.weights[0][encoder.effect_inputs] = 0
+            net.parameters[scale][encoder.target_encoding_inputs] = net.weights[0][
+                encoder.target_encoding_inputs
+            ] = 0
         return net
 
     def settings(self, rows: int) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import pandas as pd
 from ...._data import as_label, relative
 from ..._types import Array
 from .._encoder import Encoder
-from .._reading.cells import Raw, read_column
+from .._reading.cells import RawColumn, read_column
 from .._reading.table import Table
 
 # A row counts at most this many times as much as is usual for its class, or it could rule a fold.
@@ -20,7 +20,7 @@ _MOST_COPIES = 8
 
 def stacked_columns(
     table: Table, validation: Table | None, column_types: Any
-) -> Iterator[list[Raw]]:
+) -> Iterator[list[RawColumn]]:
     """Yields each column that is not ignored, as its parts in X and in X_val.
 
     A column that X_val lacks is skipped. The encoder refuses X_val later if it needs that column.

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._types import Array
-from .._reading.deadlines import share_of
-from .._reading.signals import Signals
+from .._reading.deadlines import partial_deadline
+from .._reading.target_columns import TargetColumns
 from .additive import AdditiveFit
 from .crossfit import needs_cross_fit
 from .race import Race
@@ -25,7 +25,7 @@ _ROWS, _OUTPUTS, _PARTNERS = 10_000, 32, 3
 
 def _narrowed(race: Race, columns: list[int]) -> Race:
     narrow = copy.copy(race)
-    narrow.encoder, places = race.encoder.narrowed(set(columns))
+    narrow.encoder, places = race.encoder.select_columns(set(columns))
     narrow.inputs = race.inputs.take(places, 1)
     return narrow
 
@@ -34,8 +34,8 @@ def _residual_signals(predictions: Array, signals: Array, partners: Array) -> Ar
     """What a network's predictions leave of the signals, and that times each partner."""
     terms = np.column_stack([predictions[:, :_OUTPUTS], np.ones(len(predictions))])
     residuals = signals - terms @ np.linalg.lstsq(terms, signals, rcond=None)[0]
-    factors = Signals.standardised(np.column_stack([predictions[:, 0], partners]), None)
-    return Signals.standardised(np.hstack([residuals, residuals[:, :1] * factors]), None)
+    factors = TargetColumns.standardised(np.column_stack([predictions[:, 0], partners]), None)
+    return TargetColumns.standardised(np.hstack([residuals, residuals[:, :1] * factors]), None)
 
 
 class Screening(NamedTuple):
@@ -59,7 +59,9 @@ def screen(
     rows = np.flatnonzero(~race.folds.is_held(0))
     rows = rows[:: -(-len(rows) // _ROWS)]
     training = race.inputs[: len(signals)]  # without the rows of X_val
-    columns = AdditiveFit.of(encoder, training, signals, rows, share_of(deadline, 0.3)).relevant
+    columns = AdditiveFit.of(
+        encoder, training, signals, rows, partial_deadline(deadline, 0.3)
+    ).relevant
     if not columns:
         return None
     recipe, narrow = dataclasses.replace(RECIPES[0], input_dropout=0), _narrowed(race, columns)
@@ -69,7 +71,7 @@ def screen(
     partners = race.inputs[rows[:, None], [encoder.spans[x].inputs[0] for x in columns[:_PARTNERS]]]
     inputs, residuals = race.inputs[rows], _residual_signals(predictions, signals[rows], partners)
     second = AdditiveFit.of(
-        encoder, inputs, residuals, np.arange(len(rows)), share_of(deadline, 0.3)
+        encoder, inputs, residuals, np.arange(len(rows)), partial_deadline(deadline, 0.3)
     )
     if more := [x for x in second.relevant if x not in columns]:
         columns += more

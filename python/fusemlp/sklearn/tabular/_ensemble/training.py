@@ -18,9 +18,9 @@ from ...._data import as_sample_weight, relative
 from ...._train import Progress
 from ..._types import Array
 from .._encoder import Encoder
-from .._reading.effects import find_effects
-from .._reading.signals import Signals
 from .._reading.table import read_table
+from .._reading.target_columns import TargetColumns
+from .._reading.target_encoding import find_target_encodings
 from .additive import AdditiveFit
 from .background import background_of
 from .copies import find_copies
@@ -155,7 +155,7 @@ class Training:
             if not self.rows.is_validated and self.groups.min() == self.groups.max():
                 raise ValueError("groups has only one group, so none can be held out.")
         own_weights = None if weights is None else weights[: len(of_x)]
-        signals = Signals.of(y[: len(of_x)], classes, own_weights, groups)
+        signals = TargetColumns.of(y[: len(of_x)], classes, own_weights, groups)
         self._is_real = classes is None and y.dtype.kind == "f"
         kinds = self._owner.column_types
         deadline = self._deadline_for(_READING_SHARE * len(of_x) / (len(of_x) + self.val_rows))
@@ -193,11 +193,11 @@ class Training:
         ]
         if self._is_real:
             signals = signals._replace(values=additive.residuals)
-        if found := find_effects(self._inputs[:rows], keys, additive.residuals, signals):
-            self._encoder = encoder.with_effects([effect for effect, _ in found])
-            room = self._encoder.effect_inputs
+        if found := find_target_encodings(self._inputs[:rows], keys, additive.residuals, signals):
+            self._encoder = encoder.with_target_encodings([effect for effect, _ in found])
+            room = self._encoder.target_encoding_inputs
             self._inputs, self._unweighted = (
-                self._encoder.fill_effects(
+                self._encoder.fill_target_encodings(
                     np.insert(x, [room.start] * (room.stop - room.start), 0, axis=1).copy()
                 )
                 for x in (self._inputs, self._unweighted)
@@ -231,7 +231,7 @@ class Training:
             self._race_on(task, folds), signals, additive, later, self._deadline_for(1)
         )
         if screening is not None:
-            self._encoder, places = self._encoder.narrowed(set(screening.kept))
+            self._encoder, places = self._encoder.select_columns(set(screening.kept))
             self._inputs, self._unweighted = (
                 self._inputs.take(places, 1),
                 self._unweighted.take(places, 1),
@@ -302,7 +302,7 @@ class Training:
         nets, recipes, weights = zip(*race.ensemble(count), strict=True)
         encoder, unused = race.encoder, slice(0, 0)
         if not any(x.uses_effects for x in recipes):
-            encoder, unused = encoder.with_effects([]), encoder.effect_inputs
+            encoder, unused = encoder.with_target_encodings([]), encoder.target_encoding_inputs
         self.final_encoder, self.final_inputs = encoder, race.inputs
         if unused.stop > unused.start:
             self.final_inputs = np.delete(race.inputs, unused, 1)

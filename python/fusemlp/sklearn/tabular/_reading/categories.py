@@ -13,11 +13,11 @@ import numpy as np
 
 from .... import _checks
 from ..._types import Array
-from .cells import RULES, Cells, Raw, as_cells, is_marker
+from .cells import RULES, Cells, RawColumn, as_cells, is_marker
 from .deadlines import in_blocks
-from .features import Encoded, EncodedCell, Reading, check_list, check_table
-from .signals import Signals, shrunk_means
+from .features import EncodedCell, EncodedColumn, Reading, check_list, check_table
 from .spellings import meaning, merge_spellings, single_precision, spelling, trimmed
+from .target_columns import TargetColumns, shrunk_means
 
 # Each step goes over every vector, so only this many categories get one, each seen this often.
 _MOST_VECTORS, _LEAST_ROWS = 1000, 3
@@ -76,17 +76,17 @@ class CategoryReading(Reading):
         return self.means.shape[1]
 
     @property
-    def count(self) -> int:
+    def code_count(self) -> int:
         return self.vectors + self.has_other
 
     def fit(
-        self, cells: Cells, counts: Counter[str], signals: Signals, deadline: float | None
-    ) -> Encoded:
+        self, cells: Cells, counts: Counter[str], signals: TargetColumns, deadline: float | None
+    ) -> EncodedColumn:
         texts = list(counts)
         numbers = {text: number for number, text in enumerate(texts)}
-        places = np.array([numbers[spelling(cell)] for cell in cells.distinct])[cells.places]
-        heads = merge_spellings(texts, places, signals.values, deadline)
-        rows = np.bincount(heads[places], minlength=len(texts))
+        indices = np.array([numbers[spelling(cell)] for cell in cells.distinct])[cells.indices]
+        heads = merge_spellings(texts, indices, signals.values, deadline)
+        rows = np.bincount(heads[indices], minlength=len(texts))
         total = np.count_nonzero(rows)
         is_few = total <= _FEW
         kept = sorted(
@@ -97,15 +97,15 @@ class CategoryReading(Reading):
         self.respelt = sorted(texts[x] for x in np.flatnonzero((rows == 0) & (rows[heads] > 1)))
         self.vectors = min(int(np.sum(is_few | (rows[kept] >= _LEAST_ROWS))), _MOST_VECTORS)
         self.has_other = bool(self.vectors < total)
-        self.singles = float(total - len(kept)) / len(places)
-        self.missing = counts[""] / len(places)
+        self.singles = float(total - len(kept)) / len(indices)
+        self.missing = counts[""] / len(indices)
         ranks = np.full(len(texts), len(kept))
         ranks[kept] = range(len(kept))
-        places = ranks[heads][places]
+        indices = ranks[heads][indices]
         self.means, plain = np.zeros((len(kept) + 1, 0), np.float32), None
         if len(kept) > _MANY or len(kept) > self.vectors > 0:
-            self.means, plain = shrunk_means(places, len(kept), signals)
-        return Encoded(None, plain, self.codes_at(places))
+            self.means, plain = shrunk_means(indices, len(kept), signals)
+        return EncodedColumn(None, plain, self.codes_at(indices))
 
     @cached_property
     def _lookups(self) -> list[tuple[Any, dict[Any, int]]]:
@@ -128,13 +128,13 @@ class CategoryReading(Reading):
 
     def place_of(self, cell: Any) -> int:
         text = spelling(cell)
-        for key, places in self._lookups:
-            if (place := places.get(key(text))) is not None:
+        for key, indices in self._lookups:
+            if (place := indices.get(key(text))) is not None:
                 return place
         return self.missing_place if is_marker(text) else len(self.categories)
 
-    def codes_at(self, places: Array) -> Array:
-        return np.where(places < self.vectors, places, self.vectors if self.has_other else -1)
+    def codes_at(self, indices: Array) -> Array:
+        return np.where(indices < self.vectors, indices, self.vectors if self.has_other else -1)
 
     def encode_cell(self, cell: Any) -> EncodedCell | None:
         is_missing = cell is None or (type(cell) is float and cell != cell)
@@ -144,11 +144,11 @@ class CategoryReading(Reading):
         code = place if place < self.vectors else self.vectors if self.has_other else -1
         return math.nan, self.means[place].tolist() if self.plain_width else (), code
 
-    def encode(self, title: str, raw: Raw) -> Encoded:
+    def encode(self, title: str, raw: RawColumn) -> EncodedColumn:
         cells = as_cells(title, raw)
         found = np.array([self.place_of(cell) for cell in cells.distinct])
         if (
-            len(cells.places) > 1
+            len(cells.indices) > 1
             and self.singles < 0.25
             and (is_new := found == len(self.categories)).any()
         ):
@@ -161,7 +161,7 @@ class CategoryReading(Reading):
                     "nothing.",
                     stacklevel=7,
                 )
-        places = found[cells.places]
-        return Encoded(
-            None, self.means[places] if self.plain_width else None, self.codes_at(places)
+        indices = found[cells.indices]
+        return EncodedColumn(
+            None, self.means[indices] if self.plain_width else None, self.codes_at(indices)
         )

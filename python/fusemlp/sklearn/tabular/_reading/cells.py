@@ -53,29 +53,29 @@ class Cells:
     """Any other column: its distinct values, with None for missing, and each row's place."""
 
     distinct: list[Any]
-    places: Array
+    indices: Array
     is_declared: bool = False  # as categorical
     row_numbers: Array | None = None  # as the user counts them, if these are only some of the rows
 
     @cached_property
     def counts(self) -> Array:
-        return np.bincount(self.places, minlength=len(self.distinct))
+        return np.bincount(self.indices, minlength=len(self.distinct))
 
     @property
     def usual_places(self) -> list[int]:
         """The places of the cells that remain without the rarest, which together have few rows."""
         counts = self.counts
         order = np.argsort(counts, kind="stable")
-        return np.sort(order[counts[order].cumsum() > _few_of(len(self.places))]).tolist()
+        return np.sort(order[counts[order].cumsum() > _few_of(len(self.indices))]).tolist()
 
     def describe(self, place: int) -> str:
         """A cell, and the first row that has it."""
-        row = np.argmax(self.places == place)
+        row = np.argmax(self.indices == place)
         number = row if self.row_numbers is None else self.row_numbers[row]
         return f"{repr(self.distinct[place])[:80]} at row {number}"
 
 
-Raw = Numbers | Times | Cells
+RawColumn = Numbers | Times | Cells
 
 
 def folded(text: str) -> str:
@@ -105,13 +105,13 @@ def without_footnotes(text: str) -> str:
 def cells_of(title: str, values: Sequence[Any] | Array, is_declared: bool = False) -> Cells:
     items = values.astype(object) if isinstance(values, np.ndarray) else np.fromiter(values, object)
     try:
-        places, uniques = pd.factorize(items)
+        indices, uniques = pd.factorize(items)
         distinct = uniques.tolist()
     except TypeError:
         distinct = items.tolist()
-        places = None
+        indices = None
     kinds = set(map(type, distinct))
-    if places is None or any(issubclass(kind, _CONTAINERS) for kind in kinds):
+    if indices is None or any(issubclass(kind, _CONTAINERS) for kind in kinds):
         row = next(
             (i for i, x in enumerate(items) if isinstance(x, _CONTAINERS) or x.__hash__ is None), 0
         )
@@ -121,22 +121,22 @@ def cells_of(title: str, values: Sequence[Any] | Array, is_declared: bool = Fals
         )
     if any(issubclass(kind, bytes) for kind in kinds):
         distinct = [x.decode(errors="replace") if isinstance(x, bytes) else x for x in distinct]
-    if places.min(initial=0) < 0:
-        places[places < 0] = len(distinct)
+    if indices.min(initial=0) < 0:
+        indices[indices < 0] = len(distinct)
         distinct.append(None)
-    return Cells(distinct, places, is_declared)
+    return Cells(distinct, indices, is_declared)
 
 
-def as_cells(title: str, raw: Raw) -> Cells:
+def as_cells(title: str, raw: RawColumn) -> Cells:
     if isinstance(raw, Cells):
         return raw
     if isinstance(raw, Numbers):
         return cells_of(title, raw.given.tolist())
     zone = None if raw.zone is None else zone_named(raw.zone)
     moments = pd.DatetimeIndex(np.round(raw.values * 1e6).astype("datetime64[us]"))
-    places, distinct = pd.factorize(moments, use_na_sentinel=False)
+    indices, distinct = pd.factorize(moments, use_na_sentinel=False)
     times = distinct if zone is None else distinct.tz_localize(dt.UTC).tz_convert(zone)
-    return Cells([None if x is pd.NaT else x for x in times], places)
+    return Cells([None if x is pd.NaT else x for x in times], indices)
 
 
 def seconds_of(values: Array) -> Array:
@@ -144,7 +144,7 @@ def seconds_of(values: Array) -> Array:
     return (values - np.zeros((), values.dtype)) / np.timedelta64(1, "s")
 
 
-def _from_array(title: str, values: Array) -> Raw:
+def _from_array(title: str, values: Array) -> RawColumn:
     match values.dtype.kind:
         case "M":
             is_coarse = np.datetime_data(values.dtype)[0] in "YM"
@@ -158,7 +158,7 @@ def _from_array(title: str, values: Array) -> Raw:
     return cells_of(title, values)
 
 
-def _from_pandas(title: str, column: Any, rules: int) -> Raw:
+def _from_pandas(title: str, column: Any, rules: int) -> RawColumn:
     dtype = column.dtype
     if isinstance(dtype, np.dtype):
         return _from_array(title, column.to_numpy())
@@ -170,15 +170,15 @@ def _from_pandas(title: str, column: Any, rules: int) -> Raw:
             return Times(seconds_of(column.to_numpy(f"datetime64[{dtype.unit}]")), zone)
     if isinstance(dtype, pd.StringDtype | pd.CategoricalDtype) and len(column) > _FEW_ROWS:
         # These find their distinct values without making an object for each row.
-        places, distinct = column.factorize(use_na_sentinel=False)
+        indices, distinct = column.factorize(use_na_sentinel=False)
         cells = cells_of(title, distinct.to_numpy(object), isinstance(dtype, pd.CategoricalDtype))
-        return Cells(cells.distinct, cells.places[places], cells.is_declared)
+        return Cells(cells.distinct, cells.indices[indices], cells.is_declared)
     if isinstance(dtype, pd.ArrowDtype):
         return _from_narwhals(title, nw.from_native(column, series_only=True), rules)
     return cells_of(title, column.to_numpy(object), isinstance(dtype, pd.CategoricalDtype))
 
 
-def _from_narwhals(title: str, column: Any, rules: int) -> Raw:
+def _from_narwhals(title: str, column: Any, rules: int) -> RawColumn:
     dtype = column.dtype
     if dtype == nw.Datetime:
         # Dropping the zone would need a table of zones, which Arrow may lack on Windows.
@@ -204,7 +204,7 @@ def is_numeric(column: Any) -> bool:
     )
 
 
-def read_column(title: str, column: Any, rules: int = RULES) -> Raw:
+def read_column(title: str, column: Any, rules: int = RULES) -> RawColumn:
     """`title` names the column in an error."""
     if isinstance(column, np.ndarray):
         return _from_array(title, column)

@@ -14,12 +14,8 @@ import pandas as pd
 from .... import _checks
 from ..._types import Array
 from . import zones as _zones
-from .cells import Cells, Raw, Times, are_few, as_cells, is_marker
-from .distinct import inliers_of, repeats
-from .features import Feature, check_list, count_values
-from .layouts import check_layout, date_part, standard
-from .measures import Measure, Parsed, word_of
-from .stamps import (
+from .cells import Cells, RawColumn, Times, are_few, as_cells, is_marker
+from .date_parsing import (
     DAY,
     ISO,
     PLAIN_ISO,
@@ -30,6 +26,10 @@ from .stamps import (
     find_layouts,
     take_apart,
 )
+from .distinct import inliers_of, repeats
+from .features import Feature, check_list, count_values
+from .layouts import check_layout, date_part, standard
+from .quantities import Parsed, QuantityReading, word_of
 
 # The cycles that a date may be placed in, and by how much its places there must vary. One day of
 # the calendar moves in the year by over a day, because of leap years.
@@ -49,9 +49,9 @@ def _fit_cycle(times: Array, rows: Array, period: float) -> Feature | None:
     # back where the cycle starts again. That is put three quarters of a cycle after the last time.
     is_short = times[-1] - times[0] < _MANY_CYCLES * period
     origin = float(round(times[-1] - period / 4) % period) if is_short else 0.0
-    places, rows = count_values((times.repeat(rows) - origin) % period)
-    variation = period - np.diff(places, append=places[0] + period).max()
-    feature = Feature.fit(places, rows, period)
+    indices, rows = count_values((times.repeat(rows) - origin) % period)
+    variation = period - np.diff(indices, append=indices[0] + period).max()
+    feature = Feature.fit(indices, rows, period)
     if feature is None or variation <= _CYCLES[period]:
         return None
     feature.origin = origin
@@ -98,7 +98,7 @@ def _one_layout(
 
 
 @dataclass(kw_only=True)
-class DateReading(Measure):
+class DateReading(QuantityReading):
     """Its values are the seconds since 1970 on the local clock.
 
     If training had one zone, and one whose offsets are known, all times are moved to that zone.
@@ -162,7 +162,11 @@ class DateReading(Measure):
         return [x for x in (features[0], day, week, year or features[0]) if x is not None]
 
     def learn(
-        self, title: str, raw: Raw, stamps: Stamps | None = None, deadline: float | None = None
+        self,
+        title: str,
+        raw: RawColumn,
+        stamps: Stamps | None = None,
+        deadline: float | None = None,
     ) -> Parsed:
         """Settles how the column is written, and reads it. Its stamps may be known already."""
         self.pattern = self.declared and date_part(self.declared)
@@ -179,14 +183,14 @@ class DateReading(Measure):
             self.pattern = _one_layout(title, cells, stamps, layouts, is_training=True)
         return self._read(title, cells, stamps, is_training=True)
 
-    def parse(self, title: str, raw: Raw) -> Parsed:
+    def parse(self, title: str, raw: RawColumn) -> Parsed:
         parsed = self._parse_as_written(title, raw)
         values = parsed.values
         for low, high, shift in self.other_centuries:
             values = np.where((low <= values) & (values <= high), values + shift, values)
         return parsed._replace(values=values)
 
-    def _parse_as_written(self, title: str, raw: Raw) -> Parsed:
+    def _parse_as_written(self, title: str, raw: RawColumn) -> Parsed:
         if isinstance(raw, Cells) or not (isinstance(raw, Times) or np.isnan(raw.values).all()):
             cells = as_cells(title, raw)
             return self._read(title, cells, take_apart(cells.distinct, self.rules, self.declared))
@@ -236,21 +240,21 @@ class DateReading(Measure):
 
         ISO 8601 cannot be misread, so it is taken beside any layout.
         """
-        places, dates = pd.factorize(np.array(stamps.dates, object), sort=True)
+        indices, dates = pd.factorize(np.array(stamps.dates, object), sort=True)
         days = days_in(dates.tolist(), self.pattern or ISO)
         is_iso = np.isnan(days)
         if is_iso.any():
             days[is_iso] = days_in(dates[is_iso].tolist(), ISO)
             if self.declared is None and self.pattern in (None, ISO) and np.isnan(days).all():
-                layouts = [] if self.stray else find_layouts(dates.tolist())
+                layouts = [] if self.odd_cell else find_layouts(dates.tolist())
                 layout = _one_layout(title, cells, stamps, layouts, is_training=False)
                 days = days_in(dates.tolist(), layout)
                 if "%y" in layout and self.rules > 1 and self.features:
                     middle = _years_of(np.array(2 * self.features[0].centre))
                     days = _moved_to(days, int(middle) - 50)
-        days = np.where(places < 0, stamps.days, np.append(days, np.nan)[places])
+        days = np.where(indices < 0, stamps.days, np.append(days, np.nan)[indices])
         is_short = "%y" in standard(self.declared or self.pattern or "")
-        return days, is_short & ~np.append(is_iso, False)[places] & ~np.isnan(days)
+        return days, is_short & ~np.append(is_iso, False)[indices] & ~np.isnan(days)
 
     def _learn_century(self, title: str, cells: Cells, days: Array, is_short: Array) -> None:
         is_whole, counts = ~np.isnan(days) & ~is_short, cells.counts
@@ -295,7 +299,7 @@ class DateReading(Measure):
             for number, zone in enumerate(present):
                 values[numbers == number] = self._at_home(title, values[numbers == number], zone)
             self._warn_of_zones(title, present.tolist())
-        return Parsed(values[cells.places], cells, words)
+        return Parsed(values[cells.indices], cells, words)
 
     def _at_home(self, title: str, clocks: Array, zone: str) -> Array:
         if (

@@ -20,7 +20,7 @@ def seconds_left(deadline: float | None) -> float:
     return math.inf if deadline is None else deadline - time.monotonic()
 
 
-def share_of(deadline: float | None, share: float) -> float | None:
+def partial_deadline(deadline: float | None, share: float) -> float | None:
     """Returns the deadline for work that may take that share of the time that is left."""
     return None if deadline is None else deadline - (1 - share) * seconds_left(deadline)
 

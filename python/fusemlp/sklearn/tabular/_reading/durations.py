@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ..._types import Array
-from .stamps import CLOCK, DAY, YEAR, clock_seconds
+from .date_parsing import CLOCK, DAY, YEAR, clock_seconds
 
 # What `column_types` calls the two meanings of a clock with two fields, such as 12:30.
 HOURS, MINUTES = "%H:%M", "%M:%S"

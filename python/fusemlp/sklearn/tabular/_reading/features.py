@@ -11,7 +11,7 @@ import numpy as np
 
 from .... import _checks
 from ..._types import Array
-from .cells import Raw
+from .cells import RawColumn
 from .distinct import inliers_of, without_rounding
 
 # A number's rank is linear between at most this many knots.
@@ -60,8 +60,8 @@ def _centre_and_spread(values: Array, rows: Array) -> tuple[float, float]:
         centre = float(values.sum()) / 2
         return centre, max(abs(centre), 1)
     ends = rows.cumsum()
-    shares, places = np.modf(_QUARTERS * (ends[-1] - 1))
-    before, after = values[ends.searchsorted([places, places + (shares > 0)], "right")] / 2
+    shares, indices = np.modf(_QUARTERS * (ends[-1] - 1))
+    before, after = values[ends.searchsorted([indices, indices + (shares > 0)], "right")] / 2
     least, low, centre, high, most = (before + shares * (after - before)).tolist()
     return centre, max(high - low or most / 2 - least / 2, float(np.finfo(float).tiny))
 
@@ -118,12 +118,12 @@ class Feature:
         # A value takes room by the root of its rows, so a common one leaves some for the others.
         knots, rows = _merged(np.maximum.accumulate(feature._squashed(values)), rows)
         roots = np.sqrt(rows)
-        places = roots.cumsum() - roots / 2
+        indices = roots.cumsum() - roots / 2
         if len(knots) > _KNOTS:
-            kept = places.searchsorted(np.linspace(places[0], places[-1], _KNOTS))
+            kept = indices.searchsorted(np.linspace(indices[0], indices[-1], _KNOTS))
             kept = kept[np.concatenate([[True], kept[1:] > kept[:-1]])]
-            knots, places = knots[kept], places[kept]
-        ranks = 2 * (places - places[0]) / (places[-1] - places[0] or 1) - 1
+            knots, indices = knots[kept], indices[kept]
+        ranks = 2 * (indices - indices[0]) / (indices[-1] - indices[0] or 1) - 1
         feature.knots, feature.ranks = knots.tolist(), ranks.tolist()
         return feature
 
@@ -159,12 +159,12 @@ class Feature:
 
     def scaled(self, values: Array) -> Array:
         """By the median and the interquartile range, then squashed smoothly into (-3, 3)."""
-        places = (values - self.origin) % self.period if self.period else values
-        return np.nan_to_num(self._squashed(places))
+        indices = (values - self.origin) % self.period if self.period else values
+        return np.nan_to_num(self._squashed(indices))
 
-    def _squashed(self, places: Array) -> Array:
+    def _squashed(self, indices: Array) -> Array:
         with np.errstate(over="ignore"):
-            z = np.minimum(np.maximum((places / 2 - self.centre) / self.spread, -1e9), 1e9)
+            z = np.minimum(np.maximum((indices / 2 - self.centre) / self.spread, -1e9), 1e9)
         return z / np.sqrt(1 + z * z / 9)
 
 
@@ -172,7 +172,7 @@ class Feature:
 EncodedCell = tuple[float, Sequence[float], int]
 
 
-class Encoded(NamedTuple):
+class EncodedColumn(NamedTuple):
     """One column's inputs. Each part is None if the column has none."""
 
     values: Array | None = None  # for its features
@@ -202,19 +202,23 @@ class Reading:
         return 0
 
     @property
-    def count(self) -> int:
+    def code_count(self) -> int:
         """The number of its codes. It gives codes only if there are two or more."""
         return 0
 
     @property
     def is_used(self) -> bool:
-        return bool(self.features or self.plain_width or self.count > 1)
+        return bool(self.features or self.plain_width or self.code_count > 1)
 
-    def encode(self, title: str, raw: Raw) -> Encoded:
+    def encode(self, title: str, raw: RawColumn) -> EncodedColumn:
         raise NotImplementedError
 
     def encode_cell(self, cell: Any) -> EncodedCell | None:
         """What `encode` would give for one cell, or None unless that is quickly known."""
+        return None
+
+    def code_lookup(self) -> tuple[dict[str, int], int] | None:
+        """Returns each text's code and a default code, if the column is exported as that alone."""
         return None
 
 

@@ -15,7 +15,7 @@ from .cells import (
     RULES,
     Cells,
     Numbers,
-    Raw,
+    RawColumn,
     Times,
     are_few,
     as_cells,
@@ -23,18 +23,18 @@ from .cells import (
     is_numeric,
     read_column,
 )
+from .date_parsing import distinct_dates, find_layouts, take_apart
 from .dates import DateReading
-from .deadlines import OutOfTimeError, in_blocks, seconds_left, share_of
+from .deadlines import OutOfTimeError, in_blocks, partial_deadline, seconds_left
 from .durations import CLOCKS, Duration
-from .features import Encoded, LeftOut, Reading
+from .features import EncodedColumn, LeftOut, Reading
 from .layouts import check_layout
-from .measures import FEW, Measure, Parsed, are_mostly_values
+from .number_parsing import Found, read_cells
 from .numbers import SECONDS, STYLES, NumberReading, count_units, main_unit, written_in
-from .signals import Signals
-from .stamps import distinct_dates, find_layouts, take_apart
+from .quantities import FEW, Parsed, QuantityReading, are_mostly_values
 from .table import Table
+from .target_columns import TargetColumns
 from .text import TextReading, is_prose
-from .written import Found, read_cells
 
 KINDS = ("number", "date", "category", "text", "ignore")
 CONSTANT, EMPTY, IGNORED = "it is constant", "it is empty", "column_types ignores it"
@@ -56,7 +56,7 @@ _PARSING_SHARE = 0.8
 # Where free text cannot have this many seconds a column, only the first columns are read.
 _LEAST_TEXT_SECONDS = 0.05
 
-Fitted = tuple[Reading, Encoded]
+Fitted = tuple[Reading, EncodedColumn]
 
 
 def check_kind(label: Any, kind: Any) -> None:
@@ -73,17 +73,19 @@ def check_kind(label: Any, kind: Any) -> None:
         ) from None
 
 
-def _measured(title: str, reading: Measure, parsed: Parsed) -> Fitted:
+def _measured(title: str, reading: QuantityReading, parsed: Parsed) -> Fitted:
     encoded = reading.fit(title, parsed)
     if reading.is_used:
         return reading, encoded
-    return LeftOut(EMPTY if reading.missing == 1 else CONSTANT, False, reading.missing), Encoded()
+    return LeftOut(
+        EMPTY if reading.missing == 1 else CONSTANT, False, reading.missing
+    ), EncodedColumn()
 
 
 def _samples(cells: Cells, is_given: Array) -> list[list[Any]]:
     """Returns a sample of the distinct cells, and one without the rarest if those are many."""
     groups = [np.flatnonzero(is_given).tolist()]
-    if 3 * len(cells.distinct) < len(cells.places):
+    if 3 * len(cells.distinct) < len(cells.indices):
         usual = [place for place in cells.usual_places if is_given[place]]
         groups += [usual] if 0 < len(usual) < 0.7 * len(groups[0]) else []
     return [
@@ -95,7 +97,7 @@ def _samples(cells: Cells, is_given: Array) -> list[list[Any]]:
 def _are_codes(cells: Cells, found: list[Found]) -> bool:
     """Whether numbers are codes such as 02134 or 4B, from their zeros in front or their units."""
     count = sum(x is not None for x in found)
-    is_repeated = len(cells.places) >= 3 * count
+    is_repeated = len(cells.indices) >= 3 * count
     if not (is_repeated or count <= FEW) or any(type(x) is Duration for x in found):
         return False
     written, counts = written_in(found), cells.counts.tolist()
@@ -123,7 +125,7 @@ def _as_numbers(
     """Numbers are a column's kind unless it has few values with many words or units among them."""
     if all(3 * sum(x is not None for x in read_cells(each)) < len(each) for each in samples):
         return None
-    found = read_cells(cells.distinct, RULES, share_of(deadline, _PARSING_SHARE))
+    found = read_cells(cells.distinct, RULES, partial_deadline(deadline, _PARSING_SHARE))
     is_number = np.array([x is not None for x in found])
     if not are_mostly_values(cells, is_number, is_given) or _are_codes(cells, found):
         return None
@@ -136,7 +138,7 @@ def _as_dates(
 ) -> Fitted | None:
     if not any(find_layouts(distinct_dates(take_apart(sample))) for sample in samples):
         return None
-    stamps = take_apart(cells.distinct, deadline=share_of(deadline, _PARSING_SHARE))
+    stamps = take_apart(cells.distinct, deadline=partial_deadline(deadline, _PARSING_SHARE))
     if not are_mostly_values(cells, np.array([x is not None for x in stamps.dates]), is_given):
         return None
     reading = DateReading(rules=RULES)
@@ -146,34 +148,40 @@ def _as_dates(
 def _is_nested(cells: Cells, turns: Array) -> bool:
     """Whether rows come in groups, and no value is in two. It then tells nothing of a new group."""
     turn_of = np.empty(len(cells.distinct), turns.dtype)
-    turn_of[cells.places] = turns
-    return bool(turns.max() + 1 < len(turns) and (turn_of[cells.places] == turns).all())
+    turn_of[cells.indices] = turns
+    return bool(turns.max() + 1 < len(turns) and (turn_of[cells.indices] == turns).all())
 
 
 def _as_categories_or_text(
-    cells: Cells, kind: str | None, signals: Signals, deadline: float | None
+    cells: Cells, kind: str | None, signals: TargetColumns, deadline: float | None
 ) -> Fitted:
-    counts, rows = count_rows(cells, share_of(deadline, 0.5)), len(cells.places)
+    counts, rows = count_rows(cells, partial_deadline(deadline, 0.5)), len(cells.indices)
     missing = counts[""] / rows
     if len(counts) == 1:
-        return LeftOut(EMPTY if missing else CONSTANT, True, missing), Encoded()
+        return LeftOut(EMPTY if missing else CONSTANT, True, missing), EncodedColumn()
     if kind is None and not cells.is_declared and len(counts) > FEW:
         rare = [text for text, count in counts.items() if count < 3]
         if len(rare) > (rows - counts[""]) / 10 and is_prose(rare[:: -(-len(rare) // _SAMPLE)]):
             kind = "text"
     if kind == "text":
-        return TextReading(rules=RULES), Encoded()
+        return TextReading(rules=RULES), EncodedColumn()
     if _is_nested(cells, signals.turns):
-        return LeftOut(NESTED, True, missing), Encoded()
+        return LeftOut(NESTED, True, missing), EncodedColumn()
     categories = CategoryReading(rules=RULES)
     encoded = categories.fit(cells, counts, signals, deadline)
     return (
-        (categories, encoded) if categories.is_used else (LeftOut(UNIQUE, True, missing), Encoded())
+        (categories, encoded)
+        if categories.is_used
+        else (LeftOut(UNIQUE, True, missing), EncodedColumn())
     )
 
 
 def fit_column(
-    title: str, raw: Raw, kind: str | None, signals: Signals, deadline: float | None = None
+    title: str,
+    raw: RawColumn,
+    kind: str | None,
+    signals: TargetColumns,
+    deadline: float | None = None,
 ) -> Fitted:
     """Fits a column as the user's `kind` or the one that it finds. Free text is left unfitted."""
     if kind in ("category", "text") or (
@@ -187,7 +195,7 @@ def fit_column(
             numbers.unit = SECONDS if raw.are_seconds else ""
             return _measured(title, numbers, Parsed(raw.values))
         cells = as_cells(title, raw)
-        found = read_cells(cells.distinct, RULES, share_of(deadline, _PARSING_SHARE))
+        found = read_cells(cells.distinct, RULES, partial_deadline(deadline, _PARSING_SHARE))
         if all(x is None for x in found) and not all(map(is_marker, cells.distinct)):
             raise ValueError(
                 f"column_types makes numbers of {title}, but it has none: {cells.describe(0)}."
@@ -196,10 +204,12 @@ def fit_column(
     if kind is not None or isinstance(raw, Times):
         dates = DateReading(declared=None if kind == "date" else kind, rules=RULES)
         return _measured(
-            title, dates, dates.learn(title, raw, deadline=share_of(deadline, _PARSING_SHARE))
+            title,
+            dates,
+            dates.learn(title, raw, deadline=partial_deadline(deadline, _PARSING_SHARE)),
         )
     cells = as_cells(title, raw)
-    blocks = in_blocks(cells.distinct, share_of(deadline, 0.5))
+    blocks = in_blocks(cells.distinct, partial_deadline(deadline, 0.5))
     is_given = np.array([not is_marker(cell) for block in blocks for cell in block])
     if is_given.sum() > 1 or (
         is_given.any() and not isinstance(cells.distinct[is_given.argmax()], str)
@@ -213,7 +223,7 @@ def fit_column(
 
 def _quickest_first(
     table: Table, indices: list[int], title_of: Callable[[int], str], is_ordered: bool
-) -> Iterator[tuple[int, Raw]]:
+) -> Iterator[tuple[int, RawColumn]]:
     """Yields the columns. If ordered, the numeric ones are first and the slowest to parse last."""
     later = []
     for index in indices:
@@ -235,13 +245,13 @@ def fit_columns(
     table: Table,
     title_of: Callable[[int], str],
     kinds: Mapping[int, str],
-    signals: Signals,
+    signals: TargetColumns,
     deadline: float | None,
 ) -> dict[int, Fitted]:
     """Fits each column, by its position. Free text comes last, and shares the time that is left."""
     wanted = [index for index in range(table.width) if kinds.get(index) != "ignore"]
-    fitted: dict[int, Fitted] = dict.fromkeys(kinds, (LeftOut(IGNORED, True), Encoded()))
-    fitted |= dict.fromkeys(wanted, (LeftOut(LATE, True), Encoded()))
+    fitted: dict[int, Fitted] = dict.fromkeys(kinds, (LeftOut(IGNORED, True), EncodedColumn()))
+    fitted |= dict.fromkeys(wanted, (LeftOut(LATE, True), EncodedColumn()))
     texts, free = {}, _FREE_CELLS // (table.rows + _CELLS_PER_COLUMN)
     columns = _quickest_first(table, wanted, title_of, deadline is not None)
     for done, (index, raw) in enumerate(columns, 1):
@@ -264,6 +274,6 @@ def fit_columns(
                 sharers = min(
                     len(texts) - done, max(seconds_left(deadline) / _LEAST_TEXT_SECONDS, 1)
                 )
-                own_deadline = share_of(deadline, 1 / sharers)
+                own_deadline = partial_deadline(deadline, 1 / sharers)
                 fitted[index] = text, text.fit(cells, signals, own_deadline)
     return fitted

@@ -10,12 +10,12 @@ import numpy as np
 
 from .... import _checks
 from ..._types import Array
-from .cells import RULES, Cells, Numbers, Raw, Times, are_few, as_cells, is_marker
+from .cells import RULES, Cells, Numbers, RawColumn, Times, are_few, as_cells, is_marker
 from .deadlines import in_blocks
 from .durations import HOURS, MINUTES, TIME_UNITS, Duration, are_minutes
 from .features import check_list
-from .measures import Measure, Parsed, word_of
-from .written import FORMS, Found, Written, marks_for, read_cells
+from .number_parsing import FORMS, Found, Written, marks_for, read_cells
+from .quantities import Parsed, QuantityReading, word_of
 
 # What `column_types` calls each decimal mark.
 STYLES = {"1,234.5": ".", "1.234,5": ","}
@@ -68,7 +68,7 @@ def _decimal_mark(
         elif not x.digits.isdecimal():
             doubtful.append(place)
     counts = cells.counts
-    rows = {mark: counts[places].sum() for mark, places in needing.items() if places}
+    rows = {mark: counts[indices].sum() for mark, indices in needing.items() if indices}
     rows_with_marks = sum(rows.values()) + counts[doubtful].sum()
     if len(rows) == 2 and not (is_training and are_few(min(rows.values()), sum(rows.values()))):
         point, comma = (cells.describe(needing[mark][0]) for mark in ".,")
@@ -106,7 +106,7 @@ def _decimal_mark(
 
 
 @dataclass(kw_only=True)
-class NumberReading(Measure):
+class NumberReading(QuantityReading):
     kind: ClassVar[str] = "number"
     decimal: str | None = None  # its mark, if training showed one
     currency: str = ""
@@ -149,7 +149,7 @@ class NumberReading(Measure):
             setattr(self, part, unit)
             if _clashing(list(rows), part):
                 odd = (i for i, x in written.items() if self._is_foreign(x, is_strict=True))
-                self.stray = self.stray or cells.describe(next(odd))
+                self.odd_cell = self.odd_cell or cells.describe(next(odd))
         self.decimal = self.decimal or _decimal_mark(title, cells, written, is_training=True)
         return self._read(title, cells, found, is_training=True, deadline=deadline)
 
@@ -171,7 +171,7 @@ class NumberReading(Measure):
     def _value_in(self, cell: Any) -> float | None:
         return float(cell) if isinstance(cell, _PLAIN) and abs(cell) < 1e308 else None
 
-    def parse(self, title: str, raw: Raw) -> Parsed:
+    def parse(self, title: str, raw: RawColumn) -> Parsed:
         if isinstance(raw, Numbers) and raw.are_seconds:
             return Parsed(raw.values / self._seconds_in_unit)
         if isinstance(raw, Numbers) or (isinstance(raw, Times) and np.isnan(raw.values).all()):
@@ -219,7 +219,7 @@ class NumberReading(Measure):
         deadline: float | None = None,
     ) -> Parsed:
         mark = self.decimal or _decimal_mark(title, cells, written_in(found), False) or "."
-        form, separator, is_strict = FORMS[mark], "," if mark == "." else ".", bool(self.stray)
+        form, separator, is_strict = FORMS[mark], "," if mark == "." else ".", bool(self.odd_cell)
         values: list[Any] = list(found)
         words, odd = {}, []
         for place, x in enumerate(x for block in in_blocks(found, deadline) for x in block):
@@ -246,10 +246,10 @@ class NumberReading(Measure):
                 f"{cells.describe(odd[0])}."
             )
         words |= {i: word_of(cells.distinct[i]) for i, x in enumerate(values) if x is None}
-        return Parsed(numbers[cells.places], cells, words)
+        return Parsed(numbers[cells.indices], cells, words)
 
 
-def target_numbers(name: str, raw: Raw) -> np.ndarray[Any, Any]:
+def target_numbers(name: str, raw: RawColumn) -> np.ndarray[Any, Any]:
     """A regression target, with NaN where it is missing."""
     if isinstance(raw, Numbers):
         return raw.values
@@ -263,9 +263,9 @@ def target_numbers(name: str, raw: Raw) -> np.ndarray[Any, Any]:
             )
     reading = NumberReading(rules=RULES)
     values = reading.learn(name, cells, found).values
-    if reading.stray:
+    if reading.odd_cell:
         raise ValueError(
-            f"{name} mixes units or decimal marks: it has {reading.stray} among numbers written as "
-            f"{reading.layout or '1234.5'}. Write them one way."
+            f"{name} mixes units or decimal marks: it has {reading.odd_cell} among numbers written "
+            f"as {reading.layout or '1234.5'}. Write them one way."
         )
     return values

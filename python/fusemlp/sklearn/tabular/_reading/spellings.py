@@ -71,7 +71,7 @@ def usual_spellings(text: str, with_spaces: bool) -> set[str]:
 
 
 def merge_spellings(
-    texts: list[str], places: Array, signals: Array, deadline: float | None
+    texts: list[str], indices: Array, signals: Array, deadline: float | None
 ) -> Array:
     """For each text, the one that stands for it. `places` has each row's text.
 
@@ -79,7 +79,7 @@ def merge_spellings(
     """
     heads = np.arange(len(texts))
     for key in (trimmed, meaning):
-        at = heads[places]
+        at = heads[indices]
         rows = np.bincount(at, minlength=len(texts))
         own = np.argsort(-rows, kind="stable")[: np.count_nonzero(rows)]
         first: dict[object, int] = {}

@@ -19,11 +19,11 @@ from sklearn.utils.extmath import randomized_svd
 
 from .... import _checks
 from ..._types import Array
-from .cells import RULES, Cells, Raw, as_cells, folded, is_marker
+from .cells import RULES, Cells, RawColumn, as_cells, folded, is_marker
 from .deadlines import OutOfTimeError, seconds_left
-from .features import Encoded, Reading, check_table
-from .signals import Signals
+from .features import EncodedColumn, Reading, check_table
 from .spellings import spelling
+from .target_columns import TargetColumns
 
 _BITS = 15
 _DIRECTIONS = 24
@@ -132,7 +132,7 @@ def _sizes_within(texts: list[str], lengths: Array, deadline: float | None) -> t
     return longest, int(np.clip(sample, _LEAST_SAMPLE, _SAMPLE_CHARACTERS))
 
 
-def _ridge(X: Any, signals: Signals) -> Array:
+def _ridge(X: Any, signals: TargetColumns) -> Array:
     """Returns the weights for each signal without each fold in turn, and last from all rows.
 
     One run of conjugate gradients solves for every fold and every signal, as columns.
@@ -153,7 +153,7 @@ def _ridge(X: Any, signals: Signals) -> Array:
     return solution
 
 
-def _learn(texts: list[str], signals: Signals) -> tuple[Array, Array, Array]:
+def _learn(texts: list[str], signals: TargetColumns) -> tuple[Array, Array, Array]:
     """Returns each hash's rarity, its weights in the main directions, and those from `_ridge`."""
     counts = _counts(texts)
     present = counts.copy()
@@ -201,21 +201,23 @@ class TextReading(Reading):
     def plain_width(self) -> int:
         return self.table.shape[1]
 
-    def fit(self, cells: Cells, signals: Signals, deadline: float | None = None) -> Encoded:
+    def fit(
+        self, cells: Cells, signals: TargetColumns, deadline: float | None = None
+    ) -> EncodedColumn:
         given = [spelling(cell) for cell in cells.distinct]
         lengths = np.array([len(text) for text in given])
         self.longest, characters = _sizes_within(given, lengths, deadline)
         texts = [_tidy(text, self.longest) for text in given]
-        self.missing = float(np.mean(np.array([not text for text in texts])[cells.places]))
-        order = np.random.RandomState(0).permutation(len(cells.places))
-        sizes = np.minimum(lengths, self.longest)[cells.places[order]] + 10
+        self.missing = float(np.mean(np.array([not text for text in texts])[cells.indices]))
+        order = np.random.RandomState(0).permutation(len(cells.indices))
+        sizes = np.minimum(lengths, self.longest)[cells.indices[order]] + 10
         sample = order[: max(_LEAST_TEXTS, sizes.cumsum().searchsorted(characters))]
         size = max(_longest_within(sizes[: len(sample)], characters), _LEAST_EXCERPT)
-        chosen = [texts[place] for place in cells.places[sample]]
+        chosen = [texts[place] for place in cells.indices[sample]]
         rarity, directions, ridge = _learn([_excerpt(x, size) for x in chosen], signals.at(sample))
         width, first = signals.values.shape[1], directions.shape[1]
         self.table = np.column_stack([rarity, directions, ridge[:, -width:]])
-        numbers = self._numbers(given, texts)[cells.places]
+        numbers = self._numbers(given, texts)[cells.indices]
         # A row of the sample gets its scores from the other folds, or they would hold its target.
         by_fold = _project(chosen, np.column_stack([rarity, ridge[:, :-width]]))
         folds = signals.turns[sample] % _FOLDS
@@ -231,13 +233,13 @@ class TextReading(Reading):
         self.scaling = np.stack([numbers.mean(axis=0, dtype=np.float64), factors]).astype(
             np.float32
         )
-        return Encoded(plain=self._scaled(numbers))
+        return EncodedColumn(plain=self._scaled(numbers))
 
-    def encode(self, title: str, raw: Raw) -> Encoded:
+    def encode(self, title: str, raw: RawColumn) -> EncodedColumn:
         cells = as_cells(title, raw)
         given = [spelling(cell) for cell in cells.distinct]
         numbers = self._numbers(given, [_tidy(text, self.longest) for text in given])
-        return Encoded(plain=self._scaled(numbers)[cells.places])
+        return EncodedColumn(plain=self._scaled(numbers)[cells.indices])
 
     def _numbers(self, given: list[str], texts: list[str]) -> Array:
         """Returns the unscaled numbers of texts, from their given and their tidied forms."""

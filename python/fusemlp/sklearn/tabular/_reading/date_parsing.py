@@ -135,8 +135,8 @@ def _take_block_apart(
     clocks, dates = moments - days, np.full(len(cells), None, object)
     is_read = ~np.isnan(moments)
     if layout is None and is_read.any():
-        places, distinct = pd.factorize(days[is_read].astype("datetime64[s]"))
-        dates[is_read] = np.datetime_as_string(distinct, "D").astype(object)[places]
+        indices, distinct = pd.factorize(days[is_read].astype("datetime64[s]"))
+        dates[is_read] = np.datetime_as_string(distinct, "D").astype(object)[indices]
         days[:] = np.nan
     date_list, clock_list = dates.tolist(), clocks.tolist()
     for place in np.flatnonzero(~is_read).tolist():
@@ -220,7 +220,7 @@ def find_layouts(dates: list[str]) -> list[str]:
     ]
 
 
-def distinct_dates(stamps: Stamps, places: list[int] | None = None) -> list[str]:
+def distinct_dates(stamps: Stamps, indices: list[int] | None = None) -> list[str]:
     """Returns the dates of all the cells, or of those at the places."""
-    dates = stamps.dates if places is None else [stamps.dates[place] for place in places]
+    dates = stamps.dates if indices is None else [stamps.dates[place] for place in indices]
     return sorted({date for date in dates if date is not None})

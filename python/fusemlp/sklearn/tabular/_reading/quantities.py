@@ -14,8 +14,8 @@ import numpy as np
 
 from .... import _checks
 from ..._types import Array
-from .cells import RULES, Cells, Raw, are_few, folded, is_marker
-from .features import Encoded, EncodedCell, Feature, Reading, check_list, count_values
+from .cells import RULES, Cells, RawColumn, are_few, folded, is_marker
+from .features import EncodedCell, EncodedColumn, Feature, Reading, check_list, count_values
 
 # Among this many distinct values or fewer, one word makes a column of categories.
 FEW = 20
@@ -47,7 +47,7 @@ def are_mostly_values(cells: Cells, is_value: Array, is_given: Array) -> bool:
 
 
 @dataclass(kw_only=True)
-class Measure(Reading):
+class QuantityReading(Reading):
     """Each word has a code from 1 up, and a plain value has 0."""
 
     features: list[Feature] = field(default_factory=list)
@@ -56,13 +56,13 @@ class Measure(Reading):
     missing: float = math.nan
     # Describes one of the few cells that training had in another unit or layout, if it had any.
     # Such cells then count as words, where they would otherwise be refused.
-    stray: str = ""
+    odd_cell: str = field(default="", metadata={"name_in_files": "stray"})
     rules: int = 1
 
     def __post_init__(self) -> None:
         check_list("features", self.features, Feature)
         check_list("words", self.words, str)
-        check_list("stray", [self.stray], str)
+        check_list("stray", [self.odd_cell], str)
         _checks.whole("rules", self.rules, most=RULES)
         _checks.flag("has_flag", self.has_flag)
         self.missing = float(self.missing)
@@ -72,33 +72,33 @@ class Measure(Reading):
         return int(self.has_flag)
 
     @property
-    def count(self) -> int:
+    def code_count(self) -> int:
         return len(self.words) + 1
 
-    def parse(self, title: str, raw: Raw) -> Parsed:
+    def parse(self, title: str, raw: RawColumn) -> Parsed:
         raise NotImplementedError
 
-    def _admit_strays(self, cells: Cells, places: Sequence[int] | Array, values: Array) -> None:
+    def _admit_strays(self, cells: Cells, indices: Sequence[int] | Array, values: Array) -> None:
         """Notes the cells at those places as strays, if they are few beside those with values."""
         counts, is_given = cells.counts, ~np.isnan(values)
-        is_given[places] = True
-        if len(places) and are_few(counts[places].sum(), counts[is_given].sum()):
-            self.stray = cells.describe(places[0])
+        is_given[indices] = True
+        if len(indices) and are_few(counts[indices].sum(), counts[is_given].sum()):
+            self.odd_cell = cells.describe(indices[0])
 
-    def _takes_strays(self, cells: Cells, places: Sequence[int] | Array) -> bool:
+    def _takes_strays(self, cells: Cells, indices: Sequence[int] | Array) -> bool:
         """Whether those cells may count as words. Many new ones show a changed column."""
-        if not (len(places) and self.stray):
-            return not len(places)
+        if not (len(indices) and self.odd_cell):
+            return not len(indices)
         known = set(self.words)
-        new = [place for place in places if word_of(cells.distinct[place]) not in known]
-        return bool(cells.counts[new].sum() <= max(_MOST_STRAYS, len(cells.places) / 5))
+        new = [place for place in indices if word_of(cells.distinct[place]) not in known]
+        return bool(cells.counts[new].sum() <= max(_MOST_STRAYS, len(cells.indices) / 5))
 
     def _fit_features(self, values: Array, rows: Array) -> list[Feature]:
         """Fits them to the ascending distinct values, given each one's rows."""
         feature = Feature.fit(values, rows)
         return [] if feature is None else [feature]
 
-    def fit(self, title: str, parsed: Parsed) -> Encoded:
+    def fit(self, title: str, parsed: Parsed) -> EncodedColumn:
         values, counts = count_values(parsed.values)
         self.missing = 1 - int(counts.sum()) / len(parsed.values)
         self.has_flag = 0 < self.missing < 1
@@ -115,7 +115,7 @@ class Measure(Reading):
             )
         return self._encoded(title, parsed)
 
-    def encode(self, title: str, raw: Raw) -> Encoded:
+    def encode(self, title: str, raw: RawColumn) -> EncodedColumn:
         return self._encoded(title, self.parse(title, raw))
 
     def _value_in(self, cell: Any) -> float | None:
@@ -134,7 +134,7 @@ class Measure(Reading):
         codes = {word: code for code, word in enumerate(self.words, 1)}
         return {MISSING: next((codes[x] for x in self.words if is_marker(x)), 0)} | codes
 
-    def _encoded(self, title: str, parsed: Parsed) -> Encoded:
+    def _encoded(self, title: str, parsed: Parsed) -> EncodedColumn:
         values, cells, words = parsed
         is_gap = np.isnan(values)
         codes = np.where(is_gap, self.codes[MISSING], 0) if self.words else None
@@ -147,11 +147,11 @@ class Measure(Reading):
             if (is_new := by_place < 0).any():
                 self._complain(title, cells.describe(int(is_new.argmax())))
             codes = (
-                np.where(is_new, self.codes[MISSING], by_place)[cells.places]
+                np.where(is_new, self.codes[MISSING], by_place)[cells.indices]
                 if self.words
                 else None
             )
-        return Encoded(values, is_gap[:, None] if self.has_flag else None, codes)
+        return EncodedColumn(values, is_gap[:, None] if self.has_flag else None, codes)
 
     def _complain(self, title: str, cell: str) -> None:
         message = f"{title} held {self.kind}s in training, but now has {cell}"

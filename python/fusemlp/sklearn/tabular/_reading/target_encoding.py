@@ -17,7 +17,7 @@ import numpy as np
 from .... import _checks
 from ..._types import Array
 from .features import check_list, check_table
-from .signals import Signals, shrunk_means
+from .target_columns import TargetColumns, shrunk_means
 
 # A key matches within this, so that it survives being rounded to float32.
 _TOLERANCE = 1e-4
@@ -31,7 +31,8 @@ _TESTED_ROWS = 20_000
 
 
 @dataclass
-class Effect:
+class TargetEncoding:
+    name_in_files = "Effect"
     keys: list[int]  # inputs of the network
     edges: list[Array]  # for each key: value i lies between the edges 2i and 2i + 1
     table: Array  # a row for each combination of their values
@@ -47,10 +48,10 @@ class Effect:
         check_table("An effect", self.table, math.prod(len(x) // 2 for x in self.edges))
 
 
-class _Key(NamedTuple):
+class _Candidate(NamedTuple):
     input: int
     values: Array  # the distinct ones, ascending
-    places: Array
+    indices: Array
 
     @property
     def edges(self) -> Array:
@@ -59,35 +60,35 @@ class _Key(NamedTuple):
         return (values[:, None] + [-reach, reach]).ravel()
 
 
-def _places(keys: Sequence[_Key], rows: slice = slice(None)) -> tuple[Array, int]:
+def _places(keys: Sequence[_Candidate], rows: slice = slice(None)) -> tuple[Array, int]:
     """Each row's combination of values, and the number of those."""
-    places, size = keys[0].places[rows], len(keys[0].values)
+    indices, size = keys[0].indices[rows], len(keys[0].values)
     for key in keys[1:]:
-        places, size = places * len(key.values) + key.places[rows], size * len(key.values)
-    return places, size
+        indices, size = indices * len(key.values) + key.indices[rows], size * len(key.values)
+    return indices, size
 
 
-def _agreement(keys: Sequence[_Key], powers: Array, rows: slice, least_values: int) -> float:
+def _agreement(keys: Sequence[_Candidate], powers: Array, rows: slice, least_values: int) -> float:
     """In standard errors: how much the residuals of rows with the same values agree."""
-    places, size = _places(keys, rows)
-    counts = np.bincount(places, minlength=size)
+    indices, size = _places(keys, rows)
+    counts = np.bincount(indices, minlength=size)
     shared = np.flatnonzero(counts > 1)
     if np.count_nonzero(counts) < least_values or counts @ (counts - 1) < 50:
         return 0.0
     counts, best = counts[shared], 0.0
     for signal in powers:
-        sums, squares, fourths = (np.bincount(places, x, size)[shared] for x in signal)
+        sums, squares, fourths = (np.bincount(indices, x, size)[shared] for x in signal)
         variance = 2 * ((squares**2 - fourths) / counts**2).sum()
         best = max(best, ((sums**2 - squares) / counts).sum() / math.sqrt(max(variance, 1e-9)))
     return best
 
 
-def find_effects(
-    inputs: Array, candidates: Sequence[int], residuals: Array, signals: Signals
-) -> list[tuple[Effect, Array]]:
+def find_target_encodings(
+    inputs: Array, candidates: Sequence[int], residuals: Array, signals: TargetColumns
+) -> list[tuple[TargetEncoding, Array]]:
     """Those of the candidate inputs whose residuals call for one, with each row's own input."""
     most = _MOST_CELLS // signals.values.shape[1]
-    keys = [_Key(x, *np.unique(inputs[:, x], return_inverse=True)) for x in candidates]
+    keys = [_Candidate(x, *np.unique(inputs[:, x], return_inverse=True)) for x in candidates]
     keys = [key for key in keys if len(key.values) <= min(most, 0.9 * len(inputs))]
     rows = slice(None, None, -(-len(inputs) // _TESTED_ROWS))
     tested = residuals[rows].T.astype(np.float64)
@@ -96,7 +97,7 @@ def find_effects(
     pairs = [
         x for x in itertools.combinations(paired, 2) if len(x[0].values) * len(x[1].values) <= most
     ]
-    chosen: list[Sequence[_Key]] = []
+    chosen: list[Sequence[_Candidate]] = []
     for sets, least_values, bar, count in (
         ([(key,) for key in keys], _LEAST_SINGLE, _SINGLE_BAR, _MOST_SINGLES),
         (pairs, _LEAST_PAIR, _PAIR_BAR, _MOST_PAIRS),
@@ -106,6 +107,8 @@ def find_effects(
     found = []
     for each in chosen:
         table, own = shrunk_means(*_places(each), signals)
-        effect = Effect([key.input for key in each], [key.edges for key in each], table[:-1])
+        effect = TargetEncoding(
+            [key.input for key in each], [key.edges for key in each], table[:-1]
+        )
         found.append((effect, own))
     return found

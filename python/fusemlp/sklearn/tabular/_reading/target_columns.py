@@ -11,7 +11,7 @@ from ..._types import Array
 _MOST_COLUMNS = 8
 
 
-class Signals(NamedTuple):
+class TargetColumns(NamedTuple):
     """A training row learns of these from other rows, or it would give its target away."""
 
     values: Array  # (rows, columns), each with mean 0 and variance 1
@@ -21,7 +21,7 @@ class Signals(NamedTuple):
     @classmethod
     def of(
         cls, y: Array, classes: int | None, weights: Array | None, groups: Array | None = None
-    ) -> Signals:
+    ) -> TargetColumns:
         """From real numbers of a moderate size, or from labels. Many are mixed at random."""
         rng = np.random.RandomState(0)
         if classes is None:
@@ -44,11 +44,11 @@ class Signals(NamedTuple):
         spread = np.sqrt(np.average(values**2, 0, weights))
         return (values / np.where(spread > 0, spread, 1)).astype(np.float32)
 
-    def at(self, rows: Array) -> Signals:
-        return Signals(*(part[rows] for part in self))
+    def at(self, rows: Array) -> TargetColumns:
+        return TargetColumns(*(part[rows] for part in self))
 
 
-def shrunk_means(places: Array, size: int, signals: Signals) -> tuple[Array, Array]:
+def shrunk_means(indices: Array, size: int, signals: TargetColumns) -> tuple[Array, Array]:
     """Each category's mean signal, and for each row the same from the turns before its own.
 
     The order is random (Prokhorenkova and others, 2018). From all other rows, the mean would fall
@@ -57,10 +57,10 @@ def shrunk_means(places: Array, size: int, signals: Signals) -> tuple[Array, Arr
     stands for no category.
     """
     values, weights, turns = signals
-    order = np.argsort(places * (turns.max() + 1) + turns, kind="stable")
-    places, turns = places[order], turns[order]
-    weights = np.where(places < size, weights[order], 0)
-    is_new = np.append(True, places[1:] != places[:-1])
+    order = np.argsort(indices * (turns.max() + 1) + turns, kind="stable")
+    indices, turns = indices[order], turns[order]
+    weights = np.where(indices < size, weights[order], 0)
+    is_new = np.append(True, indices[1:] != indices[:-1])
     is_next = is_new | np.append(True, turns[1:] != turns[:-1])
     firsts, nexts = (np.maximum.accumulate(x * np.arange(len(x))) for x in (is_new, is_next))
 
@@ -68,10 +68,12 @@ def shrunk_means(places: Array, size: int, signals: Signals) -> tuple[Array, Arr
         """For each category; for each row; and of the products of two rows in different turns."""
         running = np.append(0, terms.cumsum())
         earlier = running[nexts] - running[firsts]
-        return np.bincount(places, terms, size + 1), earlier, float((terms * earlier).sum())
+        return np.bincount(indices, terms, size + 1), earlier, float((terms * earlier).sum())
 
     total, earlier, pairs = sums(weights)
-    table, own = (np.zeros((rows, values.shape[1]), np.float32) for rows in (size + 1, len(places)))
+    table, own = (
+        np.zeros((rows, values.shape[1]), np.float32) for rows in (size + 1, len(indices))
+    )
     for column, signal in enumerate(values.T):
         # Two rows of one category covary by the variance between categories.
         signal_total, signal_earlier, products = sums(weights * signal[order])

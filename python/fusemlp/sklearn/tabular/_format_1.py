@@ -1,0 +1,194 @@
+"""Opens tabular estimators that were saved or pickled in format 1.
+
+Format 1 parsed cells by other rules, and an old model must go on predicting as it did. Its two
+kinds of column therefore keep their own readings here. `fit` never creates them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import datetime as dt
+import inspect
+import math
+from dataclasses import dataclass, field
+from decimal import Decimal
+from functools import cached_property
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from ... import _checks
+from .._types import Array
+from ._reading.cells import Cells, Numbers, RawColumn, Times, as_cells
+from ._reading.features import EncodedColumn, Feature, Reading, check_list
+
+_TRUTHS = {"true": 1.0, "false": 0.0}
+_MICROSECOND = np.timedelta64(1, "us")
+_MARKERS = frozenset(
+    ("", "?", "-", "--", ".", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "missing",
+     "unknown")
+)  # fmt: skip
+
+
+def number_in(cell: Any) -> float | None:
+    """The number that a cell holds or spells, if any."""
+    if isinstance(cell, str):
+        with contextlib.suppress(ValueError):
+            return None if "_" in cell else float(cell)
+        return _TRUTHS.get(cell.strip().lower())
+    if isinstance(cell, dt.timedelta):
+        return cell.total_seconds()
+    if isinstance(cell, np.timedelta64):
+        return float(cell / _MICROSECOND) / 1e6
+    if isinstance(cell, dt.time):
+        return cell.hour * 3600 + cell.minute * 60 + cell.second + cell.microsecond / 1e6
+    return float(cell) if isinstance(cell, Real | Decimal | np.bool_) else None
+
+
+def time_in(cell: Any) -> float | None:
+    """The seconds since 1970 of a date or its ISO 8601 text. Without a zone, it counts as UTC."""
+    if isinstance(cell, np.datetime64):
+        cell = cell.astype("datetime64[us]").item()
+    if isinstance(cell, str) and "-" in cell:
+        with contextlib.suppress(ValueError):
+            cell = dt.datetime.fromisoformat(cell.strip())
+    if not isinstance(cell, dt.date):
+        return None
+    moment = cell if isinstance(cell, dt.datetime) else dt.datetime.combine(cell, dt.time())
+    return (moment if moment.tzinfo else moment.replace(tzinfo=dt.UTC)).timestamp()
+
+
+def meaning_of(text: str) -> object:
+    """Equal for all the ways in which readers spell one value: 7, 7.0 and "007"."""
+    with contextlib.suppress(ValueError):
+        return text if "_" in text else int(text)
+    number = number_in(text)
+    return text if number is None or not math.isfinite(number) else number
+
+
+def _is_marker(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and cell.strip().lower() in _MARKERS)
+
+
+@dataclass
+class NumberColumn(Reading):
+    """Numbers or dates. It gives its features, and a flag if training had missing values."""
+
+    is_time: bool
+    takes_any_text: bool = False  # as missing, since training met text that is no usual marker
+    has_flag: bool = False
+    features: list[Feature] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        for name in ("is_time", "takes_any_text", "has_flag"):
+            _checks.flag(name, getattr(self, name))
+        check_list("features", self.features, Feature)
+
+    @property
+    def kind(self) -> str:  # type: ignore[override]
+        return "date" if self.is_time else "number"
+
+    @property
+    def plain_width(self) -> int:
+        return int(self.has_flag)
+
+    def encode(self, title: str, raw: RawColumn) -> EncodedColumn:
+        values = self.values(title, raw)
+        return EncodedColumn(values, np.isnan(values)[:, None] if self.has_flag else None)
+
+    def values(self, name: str, raw: RawColumn) -> Array:
+        kind = "dates" if self.is_time else "numbers"
+        if isinstance(raw, Cells):
+            read = time_in if self.is_time else number_in
+            numbers = [read(cell) for cell in raw.distinct]
+            for cell, number in zip(raw.distinct, numbers, strict=True):
+                if number is None and not (self.takes_any_text or _is_marker(cell)):
+                    raise ValueError(f"{name} held {kind} in training, but now has {cell!r}.")
+            values = np.array(numbers, np.float64)[raw.indices]
+        else:
+            values = raw.values
+            if isinstance(raw, Times) != self.is_time and not np.isnan(values).all():
+                raise ValueError(f"{name} held {kind} in training, but now has another type.")
+        if (infinite := np.isinf(values)).any():
+            raise ValueError(
+                f"{name} has an infinite value (inf) at row {infinite.argmax()}. Replace it by a "
+                "finite number, or by NaN for missing."
+            )
+        return values
+
+
+@dataclass
+class CategoryColumn(Reading):
+    """A category's code is its place in `categories`, where None stands for missing."""
+
+    kind = "category"
+    categories: list[str | None] = field(default_factory=list)
+    has_other: bool = False  # the next code is for all rare and unseen categories; else they get -1
+
+    def __post_init__(self) -> None:
+        check_list("categories", self.categories, str | None)
+        _checks.flag("has_other", self.has_other)
+
+    @property
+    def code_count(self) -> int:
+        return len(self.categories) + self.has_other
+
+    @property
+    def features(self) -> list[Feature]:  # type: ignore[override]
+        return []
+
+    @cached_property
+    def _codes(self) -> tuple[dict[object, int], dict[object, int]]:
+        """By spelling, and by meaning."""
+        spelt = {category: code for code, category in enumerate(self.categories)}
+        meant = {meaning_of(x): code for x, code in reversed(spelt.items()) if x is not None}
+        return dict(spelt.items()), meant
+
+    def encode(self, title: str, raw: RawColumn) -> EncodedColumn:
+        cells = as_cells(title, Numbers(raw.values, raw.values) if isinstance(raw, Times) else raw)
+        spelt, meant = self._codes
+        other = len(self.categories) if self.has_other else -1
+
+        def code(cell: Any) -> int:
+            if cell is None:
+                return spelt.get(None, other)
+            text = str(cell)
+            return spelt[text] if text in spelt else meant.get(meaning_of(text), other)
+
+        return EncodedColumn(codes=np.array([code(cell) for cell in cells.distinct])[cells.indices])
+
+    def code_lookup(self) -> tuple[dict[str, int], int]:
+        """The empty text stands for a missing value, unless it is itself a category."""
+        codes = {"": self.categories.index(None)} if None in self.categories else {}
+        codes |= {text: code for code, text in enumerate(self.categories) if text is not None}
+        return codes, len(self.categories) if self.has_other else -1
+
+
+# A model that is saved again keeps these readings, so a file of any format may name them.
+PARTS = (NumberColumn, CategoryColumn)
+
+
+def attributes_in(document: dict[str, Any]) -> dict[str, Any]:
+    """Returns the fitted attributes in a file of any format, as the present format writes them."""
+    if document["format"] != 1:
+        return document["attributes"]
+
+    def with_type(column: dict[str, Any]) -> dict[str, Any]:
+        if "categories" in column:
+            return column | {"type": "CategoryColumn"}
+        features = [feature | {"type": "Feature"} for feature in column["features"]]
+        return column | {"type": "NumberColumn", "features": features}
+
+    encoder = document["encoder"]
+    columns = [with_type(column) for column in encoder["columns"]]
+    return document["fitted"] | {"_encoder": encoder | {"type": "Encoder", "columns": columns}}
+
+
+def add_missing_attributes(estimator: Any) -> None:
+    """Gives an old estimator the defaults of newer parameters, and equal member weights."""
+    state = vars(estimator)
+    for name, parameter in inspect.signature(estimator._own_class()).parameters.items():
+        state.setdefault(name, parameter.default)
+    if members := state.get("members_"):
+        state.setdefault("member_weights_", np.full(len(members), 1 / len(members)))
