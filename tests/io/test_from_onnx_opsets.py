@@ -126,8 +126,8 @@ def test_a_node_means_what_it_does_to_onnx_runtime(text):
     given = {x: np.asarray(VALUES[x]) for x in node.input if x}
     for opset in opsets_of(node.op_type):
         if (wanted := run_by_runtime(node, given, opset)) is not None:
-            tracer = onnx_nodes.Tracer(onnx, opset, 0, 2)
-            tracer.values = {name: onnx_nodes.widened(x) for name, x in given.items()}
+            tracer = onnx_nodes.OnnxTracer(onnx, opset, 0, 2)
+            tracer.values = {name: onnx_nodes.in_float64(x) for name, x in given.items()}
             tracer.add(node)
             for name, values in zip(node.output, wanted, strict=True):
                 assert tracer.values[name].shape == values.shape, f"opset {opset}"
@@ -137,7 +137,9 @@ def test_a_node_means_what_it_does_to_onnx_runtime(text):
 
 
 def test_every_standard_operator_is_compared():
-    known = {*onnx_nodes._STANDARD, *onnx_operators.OWN} - {parsed(x).op_type for x in NODES}
+    known = {*onnx_nodes._STANDARD, *onnx_operators.OWN_KERNELS} - {
+        parsed(x).op_type for x in NODES
+    }
     assert known == {"Binarizer", "Erfc", "Scaler", "Swish", "ZipMap"}
 
 

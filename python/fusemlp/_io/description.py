@@ -15,7 +15,7 @@ from .. import outputs
 from .._data import Array, Scaling
 from .._engine import Model, Stage
 
-# Whatever a builder uses to stand for a tensor. Its first axis is the rows.
+# A builder's handle for a tensor whose first axis is the rows.
 Value: TypeAlias = Any
 # An output's value, its type, and its shape after the rows.
 Result: TypeAlias = tuple[Value, Any, tuple[int, ...]]
@@ -23,14 +23,14 @@ Result: TypeAlias = tuple[Value, Any, tuple[int, ...]]
 GELU_CUBIC = 0.044715
 
 
-class Named(NamedTuple):
+class NamedConstant(NamedTuple):
     """A constant that starts with the items of the parameter of that name."""
 
     name: str
     array: Array
 
-    def as_(self, array: Array) -> Named:
-        return Named(self.name, array)
+    def with_array(self, array: Array) -> NamedConstant:
+        return NamedConstant(self.name, array)
 
 
 class Builder:
@@ -47,10 +47,10 @@ class Builder:
         raise NotImplementedError
 
     def code(self, dtype: Any) -> Any:
-        """The type as `Cast` takes it."""
+        """Returns a dtype in the form that `Cast` takes."""
         return np.dtype(dtype)
 
-    def outer_type(self, scaling: Scaling | None) -> np.dtype[Any]:
+    def boundary_dtype(self, scaling: Scaling | None) -> np.dtype[Any]:
         """The type of the inputs or the targets, in the user's units."""
         return self.dtype
 
@@ -59,16 +59,16 @@ class Builder:
 
     def gelu_tanh(self, x: Value) -> Value:
         inner = self.Mul(x, self.Add(self.Mul(self.Mul(x, x), GELU_CUBIC), 1.0))
-        return _gated(self, x, self.Tanh(self.Mul(inner, math.sqrt(2 / math.pi))))
+        return _gelu(self, x, self.Tanh(self.Mul(inner, math.sqrt(2 / math.pi))))
 
     def shaped(self, x: Value, *shape: int, dtype: Any = None) -> Result:
-        """Rows of that shape, less a last axis of one output."""
+        """Reshapes each row to `shape`, less any last axis of size 1, and describes the result."""
         shape = shape[:-1] if shape[-1:] == (1,) else shape
         return self.Reshape(x, [-1, *shape]), dtype or self.dtype, shape
 
 
-def _gated(g: Builder, x: Value, curve: Value) -> Value:
-    return g.Mul(x, g.Mul(g.Add(curve, 1.0), 0.5))
+def _gelu(g: Builder, x: Value, erf: Value) -> Value:
+    return g.Mul(x, g.Mul(g.Add(erf, 1.0), 0.5))
 
 
 _ACTIVATIONS: dict[str, Callable[[Builder, Value, float], Value]] = {
@@ -82,7 +82,7 @@ _ACTIVATIONS: dict[str, Callable[[Builder, Value, float], Value]] = {
     "softplus": lambda g, x, _: g.Softplus(x),
     "elu": lambda g, x, alpha: g.Elu(x, alpha=alpha),
     "selu": lambda g, x, _: g.Selu(x),
-    "gelu": lambda g, x, _: _gated(g, x, g.Erf(g.Div(x, math.sqrt(2)))),
+    "gelu": lambda g, x, _: _gelu(g, x, g.Erf(g.Div(x, math.sqrt(2)))),
     "gelu_tanh": lambda g, x, _: g.gelu_tanh(x),
     "silu": lambda g, x, _: g.Mul(x, g.Sigmoid(x)),
     "mish": lambda g, x, _: g.Mish(x),
@@ -90,28 +90,28 @@ _ACTIVATIONS: dict[str, Callable[[Builder, Value, float], Value]] = {
 }
 
 
-def _look_up(g: Builder, codes: Value, table: Named) -> Value:
-    """Any value but a code takes an added row of zeros."""
+def _look_up(g: Builder, codes: Value, table: NamedConstant) -> Value:
+    """Looks up each code's row of the table. A value that is no code gets zeros."""
     count = len(table.array)
     is_code = g.Equal(codes, g.Clip(g.Floor(codes), 0.0, count - 1.0))
     rows = g.Cast(g.Where(is_code, codes, float(count)), to=g.code(np.int64))
-    return g.Flatten(g.Gather(table.as_(np.pad(table.array, [(0, 1), (0, 0)])), rows))
+    return g.Flatten(g.Gather(table.with_array(np.pad(table.array, [(0, 1), (0, 0)])), rows))
 
 
-def _on_grid(g: Builder, numbers: Value, grid: Named, size: int) -> Value:
-    """(rows, columns, size)"""
+def _on_grid(g: Builder, numbers: Value, grid: NamedConstant, size: int) -> Value:
+    """Interpolates each number on its column's grid, giving (rows, columns, size)."""
     count, columns = len(grid.array) // size, grid.array.shape[1]
-    way = g.Mul(g.Add(g.Clip(numbers, -1.0, 1.0), 1.0), (count - 1) / 2)
-    piece = g.Min(g.Floor(way), count - 2.0)
-    # The second bound is for a NaN, which goes on in the share.
+    position = g.Mul(g.Add(g.Clip(numbers, -1.0, 1.0), 1.0), (count - 1) / 2)
+    piece = g.Min(g.Floor(position), count - 2.0)
+    # The clip keeps the index of a NaN in range. The NaN itself passes on through the fraction.
     below = g.Clip(g.Cast(piece, to=g.code(np.int64)), 0, count - 2)
     places = g.Add(below, np.arange(columns) * count)
-    table = g.Identity(grid.as_(grid.array.T.reshape(-1, size)))
+    table = g.Identity(grid.with_array(grid.array.T.reshape(-1, size)))
     start, end = g.Gather(table, places), g.Gather(table, g.Add(places, 1))
-    return g.Add(start, g.Mul(g.Unsqueeze(g.Sub(way, piece), [2]), g.Sub(end, start)))
+    return g.Add(start, g.Mul(g.Unsqueeze(g.Sub(position, piece), [2]), g.Sub(end, start)))
 
 
-def _stage(g: Builder, stage: Stage, x: Value, width: int, tensors: list[Named]) -> Value:
+def _stage(g: Builder, stage: Stage, x: Value, width: int, tensors: list[NamedConstant]) -> Value:
     match stage.kind:
         case "affine":
             return _ACTIVATIONS[stage.activation](g, g.Gemm(x, *tensors), stage.settings[0])
@@ -142,7 +142,7 @@ def _stage(g: Builder, stage: Stage, x: Value, width: int, tensors: list[Named])
             columns = g.Unsqueeze(g.columns(x, 0, count := len(rate.array)), [2])
             features = _ACTIVATIONS[stage.activation](g, g.Add(g.Mul(columns, rate), offset), 0)
             # On an empty batch, Einsum and batched MatMul crash older versions of ONNX Runtime.
-            appended = g.Conv(features, maps.as_(maps.array[:, None]), group=count)
+            appended = g.Conv(features, maps.with_array(maps.array[:, None]), group=count)
             return g.Concat(x, g.Flatten(appended), axis=1)
         case "grid_embedding":
             numbers = g.columns(x, 0, count := tensors[0].array.shape[1])
@@ -157,14 +157,14 @@ def _stage(g: Builder, stage: Stage, x: Value, width: int, tensors: list[Named])
 @np.errstate(over="ignore")
 def _finite(name: str, values: Array, dtype: np.dtype[Any]) -> Array:
     if not np.isfinite(values := values.astype(dtype)).all():
-        cure = " Export it with dtype='float64', unless that is NaN." * (dtype == np.float32)
+        cure = " Export it with dtype='float64', unless that is NaN." if dtype == np.float32 else ""
         raise ValueError(f"{name} has a value that is not finite in {dtype}.{cure}")
     return values
 
 
 def _scaled_inputs(g: Builder, x: Value, scaling: Scaling) -> Value:
-    """The shift comes in two parts, so that its rounding does not show beside a small scale."""
-    dtype = g.outer_type(scaling)
+    """Applies the input scaling. A second subtraction corrects the rounding of the shift."""
+    dtype = g.boundary_dtype(scaling)
     shift, factor = (
         _finite("The scaling of X", x, dtype) for x in (scaling.shift, 1 / scaling.scale)
     )
@@ -178,9 +178,11 @@ def linear_outputs(g: Builder, model: Model, x: Value) -> Value:
     """Appends the network's layers, after any scaling of its inputs."""
     if scaling := model.scaler.inputs:
         x = _scaled_inputs(g, x, scaling)
-    if g.outer_type(scaling) != g.dtype:
+    if g.boundary_dtype(scaling) != g.dtype:
         x = g.Cast(x, to=g.code(g.dtype))
-    values = (Named(name, _finite(name, view, g.dtype)) for name, view in model.views().items())
+    values = (
+        NamedConstant(name, _finite(name, view, g.dtype)) for name, view in model.views().items()
+    )
     forks = []
     width = model.layout.inputs
     for stage in model.layout.stages:
@@ -194,14 +196,14 @@ def linear_outputs(g: Builder, model: Model, x: Value) -> Value:
     return x
 
 
-class _Real:
+class _TargetUnits:
     """Takes real values from the network's units to the user's."""
 
     def __init__(self, g: Builder, output: outputs.Output, scaling: Scaling | None) -> None:
         self.g, self.output, self.scaling = g, output, scaling
-        self.dtype = g.outer_type(scaling)
+        self.dtype = g.boundary_dtype(scaling)
 
-    def _stretched(self, x: Value, shape: tuple[int, ...], is_shifted: bool) -> Result:
+    def _unscaled(self, x: Value, shape: tuple[int, ...], is_shifted: bool) -> Result:
         g, dtype = self.g, self.dtype
         if self.scaling is not None:
             shift, scale = (_finite("The scaling of y", x, dtype) for x in self.scaling)
@@ -211,42 +213,44 @@ class _Real:
         return g.shaped(x, *shape, dtype=dtype)
 
     def location(self, x: Value, *shape: int) -> Result:
-        return self._stretched(x, shape, is_shifted=True)
+        return self._unscaled(x, shape, is_shifted=True)
 
     def scale(self, raw: Value, *shape: int) -> Result:
         unit = self.scaling.scale if self.scaling else np.ones(1)
         least = (self.output.length_setting(unit) / unit).astype(self.g.dtype)
         x = self.g.Add(self.g.Softplus(self.g.Reshape(raw, [-1, *shape])), least)
-        return self._stretched(x, shape, is_shifted=False)
+        return self._unscaled(x, shape, is_shifted=False)
 
 
-def _mixture(g: Builder, z: Value, output: outputs.Mixture, real: _Real) -> dict[str, Result]:
+def _mixture(
+    g: Builder, z: Value, output: outputs.Mixture, units: _TargetUnits
+) -> dict[str, Result]:
     count, shape = output.components, (output.components, output.outputs)
     size = math.prod(shape)
     weights = g.Softmax(g.columns(z, 0, count), axis=1)
     means = g.Reshape(g.columns(z, count, count + size), [-1, *shape])
     mean = g.ReduceSum(g.Mul(g.Unsqueeze(weights, [2]), means), [1], keepdims=0)
     return {
-        "prediction": real.location(mean, output.outputs),
+        "prediction": units.location(mean, output.outputs),
         "weights": (weights, g.dtype, (count,)),
-        "location": real.location(means, *shape),
-        "scale": real.scale(g.columns(z, count + size, count + 2 * size), *shape),
+        "location": units.location(means, *shape),
+        "scale": units.scale(g.columns(z, count + size, count + 2 * size), *shape),
     }
 
 
-def _quantiles(g: Builder, z: Value, output: outputs.Quantile, real: _Real) -> Result:
+def _quantiles(g: Builder, z: Value, output: outputs.Quantile, units: _TargetUnits) -> Result:
     count, levels = output.outputs, output.width // output.outputs
     if levels == 1:
-        return real.location(z, count)
+        return units.location(z, count)
     steps = g.Concat(g.columns(z, 0, count), g.Softplus(g.columns(z, count, output.width)), axis=1)
-    return real.location(g.CumSum(g.Reshape(steps, [-1, levels, count]), 1), levels, count)
+    return units.location(g.CumSum(g.Reshape(steps, [-1, levels, count]), 1), levels, count)
 
 
 def results_of(
     g: Builder, output: outputs.Output, z: Value, scaling: Scaling | None = None
 ) -> dict[str, Result]:
-    """`prediction` is what `predict` gives, and `probabilities` what `predict_proba` does."""
-    real = _Real(g, output, scaling)
+    """Appends the output: `prediction` for `predict`, `probabilities` for `predict_proba`."""
+    units = _TargetUnits(g, output, scaling)
     match output:
         case outputs.Categorical():
             classes = (
@@ -261,16 +265,16 @@ def results_of(
             }
         case outputs.Gaussian(learn_scale=True, outputs=count):
             return {
-                "prediction": real.location(g.columns(z, 0, count), count),
-                "scale": real.scale(g.columns(z, count, 2 * count), count),
+                "prediction": units.location(g.columns(z, 0, count), count),
+                "scale": units.scale(g.columns(z, count, 2 * count), count),
             }
         case outputs.Mixture():
-            return _mixture(g, z, output, real)
+            return _mixture(g, z, output, units)
         case outputs.Quantile():
-            return {"prediction": _quantiles(g, z, output, real)}
+            return {"prediction": _quantiles(g, z, output, units)}
         case outputs.Poisson() | outputs.Tweedie():
             z = g.Exp(z)
-    return {"prediction": real.location(z, output.width)}
+    return {"prediction": units.location(z, output.width)}
 
 
 def label_array(classes: Array) -> Array:
@@ -283,7 +287,7 @@ def label_array(classes: Array) -> Array:
 def class_results(
     g: Builder, probabilities: Value, scores: Value, classes: Array
 ) -> dict[str, Result]:
-    """For a classifier that predicts the label with the highest score."""
+    """Appends the results of a classifier that predicts the label with the highest score."""
     labels = label_array(classes)
     return {
         "probabilities": (probabilities, g.dtype, (len(classes),)),
@@ -292,10 +296,10 @@ def class_results(
 
 
 def is_out_of_range(scaling: Scaling) -> Array:
-    """Where a column's spread is near or past the least or the greatest float32."""
+    """Marks the columns whose spread is near or past the least or the greatest float32."""
     return abs(np.log2(scaling.scale)) > 100
 
 
 def is_too_coarse(scaling: Scaling) -> Array:
-    """Where float32 would round a column by a thousandth of its spread, as with a time."""
+    """Marks the columns, such as times, that float32 rounds by a thousandth of their spread."""
     return (abs(scaling.shift) >= 2**14 * scaling.scale) | is_out_of_range(scaling)

@@ -15,7 +15,7 @@ from .._engine import Model
 from ..config import __version__
 from ..outputs import output_of
 from .atomic import Path, write_atomically
-from .description import Builder, Named, Result, is_too_coarse, linear_outputs, results_of
+from .description import Builder, NamedConstant, Result, is_too_coarse, linear_outputs, results_of
 from .records import describe
 from .spelled_out import SPELLED_OUT
 
@@ -26,7 +26,7 @@ MODEL_NOTE = "fusemlp"
 
 
 class Graph(Builder):
-    """Its values are names. A whole number as an operand becomes an int64."""
+    """Builds an ONNX graph, whose values are names. An integer operand becomes an int64."""
 
     def __init__(self, dtype: Any = np.float32) -> None:
         super().__init__(_checks.float_type("dtype", dtype))
@@ -43,7 +43,7 @@ class Graph(Builder):
         self._taken.add(name)
         return name
 
-    def outer_type(self, scaling: Scaling | None) -> np.dtype[Any]:
+    def boundary_dtype(self, scaling: Scaling | None) -> np.dtype[Any]:
         return np.dtype(np.float64) if scaling and is_too_coarse(scaling).any() else self.dtype
 
     def code(self, dtype: Any) -> int:
@@ -53,7 +53,7 @@ class Graph(Builder):
         return self.onnx.helper.make_tensor_value_info(name, self.code(dtype), ["rows", *shape])
 
     def input(self, name: str, dtype: Any, shape: Sequence[int], is_optional: bool = False) -> str:
-        """Declare all inputs first, so that no made-up name can clash with theirs.
+        """Declares an input. All must come before any operator, so that no names clash.
 
         An optional one stands for a single row of zeros or empty text when it is not given.
         """
@@ -68,7 +68,9 @@ class Graph(Builder):
     def _operand(self, value: Any) -> str:
         if isinstance(value, str):
             return value
-        name, value = value if isinstance(value, Named) else (f"constant_{len(self._taken)}", value)
+        name, value = (
+            value if isinstance(value, NamedConstant) else (f"constant_{len(self._taken)}", value)
+        )
         array = np.asarray(value, self.dtype if type(value) is float else None, order="C")
         self.constants.append(self.onnx.numpy_helper.from_array(array, self._name(name)))
         return self.constants[-1].name
@@ -93,10 +95,12 @@ class Graph(Builder):
         for name, (value, _, _) in results.items():
             self.nodes.append(helper.make_node("Identity", [value], [name]))
         declared = [self._info(name, *result[1:]) for name, result in results.items()]
+        opsets = [helper.make_opsetid("", OPSET)]
+        if any(x.domain for x in self.nodes):
+            opsets.append(helper.make_opsetid("ai.onnx.ml", 2))
         model = helper.make_model(
             helper.make_graph(self.nodes, "fusemlp", self._inputs, declared, self.constants),
-            opset_imports=[helper.make_opsetid("", OPSET)]
-            + [helper.make_opsetid("ai.onnx.ml", 2)] * any(x.domain for x in self.nodes),
+            opset_imports=opsets,
             ir_version=IR_VERSION,
             producer_name="fusemlp",
             producer_version=__version__,
@@ -112,7 +116,7 @@ class Graph(Builder):
 
 def add_model(g: Graph, model: Model) -> dict[str, Result]:
     """Adds a network with its input to an empty graph, and returns its results."""
-    x = g.input("X", g.outer_type(model.scaler.inputs), [model.layout.inputs])
+    x = g.input("X", g.boundary_dtype(model.scaler.inputs), [model.layout.inputs])
     return results_of(g, output_of(model.layout), linear_outputs(g, model, x), model.scaler.targets)
 
 

@@ -14,7 +14,7 @@ def pruned(
     writes: Callable[[Step], Iterable[Hashable]],
     reads: Callable[[Step], Iterable[Hashable]],
 ) -> list[Step]:
-    """Each step must come after those that write what it reads. The order is kept."""
+    """Returns, in order, the steps that the results need. Writers must precede readers."""
     needed, kept = set(results), []
     for step in reversed(steps):
         if not needed.isdisjoint(writes(step)):

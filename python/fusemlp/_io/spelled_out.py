@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .description import Builder, Named, Value
+from .description import Builder, NamedConstant, Value
 
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
@@ -53,7 +53,9 @@ def _softplus(g: Builder, x: Value) -> Value:
     return g.Add(g.Relu(x), g.Log(g.Add(g.Exp(g.Neg(g.Abs(x))), 1.0)))
 
 
-def _layer_norm(g: Builder, x: Value, gain: Named, shift: Named, epsilon: float) -> Value:
+def _layer_norm(
+    g: Builder, x: Value, gain: NamedConstant, shift: NamedConstant, epsilon: float
+) -> Value:
     def mean(x: Value) -> Value:
         return g.Mul(g.ReduceSum(x, [1]), 1 / len(gain.array))
 
@@ -62,9 +64,9 @@ def _layer_norm(g: Builder, x: Value, gain: Named, shift: Named, epsilon: float)
     return g.Add(g.Mul(x, gain), shift)
 
 
-def _conv(g: Builder, x: Value, kernels: Named, group: int) -> Value:
-    """With a group for each channel, and kernels as long as the channels."""
-    by_group = kernels.as_(kernels.array.reshape(group, -1, kernels.array.shape[-1]))
+def _conv(g: Builder, x: Value, kernels: NamedConstant, group: int) -> Value:
+    """A convolution with a group for each channel, and kernels as long as the channels."""
+    by_group = kernels.with_array(kernels.array.reshape(group, -1, kernels.array.shape[-1]))
     return g.ReduceSum(g.Mul(g.Unsqueeze(x, [2]), by_group), [3], keepdims=0)
 
 

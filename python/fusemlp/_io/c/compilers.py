@@ -59,7 +59,7 @@ def short_double_refusal(cause: str) -> str:
 
 
 def avr_refusals(flash_bytes: int, stack_bytes: int) -> str:
-    """A stack that is larger than the RAM would link, and then overwrite the registers."""
+    """Returns #error checks of flash and RAM. Too large a stack would otherwise still link."""
     flash = f"The model's tables take {flash_bytes:,} bytes, which is more flash than this AVR has."
     stack = f"The model needs {stack_bytes:,} bytes of stack, which is more RAM than this AVR has."
     checks = [

@@ -27,10 +27,10 @@ from .loops import (
     INDEX,
     ITEM_BYTES,
     PREAMBLE,
+    CTensor,
     Loop,
-    Tensor,
     block,
-    counting,
+    for_loop,
     scratch_bytes,
 )
 from .maths import functions_for
@@ -49,12 +49,12 @@ def _coarse_column(model: Model) -> str:
 
 
 class _Files:
-    """In its text, $ stands for the prefix. Labels cannot hold one, since it is escaped."""
+    """The text of both files, in which $ stands for the prefix. A label's $ is escaped."""
 
     def __init__(self, model: Model, g: Program, jacobian: bool) -> None:
-        self.g, self.outer, self.coarse_column = g, c_type(g.outer_dtype), _coarse_column(model)
+        self.g, self.row_type, self.coarse_column = g, c_type(g.row_dtype), _coarse_column(model)
         output, scaler = output_of(model.layout), model.scaler
-        self.row = Tensor("row", self.outer, (1, model.layout.inputs))
+        self.row = CTensor("row", self.row_type, (1, model.layout.inputs))
         found = results_of(g, output, linear_outputs(g, model, self.row), scaler.targets)
         results = {name: value for name, (value, _, _) in found.items()}
         main = results.pop("probabilities" if output.is_classifier else "prediction")
@@ -93,33 +93,35 @@ class _Files:
         self.avr_stack_bytes = max(self.avr_stack_bytes, on_avr)
 
     def _signature(self, name: str, results: Iterable[str]) -> str:
-        pointers = "".join(f", {self.outer} *{x}" for x in results)
-        return f"void ${name}(const {self.outer} *row{pointers})"
+        pointers = "".join(f", {self.row_type} *{x}" for x in results)
+        return f"void ${name}(const {self.row_type} *row{pointers})"
 
-    def _copy(self, x: Tensor, to: str) -> list[str]:
-        cast = "" if x.type == self.outer else f"({self.outer})"
+    def _copy(self, x: CTensor, to: str) -> list[str]:
+        cast = "" if x.type == self.row_type else f"({self.row_type})"
         place = f"{x.offset} + j" if x.offset else "j"
-        return counting("j", x.size, [f"{to} = {cast}{x.array}[{place}];"])
+        return for_loop("j", x.size, [f"{to} = {cast}{x.array}[{place}];"])
 
-    def _straight(self, comment: str, signature: str, results: Any, end: list[str]) -> None:
+    def _define_from_loops(
+        self, comment: str, signature: str, results: Any, end: list[str]
+    ) -> None:
         loops = needed(self.g.loops, results)
         steps = [*statements(self.g, loops), end]
         self._count_stack(stack := Stack(self.g, steps), loops)
         self._define(comment, signature, stack.body(itertools.chain(*steps)))
 
-    def _outputs(self, name: str, comment: str, results: Mapping[str, Tensor]) -> None:
+    def _outputs(self, name: str, comment: str, results: Mapping[str, CTensor]) -> None:
         copies = [line for to, x in results.items() for line in self._copy(x, f"{to}[j]")]
-        self._straight(comment, self._signature(name, results), results.values(), copies)
+        self._define_from_loops(comment, self._signature(name, results), results.values(), copies)
 
-    def _classify(self, place: Tensor) -> None:
-        self._straight(
+    def _classify(self, place: CTensor) -> None:
+        self._define_from_loops(
             "Returns the likeliest class's place in $labels, or -1 if an output is NaN.",
-            f"int $classify(const {self.outer} *row)",
+            f"int $classify(const {self.row_type} *row)",
             [place],
             [f"return {place.array}[0];"],
         )
 
-    def _jacobian(self, result: Tensor) -> None:
+    def _jacobian(self, result: CTensor) -> None:
         g, inputs = self.g, self.row.size
         loops = needed(g.loops, [result])
         before, in_each_pass, found, forwards = jacobian_of(g, loops, self.row, result)
@@ -128,7 +130,7 @@ class _Files:
         once = statements(g, needed(loops + before, used))
         place = f"j * {inputs} + {PASS}" if forwards else f"{PASS} * {inputs} + j"
         repeated = [*statements(g, in_each_pass), self._copy(found, f"jacobian[{place}]")]
-        passes = counting(PASS, min(inputs, result.size), [*itertools.chain(*repeated)])
+        passes = for_loop(PASS, min(inputs, result.size), [*itertools.chain(*repeated)])
         end = self._copy(result, "result[j]")
         self._count_stack(stack := Stack(g, once, [*repeated, end]), loops + in_each_pass)
         self._define(
@@ -140,8 +142,8 @@ class _Files:
     def _strings(self, name: str, size: str, comment: str, labels: Iterable[Any]) -> None:
         """An array of strings, and a function that copies one of them out of flash."""
         strings, array = tables.Strings(labels), f"const char *const ${name}s[{size}]"
-        items, room = strings.initializer(), f"${name.upper()}_BYTES"
-        self.sizes[room[1:]] = strings.sizes.max()
+        items, capacity = strings.initializer(), f"${name.upper()}_BYTES"
+        self.sizes[capacity[1:]] = strings.sizes.max()
         self.declarations.append(
             f"/* {comment}, in UTF-8. On AVR they take RAM, but only if they are used. */\n"
             f"#ifdef __AVR__\nstatic {array} __attribute__((unused)) = {items};\n"
@@ -151,7 +153,7 @@ class _Files:
         self.g.constants[starts := f"${name}_starts"] = strings.starts()
         self.g.constants[text := f"${name}_text"] = strings.packed()
         self._define(
-            f"Copies ${name}s[place] into {room} chars, or no text if there is no such place.",
+            f"Copies ${name}s[place] into {capacity} chars, or no text if there is no such place.",
             f"void $copy_{name}(int place, char *text)",
             [
                 "*text = 0;",
@@ -168,7 +170,7 @@ class _Files:
             f"any threads may call them at once. Their arrays take up to {self.stack_bytes:,} "
             "bytes of the stack."
         )
-        if self.coarse_column and self.outer == "double":
+        if self.coarse_column and self.row_type == "double":
             text += f" They take doubles, which {self.coarse_column} needs."
         title = textwrap.fill(f"{text} */", 96, initial_indent="/* ", subsequent_indent="   ")
         yield "\n\n".join(
@@ -184,7 +186,7 @@ class _Files:
 
     def _refusals(self, constants: Mapping[str, Array]) -> Iterator[str]:
         yield compilers.avr_refusals(tables.avr_flash_bytes(constants), self.avr_stack_bytes)
-        if self.coarse_column and self.outer == "double":
+        if self.coarse_column and self.row_type == "double":
             yield compilers.short_double_refusal(
                 f"It cannot hold {self.coarse_column} to a thousandth of its spread. Subtract "
                 "an origin from that column, or change its unit, and fit again."
@@ -193,7 +195,7 @@ class _Files:
             yield compilers.short_double_refusal("The model has a number that is too large for it.")
 
     def source(self) -> Iterator[str]:
-        """It repeats the header, so the name of a file is never part of the text."""
+        """Yields the source. It repeats the header, so it need not know that file's name."""
         code = "\n\n".join(self.definitions)
         used = set(re.findall(r"\$\w+", code))
         constants = {name: array for name, array in self.g.constants.items() if name in used}
@@ -209,14 +211,14 @@ class _Files:
 
 
 def _prefixed(pieces: Iterable[str], name: str) -> Iterator[bytes]:
-    """Macros are in capitals."""
+    """Replaces each $ by the prefix, which is in capitals before the name of a macro."""
     for piece in pieces:
         piece = re.sub(r"\$(?=[A-Z])", f"{name.upper()}_", piece) if "$" in piece else piece
         yield piece.replace("$", f"{name}_").encode()
 
 
 def _program(model: Model, dtype: Any) -> Program:
-    """By default the layers keep the model's type, and rows are doubles if a column needs them."""
+    """Chooses the types. By default, layers keep the model's, and rows are doubles if need be."""
     if dtype is not None:
         return Program(dtype := _checks.float_type("dtype", dtype), dtype)
     # The derivatives by a column whose spread is out of range would overflow inside the layers.
@@ -240,11 +242,12 @@ def export_c(model: Model, path: Path, name: str, jacobian: bool, dtype: Any) ->
         )
     files = _Files(model, _program(model, dtype), _checks.flag("jacobian", jacobian))
     if files.stack_bytes > MAX_STACK_BYTES:
+        purpose = " for a Jacobian" if jacobian else ""
         raise ValueError(
             f"The C functions would need {files.stack_bytes:,} bytes of stack, and the limit is "
-            f"{MAX_STACK_BYTES:,}. The layers are too wide{' for a Jacobian' * jacobian}."
+            f"{MAX_STACK_BYTES:,}. The layers are too wide{purpose}."
         )
-    if files.coarse_column and files.outer == "float":
+    if files.coarse_column and files.row_type == "float":
         warnings.warn(
             f"A C float cannot hold {files.coarse_column} to a thousandth of its spread. Leave "
             "dtype out, for functions that take doubles.",

@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..pruning import pruned
-from .loops import Loop, Tensor, Writer, counting
+from .loops import CTensor, Loop, LoopWriter, for_loop
 from .program import Program
 
 _VARIABLE = re.compile(r"\bv\d+\b")
 
 
-def needed(loops: Sequence[Loop], results: Iterable[Tensor]) -> list[Loop]:
+def needed(loops: Sequence[Loop], results: Iterable[CTensor]) -> list[Loop]:
     return pruned(
         loops,
         (x.array for x in results),
@@ -22,15 +22,15 @@ def needed(loops: Sequence[Loop], results: Iterable[Tensor]) -> list[Loop]:
 
 
 def statements(g: Program, loops: Sequence[Loop]) -> list[list[str]]:
-    """The lines of each. The first to write into an array sets all of it."""
+    """Returns the lines of C for each loop. The first to write into an array sets all of it."""
     written, found = set(), []
     for loop in loops:
         whole, zeros = g.variables[loop.target.array], []
         is_first = whole.array not in written
         if is_first and loop.target.size < whole.size:
-            zeros, is_first = counting("j", whole.size, [f"{whole.array}[j] = 0;"]), False
+            zeros, is_first = for_loop("j", whole.size, [f"{whole.array}[j] = 0;"]), False
         written.add(whole.array)
-        found.append(zeros + Writer(loop, is_first).lines())
+        found.append(zeros + LoopWriter(loop, is_first).lines())
     return found
 
 
@@ -47,16 +47,16 @@ class Stack:
         ends = {name: place for place, names in enumerate(uses) for name in names}
         for name in (x for names in uses[: len(once)] for x in names):
             ends[name] = len(uses) if ends[name] >= len(once) else ends[name]
-        self._arrays: dict[str, Tensor] = {}
-        self._homes: dict[str, str] = {}
-        free: list[Tensor] = []
+        self._arrays: dict[str, CTensor] = {}
+        self._array_names: dict[str, str] = {}
+        free: list[CTensor] = []
         for place, names in enumerate(uses):
             for name in names:
-                if name not in self._homes:
-                    self._homes[name] = self._take(g.variables[name], free)
-            free += (self._arrays[self._homes[x]] for x in names if ends[x] == place)
+                if name not in self._array_names:
+                    self._array_names[name] = self._take(g.variables[name], free)
+            free += (self._arrays[self._array_names[x]] for x in names if ends[x] == place)
 
-    def _take(self, variable: Tensor, free: list[Tensor]) -> str:
+    def _take(self, variable: CTensor, free: list[CTensor]) -> str:
         """The smallest free array that is large enough, or else the largest, which then grows."""
         if fitting := [x for x in free if x.type == variable.type]:
             array = min(
@@ -73,4 +73,4 @@ class Stack:
 
     def body(self, lines: Iterable[str]) -> list[str]:
         declared = [f"{x.type} {x.array}[{x.size}] $ALIGNED;" for x in self._arrays.values()]
-        return declared + [_VARIABLE.sub(lambda x: self._homes[x[0]], line) for line in lines]
+        return declared + [_VARIABLE.sub(lambda x: self._array_names[x[0]], line) for line in lines]

@@ -44,7 +44,7 @@ typedef real $vector $OF_BYTES(16), $wide $OF_BYTES(16);
 #endif"""
 
 
-class Tensor(NamedTuple):
+class CTensor(NamedTuple):
     """Adjacent items of a C array. With an empty shape, `array` is any expression."""
 
     array: str
@@ -65,7 +65,7 @@ class Tensor(NamedTuple):
     def is_real(self) -> bool:
         return self.type in ("float", "double")
 
-    def shaped(self, *shape: int) -> Tensor:
+    def shaped(self, *shape: int) -> CTensor:
         return self._replace(shape=shape)
 
 
@@ -76,11 +76,11 @@ class Loop(NamedTuple):
     formula's derivatives by the first operands, in which {y} is the target, and "" is zero.
     """
 
-    target: Tensor
+    target: CTensor
     formula: str
-    operands: tuple[Tensor, ...]
+    operands: tuple[CTensor, ...]
     slopes: tuple[str, ...] = ()
-    skips_zeros: bool = False  # of the first operand, in a product of a vector and a matrix
+    skips_zeros: bool = False  # a product of a vector and a matrix skips the vector's zeros
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -88,7 +88,7 @@ class Loop(NamedTuple):
 
 
 def scratch_bytes(loop: Loop, item_bytes: Mapping[str, int]) -> int:
-    """The most that its sums, and any list of nonzeros, take of the stack."""
+    """The most stack that a loop's accumulators and any list of nonzeros take."""
     if loop.target.size == math.prod(loop.shape):
         return 0
     kind, listed = loop.target.type, loop.operands[0].size if loop.skips_zeros else 0
@@ -103,20 +103,17 @@ def block(head: str, body: Sequence[str]) -> list[str]:
     return [f"{head} {{".lstrip(), *(f"  {line}" for line in body), "}"]
 
 
-def counting(index: str, end: int | str, body: Sequence[str], step: int = 1) -> list[str]:
+def for_loop(index: str, end: int | str, body: Sequence[str], step: int = 1) -> list[str]:
     advance = f"++{index}" if step == 1 else f"{index} += {step}"
     return block(f"for (int {index} = 0; {index} < {end}; {advance})", body)
 
 
 def _each(count: str, statement: str) -> list[str]:
-    return ["$UNROLLED", *counting("j", count, [statement])]
+    return ["$UNROLLED", *for_loop("j", count, [statement])]
 
 
-class Writer:
-    """The text of a loop.
-
-    If it `is_first`, the target holds no zeros yet, and is overwritten.
-    """
+class LoopWriter:
+    """Writes a loop as C. If it `is_first`, it overwrites its target instead of adding to it."""
 
     def __init__(self, loop: Loop, is_first: bool) -> None:
         self.loop, self.is_first, self.shape = loop, is_first, loop.shape
@@ -124,12 +121,12 @@ class Writer:
         self.summed = [axis for axis in self.axes if not self._stride(loop.target, axis)]
         self.lanes = VECTOR_BYTES // ITEM_BYTES[loop.target.type]
 
-    def _stride(self, tensor: Tensor, axis: int) -> int:
+    def _stride(self, tensor: CTensor, axis: int) -> int:
         shape = (1,) * (len(self.shape) - len(tensor.shape)) + tensor.shape
         return math.prod(shape[axis + 1 :]) if shape[axis] > 1 else 0
 
-    def _place(self, tensor: Tensor, last: str) -> str:
-        """`last` is the index along the last axis, if that is not its own counter."""
+    def _place(self, tensor: CTensor, last: str) -> str:
+        """Returns the C index of an item. `last` replaces the counter of the last axis."""
         terms = [str(tensor.offset)] if tensor.offset else []
         cast = f"({INDEX})" if tensor.size > _MOST_SHORT_INT else ""
         for axis in self.axes:
@@ -138,8 +135,8 @@ class Writer:
                 terms.append(index if stride == 1 else f"{cast}{index} * {stride}")
         return " + ".join(terms) or "0"
 
-    def _item(self, tensor: Tensor, last: str = "", vector: str = "") -> str:
-        """With a `vector` type, it is the j-th vector from there, unless it is broadcast."""
+    def _item(self, tensor: CTensor, last: str = "", vector: str = "") -> str:
+        """Returns C for an item, or for the j-th `vector` from there unless it is broadcast."""
         if not tensor.shape:
             return tensor.array
         array, place = tensor.array, self._place(tensor, last)
@@ -159,7 +156,7 @@ class Writer:
 
     def _over(self, axes: Sequence[int], body: list[str]) -> list[str]:
         for axis in reversed(axes):
-            body = counting(f"i{axis}", self.shape[axis], body)
+            body = for_loop(f"i{axis}", self.shape[axis], body)
         return body
 
     def lines(self) -> list[str]:
@@ -170,7 +167,7 @@ class Writer:
         return self._over(kept, body) if kept else block("", body)
 
     def _sums(self, width: int) -> tuple[str, str, list[str]]:
-        """The vector type for that many items, the number of them, and their declaration."""
+        """Returns the type, the count and the declaration of accumulators for `width` items."""
         is_wide = not width * VECTOR_BYTES // self.lanes % WIDE_BYTES
         vector = "$wide" if is_wide else "$vector"
         count = f"{width} / $LANES({vector})"
@@ -178,7 +175,7 @@ class Writer:
         return vector, count, declaration + _each(count, "sums[j] = zero;")
 
     def _dot(self) -> Iterator[str]:
-        """A sum along the last axis goes into up to four vectors, and then across their lanes."""
+        """Yields a sum along the last axis, into up to four vectors and then across lanes."""
         last, size = self.axes[-1], self.shape[self.axes[-1]]
         width = min(size // (2 * self.lanes), 4) * self.lanes
         whole = size - size % width if width else 0
@@ -187,7 +184,7 @@ class Writer:
             vector, count, declaration = self._sums(width)
             yield from declaration
             step = _each(count, f"sums[j] += {self._term('p', vector)};")
-            yield from self._over(self.summed[:-1], counting("p", whole, step, width))
+            yield from self._over(self.summed[:-1], for_loop("p", whole, step, width))
             yield f"{vector} total = zero;"
             yield from _each(count, "total += sums[j];")
             lane = f"((const {self.loop.target.type} *)&total)[j]"
@@ -200,7 +197,7 @@ class Writer:
         yield self._store("sum")
 
     def _panels(self) -> Iterator[str]:
-        """A sum along other axes is made for as many columns at a time as fit in registers."""
+        """Yields a sum along other axes, for as many columns at a time as fit in registers."""
         last, size = self.axes[-1], self.shape[self.axes[-1]]
         in_vectors, width = size - size % self.lanes, _PANEL_VECTORS * self.lanes
         whole = max(0, -((_MOST_PANEL_VECTORS * self.lanes - in_vectors) // width)) * width
@@ -211,7 +208,7 @@ class Writer:
                 [axis], [f"used[count] = i{axis};", f"count += $nonzero({first});"]
             )
         if whole:
-            yield from counting("p", whole, self._panel("p", width), width)
+            yield from for_loop("p", whole, self._panel("p", width), width)
         if whole < in_vectors:
             yield from block("", self._panel(str(whole), in_vectors - whole))
         if in_vectors < size:
@@ -223,7 +220,7 @@ class Writer:
         vector, count, declaration = self._sums(width)
         body = _each(count, f"sums[j] += {self._term(first, vector)};")
         if self.loop.skips_zeros:
-            body = counting("n", "count", [f"const int i{self.summed[0]} = used[n];", *body])
+            body = for_loop("n", "count", [f"const int i{self.summed[0]} = used[n];", *body])
         else:
             body = self._over(self.summed, body)
         target = f"(({vector} *)&{self._item(self.loop.target, first)})[j]"

@@ -165,14 +165,14 @@ _FUNCTIONS = {re.findall(r"(\$\w+)\(", x)[0]: x for x in _TEXT.strip().split("\n
 
 
 def _series(dtype: np.dtype[Any], terms: Iterable[float]) -> str:
-    """A polynomial in r, whose square is s. Pairs of terms halve its chain of latencies."""
+    """Returns C for a polynomial in r, with s = r². Pairing the terms halves its latency."""
     first, *rest = map(dtype.type, terms)
     text = literal(first) + (f" + r * {literal(rest[0])}" if rest else "")
     return f"{text}\n      + s * ({_series(dtype, rest[1:])})" if rest[1:] else text
 
 
 def _parts(number: Fraction, bits: int, count: int) -> list[float]:
-    """They sum to the number. All but the last are so short that their products are exact."""
+    """Splits a number into `count` terms. All but the last have `bits` bits, for exact products."""
     if count == 1:
         return [float(number)]
     step = Fraction(2) ** (math.frexp(number)[1] - bits)
@@ -180,8 +180,8 @@ def _parts(number: Fraction, bits: int, count: int) -> list[float]:
     return [float(part), *_parts(number - part, bits, count - 1)]
 
 
-def _words(dtype: np.dtype[Any]) -> dict[str, str]:
-    """What the words in capitals stand for, in numbers of that format."""
+def _placeholders(dtype: np.dtype[Any]) -> dict[str, str]:
+    """Returns the C text for each placeholder in capitals, for numbers of that dtype."""
     limits, is_float = np.finfo(dtype), dtype == np.float32
     bias, half = int(limits.maxexp) - 1, (int(limits.nmant) + 1) // 2
     erf_factor, erf_offset, erf_terms = erf_series(dtype)
@@ -220,22 +220,22 @@ def _words(dtype: np.dtype[Any]) -> dict[str, str]:
     }
 
 
-def _written(text: str, real: str, dtype: np.dtype[Any]) -> str:
+def _specialised(text: str, real: str, dtype: np.dtype[Any]) -> str:
     """The functions for the C type `real`, where that has the format of `dtype`."""
     text = re.sub(r"LIBM\((\w+)\)", r"\1f" if real == "float" else r"\1", text)
-    words = _words(dtype) | {"real": real}
+    words = _placeholders(dtype) | {"real": real}
     if real == "double":
         words = {word: re.sub(r"(?<=\d)f", "", meaning) for word, meaning in words.items()}
     return re.sub(r"\w+", lambda x: words.get(x[0], x[0]), text)
 
 
 def functions_for(dtype: np.dtype[Any], code: str) -> str:
-    """The text of those that the code calls, each after any that it calls itself."""
+    """Returns the functions that the code calls, each after any that it calls itself."""
     called, texts = set(re.findall(r"(\$\w+)\(", code)), []
     for name, text in reversed(_FUNCTIONS.items()):
         if name in called:
             called.update(re.findall(r"(\$\w+)\(", text))
             texts.append(text)
     text, real = "\n\n".join(reversed(texts)), c_type(dtype)
-    short, full = _written(text, real, np.dtype(np.float32)), _written(text, real, dtype)
+    short, full = _specialised(text, real, np.dtype(np.float32)), _specialised(text, real, dtype)
     return full if short == full else f"#if {HAS_SHORT_DOUBLE}\n{short}\n#else\n{full}\n#endif"

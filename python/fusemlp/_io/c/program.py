@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from ..._data import Array, Scaling
-from ..description import Builder, Named
+from ..description import Builder, NamedConstant
 from ..spelled_out import SELU_ALPHA, SELU_SCALE, SPELLED_OUT
-from .loops import COUNTER, INDEX, VECTOR_BYTES, WIDE_BYTES, Loop, Tensor
+from .loops import COUNTER, INDEX, VECTOR_BYTES, WIDE_BYTES, CTensor, Loop
 
 # Each operator's formula, and then its derivative by each operand. Settings follow the operands.
 # A $ marks a function of maths.py. At a corner the slopes are the engine's.
@@ -55,94 +55,94 @@ def literal(number: np.floating[Any]) -> str:
 
 
 class Program(Builder):
-    """Its values are `Tensor`s of one row. It has only the forms that the description uses.
+    """Builds the loops for one row. It has only the operators that description.py uses.
 
-    The layers work in `dtype`. Rows, results and their scaling are in `outer_dtype`.
+    The layers work in `dtype`. Rows, results and their scaling are in `row_dtype`.
     """
 
-    def __init__(self, dtype: Any, outer_dtype: Any) -> None:
+    def __init__(self, dtype: Any, row_dtype: Any) -> None:
         super().__init__(dtype)
-        self.real, self.outer_dtype = c_type(self.dtype), np.dtype(outer_dtype)
+        self.real, self.row_dtype = c_type(self.dtype), np.dtype(row_dtype)
         self.loops: list[Loop] = []
         self.constants: dict[str, Array] = {}
-        self.variables: dict[str, Tensor] = {}  # each array, whole
+        self.variables: dict[str, CTensor] = {}  # each array, whole
         self._has_zeros = {"row"}
 
-    def outer_type(self, scaling: Scaling | None) -> np.dtype[Any]:
-        return self.outer_dtype
+    def boundary_dtype(self, scaling: Scaling | None) -> np.dtype[Any]:
+        return self.row_dtype
 
-    def variable(self, shape: Sequence[int], kind: str = "") -> Tensor:
+    def variable(self, shape: Sequence[int], kind: str = "") -> CTensor:
         name = f"v{len(self.variables)}"
-        self.variables[name] = Tensor(name, kind or self.real, tuple(shape))
+        self.variables[name] = CTensor(name, kind or self.real, tuple(shape))
         return self.variables[name]
 
-    def tensor(self, x: Any) -> Tensor:
-        if isinstance(x, Tensor):
+    def tensor(self, x: Any) -> CTensor:
+        if isinstance(x, CTensor):
             return x
         if isinstance(x, int):
-            return Tensor(str(x), "int")
+            return CTensor(str(x), "int")
         if isinstance(x, float):
             text = literal(self.dtype.type(x))
-            return Tensor(f"({text})" if x < 0 else text, self.real)
-        name, array = x if isinstance(x, Named) else (f"constant_{len(self.constants)}", x)
+            return CTensor(f"({text})" if x < 0 else text, self.real)
+        name, array = x if isinstance(x, NamedConstant) else (f"constant_{len(self.constants)}", x)
         self.constants[name := "$" + name.replace(".", "_")] = array
-        return Tensor(name, c_type(array.dtype), array.shape)
+        return CTensor(name, c_type(array.dtype), array.shape)
 
-    def apply(self, formulas: Sequence[str], *given: Any, kind: str = "") -> Tensor:
+    def apply(self, formulas: Sequence[str], *given: Any, kind: str = "") -> CTensor:
         operands = tuple(map(self.tensor, given))
         target = self.variable(np.broadcast_shapes(*(x.shape for x in operands)), kind)
         self.loops.append(Loop(target, formulas[0], operands, tuple(formulas[1:])))
         return target
 
-    def add_to(self, target: Tensor, x: Tensor) -> Tensor:
+    def add_to(self, target: CTensor, x: CTensor) -> CTensor:
         self.loops.append(Loop(target, "{0}", (x,), ("1",)))
         return target
 
-    def __getattr__(self, operator: str) -> Callable[..., Tensor]:
+    def __getattr__(self, operator: str) -> Callable[..., CTensor]:
         if operator not in _ELEMENTWISE:
             return functools.partial(SPELLED_OUT[operator], self)
 
-        def apply(*operands: Any, **settings: float) -> Tensor:
+        def apply(*operands: Any, **settings: float) -> CTensor:
             kind = getattr(operands[0], "type", "")
             return self.apply(_ELEMENTWISE[operator], *operands, *settings.values(), kind=kind)
 
         return apply
 
-    def Relu(self, x: Tensor) -> Tensor:
+    def Relu(self, x: CTensor) -> CTensor:
         self._has_zeros.add((y := self.apply(_ELEMENTWISE["Relu"], x)).array)
         return y
 
-    def gelu_tanh(self, x: Tensor) -> Tensor:
-        """As separate operators, its derivative would be NaN where x² overflows."""
+    def gelu_tanh(self, x: CTensor) -> CTensor:
+        """GELU as x sigmoid(logit). The tanh form's derivative is NaN where x² overflows."""
         logit = self.apply(("$gelu_logit({0})", "$gelu_logit_slope({0})"), x)
         return self.Mul(x, self.Sigmoid(logit))
 
-    def Selu(self, x: Tensor) -> Tensor:
+    def Selu(self, x: CTensor) -> CTensor:
         return self.Mul(self.Elu(x, alpha=SELU_ALPHA), SELU_SCALE)
 
-    def Sin(self, x: Tensor) -> Tensor:
-        """The few angles that are too large for the first loop are left to the second."""
+    def Sin(self, x: CTensor) -> CTensor:
+        """A fast loop takes ordinary angles, and a second loop the few that are too large."""
         y = self.apply(("$wave({0}, 0)", "$wave({0}, 1)"), x)
         self.loops.append(Loop(y, "$far_wave({0}, 0)", (x,), ("$far_wave({0}, 1)",)))
         return y
 
-    def Clip(self, x: Tensor, low: float, high: float) -> Tensor:
+    def Clip(self, x: CTensor, low: float, high: float) -> CTensor:
         if not x.is_real:
             return self.apply(["{0} < {1} ? {1} : {0} > {2} ? {2} : {0}"], x, low, high, kind=INDEX)
         return self.apply(_ELEMENTWISE["Clip"], x, low, high)
 
-    def Greater(self, a: Tensor, b: Any) -> Tensor:
+    def Greater(self, a: CTensor, b: Any) -> CTensor:
         return self.apply(["{0} > {1}"], a, b, kind="int")
 
-    def Equal(self, a: Tensor, b: Any) -> Tensor:
+    def Equal(self, a: CTensor, b: Any) -> CTensor:
         return self.apply(["{0} >= {1} && {0} <= {1}"], a, b, kind="int")
 
-    def Where(self, *operands: Any) -> Tensor:
+    def Where(self, *operands: Any) -> CTensor:
         slopes = "", "$pick({0}, 1, 0)", "$pick({0}, 0, 1)"
         return self.apply(["$pick({0}, {1}, {2})", *slopes], *operands)
 
-    def Cast(self, x: Tensor, to: Any) -> Tensor:
-        """As an index, a NaN becomes 0."""
+    def Cast(self, x: CTensor, to: Any) -> CTensor:
+        """Converts x to another type. A NaN becomes the index 0."""
         kind = c_type(to)
         if kind != INDEX:
             y = self.apply([f"({kind}){{0}}", "1"], x, kind=kind)
@@ -151,77 +151,79 @@ class Program(Builder):
             return y
         return self.apply([f"{{0}} > 0 ? ({kind}){{0}} : 0"], x, kind=kind) if x.is_real else x
 
-    def Identity(self, x: Any) -> Tensor:
+    def Identity(self, x: Any) -> CTensor:
         return self.tensor(x)
 
-    def Reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+    def Reshape(self, x: CTensor, shape: Sequence[int]) -> CTensor:
         return x.shaped(1, *shape[1:])
 
-    def Flatten(self, x: Tensor) -> Tensor:
+    def Flatten(self, x: CTensor) -> CTensor:
         return x.shaped(1, x.size)
 
-    def Unsqueeze(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+    def Unsqueeze(self, x: CTensor, axes: Sequence[int]) -> CTensor:
         return x.shaped(*x.shape[: axes[0]], 1, *x.shape[axes[0] :])
 
-    def columns(self, x: Tensor, first: int, last: int) -> Tensor:
+    def columns(self, x: CTensor, first: int, last: int) -> CTensor:
         return x._replace(shape=(1, last - first), offset=x.offset + first)
 
-    def Concat(self, *parts: Tensor, axis: int) -> Tensor:
+    def Concat(self, *parts: CTensor, axis: int) -> CTensor:
         whole, end = self.variable([1, sum(x.size for x in parts)]), 0
         for part in parts:
             self.add_to(self.columns(whole, end, end := end + part.size), part)
         return whole
 
-    def Sum(self, *parts: Tensor) -> Tensor:
+    def Sum(self, *parts: CTensor) -> CTensor:
         return functools.reduce(self.Add, parts)
 
-    def Gather(self, table: Any, rows: Tensor) -> Tensor:
-        """Labels stay as their places."""
+    def Gather(self, table: Any, rows: CTensor) -> CTensor:
+        """Looks up rows of a table. For an array of labels, C returns the indices themselves."""
         if isinstance(table, np.ndarray):
             return rows
         array, _, (_, size), _ = self.tensor(table)
-        places = rows.shaped(*rows.shape, 1), Tensor(COUNTER, "int", (size,))
+        places = rows.shaped(*rows.shape, 1), CTensor(COUNTER, "int", (size,))
         return self.apply([f"$AT({array}, {{0}} * {size} + {{1}})"], *places)
 
-    def ArgMax(self, x: Tensor, axis: int, keepdims: int) -> Tensor:
+    def ArgMax(self, x: CTensor, axis: int, keepdims: int) -> CTensor:
         start = x._replace(shape=(1,))
         return self.apply([f"$first_largest(&{{0}}, {x.size})"], start, kind="int")
 
-    def Softmax(self, x: Tensor, axis: int) -> Tensor:
+    def Softmax(self, x: CTensor, axis: int) -> CTensor:
         largest = self.apply([f"$largest(&{{0}}, {x.size})"], x._replace(shape=(1,)))
         powers = self.Exp(self.Sub(x, largest))
         return self.Div(powers, self.ReduceSum(powers, [1]))
 
-    def LayerNormalization(self, x: Tensor, gain: Named, shift: Named, epsilon: float) -> Tensor:
-        """Unlike the form in spelled_out.py, it holds where the squares overflow."""
+    def LayerNormalization(
+        self, x: CTensor, gain: NamedConstant, shift: NamedConstant, epsilon: float
+    ) -> CTensor:
+        """Normalises a row, even one whose squares overflow."""
         x = self.Sub(x, self._mean(x))
         variance = self.Add(self._mean(self.Mul(x, x)), epsilon)
         formulas = f"$deviation({{0}}, &{{1}}, {x.size})", "1 / (2 * {y})"
         deviation = self.apply(formulas, variance, x._replace(shape=(1,)))
         return self.Add(self.Mul(self.Mul(x, self.Div(1.0, deviation)), gain), shift)
 
-    def _mean(self, x: Tensor) -> Tensor:
+    def _mean(self, x: CTensor) -> CTensor:
         return self.Mul(self.ReduceSum(x, [1]), 1 / x.size)
 
-    def ReduceSum(self, x: Tensor, axes: Sequence[int], keepdims: int = 1) -> Tensor:
+    def ReduceSum(self, x: CTensor, axes: Sequence[int], keepdims: int = 1) -> CTensor:
         before, after = x.shape[: axes[0]], x.shape[axes[0] + 1 :]
         total = self.add_to(self.variable([*before, 1, *after]), x)
         return total if keepdims else total.shaped(*before, *after)
 
-    def _slices(self, x: Tensor) -> list[Tensor]:
-        """Along the middle one of three axes."""
+    def _slices(self, x: CTensor) -> list[CTensor]:
+        """Splits a tensor of three axes along the middle one."""
         return [self.columns(x, at, at + x.shape[2]) for at in range(0, x.size, x.shape[2])]
 
-    def ReduceMax(self, x: Tensor, axes: Sequence[int], keepdims: int) -> Tensor:
+    def ReduceMax(self, x: CTensor, axes: Sequence[int], keepdims: int) -> CTensor:
         return functools.reduce(self.Max, self._slices(x))
 
-    def CumSum(self, x: Tensor, axis: int) -> Tensor:
+    def CumSum(self, x: CTensor, axis: int) -> CTensor:
         return self.Concat(*itertools.accumulate(self._slices(x), self.Add), axis=1).shaped(
             *x.shape
         )
 
-    def Gemm(self, x: Tensor, weight: Named, bias: Named | None = None) -> Tensor:
-        """A few units would leave lanes empty, so each of those has its own row of weights."""
+    def Gemm(self, x: CTensor, weight: NamedConstant, bias: NamedConstant | None = None) -> CTensor:
+        """Appends x @ weight + bias. A narrow layer is stored transposed, to fill the lanes."""
         (inputs, units), lanes = weight.array.shape, VECTOR_BYTES // self.dtype.itemsize
         is_narrow = units < 2 * lanes <= inputs // 2 or units < lanes // 2
         lanes *= WIDE_BYTES // VECTOR_BYTES if units > 16 * lanes else 1
@@ -229,12 +231,15 @@ class Program(Builder):
         y = self.variable([padded, 1] if is_narrow else [1, padded])
         if bias is not None:
             self.add_to(
-                y, self.tensor(bias.as_(np.pad(bias.array, (0, padded - units)))).shaped(*y.shape)
+                y,
+                self.tensor(bias.with_array(np.pad(bias.array, (0, padded - units)))).shaped(
+                    *y.shape
+                ),
             )
         matrix = np.pad(weight.array, [(0, 0), (0, padded - units)])
         skips = x.array in self._has_zeros and 1 < inputs <= _MOST_LISTED and not is_narrow
         skips = skips and units * self.dtype.itemsize >= _LEAST_SKIPPED_BYTES
         factors = (x, matrix.T) if is_narrow else (x.shaped(inputs, 1), matrix)
-        operands = factors[0], self.tensor(weight.as_(factors[1]))
+        operands = factors[0], self.tensor(weight.with_array(factors[1]))
         self.loops.append(Loop(y, "{0} * {1}", operands, ("{1}",), skips))
         return y.shaped(1, units)

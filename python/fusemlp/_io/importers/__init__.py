@@ -1,8 +1,9 @@
 """Reads the models of other libraries.
 
-A front end records what its model does as a `trace` of steps. `recognition` finds out, by running
-them on rows that reach all their `bounds`, which layers those steps are. `assembly` makes a network
-of them, and `check` compares the whole with its source.
+A reader records what its model does as a `trace` of steps. `input_scaling` finds the source's
+normalisation. `recognition` identifies the layers, with `probes` that run the steps on rows that
+reach all their `bounds`, and appends them to a `chain`. `assembly` makes a network of that, and
+`check` compares the network with its source.
 """
 
 from .assembly import Imported

@@ -16,7 +16,7 @@ from ...outputs import Bernoulli, Categorical, Gaussian, Output, Poisson, layout
 from ...outputs.base import sigmoid, softmax
 from .chain import Chain
 from .check import check, check_digits
-from .column_map import Map
+from .column_map import ColumnMap
 from .trace import refuse
 
 
@@ -49,7 +49,7 @@ def link_of(output: Output) -> str:
 
 @dataclass
 class Imported:
-    """All that makes a network, and what is needed to check it."""
+    """The layers and arrays of an imported network, and the source to check it against."""
 
     inputs: int
     hidden: Sequence[Layer]
@@ -57,11 +57,11 @@ class Imported:
     arrays: dict[str, Array]  # as in `state_dict`
     link: Callable[[Array], Array]  # from the linear outputs to what the source gives
     source: Callable[[Array], Array] | None  # None for a graph that is known to be this network
-    dtype: Any  # of the source
+    dtype: Any  # the model's default
     columns: Sequence[Any] | None = None
-    rounding: float = 0.0  # of the source, if that is coarser than its dtype
+    rounding: float = 0.0  # the source's epsilon, if that is larger than that of `dtype`
     exact: Callable[[Array], Array] | None = None  # the source in float64
-    result_dtype: Any = "float32"  # the finest in which the source gives its results
+    result_dtype: Any = "float32"  # the most precise type in which the source gives its results
 
     def model(self, dtype: Any, seed: int) -> Model:
         layout = layout_of(self.inputs, self.hidden, self.output, dtype or self.dtype)
@@ -82,18 +82,18 @@ class Imported:
 
 
 def _ends_in(chain: Chain) -> str:
-    """Its last activation, if that could be an output's."""
+    """Returns the chain's last activation if that is a softmax or a sigmoid, or else ""."""
     name = getattr(chain.last, "activation", "")
     _, columns, scale, shift = chain.pending
     if name == "sigmoid" and np.array_equal([columns, scale, shift], [[0, 0], [-1, 1], [1, 0]]):
         chain.undo_activation()  # (1 - p, p) is the softmax of (0, z)
-        chain.pending = Map.picking(chain.pending.inputs, np.array([-1, 0]))
+        chain.pending = ColumnMap.picking(chain.pending.inputs, np.array([-1, 0]))
         chain.activation(name := "softmax")
     return name if name in ("softmax", "sigmoid") and chain.pending.is_identity else ""
 
 
 def _target_scaling(chain: Chain, output: Output) -> Scaling | None:
-    """A last scaling stays apart from the weights, so that they stay of unit size."""
+    """Takes the pending scale and shift out of the chain, if the output has real targets."""
     pending, rest = chain.pending.split(chain.pending.sizes, chain.pending.shift)
     if rest.is_identity or output.location_outputs != slice(0, chain.width):
         return None
@@ -115,14 +115,14 @@ def assemble(
     exact: Callable[[Array], Array] | None = None,
     **rest: Any,
 ) -> Imported:
-    """Gives the chain an output. The `rest` is for `Imported`.
+    """Ends the chain with an output. The `rest` are further fields of `Imported`.
 
-    `link` is any last function that is not in the chain. If the model `decides`, its result is a
-    label that it takes from the values of `source`.
+    `link` names any last function that is not in the chain. If the source `decides`, its result is
+    a label, and `source` and `exact` give the scores from which it takes that label.
     """
     if output is None and labels is not None:
-        is_counted = labels.dtype.kind in "iu" and np.array_equal(labels, np.arange(len(labels)))
-        output = Categorical(len(labels) if is_counted else list(labels))
+        are_indices = labels.dtype.kind in "iu" and np.array_equal(labels, np.arange(len(labels)))
+        output = Categorical(len(labels) if are_indices else list(labels))
     if not link and (link := _ends_in(chain)):
         # An argmax keeps its sigmoid as a layer, which makes the same ties where it saturates.
         ranks_sigmoids = link == "sigmoid" and decides and labels is not None
@@ -137,7 +137,7 @@ def assemble(
     if link == "log_softmax":  # the source's least logarithms may have lost their digits
         function, source, exact = softmax, _exp_of(source), exact and _exp_of(exact)
     if isinstance(output, Categorical) and (output.width, chain.width) == (2, 1):
-        chain.map(Map.picking(1, np.array([-1, 0])))
+        chain.map(ColumnMap.picking(1, np.array([-1, 0])))
         link, function = "", lambda z, single=function: single(z[:, 1:])  # type: ignore[misc]
     if link.removeprefix("log_") not in ("", link_of(output)):
         raise ValueError(f"The model ends in {link}, which {type(output).__name__} does not.")
@@ -146,10 +146,12 @@ def assemble(
             f"The model has {chain.width} outputs, but {output!r} needs {output.width}."
         )
     targets = _target_scaling(chain, output)
-    chain.close()
+    chain.add_output_matrix()
     *hidden, last = chain.parts
-    is_squashed = any(getattr(x.layer, "activation", "") in ("softmax", "sigmoid") for x in hidden)
-    if labels is not None and not (decides or link) and last.is_added and is_squashed:
+    has_probabilities = any(
+        getattr(x.layer, "activation", "") in ("softmax", "sigmoid") for x in hidden
+    )
+    if labels is not None and not (decides or link) and last.is_added and has_probabilities:
         refuse("the model's probabilities", "they are changed after the softmax or the sigmoid")
     if is_given and output.has_bias:
         last.arrays.setdefault("bias", np.zeros(output.width))

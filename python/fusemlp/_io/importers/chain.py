@@ -12,7 +12,7 @@ from ..._data import Array, Scaling
 from ...activations import ActivationLike
 from ...embeddings import Scale
 from ...layers import Activation, Clip, Dense, Dropout, Layer, LayerNorm, Maxout, Residual
-from .column_map import Map
+from .column_map import ColumnMap
 from .trace import refuse
 
 # The most weights of all the layers that a conversion adds, such as one for a lone BatchNorm.
@@ -28,10 +28,10 @@ _NAMED_CLIPS = {Clip(low=0): "relu", Clip(-1, 1): "hard_tanh"}
 
 
 @dataclass
-class Part:
+class ImportedLayer:
     layer: Layer
     arrays: dict[str, Array] = dataclasses.field(default_factory=dict)
-    inner: list[Part] = dataclasses.field(default_factory=list)
+    inner: list[ImportedLayer] = dataclasses.field(default_factory=list)
     is_added: bool = False  # it is a matrix for which the source has no layer
 
     def named_arrays(self, name: str) -> Iterator[tuple[str, Array]]:
@@ -53,13 +53,15 @@ class Linear:
         return self.scale is None
 
 
-def _dense(weight: Array, bias: Array | None, is_added: bool) -> Part:
+def _dense(weight: Array, bias: Array | None, is_added: bool) -> ImportedLayer:
     layer = Dense(weight.shape[1], "identity", bias=False if bias is None else 0.0)
-    return Part(layer, {"weight": weight} | ({} if bias is None else {"bias": bias}), [], is_added)
+    return ImportedLayer(
+        layer, {"weight": weight} | ({} if bias is None else {"bias": bias}), [], is_added
+    )
 
 
 def _clip(low: Array, high: Array) -> Clip:
-    """A bound that all the columns share becomes one number."""
+    """Makes a Clip, with a single number for a bound that all the columns share."""
     return Clip(*(x[0] if (x == x[0]).all() else x.tolist() for x in (low, high)))
 
 
@@ -74,11 +76,11 @@ def _is_shrinking(factors: Array) -> bool:
     return bool(factors.any() and np.median(abs(factors[factors != 0])) < _LEAST_FOLDED)
 
 
-def _fixed_scale(factors: Array) -> Part:
-    return Part(Scale(rate_factor=0), {"scale": factors})
+def _fixed_scale(factors: Array) -> ImportedLayer:
+    return ImportedLayer(Scale(rate_factor=0), {"scale": factors})
 
 
-def _exact_scale(pending: Map, low: Array, high: Array) -> Array:
+def _exact_scale(pending: ColumnMap, low: Array, high: Array) -> Array:
     """A scale near the map's own, under which each column's bound nearest zero is a power of two.
 
     That bound then survives rounding to float32, so that a clip at zero gives exactly zero.
@@ -99,16 +101,21 @@ class Chain:
     """
 
     def __init__(
-        self, inputs: int, scaling: Scaling | None = None, room: int = MAX_ADDED_WEIGHTS
+        self,
+        inputs: int,
+        scaling: Scaling | None = None,
+        max_added_weights: int = MAX_ADDED_WEIGHTS,
     ) -> None:
         self.inputs, self.scaling = inputs, scaling
-        self.pending = Map.of(inputs, scaling.scale, scaling.shift) if scaling else Map.of(inputs)
-        self.parts: list[Part] = []
+        self.pending = (
+            ColumnMap.of(inputs, scaling.scale, scaling.shift) if scaling else ColumnMap.of(inputs)
+        )
+        self.parts: list[ImportedLayer] = []
         self.is_past_matrices = False  # the source has no further matrix
         self._is_before_matrices = True  # none of the source's matrices has been appended
         # Some inputs may be large beside their spread, with no scaling that shows their origin.
         self.has_unknown_origin = False
-        self._added_weights, self._room = 0, min(room, MAX_ADDED_WEIGHTS)
+        self._added_weights, self._max_added_weights = 0, min(max_added_weights, MAX_ADDED_WEIGHTS)
 
     @property
     def width(self) -> int:
@@ -119,12 +126,12 @@ class Chain:
         return self.parts[-1].layer if self.parts else None
 
     @property
-    def is_open(self) -> bool:
+    def ends_in_matrix(self) -> bool:
         """Whether the last part is a matrix, with no activation yet."""
         return isinstance(self.last, Dense) and self.last.activation == "identity"
 
-    def map(self, step: Map) -> None:
-        lacks_bias = self.is_open and "bias" not in self.parts[-1].arrays
+    def map(self, step: ColumnMap) -> None:
+        lacks_bias = self.ends_in_matrix and "bias" not in self.parts[-1].arrays
         is_bias = lacks_bias and self.pending.is_identity and (step.scale == 1).all()
         self.pending = self.pending.then(step)
         if is_bias and abs(step.shift).max() < LARGE_SHIFT:
@@ -135,13 +142,13 @@ class Chain:
 
         With `keeps_scale`, the factors stay pending. By default they do if they are small.
         """
-        pending, rest = self.pending, Map.of(self.width)
+        pending, rest = self.pending, ColumnMap.of(self.width)
         if _is_shrinking(pending.scale) if keeps_scale is None else keeps_scale:
             pending, rest = pending.split(np.maximum(pending.sizes, _LEAST_DIVISOR))
         _, columns, scale, shift = pending
         arrays = self.parts[-1].arrays if self.parts else {}
-        if self.is_open and not pending.is_identity:
-            self._spend(len(arrays["weight"]) * max(0, self.width - pending.inputs))
+        if self.ends_in_matrix and not pending.is_identity:
+            self._reserve(len(arrays["weight"]) * max(0, self.width - pending.inputs))
             bias = arrays["bias"][columns] * scale if "bias" in arrays else None
             weight = arrays["weight"][:, columns] * scale
             self.parts[-1] = _dense(weight, _plus(bias, shift), self.parts[-1].is_added)
@@ -151,40 +158,40 @@ class Chain:
             return
         self.pending = rest
 
-    def _spend(self, weights: int) -> None:
+    def _reserve(self, weights: int) -> None:
         self._added_weights += weights
-        if self._added_weights > self._room:
-            why = f"it would need layers of its own, with over {self._room:,} weights"
+        if self._added_weights > self._max_added_weights:
+            why = f"it would need layers of its own, with over {self._max_added_weights:,} weights"
             refuse("a scaling, a shortcut or a sum that has no matrix beside it", why)
 
     def identity(self, units: int = 0) -> Array:
-        """From which to make the weights of an added layer, which may have more `units`."""
-        self._spend(max(self.width, units) * max(self.width, self.pending.inputs))
+        """Returns an identity matrix, after reserving the weights of an added layer of `units`."""
+        self._reserve(max(self.width, units) * max(self.width, self.pending.inputs))
         return np.eye(self.width)
 
-    def open(self) -> None:
+    def _end_in_matrix(self) -> None:
         """Makes the last part a matrix without an activation, and leaves nothing pending."""
         self._fold_backwards()
-        if not (self.is_open and self.pending.is_identity):
+        if not (self.ends_in_matrix and self.pending.is_identity):
             self.matrix(self.identity(), is_added=True)
 
-    def close(self) -> None:
+    def add_output_matrix(self) -> None:
         """Ends the chain with the output's matrix. One that must be added is never trained."""
         self._fold_backwards()
-        if self.parts and not (self.is_open and self.pending.is_identity):
+        if self.parts and not (self.ends_in_matrix and self.pending.is_identity):
             self._append_matrix(self.identity(), None, is_added=True)
-        self.open()
+        self._end_in_matrix()
 
-    def _settle(self, keeps_scale: bool | None = None) -> None:
+    def _apply_pending(self, keeps_scale: bool | None = None) -> None:
         """Leaves nothing pending, by adding a layer if need be."""
         self._fold_backwards(keeps_scale)
         if self.pending.is_identity:
             return
         if self.pending.is_diagonal and not self.pending.shift.any():
             self.parts.append(_fixed_scale(self.pending.scale))
-            self.pending = Map.of(self.width)
+            self.pending = ColumnMap.of(self.width)
         else:
-            self.open()
+            self._end_in_matrix()
 
     def matrix(self, weight: Array, bias: Array | None = None, is_added: bool = False) -> None:
         """Appends x @ weight + bias.
@@ -198,27 +205,27 @@ class Chain:
         if (factors != 1).any():
             self.parts.append(_fixed_scale(factors))
             inverse = 1 / np.where(factors > 0, factors, np.inf)
-            self.pending = Map.of(len(factors), inverse).then(self.pending)
+            self.pending = ColumnMap.of(len(factors), inverse).then(self.pending)
         self._append_matrix(weight, bias, is_added)
 
     def _append_matrix(self, weight: Array, bias: Array | None, is_added: bool) -> None:
         if not self.pending.is_identity:
-            self._spend(max(0, self.pending.inputs - self.width) * weight.shape[1])
+            self._reserve(max(0, self.pending.inputs - self.width) * weight.shape[1])
             weight, shift = self.pending.then_matrix(weight)
             bias = _plus(bias, shift)
         self.parts.append(_dense(weight, bias, is_added))
         self._is_before_matrices &= is_added
-        self.pending = Map.of(weight.shape[1])
+        self.pending = ColumnMap.of(weight.shape[1])
 
     def linear(self, function: Linear) -> None:
         """Appends a linear function, and leaves the scaling of its results pending."""
         weight, bias, scaling = self._normalised(function)
         is_read = weight.any(axis=1)
-        self.pending = Map.of(len(weight), 1.0 * (is_read | ~is_read.any()))
+        self.pending = ColumnMap.of(len(weight), 1.0 * (is_read | ~is_read.any()))
         self.matrix(weight, bias if bias.any() else None, function.is_added)
         self.pending = scaling
 
-    def _normalised(self, function: Linear) -> tuple[Array, Array, Map]:
+    def _normalised(self, function: Linear) -> tuple[Array, Array, ColumnMap]:
         """Splits the pending map and the function into a weight, a bias and a last scaling."""
         if not function.is_added:
             self._fold_backwards()
@@ -229,21 +236,21 @@ class Chain:
         is_moderate = (scale > _LEAST_FOLDED) & (scale < 1 / _LEAST_FOLDED)
         scale = np.where(is_moderate | (scale < _LEAST_DIVISOR), 1.0, scale)
         shift = np.where(abs(bias) > scale / _LEAST_FOLDED, bias, 0.0)
-        return weight / scale, (bias - shift) / scale, Map.of(len(scale), scale, shift)
+        return weight / scale, (bias - shift) / scale, ColumnMap.of(len(scale), scale, shift)
 
     def activation(self, activation: ActivationLike, slope: Array | None = None) -> None:
-        """`slope` is a PReLU's."""
+        """Appends an activation. `slope` holds the slopes of a PReLU."""
         if activation == "identity":
             return
-        self._settle()
+        self._apply_pending()
         self._append_activation(activation)
         self.parts[-1].arrays |= {} if slope is None else {"slope": slope}
 
     def _append_activation(self, activation: ActivationLike) -> None:
-        if isinstance(self.last, Dense) and self.is_open:
+        if isinstance(self.last, Dense) and self.ends_in_matrix:
             self.parts[-1].layer = dataclasses.replace(self.last, activation=activation)
         else:
-            self.parts.append(Part(Activation(activation)))
+            self.parts.append(ImportedLayer(Activation(activation)))
 
     def undo_activation(self) -> None:
         if isinstance(self.last, Dense):
@@ -262,44 +269,44 @@ class Chain:
                 self.pending.sizes if is_input_scaling else _exact_scale(self.pending, low, high)
             )
             self.pending, after = self.pending.split(scale, self.pending.shift)
-            self._settle()
+            self._apply_pending()
         else:
             self._fold_backwards()
             # A positive factor can stay pending. After a shift, rounding could move a bound of 0.
             _, _, scale, shift = self.pending
             if not self.pending.is_diagonal or (scale <= 0).any() or shift.any():
-                self._settle()
+                self._apply_pending()
             after = self.pending
         self._append_clip(*((x - after.shift) / after.scale for x in (low, high)))
         self.pending = after
 
     def _append_clip(self, low: Array, high: Array) -> None:
-        """Two clips in a row, such as a maximum and a minimum, become one."""
+        """Appends a clip, and merges it with any clip just before it."""
         if isinstance(before := self.last, Clip):
             self.parts.pop()
             low, high = np.clip(before.low, low, high), np.clip(before.high, low, high)
         if (layer := _clip(low, high)) in _NAMED_CLIPS:
             self._append_activation(_NAMED_CLIPS[layer])
         else:
-            self.parts.append(Part(layer))
+            self.parts.append(ImportedLayer(layer))
 
     def dropout(self, rate: float) -> None:
         if rate:
             if not self.is_past_matrices:
                 self._fold_backwards()
-            self.parts.append(Part(Dropout(rate)))
+            self.parts.append(ImportedLayer(Dropout(rate)))
 
     def layer_norm(self, epsilon: float, gain: Array, shift: Array) -> None:
-        self._settle()
-        self.parts.append(Part(LayerNorm(epsilon), {"gain": gain, "shift": shift}))
+        self._apply_pending()
+        self.parts.append(ImportedLayer(LayerNorm(epsilon), {"gain": gain, "shift": shift}))
 
     def maxout(self, pieces: int) -> None:
-        self.open()
+        self._end_in_matrix()
         units, part = self.width // pieces, self.parts[-1]
         part.layer = Maxout(units, pieces, bias=0.0 if "bias" in part.arrays else False)
-        self.pending = Map.of(units)
+        self.pending = ColumnMap.of(units)
 
-    def residual(self, shortcut: Map, branch: Callable[[], None]) -> None:
+    def residual(self, shortcut: ColumnMap, branch: Callable[[], None]) -> None:
         """Appends shortcut(x) + branch(x), where `branch` goes on building this chain.
 
         With shortcut(x) = a u + b, that is a (u + branch(x) / a) + b, so a and b stay pending.
@@ -311,22 +318,22 @@ class Chain:
         self._fold_backwards()
         _, columns, scale, _ = self.pending.then(shortcut)
         if len(set(columns)) < len(columns) or (abs(scale) < _LEAST_DIVISOR).any():
-            self._settle()
+            self._apply_pending()
         after, outer, self.parts = self.pending.then(shortcut), self.parts, []
         is_at_input = self._is_before_matrices
         branch()
-        self.map(Map.of(self.width, 1 / after.scale))
+        self.map(ColumnMap.of(self.width, 1 / after.scale))
         # The shift leaves the branch if it is large, or if the branch has no bias to take it.
-        has_bias = self.is_open or isinstance(self.last, LayerNorm)
+        has_bias = self.ends_in_matrix or isinstance(self.last, LayerNorm)
         shift = self.pending.shift * ((abs(self.pending.shift) >= LARGE_SHIFT) | (not has_bias))
         after = after._replace(shift=after.shift + after.scale * shift)
         self.pending = self.pending._replace(shift=self.pending.shift - shift)
         places = np.full(after.inputs, -1)
         places[after.columns] = np.arange(self.width)
-        self.pending = self.pending.then(Map.picking(self.width, places))
-        self._settle(keeps_scale=bool((self.pending.sizes < _LEAST_FOLDED).any()))
+        self.pending = self.pending.then(ColumnMap.picking(self.width, places))
+        self._apply_pending(keeps_scale=bool((self.pending.sizes < _LEAST_FOLDED).any()))
         inner, self.parts, self.pending = self.parts, outer, after
-        self.parts.append(Part(Residual([x.layer for x in inner]), inner=inner))
+        self.parts.append(ImportedLayer(Residual([x.layer for x in inner]), inner=inner))
         if is_at_input and not self._read_by_branch(after.inputs)[after.columns].all():
             self.has_unknown_origin = True
 
@@ -338,7 +345,7 @@ class Chain:
         """Appends shortcut(x) + branch(x), as a residual sum on x and shortcut(x) side by side."""
         weight, bias, scaling = self._normalised(shortcut)
         before, (first, units) = self.pending, weight.shape
-        self.pending, place = Map.of(first), len(self.parts)
+        self.pending, place = ColumnMap.of(first), len(self.parts)
         is_at_input, was_unknown = self._is_before_matrices, self.has_unknown_origin
         padded = np.pad(bias, (first, 0)) if bias.any() else None
         self.matrix(np.hstack([self.identity(), weight]), padded)
@@ -348,7 +355,9 @@ class Chain:
             self.pending = inputs
             branch()
 
-        self.residual(Map.picking(first + units, first + np.arange(units)).then(scaling), on_inputs)
+        self.residual(
+            ColumnMap.picking(first + units, first + np.arange(units)).then(scaling), on_inputs
+        )
         is_read, is_projected = self._read_by_branch(first), weight.any(axis=1)
         self.has_unknown_origin = was_unknown or (is_at_input and not is_read[is_projected].all())
         if not (is_read := is_read | is_projected).all():

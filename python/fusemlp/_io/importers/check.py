@@ -14,7 +14,7 @@ from .trace import ROWS
 # The rows' sizes, in units of the inputs' scaling. The first are the ordinary ones.
 _SIZES = (1.0, 1e-6, 1e-3, 30.0, 1e3, 1e6)
 _UNDERFLOW = 1e-30  # float32 has lost the digits of smaller results
-_TRIALS = 3  # of how much rounding changes the results
+_TRIALS = 3  # random perturbations that measure how much rounding changes the results
 # Near the source's centre, results may differ by this share of their standard deviation, or by
 # this much in the network's own units.
 _SHARE_OF_SPREAD, _NEGLIGIBLE = 0.01, 1e-4
@@ -28,8 +28,8 @@ def _rows(model: Model, size: float, rng: np.random.Generator) -> Array:
     return X * scaling.scale + scaling.shift if scaling else X
 
 
-def _jittered(values: Array, share: float, rng: np.random.Generator) -> Array:
-    """Each value moves up or down by twice that share. The signs repeat with a prime period."""
+def _perturbed(values: Array, share: float, rng: np.random.Generator) -> Array:
+    """Moves each value up or down by twice that share. The signs repeat with a prime period."""
     factors = (1 + rng.choice([-2, 2], 4099) * share).astype(values.dtype)
     return values * np.resize(factors, values.shape)
 
@@ -55,16 +55,16 @@ def check_digits(
     """
     X = _rows(model, 1.0, np.random.default_rng(1))
     wanted, targets = exact(X), model.scaler.targets
-    spread, gaps = wanted.std(axis=0), abs(_results(model, link, X) - wanted).max(axis=0)
-    room = _SHARE_OF_SPREAD * spread + _NEGLIGIBLE * (targets.scale if targets else 1)
-    room += 30 * np.finfo(result_dtype).eps * abs(wanted).max(axis=0)
-    if (is_wrong := (gaps > room) & (np.ptp(wanted, axis=0) > 0)).any():
+    spread, errors = wanted.std(axis=0), abs(_results(model, link, X) - wanted).max(axis=0)
+    tolerance = _SHARE_OF_SPREAD * spread + _NEGLIGIBLE * (targets.scale if targets else 1)
+    tolerance += 30 * np.finfo(result_dtype).eps * abs(wanted).max(axis=0)
+    if (is_wrong := (errors > tolerance) & (np.ptp(wanted, axis=0) > 0)).any():
         column = is_wrong.argmax()
         raise ValueError(
             f"In {model.layout.dtype}, output {column} of the converted network is off by "
-            f"{gaps[column]:.3g} where it varies by {spread[column]:.3g}, since a layer must hold "
-            "large numbers with small differences. Pass dtype='float64', here and to any export, "
-            "or subtract the large offset outside the model."
+            f"{errors[column]:.3g} where it varies by {spread[column]:.3g}, since a layer must "
+            "hold large numbers with small differences. Pass dtype='float64', here and to any "
+            "export, or subtract the large offset outside the model."
         )
 
 
@@ -76,10 +76,10 @@ def check(
     dtype: np.dtype[np.floating],
     rounding: float,
 ) -> None:
-    """Raises unless they agree as well as rounding the rows and the weights lets them.
+    """Raises if the model differs from its source by more than rounding explains.
 
     `link` takes the model's linear outputs to what the source gives. The source takes rows of that
-    `dtype`, and `rounding` is its own epsilon, if that is coarser. Where the source overflows,
+    `dtype`, and `rounding` is its own epsilon, if that is larger. Where the source overflows,
     nothing is compared.
     """
     rng = np.random.default_rng(0)
@@ -88,28 +88,30 @@ def check(
     batches = [_rows(model, x, rng).astype(dtype) for x in _SIZES if x * epsilon < 1]
 
     found = [_results(model, link, X) for X in batches]
-    noise, twin = np.zeros(len(batches)), Model(model.layout, 0)
-    twin.scaler = model.scaler
+    noise, perturbed = np.zeros(len(batches)), Model(model.layout, 0)
+    perturbed.scaler = model.scaler
     for _ in range(_TRIALS):
-        twin.parameters[:] = _jittered(model.parameters, max(epsilon, _CONSTANT_ROUNDING), rng)
-        twin.note_change()
-        moved = (_results(twin, link, _jittered(X, epsilon, rng)) for X in batches)
+        perturbed.parameters[:] = _perturbed(
+            model.parameters, max(epsilon, _CONSTANT_ROUNDING), rng
+        )
+        perturbed.note_change()
+        moved = (_results(perturbed, link, _perturbed(X, epsilon, rng)) for X in batches)
         noise = np.maximum(noise, [_largest(x - y) for x, y in zip(moved, found, strict=True)])
 
-    least_room = 0.0
-    for place, (X, ours) in enumerate(zip(batches, found, strict=True)):
+    least_tolerance = 0.0
+    for index, (X, ours) in enumerate(zip(batches, found, strict=True)):
         wanted = np.full_like(ours, np.nan)
         # A source may refuse extreme rows, as a distribution does whose scale underflows.
-        with contextlib.suppress(*[ValueError] if place else []):
+        with contextlib.suppress(ValueError) if index else contextlib.nullcontext():
             wanted = np.reshape(source(X), (len(X), -1)).astype(np.float64)
-        is_finite, gap = np.isfinite(wanted), np.nan
-        if wanted.shape == ours.shape and (place or is_finite.any()):
-            gap = abs(ours - wanted)[is_finite].max(initial=0)
-        room = 30 * noise[place] + (2e-6 + 30 * epsilon) * _largest(wanted) + _UNDERFLOW
-        least_room = least_room if place else room
-        if not gap <= max(room, least_room):
+        is_finite, error = np.isfinite(wanted), np.nan
+        if wanted.shape == ours.shape and (index or is_finite.any()):
+            error = abs(ours - wanted)[is_finite].max(initial=0)
+        tolerance = 30 * noise[index] + (2e-6 + 30 * epsilon) * _largest(wanted) + _UNDERFLOW
+        least_tolerance = least_tolerance if index else tolerance
+        if not error <= max(tolerance, least_tolerance):
             raise ValueError(
-                f"The converted network differs from its source by {gap:.3g} on made-up rows of "
-                f"size {_SIZES[place]:g}. The source may be random, depend on its batch, or "
+                f"The converted network differs from its source by {error:.3g} on made-up rows of "
+                f"size {_SIZES[index]:g}. The source may be random, depend on its batch, or "
                 "compute outside its own library."
             )

@@ -12,7 +12,7 @@ from ..._data import Array
 _ROUNDING = 8 * np.finfo(np.float64).eps
 
 
-class Map(NamedTuple):
+class ColumnMap(NamedTuple):
     """x[:, columns] * scale + shift, for an x with `inputs` columns."""
 
     inputs: int
@@ -21,23 +21,23 @@ class Map(NamedTuple):
     shift: Array
 
     @classmethod
-    def of(cls, width: int, scale: Array | float = 1.0, shift: Array | float = 0.0) -> Map:
+    def of(cls, width: int, scale: Array | float = 1.0, shift: Array | float = 0.0) -> ColumnMap:
         return cls(width, np.arange(width), np.full(width, scale), np.full(width, shift))
 
     @classmethod
-    def picking(cls, inputs: int, columns: Array) -> Map:
+    def picking(cls, inputs: int, columns: Array) -> ColumnMap:
         """Returns the map that picks those columns, with zeros for a column of -1."""
         return cls(inputs, np.maximum(columns, 0), 1.0 * (columns >= 0), np.zeros(len(columns)))
 
     def __call__(self, x: Array) -> Array:
         return x[..., self.columns] * self.scale + self.shift
 
-    def then(self, other: Map) -> Map:
+    def then(self, other: ColumnMap) -> ColumnMap:
         """Composes two maps. A scaling and its inverse give exactly the identity."""
         scale, shift = self.scale[other.columns] * other.scale, other(self.shift)
         scale = np.where(abs(abs(scale) - 1) < _ROUNDING, np.sign(scale), scale)
         shift = np.where(abs(shift) < _ROUNDING * abs(other.shift), 0.0, shift)
-        return Map(self.inputs, self.columns[other.columns], scale, shift)
+        return ColumnMap(self.inputs, self.columns[other.columns], scale, shift)
 
     def then_matrix(self, weight: Array) -> tuple[Array, Array]:
         """Returns the weight and the bias of x -> self(x) @ weight."""
@@ -45,10 +45,10 @@ class Map(NamedTuple):
         np.add.at(result, self.columns, weight * self.scale[:, None])
         return result, self.shift @ weight
 
-    def split(self, scale: Array, shift: Array | float = 0.0) -> tuple[Map, Map]:
+    def split(self, scale: Array, shift: Array | float = 0.0) -> tuple[ColumnMap, ColumnMap]:
         """Factors the map into two, of which the second has that scale and shift."""
         first = self._replace(scale=self.scale / scale, shift=(self.shift - shift) / scale)
-        return first, Map.of(len(scale), scale, shift)
+        return first, ColumnMap.of(len(scale), scale, shift)
 
     @property
     def sizes(self) -> Array:

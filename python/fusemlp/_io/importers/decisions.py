@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._data import Array
 from .bounds import rows_that_reach_bounds
-from .trace import ROWS, Span, Step, refuse
+from .trace import ROWS, Step, StepSpan, refuse
 
 # Scores that are closer than this share of their size may be ranked either way by rounding.
 _TIE = 1e-9
@@ -25,13 +25,13 @@ def is_policy(ranks: Sequence[int], products: Sequence[Sequence[Hashable]]) -> b
     return products[0][-1] in products[2] and products[0][-1] not in products[1]
 
 
-def decision_in(span: Span) -> Step | None:
+def decision_in(span: StepSpan) -> Step | None:
     """The first step after the last matrix that turns scores into a label."""
     first = max((i for i, x in enumerate(span.steps) if x.kind == "matrix"), default=0)
     return next((x for x in span.steps[first:] if x.kind in ("argmax", "threshold")), None)
 
 
-def scores_of(decision: Span, name: str) -> Span:
+def scores_of(decision: StepSpan, name: str) -> StepSpan:
     """The steps up to the scores that a decision is made from."""
     if (choice := decision_in(decision)) is None:
         refuse(name, "it is neither real numbers nor the likeliest label")
@@ -40,8 +40,8 @@ def scores_of(decision: Span, name: str) -> Span:
     return decision.up_to(choice.sources[0])
 
 
-def _after_fork(scores: Span, decision: Span) -> tuple[Span, Span]:
-    """Both spans, from the last value that carries all that either of them needs."""
+def _after_fork(scores: StepSpan, decision: StepSpan) -> tuple[StepSpan, StepSpan]:
+    """Cuts both spans at the last value from which both of them can be computed."""
     cuts = [[x.entry, *(block.last for block in x.blocks())] for x in (scores, decision)]
     shared = set(cuts[1])
     fork = [x for x in cuts[0] if x in shared and x.has_rows(scores.rows)][-1]
@@ -49,7 +49,7 @@ def _after_fork(scores: Span, decision: Span) -> tuple[Span, Span]:
 
 
 @np.errstate(all="ignore")
-def labels_of(decision: Span, scores: Span, name: str) -> Array | None:
+def labels_of(decision: StepSpan, scores: StepSpan, name: str) -> Array | None:
     """Checks that a decision is the likeliest label, or else whether each probability is over 1/2.
 
     Returns the labels in the first case, and None in the second.

@@ -13,9 +13,9 @@ import numpy as np
 
 from ..._data import Array, Scaling
 from .chain import LARGE_SHIFT
-from .column_map import Map
+from .column_map import ColumnMap
 from .probes import Probe, is_plain
-from .trace import Span, Step
+from .trace import Step, StepSpan
 
 # These limit the time of the search.
 _MOST_BRANCHES, _MOST_STEPS, _MOST_MIXED_COLUMNS = 8, 32, 1024
@@ -27,7 +27,7 @@ class InputScaling(NamedTuple):
     is_underdetermined: bool = False
 
 
-def _first_operands(span: Span) -> list[Step]:
+def _first_operands(span: StepSpan) -> list[Step]:
     """The values that go into a matrix without having passed through one, or else the result."""
     later, operands = set[Step](), list[Step]()
     for step in span.steps:
@@ -39,7 +39,7 @@ def _first_operands(span: Span) -> list[Step]:
     return [*dict.fromkeys(operands)][:_MOST_BRANCHES] or [span.last]
 
 
-def _of_map(features: Map) -> Scaling:
+def _of_map(features: ColumnMap) -> Scaling:
     """The scaling that a map applies. The largest factor counts for a column that it uses twice."""
     shift, scale = np.zeros(features.inputs), np.ones(features.inputs)
     order = np.argsort(abs(features.scale), kind="stable")
@@ -58,7 +58,7 @@ def _of_matrix(weight: Array, bias: Array) -> InputScaling:
     return InputScaling(Scaling(shift * scale, scale), bool(rank < np.count_nonzero(gains)))
 
 
-def _large_shifts_in(block: Span, before: Map) -> Iterator[InputScaling]:
+def _large_shifts_in(block: StepSpan, before: ColumnMap) -> Iterator[InputScaling]:
     """The scalings with a large shift inside a nonlinear block, last first."""
     for step in reversed(block.steps[:_MOST_STEPS]):
         if is_plain(part := block.up_to(step)) and (found := Probe(part).as_map()) is not None:
@@ -67,9 +67,12 @@ def _large_shifts_in(block: Span, before: Map) -> Iterator[InputScaling]:
             yield InputScaling(Scaling(shift * is_large, np.where(is_large, scale, 1.0)))
 
 
-def _scalings_in(span: Span) -> Iterator[InputScaling]:
+def _scalings_in(span: StepSpan) -> Iterator[InputScaling]:
     """The scaling that the steps apply up to their first nonlinearity, passing over clips."""
-    features, mix = Map.of(span.inputs), None  # the features are features(x @ mix), given a mix
+    features, mix = (
+        ColumnMap.of(span.inputs),
+        None,
+    )  # the features are features(x @ mix), given a mix
     for block in span.blocks():
         if block.last.kind == "dropout" and len(block.steps) == 1:
             continue
@@ -89,14 +92,14 @@ def _scalings_in(span: Span) -> Iterator[InputScaling]:
             if not np.isfinite(weight).all() or not np.isfinite(bias + probe.zero).all():
                 break
             mix = weight if mix is None else mix @ weight
-            features = Map.of(len(bias), 1.0, bias + probe.zero)
+            features = ColumnMap.of(len(bias), 1.0, bias + probe.zero)
     if mix is None:
         yield InputScaling(_of_map(features))
     else:
         yield _of_matrix(mix[:, features.columns] * features.scale, features.shift)
 
 
-def input_scaling(span: Span) -> InputScaling:
+def input_scaling(span: StepSpan) -> InputScaling:
     """Where branches scale a column differently, the first with a shift is preferred."""
     found = [x for last in _first_operands(span) for x in _scalings_in(span.up_to(last))]
     shifts, scales = np.array([x.scaling for x in found]).transpose(1, 0, 2)

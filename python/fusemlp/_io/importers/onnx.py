@@ -19,16 +19,16 @@ from ...outputs import Output
 from ..pruning import pruned
 from .assembly import Imported, assemble
 from .decisions import decision_in, is_policy, labels_of, scores_of
-from .onnx_nodes import Tracer, widened
+from .onnx_nodes import OnnxTracer, in_float64
 from .onnx_own import fixed_weight, own_model
 from .recognition import recognise
-from .trace import MAX_STEPS, OTHER_ROWS, ROWS, Span, Step, refuse
+from .trace import MAX_STEPS, OTHER_ROWS, ROWS, Step, StepSpan, refuse
 
 # ONNX's numbers for types
-_FLOAT64, _TEXT, _WHOLE = 11, 8, (2, 3, 4, 5, 6, 7, 12, 13)
+_FLOAT64, _TEXT, _INTEGERS = 11, 8, (2, 3, 4, 5, 6, 7, 12, 13)
 _MALFORMED = (TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError)
-# Of the layers that a conversion adds, so that a small file cannot ask for large ones.
-_FREE_WEIGHTS, _WEIGHTS_PER_BYTE = 2**22, 128
+# These limit the layers that a conversion adds, so that a small file cannot ask for large ones.
+_BASE_WEIGHTS, _WEIGHTS_PER_BYTE = 2**22, 128
 
 
 def _tensors(model: Any) -> list[Any]:
@@ -45,10 +45,12 @@ def _read(onnx: Any, path: str) -> tuple[Any, int]:
         if not model.graph.output or not model.opset_import:
             raise ValueError("it has no graph")
         tensors = _tensors(model)
-        apart = [onnx.external_data_helper.ExternalDataInfo(x) for x in tensors if x.external_data]
-        sizes = {os.path.normpath(x.location): 0 for x in apart}
+        external = [
+            onnx.external_data_helper.ExternalDataInfo(x) for x in tensors if x.external_data
+        ]
+        sizes = {os.path.normpath(x.location): 0 for x in external}
         sizes = {x: os.path.getsize(os.path.join(folder, x)) for x in sizes}
-        claimed = sum(x.length or sizes[os.path.normpath(x.location)] for x in apart)
+        claimed = sum(x.length or sizes[os.path.normpath(x.location)] for x in external)
         size += sum(sizes.values())
         if claimed > size or sum(math.prod(x.dims) for x in tensors if x.dims) > 2 * size:
             raise ValueError("its tensors claim more than its files hold")
@@ -110,12 +112,12 @@ class _File:
         opset = max(
             (x.version for x in model.opset_import if x.domain in ("", "ai.onnx")), default=1
         )
-        self.tracer = tracer = Tracer(
+        self.tracer = tracer = OnnxTracer(
             onnx, min(opset, onnx.defs.onnx_opset_version()), size // 4, rows
         )
         for name, tensor in constants.items():
             try:
-                tracer.values[name] = widened(onnx.numpy_helper.to_array(tensor))
+                tracer.values[name] = in_float64(onnx.numpy_helper.to_array(tensor))
             except Exception as error:
                 raise ModelFileError(f"Cannot read the tensor {name!r}: {error}") from error
         self.entry = self._add_inputs(inputs, shapes)
@@ -123,12 +125,12 @@ class _File:
         with np.errstate(all="ignore"):
             for node in nodes:
                 tracer.add(node)
-                if fixed in node.input and node.output[0] in tracer.live:
-                    tracer.live[node.output[0]].kind = "plain"  # so it is folded, and stays fixed
+                if fixed in node.input and node.output[0] in tracer.traced:
+                    tracer.traced[node.output[0]].kind = "plain"  # so it is folded, and stays fixed
         self.may_count_rows = rows == free_rows and any(
             x.op_type in ("Shape", "Size") for x in nodes
         )
-        self.outputs = {x: tracer.live[x] for x in results if x in tracer.live}
+        self.outputs = {x: tracer.traced[x] for x in results if x in tracer.traced}
         if not self.outputs:
             refuse("the graph", "no output depends on its input")
         types = [x.data_type for x in constants.values() if len(x.dims) == 2]
@@ -142,31 +144,31 @@ class _File:
         self.columns = [x.name for x in inputs] if is_by_column else None
 
     def _add_inputs(self, inputs: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> Step:
-        """Several inputs lie side by side in a row."""
+        """Returns a step for the whole row, in which the graph's inputs lie side by side."""
         tracer, end = self.tracer, 0
         widths = [math.prod(shape) // tracer.rows for shape in shapes]
         entry = Step("the input", "input", (tracer.rows, sum(widths)))
         for given, shape, width in zip(inputs, shapes, widths, strict=True):
-            tracer.spend(name := f"the input {given.name!r}", shape, is_live=True)
+            tracer.reserve(name := f"the input {given.name!r}", shape, is_traced=True)
             step = Step(name, "plain", shape, [entry], bounds="none")
             part = slice(end, end := end + width)
             step.run = lambda X, part=part, shape=shape: X[:, part].reshape(shape)
-            tracer.note(given.name, step, np.zeros(shape))
-            if given.type.tensor_type.elem_type in _WHOLE:
-                tracer.whole.add(given.name)
+            tracer.record(given.name, step, np.zeros(shape))
+            if given.type.tensor_type.elem_type in _INTEGERS:
+                tracer.integer_values.add(given.name)
         return entry
 
-    def span(self, last: Step) -> Span:
+    def span(self, last: Step) -> StepSpan:
         return self.tracer.span(self.entry, last)
 
     def names(self) -> Sequence[Any] | None:
-        """Of the columns."""
+        """Returns the names of the columns, if the file has them."""
         with contextlib.suppress(KeyError, ValueError, TypeError):
             if len(set(names := json.loads(self.notes["feature_names"]))) == self.entry.shape[1]:
                 return names
         return self.columns
 
-    def split_outputs(self) -> tuple[Span, Mapping[str, Span]]:
+    def split_outputs(self) -> tuple[StepSpan, Mapping[str, StepSpan]]:
         """The steps to the network's values, and to each decision that is made from them."""
         spans = {f"the output {name!r}": self.span(step) for name, step in self.outputs.items()}
         decisions = {name: x for name, x in spans.items() if not x.last.is_real or decision_in(x)}
@@ -187,7 +189,7 @@ class _File:
 def _any_model(onnx: Any, model: Any, size: int, output: Output | None) -> Imported:
     file = _File(onnx, model, size)
     span, decisions = file.split_outputs()
-    chain, link = recognise(span, _FREE_WEIGHTS + _WEIGHTS_PER_BYTE * size)
+    chain, link = recognise(span, _BASE_WEIGHTS + _WEIGHTS_PER_BYTE * size)
     found = [labels_of(decision, span, name) for name, decision in decisions.items()]
     labels = next((x for x in found if x is not None), None)
     source: Callable[[Array], Array] = span
@@ -208,7 +210,7 @@ def _any_model(onnx: Any, model: Any, size: int, output: Output | None) -> Impor
 
 
 def read_onnx(given: Any, output: Output | None, dtype: Any, seed: int) -> Model:
-    """A graph that has been edited since `to_onnx` wrote it is read as any other."""
+    """Reads a file from the note that `to_onnx` left, if that still holds, or else by tracing."""
     onnx = _checks.optional_module("onnx", "onnx")
     if isinstance(given, onnx.ModelProto):
         path, model, size = "the model", given, given.ByteSize()

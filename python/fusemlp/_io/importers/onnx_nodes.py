@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ..._data import Array
-from .onnx_operators import ELEMENTWISE, OWN, current_settings
-from .trace import ROWS, Kind, Span, Step, refuse
+from .onnx_operators import ELEMENTWISE, OWN_KERNELS, current_settings
+from .trace import ROWS, Kind, Step, StepSpan, refuse
 
 # ONNX's reference implementation runs these, and its rules give their shapes beforehand.
 _STANDARD = """
@@ -25,8 +25,8 @@ _STANDARD = """
 _KINDS: dict[str, Kind] = {
     "ArgMax": "argmax",
     "Binarizer": "threshold",
-    "Equal": "foreign",
-    "IsNaN": "foreign",
+    "Equal": "unsupported",
+    "IsNaN": "unsupported",
     "PRelu": "prelu",
     "Round": "threshold",
 }
@@ -36,52 +36,57 @@ _LINEAR = """
 # On whole numbers these round their results, and the rows are traced as real numbers.
 _ROUNDING = ("Div", "Pow", "ReduceL2", "ReduceLogSumExp", "ReduceMean")
 # All that a graph makes may hold this many items, and so many more for each in its file.
-_FREE_ITEMS, _ITEMS_PER_STORED = 2**20, 16
-_FREE_WIDTH = 2**15  # a wider row needs as many items in the file
-_MOST_RESULTS = 256  # of one node
+_BASE_ITEMS, _ITEMS_PER_STORED = 2**20, 16
+_BASE_WIDTH = 2**15  # a wider row needs as many items in the file
+_MOST_RESULTS = 256  # that one node may have
 _DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
-_MOST_DATA = 64  # items of a constant that may decide a shape
+_MOST_DATA = 64  # shape inference is given the values of constants up to this size
 
 
-def widened(array: Any) -> Array:
+def in_float64(array: Any) -> Array:
     array = np.asarray(array)
     return array.astype(np.float64) if array.dtype.kind in "fV" else array
 
 
-class Tracer:
-    """It runs a graph on zeros, and notes a step for each value that depends on the rows."""
+class OnnxTracer:
+    """Runs a graph on zeros, and records a step for each value that depends on the rows."""
 
     def __init__(self, onnx: Any, opset: int, stored_items: int, rows: int) -> None:
         self.onnx, self.opset, self.rows = onnx, opset, rows
         self.values: dict[str, Array] = {}
-        self.live: dict[str, Step] = {}
+        self.traced: dict[str, Step] = {}
         self.steps: list[Step] = []
-        self.whole: set[str] = set()  # inputs of whole numbers, and their results before any Cast
-        self._room = _FREE_ITEMS + _ITEMS_PER_STORED * stored_items
-        self._most_live = rows * max(_FREE_WIDTH, stored_items)
+        self.integer_values: set[str] = (
+            set()
+        )  # inputs of whole numbers, and their results before any Cast
+        self._items_left = _BASE_ITEMS + _ITEMS_PER_STORED * stored_items
+        self._most_traced = rows * max(_BASE_WIDTH, stored_items)
 
-    def spend(self, name: str, shape: Sequence[int], is_live: bool) -> None:
-        """An empty axis counts as one, since an operator may allocate the others before it."""
+    def reserve(self, name: str, shape: Sequence[int], is_traced: bool) -> None:
+        """Counts a tensor against the limit on memory.
+
+        An empty axis counts as one, since an operator may allocate the others before it.
+        """
         items = math.prod(max(size, 1) for size in shape)
-        self._room -= items // (min(self.rows, ROWS) if is_live else 1)
-        is_wide = is_live and items > self._most_live
-        if self._room < 0 or is_wide or min(shape, default=0) < 0:
+        self._items_left -= items // (min(self.rows, ROWS) if is_traced else 1)
+        is_wide = is_traced and items > self._most_traced
+        if self._items_left < 0 or is_wide or min(shape, default=0) < 0:
             refuse(name, f"its shape {tuple(shape)} is out of all proportion to the file's size")
 
-    def note(self, key: str, step: Step, value: Array) -> None:
-        self.values[key], self.live[key] = value, step
+    def record(self, key: str, step: Step, value: Array) -> None:
+        self.values[key], self.traced[key] = value, step
         self.steps.append(step)
 
-    def span(self, entry: Step, last: Step) -> Span:
-        return Span(entry, self.steps, self.rows).up_to(last)
+    def span(self, entry: Step, last: Step) -> StepSpan:
+        return StepSpan(entry, self.steps, self.rows).up_to(last)
 
     def _shapes(self, node: Any, given: Mapping[str, Array]) -> list[list[int]]:
-        """By the operator's own rules, in float32, which every operator takes.
+        """Infers the shapes of a node's results, in float32, which every operator takes.
 
         Range alone has a size that depends on real numbers, which must not be rounded.
         """
         onnx, types, data = self.onnx, {}, {}
-        if node.op_type == "Range" and self.live.keys().isdisjoint(node.input):
+        if node.op_type == "Range" and self.traced.keys().isdisjoint(node.input):
             start, limit, delta = (given[x].item() for x in node.input)
             return [[max(math.ceil((limit - start) / delta), 0)]]
         if node.op_type in ("GreaterOrEqual", "LessOrEqual"):  # they have no rules before opset 16
@@ -90,7 +95,7 @@ class Tracer:
             dtype = np.dtype(np.float32) if x.dtype == np.float64 else x.dtype
             code = onnx.helper.np_dtype_to_tensor_dtype(dtype)
             types[key] = onnx.helper.make_tensor_type_proto(code, x.shape)
-            if key not in self.live and x.size <= _MOST_DATA:
+            if key not in self.traced and x.size <= _MOST_DATA:
                 data[key] = onnx.numpy_helper.from_array(x.astype(dtype))
         schema = onnx.defs.get_schema(node.op_type, self.opset)
         opsets = [onnx.helper.make_opsetid("", self.opset)]
@@ -104,8 +109,10 @@ class Tracer:
         return [[size.dim_value for size in x.shape.dim] for x in tensors]
 
     def _runner(self, node: Any, settings: Mapping[str, Any]) -> Callable[..., list[Array]]:
-        if node.op_type in OWN:
-            return lambda given: [OWN[node.op_type](*map(given.get, node.input), **settings)]
+        if node.op_type in OWN_KERNELS:
+            return lambda given: [
+                OWN_KERNELS[node.op_type](*map(given.get, node.input), **settings)
+            ]
         if node.op_type in ELEMENTWISE:
             function, names = ELEMENTWISE[node.op_type], [*node.input]
             return lambda given: [np.asarray(function(*map(given.get, names)))]
@@ -118,15 +125,15 @@ class Tracer:
         ends = ([*map(helper.make_empty_tensor_value_info, x)] for x in (node.input, names))
         graph = helper.make_graph([node], "node", *ends)
         evaluator = ReferenceEvaluator(graph, opsets={"": self.opset, "ai.onnx": self.opset})
-        return lambda given: [widened(x) for x in evaluator.run(names, given)]
+        return lambda given: [in_float64(x) for x in evaluator.run(names, given)]
 
     def add(self, node: Any) -> None:
-        name = node.op_type + f" {node.name!r}" * bool(node.name)
+        name = f"{node.op_type} {node.name!r}" if node.name else node.op_type
         if node.op_type == "ArrayFeatureExtractor":
             node = self.onnx.helper.make_node("Gather", node.input, node.output, axis=-1)
         if node.op_type.startswith(("Random", "Multinomial", "Bernoulli")):
             refuse(name, "it is random. Export a policy with deterministic=True")
-        if node.op_type not in (*_STANDARD, *OWN) or node.domain not in _DOMAINS:
+        if node.op_type not in (*_STANDARD, *OWN_KERNELS) or node.domain not in _DOMAINS:
             refuse(name)
         settings = {x.name: self.onnx.helper.get_attribute_value(x) for x in node.attribute}
         if max(len(node.output), settings.get("num_outputs", 0)) > _MOST_RESULTS:
@@ -135,16 +142,20 @@ class Tracer:
             refuse(name)
         if settings.get("select_last_index"):
             refuse(name, "it takes the last of equal scores")
-        if not self.whole.isdisjoint(node.input) and node.op_type not in ("Cast", "Shape", "Size"):
+        if not self.integer_values.isdisjoint(node.input) and node.op_type not in (
+            "Cast",
+            "Shape",
+            "Size",
+        ):
             if node.op_type in _ROUNDING:
                 refuse(name, "it rounds its results to whole numbers")
-            self.whole.update(node.output)
-        keys = [x for x in dict.fromkeys(node.input) if x in self.live]
+            self.integer_values.update(node.output)
+        keys = [x for x in dict.fromkeys(node.input) if x in self.traced]
         if node.op_type in ("Shape", "Size", "CastLike"):
             keys = [x for x in keys if node.op_type == "CastLike" and x == node.input[0]]
         try:
             given = {x: self.values[x] for x in node.input if x}
-            is_own = node.op_type in OWN
+            is_own = node.op_type in OWN_KERNELS
             shapes = [given[node.input[0]].shape] if is_own else self._shapes(node, given)
             if node.op_type == "Pad":  # it may add far more on one side than it cuts on the other
                 pads = settings["pads"] if "pads" in settings else given[node.input[1]].tolist()
@@ -153,7 +164,7 @@ class Tracer:
         except Exception as error:
             refuse(name, f"it is not well formed ({error})")
         for shape in shapes:
-            self.spend(name, shape, bool(keys))
+            self.reserve(name, shape, bool(keys))
         try:
             runner = self._runner(node, current_settings(node, settings, self.opset))
             results = runner(given)
@@ -167,21 +178,21 @@ class Tracer:
         for which, (key, value) in enumerate(zip(filter(None, node.output), results, strict=False)):
             self.values[key] = value
             if keys:
-                step = Step(name, "plain", value.shape, [self.live[x] for x in keys])
+                step = Step(name, "plain", value.shape, [self.traced[x] for x in keys])
                 step.run, step.value_kind = functools.partial(run, which), value.dtype.kind
                 _describe(step, node, settings, [*map(fixed.get, node.input)])
-                self.note(key, step, value)
+                self.record(key, step, value)
 
 
 def _describe(step: Step, node: Any, settings: Mapping[str, Any], fixed: Sequence[Any]) -> None:
-    """`fixed` has each of the node's operands that does not depend on the rows."""
+    """Fills in a step's kind and constants. `fixed` has the operands that are not traced."""
     constants = [*fixed, *(np.array(x) for x in settings.values() if type(x) in (float, list))]
     reals = [x for x in constants if x is not None and x.dtype.kind == "f"]
     step.numbers = [x.item() for x in reals if x.size == 1]
-    live = [i for i, x in enumerate(fixed) if x is None and node.input[i]]
+    traced = [i for i, x in enumerate(fixed) if x is None and node.input[i]]
     if node.op_type in (*_LINEAR, "Gemm", "MatMul", "Mul"):
-        step.bounds = "none" if node.op_type in _LINEAR or len(live) == 1 else "zero"
-    if node.op_type in ("Gemm", "MatMul") and live == [0]:
+        step.bounds = "none" if node.op_type in _LINEAR or len(traced) == 1 else "zero"
+    if node.op_type in ("Gemm", "MatMul") and traced == [0]:
         matrix = fixed[1].T if settings.get("transB") else fixed[1]
         matrix = matrix.reshape(-1, matrix.shape[-1] if matrix.ndim > 1 else 1)
         step.kind, step.weight = "matrix", matrix * settings.get("alpha", 1.0)
@@ -189,7 +200,8 @@ def _describe(step: Step, node: Any, settings: Mapping[str, Any], fixed: Sequenc
     elif node.op_type == "Dropout":
         step.kind, step.numbers = "dropout", [float(f"{[*step.numbers, 0.5][0]:.6g}")]
     elif (
-        node.op_type in ("Add", "Sub", "Sum") and len(live) == len(fixed) == len(step.sources) == 2
+        node.op_type in ("Add", "Sub", "Sum")
+        and len(traced) == len(fixed) == len(step.sources) == 2
     ):
         step.kind = "sum"
     else:

@@ -18,7 +18,7 @@ def _like(x: Array, values: Any) -> Array:
 
 
 def _by_channel(x: Array, values: Array) -> Array:
-    """Values whose axes start at the second axis of x."""
+    """Broadcasts values whose axes start at the second axis of x."""
     return _like(x, values.reshape(*values.shape, *[1] * (x.ndim - 1 - values.ndim)))
 
 
@@ -38,7 +38,7 @@ def _layer_norm(
 
 
 def _log_softmax(x: Array, axis: int = -1, flattens: bool = False) -> Array:
-    """If it `flattens`, it spans all the axes from `axis` on."""
+    """The log-softmax along `axis`, or with `flattens` along all the axes from there on."""
     axes = tuple(range(range(x.ndim)[axis], x.ndim)) if flattens else axis
     x = x - x.max(axes, keepdims=True)
     return x - np.log(np.exp(x).sum(axes, keepdims=True))
@@ -55,7 +55,7 @@ def _dropout(x: Array, rate: Any = None, is_training: Any = False, **settings: A
 
 
 def _cast(x: Array, to: int, **_: Any) -> Array:
-    """Real numbers stay in float64. The keys are ONNX's numbers for types."""
+    """Casts to the ONNX type numbered `to`, but keeps real numbers in float64."""
     types = {1: np.float64, 11: np.float64, 6: np.int32, 7: np.int64, 9: bool, 8: object}
     if to not in types or (types[to] is object) != (x.dtype == object):
         raise ValueError("it is to a type that loses digits, or between text and numbers")
@@ -64,7 +64,7 @@ def _cast(x: Array, to: int, **_: Any) -> Array:
 
 # These are in no standard, or ONNX's reference implementation rounds them, overflows, or follows
 # only the newest opset. Each keeps the shape of its first operand.
-OWN: dict[str, Callable[..., Array]] = {
+OWN_KERNELS: dict[str, Callable[..., Array]] = {
     "BatchNormalization": _batch_norm,
     "Binarizer": lambda x, threshold=0.0: 1.0 * (x > threshold),
     "Cast": _cast,

@@ -34,7 +34,7 @@ def fixed_weight(model: Any) -> str | None:
 
 
 class _Values:
-    """What makes each value of a graph: a node, a constant, or else an input."""
+    """Looks up the node or the constant behind each value of a graph."""
 
     def __init__(self, onnx: Any, graph: Any) -> None:
         self.constants = {x.name: onnx.numpy_helper.to_array(x) for x in graph.initializer}
@@ -48,7 +48,7 @@ class _Values:
                 self.nodes[name] = node
 
     def original(self, name: str) -> str:
-        """The value that this one is, through any Identity nodes."""
+        """Follows Identity nodes back to the value that they copy."""
         return self._copied.get(name, name)
 
 

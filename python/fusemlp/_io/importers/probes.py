@@ -21,37 +21,37 @@ from ...outputs import Gaussian, layout_of
 from ...outputs.base import softmax
 from .bounds import rows_that_reach_bounds, takes_both_branches
 from .chain import Chain
-from .column_map import Map
-from .trace import Kind, Span
+from .column_map import ColumnMap
+from .trace import Kind, StepSpan
 
 # Above the rounding of a constant to float32, and far below the gap between GELU's two forms.
 _TOLERANCE = 2e-6
 _HUGE = 2.0**100
 # A clamp is at its bounds here. ONNX writes float32's largest number where there is none.
-_END, _NO_BOUND = 2.0**1000, float(np.finfo(np.float32).max)
+_FARTHEST, _NO_BOUND = 2.0**1000, float(np.finfo(np.float32).max)
 # These look the same at every scale, so they are held to a relative error even near zero.
-_UNIT_FREE = ("identity", "relu", "leaky_relu", "abs")
-_BATCH_ITEMS = 2**18  # that are compared at once
+_HOMOGENEOUS = ("identity", "relu", "leaky_relu", "abs")
+_BATCH_ITEMS = 2**18  # this many items are compared at once
 _MODERATE_ROWS = 9
 _SIZES = np.geomspace(1e-5, 1e12, 12)
 Function = Callable[[Array], Array]
-# Adds the layer to a chain.
+# A function that appends a recognised layer to a chain.
 Action = Callable[[Chain], Any]
 
 
-def _curve(activation: ActivationLike, width: int) -> Function:
+def _engine_activation(activation: ActivationLike, width: int) -> Function:
     """The engine's own activation, in float64."""
     runtime = Model(layout_of(width, [Activation(activation)], Gaussian(), "float64"), 0).runtime
     return lambda X: runtime.nodes(runtime.matrix(X), [1])[0]
 
 
-def _tidy(number: float) -> float:
-    """0.1, for 0.1 or for the float32 nearest to it."""
+def _shortest_decimal(number: float) -> float:
+    """Rounds to six digits if float32 cannot tell the difference: 0.10000000149 gives 0.1."""
     short = float(f"{number:.6g}")
     return short if np.float32(short) == np.float32(number) else float(number)
 
 
-def is_plain(span: Span, *others: Kind) -> bool:
+def is_plain(span: StepSpan, *others: Kind) -> bool:
     """Whether running the steps shows all that they do, apart from any of the `others` kinds."""
     kinds = ("plain", "sum", "prelu", *others)
     is_whole = span.last.is_real and span.last.has_rows(span.rows)
@@ -59,15 +59,17 @@ def is_plain(span: Span, *others: Kind) -> bool:
 
 
 class Probe:
-    """Each method gives None unless the steps are that kind of layer."""
+    """Runs some steps on test rows. Each `as_` method gives None unless they are that layer."""
 
-    def __init__(self, span: Span) -> None:
+    def __init__(self, span: StepSpan) -> None:
         self.span, self.width = span, span.inputs
         sizes = np.concatenate([np.full(_MODERATE_ROWS, 3.0), _SIZES, -_SIZES])[:, None]
         self.X = np.random.default_rng(0).normal(size=(len(sizes), self.width))
         self.X[_MODERATE_ROWS:] = np.tile(self.X[-len(_SIZES) :], (2, 1))
         self.X *= sizes
-        levels = np.array([0, 1, -1, _HUGE, -_HUGE, _END, -_END])[:, None].repeat(self.width, 1)
+        levels = np.array([0, 1, -1, _HUGE, -_HUGE, _FARTHEST, -_FARTHEST])[:, None].repeat(
+            self.width, 1
+        )
         found = span(np.vstack([levels, _HUGE * (1.0 + np.arange(self.width)), self.X]))
         self.zero, self.one, self.minus_one, self.top, self.bottom = found[:5]
         self.highest, self.lowest, self.ramp = found[5:8]
@@ -75,7 +77,7 @@ class Probe:
 
     @functools.cached_property
     def _at_bounds(self) -> list[tuple[Array, Array]] | None:
-        """Batches of rows that reach the steps' bounds, with results. None if one is missed."""
+        """Batches of rows that reach the steps' bounds, with results, or None if one is missed."""
         if all(x.bounds == "none" for x in self.span.steps):
             return []
         if not takes_both_branches(self.span, X := rows_that_reach_bounds(self.span)):
@@ -85,7 +87,7 @@ class Probe:
 
     @functools.cached_property
     def _rounding(self) -> float:
-        """What float64 loses of a tiny row beside the steps' constants, as in (x + 1) - 1."""
+        """The absolute error that the steps' constants cause in float64, as in (x + 1) - 1."""
         reals = {x for x in self.span.steps if x.is_real}
         values = next(self.span.batches(np.zeros((1, self.width)), reals))
         sizes = (abs(values[x][np.isfinite(values[x])]).max(initial=0) for x in reals)
@@ -111,18 +113,18 @@ class Probe:
             return False
         return self._at_bounds is not None and all(holds_on(*x) for x in self._at_bounds)
 
-    def as_map(self) -> Map | None:
+    def as_map(self) -> ColumnMap | None:
         scale = (self.top - self.zero) / _HUGE
         places = np.where(scale != 0, (self.ramp - self.zero) / (_HUGE * scale) - 1, 0)
         if not ((places > -0.5) & (places < self.width - 0.5)).all():
             return None
         if len(scale) == self.width:
             places = np.where(scale != 0, places, np.arange(self.width))
-        found = Map(self.width, places.round().astype(int), scale, self.zero)
+        found = ColumnMap(self.width, places.round().astype(int), scale, self.zero)
         return found if np.isfinite(scale).all() and self.agrees(found.__call__) else None
 
     def as_matrix(self, weight: Array) -> Array | None:
-        """Its bias."""
+        """Returns the bias for which the steps are x @ weight + bias."""
         if weight.shape != (self.width, len(self.zero)):
             return None
 
@@ -132,17 +134,17 @@ class Probe:
         return self.zero if self.agrees(lambda X: X @ weight + self.zero, sizes) else None
 
     def is_additive(self) -> bool:
-        """Whether the steps may be linear. It takes far less than finding their matrix."""
+        """A quick test of whether the steps may be linear."""
         both, parts = self.span(self.X[:1] + self.X[1:2]) + self.zero, self.Y[:2]
         return bool((abs(both - parts.sum(axis=0)) <= _TOLERANCE * abs(parts).max()).all())
 
     def weight(self, identity: Array) -> Array:
-        """The matrix of linear steps. Beside huge rows, their bias costs no digits."""
+        """Returns the matrix of linear steps, from rows so large that the bias costs no digits."""
         return (self.span(identity * _HUGE) - self.zero) / _HUGE
 
     def as_clip(self) -> Action | None:
         low, high = (
-            np.where(np.isin(abs(x), (_END, _NO_BOUND)), x * np.inf, x)
+            np.where(np.isin(abs(x), (_FARTHEST, _NO_BOUND)), x * np.inf, x)
             for x in (self.lowest, self.highest)
         )
         if not ((low <= high) & (low < np.inf) & (high > -np.inf)).all():
@@ -153,7 +155,7 @@ class Probe:
     def _scaled(
         self, activation: ActivationLike, curve: Function, factor: float = 1.0, unit: float = 1.0
     ) -> Callable[..., None] | None:
-        """As size * activation(factor * x) + shift. Errors in the curve are relative to `unit`."""
+        """Matches size * activation(factor * x) + shift, with errors relative to `unit` * size."""
         values = curve(factor * np.vstack([np.zeros(self.width), np.ones(self.width)]))
         size = (self.one - self.zero) / (values[1] - values[0])
         power = np.sign(size) * 2 ** np.round(np.log2(abs(size)))
@@ -164,9 +166,9 @@ class Probe:
             return None
 
         def add(chain: Chain, slope: Array | None = None) -> None:
-            chain.map(Map.of(self.width, factor))
+            chain.map(ColumnMap.of(self.width, factor))
             chain.activation(activation, slope)
-            chain.map(Map.of(self.width, size, shift))
+            chain.map(ColumnMap.of(self.width, size, shift))
 
         return add
 
@@ -176,23 +178,26 @@ class Probe:
         if np.isnan(slopes).all() or np.isinf(slopes).any():
             return None
         slopes = np.nan_to_num(slopes, nan=np.nanmax(slopes))
-        slope, is_learned = _tidy(slopes[0]), any(x.kind == "prelu" for x in self.span.steps)
+        slope, is_learned = (
+            _shortest_decimal(slopes[0]),
+            any(x.kind == "prelu" for x in self.span.steps),
+        )
         is_learned = is_learned or np.ptp(slopes) > 1e-9
         named: dict[float, ActivationLike] = {0: "relu", -1: "abs"}
         activation = PReLU() if is_learned else named.get(slope, LeakyReLU(slope))
         add = self._scaled(activation, lambda x: np.where(x > 0, x, x * slopes), unit=0.0)
         return add and functools.partial(add, slope=slopes if is_learned else None)
 
-    def as_curve(self) -> Action | None:
-        """Any setting of the steps may be a factor on the way in, as the beta of a softplus is."""
+    def as_smooth_activation(self) -> Action | None:
+        """Tries each activation, with each constant of the steps as a factor on its input."""
         numbers = {x for step in self.span.steps for x in step.numbers if 1e-6 < abs(x) < 1e6}
         alphas = (self.zero - self.bottom) / (self.one - self.zero)
         alphas = alphas[(abs(alphas) > 0) & (abs(alphas) < 1e6)]
         activations: list[ActivationLike] = [
-            x for x in loader.native.activations if x not in _UNIT_FREE
+            x for x in loader.native.activations if x not in _HOMOGENEOUS
         ]
-        activations += [ELU(_tidy(x)) for x in alphas[:1]]
-        curves = {x: _curve(x, self.width) for x in activations}
+        activations += [ELU(_shortest_decimal(x)) for x in alphas[:1]]
+        curves = {x: _engine_activation(x, self.width) for x in activations}
         for factor in [1.0, *(y for x in sorted(numbers)[:8] for y in (x, 1 / x))]:
             for activation, curve in curves.items():
                 if add := self._scaled(activation, curve, factor):
@@ -200,7 +205,7 @@ class Probe:
         return None
 
     def as_layer_norm(self) -> Action | None:
-        """A huge row gives the gain, and a small one the share of it that epsilon takes."""
+        """Measures the gain on a huge row and epsilon on a small one, and tests that norm."""
         if self.width < 2:
             return None
         unit = np.resize([1.0, -1.0], self.width)
@@ -209,7 +214,7 @@ class Probe:
         epsilon = small**2 * ((gain / less)[abs(gain).argmax()] ** 2 - 1)
         if not np.isfinite(epsilon):
             return None
-        epsilon = _tidy(epsilon) if epsilon > 1e-20 else 1e-30
+        epsilon = _shortest_decimal(epsilon) if epsilon > 1e-20 else 1e-30
         shift = np.nan_to_num(self.zero)
 
         def layer_norm(X: Array) -> Array:
@@ -221,13 +226,13 @@ class Probe:
         return lambda chain: chain.layer_norm(epsilon, gain, shift)
 
     def as_softmax(self) -> Action | None:
-        """Columns that the steps mask with -inf get a logit near the lowest of float32."""
+        """Matches a softmax. A column that is masked with -inf gets a hugely negative logit."""
         is_kept = self.zero != 0
         if not self.agrees(lambda X: softmax(np.where(is_kept, X, -np.inf))):
             return None
 
         def add(chain: Chain) -> None:
-            chain.map(Map.of(self.width, 1.0 * is_kept, np.where(is_kept, 0, -_NO_BOUND / 2)))
+            chain.map(ColumnMap.of(self.width, 1.0 * is_kept, np.where(is_kept, 0, -_NO_BOUND / 2)))
             chain.activation("softmax")
 
         return add
@@ -241,7 +246,7 @@ class Probe:
             return self.agrees(lambda X: X[:, order].reshape(len(X), pieces, -1).max(axis=1))
 
         def add(chain: Chain) -> None:
-            chain.map(Map.picking(self.width, orders[0]))
+            chain.map(ColumnMap.picking(self.width, orders[0]))
             chain.maxout(pieces)
 
         places = np.arange(self.width)
@@ -253,5 +258,11 @@ class Probe:
             return lambda chain: chain.map(found)
         if len(self.zero) != self.width:
             return self.as_maxout()
-        kinds = self.as_clip, self.as_rectifier, self.as_softmax, self.as_layer_norm, self.as_curve
+        kinds = (
+            self.as_clip,
+            self.as_rectifier,
+            self.as_softmax,
+            self.as_layer_norm,
+            self.as_smooth_activation,
+        )
         return next(filter(None, (kind() for kind in kinds)), None)

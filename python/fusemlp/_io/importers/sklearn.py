@@ -13,12 +13,12 @@ from ...layers import Dropout
 from ...outputs import Output
 from .assembly import Imported, assemble
 from .chain import Chain
-from .column_map import Map
+from .column_map import ColumnMap
 from .trace import refuse
 
 
-def _scaling(scaler: Any) -> tuple[Map, tuple[float, float] | None]:
-    """Its map, and any bounds that it clips to."""
+def _scaling(scaler: Any) -> tuple[ColumnMap, tuple[float, float] | None]:
+    """Returns a scaler's map, and any bounds that it clips to."""
     from sklearn import preprocessing
 
     kinds = ("StandardScaler", "RobustScaler", "MaxAbsScaler", "MinMaxScaler")
@@ -28,15 +28,15 @@ def _scaling(scaler: Any) -> tuple[Map, tuple[float, float] | None]:
     bounds = bounds if getattr(scaler, "clip", False) else None
     scale = np.asarray(1 if scaler.scale_ is None else scaler.scale_, np.float64)
     if isinstance(scaler, preprocessing.MinMaxScaler):
-        return Map.of(width, scale, np.asarray(scaler.min_, np.float64)), bounds
+        return ColumnMap.of(width, scale, np.asarray(scaler.min_, np.float64)), bounds
     centre = (
         scaler.mean_ if getattr(scaler, "with_mean", False) else getattr(scaler, "center_", None)
     )
-    return Map.of(width, 1 / scale, 0.0 if centre is None else -centre / scale), bounds
+    return ColumnMap.of(width, 1 / scale, 0.0 if centre is None else -centre / scale), bounds
 
 
 def _check_methods(estimator: Any) -> None:
-    """An estimator is read by its attributes, which say nothing of a subclass's own methods."""
+    """Refuses a subclass that overrides a method, since only its attributes are read."""
     for name in ("transform", "inverse_transform", "predict", "predict_proba"):
         owner = next((x for x in type(estimator).__mro__ if name in vars(x)), None)
         if owner and owner.__module__.partition(".")[0] not in ("sklearn", "imblearn", "fusemlp"):
@@ -44,7 +44,7 @@ def _check_methods(estimator: Any) -> None:
 
 
 def _steps(estimator: Any) -> list[Any]:
-    """Those of pipelines within pipelines, and of a search's winner."""
+    """Lists an estimator's steps, looking into nested pipelines and a search's winner."""
     _check_methods(estimator)
     if hasattr(estimator, "best_estimator_"):
         return _steps(estimator.best_estimator_)
@@ -69,7 +69,7 @@ def _add_network(chain: Chain, mlp: Any) -> None:
 
 
 def _add(chain: Chain, estimator: Any) -> Any:
-    """Returns the perceptron."""
+    """Appends an estimator's scalers and layers to the chain, and returns its perceptron."""
     *scalers, last = _steps(estimator) or [estimator]
     for scaler in scalers:
         step, bounds = _scaling(scaler)
@@ -82,7 +82,7 @@ def _add(chain: Chain, estimator: Any) -> Any:
             refuse(f"{type(last).__name__} around a Poisson loss")
         for scaler in reversed(_steps(last.transformer_)):
             step = _scaling(scaler)[0]
-            chain.map(Map.of(chain.width, 1 / step.scale, -step.shift / step.scale))
+            chain.map(ColumnMap.of(chain.width, 1 / step.scale, -step.shift / step.scale))
         return mlp
     if not all(hasattr(last, x) for x in ("coefs_", "intercepts_", "out_activation_")):
         refuse(type(last).__name__, "the last step must be an MLPClassifier or an MLPRegressor")
@@ -92,7 +92,7 @@ def _add(chain: Chain, estimator: Any) -> Any:
 
 def _input_scaling(estimator: Any, inputs: int) -> Scaling | None:
     """The scaling that all the scalers before the network amount to."""
-    features, steps = Map.of(inputs), _steps(estimator)
+    features, steps = ColumnMap.of(inputs), _steps(estimator)
     while len(steps) > 1 or (steps and hasattr(steps[0], "regressor_")):
         if len(steps) == 1:
             steps = _steps(steps[0].regressor_)

@@ -15,21 +15,21 @@ from ...outputs import Output
 from .assembly import Imported, assemble
 from .decisions import decision_in, is_policy, labels_of, scores_of
 from .recognition import recognise
-from .torch_state import Snapshot, predicting
-from .torch_tracer import Tracer
-from .trace import OTHER_ROWS, ROWS, Span, Step, refuse
+from .torch_state import ModuleState, predicting
+from .torch_tracer import TorchTracer
+from .trace import OTHER_ROWS, ROWS, Step, StepSpan, refuse
 
 Forward = Callable[[Any], Any]
 
 
 def _baselines_classes(module: Any) -> set[str]:
-    """The names of its base classes in stable-baselines3 and sb3-contrib."""
+    """The names of a module's base classes in stable-baselines3 and sb3-contrib."""
     kinds = type(module).__mro__
     return {x.__name__ for x in kinds if x.__module__.startswith(("stable_baselines3.", "sb3_"))}
 
 
 def _is_baselines_policy(module: Any) -> bool:
-    """Whether it is a whole policy, rather than an actor or a Q-network."""
+    """Whether a module is a whole stable-baselines3 policy, and not an actor or a Q-network."""
     return any(x.endswith("Policy") for x in _baselines_classes(module) - {"BasePolicy"})
 
 
@@ -121,7 +121,7 @@ def _row_shape(torch: Any, module: Any, like: Any) -> tuple[int, ...]:
     )
 
 
-def _main_result(results: Sequence[Span | None]) -> Span:
+def _main_result(results: Sequence[StepSpan | None]) -> StepSpan:
     """The only result, or a policy's actions."""
     spans = [x for x in results if x is not None]
     products = [[step for step in x.steps if step.kind == "matrix"] for x in spans]
@@ -144,19 +144,19 @@ def _are_same(a: Step, b: Step) -> bool:
     )
 
 
-def _trace(torch: Any, module: Any, zeros: Any) -> Span:
-    """Traces a second call on other rows, which shows what the first left behind or hid."""
+def _trace(torch: Any, module: Any, zeros: Any) -> StepSpan:
+    """Traces two calls on different rows, and refuses a module that treats them differently."""
     rows = zeros.new_tensor(np.random.default_rng(0).random(zeros.shape))
     with predicting(torch, module):
-        tracer, forward = Tracer(torch, module, zeros.dtype), _forward(module)
+        tracer, forward = TorchTracer(torch, module, zeros.dtype), _forward(module)
         first = _main_result(tracer.trace(forward, zeros, []))
-        snapshot = Snapshot(torch, module)
+        snapshot = ModuleState(torch, module)
         span = _main_result(tracer.trace(forward, rows.clone(), []))
         if changed := snapshot.changed():
             span = _main_result(tracer.trace(forward, rows, changed))
     for step in span.steps:
-        if step.kind == "foreign":
-            refuse(step.name, step.objection)
+        if step.kind == "unsupported":
+            refuse(step.name, step.reason)
     if len(first.steps) != len(span.steps) or not all(map(_are_same, first.steps, span.steps)):
         refuse("the module", "it depends on earlier calls, or computes outside PyTorch's operators")
     return span

@@ -24,7 +24,7 @@ def _are_same(a: Any, b: Any) -> bool:
     return a.equal(b) or a.allclose(b, rtol=0, atol=0, equal_nan=True)
 
 
-class Snapshot:
+class ModuleState:
     """The attributes of a module and of its parts, with the values of their tensors."""
 
     def __init__(self, torch: Any, module: Any) -> None:
@@ -73,7 +73,7 @@ class Snapshot:
 
 @contextlib.contextmanager
 def predicting(torch: Any, module: Any) -> Iterator[None]:
-    """Afterwards the module and PyTorch's random generator are as they were."""
+    """Puts the module in eval mode, and afterwards restores it and the random generator."""
     with (
         torch.inference_mode(False),
         torch.no_grad(),
@@ -81,7 +81,7 @@ def predicting(torch: Any, module: Any) -> Iterator[None]:
         torch.jit.optimized_execution(False),  # fused kernels would run unseen
         torch.random.fork_rng(devices=[]),
     ):
-        snapshot = Snapshot(torch, module)
+        snapshot = ModuleState(torch, module)
         try:
             # A module from torch.export has the mode that it was exported in, and cannot change it.
             with contextlib.suppress(NotImplementedError):

@@ -9,12 +9,12 @@ from typing import Any
 
 from ..._data import Array
 from .torch_storage import Storages
-from .trace import MAX_STEPS, Kind, Span, Step, refuse
+from .trace import MAX_STEPS, Kind, Step, StepSpan, refuse
 
 # The places of the rows and of the matrix among each operator's arguments.
 _PRODUCTS = {"mm": (0, 1), "bmm": (0, 1), "mv": (0, 1), "addmm": (1, 2), "addmv": (1, 2)}
 _KINDS: dict[str, Kind] = {
-    **dict.fromkeys(["isnan", "isinf", "nan_to_num", "eq", "ne"], "foreign"),
+    **dict.fromkeys(["isnan", "isinf", "nan_to_num", "eq", "ne"], "unsupported"),
     "argmax": "argmax",
     "prelu_kernel": "prelu",
     "round": "threshold",
@@ -22,7 +22,7 @@ _KINDS: dict[str, Kind] = {
 _LINEAR = ("add", "sub", "rsub", "neg", "cat", "clone", "copy", "mean", "sum", "native_batch_norm")
 _SHAPE_ONLY = ("zeros_like", "ones_like", "full_like", "empty_like", "new_")
 # These hand a tensor's values or its memory to code that cannot be traced.
-_EXITS = ("numpy", "tolist", "__array__", "__dlpack__", "apply_", "map_", "map2_")
+_UNTRACEABLE = ("numpy", "tolist", "__array__", "__dlpack__", "apply_", "map_", "map2_")
 _DEPENDS_ON_ROWS = "the layers may not depend on them"
 
 
@@ -42,11 +42,11 @@ def _is_validating() -> bool:
     )
 
 
-class Tracer:
-    """It may trace several calls. What an earlier one left behind is foreign to the later ones."""
+class TorchTracer:
+    """Traces calls of one module. A value that an earlier call left behind is unsupported."""
 
     def __init__(self, torch: Any, module: Any, dtype: Any) -> None:
-        """The module computes in that `dtype`."""
+        """`dtype` is that of the module's weights."""
         self._torch, self._steps = torch, list[Step]()
         self._paths = {id(x): path for path, x in module.named_modules()}
         self._storages = Storages(torch, self._add, self._name)
@@ -89,9 +89,9 @@ class Tracer:
         torch, storages, trees = self._torch, self._storages, self._torch.utils._pytree
         name, tags = operator.overloadpacket.__name__.strip("_"), operator.tags
         leaves, tree = trees.tree_flatten((arguments, keywords))
-        live = [place for place, x in enumerate(leaves) if storages.is_traced(x)]
+        traced = [place for place, x in enumerate(leaves) if storages.is_traced(x)]
         is_random = torch.Tag.nondeterministic_seeded in tags and "rrelu" not in name
-        if not (live or is_random) or name.startswith(_SHAPE_ONLY):
+        if not (traced or is_random) or name.startswith(_SHAPE_ONLY):
             found = operator(*arguments, **keywords)
             return found.zero_() if name.startswith(("empty", "new_empty")) else found
         if torch.Tag.inplace_view in tags:
@@ -100,10 +100,10 @@ class Tracer:
         written = self._written(operator, arguments, keywords)
         # A tensor that is only overwritten counts as a source just if nothing else does.
         unread = [x for x, is_read in written if not is_read]
-        read = [x for x in live if _count(leaves, leaves[x]) > _count(unread, leaves[x])]
-        sources = {place: storages.read(leaves[place]) for place in read or live}
+        read = [x for x in traced if _count(leaves, leaves[x]) > _count(unread, leaves[x])]
+        sources = {place: storages.read(leaves[place]) for place in read or traced}
         fixed = [None if i in sources else self._in_float64(x) for i, x in enumerate(leaves)]
-        for place in set(live) - sources.keys():
+        for place in set(traced) - sources.keys():
             fixed[place] = torch.zeros_like(fixed[place])
         found = operator(*arguments, **keywords)
         results = [] if found is None else trees.tree_leaves(found)
@@ -144,7 +144,7 @@ class Tracer:
             step.run = lambda *values, which=which: run(values, which)
             self._describe(step, name, tensor, fixed, [*sources], keywords.get("alpha", 1))
             if is_random:
-                step.kind, step.objection = "foreign", "it is random"
+                step.kind, step.reason = "unsupported", "it is random"
             (storages.write if is_target else storages.create)(tensor, self._add(step))
         return found
 
@@ -154,7 +154,7 @@ class Tracer:
         name: str,
         result: Any,
         fixed: Sequence[Any],
-        live: list[int],
+        traced: list[int],
         alpha: float,
     ) -> None:
         torch = self._torch
@@ -163,10 +163,10 @@ class Tracer:
         step.numbers += [float(x) for x in tensors if x.numel() == 1]
         step.arrays = [x.numpy() for x in tensors if x.numel() > 1]
         if name in (*_LINEAR, *_PRODUCTS, "mul"):
-            step.bounds = "none" if name in _LINEAR or len(live) == 1 else "zero"
+            step.bounds = "none" if name in _LINEAR or len(traced) == 1 else "zero"
         if not result.is_floating_point():
             step.value_kind = "b" if result.dtype == torch.bool else "i"
-        if name in _PRODUCTS and live == [_PRODUCTS[name][0]]:
+        if name in _PRODUCTS and traced == [_PRODUCTS[name][0]]:
             matrix = fixed[_PRODUCTS[name][1]].to_dense().numpy()
             step.kind, step.has_bias = "matrix", name.startswith("add")
             step.weight = alpha * matrix.reshape(-1, matrix.shape[-1] if matrix.ndim > 1 else 1)
@@ -177,14 +177,14 @@ class Tracer:
                 "argmax" if name == "max" and not step.is_real else _KINDS.get(name, "plain")
             )
         if result.is_complex():
-            step.kind = "foreign"
+            step.kind = "unsupported"
         elif step.is_real and torch.finfo(result.dtype).eps > self._coarsest:
-            step.kind, step.objection = "foreign", f"it rounds to {result.dtype}"
+            step.kind, step.reason = "unsupported", f"it rounds to {result.dtype}"
 
     def _call(self, function: Any, arguments: Any, keywords: Any) -> Any:
-        """Sees what never becomes an operator: ways out of PyTorch, and dropout in prediction."""
+        """Intercepts calls that run no operator: conversions to NumPy or lists, and dropout."""
         name = getattr(function, "__name__", "")
-        if name in _EXITS and self._storages.is_traced(arguments[0]):
+        if name in _UNTRACEABLE and self._storages.is_traced(arguments[0]):
             refuse(
                 self._name(name), "it takes the rows out of PyTorch, where they cannot be followed"
             )
@@ -200,7 +200,9 @@ class Tracer:
             return x
         return self._storages.drop_out(x, self._add(step))
 
-    def trace(self, forward: Callable[[Any], Any], x: Any, changed: list[Any]) -> list[Span | None]:
+    def trace(
+        self, forward: Callable[[Any], Any], x: Any, changed: list[Any]
+    ) -> list[StepSpan | None]:
         """The steps to each of the results of forward(x), or None for one that x does not lead to.
 
         `changed` lists any of the module's tensors that its calls keep changing.
@@ -225,9 +227,9 @@ class Tracer:
             ) -> Any:
                 return self._call(function, args, kwargs or {})
 
-        state = Step("the module", "foreign", (), objection="its result depends on earlier calls")
+        state = Step("the module", "unsupported", (), reason="its result depends on earlier calls")
         self._steps = [state]
-        self._storages.expire(state, changed)
+        self._storages.invalidate(state, changed)
         self._storages.create(x, entry := Step("the input", "input", tuple(x.shape)))
         try:
             with Functions(), Operators():
@@ -238,10 +240,10 @@ class Tracer:
         leaves = [x for x in self._torch.utils._pytree.tree_leaves(result) if x is not None]
         lasts = [self._storages.read(x) if self._storages.is_traced(x) else None for x in leaves]
         state.name = next((x.name for x in self._steps[::-1] if state in x.sources), state.name)
-        whole = Span(entry, self._steps, entry.shape[0])
+        whole = StepSpan(entry, self._steps, entry.shape[0])
         return [whole.up_to(last) if last else None for last in lasts]
 
 
 def _count(items: Sequence[Any], item: Any) -> int:
-    """By identity, since tensors compare item by item."""
+    """Counts by identity, since == compares tensors item by item."""
     return sum(x is item for x in items)

@@ -1,4 +1,4 @@
-"""What a foreign model does to a batch, as steps that can be run again."""
+"""What another library's model does to a batch, as steps that can be run again."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ ROWS = 13
 OTHER_ROWS = 11  # for a second trace, which shows whether results depend on the size of the batch
 MAX_STEPS = 20_000
 
-# A "plain" step is whatever running it shows. A "foreign" one could pass for what it is not.
-# "argmax" and "threshold" turn scores into labels.
+# A "plain" step is identified by running it. An "unsupported" one is always refused, since test
+# rows would not show what it does. "argmax" and "threshold" turn scores into labels.
 Kind = Literal[
-    "input", "matrix", "dropout", "sum", "prelu", "plain", "argmax", "threshold", "foreign"
+    "input", "matrix", "dropout", "sum", "prelu", "plain", "argmax", "threshold", "unsupported"
 ]
 
 
@@ -28,17 +28,17 @@ Kind = Literal[
 class Step:
     name: str  # as the user knows it
     kind: Kind
-    shape: tuple[int, ...]  # of its value
+    shape: tuple[int, ...]  # of the value that it computes
     sources: Sequence[Step] = field(default=(), repr=False)
-    run: Callable[..., Array] = np.asarray  # on the values of the sources, with reals in float64
+    run: Callable[..., Array] = np.asarray  # takes the sources' values, with reals in float64
     numbers: Sequence[float] = ()  # its single-number settings; a dropout's first is its rate
     arrays: Sequence[Array] = field(default=(), repr=False)  # its larger constants of real numbers
-    weight: Array | None = None  # of a matrix, as (inputs, units)
+    weight: Array | None = None  # a matrix step's, as (inputs, units)
     has_bias: bool = False
     # Where its behaviour may change: nowhere if it is linear, and at zero if it is a product.
     bounds: Literal["none", "zero", "any"] = "any"
     value_kind: str = "f"  # NumPy's letter for the kind of its value's dtype
-    objection: str = ""  # why a foreign step is refused, if there is a special reason
+    reason: str = ""  # why an unsupported step is refused, if there is a special reason
 
     @property
     def size(self) -> int:
@@ -63,7 +63,7 @@ def refuse(what: str, why: str = "") -> NoReturn:
 
 
 @dataclass(frozen=True)
-class Span:
+class StepSpan:
     """The steps that lead from the value of `entry` to that of the last, in order."""
 
     entry: Step
@@ -78,32 +78,32 @@ class Span:
     def inputs(self) -> int:
         return self.entry.size // self.rows
 
-    def up_to(self, *lasts: Step) -> Span:
-        """The steps that those need."""
+    def up_to(self, *lasts: Step) -> StepSpan:
+        """Returns the span of the steps on which `lasts` depend."""
         steps = pruned(self.steps, lasts, writes=lambda x: [x], reads=lambda x: x.sources)
-        return Span(self.entry, steps, self.rows)
+        return StepSpan(self.entry, steps, self.rows)
 
-    def after(self, entry: Step) -> Span:
+    def after(self, entry: Step) -> StepSpan:
         first = 0 if entry is self.entry else self.steps.index(entry) + 1
-        return Span(entry, self.steps[first:], self.rows)
+        return StepSpan(entry, self.steps[first:], self.rows)
 
     def _last_uses(self) -> dict[Step, int]:
         """The place of the last step that reads each value."""
         return {source: place for place, step in enumerate(self.steps) for source in step.sources}
 
-    def blocks(self) -> list[Span]:
-        """It is cut after each step whose value is all that the later ones need."""
+    def blocks(self) -> list[StepSpan]:
+        """Cuts the span after each step whose value is all that the later steps need."""
         ends = self._last_uses()
         blocks, entry, first, reach = [], self.entry, 0, ends.get(self.entry, 0)
         for place, step in enumerate(self.steps):
             if reach <= place:
-                blocks.append(Span(entry, self.steps[first : place + 1], self.rows))
+                blocks.append(StepSpan(entry, self.steps[first : place + 1], self.rows))
                 entry, first = step, place + 1
             reach = max(reach, ends.get(step, 0))
         return blocks
 
     @classmethod
-    def of(cls, blocks: Sequence[Span]) -> Span:
+    def of(cls, blocks: Sequence[StepSpan]) -> StepSpan:
         return cls(blocks[0].entry, [x for block in blocks for x in block.steps], blocks[0].rows)
 
     def batches(
@@ -125,6 +125,6 @@ class Span:
 
     @np.errstate(all="ignore")
     def __call__(self, X: Array, given: Mapping[Step, Array] = {}) -> Array:
-        """From (count, inputs) to (count, outputs)."""
+        """Runs the steps on rows of shape (count, inputs), and returns (count, outputs)."""
         results = [x[self.last].reshape(self.rows, -1) for x in self.batches(X, (), given)]
         return np.concatenate(results)[: len(X)]
