@@ -48,5 +48,5 @@ def run(*parts, bare=False, **variables):
 
 def memory_of(net):
     """The weights, the optimizer's state and the positions of the random streams."""
-    document, arrays = net._record()
+    document, arrays = net._to_file()
     return document, {name: array.tobytes() for name, array in arrays.items()}

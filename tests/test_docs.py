@@ -70,7 +70,7 @@ def test_the_file_format_defines_every_key_and_tensor():
     page = (ROOT / "docs" / "file-format.md").read_text("utf-8")
     defined = set(re.findall(r"\w+", " ".join(re.findall(r"`(.*?)`", page))))
     for path in (ROOT / "tests" / "fixtures" / f"format-{FORMAT}").rglob("*.safetensors"):
-        document, arrays = _io.read(path)
+        document, arrays = _io.ModelFile.read(path)
         names = (re.sub(r"\d+|(left|right)(?=_)", "", x) for x in arrays)
         assert {*keys_in(document), *re.findall(r"\w+", " ".join(names))} - defined == set()
 

@@ -24,14 +24,14 @@ def load(path: _io.Path, *, cost: Callable[..., Any] | None = None) -> Any:
     if cost is not None and not callable(cost):
         raise TypeError(f"cost must be a function, not {cost!r}.")
     path = os.fsdecode(path)
-    with _io.blaming(path):
-        document, arrays = _io.read(path)
-        kind = document["model"]
+    with _io.errors_naming(path):
+        file = _io.ModelFile.read(path)
+        kind = file.document["model"]
         if kind == "MLP":
-            model = MLP._of(_io.from_record(document["network"], arrays, cost=cost))
+            model = MLP._from_file(file, cost)
         elif kind in _ESTIMATORS:
             estimator = getattr(importlib.import_module("fusemlp.sklearn"), kind)
-            model = estimator._from_record(document, arrays)
+            model = estimator._from_file(file)
         else:
             raise ModelFileError(f"it holds a {kind!r}, which only a newer fusemlp can open.")
     if cost is not None and not isinstance(getattr(model, "output", None), CustomCost):

@@ -413,16 +413,20 @@ class MLP:
         """
         return jacobian_of(self._model, X)
 
-    def _record(self, optimizer: bool = True) -> tuple[_io.Document, dict[str, Array]]:
+    @classmethod
+    def _from_file(cls, file: _io.ModelFile, cost: Any = None) -> Self:
+        return cls._of(_io.from_record(file.document["network"], file.arrays, cost=cost))
+
+    def _to_file(self, optimizer: bool = True) -> _io.ModelFile:
         document, arrays = _io.to_record(self._model, _checks.flag("optimizer", optimizer))
-        return {"model": "MLP", "network": document}, arrays
+        return _io.ModelFile({"model": "MLP", "network": document}, arrays)
 
     def save(self, path: _io.Path, *, optimizer: bool = True) -> None:
         """Writes a safetensors file, atomically, for `fusemlp.load`.
 
         With the `optimizer`'s state, training resumes to the bit. Without, the file is smaller.
         """
-        _io.write(path, *self._record(optimizer))
+        self._to_file(optimizer).write(path)
 
     def to_onnx(self, path: _io.Path, *, dtype: Any = "float32") -> None:
         """Writes an ONNX model with the input `X`, of any number of rows, in that `dtype`.
@@ -463,7 +467,7 @@ class MLP:
     def __getstate__(self) -> dict[str, Any]:
         """The file's bytes, and whatever of the user's a file cannot hold."""
         return {
-            "file": _io.to_bytes(*self._record()),
+            "file": self._to_file().to_bytes(),
             "parts": _io.unrecorded_parts(self._model.layout),
             "attributes": {name: x for name, x in vars(self).items() if name != "_model"},
         }
@@ -472,7 +476,7 @@ class MLP:
         if isinstance(state, tuple):  # format 1: the record, and a CustomCost's function
             self._model = _io.from_record(*state[:2], cost=state[2])
             return
-        document, arrays = _io.from_bytes(state["file"])
+        document, arrays = _io.ModelFile.from_bytes(state["file"])
         self._model = _io.from_record(document["network"], arrays, **state["parts"])
         vars(self).update(state["attributes"])
 

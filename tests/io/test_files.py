@@ -112,8 +112,8 @@ def test_any_safetensors_reader_sees_the_weights_and_one_sorted_entry(saved, pat
 def test_the_container_stores_arrays_of_any_layout(path):
     table = np.arange(24.0).reshape(4, 6)
     arrays = {"fortran": table.T, "strided": table[:, ::2], "reversed": table[::-1]}
-    container.write(path, {}, arrays)
-    np.testing.assert_equal(container.read(path)[1], arrays)
+    container.ModelFile({}, arrays).write(path)
+    np.testing.assert_equal(container.ModelFile.read(path)[1], arrays)
 
 
 def test_a_custom_cost_is_left_out_and_asked_for(path):
@@ -293,9 +293,9 @@ def dense(units):
     ],
 )
 def test_a_wrong_description_with_a_right_checksum_is_refused_cheaply(changes, match, saved, path):
-    document, arrays = container.read(path)
+    document, arrays = container.ModelFile.read(path)
     document["network"] |= changes
-    container.write(path, document, arrays)
+    container.ModelFile(document, arrays).write(path)
     tracemalloc.start()
     try:
         assert_refused(path, match)
@@ -347,13 +347,13 @@ def test_saving_over_a_file_keeps_its_owner_and_mode(may_give_away, saved, path,
 
 
 def test_a_field_that_a_file_lacks_has_its_default_and_an_unknown_one_is_refused(saved, path):
-    document, arrays = container.read(path)
+    document, arrays = container.ModelFile.read(path)
     dropout = document["network"]["hidden"][1]
     del dropout["rescale"]
-    container.write(path, document, arrays)
+    container.ModelFile(document, arrays).write(path)
     assert fm.load(path).hidden == saved[0].hidden
     dropout["shape"] = "gaussian"
-    container.write(path, document, arrays)
+    container.ModelFile(document, arrays).write(path)
     assert_refused(path, "shape")
 
 

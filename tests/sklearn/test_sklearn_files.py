@@ -123,9 +123,9 @@ def test_a_subclass_is_saved_as_its_base(path):
 )
 def test_a_file_that_contradicts_itself_is_refused(part, name, value, path):
     fitted("strings")[0].save(path)
-    document, arrays = container.read(path)
+    document, arrays = container.ModelFile.read(path)
     document[part][name] = value
-    container.write(path, document, arrays)
+    container.ModelFile(document, arrays).write(path)
     with pytest.raises(fm.ModelFileError):
         fm.load(path)
 

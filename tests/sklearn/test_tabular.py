@@ -310,11 +310,11 @@ def test_a_saved_model_still_opens(method):
     ],
 )
 def test_a_malformed_description_is_refused_on_loading(method, place, value, tmp_path, monkeypatch):
-    document, arrays = container.read(FIXTURES / f"format-1-{method}.safetensors")
+    document, arrays = container.ModelFile.read(FIXTURES / f"format-1-{method}.safetensors")
     *keys, last = (int(key) if key.isdigit() else key for key in place.split())
     functools.reduce(operator.getitem, keys, document)[last] = value
     monkeypatch.setattr(container, "FORMAT", 1)
-    container.write(tmp_path / "model.safetensors", document, arrays)
+    container.ModelFile(document, arrays).write(tmp_path / "model.safetensors")
     with pytest.raises(fm.ModelFileError):
         fm.load(tmp_path / "model.safetensors")
 

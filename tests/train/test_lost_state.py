@@ -27,7 +27,7 @@ OPTIMIZERS = {
 
 
 def is_finite(net):
-    return all(np.isfinite(x).all() for x in net._record()[1].values())
+    return all(np.isfinite(x).all() for x in net._to_file()[1].values())
 
 
 def take_step(trainer, X, y, in_parts):

@@ -230,8 +230,8 @@ def test_a_file_whose_estimate_does_not_fit_is_refused(optimizer, tmp_path):
     net, X, y = wave()
     net.fit(X, y, epochs=3, optimizer=optimizer)
     net.save(path := tmp_path / "net.safetensors")
-    document, arrays = container.read(path)
+    document, arrays = container.ModelFile.read(path)
     document["network"]["optimizer"]["curvature"]["frozen"] = ["output.bias"]
-    container.write(path, document, arrays)
+    container.ModelFile(document, arrays).write(path)
     with pytest.raises(fm.ModelFileError, match="curvature"):
         fm.load(path)

@@ -144,8 +144,8 @@ def test_a_file_whose_bases_do_not_fit_is_refused(tmp_path):
     net, X, y = wave(64)
     net.fit(X, y, epochs=1, optimizer=fm.SOAP())
     net.save(path := tmp_path / "net.safetensors")
-    document, arrays = container.read(path)
+    document, arrays = container.ModelFile.read(path)
     document["network"]["optimizer"]["longest_side"] = 5
-    container.write(path, document, arrays)
+    container.ModelFile(document, arrays).write(path)
     with pytest.raises(fm.ModelFileError, match="left_basis"):
         fm.load(path)

@@ -3,7 +3,7 @@
 from .classes import array_of_labels, as_class, as_classes, as_codes
 from .dataset import Dataset, Gather, as_dataset, as_sample_weight, relative
 from .hashing import row_hashes
-from .labels import Label, as_label, in_order, labels_of, match_labels, places_of
+from .labels import ColumnLabels, Label, as_label, in_order
 from .matrix import (
     BLOCK_BYTES,
     Array,
@@ -38,6 +38,7 @@ __all__ = [
     "FAR_ABOVE",
     "PROBABILITIES",
     "Array",
+    "ColumnLabels",
     "Cost",
     "Dataset",
     "DenseMatrix",
@@ -64,10 +65,7 @@ __all__ = [
     "holdout_keys",
     "in_order",
     "is_sparse",
-    "labels_of",
-    "match_labels",
     "outlying_rows",
-    "places_of",
     "real_array",
     "relative",
     "row_hashes",

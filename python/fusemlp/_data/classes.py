@@ -1,4 +1,4 @@
-"""Classes that have labels of their own."""
+"""The labels of classes, and their conversion to class numbers."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .matrix import Array, real_array
 
 
 def as_class(label: Any) -> Any:
-    """A label in a form that a file can hold."""
+    """Returns a class's label in a form that a file can hold."""
     if isinstance(label, dt.date | np.datetime64):
         return np.datetime64(label)
     label = label.item() if isinstance(label, np.generic) else label
@@ -24,7 +24,7 @@ def as_class(label: Any) -> Any:
 
 
 def as_classes(given: Any) -> int | tuple[Any, ...]:
-    """Their number, or their labels. A set has no order, so it is sorted."""
+    """Returns the number of classes, or their labels. A set has no order, so it is sorted."""
     if (
         isinstance(given, str | bytes)
         or not isinstance(given, Iterable)
@@ -42,8 +42,20 @@ def array_of_labels(labels: tuple[Any, ...]) -> Array:
     return np.array(labels, None if is_uniform else object)
 
 
+def _search(y: Array, labels: Array) -> Array | None:
+    """Returns each target's index in `labels` without sorting y, or None if that fails."""
+    kinds, count = {y.dtype.kind, labels.dtype.kind}, len(labels)
+    if kinds == {"i"} and y.size and labels.tolist() == list(range(count)):
+        return y if y.min() >= 0 and y.max() < count else None
+    if "O" in kinds or (len(kinds) > 1 and not kinds <= set("biuf")):
+        return None
+    order = labels.argsort()
+    codes = order.take(labels[order].searchsorted(y), mode="clip")
+    return codes if (labels[codes] == y).all() else None
+
+
 def as_codes(name: str, y: Any, labels: Array | None) -> Array:
-    """The place of each target among the labels. Rows of probabilities stay as they are."""
+    """Returns each target's index in `labels`. Rows of probabilities are returned unchanged."""
     if labels is None:
         try:
             return real_array(name, y)
@@ -54,15 +66,17 @@ def as_codes(name: str, y: Any, labels: Array | None) -> Array:
     if y.ndim == 0 or y.shape[1:] not in ((), (1,)):
         return real_array(name, y)
     given = y = y.ravel()
+    if (codes := _search(y, labels)) is not None:
+        return codes
     if labels.dtype.kind == "M":
         y, labels = y.astype("datetime64[us]"), labels.astype("datetime64[us]")
-    places = {label: place for place, label in enumerate(labels.tolist())}
+    indices = {label: index for index, label in enumerate(labels.tolist())}
     distinct, inverse = (y, slice(None)) if y.dtype == object else np.unique_inverse(y)
-    codes = np.array([places.get(x, -1) for x in distinct.tolist()], np.int64)[inverse]
+    codes = np.array([indices.get(x, -1) for x in distinct.tolist()], np.int64)[inverse]
     if codes.min(initial=0) < 0:
         row = int(codes.argmin())
         raise ValueError(
             f"{name} has the label {given[row : row + 1].tolist()[0]!r} at row {row}, but the "
-            f"classes are {reprlib.repr(list(places))}."
+            f"classes are {reprlib.repr(list(indices))}."
         )
     return codes

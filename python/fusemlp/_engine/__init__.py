@@ -8,7 +8,7 @@ from .runtime import MAX_THREADS, Runtime, default_threads
 from .scaler import Scaler, checked_standardize
 from .slots import EXACT_UPDATES, SLOTS, Bases, Slots
 from .snapshot import Region, Snapshot
-from .special import look_up_tables, place_columns
+from .special import InputEncoder
 from .specs import (
     Answer,
     Optimization,
@@ -43,6 +43,7 @@ __all__ = [
     "Answer",
     "Bases",
     "Curvature",
+    "InputEncoder",
     "Layout",
     "Model",
     "OpenEpoch",
@@ -66,9 +67,7 @@ __all__ = [
     "cores",
     "default_threads",
     "loader",
-    "look_up_tables",
     "one_blas_thread",
-    "place_columns",
     "settings_table",
     "special",
     "unaveraged",

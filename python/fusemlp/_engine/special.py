@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -23,16 +23,19 @@ def shuffled(rows: int, seed: int, counter: int) -> Array:
     return order
 
 
-def place_columns(
-    curves: tuple[Array, ...], values: tuple[Array, ...] | Array, inputs: Array, threads: int
-) -> None:
-    """Fills the first inputs with each column's ranks, and the next with its squashed values."""
-    loader.native.place_columns(curves, values, inputs, threads)
+class InputEncoder(NamedTuple):
+    """Computes the inputs of a tabular network from its numeric features, in compiled code."""
 
+    curves: tuple[Array, ...]  # Each feature's curve maps a value to its rank.
+    tables: tuple[Any, ...]  # Each has its first input, its rows, its keys and their bin edges.
 
-def look_up_tables(tables: tuple[Any, ...], inputs: Array, threads: int) -> None:
-    """Fills each table's inputs with its row for the values of its keys."""
-    loader.native.look_up_tables(tables, inputs, threads)
+    def encode(self, values: tuple[Array, ...] | Array, inputs: Array, threads: int) -> None:
+        """Fills the first inputs with the features' ranks, and the next with scaled values."""
+        loader.native.place_columns(self.curves, values, inputs, threads)
+
+    def look_up(self, inputs: Array, threads: int) -> None:
+        """Fills each table's inputs with the table's row for the values of its keys."""
+        loader.native.look_up_tables(self.tables, inputs, threads)
 
 
 def log_gamma(x: Any) -> Array:

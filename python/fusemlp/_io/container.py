@@ -1,4 +1,4 @@
-"""The file: safetensors, with one JSON document in its metadata. docs/file-format.md defines it.
+"""A model file is safetensors with a JSON document in its metadata. See docs/file-format.md.
 
 The safetensors package is not used, because it ends the process when memory runs out, or when a
 file that it has mapped is truncated.
@@ -13,7 +13,7 @@ import json
 import math
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -30,7 +30,7 @@ _TYPES: dict[str, np.dtype[Any]] = {
     "F64": np.dtype("<f8"),
     "F32": np.dtype("<f4"),
 }
-_NOT_WHOLE = "it is truncated, or is not a safetensors file."
+_TRUNCATED = "it is truncated, or is not a safetensors file."
 
 Document: TypeAlias = dict[str, Any]
 
@@ -48,7 +48,7 @@ def _checksum(document: Document, arrays: Mapping[str, Array]) -> str:
 
 
 def _pieces(document: Document, arrays: Mapping[str, Array]) -> list[Any]:
-    """The header's length, the header and each tensor's bytes. Packed arrays are not copied."""
+    """Returns the header's length, the header and each tensor's bytes, without a copy."""
     packed = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     document = {**document, "format": FORMAT}
     header: Document = {
@@ -64,21 +64,8 @@ def _pieces(document: Document, arrays: Mapping[str, Array]) -> list[Any]:
     return [len(text).to_bytes(8, "little"), text, *tensors]
 
 
-def write(path: Path, document: Document, arrays: Mapping[str, Array]) -> None:
-    pieces = _pieces(document, arrays)
-    if len(pieces[1]) > MAX_HEADER_BYTES:
-        raise ValueError(
-            f"The model's description is over the limit of {MAX_HEADER_BYTES:,} bytes."
-        )
-    write_atomically(path, pieces)
-
-
-def to_bytes(document: Document, arrays: Mapping[str, Array]) -> bytes:
-    return b"".join(_pieces(document, arrays))
-
-
 @contextlib.contextmanager
-def blaming(path: Path) -> Iterator[None]:
+def errors_naming(path: Path) -> Iterator[None]:
     """Turns the errors of reading a malformed document into one that names the file."""
     try:
         yield
@@ -98,44 +85,44 @@ def blaming(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _read_header(file: io.BufferedIOBase, most_bytes: float) -> tuple[Document, int]:
-    """The header, and the number of bytes after it."""
+def _read_header(file: io.BufferedIOBase, max_bytes: float) -> tuple[Document, int]:
+    """Returns the header, and the number of bytes after it."""
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
     length = int.from_bytes(file.read(8), "little")
-    if length > most_bytes:
+    if length > max_bytes:
         raise ModelFileError(
-            f"it is not a safetensors file, or its header is over {most_bytes:,} bytes."
+            f"it is not a safetensors file, or its header is over {max_bytes:,} bytes."
         )
     if 8 + length <= size:
         with contextlib.suppress(ValueError):
             if isinstance(header := json.loads(file.read(length).decode()), dict):
                 return header, size - 8 - length
-    raise ModelFileError(_NOT_WHOLE)
+    raise ModelFileError(_TRUNCATED)
 
 
 def _read_tensors(file: io.BufferedIOBase, entries: Document, size: int) -> dict[str, Array]:
-    """The entries must cover the `size` bytes that are left, so no more than that is allocated."""
+    """Reads the tensors. They must fill the remaining `size` bytes, which bounds the memory."""
     if any(entry["dtype"] not in _TYPES for entry in entries.values()):
         raise ModelFileError("it holds a tensor of a type that fusemlp does not write.")
     arrays, end = {}, 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
         dtype, shape = _TYPES[entry["dtype"]], entry["shape"]
         if len(shape) > 32 or not all(type(length) is int and length >= 0 for length in shape):
-            raise ModelFileError(_NOT_WHOLE)
+            raise ModelFileError(_TRUNCATED)
         offsets = [end, end := end + math.prod(shape) * dtype.itemsize]
         if entry["data_offsets"] != offsets or end > size:
-            raise ModelFileError(_NOT_WHOLE)
+            raise ModelFileError(_TRUNCATED)
         arrays[name] = array = np.empty(shape, dtype)
         if array.size and file.readinto(array.data) != array.nbytes:
-            raise ModelFileError(_NOT_WHOLE)
+            raise ModelFileError(_TRUNCATED)
     if end != size:
-        raise ModelFileError(_NOT_WHOLE)
+        raise ModelFileError(_TRUNCATED)
     return arrays
 
 
-def _read(file: io.BufferedIOBase, most_header_bytes: float) -> tuple[Document, dict[str, Array]]:
-    header, size = _read_header(file, most_header_bytes)
+def _read(file: io.BufferedIOBase, max_header_bytes: float) -> tuple[Document, dict[str, Array]]:
+    header, size = _read_header(file, max_header_bytes)
     if (text := (header.pop("__metadata__", None) or {}).get(_KEY)) is None:
         raise ModelFileError("it is a safetensors file, but fusemlp did not write it.")
     document = json.loads(text)
@@ -151,10 +138,28 @@ def _read(file: io.BufferedIOBase, most_header_bytes: float) -> tuple[Document, 
     return document, arrays
 
 
-def read(path: Path) -> tuple[Document, dict[str, Array]]:
-    with open(path, "rb") as file:
-        return _read(file, MAX_HEADER_BYTES)
+class ModelFile(NamedTuple):
+    """The contents of a model file: a JSON document, and tensors by name."""
 
+    document: Document
+    arrays: dict[str, Array]
 
-def from_bytes(contents: bytes) -> tuple[Document, dict[str, Array]]:
-    return _read(io.BytesIO(contents), math.inf)
+    @classmethod
+    def read(cls, path: Path) -> ModelFile:
+        with open(path, "rb") as file:
+            return cls(*_read(file, MAX_HEADER_BYTES))
+
+    @classmethod
+    def from_bytes(cls, contents: bytes) -> ModelFile:
+        return cls(*_read(io.BytesIO(contents), math.inf))
+
+    def write(self, path: Path) -> None:
+        pieces = _pieces(*self)
+        if len(pieces[1]) > MAX_HEADER_BYTES:
+            raise ValueError(
+                f"The model's description is over the limit of {MAX_HEADER_BYTES:,} bytes."
+            )
+        write_atomically(path, pieces)
+
+    def to_bytes(self) -> bytes:
+        return b"".join(_pieces(*self))

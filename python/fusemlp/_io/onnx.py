@@ -10,12 +10,21 @@ from typing import Any
 import numpy as np
 
 from .. import _checks
-from .._data import Scaling
+from .._data import Array, Scaling
 from .._engine import Model
 from ..config import __version__
-from ..outputs import output_of
+from ..outputs import Output, output_of
 from .atomic import Path, write_atomically
-from .description import Builder, NamedConstant, Result, is_too_coarse, linear_outputs, results_of
+from .description import (
+    Builder,
+    NamedConstant,
+    Result,
+    class_results,
+    is_too_coarse,
+    label_array,
+    linear_outputs,
+    results_of,
+)
 from .records import describe
 from .spelled_out import SPELLED_OUT
 
@@ -35,6 +44,7 @@ class Graph(Builder):
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
         self._inputs: list[Any] = []
+        self._labels: dict[str, str] = {}
         self._taken: set[str] = set()
 
     def _name(self, name: str) -> str:
@@ -87,6 +97,24 @@ class Graph(Builder):
 
         return add
 
+    def add_network(self, model: Model, x: str) -> str:
+        """Adds a network's layers on the input `x`, and returns its linear outputs."""
+        return linear_outputs(self, model, x)
+
+    def add_results(self, output: Output, z: str) -> dict[str, Result]:
+        """Adds the results that `output` computes from the unscaled linear outputs `z`."""
+        return results_of(self, output, z)
+
+    def add_class_results(
+        self, probabilities: str, scores: str, classes: Array
+    ) -> dict[str, Result]:
+        """Adds the results of a classifier that predicts the class with the highest score."""
+        return class_results(self, probabilities, scores, classes)
+
+    def list_labels(self, key: str, labels: Array) -> None:
+        """Lists the labels of classes or columns, as JSON, in the metadata under `key`."""
+        self._labels[key] = json.dumps(label_array(labels).tolist())
+
     def finish(self, results: Mapping[str, Result], notes: Mapping[str, str] = {}) -> Any:
         """Returns the `onnx.ModelProto` that has these outputs and this metadata."""
         helper = self.onnx.helper
@@ -105,7 +133,7 @@ class Graph(Builder):
             producer_name="fusemlp",
             producer_version=__version__,
         )
-        helper.set_model_props(model, dict(notes))
+        helper.set_model_props(model, {**self._labels, **notes})
         return model
 
     def save(

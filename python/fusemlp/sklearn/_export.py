@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 import numpy as np
 
 from .._checks import optional_module
-from .._io import Graph, class_results, label_array, linear_outputs, results_of
+from .._io import Graph
 from ._types import Path
 
 _LEAST_OPSET, _OPSET_OF_MISH = 11, 18
@@ -16,23 +15,21 @@ _LEAST_OPSET, _OPSET_OF_MISH = 11, 18
 
 def _results(g: Graph, estimator: Any, x: str, classes: Any) -> dict[str, Any]:
     net = estimator.network_
-    z = linear_outputs(g, net._model, x)
+    z = g.add_network(net._model, x)
     if not net.output.is_classifier or estimator._label_form != "single":
-        return results_of(g, net.output, z)
+        return g.add_results(net.output, z)
     # One class and two both have a single logit.
     logits = g.Pad(z, [0, 1, 0, 0]) if len(classes) == 2 else z
-    return class_results(g, g.Softmax(logits, axis=1), logits, classes)
+    return g.add_class_results(g.Softmax(logits, axis=1), logits, classes)
 
 
 def export(estimator: Any, path: Path, dtype: Any) -> None:
     g = Graph(dtype)
     x = g.input("X", g.dtype, [estimator.network_.inputs])
-    notes = {
-        note: json.dumps(label_array(getattr(estimator, name)).tolist())
-        for note, name in [("classes", "classes_"), ("feature_names", "feature_names_in_")]
-        if hasattr(estimator, name)
-    }
-    g.save(path, _results(g, estimator, x, getattr(estimator, "classes_", None)), notes)
+    for key, name in [("classes", "classes_"), ("feature_names", "feature_names_in_")]:
+        if hasattr(estimator, name):
+            g.list_labels(key, getattr(estimator, name))
+    g.save(path, _results(g, estimator, x, getattr(estimator, "classes_", None)))
 
 
 def _is_double(operator: Any) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 from scipy.sparse import issparse
 from sklearn.utils.multiclass import type_of_target, unique_labels
 
-from .._data import relative, weights_by_class
+from .._data import as_codes, relative, weights_by_class
 from ._types import Array
 
 
@@ -34,21 +33,6 @@ def classes_in(y: Any) -> Array:
     return unique_labels(y)
 
 
-def _places(classes: Array, y: Array) -> Array | None:
-    """Where each label stands among the classes, or None if one is not there."""
-    last = len(classes) - 1
-    if y.dtype.kind == classes.dtype.kind == "i" and classes[0] == 0 and classes[last] == last:
-        return y if y.min() >= 0 and y.max() <= last else None
-    with contextlib.suppress(KeyError, TypeError):  # from strangers, or labels of another type
-        if y.dtype.kind == "O":
-            numbers = {label: place for place, label in enumerate(classes.tolist())}
-            return np.array([numbers[label] for label in y.tolist()])
-        places = np.minimum(classes.searchsorted(y), last)
-        if (classes[places] == y).all():
-            return places
-    return None
-
-
 def encode(classes: Array, is_multilabel: bool, y: Any, name: str) -> Array:
     """Each row's class number, or its row of 0 and 1."""
     if is_multilabel:
@@ -66,13 +50,13 @@ def encode(classes: Array, is_multilabel: bool, y: Any, name: str) -> Array:
         raise ValueError(
             f"The model was not fitted with multilabel input, but {name} has the shape {y.shape}."
         )
-    places = _places(classes, y)
-    if places is None:
+    try:
+        return as_codes(name, y, classes)
+    except (TypeError, ValueError):
         raise ValueError(
             f"`{name}` has classes not in `self.classes_`: it has {classes_in(y)}, and the model "
             f"knows {classes}."
-        )
-    return places
+        ) from None
 
 
 def row_weights(

@@ -11,13 +11,12 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.base import BaseEstimator
 
-from .. import _io
+from .._io import Codec, ModelFile
 from ..activations import ELU, LeakyReLU, PReLU
 from ..errors import ModelFileError
 from ._types import Array, Path
 
-_PARAMETERS = _io.Codec(ELU, LeakyReLU, PReLU)
-Record = tuple[_io.Document, dict[str, Array]]
+_PARAMETERS = Codec(ELU, LeakyReLU, PReLU)
 
 
 def _decode_parameter(plain: Any) -> Any:
@@ -43,17 +42,17 @@ class Saved(BaseEstimator):  # type: ignore[misc]
     _network_attributes: ClassVar[tuple[str, ...]]
 
     @classmethod
-    def _codec(cls, tensors: dict[str, Array]) -> _io.Codec:
+    def _codec(cls, tensors: dict[str, Array]) -> Codec:
         """For the attributes. It may keep some among the file's tensors."""
-        return _io.Codec()
+        return Codec()
 
     def _has_networks(self) -> bool:
         raise NotImplementedError
 
-    def _network_record(self, optimizer: bool) -> Record:
+    def _networks_file(self, optimizer: bool) -> ModelFile:
         raise NotImplementedError
 
-    def _restore_networks(self, document: _io.Document, arrays: Mapping[str, Array]) -> None:
+    def _restore_networks(self, file: ModelFile) -> None:
         raise NotImplementedError
 
     def _check_loaded(self) -> None:
@@ -61,7 +60,7 @@ class Saved(BaseEstimator):  # type: ignore[misc]
         raise NotImplementedError
 
     @classmethod
-    def _attributes_in(cls, document: _io.Document) -> Mapping[str, Any]:
+    def _attributes_in(cls, document: dict[str, Any]) -> Mapping[str, Any]:
         """As the present format writes them."""
         return document["attributes"]
 
@@ -70,42 +69,42 @@ class Saved(BaseEstimator):  # type: ignore[misc]
         """A user's subclass is saved as the class that `fusemlp.load` knows."""
         return next(kind for kind in cls.__mro__ if kind.__module__ == "fusemlp.sklearn")
 
-    def _record(self, attributes: Mapping[str, Any], optimizer: bool) -> Record:
-        document, arrays = self._network_record(optimizer)
+    def _to_file(self, attributes: Mapping[str, Any], optimizer: bool) -> ModelFile:
+        document, arrays = self._networks_file(optimizer)
         codec = self._codec(arrays)
         plain = {name: codec.encode(value) for name, value in attributes.items()}
-        return document | {"model": self._own_class().__name__, "attributes": plain}, arrays
+        document |= {"model": self._own_class().__name__, "attributes": plain}
+        return ModelFile(document, arrays)
 
     def _save(self, path: Path, optimizer: bool) -> None:
         known = dict(vars(self))
-        document, arrays = self._record({x: known[x] for x in self._saved if x in known}, optimizer)
-        document["parameters"] = {}
+        file = self._to_file({x: known[x] for x in self._saved if x in known}, optimizer)
+        parameters = file.document["parameters"] = {}
         for name in inspect.signature(self._own_class()).parameters:
             try:
-                document["parameters"][name] = _PARAMETERS.encode(getattr(self, name))
+                parameters[name] = _PARAMETERS.encode(getattr(self, name))
             except TypeError as error:
                 warnings.warn(
                     f"{name} is left out of the file, and will have its default on loading. "
                     f"{error}",
                     stacklevel=3,
                 )
-        _io.write(path, document, arrays)
+        file.write(path)
 
-    def _restore(self, document: _io.Document, arrays: Mapping[str, Array]) -> None:
-        codec = self._codec(dict(arrays))
-        for name, plain in self._attributes_in(document).items():
+    def _restore(self, file: ModelFile) -> None:
+        codec = self._codec(dict(file.arrays))
+        for name, plain in self._attributes_in(file.document).items():
             if not isinstance(value := codec.decode(plain), self._saved[name]):
                 raise ModelFileError(f"its {name} is a {type(value).__name__}.")
             setattr(self, name, value)
-        self._restore_networks(document, arrays)
+        self._restore_networks(file)
 
     @classmethod
-    def _from_record(cls, document: _io.Document, arrays: Mapping[str, Array]) -> Self:
+    def _from_file(cls, file: ModelFile) -> Self:
         """A parameter that the file lacks has its default."""
-        estimator = cls(
-            **{name: _decode_parameter(x) for name, x in document["parameters"].items()}
-        )
-        estimator._restore(document, arrays)
+        parameters = file.document["parameters"]
+        estimator = cls(**{name: _decode_parameter(x) for name, x in parameters.items()})
+        estimator._restore(file)
         estimator._check_loaded()
         return estimator
 
@@ -124,12 +123,12 @@ class Saved(BaseEstimator):  # type: ignore[misc]
         }
         for name in self._network_attributes:
             state.pop(name, None)
-        return state | {"file": _io.to_bytes(*self._record(attributes, True))}
+        return state | {"file": self._to_file(attributes, optimizer=True).to_bytes()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({name: x for name, x in state.items() if name != "file"})
         if "file" in state:
-            self._restore(*_io.from_bytes(state["file"]))
+            self._restore(ModelFile.from_bytes(state["file"]))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = type(self).__new__(type(self))

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from operator import is_
 from typing import Any
 
 import numpy as np
 from sklearn.exceptions import NotFittedError
 
-from .._io import Document, from_record
+from .._io import ModelFile
 from ..network import MLP
 from ..outputs import Output
 from . import _networks
-from ._saving import Record, Saved
+from ._saving import Saved
 from ._types import Array
 
 
@@ -96,11 +95,11 @@ class NetworkHolder(Saved):
     def _has_networks(self) -> bool:
         return self._network is not None and self._is_bound()
 
-    def _network_record(self, optimizer: bool) -> Record:
-        return self.network_._record(optimizer)
+    def _networks_file(self, optimizer: bool) -> ModelFile:
+        return self.network_._to_file(optimizer)
 
-    def _restore_networks(self, document: Document, arrays: Mapping[str, Array]) -> None:
-        self._bind(MLP._of(from_record(document["network"], arrays)))
+    def _restore_networks(self, file: ModelFile) -> None:
+        self._bind(MLP._from_file(file))
 
     def _state(self) -> dict[str, Any]:
         state = super()._state()

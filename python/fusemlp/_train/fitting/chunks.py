@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._data import BLOCK_BYTES, Dataset, Label, Matrix, cast, is_sparse, labels_of
+from ..._data import BLOCK_BYTES, ColumnLabels, Dataset, Label, Matrix, cast, is_sparse
 from ..._engine import Layout, Model
 from .outliers import outliers_in
 from .standardize import DataStatistics, needs_statistics
@@ -109,7 +109,7 @@ class Chunks:
             if isinstance(chunk, list | tuple) and chunk and isinstance(chunk[0], Real):
                 raise ValueError(_NO_TARGETS)
             arrays = unpack("With y left out, each chunk", chunk)
-            remember_labels(model, labels_of(arrays[0]))
+            remember_labels(model, ColumnLabels.of(arrays[0]))
             data = model.runtime.read(*arrays, prefix=f"Chunk {index}'s ", part=True)
             check_codes(model.layout, data.inputs)
             if data.weights is not None:

@@ -10,11 +10,11 @@ from scipy.sparse import issparse
 from sklearn.utils import column_or_1d
 from sklearn.utils.validation import check_is_fitted
 
-from ... import _io
-from ..._data import labels_of, match_labels
+from ..._data import ColumnLabels
+from ..._io import Codec, ModelFile
 from ...errors import ModelFileError
 from ...network import MLP
-from .._saving import Record, Saved
+from .._saving import Saved
 from .._types import Array, Path
 from . import _format_1
 from ._encoder import ENCODER_PARTS, Encoder, FeatureCallback
@@ -79,8 +79,12 @@ class TabularEstimator(Saved):
                 raise ValueError(
                     f"y_val has the shape {own.shape}, but y has {targets['y'].shape}."
                 )
-            if own.ndim == 2 and (labels := labels_of(y)) and (given := labels_of(y_val)):
-                places = match_labels(given, labels, range(len(labels)), "y_val")
+            if (
+                own.ndim == 2
+                and (labels := ColumnLabels.of(y))
+                and (given := ColumnLabels.of(y_val))
+            ):
+                places = given.match(labels, range(len(labels)), "y_val")
                 targets["y_val"] = own if places is None else own[:, list(places.values())]
         return run, targets
 
@@ -149,35 +153,35 @@ class TabularEstimator(Saved):
         self._save(path, optimizer=False)
 
     @classmethod
-    def _codec(cls, tensors: dict[str, Array]) -> _io.Codec:
-        return _io.Codec(*ENCODER_PARTS, *_format_1.PARTS, tensors=tensors)
+    def _codec(cls, tensors: dict[str, Array]) -> Codec:
+        return Codec(*ENCODER_PARTS, *_format_1.PARTS, tensors=tensors)
 
     def _has_networks(self) -> bool:
         return all(name in vars(self) for name in self._network_attributes)
 
-    def _network_record(self, optimizer: bool) -> Record:
-        networks: dict[str, list[_io.Document]] = {name: [] for name in self._network_attributes}
+    def _networks_file(self, optimizer: bool) -> ModelFile:
+        networks: dict[str, list[dict[str, Any]]] = {name: [] for name in self._network_attributes}
         arrays: dict[str, Array] = {}
         for name, documents in networks.items():
             for index, net in enumerate(getattr(self, name)):
-                document, own = _io.to_record(net._model, optimizer=False)
-                documents.append(document)
+                document, own = net._to_file(optimizer=False)
+                documents.append(document["network"])
                 arrays |= {f"{name}{index}/{key}": array for key, array in own.items()}
-        return {"networks": networks}, arrays
+        return ModelFile({"networks": networks}, arrays)
 
-    def _restore_networks(self, document: _io.Document, arrays: Mapping[str, Array]) -> None:
+    def _restore_networks(self, file: ModelFile) -> None:
         by_network: dict[str, dict[str, Array]] = {}
-        for key, array in arrays.items():
+        for key, array in file.arrays.items():
             owner, name = key.split("/")
             by_network.setdefault(owner, {})[name] = array
         for name in self._network_attributes:
             self.__dict__[name] = [
-                MLP._of(_io.from_record(each, by_network[f"{name}{index}"]))
-                for index, each in enumerate(document["networks"][name])
+                MLP._from_file(ModelFile({"network": each}, by_network[f"{name}{index}"]))
+                for index, each in enumerate(file.document["networks"][name])
             ]
 
     @classmethod
-    def _attributes_in(cls, document: _io.Document) -> Mapping[str, Any]:
+    def _attributes_in(cls, document: dict[str, Any]) -> Mapping[str, Any]:
         return _format_1.attributes_in(document)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

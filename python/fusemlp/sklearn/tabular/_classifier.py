@@ -47,11 +47,11 @@ def _checked_labels(name: str, y: Array) -> Array:
 
 def _classes_and_labels(targets: Mapping[str, Array]) -> tuple[Array, Array]:
     check_classification_targets(y := _checked_labels("y", targets["y"]))
-    classes, labels = np.unique(y, return_inverse=True)
+    classes = np.unique(y)
+    parts = [as_codes("y", y, classes)]
     if "y_val" in targets:
-        own = as_codes("y_val", _checked_labels("y_val", targets["y_val"]), classes)
-        labels = np.concatenate([labels, own])
-    return classes, labels
+        parts.append(as_codes("y_val", _checked_labels("y_val", targets["y_val"]), classes))
+    return classes, np.concatenate(parts, dtype=np.int64)
 
 
 def _indicators(name: str, y: Array) -> Array:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._data import as_label
-from ..._engine import default_threads, look_up_tables, place_columns
+from ..._data import ColumnLabels
+from ..._engine import InputEncoder, default_threads
 from .._types import Array, Label
 from ._reading.categories import CategoryReading
 from ._reading.cells import read_column
@@ -38,11 +38,12 @@ def _overrides(table: Table, column_types: Any) -> dict[int, str]:
         raise TypeError(f"column_types must be a dict from labels to types, not {column_types!r}.")
     places = {label: place for place, label in enumerate(table.labels or range(table.width))}
     overrides = {}
-    for label, kind in (column_types or {}).items():
+    given = column_types or {}
+    for key, (label, kind) in zip(ColumnLabels(given), given.items(), strict=True):
         check_kind(label, kind)
-        if as_label(label) not in places:
+        if key not in places:
             raise ValueError(f"column_types names {label!r}, which is not a column of X.")
-        overrides[places[as_label(label)]] = kind
+        overrides[places[key]] = kind
     return overrides
 
 
@@ -194,8 +195,9 @@ class Encoder:
         return spans
 
     @cached_property
-    def _curves(self) -> tuple[Array, ...]:
-        return tuple(feature.curve for column in self.columns for feature in column.features)
+    def _compiled(self) -> InputEncoder:
+        curves = tuple(feature.curve for column in self.columns for feature in column.features)
+        return InputEncoder(curves, self.tables)
 
     @cached_property
     def _origins(self) -> Array:
@@ -215,7 +217,7 @@ class Encoder:
 
     def fill_target_encodings(self, inputs: Array) -> Array:
         if self.target_encodings:
-            look_up_tables(self.tables, inputs, _threads_for(len(inputs)))
+            self._compiled.look_up(inputs, _threads_for(len(inputs)))
         return inputs
 
     def transform(self, X: Any, owner: str, on_feature: FeatureCallback | None = None) -> Array:
@@ -252,7 +254,7 @@ class Encoder:
         inputs = np.empty((1, self.width), np.float32)
         inputs[0, 2 * self.feature_count : self.target_encoding_inputs.start] = plain
         inputs[0, self.target_encoding_inputs.stop :] = codes
-        place_columns(self._curves, np.subtract(numbers, self._origins), inputs, 1)
+        self._compiled.encode(np.subtract(numbers, self._origins), inputs, 1)
         return self.fill_target_encodings(inputs)
 
     def _assemble(
@@ -270,7 +272,7 @@ class Encoder:
                 inputs[:, span.plain.start : span.plain.stop] = plain
             if span.codes:
                 inputs[:, span.codes.start] = codes
-        place_columns(self._curves, tuple(numbers), inputs, _threads_for(rows))
+        self._compiled.encode(tuple(numbers), inputs, _threads_for(rows))
         return self.fill_target_encodings(inputs)
 
 

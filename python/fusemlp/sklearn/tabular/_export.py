@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..._io import Graph, class_results, label_array, linear_outputs, results_of
+from ..._io import Graph
 from ...network import MLP
 from ...outputs import Bernoulli, Poisson, Tweedie
 from .._types import Array, Path
@@ -225,13 +224,13 @@ def _blended(
     """As `blended_predictions`, in float64."""
     x, terms = _encoded(g, encoder), []
     for net, weight in zip(members, weights, strict=True):
-        z = linear_outputs(g, net._model, x)
+        z = g.add_network(net._model, x)
         if log_link is not None and isinstance(net.output, Poisson | Tweedie):
             z = g.Min(g.Cast(z, to=g.code(np.float64)), log_link.most_logarithm)
             answer = g.Mul(g.Sub(g.Exp(z), _double(1)), log_link.mean)
         else:
             name = "probabilities" if net.output.is_classifier else "prediction"
-            answer = g.Cast(results_of(g, net.output, z)[name][0], to=g.code(np.float64))
+            answer = g.Cast(g.add_results(net.output, z)[name][0], to=g.code(np.float64))
         terms.append(g.Mul(g.Reshape(answer, [-1, net.output.width]), _double(weight)))
     return g.Sum(*terms)
 
@@ -258,8 +257,9 @@ def export_classifier(
             "prediction": g.shaped(marks, len(classes), dtype=np.int64),
         }
     else:
-        results = class_results(g, mean, mean, classes)
-    g.save(path, results, {"classes": json.dumps(label_array(classes).tolist())})
+        results = g.add_class_results(mean, mean, classes)
+    g.list_labels("classes", classes)
+    g.save(path, results)
 
 
 def export_regressor(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ...._data import as_label, relative
+from ...._data import ColumnLabels, relative
 from ..._types import Array
 from .._encoder import Encoder
 from .._reading.cells import RawColumn, read_column
@@ -26,9 +26,8 @@ def stacked_columns(
     A column that X_val lacks is skipped. The encoder refuses X_val later if it needs that column.
     """
     kinds = column_types if isinstance(column_types, Mapping) else {}
-    ignored = {
-        as_label(x) for x, kind in kinds.items() if isinstance(kind, str) and kind == "ignore"
-    }
+    named = (x for x, kind in kinds.items() if isinstance(kind, str) and kind == "ignore")
+    ignored = set(ColumnLabels(named))
     titles = Encoder(table.labels, [])
     places = _places_in(validation, table)
     for index in range(table.width):

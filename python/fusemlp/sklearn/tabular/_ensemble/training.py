@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.utils import check_random_state
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from .... import _checks
 from ...._data import as_sample_weight, relative
@@ -103,7 +103,8 @@ class Training:
         assert self._budget.progress is not None
         with (
             contextlib.closing(self._budget.progress),
-            threadpool_limits(1, "blas"),  # BLAS threads would compete, and change sums.
+            # BLAS threads would compete with the members, and their number can change a sum.
+            ThreadpoolController().select(user_api="blas").limit(limits=1),
         ):
             yield
 

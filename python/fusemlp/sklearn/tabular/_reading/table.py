@@ -14,7 +14,7 @@ import scipy.sparse
 from narwhals.stable.v2.dependencies import get_pyarrow
 from sklearn.utils import check_array
 
-from ...._data import as_label, match_labels, places_of
+from ...._data import ColumnLabels
 from ..._types import Label
 
 _SPLIT_KEYS = {"columns", "data", "index", "index_names", "column_names"}
@@ -37,8 +37,7 @@ def _labelled(
     rows: int,
     first_row: Callable[[], list[Any]] | None = None,
 ) -> Table:
-    labels = [as_label(label) for label in labels]
-    places_of(labels)  # which refuses a repeated one
+    labels = list(ColumnLabels(labels).positions())  # This refuses a repeated label.
     if not (rows and labels):
         raise ValueError(f"X has shape {(rows, len(labels))}, but needs a row and a column.")
     return Table(labels, column, len(labels), rows, first_row)
@@ -80,7 +79,7 @@ def _likeness_to_labels(
     Labels are those of training, or else are names. A column's cells are all text or none are.
     Last, there are fewer columns than rows.
     """
-    shared = len(set(map(as_label, keys)).intersection(known or ()))
+    shared = len(set(ColumnLabels(keys)).intersection(known or ()))
     are_names = any(isinstance(key, str) and not key.isdecimal() for key in keys)
     are_alike = all(
         len({isinstance(x, str) for x in islice(line, _PEEK) if pd.isna(x) is False}) < 2
@@ -186,7 +185,10 @@ def find_columns(
     if table.labels == known and table.width == width:
         return range(width)
     has_labels = table.labels is not None and known is not None
-    if has_labels and (found := match_labels(table.labels or (), known or (), wanted)) is not None:
+    if (
+        has_labels
+        and (found := ColumnLabels(table.labels or ()).match(known or (), wanted)) is not None
+    ):
         return found
     if table.width != width:
         raise ValueError(
