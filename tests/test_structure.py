@@ -1,9 +1,10 @@
-"""Imports and includes point one way, and the estimators stand on little that is private."""
+"""Imports and includes point one way, and the estimators use few private names of the core."""
 
 import ast
 import graphlib
 import importlib.util
 import re
+from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -23,24 +24,44 @@ MODULES = {
 }
 
 
-def imports_of(module):
-    """Every import of fusemlp's own, including those in functions and those for types alone."""
-    path = MODULES[module]
-    package = module if path.stem == "__init__" else module.rpartition(".")[0]
-    for node in ast.walk(ast.parse(path.read_text())):
+def tree_of(module):
+    return ast.parse(MODULES[module].read_text())
+
+
+def imported_names(module):
+    """Yields each import's local name and full name, even in functions or for types alone."""
+    package = module if MODULES[module].stem == "__init__" else module.rpartition(".")[0]
+    for node in ast.walk(tree_of(module)):
         if isinstance(node, ast.ImportFrom):
             source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            names = [
-                f"{source}.{x.name}" if f"{source}.{x.name}" in MODULES else source
-                for x in node.names
-            ]
-        else:
-            names = [x.name for x in node.names] if isinstance(node, ast.Import) else []
-        yield from (name for name in names if name in MODULES)
+            yield from ((x.asname or x.name, f"{source}.{x.name}") for x in node.names)
+        elif isinstance(node, ast.Import):
+            yield from ((x.asname or x.name, x.name) for x in node.names)
+
+
+def imports_of(module):
+    """Returns the modules of fusemlp that a module imports, or imports names from."""
+    names = (name for _, name in imported_names(module))
+    return {x if x in MODULES else x.rpartition(".")[0] for x in names} & MODULES.keys()
+
+
+def names_used_by(module):
+    """Returns the names that a module imports from fusemlp, or reads from its imported modules."""
+    bound = {local: name for local, name in imported_names(module) if name.startswith("fusemlp")}
+
+    def full_name(node):
+        if isinstance(node, ast.Attribute):
+            owner = full_name(node.value)
+            return f"{owner}.{node.attr}" if owner in MODULES else None
+        if isinstance(node, ast.Name):
+            return bound.get(node.id, "fusemlp" if node.id == "fusemlp" else None)
+        return None
+
+    return {*bound.values(), *map(full_name, ast.walk(tree_of(module)))} - {None, *MODULES}
 
 
 def test_no_modules_import_each_other_in_a_circle():
-    order = graphlib.TopologicalSorter({module: set(imports_of(module)) for module in MODULES})
+    order = graphlib.TopologicalSorter({module: imports_of(module) for module in MODULES})
     assert len(list(order.static_order())) == len(MODULES)
 
 
@@ -51,21 +72,22 @@ def test_imports_point_downwards():
             assert theirs <= own, f"{module} imports {imported}"
 
 
-def test_there_are_few_top_level_modules():
-    assert len(list(PACKAGE.glob("*.py"))) <= 20
+def test_no_folder_has_over_twenty_modules():
+    counts = Counter(path.parent for path in PACKAGE.rglob("*.py"))
+    assert {folder: count for folder, count in counts.items() if count > 20} == {}
 
 
-def test_the_estimators_use_at_most_five_private_modules():
-    used = {
-        x for module in MODULES if module.startswith("fusemlp.sklearn") for x in imports_of(module)
-    }
-    private = {x for x in used if x.startswith("fusemlp._")}
-    assert len(private) <= 5, private
+def test_the_estimators_use_at_most_twenty_private_names_of_the_core():
+    used = set().union(*(names_used_by(x) for x in MODULES if x.startswith("fusemlp.sklearn")))
+    private = {x for x in used if re.search(r"\._(?!_)", x) and not x.startswith("fusemlp.sklearn")}
+    # The first is imported by name, and the second is read from an imported module.
+    assert {"fusemlp._io.Codec", "fusemlp._checks.number"} <= private
+    assert len(private) <= 20, sorted(private)
 
 
 def test_only_the_loader_imports_compiled_code():
     compiled = {"fusemlp._engine.cpu", "fusemlp._engine.native"}
-    assert [x for x in MODULES if compiled & set(imports_of(x))] == ["fusemlp._engine.loader"]
+    assert [x for x in MODULES if compiled & imports_of(x)] == ["fusemlp._engine.loader"]
 
 
 def test_includes_point_downwards():

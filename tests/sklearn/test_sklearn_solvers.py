@@ -9,7 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import Ridge
 
-from fusemlp._train import Objective, Stepper
+from fusemlp._train import Stepper
+from fusemlp._train.quasi_newton import Objective
 from fusemlp.sklearn import MLPClassifier, MLPRegressor
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -53,11 +54,14 @@ def test_one_step_matches_arithmetic_by_hand():
 def test_lbfgs_gets_the_gradient_of_its_loss(kind, y, activation, monkeypatch):
     real, slopes = Objective.start, []
 
-    def checking(landscape):
-        start = real(landscape)
-        steps, at = 1e-6 * np.eye(len(start.place)), landscape.at
+    def checking(objective):
+        start = real(objective)
+        steps, at = 1e-6 * np.eye(len(start.parameters)), objective.at
         slopes.append(
-            [(at(start.place + x).value - at(start.place - x).value) / 2e-6 for x in steps]
+            [
+                (at(start.parameters + x).value - at(start.parameters - x).value) / 2e-6
+                for x in steps
+            ]
         )
         slopes.append(start.gradient)
         return start

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 class Quota(NamedTuple):
     cores: int
-    group: str | None = None  # the control group that sets it, if one does
+    group: str | None = None  # This control group sets the quota.
 
 
 def _read(path: str) -> list[str]:
@@ -21,7 +21,7 @@ def _read(path: str) -> list[str]:
 
 
 def _groups(listing: str) -> set[str]:
-    """The control groups that hold this process, with all their parents."""
+    """Returns the control groups that hold this process, with all their parents."""
     groups = {""}
     with contextlib.suppress(OSError, ValueError), open(listing, encoding="utf-8") as file:
         for line in file:
@@ -34,7 +34,7 @@ def _groups(listing: str) -> set[str]:
 
 @functools.cache
 def quota(root: str = "/sys/fs/cgroup", listing: str = "/proc/self/cgroup") -> Quota:
-    """The whole cores that the tightest CPU quota pays for, under either version of cgroups."""
+    """Returns the whole cores that the tightest CPU quota allows, under cgroups v1 or v2."""
     tightest = Quota(os.cpu_count() or 1)
     for group in sorted(_groups(listing)):
         version_1 = [f"{root}/cpu{group}/cpu.cfs_{name}_us" for name in ("quota", "period")]
@@ -47,14 +47,14 @@ def quota(root: str = "/sys/fs/cgroup", listing: str = "/proc/self/cgroup") -> Q
 
 
 def is_pinning() -> bool:
-    """Whether an OpenMP runtime, as it loads, pins the thread that loads it to one core."""
+    """Returns whether an OpenMP runtime, as it loads, pins the thread that loads it to one core."""
     binding = os.environ.get("OMP_PROC_BIND", "").strip().lower()
     has_places = os.environ.get("OMP_PLACES") or os.environ.get("GOMP_CPU_AFFINITY")
     return hasattr(os, "sched_setaffinity") and binding != "false" and bool(binding or has_places)
 
 
 def process_cores() -> set[int]:
-    """This thread's cores, with those that it had before any OpenMP runtime pinned it."""
+    """Returns this thread's cores, and those that it had before any OpenMP runtime pinned it."""
     if not hasattr(os, "sched_getaffinity"):
         return set(range(os.cpu_count() or 1))
     cores = os.sched_getaffinity(0)
@@ -73,7 +73,7 @@ def process_cores() -> set[int]:
 
 @contextlib.contextmanager
 def unpinned() -> Iterator[None]:
-    """For a while, this thread and any that it starts may run on all the process's cores."""
+    """Lets this thread, and any that it starts in the block, run on all the process's cores."""
     if not is_pinning():
         yield
         return
@@ -87,7 +87,7 @@ def unpinned() -> Iterator[None]:
 
 @functools.cache
 def obey_openmp_limits(engine: Any) -> None:
-    """Makes plain threads follow what limits OpenMP's, by which joblib shares out the cores."""
+    """Makes a build without OpenMP obey OpenMP's thread limits, which joblib's workers set."""
     import threadpoolctl
 
     class Controller(threadpoolctl.LibController):  # type: ignore[misc]
@@ -111,12 +111,12 @@ def obey_openmp_limits(engine: Any) -> None:
 
 @functools.lru_cache(maxsize=1)
 def _blas_pools(modules: int) -> Any:
-    """The search is slow, so it is repeated only when the number of imported `modules` changes."""
+    """Finds the BLAS libraries. The result is cached until the number of `modules` changes."""
     import threadpoolctl
 
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
 def one_blas_thread() -> contextlib.AbstractContextManager[object]:
-    """NumPy's threads would spin on the engine's cores, and their number can change a sum."""
+    """Limits BLAS to one thread, since more would compete with the engine and change sums."""
     return _blas_pools(len(sys.modules)).limit(limits=1)

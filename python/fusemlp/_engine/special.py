@@ -16,7 +16,7 @@ _SHUFFLE_ROWS = 2**20
 
 
 def shuffled(rows: int, seed: int, counter: int) -> Array:
-    """A permutation. A long one is drawn in pieces, between which Python hears signals."""
+    """Returns a permutation. A long one is drawn in pieces, so that Ctrl-C can interrupt it."""
     order = np.empty(rows, np.int64)
     for first in range(0, rows, _SHUFFLE_ROWS):
         loader.native.permute(order, seed, counter, first, min(first + _SHUFFLE_ROWS, rows))
@@ -49,7 +49,7 @@ def normal_cdf(x: Any) -> Array:
 
 
 def bisect(cdf: Callable[[Array], Array], level: Any, low: Array, high: Array) -> Array:
-    """Where an increasing function reaches `level`. 64 halvings exhaust a double."""
+    """Returns where an increasing function reaches `level`, to the precision of float64."""
     for _ in range(64):
         middle = (low + high) / 2
         under = cdf(middle) < level
@@ -58,7 +58,7 @@ def bisect(cdf: Callable[[Array], Array], level: Any, low: Array, high: Array) -
 
 
 def normal_quantile(level: Any) -> Array:
-    from statistics import NormalDist  # which takes 10 ms to import
+    from statistics import NormalDist  # It takes 10 ms to import.
 
     if isinstance(level, float) and 0 < level < 1:
         return np.array(NormalDist().inv_cdf(level))
@@ -68,7 +68,7 @@ def normal_quantile(level: Any) -> Array:
 
 
 def softplus(x: Array) -> Array:
-    """log(1 + exp(x))"""
+    """Returns log(1 + exp(x))."""
     loader.native.softplus_in_place(values := np.array(x, order="C"))
     return values
 
@@ -85,7 +85,7 @@ def refuse_nan_outputs() -> NoReturn:
 
 
 def choose(logits: Array, uniforms: Array) -> Array:
-    """A class for each of (draws, rows) uniform numbers, from packed logits."""
+    """Draws a class for each uniform number, of shape (draws, rows), from contiguous logits."""
     if (classes := loader.native.choose_classes(logits, uniforms)) is None:
         refuse_nan_outputs()
     return classes

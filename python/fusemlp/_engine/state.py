@@ -25,15 +25,11 @@ class Patience(NamedTuple):
     best: float = math.inf
     waited: int = 0
 
-    def after(self, value: float, min_delta: float, creeps: bool = False) -> Patience:
-        """A gain beats the last gain by more than `min_delta`.
-
-        If the best `creeps`, as in scikit-learn, a gain beats every earlier value by that or more.
-        """
-        bar = self.best - min_delta
-        if value < bar or (creeps and value == bar):
+    def after(self, value: float, min_delta: float) -> Patience:
+        """Returns the patience after an epoch. A gain beats the last by more than `min_delta`."""
+        if value < self.best - min_delta:
             return Patience(value, 0)
-        return Patience(min(self.best, value) if creeps else self.best, self.waited + 1)
+        return Patience(self.best, self.waited + 1)
 
 
 class Plateau(NamedTuple):

@@ -1,4 +1,4 @@
-"""Objects as JSON, so that no file needs pickle.
+"""Converts objects to and from JSON, so that no file needs pickle.
 
 A codec takes None, booleans, numbers (NaN and infinity too), strings, bytes, lists, tuples, ranges,
 dicts with any such keys, NumPy scalars, arrays and dtypes, a RandomState, and the dataclasses that
@@ -20,7 +20,7 @@ from .._data import Array
 from .._engine import MAX_NESTING
 from ..errors import ModelFileError
 
-# Every layer, activation and output.
+# These are the classes of every layer, activation and output.
 PARTS: tuple[type, ...] = tuple(
     kind
     for module in (activations, embeddings, layers, outputs)
@@ -51,13 +51,12 @@ def _name_in_files(kind: type) -> str:
 
 
 class Codec:
-    """A dataclass becomes {"type": its name, field: value, ...}, and its subclass the same.
+    """Encodes a dataclass, or a subclass of it, as {"type": its name, field: value, ...}.
 
-    It must check its own fields. One with compare=False is left out. In a field's metadata,
-    `saved_as` is the only value that is written, and `loaded_as` stands in for one that never is.
-    A field that a file lacks has its default, so a class may gain fields. Anything else that JSON
-    lacks becomes an object whose one key names its type. `name_in_files`, as a class's attribute or
-    in a field's metadata, is written in place of the name in Python.
+    The class must check its fields. A field with compare=False is left out. A field whose metadata
+    has `saved_as` is written only when it has that value. One with `loaded_as` is never written,
+    and is loaded as that value. A field that a file lacks has its default, so a class may gain
+    fields. Any other type that JSON lacks becomes an object whose one key names the type.
     """
 
     def __init__(self, *kinds: type, tensors: dict[str, Array] | None = None) -> None:

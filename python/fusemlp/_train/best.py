@@ -1,4 +1,4 @@
-"""The best weights so far."""
+"""Keeps the best weights that a fit has reached."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from .._data import Array
 from .._engine import Model, Region
 
 
-class _Kept(NamedTuple):
+class _WeightsCopy(NamedTuple):
     parameters: list[Array]
     lead: Array | None
-    epoch: int | None  # None for the weights that the fit began with
+    epoch: int | None  # It is None for the weights that the fit began with.
 
 
 class BestWeights:
@@ -23,21 +23,21 @@ class BestWeights:
     def __init__(self, model: Model, value: float = math.inf, region: Region | None = None) -> None:
         self._model = model
         self.value = value
-        self.region = region or Region(model.layout)  # all that training can change
-        self._kept: _Kept | None = None
-        self._fallback: _Kept | None = None
+        self.region = region or Region(model.layout)  # Training can change only this region.
+        self._kept: _WeightsCopy | None = None
+        self._fallback: _WeightsCopy | None = None
 
     @property
     def epoch(self) -> int | None:
-        """The number that was offered with the best weights."""
+        """The epoch that was offered with the best weights."""
         return self._kept.epoch if self._kept else None
 
     def keep_as_fallback(self) -> None:
-        """Copies the present weights, for `verify` to compare the best with."""
+        """Copies the current weights, for `verify` to compare the best with."""
         self._fallback = self._copy(None, None)
 
     def offer(self, value: float, epoch: int | None = None, is_exact: bool = True) -> None:
-        """Between epochs, it keeps the present weights if their value is the lowest.
+        """Copies the current weights if their value is the lowest so far. Call it between epochs.
 
         A training loss is not exact, since it was measured before the last steps. Then the weights
         that were the best until now become the fallback.
@@ -63,11 +63,11 @@ class BestWeights:
             self._put(self._kept, model or self._model)
         return self._kept is not None
 
-    def _copy(self, room: _Kept | None, epoch: int | None) -> _Kept:
-        parameters = self.region.take(self._model.parameters, room.parameters if room else None)
-        return _Kept(parameters, self._model.state.lead, epoch)
+    def _copy(self, buffer: _WeightsCopy | None, epoch: int | None) -> _WeightsCopy:
+        parameters = self.region.take(self._model.parameters, buffer.parameters if buffer else None)
+        return _WeightsCopy(parameters, self._model.state.lead, epoch)
 
-    def _put(self, kept: _Kept, model: Model) -> None:
+    def _put(self, kept: _WeightsCopy, model: Model) -> None:
         self.region.put(model.parameters, kept.parameters)
         model.state = model.state.without_epoch()._replace(iterate=None, lead=kept.lead)
         model.note_change()

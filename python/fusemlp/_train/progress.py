@@ -10,15 +10,17 @@ from typing import Any
 _DELAY_SECONDS = 1.0
 
 
-def _has_viewer() -> bool:
-    """Whether a person is watching: in a terminal or a notebook, and not through a log."""
+def _is_interactive() -> bool:
+    """Returns whether stderr goes to a terminal or a notebook."""
     try:
         return type(sys.stderr).__module__.startswith("ipykernel") or sys.stderr.isatty()
-    except (AttributeError, ValueError):  # a daemon's stderr may be None, or closed
+    except (AttributeError, ValueError):  # A daemon's stderr may be None or closed.
         return False
 
 
 class Progress:
+    """A progress bar. If `wanted` is None, it appears after a delay in interactive sessions."""
+
     def __init__(self, wanted: bool | None, total: float, unit: str = "epoch") -> None:
         self._wanted = wanted
         self._total = total
@@ -28,7 +30,7 @@ class Progress:
 
     def show(self, done: float, **latest: float) -> None:
         if self._wanted is None and time.monotonic() - self._start > _DELAY_SECONDS:
-            self._wanted = _has_viewer()
+            self._wanted = _is_interactive()
         if not self._wanted:
             return
         if self._bar is None:

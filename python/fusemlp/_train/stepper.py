@@ -20,7 +20,7 @@ DROPOUT_STREAM = 0x5DEECE66D
 
 
 class RiskyStepError(Exception):
-    """The engine has not taken a guarded step, since it cannot rule out that it ruins the model."""
+    """The engine has not taken a guarded step, since it cannot rule out divergence."""
 
 
 def batch_bounds(first: int, last: int, batch_rows: int) -> Array:
@@ -32,7 +32,7 @@ def batch_bounds(first: int, last: int, batch_rows: int) -> Array:
 def optimizer_for(
     state: State, rule: Rule, clip_norm: float | None = None, max_norm: float | None = None
 ) -> OptimizerSpec:
-    """The state must have the rule's slots."""
+    """Returns the engine's optimizer for a state that already has the rule's slots."""
     assert state.slots is not None
     seed = state.seed ^ DROPOUT_STREAM
     return OptimizerSpec(
@@ -43,7 +43,7 @@ def optimizer_for(
 def call_custom_cost(
     output: Any, z: Array, y: Array, weights: Array, scale: float, gradient: Array, costs: Array
 ) -> None:
-    """Fills the last two for a batch. What overflows is reported as divergence."""
+    """Fills a batch's `gradient` and `costs`. The engine reports an overflow as divergence."""
     if len(z):
         values, slopes = output.evaluate_cost(z, y)
         with np.errstate(all="ignore"):
@@ -62,12 +62,12 @@ def check_outcome(outcome: int, inputs: Matrix) -> None:
 
 
 class Stepper:
-    """Holds a trainer. As a context, it hands that back for the next fit, unless this failed."""
+    """Runs steps on a compiled trainer. A `with` block that succeeds keeps it for the next fit."""
 
     def __init__(
         self, model: Model, spec: TrainerSpec, optimization: Optimization, calls_cost: bool = True
     ) -> None:
-        """Unless it `calls_cost`, it takes the gradient of an external cost as the targets."""
+        """If `calls_cost` is false, the targets of an external cost are taken as its gradient."""
         self.spec = spec
         self._runtime = model.runtime
         self._cost = None
@@ -84,14 +84,14 @@ class Stepper:
         self._with_bases = own if own is not None and own.bases is not None else None
 
     def prepare(self) -> int:
-        """Does what must come before the next step. Returns how many steps that is good for."""
+        """Refreshes SOAP's bases if they are due. Returns the number of steps until they are."""
         if (optimizer := self._with_bases) is None:
             return sys.maxsize
         return optimizer.bases.prepare(int(optimizer.counters[UPDATES]))
 
     @property
     def try_step(self) -> Callable[[Any, Any, Array], float | None]:
-        """The engine's short way to one step."""
+        """A function that takes one step on plain arrays, or returns None if it cannot."""
 
         def prepared(X: Any, y: Any, settings: Array) -> float | None:
             self.prepare()

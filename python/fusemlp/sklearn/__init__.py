@@ -30,7 +30,7 @@ def register_skl2onnx() -> None:
 
 
 def __getattr__(name: str) -> Any:
-    """The tabular estimators need an extra of their own, so they are imported on first use."""
+    """Imports the tabular estimators on first use, since they need an extra of their own."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = f"{__name__}.tabular._{name.removeprefix('Tabular').lower()}"

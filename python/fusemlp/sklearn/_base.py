@@ -1,4 +1,4 @@
-"""What MLPClassifier and MLPRegressor share: the course of a fit, and of a prediction."""
+"""The base class of MLPClassifier and MLPRegressor, which fits, predicts and saves."""
 
 from __future__ import annotations
 
@@ -25,19 +25,19 @@ from ._weights import NetworkHolder
 
 _OUT_ACTIVATIONS = {"categorical": "softmax", "bernoulli": "logistic", "poisson": "exp"}
 _CURVES = ("loss_curve_", "validation_scores_", "validation_loss_curve_")
-# X, y and sample_weight, as the user gave them.
+# This holds X, y and sample_weight as the user gave them.
 Given = tuple[Any, Any, Any]
-_MEASURE = (Real, type(None))
-_CURVE = (list, type(None))
+_OPTIONAL_NUMBER = (Real, type(None))
+_OPTIONAL_LIST = (list, type(None))
 
 
-class _Checkpoint:
-    """All that a fit can change, to go back to."""
+class _Rollback:
+    """A copy of all that a fit can change, which is restored if the fit fails."""
 
     def __init__(self, model: BaseMLP, net: MLP | None) -> None:
         self._model = model
-        self._attributes = known = dict(vars(model))
-        self._lengths = [(known[x], len(known[x])) for x in _CURVES if known.get(x) is not None]
+        self._attributes = fitted = dict(vars(model))
+        self._lengths = [(fitted[x], len(fitted[x])) for x in _CURVES if fitted.get(x) is not None]
         self._snapshot = None if net is None else Snapshot(net._model)
 
     def restore(self) -> None:
@@ -58,22 +58,22 @@ class BaseMLP(NetworkHolder):
         "n_iter_": Real,
         "t_": Real,
         "loss_": Real,
-        "best_loss_": _MEASURE,
-        "best_validation_score_": _MEASURE,
+        "best_loss_": _OPTIONAL_NUMBER,
+        "best_validation_score_": _OPTIONAL_NUMBER,
         "loss_curve_": list,
-        "validation_scores_": _CURVE,
-        "validation_loss_curve_": _CURVE,
+        "validation_scores_": _OPTIONAL_LIST,
+        "validation_loss_curve_": _OPTIONAL_LIST,
         "_label_form": str,
         "_stalls": Real,
         "_rates": tuple,
     }
 
-    _checked: list[Any] | None = None  # the parameters' values when they last passed
+    _checked: list[Any] | None = None  # These are the parameters' values at the last check.
     _generator: np.random.RandomState | None = None
     _rates: tuple[float, float] | None = None
     _stalls = 0
 
-    def _keep_arguments(self, arguments: Mapping[str, Any]) -> None:
+    def _set_parameters(self, arguments: Mapping[str, Any]) -> None:
         for name in self._constraints:
             setattr(self, name, arguments[name])
 
@@ -98,7 +98,7 @@ class BaseMLP(NetworkHolder):
         y_val: Any = None,
         sample_weight_val: Any = None,
     ) -> Self:
-        """Trains from new weights, or with `warm_start` from the present ones.
+        """Trains from new weights, or with `warm_start` from the current ones.
 
         An error leaves the model as it was. Ctrl-C is raised, and leaves what had been learned.
 
@@ -107,9 +107,9 @@ class BaseMLP(NetworkHolder):
         X : array, DataFrame or sparse matrix of shape (n_samples, n_features)
         y : array of shape (n_samples,) or (n_samples, n_outputs)
         sample_weight : array of shape (n_samples,), optional
-            Not negative.
+            The weights must not be negative.
         X_val, y_val, sample_weight_val : optional
-            Rows to measure after each epoch. `early_stopping` uses them, and holds out none of X.
+            These rows are scored after each epoch. `early_stopping` then holds out none of X.
         """
         held = X_val, y_val, sample_weight_val
         if (X_val is None) != (y_val is None) or (X_val is None and sample_weight_val is not None):
@@ -117,18 +117,18 @@ class BaseMLP(NetworkHolder):
         return self._fit((X, y, sample_weight), None if X_val is None else held, is_partial=False)
 
     def _fit(self, given: Given, held: Given | None, is_partial: bool, classes: Any = None) -> Self:
-        goes_on = (is_partial or self.warm_start) and self.__sklearn_is_fitted__()
-        net = self.network_ if goes_on else None
-        checkpoint = _Checkpoint(self, net)
+        resumes = (is_partial or self.warm_start) and self.__sklearn_is_fitted__()
+        net = self.network_ if resumes else None
+        rollback = _Rollback(self, net)
         try:
             X, solve = self._prepare(net, given, held, is_partial, classes)
         except BaseException:
-            checkpoint.restore()
+            rollback.restore()
             raise
         try:
-            complaint = solve()
+            warning = solve()
         except Exception as error:
-            checkpoint.restore()
+            rollback.restore()
             if isinstance(error, ValueError):
                 _inputs.check_finite(self, X)
             if isinstance(error, DivergenceError):
@@ -138,14 +138,14 @@ class BaseMLP(NetworkHolder):
                     "also help."
                 ) from None
             raise
-        if complaint is not None:
-            warnings.warn(complaint, ConvergenceWarning, stacklevel=3)
+        if warning is not None:
+            warnings.warn(warning, ConvergenceWarning, stacklevel=3)
         return self
 
     def _prepare(
         self, net: MLP | None, given: Given, held: Given | None, is_partial: bool, classes: Any
     ) -> tuple[Any, Callable[[], str | None]]:
-        """Checks everything, and leaves a network in place. Returns X and the solver."""
+        """Checks the parameters and data, and sets up the network. Returns X and the solver."""
         values = [getattr(self, name) for name in self._constraints]
         is_changed = self._checked is None or not all(map(is_, values, self._checked))
         if is_changed or net is None:
@@ -160,14 +160,14 @@ class BaseMLP(NetworkHolder):
         examples = self._examples(X, y, weights, "y")
         rng = self._random_state()
         if net is None:
-            net = self._draw_network(examples, rng)
-            self._describe(net)
+            net = self._new_network(examples, rng)
+            self._set_shape_attributes(net)
         elif is_changed:
-            net = self._follow_parameters(net)
-            self._describe(net)
+            net = self._apply_parameters(net)
+            self._set_shape_attributes(net)
         self._checked = values
         if not is_partial and isinstance(X, np.ndarray) and X.strides[1] != X.itemsize:
-            # Such as a DataFrame's columns. Rows are read many times, so make each one piece.
+            # A fit reads each row many times, so column-major data is copied once.
             examples = examples._replace(X=np.ascontiguousarray(X))
         return X, self._solver(net, examples, held, rng, is_partial)
 
@@ -180,7 +180,7 @@ class BaseMLP(NetworkHolder):
             raise ValueError("partial_fit does not support early_stopping=True. Use fit for that.")
 
     def _random_state(self) -> np.random.RandomState:
-        """A seed starts the stream afresh in every call."""
+        """Returns the generator to draw from. An integer seed restarts it in every call."""
         if self.random_state is None or isinstance(self.random_state, np.random.RandomState):
             return check_random_state(self.random_state)
         # Seeding a generator is far quicker than making one.
@@ -188,16 +188,16 @@ class BaseMLP(NetworkHolder):
         self._generator.seed(int(self.random_state))
         return self._generator
 
-    def _draw_network(self, examples: Examples, rng: np.random.RandomState) -> MLP:
+    def _new_network(self, examples: Examples, rng: np.random.RandomState) -> MLP:
         sizes, X, targets = self.hidden_layer_sizes, examples.X, examples.targets
         widths = list(sizes) if hasattr(sizes, "__len__") else [sizes]
         hidden = _networks.hidden_layers(widths, self.activation, self.dropout)
         output = self._output(1 if targets.ndim == 1 else targets.shape[1])
         return self._bind(
-            _networks.drawn(X.shape[1], hidden, output, self._dtype_for(X.dtype), rng)
+            _networks.random_network(X.shape[1], hidden, output, self._dtype_for(X.dtype), rng)
         )
 
-    def _describe(self, net: MLP) -> None:
+    def _set_shape_attributes(self, net: MLP) -> None:
         self.n_layers_ = len(self.coefs_) + 1
         self.n_outputs_ = net.output.width
         self.out_activation_ = _OUT_ACTIVATIONS.get(net.output.engine_cost.name, "identity")
@@ -218,39 +218,39 @@ class BaseMLP(NetworkHolder):
         if examples.weights is not None or self.early_stopping:
             # The engine's own check covers only the rows that it trains on.
             _inputs.check_finite(self, examples.X)
-        kept = watched = None
+        kept = held_out = None
         if held is not None:
             X, y = _inputs.check_examples(self, held[0], held[1], reset=False)
             weights = _inputs.check_weights(held[2], X.shape[0], "sample_weight_val")
-            watched = self._examples(X, y, weights, "y_val")
+            held_out = self._examples(X, y, weights, "y_val")
         elif self.early_stopping:
-            kept, watched = split(net, examples, self.validation_fraction, rng)
+            kept, held_out = split(net, examples, self.validation_fraction, rng)
         objective = EstimatorLoss(net, examples, kept)
-        validation = None if watched is None else Validation(self, net, watched)
+        validation = None if held_out is None else Validation(self, net, held_out)
         return StochasticSolver(self, objective, validation, rng, is_partial).run
 
-    def _answer(self, X: Any, question: Callable[[MLP, Any], Array]) -> Array:
-        """question(network, X), with scikit-learn's checks and errors.
+    def _predict_with(self, X: Any, method: Callable[[MLP, Any], Array]) -> Array:
+        """Returns method(network, X), with scikit-learn's checks and errors.
 
-        A plain array goes straight to the network, and meets those checks only if that refuses it.
+        For speed, a float array is checked only if the network refuses it.
         """
         net = self._network
         is_plain = type(X) is np.ndarray and "feature_names_in_" not in self.__dict__
         if net is not None and is_plain and X.dtype.kind == "f" and self._is_bound():
             try:
-                return question(net, X)
+                return method(net, X)
             except ValueError:
                 pass
         net = self.network_
         X = _inputs.check_rows(self, X)
         try:
-            return question(net, X)
+            return method(net, X)
         except ValueError:
             _inputs.check_finite(self, X)
             raise
 
     def _linear_outputs(self, net: MLP, X: Any) -> Array:
-        """In the type that scikit-learn would give: float64, if either X or the model needs it."""
+        """Returns the linear outputs, in float64 if scikit-learn would compute in that type."""
         outputs = net.linear_outputs(X)
         return outputs.astype(np.float64) if self._is_promoted(net, X) else outputs
 
@@ -262,7 +262,7 @@ class BaseMLP(NetworkHolder):
     def save(self, path: Path, *, optimizer: bool = True) -> None:
         """Writes a safetensors file, without pickle, for `fusemlp.load`.
 
-        With the `optimizer`'s state, `partial_fit` resumes to the bit. Without, it is smaller.
+        With the `optimizer`'s state the file is larger, but `partial_fit` resumes exactly.
         """
         check_parameters(self, self._constraints)
         self._save(path, optimizer)
@@ -271,7 +271,7 @@ class BaseMLP(NetworkHolder):
         check_parameters(self, self._constraints)
         net = self.network_
         self.n_features_in_ = net.inputs
-        self._describe(net)
+        self._set_shape_attributes(net)
         output = self._output(net.output.width)
         # A regressor's loss may have been changed since it was fitted.
         if output != net.output and (output.is_classifier or net.output.is_classifier):
@@ -287,6 +287,7 @@ class BaseMLP(NetworkHolder):
     def to_onnx(self, path: Path, *, dtype: Any = "float32") -> None:
         """Writes an ONNX model with the input `X`, of any number of rows, in that `dtype`.
 
-        Its output `prediction` matches `predict`. A classifier's first is `probabilities`.
+        Its output `prediction` matches `predict`. A classifier's first output is
+        `probabilities`.
         """
         _export.export(self, path, dtype)

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import numpy as np
 import scipy.sparse
-from scipy.sparse import issparse
 from scipy.special import expit, log_expit, log_softmax, softmax
 from sklearn.base import ClassifierMixin
 from sklearn.utils.metaestimators import available_if
@@ -23,17 +22,17 @@ from ._base import BaseMLP
 from ._objective import Examples
 from ._types import Array
 
-# One logit times these gives those of two classes. They are listed by the bytes of a float.
+# A binary logit times these signs gives a logit for each class. The keys are item sizes.
 _SIGNS = {4: np.array([[-1, 1]], np.float32), 8: np.array([[-1, 1]], np.float64)}
 # Below this, near the end of float32's range, a probability's logarithm comes from the logits.
-_FAINT = 1e-30
+_TINY = 1e-30
 
 
-def _by_class(logits: Array) -> Array:
+def _logits_by_class(logits: Array) -> Array:
     return logits * _SIGNS[logits.itemsize] if logits.shape[1] == 1 else logits
 
 
-def _takes_steps(model: MLPClassifier) -> bool:
+def _has_partial_fit(model: MLPClassifier) -> bool:
     if model.solver == "lbfgs":
         raise AttributeError("partial_fit needs solver='adam' or 'sgd', not 'lbfgs'.")
     return True
@@ -48,7 +47,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
     Parameters
     ----------
     activation : str or LeakyReLU or PReLU or ELU
-        Any of fusemlp's, or "logistic".
+        Any of fusemlp's activations, or "logistic".
     dropout : float
         The share of each hidden layer's values that a training step sets to zero.
     scoring : str or callable, optional
@@ -66,11 +65,11 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
         The loss on the validation rows after each epoch, without the penalty.
     """
 
-    __module__ = "fusemlp.sklearn"  # which is what pickles name
+    __module__ = "fusemlp.sklearn"  # Pickles name this public module.
     loss = "log_loss"
     _constraints = _constraints.CLASSIFIER
     _has_numeric_targets = False
-    _label_form = "single"  # or "dense" or "sparse", for a matrix of several labels a row
+    _label_form = "single"  # It is "dense" or "sparse" if y is a multilabel matrix.
 
     def __init__(
         self,
@@ -103,7 +102,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
         dtype: Any = None,
         class_weight: Mapping[Any, float] | str | None = None,
     ) -> None:
-        self._keep_arguments(locals())
+        self._set_parameters(locals())
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -127,7 +126,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
                 raise ValueError("classes must be passed on the first call to partial_fit.")
             self.classes_: Array = unique_labels(classes) if is_partial else _labels.classes_in(y)
             if y.ndim == 2:
-                self._label_form = "sparse" if issparse(y) else "dense"
+                self._label_form = "sparse" if scipy.sparse.issparse(y) else "dense"
         elif not is_partial:
             if not np.array_equal(found := _labels.classes_in(y), self.classes_):
                 raise ValueError(
@@ -151,29 +150,29 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
         combined = _labels.row_weights(self.class_weight, self.classes_, targets, weights)
         return Examples(X, y, targets, weights, combined)
 
-    @available_if(_takes_steps)  # type: ignore[untyped-decorator]
+    @available_if(_has_partial_fit)  # type: ignore[untyped-decorator]
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, classes: Any = None) -> Self:
         """Trains for one pass over these rows. The first call needs all the `classes`."""
         return self._fit((X, y, sample_weight), None, is_partial=True, classes=classes)
 
     def predict(self, X: Any) -> Any:
-        """Each row's likeliest class, or for multilabel targets, its row of 0 and 1."""
-        places = self._answer(X, MLP.predict)
+        """Returns each row's likeliest class, or a row of 0 and 1 for multilabel targets."""
+        codes = self._predict_with(X, MLP.predict)
         if self._label_form == "single":
-            # With one class, the output may still choose a second.
-            return self.classes_.take(places, mode="clip")
+            # With one class, the binary output may still predict class 1.
+            return self.classes_.take(codes, mode="clip")
         if self._label_form == "dense":
-            return places
+            return codes
         as_array = get_config().get("sparse_interface") == "sparray"
-        return (scipy.sparse.csr_array if as_array else scipy.sparse.csr_matrix)(places)
+        return (scipy.sparse.csr_array if as_array else scipy.sparse.csr_matrix)(codes)
 
     def predict_proba(self, X: Any) -> Array:
-        """A column for each of `classes_`."""
-        return self._answer(X, self._probabilities)
+        """Returns the probabilities, with a column for each of `classes_`."""
+        return self._predict_with(X, self._probabilities)
 
     def predict_log_proba(self, X: Any) -> Array:
-        """The logarithm of `predict_proba`, which stays finite where that underflows."""
-        return self._answer(X, self._log_probabilities)
+        """Returns the logarithm of `predict_proba`, which stays finite where that underflows."""
+        return self._predict_with(X, self._log_probabilities)
 
     def _probabilities(self, net: MLP, X: Any) -> Array:
         count = len(self.classes_)
@@ -185,16 +184,16 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
             return softmax(logits, axis=1)
         if count == 1:
             return np.ones_like(logits)
-        return expit(_by_class(logits))
+        return expit(_logits_by_class(logits))
 
     def _log_probabilities(self, net: MLP, X: Any) -> Array:
         probabilities = self._probabilities(net, X)
-        logarithms = np.log(np.maximum(probabilities, _FAINT))
-        if (is_faint := probabilities < _FAINT).any():
+        logarithms = np.log(np.maximum(probabilities, _TINY))
+        if (is_tiny := probabilities < _TINY).any():
             logits = self._linear_outputs(net, X)
             if isinstance(net.output, Categorical):
                 exact = log_softmax(logits, axis=1)
             else:
-                exact = log_expit(_by_class(logits))
-            logarithms[is_faint] = exact[is_faint]
+                exact = log_expit(_logits_by_class(logits))
+            logarithms[is_tiny] = exact[is_tiny]
         return logarithms

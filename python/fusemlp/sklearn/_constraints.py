@@ -1,4 +1,4 @@
-"""What each constructor parameter may be."""
+"""The values that each constructor parameter may have."""
 
 from __future__ import annotations
 
@@ -14,31 +14,31 @@ from ..activations import ELU, NAMES, LeakyReLU, PReLU
 
 
 class InvalidParameterError(ValueError, TypeError):
-    """Like scikit-learn's, it is caught as either of its bases."""
+    """A parameter is not valid. As in scikit-learn, this is a ValueError and a TypeError."""
 
 
 class Constraint(NamedTuple):
-    wanted: str
+    description: str
     holds: Callable[[Any], bool]
 
 
 def _either(*options: Constraint) -> Constraint:
     return Constraint(
-        " or ".join(option.wanted for option in options),
+        " or ".join(option.description for option in options),
         lambda value: any(option.holds(value) for option in options),
     )
 
 
 def _named(*names: str) -> Constraint:
-    wanted = "one of " * (len(names) > 1) + ", ".join(map(repr, names))
-    return Constraint(wanted, lambda value: isinstance(value, str) and value in names)
+    description = repr(names[0]) if len(names) == 1 else f"one of {', '.join(map(repr, names))}"
+    return Constraint(description, lambda value: isinstance(value, str) and value in names)
 
 
-def _instance(wanted: str, *kinds: type) -> Constraint:
-    return Constraint(wanted, lambda value: isinstance(value, kinds))
+def _instance(description: str, *kinds: type) -> Constraint:
+    return Constraint(description, lambda value: isinstance(value, kinds))
 
 
-def _passing(wanted: str, check: Callable[..., Any], **bounds: float) -> Constraint:
+def _passing(description: str, check: Callable[..., Any], **bounds: float) -> Constraint:
     def holds(value: Any) -> bool:
         try:
             check("", value, **bounds)
@@ -46,7 +46,7 @@ def _passing(wanted: str, check: Callable[..., Any], **bounds: float) -> Constra
             return False
         return True
 
-    return Constraint(wanted, holds)
+    return Constraint(description, holds)
 
 
 def _are_widths(value: Any) -> bool:
@@ -55,12 +55,19 @@ def _are_widths(value: Any) -> bool:
     return getattr(value, "ndim", 1) == 1 and all(map(_COUNT.holds, value))
 
 
+def _is_float_type(value: Any) -> bool:
+    try:
+        return np.dtype(value) in (np.float32, np.float64)
+    except (TypeError, ValueError):
+        return False
+
+
 _NONE = _instance("None", type(None))
 _FLAG = _passing("True or False", _checks.flag)
 _COUNT = _passing("a whole number > 0", _checks.whole, most=math.inf)
 _POSITIVE = _passing("a finite number above 0", _checks.number, above=0)
 _NOT_NEGATIVE = _passing("a finite number of at least 0", _checks.number, least=0)
-_SHARE = _passing("a number in [0, 1)", _checks.number, least=0, below=1)
+_FRACTION = _passing("a number in [0, 1)", _checks.number, least=0, below=1)
 
 _SHARED = {
     "hidden_layer_sizes": _either(_COUNT, Constraint("a sequence of them", _are_widths)),
@@ -86,19 +93,19 @@ _SHARED = {
     "momentum": _passing("a number in [0, 1]", _checks.number, least=0, most=1),
     "nesterovs_momentum": _FLAG,
     "early_stopping": _FLAG,
-    "validation_fraction": _SHARE,
-    "beta_1": _SHARE,
-    "beta_2": _SHARE,
+    "validation_fraction": _FRACTION,
+    "beta_1": _FRACTION,
+    "beta_2": _FRACTION,
     "epsilon": _POSITIVE,
     "n_iter_no_change": _either(
         _COUNT, Constraint("infinity", lambda x: isinstance(x, Real) and x == math.inf)
     ),
     "max_fun": _COUNT,
-    "dropout": _SHARE,
+    "dropout": _FRACTION,
     "scoring": _either(
         _NONE, _instance("'loss' or a scorer's name", str), Constraint("a scorer", callable)
     ),
-    "dtype": _either(_NONE, _passing("'float32' or 'float64'", _checks.float_type)),
+    "dtype": _either(_NONE, Constraint("'float32' or 'float64'", _is_float_type)),
 }
 CLASSIFIER = _SHARED | {
     "class_weight": _either(_NONE, _named("balanced"), _instance("a dict", Mapping)),
@@ -111,9 +118,9 @@ REGRESSOR = _SHARED | {
 
 
 def check_parameters(estimator: Any, constraints: Mapping[str, Constraint]) -> None:
-    for name, (wanted, holds) in constraints.items():
+    for name, (description, holds) in constraints.items():
         if not holds(value := getattr(estimator, name)):
             raise InvalidParameterError(
-                f"The {name!r} parameter of {type(estimator).__name__} must be {wanted}, "
+                f"The {name!r} parameter of {type(estimator).__name__} must be {description}, "
                 f"not {value!r}."
             )

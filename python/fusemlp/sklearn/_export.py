@@ -1,4 +1,4 @@
-"""A drop-in estimator as an ONNX graph, by itself or as a part of one that skl2onnx makes."""
+"""Exports MLPClassifier and MLPRegressor to ONNX, alone or through skl2onnx."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from .._checks import optional_module
 from .._io import Graph
 from ._types import Path
 
-_LEAST_OPSET, _OPSET_OF_MISH = 11, 18
+_MIN_OPSET, _OPSET_OF_MISH = 11, 18
 
 
 def _results(g: Graph, estimator: Any, x: str, classes: Any) -> dict[str, Any]:
@@ -18,7 +18,7 @@ def _results(g: Graph, estimator: Any, x: str, classes: Any) -> dict[str, Any]:
     z = g.add_network(net._model, x)
     if not net.output.is_classifier or estimator._label_form != "single":
         return g.add_results(net.output, z)
-    # One class and two both have a single logit.
+    # A model of one or two classes has a single logit.
     logits = g.Pad(z, [0, 1, 0, 0]) if len(classes) == 2 else z
     return g.add_class_results(g.Softmax(logits, axis=1), logits, classes)
 
@@ -36,8 +36,8 @@ def _is_double(operator: Any) -> bool:
     return type(operator.inputs[0].type).__name__ == "DoubleTensorType"
 
 
-def _declare(operator: Any) -> None:
-    """The outputs have the types that skl2onnx gives those of scikit-learn's own perceptrons."""
+def _declare_outputs(operator: Any) -> None:
+    """Gives the outputs the types that skl2onnx uses for scikit-learn's own perceptrons."""
     from skl2onnx.common import data_types as types
 
     estimator, rows = operator.raw_operator, operator.inputs[0].get_first_dimension()
@@ -51,8 +51,8 @@ def _declare(operator: Any) -> None:
 
 
 def _convert(scope: Any, operator: Any, container: Any) -> None:
-    if container.target_opset < _LEAST_OPSET:
-        raise ValueError(f"fusemlp's estimators need a target_opset of {_LEAST_OPSET} or more.")
+    if container.target_opset < _MIN_OPSET:
+        raise ValueError(f"fusemlp's estimators need a target_opset of {_MIN_OPSET} or more.")
     estimator, g = operator.raw_operator, Graph(np.float64 if _is_double(operator) else np.float32)
     if container.target_opset < _OPSET_OF_MISH:
         g.spelled_out.add("Mish")
@@ -86,6 +86,10 @@ def register(classifier: type, regressor: type) -> None:
     update = optional_module("skl2onnx", "skl2onnx").update_registered_converter
     choices = {"zipmap": [True, False, "columns"], "output_class_labels": [False, True]}
     update(
-        classifier, "FusemlpMLPClassifier", _declare, _convert, options=choices | {"nocl": [False]}
+        classifier,
+        "FusemlpMLPClassifier",
+        _declare_outputs,
+        _convert,
+        options=choices | {"nocl": [False]},
     )
-    update(regressor, "FusemlpMLPRegressor", _declare, _convert)
+    update(regressor, "FusemlpMLPRegressor", _declare_outputs, _convert)

@@ -1,7 +1,7 @@
 """Checks of X, y and sample weights.
 
-scikit-learn's validation takes longer than a small batch takes to train. So arrays that it would
-hand back untouched go round it, and the engine finds NaN and infinity in X as it reads the rows.
+scikit-learn's validation takes longer than a small batch takes to train. So it is skipped for
+arrays that it would not change, and the engine finds NaN and infinity in X as it reads the rows.
 """
 
 from __future__ import annotations
@@ -22,16 +22,16 @@ _FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
 
 
 def _plain_rows(estimator: Any, X: Any, reset: bool = False) -> Array | None:
-    """The numbers in X, if its shape and names need no error, warning or record."""
-    known = vars(estimator)
-    if (names := known.get("feature_names_in_")) is not None:
+    """Returns X as an array, or None if it needs scikit-learn's validation."""
+    fitted = vars(estimator)
+    if (names := fitted.get("feature_names_in_")) is not None:
         frame = getattr(sys.modules.get("pandas"), "DataFrame", None)
         if type(X) is not frame or X.columns.tolist() != names.tolist():
             return None
         X = X.to_numpy()
     if type(X) is not np.ndarray or X.ndim != 2 or not X.size or X.dtype.kind not in "fiub":
         return None
-    return X if reset or X.shape[1] == known.get("n_features_in_") else None
+    return X if reset or X.shape[1] == fitted.get("n_features_in_") else None
 
 
 def _are_plain_targets(y: Any, rows: int) -> bool:
@@ -48,14 +48,14 @@ def check_finite(estimator: Any, X: Any) -> None:
 
 
 def check_rows(estimator: Any, X: Any) -> Any:
-    """X to predict from."""
+    """Returns X, checked for prediction."""
     if (rows := _plain_rows(estimator, X)) is not None:
         return rows
     return validate_data(estimator, X, accept_sparse=_SPARSE_FORMATS, reset=False)
 
 
 def check_examples(estimator: Any, X: Any, y: Any, reset: bool) -> tuple[Any, Any]:
-    """X and y to learn from. With `reset`, a blank estimator records X's width and names."""
+    """Returns X and y, checked. With `reset`, the estimator records X's width and names."""
     rows = _plain_rows(estimator, X, reset)
     if rows is not None and _are_plain_targets(y, len(rows)):
         if reset:

@@ -29,24 +29,24 @@ def widths_of(hidden: Sequence[Layer]) -> list[int]:
     return [layer.units for layer in hidden if isinstance(layer, Dense)]
 
 
-def drawn(
+def random_network(
     inputs: int, hidden: Sequence[Layer], output: Output, dtype: Any, rng: np.random.RandomState
 ) -> MLP:
-    """Takes the same numbers from `rng` as scikit-learn does: W0, b0, W1, b1 and so on."""
+    """Returns a network whose weights are drawn in scikit-learn's order: W0, b0, W1, b1, ..."""
     is_logistic = any(isinstance(x, Dense) and x.activation == "sigmoid" for x in hidden)
     net = MLP(inputs, hidden, output, seed=0, dtype=dtype, standardize=False)
     for weight, bias in zip(net.weights, net.biases, strict=True):
         limit = math.sqrt((2 if is_logistic else 6) / sum(weight.shape))
         weight[...] = rng.uniform(-limit, limit, weight.shape)
         bias[...] = last = rng.uniform(-limit, limit, bias.shape)
-    # Dropout is seeded by the bits of the last draw. One of its own would shift all later ones.
+    # The bits of the last draw seed dropout, since an extra draw would change all later ones.
     model = net._model
     model.state = model.state._replace(seed=int(np.asarray(last).view(np.uint64)[-1]))
     return net
 
 
 def sizes_of(coefs: Sequence[Any]) -> list[int]:
-    """The number of inputs, then the width of each layer."""
+    """Returns the number of inputs, and then the width of each layer."""
     shapes = [np.shape(matrix) for matrix in coefs]
     are_matrices = shapes and all(len(shape) == 2 for shape in shapes)
     if not are_matrices or any(below[1] != above[0] for below, above in pairwise(shapes)):
@@ -57,7 +57,7 @@ def sizes_of(coefs: Sequence[Any]) -> list[int]:
     return [shapes[0][0], *(shape[1] for shape in shapes)]
 
 
-def rebuilt(
+def network_with_weights(
     old: MLP | None,
     inputs: int,
     hidden: Sequence[Layer],
@@ -66,7 +66,7 @@ def rebuilt(
     coefs: Sequence[Array],
     intercepts: Sequence[Array],
 ) -> MLP:
-    """A network with these weights. If they have the old one's shapes, its training goes on."""
+    """Returns a network with these weights, and with `old`'s training state if shapes match."""
     net = MLP(
         inputs, hidden, output, seed=0 if old is None else old.seed, dtype=dtype, standardize=False
     )

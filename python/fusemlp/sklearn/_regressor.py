@@ -28,7 +28,7 @@ class MLPRegressor(RegressorMixin, BaseMLP):  # type: ignore[misc]
     ----------
     loss : "squared_error", "poisson", "absolute_error", "huber" or "quantile"
     activation : str or LeakyReLU or PReLU or ELU
-        Any of fusemlp's, or "logistic".
+        Any of fusemlp's activations, or "logistic".
     dropout : float
         The share of each hidden layer's values that a training step sets to zero.
     scoring : str or callable, optional
@@ -49,7 +49,7 @@ class MLPRegressor(RegressorMixin, BaseMLP):  # type: ignore[misc]
         The loss on the validation rows after each epoch, without the penalty.
     """
 
-    __module__ = "fusemlp.sklearn"  # which is what pickles name
+    __module__ = "fusemlp.sklearn"  # Pickles name this public module.
     _constraints = _constraints.REGRESSOR
     _has_numeric_targets = True
 
@@ -86,7 +86,7 @@ class MLPRegressor(RegressorMixin, BaseMLP):  # type: ignore[misc]
         delta: float = 1.0,
         quantile: float = 0.5,
     ) -> None:
-        self._keep_arguments(locals())
+        self._set_parameters(locals())
 
     def _output(self, width: int) -> Output:
         match self.loss:
@@ -109,8 +109,8 @@ class MLPRegressor(RegressorMixin, BaseMLP):  # type: ignore[misc]
         return self._fit((X, y, sample_weight), None, is_partial=True)
 
     def predict(self, X: Any) -> Array:
-        """Of shape (n_samples,) with one target, and otherwise (n_samples, n_outputs)."""
-        return self._answer(X, self._estimates)
+        """Returns an array of shape (n_samples, n_outputs), or (n_samples,) for one target."""
+        return self._predict_with(X, self._estimates)
 
     def _estimates(self, net: MLP, X: Any) -> Array:
         return net.output.point_estimate(self._linear_outputs(net, X))

@@ -16,34 +16,34 @@ from ..activations import ELU, LeakyReLU, PReLU
 from ..errors import ModelFileError
 from ._types import Array, Path
 
-_PARAMETERS = Codec(ELU, LeakyReLU, PReLU)
+_PARAMETER_CODEC = Codec(ELU, LeakyReLU, PReLU)
 
 
 def _decode_parameter(plain: Any) -> Any:
-    if isinstance(plain, dict) and "activation" in plain:  # as format 1 writes one
+    if isinstance(plain, dict) and "activation" in plain:  # Format 1 writes activations so.
         name, setting = plain["activation"]
         return {kind.name: kind for kind in (ELU, LeakyReLU, PReLU)}[name](setting)
-    return _PARAMETERS.decode(plain)
+    return _PARAMETER_CODEC.decode(plain)
 
 
-def _comes_back_exactly(value: Any) -> bool:
+def _survives_saving(value: Any) -> bool:
     if isinstance(value, np.ndarray) and value.dtype.kind not in "biufUSMm":
         return value.dtype == object and all(type(item) is str for item in value.flat)
     return True
 
 
 class Saved(BaseEstimator):  # type: ignore[misc]
-    """A file holds the parameters, the fitted attributes in `_saved`, and the networks.
+    """An estimator whose file holds its parameters, the attributes in `_saved` and its networks.
 
     A pickle holds that file's bytes, and beside them whatever else the estimator has.
     """
 
-    _saved: ClassVar[Mapping[str, Any]]  # the types that each may have
+    _saved: ClassVar[Mapping[str, Any]]  # This gives the allowed types of each attribute.
     _network_attributes: ClassVar[tuple[str, ...]]
 
     @classmethod
     def _codec(cls, tensors: dict[str, Array]) -> Codec:
-        """For the attributes. It may keep some among the file's tensors."""
+        """Returns the codec for the attributes, which may store arrays among the `tensors`."""
         return Codec()
 
     def _has_networks(self) -> bool:
@@ -56,33 +56,33 @@ class Saved(BaseEstimator):  # type: ignore[misc]
         raise NotImplementedError
 
     def _check_loaded(self) -> None:
-        """Refuses parts of a file that cannot predict together."""
+        """Raises ModelFileError if the parts that were loaded do not fit together."""
         raise NotImplementedError
 
     @classmethod
     def _attributes_in(cls, document: dict[str, Any]) -> Mapping[str, Any]:
-        """As the present format writes them."""
+        """Returns the document's attributes, as the current format writes them."""
         return document["attributes"]
 
     @classmethod
-    def _own_class(cls) -> type:
-        """A user's subclass is saved as the class that `fusemlp.load` knows."""
+    def _public_class(cls) -> type:
+        """Returns the public class that `fusemlp.load` makes, even for a user's subclass."""
         return next(kind for kind in cls.__mro__ if kind.__module__ == "fusemlp.sklearn")
 
     def _to_file(self, attributes: Mapping[str, Any], optimizer: bool) -> ModelFile:
         document, arrays = self._networks_file(optimizer)
         codec = self._codec(arrays)
         plain = {name: codec.encode(value) for name, value in attributes.items()}
-        document |= {"model": self._own_class().__name__, "attributes": plain}
+        document |= {"model": self._public_class().__name__, "attributes": plain}
         return ModelFile(document, arrays)
 
     def _save(self, path: Path, optimizer: bool) -> None:
-        known = dict(vars(self))
-        file = self._to_file({x: known[x] for x in self._saved if x in known}, optimizer)
+        fitted = dict(vars(self))
+        file = self._to_file({x: fitted[x] for x in self._saved if x in fitted}, optimizer)
         parameters = file.document["parameters"] = {}
-        for name in inspect.signature(self._own_class()).parameters:
+        for name in inspect.signature(self._public_class()).parameters:
             try:
-                parameters[name] = _PARAMETERS.encode(getattr(self, name))
+                parameters[name] = _PARAMETER_CODEC.encode(getattr(self, name))
             except TypeError as error:
                 warnings.warn(
                     f"{name} is left out of the file, and will have its default on loading. "
@@ -101,7 +101,7 @@ class Saved(BaseEstimator):  # type: ignore[misc]
 
     @classmethod
     def _from_file(cls, file: ModelFile) -> Self:
-        """A parameter that the file lacks has its default."""
+        """Returns the saved estimator. A parameter that the file lacks has its default."""
         parameters = file.document["parameters"]
         estimator = cls(**{name: _decode_parameter(x) for name, x in parameters.items()})
         estimator._restore(file)
@@ -109,7 +109,7 @@ class Saved(BaseEstimator):  # type: ignore[misc]
         return estimator
 
     def _state(self) -> dict[str, Any]:
-        """The attributes as objects, which `__setstate__` also takes."""
+        """Returns the attributes as objects, a form that `__setstate__` also accepts."""
         return dict(super().__getstate__())
 
     def __getstate__(self) -> dict[str, Any]:
@@ -119,7 +119,7 @@ class Saved(BaseEstimator):  # type: ignore[misc]
         attributes = {
             name: state.pop(name)
             for name, kinds in self._saved.items()
-            if name in state and isinstance(state[name], kinds) and _comes_back_exactly(state[name])
+            if name in state and isinstance(state[name], kinds) and _survives_saving(state[name])
         }
         for name in self._network_attributes:
             state.pop(name, None)
@@ -131,11 +131,11 @@ class Saved(BaseEstimator):  # type: ignore[misc]
             self._restore(ModelFile.from_bytes(state["file"]))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self._state(), memo))
-        return twin
+        duplicate = memo[id(self)] = type(self).__new__(type(self))
+        duplicate.__setstate__(copy.deepcopy(self._state(), memo))
+        return duplicate
 
     def __copy__(self) -> Self:
-        twin = type(self).__new__(type(self))
-        twin.__dict__.update(vars(self))
-        return twin
+        duplicate = type(self).__new__(type(self))
+        duplicate.__dict__.update(vars(self))
+        return duplicate

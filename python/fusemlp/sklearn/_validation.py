@@ -1,4 +1,4 @@
-"""The rows that are held out, and their loss and score after an epoch."""
+"""Holds out validation rows, and measures their loss and score after each epoch."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ import numpy as np
 from sklearn.metrics import get_scorer
 from sklearn.model_selection import train_test_split
 
-from .._train import measure
 from ..network import MLP
 from ..outputs import Bernoulli, Huber, Laplace, Quantile
 from ._objective import EstimatorLoss, Examples
@@ -21,10 +20,10 @@ from ._types import Array
 def split(
     net: MLP, examples: Examples, fraction: float, rng: np.random.RandomState
 ) -> tuple[Array, Examples]:
-    """The numbers of the training rows, and the rest. Only two classes are stratified."""
+    """Returns the training indices and the validation rows. Only binary targets are stratified."""
     strata = None
     if isinstance(net.output, Bernoulli) and net.output.width == 1:
-        # The names that scikit-learn gives them when a class has too few rows.
+        # scikit-learn's error for a class with too few rows shows these names.
         strata = np.where(examples.targets, "True", "False")
     kept, held = train_test_split(
         np.arange(len(examples.targets)), test_size=fraction, stratify=strata, random_state=rng
@@ -45,16 +44,15 @@ class Validation:
         self._objective.data.inputs.check_finite()
         self._scoring = estimator.scoring
         self._passes_weights = examples.sample_weight is not None
-        # R squared rewards the mean, which these losses do not aim at.
+        # R squared favours the mean, which these losses do not estimate.
         if self._scoring is None and isinstance(net.output, Laplace | Huber | Quantile):
             self._scoring = "loss"
         self._scorer = None if self._scoring in (None, "loss") else get_scorer(self._scoring)
 
     def measure(self) -> tuple[float, float]:
-        """The loss and the score, which are both NaN if the outputs have overflowed."""
-        data, runtime = self._objective.data, self._objective.model.runtime
+        """Returns the loss and the score, which are both NaN if the outputs have overflowed."""
         with np.errstate(all="ignore"):
-            loss = self._objective.loss(runtime.total_cost(data) / data.total_weight())
+            loss = self._objective.loss(self._objective.mean_cost())
             if not math.isfinite(loss):
                 return math.nan, math.nan
             if self._scoring is None:
@@ -62,15 +60,13 @@ class Validation:
         return loss, -loss if self._scorer is None else self._call(self._scorer)
 
     def _default_score(self) -> float:
-        objective = self._objective
-        if not objective.net.output.is_classifier:
-            return measure(objective.model, objective.data, "r2")
-        is_certain = len(self._estimator.classes_) == 1
-        return 1.0 if is_certain else measure(objective.model, objective.data, "accuracy")
+        if not self._objective.net.output.is_classifier:
+            return self._objective.metric("r2")
+        return 1.0 if len(self._estimator.classes_) == 1 else self._objective.metric("accuracy")
 
     def _call(self, scorer: Any) -> float:
         X, y, _, weights, _ = self._examples
-        # X has been checked and has lost its names, which `predict` would warn of.
+        # X has been checked and has lost its names, which `predict` would warn about.
         estimator = copy.copy(self._estimator)
         vars(estimator).pop("feature_names_in_", None)
         if self._passes_weights:

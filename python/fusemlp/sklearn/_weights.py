@@ -1,4 +1,4 @@
-"""Keeps `coefs_` and `intercepts_` and the fitted network the same."""
+"""Keeps the fitted network in step with `coefs_` and `intercepts_`."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from ._types import Array
 
 
 class NetworkHolder(Saved):
-    """`coefs_` and `intercepts_` are ordinary lists, of views into the network.
+    """An estimator whose `coefs_` and `intercepts_` are lists of views into its network.
 
-    Writing into a view needs no more. If the user puts other arrays in their place, the next use
-    makes a new network from those, so the arrays that were replaced keep their values.
+    Writing into a view changes the network. If the user assigns other arrays, the next use
+    builds a new network from those, so the arrays that were replaced keep their values.
     """
 
     coefs_: list[Array]
@@ -30,15 +30,16 @@ class NetworkHolder(Saved):
     _views: tuple[Array, ...] = ()
 
     def _output(self, width: int) -> Output:
-        """The distribution that suits the targets. A regressor's has `width` outputs."""
+        """Returns the output that suits the targets. Only a regressor uses `width`."""
         raise NotImplementedError
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "coefs_") and hasattr(self, "intercepts_")
 
     def _is_bound(self) -> bool:
-        known = self.__dict__
-        arrays = (*known.get("coefs_", ()), *known.get("intercepts_", ()))
+        """Returns whether `coefs_` and `intercepts_` still hold the network's views."""
+        fitted = self.__dict__
+        arrays = (*fitted.get("coefs_", ()), *fitted.get("intercepts_", ()))
         return len(arrays) == len(self._views) and all(map(is_, arrays, self._views))
 
     @property
@@ -52,7 +53,7 @@ class NetworkHolder(Saved):
             return self._network
         lists = self.coefs_, self.intercepts_
         net = self._rebuild()
-        # Whoever holds one of the lists can go on setting its items.
+        # The lists keep their identity, so a user who holds one can still set its items.
         for name, kept in zip(("coefs_", "intercepts_"), lists, strict=True):
             if type(kept) is list:
                 kept[:] = getattr(self, name)
@@ -67,14 +68,16 @@ class NetworkHolder(Saved):
         return net
 
     def _rebuild(self) -> MLP:
-        """From `coefs_` and `intercepts_`, with the present activation, dropout, loss and dtype."""
+        """Builds a network from `coefs_`, `intercepts_` and the current parameters."""
         old = self._network
         inputs, *widths, outputs = _networks.sizes_of(self.coefs_)
         hidden = _networks.hidden_layers(widths, self.activation, self.dropout)
         dtype = self._dtype_for(np.asarray(self.coefs_[0]).dtype if old is None else old.dtype)
         inputs, output = getattr(self, "n_features_in_", inputs), self._output(outputs)
         return self._bind(
-            _networks.rebuilt(old, inputs, hidden, output, dtype, self.coefs_, self.intercepts_)
+            _networks.network_with_weights(
+                old, inputs, hidden, output, dtype, self.coefs_, self.intercepts_
+            )
         )
 
     def _dtype_for(self, found: np.dtype[Any]) -> np.dtype[Any]:
@@ -82,8 +85,8 @@ class NetworkHolder(Saved):
             return np.dtype(self.dtype)
         return np.dtype(np.float32 if found == np.float32 else np.float64)
 
-    def _follow_parameters(self, net: MLP) -> MLP:
-        """The network to go on training, after `set_params` may have been called."""
+    def _apply_parameters(self, net: MLP) -> MLP:
+        """Returns the network, rebuilt if the activation, dropout, loss or dtype has changed."""
         widths = _networks.widths_of(net.hidden)
         wanted = (
             _networks.hidden_layers(widths, self.activation, self.dropout),

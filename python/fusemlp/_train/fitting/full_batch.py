@@ -82,7 +82,7 @@ class FullBatchEpochs(Epochs):
         state = model.state
         if state.curvature is None:
             state = state.without_optimizer()
-        self._accepted[self._objective.places] = solver.point.place
+        self._accepted[self._objective.indices] = solver.point.parameters
         counters = state.counters.copy()
         counters[STEPS] += 1
         state = state._replace(
