@@ -117,7 +117,7 @@ def problem(hidden=(9,), output=None, rows=37, inputs=11, density=1.0, seed=0, *
 
 
 def assert_close(found, wanted, dtype, slack=1):
-    """To a few hundred roundings of the largest entry."""
+    """Allows an error of a few hundred roundings of the largest entry."""
     tolerance = slack * {"float32": 2e-5, "float64": 1e-11}[str(dtype)]
     scale = max(np.abs(wanted).max(), 1e-2)
     np.testing.assert_allclose(found, wanted, rtol=0, atol=tolerance * scale, equal_nan=False)
@@ -137,7 +137,7 @@ SECOND_ORDER = {
 
 
 def stored_training(name):
-    """How the fixture of that name was trained, and is resumed."""
+    """Returns the settings with which the fixture of that name was trained and is resumed."""
     if name in SECOND_ORDER:
         return {"batch_size": 5, "optimizer": SECOND_ORDER[name]}
     if name.startswith("momentum"):
@@ -155,7 +155,7 @@ def bits(net):
 
 
 def onnx_session(path):
-    """ONNX Runtime has no wheel for some systems."""
+    """Skips the test without ONNX Runtime, which has no wheel for some systems."""
     return pytest.importorskip("onnxruntime").InferenceSession(path)
 
 
@@ -164,7 +164,7 @@ def answers(net, X):
 
 
 def assert_imported(net, X, outputs):
-    """It gives the source's outputs, or their exponentials after a log-softmax, and then learns."""
+    """Checks that an import matches its source, or exp of a log-softmax source, and can train."""
     found, X = answers(net, X.reshape(len(X), -1)), X.reshape(len(X), -1)
     is_logarithm = net.output.is_classifier and outputs.max() <= 0
     assert_close(

@@ -1,4 +1,4 @@
-"""The engine against the reference, and the reference against finite differences."""
+"""Compares the engine with the reference, and the reference with finite differences."""
 
 import numpy as np
 import pytest

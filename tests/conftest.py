@@ -3,7 +3,7 @@ import pytest
 from fusemlp._engine import loader
 from fusemlp._engine.specs import ThreadPolicy
 
-# FUSEMLP_ISA may name one that the processor does not list, such as the emulated one.
+# FUSEMLP_ISA may name an instruction set that the processor does not list, as in emulation.
 INSTRUCTION_SETS = [
     *filter(loader.is_built, dict.fromkeys([loader.instruction_set, *loader.runnable]))
 ]

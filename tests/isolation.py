@@ -23,7 +23,7 @@ def thread_count():
 
 
 def command(*parts, bare=False):
-    """Unless it is `bare`, the code starts with np, fm, engine, bits, problem and thread_count."""
+    """Returns a command that runs the code, after the names in `_MODELS` unless it is `bare`."""
     source = "\n".join(textwrap.dedent(part) for part in parts)
     return [sys.executable, "-c", _PRELUDE + ("" if bare else _MODELS) + source]
 
@@ -47,6 +47,6 @@ def run(*parts, bare=False, **variables):
 
 
 def memory_of(net):
-    """The weights, the optimizer's state and the positions of the random streams."""
+    """Returns the weights, the optimizer's state and the positions of the random streams."""
     document, arrays = net._to_file()
     return document, {name: array.tobytes() for name, array in arrays.items()}

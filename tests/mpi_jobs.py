@@ -23,7 +23,7 @@ folder = Path(sys.argv[2])
 
 
 def shard(*arrays, sizes=(70, 0, 31)):
-    """Uneven shards. With three ranks, one is empty."""
+    """Returns this rank's shard. Shards are uneven, and with three ranks one is empty."""
     ends = np.cumsum([0, *(sizes if comm.size == 3 else (sizes[0], sizes[2]))])
     return [array[ends[rank] : ends[rank + 1]] for array in arrays]
 
@@ -145,7 +145,7 @@ def divides_a_quota():
 
 
 def is_not_pinned():
-    """The launcher's environment has OMP_PROC_BIND."""
+    """This job is launched with OMP_PROC_BIND in its environment."""
     net, X, y = model()
     masks = []
     net.fit(
@@ -241,7 +241,7 @@ def scales_and_chooses_together():
     for name in ("input_shift", "input_scale", "target_scale"):
         np.testing.assert_array_equal(*(x.state_dict()[f"scaling.{name}"] for x in (net, alone)))
     net = fm.MLP(2, [16], fm.Gaussian(), seed=rank)
-    history = net.fit(own_X, own_y, comm=comm, callbacks=[lambda *_: None] * (rank == 0))
+    history = net.fit(own_X, own_y, comm=comm, callbacks=[lambda *_: None] if rank == 0 else [])
     assert 60 < history.settings["validation_rows"] < 120 and history.validation_loss
     once, twice = (
         fm.MLP(2, [], fm.Gaussian(), seed=0).fit(*rows, epochs=1, validation=0.2, comm=comm)

@@ -75,7 +75,7 @@ ESTIMATORS = {
 
 
 def answers(model):
-    """What the model says of rows that it was not fitted on, and after it has trained some more."""
+    """Returns the model's predictions for unseen rows, also after some more training."""
     rows, methods = ESTIMATORS[type(model).__name__]
     found = {name: getattr(model, name)(rows(80, 50)) for name in methods}
     if hasattr(model, "partial_fit"):

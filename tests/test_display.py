@@ -17,7 +17,7 @@ from isolation import command
 
 @pytest.fixture
 def long_fits(monkeypatch):
-    """Every fit counts as long."""
+    """Makes the progress bar appear at once."""
     monkeypatch.setattr(_progress, "_DELAY_SECONDS", -1)
 
 

@@ -1,4 +1,4 @@
-"""Predicted distributions, against SciPy's."""
+"""Compares the predicted distributions with SciPy's."""
 
 import numpy as np
 import pytest
@@ -18,7 +18,7 @@ def softplus(z):
 
 
 def constant(output, z):
-    """The distribution, for one row, whose linear outputs are z."""
+    """Returns the distribution of one row whose linear outputs are z."""
     net = fm.MLP(1, [], output, dtype="float64")
     net.biases = [z]
     return net.predict_distribution([[0]])
@@ -51,7 +51,7 @@ def test_moments_quantiles_densities_and_samples_match_scipy(output, law):
 @pytest.mark.parametrize("rate", [1e-9, 0.3, 80, 90, 5e3, 9e4, 2e5, 1e9])
 def test_poisson_quantiles_hold_at_any_rate(rate):
     found = constant(fm.Poisson(), [np.log(rate)]).quantile(LEVELS)[0]
-    assert_allclose(found, stats.poisson.ppf(LEVELS, rate), rtol=1e-5 * (rate > 1e5))
+    assert_allclose(found, stats.poisson.ppf(LEVELS, rate), rtol=1e-5 if rate > 1e5 else 0)
 
 
 @pytest.mark.parametrize(

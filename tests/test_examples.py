@@ -30,7 +30,7 @@ def run(monkeypatch, capsys, tmp_path):
 
 
 def made_up_digits(rows):
-    """Each class lights its own band of pixels."""
+    """Returns made-up images and labels. Each class has its own band of bright pixels."""
     labels = np.arange(rows) % 10
     chance = np.where(np.arange(784) // 78 == labels[:, None], 0.7, 0.1)
     return 255 * (np.random.default_rng(rows).random(chance.shape) < chance), labels

@@ -36,13 +36,13 @@ def assert_trained_and_bounded(net):
 
 
 @pytest.mark.parametrize("name", SETTINGS | FIT_ONLY)
-def test_fit_leaves_it_alone(name):
+def test_fit_leaves_a_fixed_output_unchanged(name):
     (net := bounded()).fit(X, FAR, epochs=5, **(SETTINGS | FIT_ONLY)[name])
     assert_trained_and_bounded(net)
 
 
 @pytest.mark.parametrize("name", SETTINGS)
-def test_a_trainer_leaves_it_alone(name):
+def test_a_trainer_leaves_a_fixed_output_unchanged(name):
     trainer = fm.Trainer(net := bounded(), **SETTINGS[name])
     for _ in range(5):
         trainer.step(X, FAR)
@@ -51,7 +51,7 @@ def test_a_trainer_leaves_it_alone(name):
     assert_trained_and_bounded(net)
 
 
-def test_files_pickles_and_copies_keep_it_fixed(tmp_path):
+def test_files_pickles_and_copies_keep_the_output_fixed(tmp_path):
     (net := bounded()).save(tmp_path / "net")
     assert "fixed" in repr(net)
     for twin in (fm.load(tmp_path / "net"), pickle.loads(pickle.dumps(net)), copy.copy(net)):

@@ -69,7 +69,7 @@ def test_weights_are_set_all_or_not_at_all():
     assert bits(net) == before
 
 
-def test_deep_copies_of_weights_stand_still():
+def test_deep_copies_of_weights_do_not_change_in_training():
     net, X, y = problem()
     weights, parameters = copy.deepcopy(net.weights), copy.deepcopy(net.parameters)
     net.fit(X, y)

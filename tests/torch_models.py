@@ -10,7 +10,7 @@ from wide_rows import assert_same_on_wide_rows
 
 
 class Own(nn.Module):
-    """Its forward is the function, of the module and x."""
+    """A module whose forward pass is the given function of the module and x."""
 
     def __init__(self, function, **parts):
         super().__init__()
@@ -113,7 +113,7 @@ def _models():
 
 
 def trained_look(module):
-    """Every gain, shift, slope and running statistic moves from its special first value."""
+    """Moves every gain, shift, slope and running statistic away from its initial value."""
     with torch.no_grad():
         for name, tensor in module.state_dict().items():
             if name.endswith(("weight", "bias", "running_mean")) and tensor.ndim == 1:

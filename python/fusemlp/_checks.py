@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-# Labels travel as floats, and float32 counts exactly up to here.
+# Class codes reach the engine as floats, and float32 holds every integer up to this one.
 MAX_WIDTH = 2**24
 
 
@@ -30,7 +30,7 @@ def whole(name: str, value: object, least: int = 1, most: int = 2**62) -> int:
 
 
 def seed(value: object) -> int:
-    """None draws one."""
+    """Returns the checked seed, or a random one if `value` is None."""
     if value is None:
         return int.from_bytes(os.urandom(8))
     return whole("seed", value, least=0, most=2**64 - 1)
@@ -74,7 +74,7 @@ def float_type(name: str, value: Any) -> np.dtype[Any]:
 
 
 def as_list(name: str, given: Any) -> list[Any]:
-    """One name or function stands for a list of it."""
+    """Returns `given` as a list. None gives an empty one, and a name or a function one item."""
     if given is None:
         return []
     if isinstance(given, str) or callable(given):

@@ -1,4 +1,4 @@
-"""Activations that carry a setting. All others are given by name."""
+"""The activations that have a setting. All other activations are given by name."""
 
 from __future__ import annotations
 
@@ -48,13 +48,15 @@ class ELU:
 ActivationLike: TypeAlias = str | LeakyReLU | PReLU | ELU
 
 NAMES = (*loader.native.activations, "prelu", "softmax")
-_DEFAULTS: dict[str, ActivationLike] = {kind.name: kind() for kind in (LeakyReLU, PReLU, ELU)}
+_WITH_DEFAULT_SETTING: dict[str, ActivationLike] = {
+    kind.name: kind() for kind in (LeakyReLU, PReLU, ELU)
+}
 
 
 def name_and_setting(activation: ActivationLike) -> tuple[str, float]:
-    """The activation's name, and its one number, which is 0 if it has none."""
+    """Returns the activation's name and its slope or alpha, which is 0 if it has neither."""
     if isinstance(activation, str):
-        activation = _DEFAULTS.get(activation, activation)
+        activation = _WITH_DEFAULT_SETTING.get(activation, activation)
     if isinstance(activation, ELU):
         return activation.name, activation.alpha
     if isinstance(activation, LeakyReLU | PReLU):

@@ -1,4 +1,4 @@
-"""Code that `fit` runs after each epoch."""
+"""Early stopping and checkpoints, which act after each epoch of `fit`."""
 
 from __future__ import annotations
 
@@ -12,23 +12,26 @@ from ._io import destination
 from .history import History
 from .metrics import Metric
 
-# callback(net, history). Training stops if it returns True.
+# A callback is called with the network and the history. Training stops if it returns True.
 Callback: TypeAlias = Callable[[Any, History], object]
 
 
 @dataclass(frozen=True)
 class EarlyStopping:
-    """Stops when progress stalls, and restores the best epoch's weights however training ends.
+    """Stops when the validation value stops improving, and restores the best epoch's weights.
+
+    The weights are restored however training ends.
 
     Parameters
     ----------
     monitor : str or function
-        "loss" or a metric, on the validation set.
+        The value to watch on the validation set: "loss" or a metric.
     patience : int
-        The epochs in a row that may fail to better the best value by more than `min_delta`.
+        Training stops after this many epochs in a row without an improvement.
     min_delta : float
+        An improvement must beat the best value by more than this.
     higher_is_better : bool, optional
-        Known for the built-in metrics. A function needs it.
+        The direction of improvement. It is needed only if `monitor` is a function.
     """
 
     monitor: Metric = "loss"

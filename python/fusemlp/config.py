@@ -1,4 +1,4 @@
-"""What this installation runs on."""
+"""The version, and a report of the instruction set and the threads in use."""
 
 from __future__ import annotations
 

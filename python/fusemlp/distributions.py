@@ -1,4 +1,4 @@
-"""What `MLP.predict_distribution` returns: p(y | x) for each row.
+"""The distributions p(y | x), one for each row, that `MLP.predict_distribution` returns.
 
 Results have shape (rows, outputs), or (rows,) with one output.
 """
@@ -42,27 +42,28 @@ _ROOT_TWO_PI = math.sqrt(2 * math.pi)
 
 
 @functools.cache
-def _unseeded(process: int) -> Generator:
-    """Making a generator takes far longer than a draw. A forked child must have its own."""
+def _process_generator(process_id: int) -> Generator:
+    """Returns an unseeded generator, cached since making one is slow. A fork gets a new one."""
     return np.random.default_rng()
 
 
 def _generator(seed: Any) -> Generator:
     if seed is None:
-        return _unseeded(os.getpid())
+        return _process_generator(os.getpid())
     return seed if type(seed) is np.random.Generator else np.random.default_rng(seed)
 
 
 def _row_sums(terms: Array) -> Array:
-    """Along the last axis. For a short one, `sum` is several times slower."""
+    """Sums along the last axis, several times faster than `sum` does if that axis is is_below."""
     return np.einsum("...i->...", terms)
 
 
 class Distribution:
-    """The base of all predicted distributions. What one lacks raises TypeError."""
+    """The base of all predicted distributions. A method that does not apply raises TypeError."""
 
     _shape: tuple[int, ...]  # (rows, outputs)
-    _refused: tuple[str, ...] = ()  # the methods that would give too narrow a spread
+    # These methods raise, because a model that was not validated would understate its errors.
+    _refused: tuple[str, ...] = ()
 
     @property
     def parameters(self) -> dict[str, Array]:
@@ -70,17 +71,17 @@ class Distribution:
         raise NotImplementedError
 
     def mean(self) -> Array:
-        """The expected value of each row's targets."""
+        """Returns the expected value of each row's targets."""
         return squeeze(self._mean())
 
     def std(self) -> Array:
-        """The standard deviation."""
-        self._check_spread("std")
+        """Returns the standard deviation of each row's targets."""
+        self._check_not_refused("std")
         return squeeze(self._std())
 
     def quantile(self, levels: float | Sequence[float]) -> Array:
-        """The quantile of each output. A list of levels adds an axis after the rows."""
-        self._check_spread("quantile")
+        """Returns the quantile of each output. A list of levels adds an axis after the rows."""
+        self._check_not_refused("quantile")
         if np.size(levels) == 0:
             raise ValueError("levels is empty. Pass a level between 0 and 1, or a list of them.")
         values = [
@@ -90,18 +91,18 @@ class Distribution:
         return squeeze(np.stack(values, axis=1) if np.ndim(levels) else values[0])
 
     def log_prob(self, y: Any) -> Array:
-        """The log of the probability, or density, of each row's targets together: (rows,)."""
-        y = self._numbers(y)
+        """Returns the joint log-probability or log-density of each row's targets, as (rows,)."""
+        y = self._as_numbers(y)
         if y.shape[:1] != self._shape[:1]:
             raise ValueError(f"The distribution has {self._shape[0]} rows; y has shape {y.shape}.")
-        return _row_sums(self._log_prob(self._targets(y)))
+        return _row_sums(self._log_prob(self._checked_targets(y)))
 
     def sample(self, count: int | None = None, seed: Any = None) -> Array:
-        """A draw for each row, or `count` of them along a new first axis.
+        """Returns one draw for each row, or `count` draws along a new first axis.
 
-        `seed` is a number or a NumPy generator. In a loop, a generator is much the quicker.
+        `seed` is a number or a NumPy generator. In a loop, a generator is much faster.
         """
-        self._check_spread("sample")
+        self._check_not_refused("sample")
         draws = 1 if count is None else _checks.whole("count", count)
         values = self._draw(_generator(seed), draws)
         return values[0] if count is None else values
@@ -116,7 +117,7 @@ class Distribution:
     def __repr__(self) -> str:
         return f"<{self._family} distribution for {self._shape[0]:,} rows>"
 
-    def _check_spread(self, method: str) -> None:
+    def _check_not_refused(self, method: str) -> None:
         if method in self._refused:
             raise ValueError(
                 f"{method} needs the size of the errors on new rows, but this model was fitted "
@@ -125,35 +126,35 @@ class Distribution:
                 "for another epoch with validation=(X, y) of new rows."
             )
 
-    def _lacks(self, what: str) -> NoReturn:
+    def _raise_undefined(self, what: str) -> NoReturn:
         raise TypeError(f"A {self._family} distribution has no {what}.")
 
-    def _numbers(self, y: Any) -> Array:
+    def _as_numbers(self, y: Any) -> Array:
         return real_array("y", y)
 
-    def _targets(self, y: Array) -> Array:
+    def _checked_targets(self, y: Array) -> Array:
         return as_table("y", y, self._shape[1], np.dtype(np.float64)).array.astype(
             np.float64, copy=False
         )
 
     def _mean(self) -> Array:
-        self._lacks("mean")
+        self._raise_undefined("mean")
 
     def _std(self) -> Array:
-        self._lacks("standard deviation")
+        self._raise_undefined("standard deviation")
 
     def _quantile(self, level: float) -> Array:
-        self._lacks("quantiles")
+        self._raise_undefined("quantiles")
 
     def _log_prob(self, y: Array) -> Array:
-        self._lacks("density")
+        self._raise_undefined("density")
 
     def _sample(self, rng: Generator, shape: tuple[int, ...]) -> Array:
-        self._lacks("samples")
+        self._raise_undefined("samples")
 
 
 class CategoricalDistribution(Distribution):
-    """Parameters: `logits` and `probabilities`. Labels have no order, so it has no mean."""
+    """A distribution over classes, with `logits` and `probabilities`. It has no mean."""
 
     def __init__(self, logits: Array, labels: Array | None = None) -> None:
         self._logits, self._labels = logits, labels
@@ -167,10 +168,10 @@ class CategoricalDistribution(Distribution):
     def parameters(self) -> dict[str, Array]:
         return {"logits": self._logits, "probabilities": np.exp(self._log)}
 
-    def _numbers(self, y: Any) -> Array:
+    def _as_numbers(self, y: Any) -> Array:
         return as_codes("y", y, self._labels)
 
-    def _targets(self, y: Array) -> Array:
+    def _checked_targets(self, y: Array) -> Array:
         classes = self._logits.shape[1]
         if y.shape[1:] == (classes,) and classes > 1:
             return as_table("y", y, classes, np.dtype(np.float64)).array
@@ -185,7 +186,7 @@ class CategoricalDistribution(Distribution):
 
 
 class BernoulliDistribution(Distribution):
-    """Parameters: `logits` and `probabilities`."""
+    """Independent outcomes of 0 or 1, with the parameters `logits` and `probabilities`."""
 
     def __init__(self, logits: Array) -> None:
         self._logits = logits
@@ -213,8 +214,8 @@ class BernoulliDistribution(Distribution):
         return (rng.random(shape) < self._mean()).astype(np.int64)
 
 
-class _Centred(Distribution):
-    """location + scale * noise, for a symmetric noise whose negative log-density is known."""
+class _LocationScale(Distribution):
+    """The distribution of location + scale * noise, where a subclass defines a symmetric noise."""
 
     _noise_std: float
 
@@ -228,7 +229,7 @@ class _Centred(Distribution):
         return {"location": squeeze(self._location), "scale": squeeze(self._scale)}
 
     def _noise_cost(self, noise: Array) -> Array:
-        """Summed over the last axis."""
+        """Returns the noise's negative log-density, summed over the last axis."""
         raise NotImplementedError
 
     def _noise_quantile(self, level: Any) -> Array:
@@ -258,8 +259,8 @@ class _Centred(Distribution):
         return values
 
 
-class GaussianDistribution(_Centred):
-    """Parameters: `location` and `scale`, which is learned, or estimated from the residuals."""
+class GaussianDistribution(_LocationScale):
+    """A normal distribution with a `location` and a `scale`, learned or fitted to the residuals."""
 
     _noise_std = 1.0
 
@@ -274,8 +275,8 @@ class GaussianDistribution(_Centred):
         return rng.standard_normal(shape)
 
 
-class LaplaceDistribution(_Centred):
-    """Parameters: `location` and `scale`, which is estimated from the residuals."""
+class LaplaceDistribution(_LocationScale):
+    """A Laplace distribution with a `location` and a `scale` that is fitted to the residuals."""
 
     _noise_std = math.sqrt(2)
 
@@ -289,10 +290,10 @@ class LaplaceDistribution(_Centred):
         return rng.laplace(size=shape)
 
 
-class HuberDistribution(_Centred):
+class HuberDistribution(_LocationScale):
     """The density proportional to exp(-Huber's cost): a normal middle and exponential tails.
 
-    Parameters: `location` and `scale`, which is estimated from the residuals.
+    It has a `location` and a `scale` that is fitted to the residuals.
     """
 
     def __init__(self, location: Array, scale: Array, delta: float) -> None:
@@ -300,7 +301,7 @@ class HuberDistribution(_Centred):
         self._delta = delta
         edge = math.exp(-(delta**2) / 2)
         middle = _ROOT_TWO_PI * math.erf(delta / math.sqrt(2))
-        self._tail = edge / delta  # the area under each, before dividing by the total
+        self._tail = edge / delta  # the area under one tail, before normalising
         self._total = middle + 2 * self._tail
         self._noise_std = math.sqrt((middle + 4 * self._tail * (1 + delta**-2)) / self._total)
 
@@ -319,7 +320,7 @@ class HuberDistribution(_Centred):
 
 
 class PoissonDistribution(Distribution):
-    """Parameters: `rate`."""
+    """A Poisson distribution, with the parameter `rate`."""
 
     def __init__(self, log_rate: Array) -> None:
         self._log_rate = log_rate
@@ -336,7 +337,7 @@ class PoissonDistribution(Distribution):
         return np.exp(self._log_rate / 2)
 
     def _quantile(self, level: float) -> Array:
-        """Adds up the probabilities, from 9 standard deviations under the mean.
+        """Sums the probabilities up to `level`, starting 9 standard deviations under the mean.
 
         Above a rate of 100,000 it takes the Cornish-Fisher expansion, which is within a count.
         """
@@ -348,9 +349,9 @@ class PoissonDistribution(Distribution):
         count = np.floor(np.maximum(rate - 9 * np.sqrt(rate), 0))
         term = np.exp(count * np.log(rate) - rate - log_gamma(count + 1))
         total = term.copy()
-        while (short := (total < level) & (total + term > total)).any():
-            count += short
-            term = np.where(short, term * rate / np.maximum(count, 1), 0)
+        while (is_below := (total < level) & (total + term > total)).any():
+            count += is_below
+            term = np.where(is_below, term * rate / np.maximum(count, 1), 0)
             total += term
         return np.where(large, expansion, count)
 
@@ -364,7 +365,7 @@ class PoissonDistribution(Distribution):
 
 
 class TweedieDistribution(Distribution):
-    """Parameters: `mean`. Its dispersion is not learned, so it has nothing else."""
+    """A Tweedie distribution. Only the `mean` is known, because the dispersion is not learned."""
 
     def __init__(self, mean: Array) -> None:
         self._means = mean
@@ -379,7 +380,7 @@ class TweedieDistribution(Distribution):
 
 
 class MixtureDistribution(Distribution):
-    """Parameters: `weights`, (rows, components), and each component's `location` and `scale`."""
+    """A Gaussian mixture, with (rows, components) `weights` and each one's `location`, `scale`."""
 
     def __init__(self, logits: Array, locations: Array, scales: Array) -> None:
         self._log_weights = log_softmax(logits)
@@ -390,19 +391,21 @@ class MixtureDistribution(Distribution):
     def parameters(self) -> dict[str, Array]:
         return {"weights": np.exp(self._log_weights), **self._parts.parameters}
 
-    def _blend(self, values: Array) -> Array:
+    def _weighted_mean(self, values: Array) -> Array:
         return (np.exp(self._log_weights)[..., None] * values).sum(axis=1)
 
     def _mean(self) -> Array:
-        return self._blend(self._parts._mean())
+        return self._weighted_mean(self._parts._mean())
 
     def _std(self) -> Array:
         offsets = self._parts._mean() - self._mean()[:, None]
-        return np.sqrt(self._blend(offsets**2 + self._parts._std() ** 2))
+        return np.sqrt(self._weighted_mean(offsets**2 + self._parts._std() ** 2))
 
     def _quantile(self, level: float) -> Array:
         def cdf(y: Array) -> Array:
-            return self._blend(normal_cdf((y[:, None] - self._parts._mean()) / self._parts._std()))
+            return self._weighted_mean(
+                normal_cdf((y[:, None] - self._parts._mean()) / self._parts._std())
+            )
 
         each = self._parts._quantile(level).astype(np.float64)
         return bisect(cdf, level, each.min(axis=1), each.max(axis=1))
@@ -420,7 +423,7 @@ class MixtureDistribution(Distribution):
 
 
 class QuantileDistribution(Distribution):
-    """Parameters: `levels` and their `values`. Between two levels, `quantile` is linear."""
+    """The quantiles `values` at the trained `levels`, interpolated linearly between them."""
 
     def __init__(self, levels: Sequence[float], values: Array) -> None:
         self.levels = levels
@@ -434,6 +437,6 @@ class QuantileDistribution(Distribution):
     def _quantile(self, level: float) -> Array:
         if not self.levels[0] <= level <= self.levels[-1]:
             raise ValueError(f"Level {level} lies outside the trained levels, {self.levels}.")
-        place = float(np.interp(level, self.levels, range(len(self.levels))))
-        low, high = self.values[:, math.floor(place)], self.values[:, math.ceil(place)]
-        return low + place % 1 * (high - low)
+        position = float(np.interp(level, self.levels, range(len(self.levels))))
+        low, high = self.values[:, math.floor(position)], self.values[:, math.ceil(position)]
+        return low + position % 1 * (high - low)

@@ -16,10 +16,10 @@ from ._engine import Layout, Stage
 from .initializers import Initializer, Normal, Uniform
 from .layers import Layer
 
-_MOST_GRIDS = 16
+_MAX_GRIDS = 16
 
 
-def _factor(value: float) -> float:
+def _rate_factor(value: float) -> float:
     return _checks.number("rate_factor", value, least=0)
 
 
@@ -30,12 +30,12 @@ def _require_columns(name: str, count: int, layout: Layout) -> None:
 
 @dataclass(frozen=True)
 class Scale(Layer):
-    """Multiplies each column by a learned number, which starts at 1: a soft choice of features."""
+    """Multiplies each column by a learned number, which starts at 1, for soft feature selection."""
 
     rate_factor: float = 1.0
 
     def __post_init__(self) -> None:
-        _checks.set_fields(self, rate_factor=_factor(self.rate_factor))
+        _checks.set_fields(self, rate_factor=_rate_factor(self.rate_factor))
 
     def _build(self, layout: Layout, name: str) -> None:
         shape = (layout.width,)
@@ -47,8 +47,9 @@ class Scale(Layer):
 class CategoryEmbedding(Layer):
     """Replaces the last len(counts) columns, which hold category codes, by learned vectors.
 
-    Column i has the codes 0 to counts[i] - 1, and becomes min(size, counts[i]) values. -1, for a
-    category that training never saw, becomes zeros. So does any other, but training refuses it.
+    Column i has the codes 0 to counts[i] - 1, and becomes min(size, counts[i]) values. The code -1
+    stands for an unknown category and becomes zeros. A value that is not a code also becomes zeros,
+    but training refuses such values if this is the first layer.
     """
 
     counts: Sequence[int]
@@ -63,7 +64,7 @@ class CategoryEmbedding(Layer):
             self,
             counts=tuple(_checks.width("A count of categories", x) for x in self.counts),
             size=_checks.width("size", self.size),
-            rate_factor=_factor(self.rate_factor),
+            rate_factor=_rate_factor(self.rate_factor),
         )
 
     def _build(self, layout: Layout, name: str) -> None:
@@ -85,7 +86,7 @@ class CategoryEmbedding(Layer):
 
 @dataclass(frozen=True)
 class _NumberEmbedding(Layer):
-    """For each of the first `columns` x, appends `size` values: map @ f(rate * x + offset)."""
+    """Appends the `size` values map @ f(rate * x + offset) for each of the first `columns` x."""
 
     columns: int
     size: int = 3
@@ -95,14 +96,15 @@ class _NumberEmbedding(Layer):
 
     def __post_init__(self) -> None:
         sizes = {x: _checks.width(x, getattr(self, x)) for x in ("columns", "size", "features")}
-        _checks.set_fields(self, **sizes, rate_factor=_factor(self.rate_factor))
+        _checks.set_fields(self, **sizes, rate_factor=_rate_factor(self.rate_factor))
 
-    def _add(
-        self, layout: Layout, name: str, f: str, rate: Initializer, offset: Initializer, moves: bool
+    def _add_stage(
+        self, layout: Layout, name: str, f: str, rate: Initializer, offset: Initializer
     ) -> None:
         _require_columns(name, self.columns, layout)
         appended = self.columns * self.size
-        inner = self.rate_factor if moves else 0.0
+        # The rates and offsets of waves are learned, but those of linear pieces are fixed.
+        inner = self.rate_factor if f == "sin" else 0.0
         tensors = tuple(
             layout.add_parameter(f"{name}.{part}", (rows, self.features), init, rate_factor=factor)
             for part, rows, init, factor in (
@@ -116,10 +118,10 @@ class _NumberEmbedding(Layer):
 
 @dataclass(frozen=True)
 class PeriodicEmbedding(_NumberEmbedding):
-    """For each of the first `columns` x, appends `size` learned mixtures of `features` waves.
+    """Appends `size` learned mixtures of `features` waves for each of the first `columns` columns.
 
-    A wave is sin(rate * x + offset), with both learned. The rates start normal, with standard
-    deviation 2 pi `frequency`. Gorishniy, Rubachev and Babenko (2022).
+    A wave is sin(rate * x + offset), with a learned rate and offset. The initial rates are normal,
+    with standard deviation 2 pi `frequency` (Gorishniy, Rubachev and Babenko, 2022).
     """
 
     _: KW_ONLY
@@ -130,33 +132,34 @@ class PeriodicEmbedding(_NumberEmbedding):
         _checks.set_fields(self, frequency=_checks.number("frequency", self.frequency, above=0))
 
     def _build(self, layout: Layout, name: str) -> None:
-        self._add(layout, name, "sin", Normal(math.tau * self.frequency), Uniform(math.pi), True)
+        self._add_stage(layout, name, "sin", Normal(math.tau * self.frequency), Uniform(math.pi))
 
 
 @dataclass(frozen=True)
 class PiecewiseEmbedding(_NumberEmbedding):
-    """For each of the first `columns` columns, appends `size` learned piecewise-linear functions.
+    """Appends `size` learned piecewise-linear functions of each of the first `columns` columns.
 
     They have `features` equal pieces between -1 and 1, and are flat outside. Map each column's
-    quantiles evenly to that range first. Gorishniy, Rubachev and Babenko (2022).
+    quantiles evenly to that range first (Gorishniy, Rubachev and Babenko, 2022).
     """
 
     def _build(self, layout: Layout, name: str) -> None:
-        # Ramp k rises from -1 to 1 over piece k.
+        # With these offsets, feature k rises from -1 to 1 over piece k.
         def offsets(_: object, shape: tuple[int, ...]) -> object:
             return np.broadcast_to(self.features - 1 - 2 * np.arange(self.features), shape)
 
-        self._add(layout, name, "hard_tanh", self.features, offsets, False)
+        self._add_stage(layout, name, "hard_tanh", self.features, offsets)
 
 
 @dataclass(frozen=True)
 class GridEmbedding(Layer):
-    """For each of the first `columns` columns, appends `size` learned piecewise-linear functions.
+    """Appends `size` learned piecewise-linear functions of each of the first `columns` columns.
 
-    Each is a sum over even grids from -1 to 1, with these numbers of `pieces`, and is flat outside.
-    Coarse grids learn trends and fine ones details. A row looks up two points of each grid, however
-    fine that is. `std`, of the initial values, and `rate_factor` may have a number for each grid.
-    The points count as weights, so penalties and decay flatten the functions.
+    Each function is a sum over evenly spaced grids from -1 to 1, and is flat outside that range.
+    `pieces` lists each grid's number of pieces: coarse grids learn trends, and fine ones details.
+    A row reads two points of each grid, however fine the grid is. `std` is the standard deviation
+    of the initial values. It and `rate_factor` may list a number for each grid. The points count as
+    weights, so penalties and weight decay flatten the functions.
     """
 
     columns: int
@@ -167,8 +170,8 @@ class GridEmbedding(Layer):
     rate_factor: float | Sequence[float] = 1.0
 
     def __post_init__(self) -> None:
-        if np.ndim(self.pieces) != 1 or not 0 < len(self.pieces) <= _MOST_GRIDS:
-            raise ValueError(f"pieces must list 1 to {_MOST_GRIDS} grids, not be {self.pieces!r}.")
+        if np.ndim(self.pieces) != 1 or not 0 < len(self.pieces) <= _MAX_GRIDS:
+            raise ValueError(f"pieces must list 1 to {_MAX_GRIDS} grids, not be {self.pieces!r}.")
         _checks.set_fields(
             self,
             columns=_checks.width("columns", self.columns),

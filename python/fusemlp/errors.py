@@ -1,4 +1,4 @@
-"""The exceptions that are fusemlp's own."""
+"""The exception classes that fusemlp defines."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ from typing import Any
 class DivergenceError(FloatingPointError):
     """Training made the loss or a weight NaN or infinite.
 
-    From `fit`, it has the call's `history`, and as `model` a copy of the network with the best
-    epoch's weights, or None if no epoch had ended with better weights than the call began with.
+    When `fit` raises it, `history` is the call's history, and `model` is a copy of the network with
+    the best epoch's weights. `model` is None if no epoch improved on the call's first weights.
     """
 
     def __init__(self, message: str = "", history: Any = None, model: Any = None) -> None:
@@ -17,4 +17,4 @@ class DivergenceError(FloatingPointError):
 
 
 class ModelFileError(ValueError):
-    """A file is not a whole, unaltered model that this version can open."""
+    """A file is damaged, is not a fusemlp model, or has a format newer than this version reads."""

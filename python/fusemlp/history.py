@@ -1,4 +1,4 @@
-"""What `fit` returns."""
+"""The record of losses, metrics and settings that `fit` returns."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ class History:
     Attributes
     ----------
     loss : list of float
-        The mean cost of the training rows as they were met: with dropout, without penalties.
+        The running mean of the training cost in each epoch, with dropout and without penalties.
     validation_loss : list of float
-        Empty if there was no validation set.
+        The loss on the validation set. The list is empty if there was no such set.
     metrics, validation_metrics : dict of lists
-        Measured at the end of each epoch.
+        The values of each metric, by its name, measured at the end of each epoch.
     learning_rate : list of float
-        At each epoch's last step. For BFGS and LBFGS, the length that the line search found.
+        The rate of each epoch's last step. BFGS and LBFGS record the line search's step length.
     seconds : list of float
-        Since the call began.
+        The time from the start of the call to the end of each epoch.
     best_epoch : int or None
         Under early stopping or without `epochs`, the index in these lists of the epoch whose
         weights were kept.
@@ -31,8 +31,9 @@ class History:
         "epochs", "early_stopping", "callback", "time_limit" or "divergence"; or "converged", when
         BFGS or LBFGS finds that no step lowers the cost.
     settings : dict
-        What the call was given or chose: the most `epochs`, `batch_size`, `optimizer`,
-        `weight_decay`, `average`, `validation_rows`, and the rows that it left out as `outliers`.
+        The settings that the call was given or chose: the limit on `epochs`, `batch_size`,
+        `optimizer`, `weight_decay`, `average` and `validation_rows`. Any rows that it left out are
+        listed as `outliers`.
     """
 
     loss: list[float] = field(default_factory=list)
@@ -47,17 +48,17 @@ class History:
 
     @property
     def epochs(self) -> int:
-        """How many the call ran."""
+        """The number of epochs that the call ran."""
         return len(self.loss)
 
     def curves(self, name: str) -> tuple[list[float], list[float]]:
-        """The training and validation curves of "loss" or of a metric. Either may be empty."""
+        """Returns the training and validation curves of "loss" or a metric. Either may be empty."""
         if name == "loss":
             return self.loss, self.validation_loss
         return self.metrics.get(name, []), self.validation_metrics.get(name, [])
 
     def latest(self, name: str) -> float:
-        """The last value of "loss" or of a metric, on the validation set if there is one."""
+        """Returns the last value of "loss" or a metric, on the validation set if there is one."""
         training, validation = self.curves(name)
         if not (validation or training):
             raise KeyError(f"No value of {name!r} was recorded. Name metrics in fit's metrics=.")

@@ -17,13 +17,13 @@ if TYPE_CHECKING:
     from numpy.random import Generator
 
 Shape: TypeAlias = tuple[int, ...]
-# A name, a constant, an array, or a function of a random generator and a shape.
+# An initializer is a name, a constant, an array, or a function of a random generator and a shape.
 Initializer: TypeAlias = "str | float | Array | list[Any] | Callable[[Generator, Shape], Any]"
 
 
 @dataclass(frozen=True)
 class Uniform:
-    """Uniform between -limit and limit."""
+    """Draws initial values uniformly between -limit and limit."""
 
     limit: float
 
@@ -36,7 +36,7 @@ class Uniform:
 
 @dataclass(frozen=True)
 class Normal:
-    """Normal, with mean zero."""
+    """Draws initial values from a normal distribution with mean 0 and standard deviation `std`."""
 
     std: float
 
@@ -48,7 +48,7 @@ class Normal:
 
 
 _SHRINKING_LAYERS = 10
-# From fan_in and fan_out.
+# Each function makes an initializer from a layer's fan_in and fan_out.
 _NAMED: dict[str, Callable[[int, int], Initializer]] = {
     "fan_in": lambda fan_in, _: Uniform(1 / math.sqrt(fan_in)),
     "glorot": lambda fan_in, fan_out: Uniform(math.sqrt(6 / (fan_in + fan_out))),
@@ -59,21 +59,22 @@ _NAMED: dict[str, Callable[[int, int], Initializer]] = {
 }
 
 
-# A part's `bias` is its initial biases, or False for none. Only that is saved.
+# The `bias` of a layer or an output holds initial values, or False for no biases. This metadata
+# makes a file store the field only when it is False.
 BIAS_METADATA = {"saved_as": False}
 
 
 def set_has_bias(part: Any) -> None:
-    """Sets `has_bias`, by which parts compare."""
+    """Sets a layer's or an output's `has_bias`, which `==` compares in place of `bias`."""
     if isinstance(part.bias, np.bool_):
         _checks.set_fields(part, bias=bool(part.bias))
     _checks.set_fields(part, has_bias=part.bias is not False)
 
 
-def default_for(activation: str, is_shallow: bool) -> str:
-    """The initial weights that suit this activation.
+def default_initializer(activation: str, is_shallow: bool) -> str:
+    """Returns the name of the default initializer for a layer with this activation.
 
-    Glorot's fit smooth functions sooner with tanh, but overfit sooner in a deep network.
+    With tanh, Glorot's weights fit smooth functions sooner, but overfit sooner in a deep network.
     """
     if activation in ("identity", "softmax", "sin") or (activation == "tanh" and is_shallow):
         return "glorot"
@@ -83,28 +84,30 @@ def default_for(activation: str, is_shallow: bool) -> str:
 
 
 def _depth_gain(layout: Layout) -> float:
-    """The factor of the "fan_in" weights between the hidden layers of a deep network.
+    """Returns the factor that multiplies "fan_in" weights between a deep network's hidden layers.
 
-    Each such layer keeps a sixth of a signal's variance, where He's keeps it all. Small weights
-    train better until the signal is lost, so no network loses more than `_SHRINKING_LAYERS` would.
+    A ReLU layer with such weights keeps a sixth of its input's variance, and one with He's keeps it
+    all. Small weights train better unless the signal vanishes, so the factor limits the total loss
+    of variance to that of `_SHRINKING_LAYERS` layers. Layers within a `Residual` do not count.
     """
     nesting = depth = 0
     for stage in layout.stages[:-1]:
-        nesting += (stage.kind == "fork") - (stage.kind == "join")
-        depth += stage.kind == "affine" and not nesting
+        nesting += {"fork": 1, "join": -1}.get(stage.kind, 0)
+        if stage.kind == "affine" and nesting == 0:
+            depth += 1
     return math.sqrt(6) ** max(1 - _SHRINKING_LAYERS / max(depth - 1, 1), 0)
 
 
 def initial_values(layout: Layout, rng: Generator) -> Iterator[tuple[str, Array]]:
-    """Each parameter's name, and its values."""
+    """Yields each parameter's name and its initial values."""
     gain, inner = _depth_gain(layout), {weight.name for weight, _ in layout.affines[1:-1]}
     for name, shape, init, _ in layout.parameters:
-        values = _drawn(name, init, shape, rng, layout.dtype)
+        values = _draw(name, init, shape, rng, layout.dtype)
         is_widened = gain > 1 and name in inner and isinstance(init, str) and init == "fan_in"
         yield name, values * gain if is_widened else values
 
 
-def _drawn(name: str, init: Initializer, shape: Shape, rng: Generator, dtype: Any) -> Array:
+def _draw(name: str, init: Initializer, shape: Shape, rng: Generator, dtype: Any) -> Array:
     if isinstance(init, str):
         if init not in _NAMED:
             raise ValueError(f"Unknown init {init!r} for {name}. Choose from {', '.join(_NAMED)}.")

@@ -15,16 +15,16 @@ from . import _checks
 from ._data import real_array
 from ._engine import MAX_NESTING, Layout, Stage
 from .activations import ActivationLike, name_and_setting
-from .initializers import BIAS_METADATA, Initializer, Uniform, default_for, set_has_bias
+from .initializers import BIAS_METADATA, Initializer, Uniform, default_initializer, set_has_bias
 
-# The activations that are more than a fixed function of one number.
+# These activations need a stage of their own, as they are not fixed functions of one number.
 _OWN_STAGES = ("prelu", "softmax")
 
 
 class Layer:
     """The base of all hidden layers.
 
-    A field with compare=False only sets initial values, so is not saved.
+    A field with compare=False only sets initial values, so files do not store it.
     """
 
     def _build(self, layout: Layout, name: str) -> None:
@@ -33,7 +33,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Dense(Layer):
-    """activation(x W + b).
+    """A fully connected layer, which computes activation(x W + b).
 
     Parameters
     ----------
@@ -44,8 +44,8 @@ class Dense(Layer):
         `Uniform`, `Normal`, a constant, an array of shape (fan_in, units), or a function of a NumPy
         generator and that shape. The default suits the activation.
     bias : number, array, function or bool
-        The initial biases, or False for a layer that has none. By default they are drawn like
-        "fan_in" weights, and are 0 beside any others.
+        The initial biases, or False for a layer that has none. By default they are 0, unless the
+        weights are "fan_in", in which case they are drawn in the same way.
     """
 
     units: int
@@ -63,10 +63,10 @@ class Dense(Layer):
     def _build(self, layout: Layout, name: str) -> None:
         kind, setting = name_and_setting(self.activation)
         with_weights = (x for x in layout.hidden if isinstance(x, Dense | Maxout | Residual))
-        is_shallow = next(itertools.islice(with_weights, 2, None), None) is None
-        init = default_for(kind, is_shallow) if self.init is None else self.init
-        is_drawn = self.bias is True and isinstance(init, str) and init == "fan_in"
-        bias = Uniform(layout.width**-0.5) if is_drawn else self.bias
+        is_shallow = len(list(itertools.islice(with_weights, 3))) <= 2
+        init = default_initializer(kind, is_shallow) if self.init is None else self.init
+        is_bias_random = self.bias is True and isinstance(init, str) and init == "fan_in"
+        bias = Uniform(layout.width**-0.5) if is_bias_random else self.bias
         if kind in _OWN_STAGES:
             layout.add_affine(name, self.units, init, bias)
             Activation(self.activation)._build(layout, name)
@@ -76,7 +76,7 @@ class Dense(Layer):
 
 @dataclass(frozen=True)
 class Activation(Layer):
-    """Any activation of `Dense` as a layer of its own, as in linear, norm, ReLU."""
+    """Applies an activation as a layer of its own, for example after a `LayerNorm`."""
 
     activation: ActivationLike
 
@@ -85,17 +85,18 @@ class Activation(Layer):
 
     def _build(self, layout: Layout, name: str) -> None:
         kind, setting = name_and_setting(self.activation)
-        if kind not in _OWN_STAGES:
+        if kind == "prelu":
+            slope = layout.add_parameter(f"{name}.slope", (layout.width,), setting)
+            layout.add_stage(Stage(kind, layout.width, (slope,)))
+        elif kind == "softmax":
+            layout.add_stage(Stage(kind, layout.width))
+        else:
             layout.add_stage(Stage("activation", layout.width, (), kind, (setting,)))
-            return
-        learned = ["slope"] if kind == "prelu" else []
-        tensors = (layout.add_parameter(f"{name}.{x}", (layout.width,), setting) for x in learned)
-        layout.add_stage(Stage(kind, layout.width, tuple(tensors)))
 
 
 @dataclass(frozen=True)
 class Maxout(Layer):
-    """The largest of `pieces` affine functions for each unit (Goodfellow and others, 2013).
+    """Each unit gives the largest of `pieces` affine functions (Goodfellow and others, 2013).
 
     The weights are (fan_in, pieces * units): piece p of unit u is column p * units + u.
     `init` and `bias` are as for `Dense`.
@@ -154,7 +155,7 @@ class LayerNorm(Layer):
 
 
 def _bounds(name: str, given: Any) -> float | tuple[float, ...]:
-    """A bound as one number, or as a tuple if it is given for each column."""
+    """Returns a bound as one number, or as a tuple if it is given for each column."""
     values = real_array(name, given).astype(np.float64)
     if values.ndim > 1 or not values.size or np.isnan(values).any():
         raise ValueError(f"{name} must be a number, or a list with a number for each column.")

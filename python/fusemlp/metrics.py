@@ -1,4 +1,4 @@
-"""Measures of a model's predictions, by name or as a function of (y, predictions)."""
+"""Metrics of a model's predictions. A metric is a name, or a function of (y, predictions)."""
 
 from __future__ import annotations
 
@@ -17,18 +17,17 @@ Metric: TypeAlias = str | Callable[[Array, Array], float]
 
 HIGHER_IS_BETTER = frozenset({"accuracy", "r2", "auc", "average_precision"})
 RANKING_METRICS = ("auc", "average_precision")
-# What scikit-learn calls the second argument of a metric that needs more than labels.
+# scikit-learn gives these names to the second argument of a metric that needs probabilities.
 _SCORE_ARGUMENTS = ("y_score", "y_proba", "y_prob", "probas_pred")
-_FOR_CLASSES = ("accuracy", "error")
-_FOR_NUMBERS = ("mse", "rmse", "mae", "r2")
+_LABEL_METRICS = ("accuracy", "error")
+_REGRESSION_METRICS = ("mse", "rmse", "mae", "r2")
 
 
 def name_of(metric: Metric) -> str:
     if isinstance(metric, str):
         return metric
-    return getattr(metric, "__name__", None) or getattr(
-        getattr(metric, "func", 0), "__name__", "metric"
-    )
+    wrapped = getattr(metric, "func", None)  # a functools.partial has no name of its own
+    return getattr(metric, "__name__", None) or getattr(wrapped, "__name__", "metric")
 
 
 def arguments_of(function: Callable[..., float]) -> list[str]:
@@ -39,37 +38,36 @@ def arguments_of(function: Callable[..., float]) -> list[str]:
 
 
 def takes_scores(metric: Metric) -> bool:
-    """Whether a classifier must give it probabilities."""
+    """Returns whether the metric needs a classifier's probabilities in place of its labels."""
     if isinstance(metric, str):
         return metric in RANKING_METRICS
     is_named = any(name in _SCORE_ARGUMENTS for name in arguments_of(metric)[1:2])
     return is_named or "log_loss" in name_of(metric)
 
 
-def ranking_score(name: str, hits: Array, scores: Array, weights: Array) -> float:
-    """The mean over the columns that have both hits and misses, or NaN if none has."""
+def ranking_score(name: str, labels: Array, scores: Array, weights: Array) -> float:
+    """Returns the mean "auc" or "average_precision" of the columns with both labels, or NaN."""
     values = []
-    for hit, score in zip(hits.T, scores.T, strict=True):
-        # The weight of the hits and of the misses at each distinct score, from the highest.
-        levels = np.unique_inverse(-score).inverse_indices
-        yes, no = (np.bincount(levels, weights * x) for x in (hit, 1.0 - hit))
-        found, wrong = yes.cumsum(), no.cumsum()
-        if found[-1] > 0 and wrong[-1] > 0:
-            by_level = (
-                1 - (wrong - no / 2) / wrong[-1]
-                if name == "auc"
-                else found / np.maximum(found + wrong, 1e-300)
-            )
-            values.append((yes * by_level).sum() / found[-1])
+    for label, score in zip(labels.T, scores.T, strict=True):
+        # Each distinct score is a threshold, and the highest comes first.
+        thresholds = np.unique_inverse(-score).inverse_indices
+        positives, negatives = (np.bincount(thresholds, weights * x) for x in (label, 1.0 - label))
+        true_positives, false_positives = positives.cumsum(), negatives.cumsum()
+        if true_positives[-1] > 0 and false_positives[-1] > 0:
+            if name == "auc":
+                terms = 1 - (false_positives - negatives / 2) / false_positives[-1]
+            else:
+                terms = true_positives / np.maximum(true_positives + false_positives, 1e-300)
+            values.append((positives * terms).sum() / true_positives[-1])
     return float(np.mean(values)) if values else math.nan
 
 
 def checked_metrics(metrics: Iterable[Metric], output: Output) -> dict[str, Metric]:
-    """Checks that each metric suits the output."""
-    known = [*(_FOR_CLASSES + RANKING_METRICS if output.is_classifier else _FOR_NUMBERS)]
+    """Returns the metrics by name, after checking that each suits the output."""
+    known = [*(_LABEL_METRICS + RANKING_METRICS if output.is_classifier else _REGRESSION_METRICS)]
     if not isinstance(output, Quantile | CustomCost | Huber):
         known.append("log_loss")
-    is_lopsided = isinstance(output, CustomCost) and output.targets != output.outputs
+    widths_differ = isinstance(output, CustomCost) and output.targets != output.outputs
     named: dict[str, Metric] = {}
     for metric in metrics:
         if not callable(metric) and metric not in known:
@@ -78,7 +76,7 @@ def checked_metrics(metrics: Iterable[Metric], output: Output) -> dict[str, Metr
                 f"The metric {metric!r} is not one for a {type(output).__name__} output. Choose "
                 f"from {', '.join(known)}, or pass a function of (y, predictions).{hint}"
             )
-        if not callable(metric) and is_lopsided:
+        if not callable(metric) and widths_differ:
             raise ValueError(f"The metric {metric!r} needs as many outputs as y has columns.")
         name = name_of(metric)
         if name == "loss" or named.setdefault(name, metric) != metric:
@@ -87,20 +85,20 @@ def checked_metrics(metrics: Iterable[Metric], output: Output) -> dict[str, Metr
 
 
 def as_loss(metric: Metric, value: float, higher_is_better: bool | None = None) -> float:
-    """The value, signed so that lower is better."""
+    """Returns a metric's value, negated if necessary so that lower is better. NaN is the worst."""
     if higher_is_better is None:
         higher_is_better = isinstance(metric, str) and metric in HIGHER_IS_BETTER
     return math.inf if math.isnan(value) else -value if higher_is_better else value
 
 
-class _Squares(NamedTuple):
+class _SumOfSquares(NamedTuple):
     """Each column's weighted sum of squares, as total * 4 ** exponent, which cannot overflow."""
 
     total: Array
     exponent: Array
 
     @classmethod
-    def of(cls, values: Array, weights: Array) -> _Squares:
+    def of(cls, values: Array, weights: Array) -> _SumOfSquares:
         with np.errstate(all="ignore"):
             total = np.einsum("i,ij,ij->j", weights, values, values)
         if ((total > 1e-100) & (total < 1e100)).all():
@@ -112,24 +110,24 @@ class _Squares(NamedTuple):
     def in_units_of(self, exponent: Array) -> Array:
         return np.ldexp(self.total, 2 * (self.exponent - exponent))
 
-    def plus(self, other: _Squares) -> _Squares:
+    def plus(self, other: _SumOfSquares) -> _SumOfSquares:
         exponent = np.maximum(self.exponent, other.exponent)
-        return _Squares(self.in_units_of(exponent) + other.in_units_of(exponent), exponent)
+        return _SumOfSquares(self.in_units_of(exponent) + other.in_units_of(exponent), exponent)
 
 
-_NO_SQUARES = _Squares(np.zeros(()), np.array(-2000))
+_NO_SQUARES = _SumOfSquares(np.zeros(()), np.array(-2000))
 
 
 class MetricSums(NamedTuple):
-    """The sums over some rows from which the built-in metrics follow. Two tallies can be added."""
+    """The sums over some rows that the built-in metrics need. `plus` merges two sets of rows."""
 
     weight: float = 0.0
-    hits: float = 0.0
+    correct: float = 0.0
     log_loss: float = 0.0
-    mean_error: float = 0.0
-    errors: _Squares = _NO_SQUARES
-    mean: Array = np.zeros(())  # of the targets
-    spread: _Squares = _NO_SQUARES  # of the targets about their mean
+    mean_absolute_error: float = 0.0
+    errors: _SumOfSquares = _NO_SQUARES
+    target_mean: Array = np.zeros(())
+    deviations: _SumOfSquares = _NO_SQUARES  # the targets' squared distances from their mean
 
     @classmethod
     def of(
@@ -141,49 +139,51 @@ class MetricSums(NamedTuple):
         y: Array,
         weights: Array,
     ) -> MetricSums:
-        """From linear outputs, targets, and weights of at most 1. It sums what `names` need."""
-        if not (counts := weights > 0).all():
-            z, y, weights = z[counts], y[counts], weights[counts]
+        """Sums what the named metrics need, from linear outputs z and weights of at most 1."""
+        if not (has_weight := weights > 0).all():
+            z, y, weights = z[has_weight], y[has_weight], weights[has_weight]
         sums = cls(float(weights.sum()))
         if not sums.weight:
             return sums
         table = y.reshape(len(y), -1)
         if "log_loss" in names:
-            log_loss = -(
-                output.distribution_of(z, scaler).log_prob(decoded_targets(output, y)) * weights
-            ).sum()
-            sums = sums._replace(log_loss=float(log_loss))
-        if any(name in _FOR_CLASSES for name in names):
-            sums = sums._replace(hits=float(weights[_hits(output, z, table)].sum()))
-        if any(name in _FOR_NUMBERS for name in names):
-            errors = np.subtract(_point_table(output, z, table.shape), table, dtype=np.float64)
-            sums = sums._replace(errors=_Squares.of(errors, weights))
+            log_probs = output.distribution_of(z, scaler).log_prob(decoded_targets(output, y))
+            sums = sums._replace(log_loss=float(-(log_probs * weights).sum()))
+        if any(name in _LABEL_METRICS for name in names):
+            sums = sums._replace(correct=float(weights[_is_correct(output, z, table)].sum()))
+        if any(name in _REGRESSION_METRICS for name in names):
+            errors = np.subtract(
+                _point_predictions(output, z, table.shape), table, dtype=np.float64
+            )
+            sums = sums._replace(errors=_SumOfSquares.of(errors, weights))
             shares = weights / sums.weight
             if "mae" in names:
                 sizes = np.einsum("i,ij->j", shares, np.abs(errors, out=errors))
-                sums = sums._replace(mean_error=float(sizes.mean()))
+                sums = sums._replace(mean_absolute_error=float(sizes.mean()))
             if "r2" in names:
-                # Measured from the first row, the mean of a constant is exact.
+                # Subtracting the first row makes the mean of a constant column exact.
                 offsets = np.subtract(table, table[0], out=errors, dtype=np.float64)
                 offsets -= (middle := np.einsum("i,ij->j", shares, offsets))
-                sums = sums._replace(mean=table[0] + middle, spread=_Squares.of(offsets, weights))
+                sums = sums._replace(
+                    target_mean=table[0] + middle, deviations=_SumOfSquares.of(offsets, weights)
+                )
         return sums
 
     def plus(self, other: MetricSums) -> MetricSums:
         if not (self.weight and other.weight):
             return self if self.weight else other
         weight = self.weight + other.weight
-        share, gap = other.weight / weight, other.mean - self.mean
-        # Chan, Golub and LeVeque (1979).
-        between = _Squares.of(gap.reshape(1, -1), np.array([self.weight * share]))
+        share, gap = other.weight / weight, other.target_mean - self.target_mean
+        # Sums of squared deviations merge by the formula of Chan, Golub and LeVeque (1979).
+        between = _SumOfSquares.of(gap.reshape(1, -1), np.array([self.weight * share]))
         return MetricSums(
             weight,
-            self.hits + other.hits,
+            self.correct + other.correct,
             self.log_loss + other.log_loss,
-            self.mean_error * (1 - share) + other.mean_error * share,
+            self.mean_absolute_error * (1 - share) + other.mean_absolute_error * share,
             self.errors.plus(other.errors),
-            self.mean + gap * share,
-            self.spread.plus(other.spread).plus(between),
+            self.target_mean + gap * share,
+            self.deviations.plus(other.deviations).plus(between),
         )
 
     @np.errstate(over="ignore")
@@ -192,32 +192,30 @@ class MetricSums(NamedTuple):
         mean_square = self.errors.in_units_of(top).mean() / self.weight
         match name:
             case "accuracy":
-                return self.hits / self.weight
+                return self.correct / self.weight
             case "error":
-                return 1 - self.hits / self.weight
+                return 1 - self.correct / self.weight
             case "log_loss":
                 return self.log_loss / self.weight
             case "mae":
-                return self.mean_error
+                return self.mean_absolute_error
             case "mse":
                 return float(np.ldexp(mean_square, 2 * top))
             case "rmse":
                 return float(np.ldexp(np.sqrt(mean_square), top))
-        # R squared, averaged over the outputs. A constant one scores 1 if it is met, and else 0.
-        varies = self.spread.total > 0
-        missed = self.errors.in_units_of(self.spread.exponent) / np.where(
-            varies, self.spread.total, 1
-        )
-        return float(np.where(varies, 1 - missed, self.errors.total == 0).mean())
+        # R squared is averaged over targets. A constant one scores 1 without errors, and else 0.
+        total, exponent = self.deviations
+        unexplained = self.errors.in_units_of(exponent) / np.where(total > 0, total, 1)
+        return float(np.where(total > 0, 1 - unexplained, self.errors.total == 0).mean())
 
 
 def decoded_targets(output: Output, y: Array) -> Array:
-    """With labels in the place of their codes. Rows of probabilities stay as they are."""
+    """Returns y with labels in place of class codes. Rows of probabilities stay as they are."""
     return output.with_labels(y) if y.size == len(y) else y
 
 
-def _hits(output: Output, z: Array, y: Array) -> Array:
-    """With several labels, a row is right only if all are."""
+def _is_correct(output: Output, z: Array, y: Array) -> Array:
+    """Returns whether each row is predicted correctly. With several labels, all must be right."""
     if not isinstance(output, Categorical):
         y = y > 0.5
     else:
@@ -225,10 +223,10 @@ def _hits(output: Output, z: Array, y: Array) -> Array:
     return (output.point_estimate(z).reshape(y.shape) == y).all(axis=1)
 
 
-def _point_table(output: Output, z: Array, shape: tuple[int, ...]) -> Array:
+def _point_predictions(output: Output, z: Array, shape: tuple[int, ...]) -> Array:
     predictions = output.point_estimate(z)
     if isinstance(output, Quantile):
-        # The level that is nearest to the median stands for them all.
+        # The metrics use the quantile whose level is nearest to the median.
         levels = np.array(output.engine_cost.settings)
         predictions = predictions.reshape(len(z), len(levels), -1)[:, abs(levels - 0.5).argmin()]
     if predictions.size != math.prod(shape):

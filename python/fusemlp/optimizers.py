@@ -1,4 +1,4 @@
-"""Optimizers: immutable settings. Their state lives with the network."""
+"""Optimizers. Each holds only immutable settings, and the network holds its state."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from . import _checks
 from ._engine import Rule
 from .schedules import Setting, checked_setting
 
-# Finding the eigenvectors of a longer side would take many seconds, and could not be interrupted.
-_MOST_SIDE = 2048
+# SOAP would spend many seconds, uninterruptibly, on the eigenvectors of a larger matrix.
+_MAX_SIDE = 2048
 
 
 class Optimizer:
@@ -64,9 +64,9 @@ class Adam(Optimizer):
     m and v are moving averages of the gradient and its square, corrected for their start at zero.
     `lr` and `beta1` may be schedules. With `fit`'s `weight_decay`, this is AdamW.
 
-    With `lazy`, a step leaves alone the weights and the averages of the columns of a sparse X,
-    and of the codes of a `CategoryEmbedding`, that its batch does not have. Penalties and weight
-    decay leave them alone too.
+    With `lazy`, a step skips the columns of a sparse X, and the codes of a `CategoryEmbedding`,
+    that do not occur in its batch. Their weights and moving averages stay as they are, even under
+    penalties and weight decay.
     """
 
     lr: Setting = 1e-3
@@ -99,8 +99,8 @@ class SOAP(Optimizer):
     """SOAP (Vyas and others, 2024): Adam in the eigenbases of each layer's gradients.
 
     On smooth functions with little noise it needs several times fewer steps than Adam. A side of a
-    weight matrix with more than `longest_side` units keeps its plain basis, and other parameters
-    get plain Adam. `lr` and `beta1` may be schedules; a `Cosine` that ends at zero works best.
+    weight matrix with more than `longest_side` units is not rotated, and other parameters get plain
+    Adam. `lr` and `beta1` may be schedules; a `Cosine` that ends at zero works best.
     """
 
     lr: Setting = 3e-3
@@ -111,7 +111,7 @@ class SOAP(Optimizer):
 
     def __post_init__(self) -> None:
         adam = Adam(self.lr, self.beta1, self.beta2, self.epsilon)
-        longest = _checks.whole("longest_side", self.longest_side, most=_MOST_SIDE)
+        longest = _checks.whole("longest_side", self.longest_side, most=_MAX_SIDE)
         shared = {x: getattr(adam, x) for x in ("lr", "beta1", "beta2", "epsilon")}
         _checks.set_fields(self, **shared, longest_side=longest)
 
@@ -125,9 +125,9 @@ class SOAP(Optimizer):
 
 
 class QuasiNewton(Optimizer):
-    """An epoch is one step on all the rows, whose length a line search finds."""
+    """The base of BFGS and LBFGS, whose epoch is one full-batch step with a line search."""
 
-    lr = 1.0  # the length that is tried first
+    lr = 1.0  # the step length that the line search tries first
 
     @property
     def _rule(self) -> Rule:
@@ -140,9 +140,9 @@ class QuasiNewton(Optimizer):
 
 @dataclass(frozen=True)
 class BFGS(QuasiNewton):
-    """Self-scaled BFGS (Oren and Luenberger, 1974), for a small network's least error.
+    """Self-scaled BFGS (Oren and Luenberger, 1974), which fits a small network most precisely.
 
-    It keeps a number for each pair of parameters, so it takes at most 8,192 that are not frozen.
+    It keeps a number for each pair of parameters, so at most 8,192 parameters may be unfrozen.
     Use it with dtype="float64".
     """
 

@@ -1,4 +1,4 @@
-"""Live views of a model's parameters, and of gradients."""
+"""Writable views of a model's parameters, and the result of `MLP.gradients`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ._data import Array, cast, real_array
 
 
 def assign(name: str, views: list[Array], given: Iterable[Any]) -> None:
-    """Copies arrays into the views, all or none."""
+    """Copies an array into each view. If any array is invalid, it raises and changes nothing."""
     arrays = [real_array(name, array) for array in given]
     wanted, found = [view.shape for view in views], [array.shape for array in arrays]
     if wanted != found:
@@ -28,10 +28,12 @@ def assign(name: str, views: list[Array], given: Iterable[Any]) -> None:
 
 
 def assign_by_name(views: Mapping[str, Array], given: Mapping[str, Any]) -> None:
-    """Copies an array into every view, all or none."""
+    """Copies each array into the view of its name. If any is invalid, it changes nothing."""
     missing, unknown = [x for x in views if x not in given], [x for x in given if x not in views]
     if missing or unknown:
-        faults = [f"lack {missing}"] * bool(missing) + [f"have {unknown}"] * bool(unknown)
+        faults = [
+            f"{verb} {names}" for verb, names in (("lack", missing), ("have", unknown)) if names
+        ]
         raise ValueError(f"The arrays do not fit this network: they {' and '.join(faults)}.")
     copies = {name: np.empty_like(view) for name, view in views.items()}
     for name, copy in copies.items():
@@ -54,7 +56,7 @@ class LiveArrays(list[Array]):
 
 
 class LiveParameters(Mapping[str, Array]):
-    """Views by name. Setting an item copies into it, so that the model sees the change."""
+    """A mapping of names to views. Setting an item copies into it, so the model sees the change."""
 
     def __init__(self, views: dict[str, Array]) -> None:
         self._views = views
@@ -81,12 +83,12 @@ class LiveParameters(Mapping[str, Array]):
 
 @dataclass(frozen=True)
 class Gradients:
-    """What `MLP.gradients` returns. It unpacks as (weights, biases).
+    """The gradients that `MLP.gradients` returns. The object unpacks as (weights, biases).
 
     Attributes
     ----------
     weights, biases, parameters
-        Shaped like the network's attributes of those names.
+        The gradients, arranged like the network's attributes of those names.
     objective : float
         The value whose gradient this is: the loss plus the penalties.
     """

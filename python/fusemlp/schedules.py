@@ -1,7 +1,7 @@
 """Settings that change in training: the rate, the momentum or the weight decay.
 
-A schedule counts from the model's first use of it, and an equal one goes on from there. Wherever a
-schedule is taken, so is any function of the step, which counts from 0 over all of a model's fits.
+A schedule counts steps and epochs from the model's first use of it or of an equal schedule. A plain
+function may take a schedule's place. It is given the number of steps over all of the model's fits.
 """
 
 from __future__ import annotations
@@ -18,22 +18,22 @@ from ._data import Array
 
 
 class StepPositions(NamedTuple):
-    """Where each of a run of steps stands."""
+    """The positions in training of consecutive steps, from which schedules compute their values."""
 
-    step: Array  # over all of the model's fits
-    epoch: int  # likewise
-    progress: Array  # the share of this call's steps that came before
-    step_share: float  # the share that one step is
-    plateaus: int  # how often OnPlateau has cut
+    step: Array  # the number of earlier steps, over all of the model's fits
+    epoch: int  # the number of earlier epochs, over all of the model's fits
+    progress: Array  # the fraction of this call's steps that came before each step
+    step_share: float  # one step as a fraction of this call's steps
+    plateaus: int  # the number of times that OnPlateau has reduced its value
     starts: Mapping[str, tuple[int, int]] = {}  # each schedule's first step and epoch
 
 
 class Schedule:
     """The base of the built-in schedules."""
 
-    # Whether it spans the `epochs` of one call, and so must know the number of steps.
+    # A schedule that spans one call of `fit` must know that call's number of steps.
     needs_total_steps: ClassVar[bool] = False
-    # Whether the step alone decides it, so that it works outside `fit`.
+    # A schedule that needs no epochs also works in a `Trainer`.
     depends_on_step_only: ClassVar[bool] = False
 
     def values(self, positions: StepPositions) -> Array | float:
@@ -41,7 +41,7 @@ class Schedule:
 
     @functools.cached_property
     def key(self) -> str:
-        """The same for equal schedules, in any process."""
+        """A text that identifies the schedule's class and settings, in any process."""
         settings: tuple[Any, ...] = astuple(self) if is_dataclass(self) else ()
         return repr(
             (type(self).__name__, *(x if isinstance(x, str) else float(x) for x in settings))
@@ -57,9 +57,9 @@ Setting: TypeAlias = float | Schedule | Callable[[int], float]
 
 @dataclass(frozen=True)
 class Cosine(Schedule):
-    """Rises in a line to `peak`, then falls along half a cosine to `final`, over one `fit` call.
+    """Rises linearly to `peak`, then falls along half a cosine to `final`, over one `fit` call.
 
-    `warmup` is the share of the steps that the rise takes.
+    `warmup` is the fraction of the steps that the rise takes.
     """
 
     peak: float
@@ -113,7 +113,7 @@ class Exponential(Schedule):
 
 @dataclass(frozen=True)
 class Ramp(Schedule):
-    """Goes in a line from `initial` to `final` over its first `epochs`, then stays."""
+    """Goes linearly from `initial` to `final` over its first `epochs`, and then stays there."""
 
     initial: float
     final: float
@@ -131,7 +131,7 @@ class Ramp(Schedule):
 class OnPlateau(Schedule):
     """Starts at `initial`, and is multiplied by `factor` whenever progress stalls.
 
-    It stalls when `patience` epochs in a row fail to better `monitor` by more than `min_delta`.
+    It stalls when `patience` epochs in a row fail to improve `monitor` by more than `min_delta`.
     `monitor` is "loss" or a built-in metric, on the validation set if there is one. The value
     never falls below `least`.
     """
@@ -169,14 +169,11 @@ def checked_setting(name: str, setting: Setting, **bounds: float) -> Setting:
 def values_of(
     name: str, setting: Setting, positions: StepPositions, **bounds: float
 ) -> Array | float:
-    """The setting at each step of the positions."""
+    """Returns the setting's value at each step, or one value for all, checked against `bounds`."""
     if isinstance(setting, Schedule):
         step, epoch = positions.starts.get(setting.key, (0, 0))
-        values = np.asarray(
-            setting.values(
-                positions._replace(step=positions.step - step, epoch=positions.epoch - epoch)
-            )
-        )
+        since_start = positions._replace(step=positions.step - step, epoch=positions.epoch - epoch)
+        values = np.asarray(setting.values(since_start))
     elif callable(setting):
         values = np.array([setting(step) for step in positions.step.tolist()], dtype=float)
     else:

@@ -1,4 +1,7 @@
-"""A model as plain data: a JSON document and named arrays. Files and pickles both use it."""
+"""Converts a model to and from a record, which is a JSON document and named arrays.
+
+Files and pickles both hold a record. docs/file-format.md defines its keys.
+"""
 
 from __future__ import annotations
 
@@ -36,20 +39,27 @@ from .codec import PARTS, Codec
 from .container import Document
 
 _CODEC = Codec(*PARTS)
-# What earlier formats do not say of the optimizer.
-_DEFAULTS: Document = {
-    "has_iterate": False,
-    "missed": {},
-    "epoch": None,
-    "longest_side": 0,
-    "curvature": None,
-    "trained_rows": [],
-}
 _MATRIX, _CHANGE, _PAIRS = (f"optimizer.curvature.{x}" for x in ("matrix", "change", "pairs"))
 
 
+def _upgraded(document: Document) -> Document:
+    """Returns a network's document with the keys that formats 1 and 2 lack filled in."""
+    document = {"starts": None, "columns": None, "standardize": False, "pending": [], **document}
+    if document["optimizer"] is not None:
+        document["optimizer"] = {
+            "has_iterate": False,
+            "missed": {},
+            "epoch": None,
+            "longest_side": 0,
+            "curvature": None,
+            "trained_rows": [],
+            **document["optimizer"],
+        }
+    return document
+
+
 def _views(layout: Layout, parameters: Array, state: State) -> dict[str, Array]:
-    """Each array of the model's dtype, by its name in a file."""
+    """Returns views of the parameters and of the optimizer's arrays, by their names in a file."""
     flats = {"": parameters}
     if state.iterate is not None:
         flats["optimizer.iterate."] = state.iterate
@@ -71,9 +81,9 @@ def _curvature_arrays(curvature: Curvature | None) -> dict[str, Array]:
     return {_PAIRS: np.stack(curvature.pairs)} if curvature.pairs else {}
 
 
-def _take_curvature(layout: Layout, plain: Any, arrays: dict[str, Array]) -> Curvature:
-    """Its arrays leave the dict."""
-    frozen = layout.frozen(plain["frozen"])
+def _take_curvature(layout: Layout, entry: Any, arrays: dict[str, Array]) -> Curvature:
+    """Returns the state of BFGS or L-BFGS, and removes its tensors from `arrays`."""
+    frozen = layout.frozen(entry["frozen"])
     size = layout.count - sum(math.prod(layout.parameters[number].shape) for number in frozen)
 
     def take(name: str, shape: tuple[int, ...]) -> Array:
@@ -138,7 +148,7 @@ def describe(model: Model, state: State, optimizer: bool, scaler: Scaler | None 
 
 
 def to_record(model: Model, optimizer: bool = True) -> tuple[Document, dict[str, Array]]:
-    """The arrays are packed copies, so a fit on another thread cannot change them."""
+    """Returns the model's record. Its arrays are copies, which a concurrent fit cannot change."""
     return model.read_whole(lambda scaler: _record(model, scaler, optimizer))
 
 
@@ -176,64 +186,63 @@ def _check_arrays(
             )
 
 
-def _count(values: Mapping[str, Any], name: str) -> int:
+def _read_count(values: Mapping[str, Any], name: str) -> int:
     return _checks.whole(name, values[name], least=0)
 
 
-def _open_epoch(plain: Mapping[str, Any], steps: int) -> OpenEpoch:
-    first_step = _checks.whole("first_step", plain["first_step"], least=0, most=steps)
-    cost, weight = (_checks.number("A total", x) for x in plain["totals"])
+def _read_open_epoch(entry: Mapping[str, Any], steps: int) -> OpenEpoch:
+    first_step = _checks.whole("first_step", entry["first_step"], least=0, most=steps)
+    cost, weight = (_checks.number("A total", x) for x in entry["totals"])
     return OpenEpoch(
-        _count(plain, "fingerprint"),
+        _read_count(entry, "fingerprint"),
         first_step,
-        _count(plain, "first_shuffle"),
+        _read_count(entry, "first_shuffle"),
         None
-        if plain["steps"] is None
-        else _checks.whole("steps", plain["steps"], steps - first_step),
+        if entry["steps"] is None
+        else _checks.whole("steps", entry["steps"], steps - first_step),
         np.array([cost, weight]),
     )
 
 
-def _trained_rows(plain: Mapping[str, Any]) -> TrainedRows:
+def _read_trained_rows(entry: Mapping[str, Any]) -> TrainedRows:
     return TrainedRows(
-        tuple(_checks.whole("A probe", x, least=0, most=2**32 - 1) for x in plain["probes"]),
-        _count(plain, "rows"),
-        tuple(_checks.number("A floor", x, least=0, most=1) for x in plain["floors"]),
+        tuple(_checks.whole("A probe", x, least=0, most=2**32 - 1) for x in entry["probes"]),
+        _read_count(entry, "rows"),
+        tuple(_checks.number("A floor", x, least=0, most=1) for x in entry["floors"]),
     )
 
 
-def _with_optimizer(model: Model, kind: Slots, plain: Mapping[str, Any]) -> State:
+def _read_optimizer(model: Model, kind: Slots, entry: Mapping[str, Any]) -> State:
     state = model.state_with_slots(kind)
-    updates = _count(plain, "updates")
-    state.counters[1:] = updates, _count(plain, "blends")
+    updates = _read_count(entry, "updates")
+    state.counters[1:] = updates, _read_count(entry, "blends")
     numbers = {name: number for number, name in enumerate(model.layout.shapes)}
-    for name, missed in plain["missed"].items():
+    for name, missed in entry["missed"].items():
         state.missed[numbers[name]] = _checks.whole("missed", missed, most=updates)
-    memory = plain["plateau"]
-    best = math.inf if memory["best"] is None else _checks.number("best", memory["best"])
-    patience = Patience(best, _count(memory, "waited"))
+    plateau = entry["plateau"]
+    best = math.inf if plateau["best"] is None else _checks.number("best", plateau["best"])
+    patience = Patience(best, _read_count(plateau, "waited"))
     return state._replace(
-        iterate=model.zeros() if plain["has_iterate"] else None,
-        lead=model.zeros() if plain["has_lead"] and not plain["has_iterate"] else None,
-        plateau=Plateau(str(memory["monitor"]), patience, _count(memory, "cuts")),
-        epoch=None if plain["epoch"] is None else _open_epoch(plain["epoch"], state.steps),
-        trained_rows=tuple(map(_trained_rows, plain["trained_rows"])),
+        iterate=model.zeros() if entry["has_iterate"] else None,
+        lead=model.zeros() if entry["has_lead"] and not entry["has_iterate"] else None,
+        plateau=Plateau(str(plateau["monitor"]), patience, _read_count(plateau, "cuts")),
+        epoch=None if entry["epoch"] is None else _read_open_epoch(entry["epoch"], state.steps),
+        trained_rows=tuple(map(_read_trained_rows, entry["trained_rows"])),
     )
 
 
-def _scaler_in(document: Document, inputs: int) -> Scaler:
-    """A file of format 1 has none of this, and its model is never scaled."""
-    if (columns := _CODEC.decode(document.get("columns"))) is not None:
+def _read_scaler(document: Document, inputs: int) -> Scaler:
+    if (columns := _CODEC.decode(document["columns"])) is not None:
         columns = tuple(map(as_label, columns))
         if not len(columns) == len(set(columns)) == inputs:
             raise ValueError("each input needs a label of its own")
-    standardize = checked_standardize(document.get("standardize", False))
-    pending = tuple(x for x in ("inputs", "targets") if x in document.get("pending", ()))
+    standardize = checked_standardize(document["standardize"])
+    pending = tuple(x for x in ("inputs", "targets") if x in document["pending"])
     return Scaler(columns, standardize=standardize, pending=pending)
 
 
-def _starts_in(document: Document, state: State) -> dict[str, tuple[int, int]] | None:
-    if (starts := document.get("starts")) is None:
+def _read_starts(document: Document, state: State) -> dict[str, tuple[int, int]] | None:
+    if (starts := document["starts"]) is None:
         return None
     return {
         name: (
@@ -245,7 +254,7 @@ def _starts_in(document: Document, state: State) -> dict[str, tuple[int, int]] |
 
 
 def _for_pickle(part: Any) -> Any:
-    """A copy without initial values, which may be large or be functions that pickle refuses."""
+    """Copies a layer or an output without its initial values, which may be large or unpicklable."""
     part = copy.copy(part)
     if isinstance(part, Residual):
         _checks.set_fields(part, layers=tuple(map(_for_pickle, part.layers)))
@@ -254,15 +263,15 @@ def _for_pickle(part: Any) -> Any:
     return part
 
 
-def _is_subclass(part: Any) -> bool:
+def _has_user_class(part: Any) -> bool:
     inner = part.layers if isinstance(part, Residual) else ()
-    return type(part) not in PARTS or any(map(_is_subclass, inner))
+    return type(part) not in PARTS or any(map(_has_user_class, inner))
 
 
 def unrecorded_parts(layout: Layout) -> dict[str, Any]:
-    """What a record leaves out, as arguments of `from_record`: a cost, and any subclasses."""
+    """Returns a custom cost and the user's subclasses, as keyword arguments of `from_record`."""
     parts: dict[str, Any] = {"cost": getattr(layout.output, "function", None)}
-    if any(map(_is_subclass, (*layout.hidden, layout.output))):
+    if any(map(_has_user_class, (*layout.hidden, layout.output))):
         parts |= {
             "hidden": [*map(_for_pickle, layout.hidden)],
             "output": _for_pickle(layout.output),
@@ -278,19 +287,20 @@ def from_record(
     hidden: Any = None,
     output: Any = None,
 ) -> Model:
-    """Everything is checked before the engine sees it."""
+    """Returns the model in a record of any format, which is checked before the engine sees it."""
+    document = _upgraded(document)
     if output is None:
         hidden, output = _CODEC.decode([document["hidden"], document["output"]])
         if cost is not None and isinstance(output, CustomCost):
             output = dataclasses.replace(output, function=cost)
     layout = layout_of(document["inputs"], hidden, output, document["dtype"])
-    optimizer = document["optimizer"] and _DEFAULTS | document["optimizer"]
-    scaler, arrays = _scaler_in(document, layout.inputs).with_arrays(layout, arrays)
+    optimizer = document["optimizer"]
+    scaler, arrays = _read_scaler(document, layout.inputs).with_arrays(layout, arrays)
     extras, kind, curvature = [], Slots(), None
     if optimizer is not None:
         if (slots := tuple(optimizer["slots"])) not in SLOTS.values():
             raise ModelFileError(f"no optimizer keeps the state {slots}.")
-        kind = Slots(slots, _count(optimizer, "longest_side"))
+        kind = Slots(slots, _read_count(optimizer, "longest_side"))
         extras = [name for name in ("iterate", "lead") if optimizer[f"has_{name}"]]
         if optimizer["curvature"] is not None:
             curvature = _take_curvature(layout, optimizer["curvature"], arrays)
@@ -298,14 +308,14 @@ def from_record(
 
     model = Model(layout, _checks.whole("seed", document["seed"], least=0, most=2**64 - 1))
     progress = document["progress"]
-    model.state.counters[STEPS] = _count(progress, "steps")
+    model.state.counters[STEPS] = _read_count(progress, "steps")
     model.state = model.state._replace(
-        epochs=_count(progress, "epochs"),
-        shuffles=_count(progress, "shuffles"),
-        starts=_starts_in(document, model.state),
+        epochs=_read_count(progress, "epochs"),
+        shuffles=_read_count(progress, "shuffles"),
+        starts=_read_starts(document, model.state),
     )
     model.scaler = scaler
-    state = model.state if optimizer is None else _with_optimizer(model, kind, optimizer)
+    state = model.state if optimizer is None else _read_optimizer(model, kind, optimizer)
     for name, view in _views(layout, model.parameters, state).items():
         view[...] = arrays[name]
     model.state = state.at_rest(model.parameters)._replace(curvature=curvature)

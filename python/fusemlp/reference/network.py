@@ -16,19 +16,20 @@ from ..optimizers import Optimizer
 from ..outputs import Categorical, CustomCost
 from .activations import log_softmax, sigmoid, softplus
 from .costs import COSTS
-from .layers import Pass, Result, affine, chain
+from .layers import LayerResult, PassState, affine, chain
 from .optimizers import RULES, RuleState, UpdateStep
 from .random import draw, permutation
 
 
-def _at(setting: Any, step: int) -> float:
+def _value_at(setting: Any, step: int) -> float:
     return float(setting(step) if callable(setting) else setting)
 
 
 class Network:
-    """A float64 copy of a model that has not been trained yet, or whose training will not go on.
+    """A float64 copy of a model's parameters and scaling, which computes in NumPy alone.
 
-    It takes on the model's scaling, and never finds one.
+    The optimizer's state is not copied, so `fit` matches `MLP.fit` only for an untrained model.
+    It never chooses a scaling of its own.
     """
 
     def __init__(self, net: MLP) -> None:
@@ -45,15 +46,18 @@ class Network:
         self.input_scale = scaler.inputs.scale if scaler.inputs else 1.0
         self.target_scaling = scaler.targets
 
-    def _forward(self, X: Any, run: Pass) -> Result:
+    def _forward(self, X: Any, run: PassState) -> LayerResult:
         scaled = (np.asarray(X, np.float64) - self.input_shift) / self.input_scale
-        hidden, hidden_back = chain(self.hidden, scaled, "hidden", run)
-        z, output_back = affine(hidden, "output", run)
-        z, slopes = self._in_users_units(z)
-        return z, lambda gradient: hidden_back(output_back(gradient * slopes)) / self.input_scale
+        hidden, hidden_backward = chain(self.hidden, scaled, "hidden", run)
+        z, output_backward = affine(hidden, "output", run)
+        z, slopes = self._unscaled(z)
+        return (
+            z,
+            lambda gradient: hidden_backward(output_backward(gradient * slopes)) / self.input_scale,
+        )
 
-    def _in_users_units(self, z: Array) -> tuple[Array, Array]:
-        """The linear outputs, and their slopes."""
+    def _unscaled(self, z: Array) -> tuple[Array, Array]:
+        """Returns the linear outputs in the targets' units, and their derivatives by z."""
         z, slopes = z.copy(), np.ones_like(z)
         if self.target_scaling is not None and (locations := self.output.location_outputs):
             for column in range(locations.start, z.shape[1]):
@@ -68,7 +72,7 @@ class Network:
         return z, slopes
 
     def _targets(self, y: Any, sample_weight: Any) -> tuple[Array, Array, Callable[..., Any]]:
-        """The targets as a table, the rows' weights with a mean of 1, and cost(z, y)."""
+        """Returns the targets as a matrix, row weights with a mean of 1, and the cost function."""
         y = self.output.read_targets("y", y).astype(np.float64)
         targets, cost, weights = self.output.encode_targets("y", y, y.dtype)
         weights = np.ones(len(y)) * (1 if weights is None else weights)
@@ -85,17 +89,22 @@ class Network:
         return targets.array, weights / weights.mean(), function
 
     def _batch(
-        self, X: Any, y: Array, weights: Array, cost: Callable[..., Any], run: Pass | None = None
+        self,
+        X: Any,
+        y: Array,
+        weights: Array,
+        cost: Callable[..., Any],
+        run: PassState | None = None,
     ) -> tuple[float, dict[str, Array], Array]:
-        """The mean weighted cost, and its gradients by the parameters and by X."""
-        run = run or Pass(self.parameters)
-        z, back = self._forward(X, run)
+        """Returns the mean weighted cost, and its gradients for the parameters and for X."""
+        run = run or PassState(self.parameters)
+        z, backward = self._forward(X, run)
         costs, gradient = cost(z, y)
-        by_input = back(gradient * weights[:, None] / len(z))
-        return float(np.mean(costs.ravel() * weights)), run.gradients, by_input
+        d_input = backward(gradient * weights[:, None] / len(z))
+        return float(np.mean(costs.ravel() * weights)), run.gradients, d_input
 
     def linear_outputs(self, X: Any) -> Array:
-        return self._forward(X, Pass(self.parameters))[0]
+        return self._forward(X, PassState(self.parameters))[0]
 
     def predict_proba(self, X: Any) -> Array:
         z = self.linear_outputs(X)
@@ -105,11 +114,11 @@ class Network:
         return self._batch(X, *self._targets(y, sample_weight))[0]
 
     def gradients(self, X: Any, y: Any, sample_weight: Any = None) -> dict[str, Array]:
-        """Of `loss`, for each parameter by name."""
+        """Returns the gradient of `loss` with respect to each parameter, by name."""
         return self._batch(X, *self._targets(y, sample_weight))[1]
 
     def input_gradients(self, X: Any, y: Any) -> Array:
-        """Of each row's own cost."""
+        """Returns the gradient of each row's cost with respect to that row of X."""
         targets, _, cost = self._targets(y, None)
         return self._batch(X, targets, np.full(len(targets), len(targets)), cost)[2]
 
@@ -136,7 +145,7 @@ class Network:
             raise ValueError("The reference trains only on targets that the model does not scale.")
         was_sparse, X = is_sparse(X), X.toarray() if is_sparse(X) else np.asarray(X)
         y, weights, cost = self._targets(y, sample_weight)
-        sums: dict[str, Any] = defaultdict(float)  # of the parameters, for their moving average
+        averages: dict[str, Any] = defaultdict(float)
         losses = []
         trained = [
             name
@@ -144,12 +153,14 @@ class Network:
             if factor and not any(f"{name}.".startswith(f"{x}.") for x in freeze)
         ]
         for _ in range(epochs):
-            order = permutation(len(X), self.seed, self.shuffles) if shuffle else np.arange(len(X))
-            self.shuffles += shuffle
+            order = np.arange(len(X))
+            if shuffle:
+                order = permutation(len(X), self.seed, self.shuffles)
+                self.shuffles += 1
             losses.append(0.0)
             for rows in np.split(order, range(batch_size, len(X), batch_size)):
                 key = draw(self.seed ^ DROPOUT_STREAM, self.steps)
-                run = Pass(self.parameters, key, is_sparse=was_sparse)
+                run = PassState(self.parameters, key, is_sparse=was_sparse)
                 loss, gradients, _ = self._batch(X[rows], y[rows], weights[rows], cost, run)
                 losses[-1] += loss * len(rows) / len(X)
                 gradients = {name: gradients[name] for name in trained}
@@ -162,9 +173,9 @@ class Network:
                     self.parameters[name] /= np.maximum(norms / max_norm, 1)
                 self.steps += 1
                 for name, value in self.parameters.items():
-                    sums[name] = average * sums[name] + (1 - average) * value
+                    averages[name] = average * averages[name] + (1 - average) * value
         if average:
-            self.parameters = {name: x / (1 - average**self.steps) for name, x in sums.items()}
+            self.parameters = {name: x / (1 - average**self.steps) for name, x in averages.items()}
         return losses
 
     def _update(
@@ -174,8 +185,11 @@ class Network:
         penalties: tuple[Any, ...],
         touched: dict[str, Array],
     ) -> None:
-        l1, l2, decay = (_at(x, self.steps) for x in penalties)
-        rate, momentum = _at(optimizer.lr, self.steps), _at(optimizer._momentum, self.steps)
+        l1, l2, decay = (_value_at(x, self.steps) for x in penalties)
+        rate, momentum = (
+            _value_at(optimizer.lr, self.steps),
+            _value_at(optimizer._momentum, self.steps),
+        )
         rule, values = optimizer._rule, dict(self.parameters)
         matrices = {
             self._layout.parameters[x.weight].name: x for x in Slots.of(rule).matrices(self._layout)
@@ -183,8 +197,8 @@ class Network:
         self.all_updates += 1
         for name in gradients.keys() & self.weight_names:
             gradients[name] = gradients[name] + l1 * np.sign(values[name]) + 2 * l2 * values[name]
-            decays = touched[name][:, None] if rule.is_lazy and name in touched else True
-            self.parameters[name] = values[name] * (1 - rate * decay * decays)
+            is_decayed = touched[name][:, None] if rule.is_lazy and name in touched else True
+            self.parameters[name] = values[name] * np.where(is_decayed, 1 - rate * decay, 1)
         for name in list(gradients):
             if (gradient := gradients.pop(name, None)) is None:
                 continue
@@ -192,26 +206,21 @@ class Network:
             step = UpdateStep(
                 rule, rate * self.rate_factors[name], momentum, self.updates[name], self.all_updates
             )
-            bias, by_bias = name.replace(".weight", ".bias"), None
+            bias, d_bias = name.replace(".weight", ".bias"), None
             if matrix := matrices.get(name):
                 sides = [matrix.left, matrix.right]
-                sides = (
-                    sides[::-1]
-                    if self._layout.parameters[matrix.weight].tensor.transposed
-                    else sides
-                )
+                if self._layout.parameters[matrix.weight].tensor.transposed:
+                    sides.reverse()
                 step = step._replace(axes=tuple(axis for axis in (0, 1) if sides[axis]))
                 if matrix.has_bias:
-                    by_bias = gradients.pop(bias, None)
-                    gradient = np.vstack(
-                        [gradient, 0 * values[bias] if by_bias is None else by_bias]
-                    )
+                    d_bias = gradients.pop(bias, None)
+                    gradient = np.vstack([gradient, 0 * values[bias] if d_bias is None else d_bias])
             state, before = self.states[name], dict(self.states[name])
             change = RULES[rule.name](gradient, state, step)
             if rule.is_lazy and name in touched:
                 rows = touched[name][:, None]
-                change = change * rows
+                change = np.where(rows, change, 0)
                 state |= {x: np.where(rows, state[x], before.get(x, 0)) for x in state}
             self.parameters[name] = self.parameters[name] + change[: len(values[name])]
-            if by_bias is not None:
+            if d_bias is not None:
                 self.parameters[bias] = values[bias] + change[-1]

@@ -17,9 +17,9 @@ class UpdateStep(NamedTuple):
     rule: Rule
     rate: float
     momentum: float
-    number: int  # of this parameter's updates, from 1
-    overall: int = 0  # the same, with those that it missed while it was frozen
-    axes: tuple[int, ...] = ()
+    number: int  # counts this parameter's updates, from 1
+    overall: int = 0  # counts the optimizer's updates, even those while this parameter was frozen
+    axes: tuple[int, ...] = ()  # the axes of the gradient that SOAP rotates
 
 
 def momentum(gradient: Array, state: RuleState, step: UpdateStep) -> Array:
@@ -41,7 +41,7 @@ def adam(gradient: Array, state: RuleState, step: UpdateStep) -> Array:
 
 
 def _next_basis(statistics: Array, basis: Array, number: int) -> Array:
-    """With a vector in each column."""
+    """Returns the eigenvectors of `statistics` as columns, exactly or by one power iteration."""
     if not statistics.any():
         return basis
     if number in EXACT_UPDATES:
@@ -52,7 +52,7 @@ def _next_basis(statistics: Array, basis: Array, number: int) -> Array:
 
 
 def soap(gradient: Array, state: RuleState, step: UpdateStep) -> Array:
-    """`step.axes` are those of the gradient that have a basis. Without any, it is Adam."""
+    """Runs Adam in the eigenbases of the gradient's statistics (Vyas and others, 2024)."""
     if not step.axes:
         return adam(gradient, state, step)
 
@@ -60,7 +60,7 @@ def soap(gradient: Array, state: RuleState, step: UpdateStep) -> Array:
         return values @ matrix.T if axis else matrix @ values
 
     period = min(1 << max(step.overall // 8, 1).bit_length() - 1, 32)
-    turned = gradient
+    rotated = gradient
     for axis in step.axes:
         size = gradient.shape[axis]
         statistics, basis = state.get(f"side{axis}", (np.zeros((size, size)), np.eye(size)))
@@ -72,8 +72,8 @@ def soap(gradient: Array, state: RuleState, step: UpdateStep) -> Array:
             statistics = 0.8 * statistics + (
                 gradient.T @ gradient if axis else gradient @ gradient.T
             )
-        state[f"side{axis}"], turned = (statistics, basis), along(axis, basis.T, turned)
-    change = np.clip(adam(turned, state, step), -step.rate, step.rate)
+        state[f"side{axis}"], rotated = (statistics, basis), along(axis, basis.T, rotated)
+    change = np.clip(adam(rotated, state, step), -step.rate, step.rate)
     for axis in step.axes:
         change = along(axis, state[f"side{axis}"][1], change)
     return change

@@ -8,7 +8,7 @@ from .._data import Array
 
 
 def draw(seed: int, counter: int) -> int:
-    """Number `counter` of the SplitMix64 sequence that starts at `seed`."""
+    """Returns item `counter` of the SplitMix64 sequence that starts at `seed`."""
     bits = (seed + (counter + 1) * 0x9E3779B97F4A7C15) % 2**64
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % 2**64
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % 2**64
@@ -25,7 +25,7 @@ def permutation(size: int, seed: int, counter: int) -> Array:
 
 
 def dropout_keeps(key: int, shape: tuple[int, ...], rate: float) -> Array:
-    """Which entries of a batch survive, under the key of one step and stage."""
+    """Returns the mask of the entries that dropout keeps, given the key of one step and stage."""
     row_keys = np.array([[draw(key, row)] for row in range(shape[0])], np.uint64)
     low, high = row_keys.astype(np.uint32), (row_keys >> 32).astype(np.uint32)
     bits = np.arange(shape[1], dtype=np.uint32) + low
