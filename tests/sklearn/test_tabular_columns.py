@@ -48,7 +48,7 @@ def test_categories_that_say_nothing_do_not_leak_the_target(rng):
     assert TabularRegressor(**QUICK).fit(X[:4000], y[:4000]).score(X[4000:], y[4000:]) > 0.44
 
 
-def test_a_vector_and_a_mean_together_do_not_give_the_target_away(rng):
+def test_an_embedding_and_a_mean_together_do_not_give_the_target_away(rng):
     X = pd.DataFrame({"who": pd.Categorical(rng.integers(600, size=6000))})
     y = rng.normal(size=600)[X.who] / 2 + rng.normal(size=6000)
     model = TabularRegressor(2, random_state=0).fit(X[:3000], y[:3000])
@@ -69,7 +69,7 @@ def test_spellings_match_unless_training_told_them_apart():
         model.predict({"x": ["ab", "new", "newer"]})
 
 
-def test_stray_spellings_in_training_give_the_clean_model(rng, tmp_path):
+def test_rare_spellings_in_training_give_the_clean_model(rng, tmp_path):
     X = pd.DataFrame({"x": rng.choice(["Ely", "Rye", "São"], 200)}, dtype=object)
     y = (X.x == "Ely") + rng.normal(size=200)
     odd_cell = X.copy()

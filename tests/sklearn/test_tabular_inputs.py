@@ -27,8 +27,8 @@ def rng():
 
 def encode(X, y=None, deadline=None, **kinds):
     table = read_table(X)
-    signals = TargetColumns.of(np.arange(table.rows) if y is None else y, None, None)
-    return Encoder.fit_transform(table, kinds, signals, deadline)
+    targets = TargetColumns.of(np.arange(table.rows) if y is None else y, None, None)
+    return Encoder.fit_transform(table, kinds, targets, deadline)
 
 
 def cycles(times):

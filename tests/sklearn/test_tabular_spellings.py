@@ -28,9 +28,9 @@ AMOUNTS = (RNG.normal(size=80) * 10.0 ** RNG.integers(1, 8, 80)).round(2)
 
 
 def learn(cells, kind=None):
-    """The column's reading, and the values that it finds."""
-    signals = TargetColumns.of(np.arange(len(cells)), None, None)
-    reading, encoded = fit_column(TITLE, read_column(TITLE, cells), kind, signals)
+    """Returns the reading that is fitted to the cells, and their values."""
+    targets = TargetColumns.of(np.arange(len(cells)), None, None)
+    reading, encoded = fit_column(TITLE, read_column(TITLE, cells), kind, targets)
     return reading, encoded.values
 
 
@@ -98,7 +98,7 @@ def test_numbers(name):
         (["TRUE", "false"], None, [1, 0]),
     ],
 )
-def test_a_column_settles_what_its_cells_mean(cells, kind, wanted):
+def test_a_column_decides_what_its_cells_mean(cells, kind, wanted):
     assert learn(cells, kind)[1].tolist() == wanted
 
 
@@ -181,7 +181,7 @@ def test_dates(layout, unit):
     wanted = seconds(TIMES.dt.to_period(unit).dt.start_time)
     reading, values = learn([*cells, None])
     np.testing.assert_array_equal(values, [*wanted, np.nan])
-    # Alone, many of these could be read two ways.
+    # Without the other cells, many of these could be read two ways.
     assert [read(reading, [cell])[0] for cell in cells[:20]] == wanted[:20].tolist()
     if layout.isascii() and "Europe" not in layout and "T%H%M" not in layout:
         np.testing.assert_array_equal(learn([x.upper() for x in cells])[1], wanted)
@@ -503,7 +503,7 @@ def test_a_reading_from_before_the_rules_changed_reads_as_it_did():
         == pd.Timestamp("2050-06-15").timestamp()
     )
     categories = CategoryReading(categories=["EU", "NA"], means=np.zeros((3, 0), np.float32))
-    assert categories.place_of(None) == 1
+    assert categories.index_of(None) == 1
     zoned = TIMES.dt.tz_localize("UTC").dt.tz_convert("CET")
     encoder = Encoder(["x"], [DateReading(zones=["CET"], features=[Feature(0, 0, 1)])])
     for X, wanted in ((pd.DataFrame, zoned.dt.tz_localize(None)), (pl.DataFrame, TIMES)):

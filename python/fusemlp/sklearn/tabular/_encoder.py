@@ -1,10 +1,15 @@
-"""A whole table to the network's inputs: ranks, scaled numbers, plain numbers, effects, codes."""
+"""Turns a whole table into the inputs of the networks.
+
+A row of inputs has five blocks, in this order: the rank of each feature, the scaled value of each
+feature, the plain inputs, the target encodings, and the codes for embeddings.
+"""
 
 from __future__ import annotations
 
+import operator
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -21,34 +26,33 @@ from ._reading.features import EncodedColumn, Feature, LeftOut, Reading, check_l
 from ._reading.kinds import LATE, UNIQUE, USELESS, check_kind, fit_columns
 from ._reading.numbers import NumberReading
 from ._reading.quantities import QuantityReading
-from ._reading.table import Table, find_columns, read_table
+from ._reading.table import Table, column_title, find_columns, read_table
 from ._reading.target_columns import TargetColumns
 from ._reading.target_encoding import TargetEncoding
 from ._reading.text import TextReading
 
-# see(number, feature, values) is called for each feature.
+# `transform` calls such a function with each feature's index, the feature and its unscaled values.
 FeatureCallback = Callable[[int, Feature, Array], None]
-# The rest of the time until a deadline is for computing the inputs.
+# Fitting may take this share of the time until a deadline. The rest is for computing the inputs.
 _FITTING_SHARE = 0.8
 
 
-def _overrides(table: Table, column_types: Any) -> dict[int, str]:
-    """By the column's position."""
+def _declared_kinds(table: Table, column_types: Any) -> dict[int, str]:
+    """Checks `column_types`, and returns its kinds by the index of the column."""
     if not isinstance(column_types, Mapping | None):
         raise TypeError(f"column_types must be a dict from labels to types, not {column_types!r}.")
-    places = {label: place for place, label in enumerate(table.labels or range(table.width))}
-    overrides = {}
-    given = column_types or {}
+    indices = {label: index for index, label in enumerate(table.labels or range(table.width))}
+    kinds, given = {}, column_types or {}
     for key, (label, kind) in zip(ColumnLabels(given), given.items(), strict=True):
         check_kind(label, kind)
-        if key not in places:
+        if key not in indices:
             raise ValueError(f"column_types names {label!r}, which is not a column of X.")
-        overrides[places[key]] = kind
-    return overrides
+        kinds[indices[key]] = kind
+    return kinds
 
 
 class InputSpans(NamedTuple):
-    """The inputs that one column gives."""
+    """The positions of one column's inputs in each block of a row."""
 
     ranks: range
     scaled: range
@@ -57,11 +61,13 @@ class InputSpans(NamedTuple):
 
     @property
     def inputs(self) -> list[int]:
-        return [place for part in self for place in part]
+        return [index for part in self for index in part]
 
 
 @dataclass
 class Encoder:
+    """The readings of a table's columns, and the target encodings of the inputs that they give."""
+
     names: list[Label] | None
     columns: list[Reading]
     target_encodings: list[TargetEncoding] = field(
@@ -85,17 +91,15 @@ class Encoder:
 
     @classmethod
     def fit_transform(
-        cls, table: Table, column_types: Any, signals: TargetColumns, deadline: float | None = None
+        cls, table: Table, column_types: Any, targets: TargetColumns, deadline: float | None = None
     ) -> tuple[Encoder, Array]:
         """Learns to read each column, and returns the table's inputs too.
 
         It aims to return by `deadline`, a `time.monotonic()` value, and may use all the time until
         then. Free text is learned from less, and columns that cannot be read in time are left out.
         """
-        overrides, title = _overrides(table, column_types), cls(table.labels, []).title
-        fitted = fit_columns(
-            table, title, overrides, signals, partial_deadline(deadline, _FITTING_SHARE)
-        )
+        kinds = _declared_kinds(table, column_types)
+        fitted = fit_columns(table, kinds, targets, partial_deadline(deadline, _FITTING_SHARE))
         encoder = cls(table.labels, [fitted[index][0] for index in range(table.width)])
         encoder._warn_of_unread()
         return encoder, encoder._assemble((fitted.pop(x)[1] for x in encoder.used), table.rows)
@@ -124,26 +128,19 @@ class Encoder:
             )
 
     def select_columns(self, kept: Collection[int]) -> tuple[Encoder, list[int]]:
-        """With only those of its columns, and which of its inputs remain. It has no effects yet."""
-        columns = [
-            x
-            if index in kept or not x.is_used
-            else LeftOut(USELESS, x.kind in ("category", "text"), x.missing)
-            for index, x in enumerate(self.columns)
-        ]
-        return Encoder(self.names, columns), sorted(
-            x for index in kept for x in self.spans[index].inputs
-        )
+        """Returns an encoder of those columns, without target encodings, and the inputs kept."""
+        columns = list(self.columns)
+        for index in set(self.used).difference(kept):
+            holds_text = columns[index].kind in ("category", "text")
+            columns[index] = LeftOut(USELESS, holds_text, columns[index].missing)
+        inputs = sorted(x for index in kept for x in self.spans[index].inputs)
+        return Encoder(self.names, columns), inputs
 
-    def with_target_encodings(self, target_encodings: list[TargetEncoding]) -> Encoder:
-        """Their keys are its present inputs, of which the codes will move to make room."""
-        first, room = (
-            self.target_encoding_inputs.start,
-            sum(x.table.shape[1] for x in target_encodings),
-        )
+    def with_target_encodings(self, encodings: list[TargetEncoding]) -> Encoder:
+        """Returns a copy with those encodings. Keys that are codes move, as the codes do."""
+        first, added = self.target_encoding_inputs.start, sum(x.table.shape[1] for x in encodings)
         moved = [
-            TargetEncoding([key + room * (key >= first) for key in x.keys], x.edges, x.table)
-            for x in target_encodings
+            replace(x, keys=[k if k < first else k + added for k in x.keys]) for x in encodings
         ]
         return Encoder(self.names, self.columns, moved)
 
@@ -151,10 +148,11 @@ class Encoder:
         return index if self.names is None else self.names[index]
 
     def title(self, index: int) -> str:
-        return f"X's column {self.label(index)!r}"
+        return column_title(self.names, index)
 
     @cached_property
     def used(self) -> list[int]:
+        """The indices of the columns that give any input."""
         return [index for index, column in enumerate(self.columns) if column.is_used]
 
     @cached_property
@@ -163,35 +161,29 @@ class Encoder:
 
     @cached_property
     def code_counts(self) -> list[int]:
-        """Of each column that gives codes."""
+        """The number of distinct codes in each column that gives codes."""
         return [column.code_count for column in self.columns if column.code_count > 1]
 
     @cached_property
     def target_encoding_inputs(self) -> slice:
         first = 2 * self.feature_count + sum(column.plain_width for column in self.columns)
-        return slice(
-            first, first + sum(encoding.table.shape[1] for encoding in self.target_encodings)
-        )
+        return slice(first, first + sum(x.table.shape[1] for x in self.target_encodings))
 
     @cached_property
     def width(self) -> int:
-        """A table in which nothing varies gives one column of zeros."""
+        """The number of inputs. A table in which nothing varies gives one input of zeros."""
         return max(1, self.target_encoding_inputs.stop + len(self.code_counts))
 
     @cached_property
     def spans(self) -> dict[int, InputSpans]:
-        """Of each used column."""
-        spans, starts = (
-            {},
-            (0, self.feature_count, 2 * self.feature_count, self.target_encoding_inputs.stop),
-        )
+        """The positions of each used column's inputs, by the index of the column."""
+        spans, count = {}, self.feature_count
+        starts = [0, count, 2 * count, self.target_encoding_inputs.stop]
         for index in self.used:
             column = self.columns[index]
-            sizes = *[len(column.features)] * 2, column.plain_width, int(column.code_count > 1)
-            spans[index] = InputSpans(
-                *(range(x, x + size) for x, size in zip(starts, sizes, strict=True))
-            )
-            starts = tuple(part.stop for part in spans[index])  # type: ignore[assignment]
+            features, codes = len(column.features), 1 if column.code_count > 1 else 0
+            stops = list(map(operator.add, starts, (features, features, column.plain_width, codes)))
+            spans[index], starts = InputSpans(*map(range, starts, stops)), stops
         return spans
 
     @cached_property
@@ -205,48 +197,47 @@ class Encoder:
 
     @cached_property
     def tables(self) -> tuple[tuple[int, Array, tuple[int, ...], tuple[Array, ...]], ...]:
-        """For each effect: the first input that it fills, its table, its keys and their edges."""
+        """The target encodings as the engine takes them: (first input, table, keys, edges)."""
         tables, first = [], self.target_encoding_inputs.start
-        for encoding in self.target_encodings:
-            edges = tuple(map(np.ascontiguousarray, encoding.edges))
-            tables.append(
-                (first, np.ascontiguousarray(encoding.table), tuple(encoding.keys), edges)
-            )
-            first += encoding.table.shape[1]
+        for x in self.target_encodings:
+            edges = tuple(map(np.ascontiguousarray, x.edges))
+            tables.append((first, np.ascontiguousarray(x.table), tuple(x.keys), edges))
+            first += x.table.shape[1]
         return tuple(tables)
 
     def fill_target_encodings(self, inputs: Array) -> Array:
+        """Computes the target encodings in place from the other inputs, and returns all inputs."""
         if self.target_encodings:
             self._compiled.look_up(inputs, _threads_for(len(inputs)))
         return inputs
 
     def transform(self, X: Any, owner: str, on_feature: FeatureCallback | None = None) -> Array:
+        """Returns the float32 inputs for X. `owner` names the estimator in an error."""
         table = read_table(X, self.names)
-        places = find_columns(table, self.names, len(self.columns), self.used, owner)
+        indices = find_columns(table, self.names, len(self.columns), self.used, owner)
 
         def encode(index: int) -> EncodedColumn:
             title, column = self.title(index), self.columns[index]
-            raw = read_column(title, table.column(places[index]), column.rules)
+            raw = read_column(title, table.column(indices[index]), column.rules)
             return column.encode(title, raw)
 
         if table.rows == 1 and table.first_row is not None and on_feature is None and self.used:
-            return self._one_row(table.first_row(), places, encode)
-        parts: Iterator[EncodedColumn] = map(encode, self.used)
-        return self._assemble(parts, table.rows, on_feature)
+            return self._one_row(table.first_row(), indices, encode)
+        return self._assemble(map(encode, self.used), table.rows, on_feature)
 
     def _one_row(
         self,
         cells: list[Any],
-        places: Mapping[int, int] | range,
+        indices: Mapping[int, int] | range,
         encode: Callable[[int], EncodedColumn],
     ) -> Array:
-        """The short way for serving. A cell that is not a plain one goes the long way."""
+        """Encodes one row quickly. `encode` handles any cell that `encode_cell` does not."""
         numbers: list[float] = []
         plain: list[float] = []
         codes: list[int] = []
         for index in self.used:
             column = self.columns[index]
-            value, own, code = column.encode_cell(cells[places[index]]) or encode(index).first()
+            value, own, code = column.encode_cell(cells[indices[index]]) or encode(index).first()
             numbers += [value] * len(column.features)
             plain += own
             if column.code_count > 1:
@@ -260,6 +251,7 @@ class Encoder:
     def _assemble(
         self, parts: Iterable[EncodedColumn], rows: int, on_feature: FeatureCallback | None = None
     ) -> Array:
+        """Joins the encoded columns into rows of inputs, and has the engine scale and rank them."""
         inputs = np.zeros((rows, self.width), np.float32)
         numbers: list[Array] = []
         for (index, span), (values, plain, codes) in zip(self.spans.items(), parts, strict=True):
@@ -280,6 +272,7 @@ def _threads_for(rows: int) -> int:
     return default_threads() if rows > 256 else 1
 
 
+# The classes that a file may name as parts of an encoder.
 ENCODER_PARTS = (
     Encoder,
     TargetEncoding,

@@ -1,4 +1,7 @@
-"""An ensemble and its preprocessing as one ONNX graph."""
+"""Exports an ensemble and its preprocessing as one ONNX graph.
+
+Each function that takes a `Graph` adds nodes to it. A `str` is the name of a value in the graph.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ from ._encoder import Encoder
 from ._ensemble.targets import TargetTransform
 from ._ensemble.tasks import LogLink
 from ._reading.categories import CategoryReading
-from ._reading.cells import MARKERS, folded
+from ._reading.cells import MISSING_MARKERS, folded
 from ._reading.dates import DateReading
 from ._reading.features import Feature, LeftOut
 from ._reading.quantities import MISSING, QuantityReading
@@ -25,22 +28,26 @@ from ._reading.text import TextReading
 from ._reading.zones import changes_of
 
 _OUTPUTS = ("probabilities", "prediction")
-# So many of the commonest categories of a column are also matched with spaces around them.
-_SPACED = 200
+# This many of the commonest categories of a column are also matched with spaces around them.
+_MOST_WITH_SPACES = 200
 _double = np.float64
 
 
+def _cast(g: Graph, x: str, dtype: type) -> str:
+    return g.Cast(x, to=g.code(dtype))
+
+
 def _input_names(encoder: Encoder) -> list[str]:
-    """The columns' labels as text, with underscores added where ONNX would not allow a name."""
+    """Returns the columns' labels as text, with underscores added where a name is not allowed."""
     labels = encoder.names or [f"x{index}" for index in range(len(encoder.columns))]
     taken = {*(label for label in labels if isinstance(label, str)), *_OUTPUTS, ""}
     return [
-        x if isinstance(x, str) and x not in (*_OUTPUTS, "") else _unused(str(x), taken)
+        x if isinstance(x, str) and x not in (*_OUTPUTS, "") else _unique_name(str(x), taken)
         for x in labels
     ]
 
 
-def _unused(name: str, taken: set[str]) -> str:
+def _unique_name(name: str, taken: set[str]) -> str:
     while name in taken:
         name += "_"
     taken.add(name)
@@ -58,29 +65,30 @@ def _scaled(g: Graph, x: str, feature: Feature) -> str:
 
 
 def _padded(lists: Sequence[Any], size: int, fill: float) -> Array:
-    """One after another, each made up to that size."""
+    """Pads each list to that size with `fill`, and joins them into one array."""
     return np.concatenate([np.append(x, [fill] * (size - len(x))) for x in lists])
 
 
 def _search(g: Graph, x: str, lists: Sequence[Any]) -> tuple[str, int]:
-    """Bisects each column's sorted list, and returns the size to which it padded them.
+    """Searches each column's sorted list by bisection. Returns the result and the padded size.
 
-    For a value in column i, it gives i times that size, plus how many items are at most the value.
+    For a value in column i, the result is i times that size, plus the number of items that are at
+    most the value.
     """
     size = 2 ** max(map(len, lists)).bit_length()
     items = g.Identity(_padded(lists, size, np.inf))
-    places = g.Expand(np.arange(len(lists)) * size, g.Shape(x))
+    indices = g.Expand(np.arange(len(lists)) * size, g.Shape(x))
     for step in (size >> np.arange(1, size.bit_length())).tolist():
-        is_past = g.LessOrEqual(g.Gather(items, g.Add(places, step - 1)), x)
-        places = g.Where(is_past, g.Add(places, step), places)
-    return places, size
+        is_past = g.LessOrEqual(g.Gather(items, g.Add(indices, step - 1)), x)
+        indices = g.Where(is_past, g.Add(indices, step), indices)
+    return indices, size
 
 
 def _ranks(g: Graph, scaled: str, features: Sequence[Feature]) -> str:
-    """On each piece between knots, and beyond the ends, a rank is a start plus a slope's share."""
-    places, size = _search(g, scaled, [x.knots for x in features])
+    """Interpolates the ranks between the knots, and holds them constant beyond the ends."""
+    indices, size = _search(g, scaled, [x.knots for x in features])
     knots, starts, slopes = (
-        g.Gather(_padded(lists, size, 0), places)
+        g.Gather(_padded(lists, size, 0), indices)
         for lists in (
             [[0, *x.knots] for x in features],
             [[x.ranks[0], *x.ranks] for x in features],
@@ -90,16 +98,18 @@ def _ranks(g: Graph, scaled: str, features: Sequence[Feature]) -> str:
     return g.Add(starts, g.Mul(slopes, g.Sub(scaled, knots)))
 
 
-def _effect(g: Graph, inputs: str, effect: TargetEncoding, shift: Callable[[int], int]) -> str:
-    """An unknown value sends its row past the table, where there are zeros."""
+def _target_encoding(
+    g: Graph, inputs: str, encoding: TargetEncoding, position_of: Callable[[int], int]
+) -> str:
+    """Looks up a target encoding. An unknown value gets an added last row of zeros."""
     row: Any = 0
-    for key, edges in zip(effect.keys, effect.edges, strict=True):
-        values = g.Cast(g.columns(inputs, shift(key), shift(key) + 1), to=g.code(np.float64))
-        places = np.arange(len(edges) + 1)
-        numbers = np.where(places % 2, places // 2, len(effect.table))
+    for key, edges in zip(encoding.keys, encoding.edges, strict=True):
+        values = _cast(g, g.columns(inputs, position_of(key), position_of(key) + 1), np.float64)
+        indices = np.arange(len(edges) + 1)
+        numbers = np.where(indices % 2, indices // 2, len(encoding.table))
         row = g.Add(g.Mul(row, len(edges) // 2), g.Gather(numbers, _search(g, values, [edges])[0]))
-    table = np.vstack([effect.table, np.zeros_like(effect.table[:1])])
-    return g.Flatten(g.Gather(table, g.Min(row, len(effect.table))))
+    table = np.vstack([encoding.table, np.zeros_like(encoding.table[:1])])
+    return g.Flatten(g.Gather(table, g.Min(row, len(encoding.table))))
 
 
 def _look_up(g: Graph, x: str, numbers: Mapping[str, int], default: int) -> str:
@@ -109,17 +119,19 @@ def _look_up(g: Graph, x: str, numbers: Mapping[str, int], default: int) -> str:
     )
 
 
-def _places(g: Graph, x: str, column: CategoryReading) -> str:
-    """Looks up the usual spellings of each category, since ONNX cannot tidy a text itself."""
+def _category_indices(g: Graph, x: str, column: CategoryReading) -> str:
+    """Looks up the usual spellings of each category, since ONNX cannot normalise a text itself."""
     # ONNX Runtime spells a missing value in an array of objects as `str` does.
-    missing = [*sorted(MARKERS), "NaN", "NaT"]
+    missing = [*sorted(MISSING_MARKERS), "NaN", "NaT"]
     texts = sorted(
         spelt
         for number, text in enumerate([*missing, *column.categories, *column.respelt])
-        for spelt in usual_spellings(text, with_spaces=0 <= number - len(missing) < _SPACED)
+        for spelt in usual_spellings(
+            text, with_spaces=0 <= number - len(missing) < _MOST_WITH_SPACES
+        )
     )
-    places, unknown = {x: column.place_of(x) for x in [*texts, " ", "  "]}, len(column.categories)
-    return _look_up(g, x, {x: at for x, at in places.items() if at < unknown or not x}, unknown)
+    indices, unknown = {x: column.index_of(x) for x in [*texts, " ", "  "]}, len(column.categories)
+    return _look_up(g, x, {x: at for x, at in indices.items() if at < unknown or not x}, unknown)
 
 
 def _local_clock(g: Graph, utc: str, zone: str) -> str:
@@ -131,30 +143,30 @@ def _local_clock(g: Graph, utc: str, zone: str) -> str:
     return g.Add(local, g.ReduceSum(steps, [1]))
 
 
-def _as_date(g: Graph, x: str, column: DateReading) -> str:
+def _local_date(g: Graph, x: str, column: DateReading) -> str:
     """Moves a time to the column's zone and century, as `DateReading.parse` does."""
-    if column.home_zone is not None:
-        x = _local_clock(g, x, column.home_zone)
-    for low, high, shift in column.other_centuries:
+    if column.training_zone is not None:
+        x = _local_clock(g, x, column.training_zone)
+    for low, high, position_of in column.other_centuries:
         is_inside = g.And(g.GreaterOrEqual(x, _double(low)), g.LessOrEqual(x, _double(high)))
-        x = g.Where(is_inside, g.Add(x, _double(shift)), x)
+        x = g.Where(is_inside, g.Add(x, _double(position_of)), x)
     return x
 
 
 def _word_codes(g: Graph, x: str, word: str, column: QuantityReading) -> str:
-    """A value has the code of its word if it has one, and else that of a number or of a gap."""
+    """Gives each row the code of its word, or else that of a number or of a missing value."""
     codes = {
         spelt: column.codes[folded(spelt)]
         for text in column.words
         for spelt in sorted(usual_spellings(text, with_spaces=False))
         if folded(spelt) in column.codes
     }
-    own = g.Unsqueeze(_look_up(g, word, codes | {MISSING: 0}, 0), [1])
-    return g.Where(g.And(g.IsNaN(x), g.Equal(own, 0)), column.codes[MISSING], own)
+    word_codes = g.Unsqueeze(_look_up(g, word, codes | {MISSING: 0}, 0), [1])
+    return g.Where(g.And(g.IsNaN(x), g.Equal(word_codes, 0)), column.codes[MISSING], word_codes)
 
 
-def _declare(g: Graph, encoder: Encoder) -> tuple[list[str], dict[int, str]]:
-    """Each column's input, and the inputs for words among numbers and dates."""
+def _declare_inputs(g: Graph, encoder: Encoder) -> tuple[list[str], dict[int, str]]:
+    """Adds the graph's inputs. Returns the columns' names, and those of their inputs for words."""
     names, words = _input_names(encoder), {}
     taken = set(names)
     for index, (name, column) in enumerate(zip(names, encoder.columns, strict=True)):
@@ -168,26 +180,29 @@ def _declare(g: Graph, encoder: Encoder) -> tuple[list[str], dict[int, str]]:
         is_needed = column.is_used or not (index or encoder.used)
         g.input(name, object if is_text else np.float64, [], is_optional=not is_needed)
         if isinstance(column, QuantityReading) and column.words:
-            words[index] = g.input(_unused(f"{name}_word", taken), object, [], is_optional=True)
+            words[index] = g.input(
+                _unique_name(f"{name}_word", taken), object, [], is_optional=True
+            )
     return names, words
 
 
 def _encoded(g: Graph, encoder: Encoder) -> str:
-    inputs, words = _declare(g, encoder)
+    """Computes the networks' inputs from the columns, as `Encoder.transform` does."""
+    inputs, words = _declare_inputs(g, encoder)
     numbers, plain, codes = [], [], []
     for index in encoder.used:
         column, x = encoder.columns[index], g.Unsqueeze(inputs[index], [1])
         if lookup := column.code_lookup():
             codes.append(_look_up(g, x, *lookup))
         elif isinstance(column, CategoryReading):
-            places = _places(g, x, column)
+            indices = _category_indices(g, x, column)
             if column.plain_width:
-                plain.append(g.Flatten(g.Gather(column.means, places)))
+                plain.append(g.Flatten(g.Gather(column.means, indices)))
             if column.code_count > 1:
-                codes.append(g.Gather(column.codes_at(np.arange(len(column.means))), places))
+                codes.append(g.Gather(column.codes_at(np.arange(len(column.means))), indices))
         else:
             if isinstance(column, DateReading):
-                x = _as_date(g, x, column)
+                x = _local_date(g, x, column)
             numbers += [_scaled(g, x, feature) for feature in column.features]
             if column.plain_width:
                 plain.append(g.IsNaN(x))
@@ -195,23 +210,22 @@ def _encoded(g: Graph, encoder: Encoder) -> str:
                 codes.append(_word_codes(g, x, words[index], column))
     if numbers:
         scaled = g.Concat(*numbers, axis=1)
-        numbers = [
-            _ranks(g, scaled, [x for each in encoder.columns for x in each.features]),
-            scaled,
-        ]
-    first, last = (
-        [g.Cast(x, to=g.code(np.float32)) for x in part] for part in (numbers + plain, codes)
-    )
+        features = [feature for column in encoder.columns for feature in column.features]
+        numbers = [_ranks(g, scaled, features), scaled]
+    first = [_cast(g, x, np.float32) for x in numbers + plain]
+    last = [_cast(g, x, np.float32) for x in codes]
     if not first + last:
         return g.ConstantOfShape(g.Concat(g.Shape(inputs[0]), [1], axis=0))
-    x, room = g.Concat(*first, *last, axis=1), encoder.target_encoding_inputs
+    x, block = g.Concat(*first, *last, axis=1), encoder.target_encoding_inputs
 
-    def shift(key: int) -> int:
-        """To its place while there are no effects."""
-        return key if key < room.start else key - room.stop + room.start
+    def position_of(key: int) -> int:
+        """Returns an input's position in `x`, which has no target encodings yet."""
+        return key if key < block.start else key - block.stop + block.start
 
-    effects = [_effect(g, x, effect, shift) for effect in encoder.target_encodings]
-    return g.Concat(*first, *effects, *last, axis=1) if effects else x
+    encodings = [
+        _target_encoding(g, x, encoding, position_of) for encoding in encoder.target_encodings
+    ]
+    return g.Concat(*first, *encodings, *last, axis=1) if encodings else x
 
 
 def _blended(
@@ -221,17 +235,17 @@ def _blended(
     weights: Sequence[float],
     log_link: LogLink | None = None,
 ) -> str:
-    """As `blended_predictions`, in float64."""
+    """Computes the weighted mean of the members' predictions in float64."""
     x, terms = _encoded(g, encoder), []
     for net, weight in zip(members, weights, strict=True):
         z = g.add_network(net._model, x)
         if log_link is not None and isinstance(net.output, Poisson | Tweedie):
-            z = g.Min(g.Cast(z, to=g.code(np.float64)), log_link.most_logarithm)
-            answer = g.Mul(g.Sub(g.Exp(z), _double(1)), log_link.mean)
+            z = g.Min(_cast(g, z, np.float64), log_link.most_logarithm)
+            prediction = g.Mul(g.Sub(g.Exp(z), _double(1)), log_link.mean)
         else:
             name = "probabilities" if net.output.is_classifier else "prediction"
-            answer = g.Cast(g.add_results(net.output, z)[name][0], to=g.code(np.float64))
-        terms.append(g.Mul(g.Reshape(answer, [-1, net.output.width]), _double(weight)))
+            prediction = _cast(g, g.add_results(net.output, z)[name][0], np.float64)
+        terms.append(g.Mul(g.Reshape(prediction, [-1, net.output.width]), _double(weight)))
     return g.Sum(*terms)
 
 
@@ -249,9 +263,9 @@ def export_classifier(
         powers, factors, floors = calibration
         odds = g.Mul(g.Pow(mean, powers), factors)
         mean = g.Add(g.Mul(g.Div(odds, g.ReduceSum(odds, [1])), 1 - floors.sum()), floors)
-    mean = g.Cast(mean, to=g.code(np.float32))
+    mean = _cast(g, mean, np.float32)
     if isinstance(members[0].output, Bernoulli):
-        marks = g.Cast(g.Greater(mean, 0.5), to=g.code(np.int64))
+        marks = _cast(g, g.Greater(mean, 0.5), np.int64)
         results = {
             "probabilities": g.shaped(mean, len(classes)),
             "prediction": g.shaped(marks, len(classes), dtype=np.int64),
@@ -272,9 +286,8 @@ def export_regressor(
     g, count = Graph(), np.size(transform.mean)
     levels = members[0].output.width // count
     shape = (count,) if levels == 1 else (levels, count)
-    answer = g.Reshape(_blended(g, encoder, members, weights, transform.log_link), [-1, *shape])
-    mean, scale, low, high = (
-        np.array(x, _double) for x in (transform.mean, transform.scale, *transform.bounds)
-    )
-    value = g.Min(g.Max(g.Add(g.Mul(answer, scale), mean), low), high)
+    prediction = g.Reshape(_blended(g, encoder, members, weights, transform.log_link), [-1, *shape])
+    mean, scale = np.array(transform.mean, _double), np.array(transform.scale, _double)
+    low, high = (np.array(x, _double) for x in transform.bounds)
+    value = g.Min(g.Max(g.Add(g.Mul(prediction, scale), mean), low), high)
     g.save(path, {"prediction": g.shaped(value, *shape, dtype=np.float64)})

@@ -23,20 +23,20 @@ from .._types import Array
 from ._reading.cells import Cells, Numbers, RawColumn, Times, as_cells
 from ._reading.features import EncodedColumn, Feature, Reading, check_list
 
-_TRUTHS = {"true": 1.0, "false": 0.0}
+_BOOLEANS = {"true": 1.0, "false": 0.0}
 _MICROSECOND = np.timedelta64(1, "us")
-_MARKERS = frozenset(
+_MISSING_MARKERS = frozenset(
     ("", "?", "-", "--", ".", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "missing",
      "unknown")
 )  # fmt: skip
 
 
-def number_in(cell: Any) -> float | None:
-    """The number that a cell holds or spells, if any."""
+def _number_in(cell: Any) -> float | None:
+    """Returns the number that a cell holds or spells, or None."""
     if isinstance(cell, str):
         with contextlib.suppress(ValueError):
             return None if "_" in cell else float(cell)
-        return _TRUTHS.get(cell.strip().lower())
+        return _BOOLEANS.get(cell.strip().lower())
     if isinstance(cell, dt.timedelta):
         return cell.total_seconds()
     if isinstance(cell, np.timedelta64):
@@ -46,8 +46,8 @@ def number_in(cell: Any) -> float | None:
     return float(cell) if isinstance(cell, Real | Decimal | np.bool_) else None
 
 
-def time_in(cell: Any) -> float | None:
-    """The seconds since 1970 of a date or its ISO 8601 text. Without a zone, it counts as UTC."""
+def _time_in(cell: Any) -> float | None:
+    """Returns the seconds since 1970 of a date or its ISO 8601 text, by default in UTC, or None."""
     if isinstance(cell, np.datetime64):
         cell = cell.astype("datetime64[us]").item()
     if isinstance(cell, str) and "-" in cell:
@@ -59,24 +59,24 @@ def time_in(cell: Any) -> float | None:
     return (moment if moment.tzinfo else moment.replace(tzinfo=dt.UTC)).timestamp()
 
 
-def meaning_of(text: str) -> object:
-    """Equal for all the ways in which readers spell one value: 7, 7.0 and "007"."""
+def _canonical_value(text: str) -> object:
+    """Returns the same for all spellings of one number, such as 7, 7.0 and "007"."""
     with contextlib.suppress(ValueError):
         return text if "_" in text else int(text)
-    number = number_in(text)
+    number = _number_in(text)
     return text if number is None or not math.isfinite(number) else number
 
 
-def _is_marker(cell: Any) -> bool:
-    return cell is None or (isinstance(cell, str) and cell.strip().lower() in _MARKERS)
+def _is_missing(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and cell.strip().lower() in _MISSING_MARKERS)
 
 
 @dataclass
 class NumberColumn(Reading):
-    """Numbers or dates. It gives its features, and a flag if training had missing values."""
+    """Format 1's reading of numbers or dates, with a flag if training had missing values."""
 
     is_time: bool
-    takes_any_text: bool = False  # as missing, since training met text that is no usual marker
+    takes_any_text: bool = False  # whether any text counts as missing, or only the usual markers
     has_flag: bool = False
     features: list[Feature] = field(default_factory=list)
 
@@ -100,10 +100,10 @@ class NumberColumn(Reading):
     def values(self, name: str, raw: RawColumn) -> Array:
         kind = "dates" if self.is_time else "numbers"
         if isinstance(raw, Cells):
-            read = time_in if self.is_time else number_in
+            read = _time_in if self.is_time else _number_in
             numbers = [read(cell) for cell in raw.distinct]
             for cell, number in zip(raw.distinct, numbers, strict=True):
-                if number is None and not (self.takes_any_text or _is_marker(cell)):
+                if number is None and not (self.takes_any_text or _is_missing(cell)):
                     raise ValueError(f"{name} held {kind} in training, but now has {cell!r}.")
             values = np.array(numbers, np.float64)[raw.indices]
         else:
@@ -120,11 +120,11 @@ class NumberColumn(Reading):
 
 @dataclass
 class CategoryColumn(Reading):
-    """A category's code is its place in `categories`, where None stands for missing."""
+    """Format 1's reading of categories. A code is an index into `categories`; None is missing."""
 
     kind = "category"
     categories: list[str | None] = field(default_factory=list)
-    has_other: bool = False  # the next code is for all rare and unseen categories; else they get -1
+    has_other: bool = False  # whether rare and unseen categories share a code, or else get -1
 
     def __post_init__(self) -> None:
         check_list("categories", self.categories, str | None)
@@ -134,32 +134,30 @@ class CategoryColumn(Reading):
     def code_count(self) -> int:
         return len(self.categories) + self.has_other
 
-    @property
-    def features(self) -> list[Feature]:  # type: ignore[override]
-        return []
-
     @cached_property
     def _codes(self) -> tuple[dict[object, int], dict[object, int]]:
-        """By spelling, and by meaning."""
-        spelt = {category: code for code, category in enumerate(self.categories)}
-        meant = {meaning_of(x): code for x, code in reversed(spelt.items()) if x is not None}
-        return dict(spelt.items()), meant
+        """The codes by exact text, and by canonical value."""
+        by_text = {category: code for code, category in enumerate(self.categories)}
+        by_value = {
+            _canonical_value(x): code for x, code in reversed(by_text.items()) if x is not None
+        }
+        return dict(by_text.items()), by_value
 
     def encode(self, title: str, raw: RawColumn) -> EncodedColumn:
         cells = as_cells(title, Numbers(raw.values, raw.values) if isinstance(raw, Times) else raw)
-        spelt, meant = self._codes
+        by_text, by_value = self._codes
         other = len(self.categories) if self.has_other else -1
 
         def code(cell: Any) -> int:
             if cell is None:
-                return spelt.get(None, other)
+                return by_text.get(None, other)
             text = str(cell)
-            return spelt[text] if text in spelt else meant.get(meaning_of(text), other)
+            return by_text[text] if text in by_text else by_value.get(_canonical_value(text), other)
 
         return EncodedColumn(codes=np.array([code(cell) for cell in cells.distinct])[cells.indices])
 
     def code_lookup(self) -> tuple[dict[str, int], int]:
-        """The empty text stands for a missing value, unless it is itself a category."""
+        """Returns the codes for ONNX, where "" means missing unless it is itself a category."""
         codes = {"": self.categories.index(None)} if None in self.categories else {}
         codes |= {text: code for code, text in enumerate(self.categories) if text is not None}
         return codes, len(self.categories) if self.has_other else -1

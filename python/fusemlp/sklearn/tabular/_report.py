@@ -1,4 +1,4 @@
-"""What `columns_` is: how each column was read."""
+"""The report in `columns_`, which says how each column was read."""
 
 from __future__ import annotations
 
@@ -16,42 +16,34 @@ class ColumnReport(NamedTuple):
     missing: float  # the share of training's rows, or NaN if that is not known
     note: str  # why it was left out, or the words among its values
 
-    @classmethod
-    def of(cls, column: Reading) -> ColumnReport:
-        if not column.is_used:
-            reason = (
-                column.reason if isinstance(column, LeftOut) else "it tells rows apart too little"
-            )
-            return cls(LeftOut.kind, "", column.missing, reason)
-        words = (
-            [word for word in column.words if word] if isinstance(column, QuantityReading) else []
-        )
-        note = (
-            "also " + ", ".join(map(repr, words[:5])) + ", ..." * (len(words) > 5) if words else ""
-        )
-        return cls(column.kind, column.layout, column.missing, note)
+
+def _report_on(column: Reading) -> ColumnReport:
+    if not column.is_used:
+        reason = column.reason if isinstance(column, LeftOut) else "it tells rows apart too little"
+        return ColumnReport(LeftOut.kind, "", column.missing, reason)
+    words = [repr(x) for x in column.words if x] if isinstance(column, QuantityReading) else []
+    shown = words if len(words) <= 5 else [*words[:5], "..."]
+    note = f"also {', '.join(shown)}" if shown else ""
+    return ColumnReport(column.kind, column.layout, column.missing, note)
 
 
 class Report(dict[Any, ColumnReport]):
-    """A report for each column's label. It prints as a table."""
+    """A dict from each column's label to its `ColumnReport`, which prints as a table."""
 
     @classmethod
     def of(cls, encoder: Encoder) -> Report:
-        return cls(
-            (encoder.label(index), ColumnReport.of(x)) for index, x in enumerate(encoder.columns)
-        )
+        return cls((encoder.label(index), _report_on(x)) for index, x in enumerate(encoder.columns))
 
     def __repr__(self) -> str:
         lines = [("column", *ColumnReport._fields)]
         for label, (kind, layout, missing, note) in self.items():
-            lines.append(
-                (repr(label), kind, layout, "" if math.isnan(missing) else f"{missing:.1%}", note)
-            )
+            share = "" if math.isnan(missing) else f"{missing:.1%}"
+            lines.append((repr(label), kind, layout, share, note))
         widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        """IPython would otherwise print it as any dict."""
+        """Prints the table in IPython, which would otherwise show a plain dict."""
         printer.text(repr(self))
 
     def __reduce__(self) -> tuple[Any, ...]:

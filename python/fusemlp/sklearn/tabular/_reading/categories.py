@@ -1,4 +1,4 @@
-"""Categories: a learned vector for each common one, and the mean target of every one."""
+"""Reads columns of categories, as codes for an embedding and by target encoding."""
 
 from __future__ import annotations
 
@@ -13,23 +13,25 @@ import numpy as np
 
 from .... import _checks
 from ..._types import Array
-from .cells import RULES, Cells, RawColumn, as_cells, is_marker
+from .cells import Cells, RawColumn, as_cells, is_missing
 from .deadlines import in_blocks
 from .features import EncodedCell, EncodedColumn, Reading, check_list, check_table
-from .spellings import meaning, merge_spellings, single_precision, spelling, trimmed
-from .target_columns import TargetColumns, shrunk_means
+from .spellings import canonical_value, cell_text, merge_spellings, single_precision, trimmed
+from .target_columns import TargetColumns, target_encode
 
-# Each step goes over every vector, so only this many categories get one, each seen this often.
-_MOST_VECTORS, _LEAST_ROWS = 1000, 3
+# Each step updates every embedding, so only this many categories get one.
+_MOST_EMBEDDED = 1000
+_LEAST_ROWS = 3  # that a category needs for an embedding
 # With no more categories than this, even one of a single row is kept. With more, it takes two rows.
 _FEW = 16
-# With more than this, each also gets its mean target, which needs fewer rows than a vector does.
+# More categories than this are also target encoded, which needs fewer rows than an embedding does.
 _MANY = 64
 
 
 def count_rows(cells: Cells, deadline: float | None = None) -> Counter[str]:
+    """Counts the rows that have each text. Missing values count under ""."""
     counts = Counter[str]()
-    texts = (spelling(cell) for block in in_blocks(cells.distinct, deadline) for cell in block)
+    texts = (cell_text(cell) for block in in_blocks(cells.distinct, deadline) for cell in block)
     for text, rows in zip(texts, cells.counts.tolist(), strict=True):
         counts[text] += rows
     return counts
@@ -39,7 +41,7 @@ def _may_be_real(marker: str, categories: list[str]) -> bool:
     """Whether a word for a missing value may here be a category, as NA is North America."""
     marker = marker.strip()
     if marker == "NA":
-        return not all(x.islower() or is_marker(x) for x in categories)
+        return not all(x.islower() or is_missing(x) for x in categories)
     if marker == "-":
         return "+" in categories
     return marker.casefold() in ("na", "none") or marker in ("Nan", "Nat", "NAN", "NAT")
@@ -47,25 +49,27 @@ def _may_be_real(marker: str, categories: list[str]) -> bool:
 
 @dataclass(kw_only=True)
 class CategoryReading(Reading):
+    """The reading of a column of categories."""
+
     kind: ClassVar[str] = "category"
     categories: list[str] = field(default_factory=list)  # the commonest first
-    respelt: list[str] = field(default_factory=list)  # their other spellings, for ONNX
-    vectors: int = 0  # the first so many have codes of their own
-    has_other: bool = False  # the next code is for all the others; without it they get -1
-    # A row for each category, and a last of zeros.
+    respelt: list[str] = field(default_factory=list)  # other spellings that ONNX must match
+    vectors: int = 0  # this many of the first categories have embeddings of their own
+    has_other: bool = False  # whether all other categories share one more code, or else get -1
+    # The target encoding has a row for each category, and a last row of zeros for unknown ones.
     means: Array = field(default_factory=lambda: np.zeros((1, 0), np.float32))
     singles: float = 0.0  # the share of training's rows whose category was too rare to keep
     missing: float = math.nan
     rules: int = 1
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_list("categories", self.categories, str)
         check_list("respelt", self.respelt, str)
         _checks.whole("vectors", self.vectors, least=0, most=len(self.categories))
-        _checks.whole("rules", self.rules, most=RULES)
         _checks.flag("has_other", self.has_other)
         check_table("means", self.means, len(self.categories) + 1)
-        self.features, self.singles, self.missing = [], float(self.singles), float(self.missing)
+        self.singles = float(self.singles)
 
     @property
     def layout(self) -> str:
@@ -80,79 +84,87 @@ class CategoryReading(Reading):
         return self.vectors + self.has_other
 
     def fit(
-        self, cells: Cells, counts: Counter[str], signals: TargetColumns, deadline: float | None
+        self, cells: Cells, counts: Counter[str], targets: TargetColumns, deadline: float | None
     ) -> EncodedColumn:
+        """Learns the categories, given the result of `count_rows`, and encodes the column."""
         texts = list(counts)
-        numbers = {text: number for number, text in enumerate(texts)}
-        indices = np.array([numbers[spelling(cell)] for cell in cells.distinct])[cells.indices]
-        heads = merge_spellings(texts, indices, signals.values, deadline)
-        rows = np.bincount(heads[indices], minlength=len(texts))
+        index_of_text = {text: number for number, text in enumerate(texts)}
+        indices = np.array([index_of_text[cell_text(cell)] for cell in cells.distinct])[
+            cells.indices
+        ]
+        merged = merge_spellings(texts, indices, targets.values, deadline)
+        rows = np.bincount(merged[indices], minlength=len(texts))
         total = np.count_nonzero(rows)
         is_few = total <= _FEW
         kept = sorted(
-            np.flatnonzero(rows > (not is_few)).tolist(),
+            np.flatnonzero(rows >= (1 if is_few else 2)).tolist(),
             key=lambda x: (-rows[x], texts[x] == "", texts[x].casefold()),
         )
         self.categories = [texts[x] for x in kept]
-        self.respelt = sorted(texts[x] for x in np.flatnonzero((rows == 0) & (rows[heads] > 1)))
-        self.vectors = min(int(np.sum(is_few | (rows[kept] >= _LEAST_ROWS))), _MOST_VECTORS)
+        self.respelt = sorted(texts[x] for x in np.flatnonzero((rows == 0) & (rows[merged] > 1)))
+        self.vectors = min(int(np.sum(is_few | (rows[kept] >= _LEAST_ROWS))), _MOST_EMBEDDED)
         self.has_other = bool(self.vectors < total)
         self.singles = float(total - len(kept)) / len(indices)
         self.missing = counts[""] / len(indices)
         ranks = np.full(len(texts), len(kept))
         ranks[kept] = range(len(kept))
-        indices = ranks[heads][indices]
+        indices = ranks[merged][indices]
         self.means, plain = np.zeros((len(kept) + 1, 0), np.float32), None
         if len(kept) > _MANY or len(kept) > self.vectors > 0:
-            self.means, plain = shrunk_means(indices, len(kept), signals)
+            self.means, plain = target_encode(indices, len(kept), targets)
         return EncodedColumn(None, plain, self.codes_at(indices))
 
     @cached_property
     def _lookups(self) -> list[tuple[Any, dict[Any, int]]]:
-        """From the strictest way to match to the loosest. The commonest category wins a tie."""
+        """Pairs each way to normalise a text with the categories' indices, strictest first.
+
+        Where several categories have the same normal form, the commonest is taken.
+        """
         ranked = list(enumerate(self.categories))[::-1]
-        keys: list[Any] = [str, trimmed, meaning]
+        keys: list[Any] = [str, trimmed, canonical_value]
         if self.rules > 1 and any("." in x for x in self.categories):
             keys.append(single_precision)
-        return [(key, {key(x): place for place, x in ranked}) for key in keys]
+        return [(key, {key(x): index for index, x in ranked}) for key in keys]
 
     @cached_property
-    def missing_place(self) -> int:
-        """Training may have spelt a missing value as a word."""
+    def missing_index(self) -> int:
+        """The index of the category for missing values, which training may have spelt as a word."""
         markers = (
-            place
-            for place, x in enumerate(self.categories)
-            if is_marker(x) and not (self.rules > 1 and _may_be_real(x, self.categories))
+            index
+            for index, x in enumerate(self.categories)
+            if is_missing(x) and not (self.rules > 1 and _may_be_real(x, self.categories))
         )
         return self._lookups[0][1].get("", next(markers, len(self.categories)))
 
-    def place_of(self, cell: Any) -> int:
-        text = spelling(cell)
+    def index_of(self, cell: Any) -> int:
+        """Returns the index of a cell's category, or the number of categories if it is unknown."""
+        text = cell_text(cell)
         for key, indices in self._lookups:
-            if (place := indices.get(key(text))) is not None:
-                return place
-        return self.missing_place if is_marker(text) else len(self.categories)
+            if (index := indices.get(key(text))) is not None:
+                return index
+        return self.missing_index if is_missing(text) else len(self.categories)
 
     def codes_at(self, indices: Array) -> Array:
         return np.where(indices < self.vectors, indices, self.vectors if self.has_other else -1)
 
     def encode_cell(self, cell: Any) -> EncodedCell | None:
-        is_missing = cell is None or (type(cell) is float and cell != cell)
-        if not (is_missing or type(cell) in (str, int, bool)):
+        if type(cell) is float and cell != cell:
+            cell = None
+        if not (cell is None or type(cell) in (str, int, bool)):
             return None
-        place = self.place_of(None if is_missing else cell)
-        code = place if place < self.vectors else self.vectors if self.has_other else -1
-        return math.nan, self.means[place].tolist() if self.plain_width else (), code
+        index = self.index_of(cell)
+        code = index if index < self.vectors else self.vectors if self.has_other else -1
+        return math.nan, self.means[index].tolist() if self.plain_width else (), code
 
     def encode(self, title: str, raw: RawColumn) -> EncodedColumn:
         cells = as_cells(title, raw)
-        found = np.array([self.place_of(cell) for cell in cells.distinct])
+        found = np.array([self.index_of(cell) for cell in cells.distinct])
         if (
             len(cells.indices) > 1
             and self.singles < 0.25
             and (is_new := found == len(self.categories)).any()
         ):
-            is_given = np.array([not is_marker(cell) for cell in cells.distinct])
+            is_given = np.array([not is_missing(cell) for cell in cells.distinct])
             counts = cells.counts
             if counts[is_new & is_given].sum() > max(counts[is_given].sum() / 2, 1):
                 warnings.warn(

@@ -1,4 +1,4 @@
-"""A column of any library as numbers, as times, or as its distinct cells."""
+"""Converts a column of any library to `Numbers`, `Times` or `Cells`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ..._types import Array
 from .zones import typed_name, zone_named
 
 # Text that stands for a missing value.
-MARKERS = frozenset(
+MISSING_MARKERS = frozenset(
     ("", "?", "-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "na", "n/a", "n.a.", "#n/a", "<na>",
      "nan", "nat", "null", "\\n", "none", "missing", "unknown", "0000-00-00", "0000-00-00 00:00:00")
 )  # fmt: skip
@@ -33,16 +33,16 @@ _CONTAINERS = (list, tuple, set, frozenset, dict, np.ndarray, complex)
 
 @dataclass
 class Numbers:
-    """A column of a numeric type, or of durations in seconds. NaN is missing."""
+    """A column with a numeric dtype, or of durations in seconds. NaN is missing."""
 
     values: Array  # float64
-    given: Any  # as they came, since float64 may have rounded integers
-    are_seconds: bool = False  # of a duration type
+    given: Any  # the original column, since float64 may round its integers
+    are_seconds: bool = False  # whether the column has a duration dtype
 
 
 @dataclass
 class Times:
-    """A column of a time type, in seconds since 1970: in UTC if it has a zone. NaN is missing."""
+    """A column with a time dtype, in seconds since 1970 (UTC if it has a zone). NaN is missing."""
 
     values: Array
     zone: str | None = None
@@ -50,52 +50,54 @@ class Times:
 
 @dataclass
 class Cells:
-    """Any other column: its distinct values, with None for missing, and each row's place."""
+    """Any other column, factorised so that each distinct cell is parsed only once."""
 
-    distinct: list[Any]
-    indices: Array
-    is_declared: bool = False  # as categorical
-    row_numbers: Array | None = None  # as the user counts them, if these are only some of the rows
+    distinct: list[Any]  # None stands for a missing value
+    indices: Array  # each row's index into `distinct`
+    is_declared: bool = False  # whether the column has a categorical dtype
+    row_numbers: Array | None = None  # the rows' numbers in X, if these are only some of its rows
 
     @cached_property
     def counts(self) -> Array:
         return np.bincount(self.indices, minlength=len(self.distinct))
 
     @property
-    def usual_places(self) -> list[int]:
-        """The places of the cells that remain without the rarest, which together have few rows."""
-        counts = self.counts
-        order = np.argsort(counts, kind="stable")
-        return np.sort(order[counts[order].cumsum() > _few_of(len(self.indices))]).tolist()
+    def common_indices(self) -> list[int]:
+        """The indices of the distinct cells, without the rarest, which together have few rows."""
+        order = np.argsort(self.counts, kind="stable")
+        is_common = self.counts[order].cumsum() > _most_odd_rows(len(self.indices))
+        return np.sort(order[is_common]).tolist()
 
-    def describe(self, place: int) -> str:
-        """A cell, and the first row that has it."""
-        row = np.argmax(self.indices == place)
+    def describe(self, index: int) -> str:
+        """Returns a distinct cell and the first row that has it, as text for a message."""
+        row = np.argmax(self.indices == index)
         number = row if self.row_numbers is None else self.row_numbers[row]
-        return f"{repr(self.distinct[place])[:80]} at row {number}"
+        return f"{repr(self.distinct[index])[:80]} at row {number}"
 
 
 RawColumn = Numbers | Times | Cells
 
 
 def folded(text: str) -> str:
+    """Normalises the Unicode form, the spaces and the letter case of a text."""
     return " ".join(unicodedata.normalize("NFKC", text).split()).casefold()
 
 
-def is_marker(cell: Any) -> bool:
+def is_missing(cell: Any) -> bool:
+    """Whether a cell is None, or a text such as "N/A" that stands for a missing value."""
     if not isinstance(cell, str):
         return cell is None
     # No marker ends in one of these digits, which spares most numbers, dates and IDs the folding.
-    return len(cell) < 40 and cell[-1:] not in _LAST_DIGITS and folded(cell) in MARKERS
+    return len(cell) < 40 and cell[-1:] not in _LAST_DIGITS and folded(cell) in MISSING_MARKERS
 
 
-def _few_of(rows: float) -> float:
+def _most_odd_rows(rows: float) -> float:
     return max(0.03 * rows, min(5, 0.1 * rows))
 
 
 def are_few(odd: float, rows: float) -> bool:
     """Whether so many odd rows are too few to say how a column of that many rows is written."""
-    return bool(odd <= _few_of(rows))
+    return bool(odd <= _most_odd_rows(rows))
 
 
 def without_footnotes(text: str) -> str:
@@ -103,6 +105,7 @@ def without_footnotes(text: str) -> str:
 
 
 def cells_of(title: str, values: Sequence[Any] | Array, is_declared: bool = False) -> Cells:
+    """Factorises the values, and refuses cells such as lists. `title` names them in an error."""
     items = values.astype(object) if isinstance(values, np.ndarray) else np.fromiter(values, object)
     try:
         indices, uniques = pd.factorize(items)
@@ -205,7 +208,7 @@ def is_numeric(column: Any) -> bool:
 
 
 def read_column(title: str, column: Any, rules: int = RULES) -> RawColumn:
-    """`title` names the column in an error."""
+    """Converts a list, an array or a Series. `title` names the column in an error."""
     if isinstance(column, np.ndarray):
         return _from_array(title, column)
     if isinstance(column, pd.Series):

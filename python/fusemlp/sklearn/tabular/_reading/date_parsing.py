@@ -1,6 +1,6 @@
-"""Takes written times apart, and finds the layout of their dates.
+"""Splits written times into a date, a clock and a zone, and finds the layout of the dates.
 
-A time of day and a zone explain themselves. Only the date needs a layout, which pandas finds.
+A clock and a zone can be read without a layout. Only the date needs one, which pandas guesses.
 """
 
 from __future__ import annotations
@@ -15,10 +15,10 @@ import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
 from ..._types import Array
-from . import zones as _zones
-from .cells import RULES, is_marker, seconds_of, without_footnotes
+from .cells import RULES, is_missing, seconds_of, without_footnotes
 from .deadlines import in_blocks
 from .layouts import read_by_layout
+from .zones import canonical, typed_name
 
 DAY = 86_400.0
 YEAR = 365.2425 * DAY
@@ -30,9 +30,9 @@ CLOCK = (
 )
 _ABBREVIATION = rf"(?!(?i:{_MONTHS}))(?:Z|[A-Z]{{2,5}})\b"
 _ZONE = rf"(?:UTC|GMT)?[+-]\d\d?(?::?\d\d)?|[A-Z][A-Za-z]+/[\w/+-]+|{_ABBREVIATION}"
-# What may follow a zone: its name, and in Go the reading of a monotonic clock.
+# A zone may be followed by its name, and in Go by the reading of a monotonic clock.
 _AFTER_ZONE = rf"(?:\s*[(\[].*[)\]]| (?:{_ABBREVIATION}|[+-]\d+)(?: m=\S+)?)?"
-# The clock and its zone, with whatever joins them to the date.
+# This matches the clock and its zone, with whatever joins them to the date.
 _TIME = re.compile(
     rf"(?:T|(?<=\d{{4}}):|,?\s+(?:(?i:at)\s+|- )?|^){CLOCK}"
     rf"(?:\s*(?P<zone>{_ZONE}){_AFTER_ZONE})?(?![\d:])"
@@ -55,12 +55,12 @@ _SHAPE = re.compile(
 )
 
 PLAIN_ISO = re.compile(r"\d{4}-\d\d-\d\d(?:([T ])\d\d:\d\d(:\d\d)?(\.\d+)?(Z?))?")
-# From this many cells on, pandas reads plain ISO 8601 sooner than they are taken apart.
+# From this many cells on, pandas reads plain ISO 8601 faster than `_split` does.
 _MANY_CELLS = 200
 
 
-class Stamps(NamedTuple):
-    """Distinct cells, taken apart."""
+class DateParts(NamedTuple):
+    """The date, the clock and the zone of each distinct cell."""
 
     dates: list[str | None]  # None for a cell that has no digit
     clocks: Array  # seconds into the day
@@ -70,10 +70,10 @@ class Stamps(NamedTuple):
 
 def clock_seconds(found: re.Match[str]) -> float:
     hour, minute, second, half = found.group("hour", "minute", "second", "half")
-    hours = int(hour or 0) % 12 + 12 * (half in "Pp") if half else int(hour or 0)
-    return (
-        hours * 3600 + int(minute or 0) * 60 + (float(second.replace(",", ".")) if second else 0.0)
-    )
+    hours = int(hour or 0)
+    if half:
+        hours = hours % 12 + (12 if half in "Pp" else 0)
+    return hours * 3600 + int(minute or 0) * 60 + float((second or "0").replace(",", "."))
 
 
 def _as_text(cell: Any, rules: int) -> tuple[str, str]:
@@ -86,15 +86,15 @@ def _as_text(cell: Any, rules: int) -> tuple[str, str]:
         # These are the names in zoneinfo and in pytz.
         key = getattr(cell.tzinfo, "key", None) or getattr(cell.tzinfo, "zone", None)
         if key:
-            zone = _zones.typed_name(key) if rules > 1 else key
+            zone = typed_name(key) if rules > 1 else key
             return cell.replace(tzinfo=None).isoformat(), zone
     if isinstance(cell, float) and cell.is_integer():
         cell = int(cell)
     return cell.isoformat() if isinstance(cell, dt.date) else str(cell), ""
 
 
-def _respelt(date: str) -> str:
-    """Without a weekday, and with a month's name in three letters."""
+def _normalised(date: str) -> str:
+    """Returns a date without its weekday, and with the month's name in three letters."""
     if found := _QUARTER.fullmatch(date):
         return f"{found[1] or found[4]}-{3 * int(found[2] or found[3]) - 2:02}-01"
     for pattern, replacement in _RESPELLINGS:
@@ -127,9 +127,9 @@ def _read_plain(cells: list[Any]) -> tuple[Array, list[str]]:
     return read_by_layout(texts, layout)[0], [ending] * len(cells)
 
 
-def _take_block_apart(
-    cells: list[Any], rules: int, layout: str | None, respelt: dict[str, str | None]
-) -> Stamps:
+def _split_block(
+    cells: list[Any], rules: int, layout: str | None, normalised: dict[str, str | None]
+) -> DateParts:
     moments, zones = _read_plain(cells) if layout is None else read_by_layout(cells, layout)
     days = np.floor(moments / DAY) * DAY
     clocks, dates = moments - days, np.full(len(cells), None, object)
@@ -139,25 +139,25 @@ def _take_block_apart(
         dates[is_read] = np.datetime_as_string(distinct, "D").astype(object)[indices]
         days[:] = np.nan
     date_list, clock_list = dates.tolist(), clocks.tolist()
-    for place in np.flatnonzero(~is_read).tolist():
-        text, clock_list[place], zones[place] = _split(cells[place], rules)
-        if text not in respelt:
-            has_date = any(map(str.isdecimal, text)) and not is_marker(cells[place])
-            respelt[text] = _respelt(text[:80].strip()) if has_date else None
-        date_list[place] = respelt[text]
-    names = {zone: _zones.canonical(zone) for zone in set(zones)}
-    return Stamps(
+    for index in np.flatnonzero(~is_read).tolist():
+        text, clock_list[index], zones[index] = _split(cells[index], rules)
+        if text not in normalised:
+            has_date = any(map(str.isdecimal, text)) and not is_missing(cells[index])
+            normalised[text] = _normalised(text[:80].strip()) if has_date else None
+        date_list[index] = normalised[text]
+    names = {zone: canonical(zone) for zone in set(zones)}
+    return DateParts(
         date_list, np.array(clock_list, np.float64), [names[zone] for zone in zones], days
     )
 
 
-def take_apart(
+def split_dates(
     cells: list[Any], rules: int = RULES, layout: str | None = None, deadline: float | None = None
-) -> Stamps:
+) -> DateParts:
     """Reads the cells that fit a declared layout by it, and the others as people write times."""
-    respelt: dict[str, str | None] = {}
-    blocks = [_take_block_apart(x, rules, layout, respelt) for x in in_blocks(cells, deadline)]
-    return Stamps(
+    normalised: dict[str, str | None] = {}
+    blocks = [_split_block(x, rules, layout, normalised) for x in in_blocks(cells, deadline)]
+    return DateParts(
         [date for block in blocks for date in block.dates],
         np.concatenate([block.clocks for block in blocks]),
         [zone for block in blocks for zone in block.zones],
@@ -171,39 +171,40 @@ def days_in(dates: list[str], layout: str) -> Array:
     return seconds_of(found.to_numpy("datetime64[s]"))
 
 
-def _guesses(date: str) -> set[str]:
-    """pandas knows only whole dates with whole years, so a shorter one is filled in for it."""
+def _guess_layouts(date: str) -> set[str]:
+    """Returns the layouts that a date may have.
+
+    pandas guesses only from whole dates with years of four digits, so a shorter one is filled in.
+    """
     fields = re.findall(r"\d+|[A-Za-z]+", date)
     gap = next(iter(re.findall(r"\W+", date)), "")
     day = f"15{gap}" if len(fields) == 2 and (fields[0].isalpha() or len(fields[1]) == 4) else ""
     trials = [(date, "%Y")]
     # A version such as 1.2.10, a range such as 10-12 and a day such as Jan 15 are not dates.
     is_padded = all(len(field) > 1 for field in fields)
-    if max(map(len, fields)) < 4 and (
-        gap == "-" and day if len(fields) == 2 else gap != "." or is_padded
-    ):
+    may_be_date = gap == "-" and day if len(fields) == 2 else gap != "." or is_padded
+    if max(map(len, fields)) < 4 and may_be_date:
         trials = [(f"{date[:-2]}20{date[-2:]}", "%y"), (f"20{date}", "%y")]
     layouts = set()
     for text, year in trials:
         for is_day_first in (False, True):
             with warnings.catch_warnings(action="ignore"):
                 layout = guess_datetime_format(day + text, dayfirst=is_day_first) or ""
-            if (
-                "%Y" in layout
-                and re.search("%[mbB]", layout)
-                and not re.match("%Y.*%d.*%[mbB]", layout)
-            ):
+            has_year_and_month = "%Y" in layout and re.search("%[mbB]", layout)
+            if has_year_and_month and not re.match("%Y.*%d.*%[mbB]", layout):
                 layout = layout.removeprefix(f"%d{gap}" if day else "")
                 layouts.add(layout.replace("%Y", year).replace("%B", "%b"))
     return layouts
 
 
 def find_layouts(dates: list[str]) -> list[str]:
-    """Those that read the most of these distinct dates. There are none if few are dates at all."""
+    """Returns the layouts that read the most of these distinct dates, or none if few are dates."""
     shaped = [date for date in dates if _SHAPE.fullmatch(date)]
     if 2 * len(shaped) <= len(dates):
         return []
-    guesses = {layout for date in shaped[:: -(-len(shaped) // 8)] for layout in _guesses(date)}
+    guesses = {
+        layout for date in shaped[:: -(-len(shaped) // 8)] for layout in _guess_layouts(date)
+    }
     read = {layout: days_in(shaped, layout) for layout in sorted(guesses)}
     counts = {layout: np.count_nonzero(~np.isnan(days)) for layout, days in read.items()}
     most = max(counts.values(), default=0)
@@ -220,7 +221,7 @@ def find_layouts(dates: list[str]) -> list[str]:
     ]
 
 
-def distinct_dates(stamps: Stamps, indices: list[int] | None = None) -> list[str]:
-    """Returns the dates of all the cells, or of those at the places."""
-    dates = stamps.dates if indices is None else [stamps.dates[place] for place in indices]
+def distinct_dates(parts: DateParts, indices: list[int] | None = None) -> list[str]:
+    """Returns the sorted distinct dates of all the cells, or of those at the indices."""
+    dates = parts.dates if indices is None else [parts.dates[index] for index in indices]
     return sorted({date for date in dates if date is not None})

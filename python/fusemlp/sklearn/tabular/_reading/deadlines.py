@@ -26,8 +26,8 @@ def partial_deadline(deadline: float | None, share: float) -> float | None:
 
 
 def in_blocks(items: list[Item], deadline: float | None) -> Iterator[list[Item]]:
-    """Yields the items in blocks, and raises as soon as their pace would miss the deadline."""
-    # The pace is in CPU time, so that a moment's wait for a core does not cost a column.
+    """Yields the items in blocks, and raises as soon as their speed would miss the deadline."""
+    # Speed is measured in CPU time, so that a short wait for a core does not lose a column.
     start = time.thread_time()
     for done in range(0, len(items), _BLOCK):
         if done and (time.thread_time() - start) * (len(items) / done - 1) > seconds_left(deadline):

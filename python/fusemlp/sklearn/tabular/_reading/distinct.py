@@ -1,6 +1,6 @@
-"""What a column's distinct values show: rounding errors, outliers, and cycles that repeat.
+"""Finds rounding errors, outliers and repeating cycles among a column's distinct values.
 
-Each function takes them finite and in ascending order.
+Each function takes values that are finite, distinct and ascending.
 """
 
 from __future__ import annotations
@@ -9,8 +9,8 @@ import numpy as np
 
 from ..._types import Array
 
-# Rounding errors are looked for among this many values at most, and give one number at most this
-# many forms. Both keep a measurement with a large offset from being taken for them.
+# Rounding errors are looked for among at most _MOST_VALUES values, and may give one number at most
+# _MOST_FORMS forms. Both limits keep measurements with a large offset from being merged.
 _MOST_VALUES, _MOST_FORMS = 1000, 64
 # Values are tested for rounding if their gap is under this share of their size, which is 16 steps
 # of float32. Near zero, they are if they are smaller than float32's errors on numbers of about 100.
@@ -48,8 +48,8 @@ def _is_one_number(values: Array) -> bool:
 def _is_zero(values: Array, column_size: float) -> bool:
     """Whether tiny values are what subtraction leaves of zero, rather than small measurements.
 
-    Those have only a few binary digits, and fall on both sides of zero or far below the column's
-    other values.
+    Such remainders have only a few binary digits, and fall on both sides of zero or far below the
+    column's other values.
     """
     size = abs(values).max()
     has_few_digits = (np.ldexp(values, 12 - np.frexp(size)[1]) % 1 == 0).all()
@@ -86,7 +86,7 @@ def _count_outliers(halves: Array, bottom: int, most: int) -> int:
 
 
 def inliers_of(values: Array) -> slice:
-    """Returns the values that are no outliers. At most a tenth at each end are, or else one."""
+    """Returns the slice without outliers. Each end loses at most a tenth, or up to three values."""
     if len(values) < 3:
         return slice(0, len(values))
     most = max(1, len(values) // 10, min(3, (len(values) - 2) // 2))
@@ -109,7 +109,7 @@ def repeats(times: Array, period: float) -> bool:
     slots = slots[np.append(True, slots[1:] > slots[:-1])]
     if len(slots) < 4:  # two places in the cycle, each seen twice
         return False
-    # The number of slots that each part has in each cycle.
+    # Count the slots with times in them, for each part of each cycle.
     visits, counts = np.unique(slots // _SLOTS_PER_PART, return_counts=True)
     parts, most = (visits % _PARTS).astype(np.intp), np.zeros(_PARTS)
     np.maximum.at(most, parts, counts)

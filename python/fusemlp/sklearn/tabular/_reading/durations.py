@@ -1,4 +1,4 @@
-"""Durations and times of day, in seconds."""
+"""Parses durations and times of day, as seconds."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .date_parsing import CLOCK, DAY, YEAR, clock_seconds
 
 # What `column_types` calls the two meanings of a clock with two fields, such as 12:30.
 HOURS, MINUTES = "%H:%M", "%M:%S"
-# The layouts that make durations of a column, and what each says of two fields.
+# The layouts in `column_types` that mean durations, and how each reads a clock with two fields.
 CLOCKS = {
     HOURS: HOURS,
     MINUTES: MINUTES,
@@ -51,7 +51,7 @@ _SEVERAL_UNITS = re.compile(rf"-?(?:{_AMOUNT} ?[a-z]+,? ?){{2,5}}")
 
 class Duration(NamedTuple):
     seconds: float
-    is_short: bool = False  # a clock with two fields, which `seconds` takes for hours and minutes
+    is_short: bool = False  # whether it has two fields, here taken for hours and minutes
 
 
 def clock_in(text: str) -> Duration | None:
@@ -62,7 +62,7 @@ def clock_in(text: str) -> Duration | None:
     return Duration(int(found["days"] or 0) * DAY + clock_seconds(found), is_short)
 
 
-def _by_pandas(text: str) -> float:
+def _pandas_seconds(text: str) -> float:
     return float(pd.Timedelta(text) / pd.Timedelta(seconds=1))
 
 
@@ -70,7 +70,7 @@ def _iso_seconds(text: str) -> float:
     date, mark, time = text.lstrip("+-P").partition("T")
     terms = date.replace("M", "N") + mark + time
     seconds = sum(float(amount) * _ISO_UNITS[unit] for amount, unit in _MISREAD.findall(terms))
-    seconds += _by_pandas("P0D" + _MISREAD.sub("", terms))
+    seconds += _pandas_seconds("P0D" + _MISREAD.sub("", terms))
     return -seconds if text[0] == "-" else seconds
 
 
@@ -82,7 +82,7 @@ def duration_in(text: str) -> Duration | None:
         if found := _LONG_CLOCK.fullmatch(text):
             start, seconds, fraction = found.groups("")
             rest = float("0" + fraction.replace(",", ".")) * (1 if seconds else 60)
-            whole = _by_pandas(start + (seconds or ":00"))
+            whole = _pandas_seconds(start + (seconds or ":00"))
             return Duration(whole - rest if text[0] == "-" else whole + rest, not seconds)
         if _SEVERAL_UNITS.fullmatch(text := text.casefold()):
             terms = re.findall(rf"({_AMOUNT}) ?([a-z]{{2,}}?(?=s\b)|[a-z]+)", text)

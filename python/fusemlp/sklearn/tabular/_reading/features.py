@@ -1,4 +1,4 @@
-"""What every kind of column gives the network."""
+"""What the readings of all columns share: their base class, their result, and numeric features."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ import numpy as np
 
 from .... import _checks
 from ..._types import Array
-from .cells import RawColumn
+from .cells import RULES, RawColumn
 from .distinct import inliers_of, without_rounding
 
 # A number's rank is linear between at most this many knots.
 _KNOTS = 129
-# A network cannot learn outliers apart from this few rows. They are compared with so many others.
+# Outliers in at most _LONE_ROWS rows are too few to learn from. Their targets are compared with
+# those of the _END_ROWS nearest rows.
 _LONE_ROWS, _END_ROWS = 3, 5
 _QUARTERS = np.linspace(0, 1, 5)
 
@@ -33,21 +34,21 @@ def check_table(name: str, given: Any, rows: int) -> None:
 
 
 def count_values(values: Array) -> tuple[Array, Array]:
-    """Returns the distinct values in ascending order, without NaN, and each one's rows."""
+    """Returns the distinct values in ascending order, without NaN, and the count of each."""
     values = np.sort(values)
     values = values[: values.searchsorted(np.inf, "right")]
-    return _merged(values, np.ones(len(values), np.int64))
+    return _merge_equal(values, np.ones(len(values), np.int64))
 
 
 def _finite_part(values: Array) -> tuple[int, int]:
-    """Returns where the finite ones of ascending distinct values start and stop."""
+    """Returns the start and the stop of the finite values among ascending distinct ones."""
     if not len(values):
         return 0, 0
     return int(values.item(0) == -math.inf), len(values) - (values.item(-1) == math.inf)
 
 
-def _merged(values: Array, rows: Array) -> tuple[Array, Array]:
-    """Returns the distinct ones of ascending values, and the sum of each one's rows."""
+def _merge_equal(values: Array, rows: Array) -> tuple[Array, Array]:
+    """Merges equal neighbours among ascending values, and adds up their counts of rows."""
     if (is_new := values[1:] != values[:-1]).all():
         return values, rows
     firsts = np.concatenate([[True], is_new]).nonzero()[0]
@@ -55,8 +56,8 @@ def _merged(values: Array, rows: Array) -> tuple[Array, Array]:
 
 
 def _centre_and_spread(values: Array, rows: Array) -> tuple[float, float]:
-    """Returns the median and the interquartile range of the halves, which cannot overflow."""
-    if len(values) < 2:  # the others are infinite
+    """Returns half the median and half the interquartile range. Halves cannot overflow."""
+    if len(values) < 2:  # all other values are infinite
         centre = float(values.sum()) / 2
         return centre, max(abs(centre), 1)
     ends = rows.cumsum()
@@ -68,17 +69,21 @@ def _centre_and_spread(values: Array, rows: Array) -> tuple[float, float]:
 
 @dataclass
 class Feature:
-    """One number, or its place in a cycle of length `period`, and how it is scaled."""
+    """Scales and ranks a number, or its phase in a cycle if `period` is not 0.
+
+    It gives a network two inputs. One is the scaled value, and the other is the rank, which is
+    interpolated from that between `knots` and `ranks`.
+    """
 
     period: float
     centre: float
     spread: float
     knots: list[float] = field(default_factory=lambda: [0.0])
     ranks: list[float] = field(default_factory=lambda: [0.0])
-    low: float = -math.inf  # the range of training without its outliers, where it has one
+    low: float = -math.inf  # with `high`, training's range without its outliers
     high: float = math.inf
-    outliers: Sequence[float] = ()  # the least and the greatest of those on each side that has any
-    origin: float = 0.0  # where a cycle starts; it is taken off each value first
+    outliers: Sequence[float] = ()  # the least and the greatest outlier on each side that has any
+    origin: float = 0.0  # the start of the cycle, which is first subtracted from each value
 
     def __post_init__(self) -> None:
         self.period = _checks.number("period", self.period, least=0)
@@ -97,14 +102,16 @@ class Feature:
 
     @classmethod
     def fit(cls, values: Array, rows: Array, period: float = 0.0) -> Feature | None:
-        """Fits to ascending distinct values, given each one's rows. None if they do not vary.
+        """Fits to ascending distinct values and their counts. Returns None if they do not vary.
 
-        With a period, the values are places in the cycle.
+        With a period, the values are phases in that cycle.
         """
         first, last = _finite_part(values)
         merged = without_rounding(values[first:last], int(rows.sum()))
         if merged is not None:
-            values, rows = _merged(np.concatenate([values[:first], merged, values[last:]]), rows)
+            values, rows = _merge_equal(
+                np.concatenate([values[:first], merged, values[last:]]), rows
+            )
             first, last = _finite_part(values)
         if len(values) < 2:
             return None
@@ -115,25 +122,25 @@ class Feature:
             feature.low, feature.high = values.item(inner.start), values.item(inner.stop - 1)
             sides = values[: inner.start], values[inner.stop :]
             feature.outliers = [float(x[end]) for x in sides if len(x) for end in (0, -1)]
-        # A value takes room by the root of its rows, so a common one leaves some for the others.
-        knots, rows = _merged(np.maximum.accumulate(feature._squashed(values)), rows)
+        # A value's share of the ranks is the root of its count, so a common one cannot take most.
+        knots, rows = _merge_equal(np.maximum.accumulate(feature._squashed(values)), rows)
         roots = np.sqrt(rows)
-        indices = roots.cumsum() - roots / 2
+        positions = roots.cumsum() - roots / 2
         if len(knots) > _KNOTS:
-            kept = indices.searchsorted(np.linspace(indices[0], indices[-1], _KNOTS))
+            kept = positions.searchsorted(np.linspace(positions[0], positions[-1], _KNOTS))
             kept = kept[np.concatenate([[True], kept[1:] > kept[:-1]])]
-            knots, indices = knots[kept], indices[kept]
-        ranks = 2 * (indices - indices[0]) / (indices[-1] - indices[0] or 1) - 1
+            knots, positions = knots[kept], positions[kept]
+        ranks = 2 * (positions - positions[0]) / (positions[-1] - positions[0] or 1) - 1
         feature.knots, feature.ranks = knots.tolist(), ranks.tolist()
         return feature
 
     @property
     def curve(self) -> Array:
-        """As the engine takes it."""
+        """The feature's numbers in one array, as the engine's `place_columns` takes them."""
         return np.array([self.period, self.centre, self.spread, *self.knots, *self.ranks])
 
     def excess(self, values: Array) -> Array:
-        """How far each value lies from the values of training, in lengths of their range."""
+        """Returns each value's distance from training's values, as a multiple of their range."""
         ends, gap = [self.low, self.high, *self.outliers], np.full(len(values), np.inf)
         with np.errstate(over="ignore", invalid="ignore"):
             for low, high in zip(ends[::2], ends[1::2], strict=True):
@@ -141,7 +148,7 @@ class Feature:
                 gap = np.minimum(gap, np.fmax(beyond, 0))
             return np.minimum(gap / max(self.high / 2 - self.low / 2, np.finfo(float).tiny), 1e30)
 
-    def without_lone_outliers(self, values: Array, signals: Array) -> Array:
+    def without_lone_outliers(self, values: Array, targets: Array) -> Array:
         """Returns training's values, with the median for lone outliers that look like mistakes.
 
         An outlier lands just beyond the greatest or least values, and would bend the fit there. It
@@ -152,32 +159,33 @@ class Feature:
             if 0 < len(lone) <= _LONE_ROWS:
                 inside = np.flatnonzero((self.low <= values) & (values <= self.high))
                 nearest = inside[np.argsort(-sign * values[inside], kind="stable")[:_END_ROWS]]
-                at_end = signals[nearest].mean(axis=0)
+                at_end = targets[nearest].mean(axis=0)
                 values = values.copy()
-                values[lone[signals[lone] @ at_end < at_end @ at_end / 2]] = 2 * self.centre
+                values[lone[targets[lone] @ at_end < at_end @ at_end / 2]] = 2 * self.centre
         return values
 
     def scaled(self, values: Array) -> Array:
-        """By the median and the interquartile range, then squashed smoothly into (-3, 3)."""
-        indices = (values - self.origin) % self.period if self.period else values
-        return np.nan_to_num(self._squashed(indices))
+        """Returns the scaled values that the engine computes, with 0 for a missing one."""
+        values = (values - self.origin) % self.period if self.period else values
+        return np.nan_to_num(self._squashed(values))
 
-    def _squashed(self, indices: Array) -> Array:
+    def _squashed(self, values: Array) -> Array:
+        """Scales by the median and the interquartile range, and squashes smoothly into (-3, 3)."""
         with np.errstate(over="ignore"):
-            z = np.minimum(np.maximum((indices / 2 - self.centre) / self.spread, -1e9), 1e9)
+            z = np.minimum(np.maximum((values / 2 - self.centre) / self.spread, -1e9), 1e9)
         return z / np.sqrt(1 + z * z / 9)
 
 
-# One row's value, its plain numbers and its code.
+# The value, the plain inputs and the code of one cell, as in `EncodedColumn`.
 EncodedCell = tuple[float, Sequence[float], int]
 
 
 class EncodedColumn(NamedTuple):
-    """One column's inputs. Each part is None if the column has none."""
+    """What a reading makes of a column. A part is None if the column has none."""
 
-    values: Array | None = None  # for its features
-    plain: Array | None = None  # (rows, plain_width), of about unit size
-    codes: Array | None = None
+    values: Array | None = None  # the numbers that the column's features scale and rank
+    plain: Array | None = None  # (rows, plain_width): inputs of about unit size, used as they are
+    codes: Array | None = None  # integers for an embedding
 
     def first(self) -> EncodedCell:
         value, plain, code = (x if x is None else x[0].tolist() for x in self)
@@ -185,25 +193,30 @@ class EncodedColumn(NamedTuple):
 
 
 class Reading:
-    """How one column is read. It is learned at `fit`, and saved."""
+    """Turns one column into network inputs. It is learned by `fit`, and saved with the model."""
 
     kind: ClassVar[str]
-    features: list[Feature]
-    missing: float = math.nan  # the share of training's rows
+    features: Sequence[Feature] = ()
+    missing: float = math.nan  # the share of training's rows that had no value
     rules: int = 1  # the value of `RULES` when it was fitted
+
+    def __post_init__(self) -> None:
+        self.missing = float(self.missing)
+        _checks.whole("rules", self.rules, most=RULES)
 
     @property
     def layout(self) -> str:
-        """In words, for `columns_`."""
+        """A short description of how the column is written, for `columns_`."""
         return ""
 
     @property
     def plain_width(self) -> int:
+        """The number of inputs that are used as they are, such as a flag for missing values."""
         return 0
 
     @property
     def code_count(self) -> int:
-        """The number of its codes. It gives codes only if there are two or more."""
+        """The number of distinct codes. A column gets an embedding only with two or more."""
         return 0
 
     @property
@@ -214,7 +227,7 @@ class Reading:
         raise NotImplementedError
 
     def encode_cell(self, cell: Any) -> EncodedCell | None:
-        """What `encode` would give for one cell, or None unless that is quickly known."""
+        """Returns what `encode` would give for one cell, or None if that needs `encode` itself."""
         return None
 
     def code_lookup(self) -> tuple[dict[str, int], int] | None:
@@ -224,11 +237,13 @@ class Reading:
 
 @dataclass
 class LeftOut(Reading):
+    """The reading of a column that the model does not use."""
+
     kind: ClassVar[str] = "left out"
     reason: str
     holds_text: bool = False
     missing: float = math.nan
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_list("reason", [self.reason], str)
-        self.features, self.missing = [], float(self.missing)

@@ -13,9 +13,9 @@ import pandas as pd
 from ..._types import Array
 from .cells import seconds_of
 
-# Seconds since 1970.
+# This layout means seconds since 1970.
 _EPOCH = "%s"
-# Directives of C's strftime that pandas lacks.
+# pandas lacks these directives of C's strftime, so they are replaced.
 _SYNONYMS = {
     "%F": "%Y-%m-%d", "%T": "%H:%M:%S", "%R": "%H:%M", "%D": "%m/%d/%y", "%r": "%I:%M:%S %p",
     "%e": "%d", "%k": "%H", "%l": "%I", "%h": "%b", "%P": "%p",
@@ -24,13 +24,13 @@ _ZONES = {"%z": r"(Z|[+-]\d\d(?::?\d\d)?)", "%Z": r"([A-Za-z][\w/+-]*|[+-]\d+)"}
 
 
 class _Layout(NamedTuple):
-    format: str  # for pandas, without zones
-    ending: str  # is added to each text, for fields that `format` has added
+    format: str  # the layout for pandas, without zones
+    ending: str  # appended to each text, to fill the fields that were added to `format`
     zones: re.Pattern[str] | None  # matches a text, with a group for each zone
-    digits: int  # of a text that is nothing else, and otherwise 0
+    digits: int  # the length of a text if the layout has only digits, and otherwise 0
 
 
-def standard(layout: str) -> str:
+def standard_layout(layout: str) -> str:
     """Returns the layout in directives that pandas knows."""
     layout = re.sub(r"%[-#_:]?(.)", lambda x: _SYNONYMS.get(f"%{x[1]}", f"%{x[1]}"), layout)
     return layout.replace("%Y", "%G") if "%V" in layout else layout
@@ -49,8 +49,8 @@ def _zone_finder(layout: str) -> re.Pattern[str]:
 
 @functools.lru_cache(256)
 def _prepared(layout: str) -> _Layout:
-    """Zones are taken out, since pandas reads only one zone and no abbreviation of one."""
-    layout = re.sub(r"(?<=%[HMSfp])( ?)(Z|UTC|GMT)$", r"\1%Z", standard(layout))
+    """Adapts a layout to pandas, which reads only one zone and no abbreviation of one."""
+    layout = re.sub(r"(?<=%[HMSfp])( ?)(Z|UTC|GMT)$", r"\1%Z", standard_layout(layout))
     zones = _zone_finder(layout) if re.search("%[zZ]", layout) else None
     layout, ending = re.sub("%[zZ]", "", layout), ""
     digits = len(layout.replace("%Y", "%y%y")) if re.fullmatch("(%[YymdHMS])+", layout) else 0
@@ -63,7 +63,7 @@ def _prepared(layout: str) -> _Layout:
 
 
 def check_layout(layout: str) -> None:
-    """Raises a ValueError that says why, if pandas cannot read by it."""
+    """Raises a ValueError that gives the reason, if pandas cannot use the layout."""
     if "%" not in layout:
         raise ValueError("it has no directive")
     try:
@@ -82,7 +82,10 @@ def _without_zones(text: str, finder: re.Pattern[str]) -> tuple[str, str]:
 
 
 def _as_text(cell: Any, digits: int) -> str:
-    """A number may have lost the zeros in front. pandas would read "now" by the clock."""
+    """Returns a cell as text to parse, with the leading zeros that a number has lost.
+
+    "now" and "today" are blanked, since pandas would read them as the present time.
+    """
     if isinstance(cell, int | float | np.integer | np.floating) and cell % 1 == 0:
         return str(int(cell)).zfill(digits)
     text = cell.strip() if isinstance(cell, str) else ""
@@ -98,8 +101,10 @@ def read_by_layout(cells: list[Any], layout: str) -> tuple[Array, list[str]]:
         seconds = pd.to_numeric(texts, errors="coerce").to_numpy(np.float64)
         return np.where(abs(seconds) < 2.5e11, seconds, np.nan), ["UTC"] * len(cells)
     form, ending, finder, digits = _prepared(layout)
-    if not re.search("%[YyGmbBdjcx]", standard(layout)):
-        cells = [x.strftime(standard(layout)) if isinstance(x, dt.time) else x for x in cells]
+    if not re.search("%[YyGmbBdjcx]", standard_layout(layout)):
+        cells = [
+            x.strftime(standard_layout(layout)) if isinstance(x, dt.time) else x for x in cells
+        ]
     texts, zones = [_as_text(cell, digits) for cell in cells], [""] * len(cells)
     if finder is not None:
         pairs = [_without_zones(text, finder) for text in texts]
@@ -114,7 +119,7 @@ def date_part(layout: str) -> str | None:
     layout = re.sub(
         r"(T|,?\s+(at\s+)?|:|^)(%[HI]:%M(:%S([.,]%f)?)?|%I(?=\s*%p))(\s*%p)?(\s*(%[zZ]|Z|UTC))*",
         " ",
-        standard(layout),
+        standard_layout(layout),
     )
     layout = " ".join(re.sub(r"%[aA]\.?,?", "", layout).replace("%B", "%b").split()).strip(",")
     is_date = re.search("%[Yy]", layout) and re.search("%[mbj]", layout)

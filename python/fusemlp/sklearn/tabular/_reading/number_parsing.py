@@ -1,4 +1,4 @@
-"""The number that one cell holds, as people write it."""
+"""Parses the number in one cell, as people write it."""
 
 from __future__ import annotations
 
@@ -38,42 +38,45 @@ _REMARKS = re.compile(
 # Raised digits after 10 may be a power as well as a footnote, so such a cell is no number.
 _POWER_OF_TEN = re.compile(r"(?<![\d.,])10[⁰¹²³⁴-⁹]")
 # Digits that are well formed under each decimal mark. India groups by twos before the last three.
-FORMS = {
+DIGIT_PATTERNS = {
     ".": re.compile(r"(?:\d*|[1-9]\d{0,2}(?:,\d{2,3})*,\d{3})(?:\.\d*)?"),
     ",": re.compile(r"(?:\d*|[1-9]\d{0,2}(?:\.\d{3})+)(?:,\d*)?"),
 }
 _SPACES = str.maketrans("", "", " '’")  # noqa: RUF001
 _LONGEST = 80
-_TRUTHS = {"true": 1.0, "false": 0.0}
+_BOOLEANS = {"true": 1.0, "false": 0.0}
 
 
-class Written(NamedTuple):
-    digits: str  # with separators whose meaning depends on the column
-    power: str = ""
+class NumberParts(NamedTuple):
+    """A number in text, split into parts. Its value depends on the rest of the column."""
+
+    digits: str  # with its separators, whose meaning depends on the column
+    power: str = ""  # an exponent, such as "e-3"
     is_negative: bool = False
     currency: str = ""
     unit: str = ""
-    limit: str = ""
+    limit: str = ""  # "<" or ">" if the number is only a bound
 
 
-Found = Written | Duration | float | None
+ParsedCell = NumberParts | Duration | float | None
 
 
-def _in_text(text: str, rules: int) -> Found:
+def _in_text(text: str, rules: int) -> ParsedCell:
+    """Parses a text, if need be without its footnotes and remarks."""
     if text.replace(".", "", 1).isdecimal():
-        return Written(text)
+        return NumberParts(text)
     if rules == 1:
         return _in_bare_text(text, rules)
     if len(text) > 2 * _LONGEST or (not text.isascii() and _POWER_OF_TEN.search(text)):
         return None
-    # Raised digits would be read as plain ones, so other text than ASCII loses its marks first.
+    # Raised digits would be read as plain ones, so text beyond ASCII loses its remarks first.
     if text.isascii() and (found := _in_bare_text(text, rules)) is not None:
         return found
     bare = _REMARKS.sub("", without_footnotes(text.strip()))
     return None if bare == text and text.isascii() else _in_bare_text(bare, rules)
 
 
-def _in_bare_text(text: str, rules: int) -> Found:
+def _in_bare_text(text: str, rules: int) -> ParsedCell:
     text = " ".join(unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").split())
     if len(text) > _LONGEST:
         return None
@@ -90,28 +93,18 @@ def _in_bare_text(text: str, rules: int) -> Found:
             limit = ">" if close == "+" else limit[:1].replace("≤", "<").replace("≥", ">")
             unit = unit.casefold().rstrip(".")
             unit = unit[:-1] if len(unit) > 2 and unit[-1] == "s" and unit[-2].isalpha() else unit
-            return Written(
-                digits.translate(_SPACES),
-                power,
-                marks in ("-", "()"),
-                currency.upper(),
-                unit,
-                limit,
-            )
+            digits, is_negative = digits.translate(_SPACES), marks in ("-", "()")
+            return NumberParts(digits, power, is_negative, currency.upper(), unit, limit)
     if duration := clock_in(text) or (duration_in(text) if rules > 1 else None):
         return duration
     word = text.casefold()
-    return (
-        float(word)
-        if word.lstrip("+-") in ("inf", "infinity") and word.count("-") + word.count("+") < 2
-        else _TRUTHS.get(word)
-    )
+    return float(word) if re.fullmatch("[-+]?inf(inity)?", word) else _BOOLEANS.get(word)
 
 
-def _number_in(cell: Any, rules: int) -> Found:
+def _number_in(cell: Any, rules: int) -> ParsedCell:
     if isinstance(cell, str):
         found = _in_text(cell, rules)
-        if type(found) is Written and found.digits.count(".") + found.digits.count(",") > 1:
+        if type(found) is NumberParts and found.digits.count(".") + found.digits.count(",") > 1:
             return found if marks_for(found.digits) else None
         return found
     if isinstance(cell, np.timedelta64):
@@ -128,12 +121,14 @@ def _number_in(cell: Any, rules: int) -> Found:
 
 
 def marks_for(digits: str) -> str:
-    """The decimal marks under which the digits are a number."""
+    """Returns the decimal marks under which the digits are a number, as one string."""
     if digits.isdecimal():
         return ".,"
-    return "".join(mark for mark, form in FORMS.items() if form.fullmatch(digits))
+    return "".join(mark for mark, form in DIGIT_PATTERNS.items() if form.fullmatch(digits))
 
 
-def read_cells(cells: list[Any], rules: int = RULES, deadline: float | None = None) -> list[Found]:
+def parse_numbers(
+    cells: list[Any], rules: int = RULES, deadline: float | None = None
+) -> list[ParsedCell]:
     """Returns what each cell holds, or None where that is no number."""
     return [_number_in(cell, rules) for block in in_blocks(cells, deadline) for cell in block]

@@ -1,4 +1,4 @@
-"""Columns of numbers, each in one unit and with one decimal mark."""
+"""Reads columns of numbers, each of which has one unit and one decimal mark."""
 
 from __future__ import annotations
 
@@ -10,33 +10,33 @@ import numpy as np
 
 from .... import _checks
 from ..._types import Array
-from .cells import RULES, Cells, Numbers, RawColumn, Times, are_few, as_cells, is_marker
+from .cells import RULES, Cells, Numbers, RawColumn, Times, are_few, as_cells, is_missing
 from .deadlines import in_blocks
 from .durations import HOURS, MINUTES, TIME_UNITS, Duration, are_minutes
 from .features import check_list
-from .number_parsing import FORMS, Found, Written, marks_for, read_cells
-from .quantities import Parsed, QuantityReading, word_of
+from .number_parsing import DIGIT_PATTERNS, NumberParts, ParsedCell, marks_for, parse_numbers
+from .quantities import ParsedColumn, QuantityReading, word_of
 
 # What `column_types` calls each decimal mark.
-STYLES = {"1,234.5": ".", "1.234,5": ","}
+DECIMAL_STYLES = {"1,234.5": ".", "1.234,5": ","}
 # The unit of a column of durations, in which any unit of time is taken.
 SECONDS = "seconds"
 
-# A bare number beside these is on another scale.
+# These units scale a number, so a column cannot mix them with bare numbers.
 _SCALES = frozenset(("%", "‰", "k", "m", "b", "mn", "bn", "thousand", "million", "billion"))
-_PLAIN = float, int
 
 
-def written_in(found: list[Found]) -> dict[int, Written]:
-    return {place: x for place, x in enumerate(found) if type(x) is Written}
+def text_numbers_in(found: list[ParsedCell]) -> dict[int, NumberParts]:
+    """Returns the numbers that were parsed from text, by the index of their cell."""
+    return {index: x for index, x in enumerate(found) if type(x) is NumberParts}
 
 
-def count_units(written: dict[int, Written], counts: list[int], part: str) -> Counter[str]:
+def count_units(written: dict[int, NumberParts], counts: list[int], part: str) -> Counter[str]:
     """Counts the rows of each "unit" or "currency". A bare zero fits any, and is not counted."""
-    rows, field = Counter[str](), Written._fields.index(part)
-    for place, x in written.items():
+    rows, field = Counter[str](), NumberParts._fields.index(part)
+    for index, x in written.items():
         if x[field] or x.digits.strip("0.,"):
-            rows[str(x[field])] += counts[place]
+            rows[str(x[field])] += counts[index]
     return rows
 
 
@@ -57,19 +57,21 @@ def main_unit(rows: Counter[str], part: str) -> str | None:
 
 
 def _decimal_mark(
-    title: str, cells: Cells, written: dict[int, Written], is_training: bool
+    title: str, cells: Cells, written: dict[int, NumberParts], is_training: bool
 ) -> str | None:
-    """The one mark that all the numbers allow, or None if they have no separator."""
-    needing: dict[str, list[int]] = {mark: [] for mark in FORMS}  # the places that need each mark
-    doubtful = []  # each has one separator and three digits after it, as in 1,250
-    for place, x in written.items():
+    """Returns the decimal mark that the numbers call for, or None if they have no separator."""
+    needing: dict[str, list[int]] = {
+        mark: [] for mark in DIGIT_PATTERNS
+    }  # the cells that need each mark
+    ambiguous = []  # each has one separator and three digits after it, as in 1,250
+    for index, x in written.items():
         if len(marks := marks_for(x.digits)) == 1:
-            needing[marks].append(place)
+            needing[marks].append(index)
         elif not x.digits.isdecimal():
-            doubtful.append(place)
+            ambiguous.append(index)
     counts = cells.counts
     rows = {mark: counts[indices].sum() for mark, indices in needing.items() if indices}
-    rows_with_marks = sum(rows.values()) + counts[doubtful].sum()
+    rows_with_marks = sum(rows.values()) + counts[ambiguous].sum()
     if len(rows) == 2 and not (is_training and are_few(min(rows.values()), sum(rows.values()))):
         point, comma = (cells.describe(needing[mark][0]) for mark in ".,")
         raise ValueError(
@@ -79,14 +81,14 @@ def _decimal_mark(
     needed = max(rows, key=lambda mark: rows[mark], default=None)
     # A few cells such as 3,5 do not make decimals of a column that is clearly in thousands.
     is_sure = needed and not (is_training and are_few(rows[needed], rows_with_marks))
-    if is_sure or not doubtful:
+    if is_sure or not ambiguous:
         return needed
-    first = written[doubtful[0]]
+    first = written[ambiguous[0]]
     separator = first.digits[-4]
-    if all(written[place].digits[-4] == separator for place in doubtful):
+    if all(written[index].digits[-4] == separator for index in ambiguous):
         # Whoever wrote 987 without decimals would not have kept the zero of a decimal 1,250.
-        has_whole = len(doubtful) + sum(map(len, needing.values())) < len(written)
-        if has_whole and any(written[x].digits.endswith("0") for x in doubtful):
+        has_whole = len(ambiguous) + sum(map(len, needing.values())) < len(written)
+        if has_whole and any(written[x].digits.endswith("0") for x in ambiguous):
             return "." if separator == "," else ","
         # These currencies have a decimal point, and so has a program's plain spelling of a number.
         if first.currency in ("$", "£", "¥") or (separator == "." and not is_training):
@@ -94,30 +96,32 @@ def _decimal_mark(
     if needed:
         return needed
     label = title.partition("column ")[2]
-    cure = (
+    advice = (
         f"Say which with column_types={{{label}: '1,234.5'}} or '1.234,5'."
         if is_training and label
         else "Convert it to numbers first."
     )
     raise ValueError(
-        f"{title} is ambiguous: the separator in {cells.describe(doubtful[0])} may mark thousands "
-        f"or decimals. {cure}"
+        f"{title} is ambiguous: the separator in {cells.describe(ambiguous[0])} may mark thousands "
+        f"or decimals. {advice}"
     )
 
 
 @dataclass(kw_only=True)
 class NumberReading(QuantityReading):
+    """The reading of a column of numbers or durations."""
+
     kind: ClassVar[str] = "number"
-    decimal: str | None = None  # its mark, if training showed one
+    decimal: str | None = None  # the decimal mark, if training showed one
     currency: str = ""
     unit: str = ""
-    clock: str | None = None  # what two fields, as in 12:30, are, if training had such
-    is_clock_guessed: bool = False  # since training had no other durations to compare them with
+    clock: str | None = None  # the meaning of two fields, as in 12:30, if training had any
+    is_clock_guessed: bool = False  # whether training had no other durations to confirm `clock`
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_list("currency and unit", [self.currency, self.unit], str)
-        if self.decimal not in (None, *FORMS):
+        if self.decimal not in (None, *DIGIT_PATTERNS):
             raise ValueError("a decimal mark is a point or a comma")
         if self.clock not in (None, HOURS, MINUTES):
             raise ValueError(f"a clock is {HOURS} or {MINUTES}")
@@ -125,19 +129,19 @@ class NumberReading(QuantityReading):
 
     @property
     def layout(self) -> str:
-        style = next((name for name, mark in STYLES.items() if mark == self.decimal), "")
+        style = next((name for name, mark in DECIMAL_STYLES.items() if mark == self.decimal), "")
         return " ".join(filter(None, (self.currency, style, self.unit, self.clock)))
 
     def learn(
-        self, title: str, cells: Cells, found: list[Found], deadline: float | None = None
-    ) -> Parsed:
-        """Settles how the column is written, and reads it."""
-        written, counts = written_in(found), cells.counts.tolist()
+        self, title: str, cells: Cells, found: list[ParsedCell], deadline: float | None = None
+    ) -> ParsedColumn:
+        """Learns the column's unit, currency and decimal mark, and returns its values."""
+        written, counts = text_numbers_in(found), cells.counts.tolist()
         self._learn_durations(found, counts)
         for part in ("currency", "unit"):
-            rows = count_units(written, counts, part)
             if part == "unit" and self.unit == SECONDS:
                 break
+            rows = count_units(written, counts, part)
             if (unit := main_unit(rows, part)) is None:
                 first, second = (
                     cells.describe(next(i for i, x in written.items() if getattr(x, part) == unit))
@@ -148,50 +152,54 @@ class NumberReading(QuantityReading):
                 )
             setattr(self, part, unit)
             if _clashing(list(rows), part):
-                odd = (i for i, x in written.items() if self._is_foreign(x, is_strict=True))
+                odd = (i for i, x in written.items() if self._has_other_unit(x, is_strict=True))
                 self.odd_cell = self.odd_cell or cells.describe(next(odd))
         self.decimal = self.decimal or _decimal_mark(title, cells, written, is_training=True)
         return self._read(title, cells, found, is_training=True, deadline=deadline)
 
-    def _learn_durations(self, found: list[Found], counts: list[int]) -> None:
-        durations = {place: x for place, x in enumerate(found) if type(x) is Duration}
+    def _learn_durations(self, found: list[ParsedCell], counts: list[int]) -> None:
+        durations = {index: x for index, x in enumerate(found) if type(x) is Duration}
         if not durations:
             return
         total = sum(count for count, x in zip(counts, found, strict=True) if x is not None)
-        rows = np.array([counts[place] for place in durations])
+        rows = np.array([counts[index] for index in durations])
         seconds, is_short = np.array(list(durations.values())).T
         is_short = is_short.astype(bool)
-        units = {x.unit for x in found if type(x) is Written}
+        units = {x.unit for x in found if type(x) is NumberParts}
         if len(units & TIME_UNITS.keys()) > 1 or not are_few(rows.sum(), total):
             self.unit = SECONDS
         if self.clock is None and is_short.any():
             self.clock = MINUTES if are_minutes(seconds[is_short], seconds[~is_short]) else HOURS
             self.is_clock_guessed = bool(is_short.all())
 
-    def _value_in(self, cell: Any) -> float | None:
-        return float(cell) if isinstance(cell, _PLAIN) and abs(cell) < 1e308 else None
+    def _quick_value(self, cell: Any) -> float | None:
+        return float(cell) if isinstance(cell, (float, int)) and abs(cell) < 1e308 else None
 
-    def parse(self, title: str, raw: RawColumn) -> Parsed:
+    def parse(self, title: str, raw: RawColumn) -> ParsedColumn:
         if isinstance(raw, Numbers) and raw.are_seconds:
-            return Parsed(raw.values / self._seconds_in_unit)
+            return ParsedColumn(raw.values / self._seconds_in_unit)
         if isinstance(raw, Numbers) or (isinstance(raw, Times) and np.isnan(raw.values).all()):
-            return Parsed(raw.values)
+            return ParsedColumn(raw.values)
         cells = as_cells(title, raw)
-        return self._read(title, cells, read_cells(cells.distinct, self.rules))
+        return self._read(title, cells, parse_numbers(cells.distinct, self.rules))
 
     @property
     def _seconds_in_unit(self) -> float:
         return TIME_UNITS.get(self.unit, 1) if self.rules > 1 else 1
 
-    def _is_foreign(self, x: Written, is_strict: bool) -> bool:
-        """Whether it has another unit or currency. Strictly, a bare number is not a percentage."""
+    def _has_other_unit(self, x: NumberParts, is_strict: bool) -> bool:
+        """Whether a number has another unit or currency than the column.
+
+        With `is_strict`, so does a bare number among percentages, or a currency where there was
+        none.
+        """
         if x.currency and x.currency != self.currency and (self.currency or is_strict):
             return True
         if not x.unit:
             return is_strict and self.unit in _SCALES and bool(x.digits.strip("0.,"))
         return x.unit != self.unit and not (self.unit == SECONDS and x.unit in TIME_UNITS)
 
-    def _value_of(self, title: str, cells: Cells, place: int, duration: Duration) -> float:
+    def _duration_value(self, title: str, cells: Cells, index: int, duration: Duration) -> float:
         seconds, is_short = duration
         if self.rules == 1:
             return seconds
@@ -205,7 +213,7 @@ class NumberReading(QuantityReading):
             if low <= factor * seconds <= high and not low / 4 <= seconds <= 4 * high:
                 raise ValueError(
                     f"{title} is ambiguous: its times in training were taken for {self.clock}, "
-                    f"which {cells.describe(place)} does not fit. Write it as in training, or fit "
+                    f"which {cells.describe(index)} does not fit. Write it as in training, or fit "
                     f"with {HOURS!r} or {MINUTES!r} in column_types."
                 )
         return seconds / self._seconds_in_unit
@@ -214,51 +222,57 @@ class NumberReading(QuantityReading):
         self,
         title: str,
         cells: Cells,
-        found: list[Found],
+        found: list[ParsedCell],
         is_training: bool = False,
         deadline: float | None = None,
-    ) -> Parsed:
-        mark = self.decimal or _decimal_mark(title, cells, written_in(found), False) or "."
-        form, separator, is_strict = FORMS[mark], "," if mark == "." else ".", bool(self.odd_cell)
+    ) -> ParsedColumn:
+        mark = self.decimal or _decimal_mark(title, cells, text_numbers_in(found), False) or "."
+        form, separator, is_strict = (
+            DIGIT_PATTERNS[mark],
+            "," if mark == "." else ".",
+            bool(self.odd_cell),
+        )
         values: list[Any] = list(found)
         words, odd = {}, []
-        for place, x in enumerate(x for block in in_blocks(found, deadline) for x in block):
-            if type(x) is Written:
+        for index, x in enumerate(x for block in in_blocks(found, deadline) for x in block):
+            if type(x) is NumberParts:
                 digits, power, is_negative, currency, unit, limit = x
-                is_foreign = (unit or currency or is_strict) and self._is_foreign(x, is_strict)
-                if is_foreign or not (digits.isdecimal() or form.fullmatch(digits)):
-                    odd.append(place)
-                    values[place] = None
+                has_other_unit = (unit or currency or is_strict) and self._has_other_unit(
+                    x, is_strict
+                )
+                if has_other_unit or not (digits.isdecimal() or form.fullmatch(digits)):
+                    odd.append(index)
+                    values[index] = None
                     continue
                 value = float(digits.replace(separator, "").replace(",", ".") + power)
                 value *= TIME_UNITS[unit] if unit and self.unit == SECONDS else 1
-                values[place] = -value if is_negative else value
+                values[index] = -value if is_negative else value
                 if limit:
-                    words[place] = limit
+                    words[index] = limit
             elif type(x) is Duration:
-                values[place] = self._value_of(title, cells, place, x)
+                values[index] = self._duration_value(title, cells, index, x)
         numbers: Array = np.array(values, np.float64)
         if is_training:
-            self._admit_strays(cells, odd, numbers)
-        if not self._takes_strays(cells, odd):
+            self._note_odd_cells(cells, odd, numbers)
+        if not self._allows_odd_cells(cells, odd):
             raise ValueError(
                 f"{title} holds numbers written as {self.layout or '1234.5'}, but has "
                 f"{cells.describe(odd[0])}."
             )
         words |= {i: word_of(cells.distinct[i]) for i, x in enumerate(values) if x is None}
-        return Parsed(numbers[cells.indices], cells, words)
+        return ParsedColumn(numbers[cells.indices], cells, words)
 
 
-def target_numbers(name: str, raw: RawColumn) -> np.ndarray[Any, Any]:
-    """A regression target, with NaN where it is missing."""
+def target_numbers(name: str, raw: RawColumn) -> Array:
+    """Returns a regression target as numbers, with NaN where it is missing."""
     if isinstance(raw, Numbers):
         return raw.values
     cells = as_cells(name, raw)
-    found = read_cells(cells.distinct)
-    for place, cell in enumerate(cells.distinct):
-        if found[place] is None and not is_marker(cell):
+    found = parse_numbers(cells.distinct)
+    for index, cell in enumerate(cells.distinct):
+        if found[index] is None and not is_missing(cell):
             raise ValueError(
-                f"{name} must hold numbers, but has {cells.describe(place)}. For labels, use "
+                f"{name} must hold numbers, but has {cells.describe(index)}. For labels, use "
                 "TabularClassifier."
             )
     reading = NumberReading(rules=RULES)

@@ -1,11 +1,11 @@
-"""What numbers and dates share: features, a flag for missing values, and words among the values."""
+"""What the readings of numbers and dates share: features, a missing flag, and codes for words."""
 
 from __future__ import annotations
 
 import math
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,25 +14,26 @@ import numpy as np
 
 from .... import _checks
 from ..._types import Array
-from .cells import RULES, Cells, RawColumn, are_few, folded, is_marker
+from .cells import Cells, RawColumn, are_few, folded, is_missing
 from .features import EncodedCell, EncodedColumn, Feature, Reading, check_list, count_values
 
-# Among this many distinct values or fewer, one word makes a column of categories.
-FEW = 20
+# A column with words in many rows needs more distinct values than this, or it holds categories.
+FEW_VALUES = 20
 MISSING = ""
-# A batch may have this many rows of strays that training never showed, or else a fifth of its rows.
-_MOST_STRAYS = 5
+# A batch may have this many rows of odd cells that training never showed, or a fifth of its rows.
+_MOST_ODD_ROWS = 5
 
 
-class Parsed(NamedTuple):
-    """A column's values, with NaN where it has none. Only cells can have words."""
+class ParsedColumn(NamedTuple):
+    """A column's values, with NaN where it has none, and the words that stand among them."""
 
     values: Array
     cells: Cells | None = None
-    words: dict[int, str] = {}  # by the cell's place; a limit such as "<" comes with a value  # noqa: RUF012
+    # The words by index into the distinct cells. A limit such as "<" is a word beside a value.
+    words: Mapping[int, str] = {}
 
 
-def are_mostly_values(cells: Cells, is_value: Array, is_given: Array) -> bool:
+def holds_values(cells: Cells, is_value: Array, is_given: Array) -> bool:
     """Whether a column holds numbers or dates, from which of its distinct cells are such values.
 
     It does if few rows have words, and does not if few rows have values among several words.
@@ -43,29 +44,28 @@ def are_mostly_values(cells: Cells, is_value: Array, is_given: Array) -> bool:
         return True
     if is_word.sum() > 1 and are_few(counts[is_value].sum(), counts[is_given].sum()):
         return False
-    return bool(is_value.sum() > max(FEW, is_word.sum()))
+    return bool(is_value.sum() > max(FEW_VALUES, is_word.sum()))
 
 
 @dataclass(kw_only=True)
 class QuantityReading(Reading):
-    """Each word has a code from 1 up, and a plain value has 0."""
+    """The base of the readings of numbers and dates. Words have codes from 1 up, and values 0."""
 
     features: list[Feature] = field(default_factory=list)
-    has_flag: bool = False
-    words: list[str] = field(default_factory=list)  # folded; of the markers, the commonest is first
+    has_flag: bool = False  # whether an input flags missing values
+    words: list[str] = field(default_factory=list)  # case-folded, and the commonest first
     missing: float = math.nan
-    # Describes one of the few cells that training had in another unit or layout, if it had any.
+    # If training had a few odd cells, in another unit or layout, this describes one of them.
     # Such cells then count as words, where they would otherwise be refused.
     odd_cell: str = field(default="", metadata={"name_in_files": "stray"})
     rules: int = 1
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_list("features", self.features, Feature)
         check_list("words", self.words, str)
         check_list("stray", [self.odd_cell], str)
-        _checks.whole("rules", self.rules, most=RULES)
         _checks.flag("has_flag", self.has_flag)
-        self.missing = float(self.missing)
 
     @property
     def plain_width(self) -> int:
@@ -75,87 +75,84 @@ class QuantityReading(Reading):
     def code_count(self) -> int:
         return len(self.words) + 1
 
-    def parse(self, title: str, raw: RawColumn) -> Parsed:
+    def parse(self, title: str, raw: RawColumn) -> ParsedColumn:
         raise NotImplementedError
 
-    def _admit_strays(self, cells: Cells, indices: Sequence[int] | Array, values: Array) -> None:
-        """Notes the cells at those places as strays, if they are few beside those with values."""
+    def _note_odd_cells(self, cells: Cells, indices: Sequence[int] | Array, values: Array) -> None:
+        """Sets `odd_cell` if the cells at those indices have few rows beside those with values."""
         counts, is_given = cells.counts, ~np.isnan(values)
         is_given[indices] = True
         if len(indices) and are_few(counts[indices].sum(), counts[is_given].sum()):
             self.odd_cell = cells.describe(indices[0])
 
-    def _takes_strays(self, cells: Cells, indices: Sequence[int] | Array) -> bool:
-        """Whether those cells may count as words. Many new ones show a changed column."""
+    def _allows_odd_cells(self, cells: Cells, indices: Sequence[int] | Array) -> bool:
+        """Whether those odd cells may count as words. Many new ones mean a changed column."""
         if not (len(indices) and self.odd_cell):
-            return not len(indices)
+            return len(indices) == 0
         known = set(self.words)
-        new = [place for place in indices if word_of(cells.distinct[place]) not in known]
-        return bool(cells.counts[new].sum() <= max(_MOST_STRAYS, len(cells.indices) / 5))
+        new = [index for index in indices if word_of(cells.distinct[index]) not in known]
+        return bool(cells.counts[new].sum() <= max(_MOST_ODD_ROWS, len(cells.indices) / 5))
 
     def _fit_features(self, values: Array, rows: Array) -> list[Feature]:
-        """Fits them to the ascending distinct values, given each one's rows."""
+        """Fits the features to ascending distinct values, given the count of each."""
         feature = Feature.fit(values, rows)
         return [] if feature is None else [feature]
 
-    def fit(self, title: str, parsed: Parsed) -> EncodedColumn:
+    def fit(self, title: str, parsed: ParsedColumn) -> EncodedColumn:
         values, counts = count_values(parsed.values)
         self.missing = 1 - int(counts.sum()) / len(parsed.values)
         self.has_flag = 0 < self.missing < 1
         self.features = self._fit_features(values, counts)
         if parsed.cells is not None:
             rows, counts = Counter[str](), parsed.cells.counts
-            for place, word in parsed.words.items():
-                rows[word] += counts[place]
-            # The flag alone tells of one kind of missing value.
-            if len(rows) > 1 or not all(map(is_marker, rows)):
+            for index, word in parsed.words.items():
+                rows[word] += counts[index]
+            # One kind of missing value needs no code, since the flag shows it.
+            if len(rows) > 1 or not all(map(is_missing, rows)):
                 self.words = sorted(rows, key=lambda word: (-rows[word], word))
-            self.missing = sum(n for word, n in rows.items() if is_marker(word)) / len(
-                parsed.values
-            )
+            missing_rows = sum(count for word, count in rows.items() if is_missing(word))
+            self.missing = missing_rows / len(parsed.values)
         return self._encoded(title, parsed)
 
     def encode(self, title: str, raw: RawColumn) -> EncodedColumn:
         return self._encoded(title, self.parse(title, raw))
 
-    def _value_in(self, cell: Any) -> float | None:
-        """If it is a plain one, and finite."""
+    def _quick_value(self, cell: Any) -> float | None:
+        """Returns a cell's value if it is finite and needs no general parsing, or else None."""
         raise NotImplementedError
 
     def encode_cell(self, cell: Any) -> EncodedCell | None:
         if cell is None or (type(cell) is float and cell != cell):
-            return math.nan, (1,) * self.has_flag, self.codes[MISSING]
-        value = self._value_in(cell)
-        return None if value is None else (value, (0,) * self.has_flag, 0)
+            return math.nan, (1,) if self.has_flag else (), self.codes[MISSING]
+        value = self._quick_value(cell)
+        return None if value is None else (value, (0,) if self.has_flag else (), 0)
 
     @cached_property
     def codes(self) -> dict[str, int]:
-        """Of each word, and of a missing value."""
+        """The code of each word, and under `MISSING` that of a missing value."""
         codes = {word: code for code, word in enumerate(self.words, 1)}
-        return {MISSING: next((codes[x] for x in self.words if is_marker(x)), 0)} | codes
+        return {MISSING: next((codes[x] for x in self.words if is_missing(x)), 0)} | codes
 
-    def _encoded(self, title: str, parsed: Parsed) -> EncodedColumn:
+    def _encoded(self, title: str, parsed: ParsedColumn) -> EncodedColumn:
         values, cells, words = parsed
-        is_gap = np.isnan(values)
-        codes = np.where(is_gap, self.codes[MISSING], 0) if self.words else None
+        is_nan = np.isnan(values)
+        codes = np.where(is_nan, self.codes[MISSING], 0) if self.words else None
         if cells is not None and words:
-            by_place = np.zeros(len(cells.distinct), np.int64)
-            for place, word in words.items():
-                by_place[place] = self.codes.get(word, -1)
-                if by_place[place] < 0 and (is_marker(word) or word in ("<", ">")):
-                    by_place[place] = self.codes[MISSING] if is_marker(word) else 0
-            if (is_new := by_place < 0).any():
-                self._complain(title, cells.describe(int(is_new.argmax())))
-            codes = (
-                np.where(is_new, self.codes[MISSING], by_place)[cells.indices]
-                if self.words
-                else None
-            )
-        return EncodedColumn(values, is_gap[:, None] if self.has_flag else None, codes)
+            by_index = np.zeros(len(cells.distinct), np.int64)
+            for index, word in words.items():
+                by_index[index] = self.codes.get(word, -1)
+                if by_index[index] < 0 and (is_missing(word) or word in ("<", ">")):
+                    by_index[index] = self.codes[MISSING] if is_missing(word) else 0
+            if (is_new := by_index < 0).any():
+                self._report_new_word(title, cells.describe(int(is_new.argmax())))
+            if self.words:
+                codes = np.where(is_new, self.codes[MISSING], by_index)[cells.indices]
+        return EncodedColumn(values, is_nan[:, None] if self.has_flag else None, codes)
 
-    def _complain(self, title: str, cell: str) -> None:
+    def _report_new_word(self, title: str, cell: str) -> None:
+        """Raises an error for an unknown word, or only warns if training had words too."""
         message = f"{title} held {self.kind}s in training, but now has {cell}"
-        if all(is_marker(word) or word in ("<", ">") for word in self.words):
+        if all(is_missing(word) or word in ("<", ">") for word in self.words):
             raise ValueError(f"{message}.")
         warnings.warn(
             f"{message}, which training never showed. It counts as missing.", stacklevel=9

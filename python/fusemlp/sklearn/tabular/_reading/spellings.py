@@ -1,4 +1,4 @@
-"""Which spellings are one category."""
+"""Decides which spellings are the same category."""
 
 from __future__ import annotations
 
@@ -16,11 +16,12 @@ from .deadlines import in_blocks
 
 # A spelling with this many rows can be learned by itself, so nothing is lost by keeping it apart.
 _ENOUGH_ROWS = 30
+# A rarer one stays apart only if its mean target differs by this t statistic.
 _LEAST_T = 3
 
 
-def spelling(cell: Any) -> str:
-    """Blank text is a missing value, and is spelt "" like one."""
+def cell_text(cell: Any) -> str:
+    """Returns a cell as text. A missing value and blank text both give ""."""
     if type(cell) is str:
         return "" if cell.isspace() else cell
     if isinstance(cell, dt.datetime) and cell.tzinfo is None and cell.time() == dt.time():
@@ -33,8 +34,8 @@ def trimmed(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
-def meaning(text: str) -> object:
-    """Equal for all the ways in which one value is spelt: "Ely" and "ELY"; 7, 7.0 and "007"."""
+def canonical_value(text: str) -> object:
+    """Returns the same for all spellings of one value, such as "Ely" and "ELY", or 7 and "007"."""
     text = folded(text)
     if len(text) < 40 and text[:1] in "+-.0123456789" and "_" not in text:
         with contextlib.suppress(ArithmeticError):
@@ -44,8 +45,12 @@ def meaning(text: str) -> object:
 
 
 def single_precision(text: str) -> object:
-    """Equal for a fraction in float64 and in float32. Other text stays as it is."""
-    if "." in text and isinstance(number := meaning(text), Decimal) and -(2**16) < number < 2**16:
+    """Returns a decimal fraction rounded to float32, and any other text as it is."""
+    if (
+        "." in text
+        and isinstance(number := canonical_value(text), Decimal)
+        and -(2**16) < number < 2**16
+    ):
         return float(np.float32(float(number)))
     return text
 
@@ -54,7 +59,7 @@ def usual_spellings(text: str, with_spaces: bool) -> set[str]:
     """Returns ways to write a category that programs and people often use."""
     short = trimmed(text)
     forms = {text, short, unicodedata.normalize("NFD", short)}
-    if isinstance(number := meaning(text), Decimal | int):
+    if isinstance(number := canonical_value(text), Decimal | int):
         forms |= {str(float(number)), f"{Decimal(number).normalize():f}"}
         if -(2**16) < number < 2**16:
             forms |= {str(float(np.float32(float(number)))), str(np.float32(float(number)))}
@@ -71,32 +76,32 @@ def usual_spellings(text: str, with_spaces: bool) -> set[str]:
 
 
 def merge_spellings(
-    texts: list[str], indices: Array, signals: Array, deadline: float | None
+    texts: list[str], indices: Array, targets: Array, deadline: float | None
 ) -> Array:
-    """For each text, the one that stands for it. `places` has each row's text.
+    """Returns for each text the index of the one that stands for it.
 
-    A rare spelling joins the commonest of its meaning, unless the target tells the two apart.
+    `indices` has each row's text. A rare spelling joins the commonest with the same canonical
+    value, unless the target tells the two apart.
     """
-    heads = np.arange(len(texts))
-    for key in (trimmed, meaning):
-        at = heads[indices]
-        rows = np.bincount(at, minlength=len(texts))
-        own = np.argsort(-rows, kind="stable")[: np.count_nonzero(rows)]
+    merged = np.arange(len(texts))
+    for key in (trimmed, canonical_value):
+        row_texts = merged[indices]
+        rows = np.bincount(row_texts, minlength=len(texts))
+        rare = np.argsort(-rows, kind="stable")[: np.count_nonzero(rows)]
         first: dict[object, int] = {}
-        blocks = in_blocks(own.tolist(), deadline)
-        main = np.array([first.setdefault(key(texts[x]), x) for block in blocks for x in block])
-        joins = (own != main) & (rows[own] < _ENOUGH_ROWS)
-        own, main = own[joins], main[joins]
-        differs = np.zeros(len(own), bool)
-        for signal in signals.T if len(own) else ():
-            means = np.bincount(at, signal, len(texts)) / np.maximum(rows, 1)
-            squares = np.bincount(at, (signal - means[at]) ** 2, len(texts))
-            variance = (squares[own] + squares[main] + 1e-9) / np.maximum(
-                rows[own] + rows[main] - 2, 1
-            )
-            error = np.sqrt(variance * (1 / rows[own] + 1 / rows[main]))
-            differs |= (rows[own] > 1) & (abs(means[own] - means[main]) > _LEAST_T * error)
+        blocks = in_blocks(rare.tolist(), deadline)
+        common = np.array([first.setdefault(key(texts[x]), x) for block in blocks for x in block])
+        joins = (rare != common) & (rows[rare] < _ENOUGH_ROWS)
+        rare, common = rare[joins], common[joins]
+        differs = np.zeros(len(rare), bool)
+        for target in targets.T if len(rare) else ():
+            means = np.bincount(row_texts, target, len(texts)) / np.maximum(rows, 1)
+            squares = np.bincount(row_texts, (target - means[row_texts]) ** 2, len(texts))
+            freedom = np.maximum(rows[rare] + rows[common] - 2, 1)
+            variance = (squares[rare] + squares[common] + 1e-9) / freedom
+            error = np.sqrt(variance * (1 / rows[rare] + 1 / rows[common]))
+            differs |= (rows[rare] > 1) & (abs(means[rare] - means[common]) > _LEAST_T * error)
         moves = np.arange(len(texts))
-        moves[own[~differs]] = main[~differs]
-        heads = moves[heads]
-    return heads
+        moves[rare[~differs]] = common[~differs]
+        merged = moves[merged]
+    return merged

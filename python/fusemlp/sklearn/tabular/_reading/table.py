@@ -1,4 +1,4 @@
-"""Any container as labelled columns, and the match of their labels with training's."""
+"""Presents any container as labelled columns, and matches their labels with those of training."""
 
 from __future__ import annotations
 
@@ -19,16 +19,26 @@ from ..._types import Label
 
 _SPLIT_KEYS = {"columns", "data", "index", "index_names", "column_names"}
 # The orientation of a dict of dicts is judged by this many of its rows and columns.
-_PEEK = 50
+_SAMPLE = 50
+
+
+def column_title(labels: list[Label] | None, index: int) -> str:
+    """Returns the words that name a column in a message."""
+    return f"X's column {index if labels is None else labels[index]!r}"
 
 
 class Table(NamedTuple):
+    """A view of X by columns, whatever its container."""
+
     labels: list[Label] | None
-    column: Callable[[int], Any]  # for `read_column`
+    column: Callable[[int], Any]  # returns a column in a form that `read_column` takes
     width: int
     rows: int
-    first_row: Callable[[], list[Any]] | None = None  # its cells
-    row_numbers: Any = None  # as the user counts them, if these are only some of a table's rows
+    first_row: Callable[[], list[Any]] | None = None  # returns the first row's cells
+    row_numbers: Any = None  # the rows' numbers in X, if these are only some of its rows
+
+    def title(self, index: int) -> str:
+        return column_title(self.labels, index)
 
 
 def _labelled(
@@ -56,7 +66,7 @@ def _from_rows(rows: Sequence[Mapping[Any, Any]]) -> Table:
 
 
 def _is_split(X: Mapping[Any, Any]) -> bool:
-    """Whether it is what pandas' `to_dict` gives for the orientations "split" and "tight"."""
+    """Whether X is what pandas' `to_dict` gives for the orientations "split" and "tight"."""
     if not {"columns", "data"} <= X.keys() <= _SPLIT_KEYS:
         return False
     is_list = pd.api.types.is_list_like
@@ -74,16 +84,16 @@ def _from_split(labels: Sequence[Any], rows: Sequence[Sequence[Any]]) -> Table:
 def _likeness_to_labels(
     keys: list[Any], lines: Iterable[Iterable[Any]], known: list[Label] | None
 ) -> tuple[float, ...]:
-    """Ranks the keys of one level of a dict of dicts as column labels. `lines` has their cells.
+    """Scores one level of keys in a dict of dicts as column labels. `lines` has their cells.
 
-    Labels are those of training, or else are names. A column's cells are all text or none are.
-    Last, there are fewer columns than rows.
+    In order of weight: labels are those of training, labels are names, a column's cells are all
+    text or none are, and there are fewer columns than rows.
     """
     shared = len(set(ColumnLabels(keys)).intersection(known or ()))
     are_names = any(isinstance(key, str) and not key.isdecimal() for key in keys)
     are_alike = all(
-        len({isinstance(x, str) for x in islice(line, _PEEK) if pd.isna(x) is False}) < 2
-        for line in islice(lines, _PEEK)
+        len({isinstance(x, str) for x in islice(line, _SAMPLE) if pd.isna(x) is False}) < 2
+        for line in islice(lines, _SAMPLE)
     )
     return shared, shared / max(len(keys), 1), are_names, are_alike, -len(keys)
 
@@ -134,7 +144,7 @@ def _from_dict(X: Mapping[Any, Any], known: list[Label] | None) -> Table:
 
 
 def read_table(X: Any, known: list[Label] | None = None) -> Table:
-    """Labels that are `known` from training tell the columns of a dict of dicts from its rows."""
+    """Returns X as a `Table`. Training's labels, if `known`, help to orient a dict of dicts."""
     if isinstance(X, pd.DataFrame):
         labels = X.columns.tolist()
         is_flat = X.columns.nlevels == 1 and all(type(label) is str for label in labels)
@@ -181,7 +191,7 @@ def read_table(X: Any, known: list[Label] | None = None) -> Table:
 def find_columns(
     table: Table, known: list[Label] | None, width: int, wanted: Sequence[int], owner: str
 ) -> dict[int, int] | range:
-    """The table's column for each wanted one of training's: by label, if both sides have them."""
+    """Maps each wanted column of training to its index in the table, by label if possible."""
     if table.labels == known and table.width == width:
         return range(width)
     has_labels = table.labels is not None and known is not None

@@ -1,4 +1,4 @@
-"""The target as a few columns, from which categories and text learn what they say of it."""
+"""The target as a few standardised columns, and the target encoding of categories from them."""
 
 from __future__ import annotations
 
@@ -12,31 +12,31 @@ _MOST_COLUMNS = 8
 
 
 class TargetColumns(NamedTuple):
-    """A training row learns of these from other rows, or it would give its target away."""
+    """The target in the form that target encoding and the regression on text learn from."""
 
     values: Array  # (rows, columns), each with mean 0 and variance 1
     weights: Array  # with a mean of 1
-    turns: Array  # each row's place in a random order; the rows of a group share theirs
+    order: Array  # each row's position in a random order, which the rows of a group share
 
     @classmethod
     def of(
         cls, y: Array, classes: int | None, weights: Array | None, groups: Array | None = None
     ) -> TargetColumns:
-        """From real numbers of a moderate size, or from labels. Many are mixed at random."""
+        """Takes numbers of a moderate size, or class codes. A wide target is randomly projected."""
         rng = np.random.RandomState(0)
         if classes is None:
             values = y.reshape(len(y), -1).astype(np.float64)
             if values.shape[1] > _MOST_COLUMNS:
                 values = values @ rng.normal(size=(values.shape[1], _MOST_COLUMNS))
         elif classes <= _MOST_COLUMNS:
-            values = np.eye(classes)[:, int(classes == 2) :][y]
+            values = (np.eye(2)[:, 1:] if classes == 2 else np.eye(classes))[y]
         else:
             values = rng.normal(size=(classes, _MOST_COLUMNS))[y]
         weights = np.ones(len(y)) if weights is None else weights / (weights.mean() or 1)
-        turns = (
+        order = (
             rng.permutation(len(y)) if groups is None else rng.permutation(groups.max() + 1)[groups]
         )
-        return cls(cls.standardised(values, weights), weights, turns)
+        return cls(cls.standardised(values, weights), weights, order)
 
     @staticmethod
     def standardised(values: Array, weights: Array | None) -> Array:
@@ -48,36 +48,38 @@ class TargetColumns(NamedTuple):
         return TargetColumns(*(part[rows] for part in self))
 
 
-def shrunk_means(indices: Array, size: int, signals: TargetColumns) -> tuple[Array, Array]:
-    """Each category's mean signal, and for each row the same from the turns before its own.
+def target_encode(indices: Array, size: int, targets: TargetColumns) -> tuple[Array, Array]:
+    """Returns each category's mean target, and each row's mean from earlier rows of its category.
 
-    The order is random (Prokhorenkova and others, 2018). From all other rows, the mean would fall
-    as a row's own target rises, which a network that knows the category could read. A mean is drawn
-    to zero by the ratio of the variance within categories to that between them. The place `size`
-    stands for no category.
+    These are ordered target statistics (Prokhorenkova and others, 2018). A mean of all other rows
+    would fall as a row's own target rises, and so leak it to a network that knows the category.
+    Means are shrunk towards zero by the ratio of the variance within categories to that between
+    them. The index `size` stands for no category.
     """
-    values, weights, turns = signals
-    order = np.argsort(indices * (turns.max() + 1) + turns, kind="stable")
-    indices, turns = indices[order], turns[order]
-    weights = np.where(indices < size, weights[order], 0)
-    is_new = np.append(True, indices[1:] != indices[:-1])
-    is_next = is_new | np.append(True, turns[1:] != turns[:-1])
-    firsts, nexts = (np.maximum.accumulate(x * np.arange(len(x))) for x in (is_new, is_next))
+    values, weights, order = targets
+    by_category = np.argsort(indices * (order.max() + 1) + order, kind="stable")
+    indices, order = indices[by_category], order[by_category]
+    weights = np.where(indices < size, weights[by_category], 0)
+    is_new_category = np.append(True, indices[1:] != indices[:-1])
+    is_new_group = is_new_category | np.append(True, order[1:] != order[:-1])
+    category_starts, group_starts = (
+        np.maximum.accumulate(x * np.arange(len(x))) for x in (is_new_category, is_new_group)
+    )
 
     def sums(terms: Array) -> tuple[Array, Array, float]:
-        """For each category; for each row; and of the products of two rows in different turns."""
+        """Returns the sums by category, over each row's earlier rows, and of pairs' products."""
         running = np.append(0, terms.cumsum())
-        earlier = running[nexts] - running[firsts]
+        earlier = running[group_starts] - running[category_starts]
         return np.bincount(indices, terms, size + 1), earlier, float((terms * earlier).sum())
 
     total, earlier, pairs = sums(weights)
-    table, own = (
+    table, per_row = (
         np.zeros((rows, values.shape[1]), np.float32) for rows in (size + 1, len(indices))
     )
-    for column, signal in enumerate(values.T):
+    for column, target in enumerate(values.T):
         # Two rows of one category covary by the variance between categories.
-        signal_total, signal_earlier, products = sums(weights * signal[order])
+        target_total, target_earlier, products = sums(weights * target[by_category])
         prior = np.clip(1 / max(products / max(pairs, 1e-12), 1e-3) - 1, 0.05, None)
-        table[:, column] = signal_total / (total + prior)
-        own[order, column] = signal_earlier / (earlier + prior)
-    return table, own
+        table[:, column] = target_total / (total + prior)
+        per_row[by_category, column] = target_earlier / (earlier + prior)
+    return table, per_row

@@ -1,7 +1,7 @@
-"""The mean target for each value of a column that repeats, or for each pair of two such values.
+"""Target encoding of inputs whose values repeat, alone or in pairs.
 
-A number may be an ID in disguise, or a setting that a whole batch of rows shares. No smooth
-function of it can follow that.
+A number may really be an ID, or a setting that a whole batch of rows shares. The target is then no
+smooth function of it, and the mean target of each value says more.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import numpy as np
 from .... import _checks
 from ..._types import Array
 from .features import check_list, check_table
-from .target_columns import TargetColumns, shrunk_means
+from .target_columns import TargetColumns, target_encode
 
 # A key matches within this, so that it survives being rounded to float32.
 _TOLERANCE = 1e-4
@@ -25,17 +25,19 @@ _MOST_CELLS = 2**15
 _MOST_SINGLES, _MOST_PAIRS, _MOST_PAIRED = 8, 4, 16
 # A network learns fewer values than these well enough by itself.
 _LEAST_SINGLE, _LEAST_PAIR = 12, 30
-# The standard errors by which rows of one value must agree.
-_SINGLE_BAR, _PAIR_BAR = 3, 4
+# The residuals of rows with the same value must agree by this many standard errors.
+_SINGLE_THRESHOLD, _PAIR_THRESHOLD = 3, 4
 _TESTED_ROWS = 20_000
 
 
 @dataclass
 class TargetEncoding:
+    """A lookup table from the values of one or two inputs to their mean targets."""
+
     name_in_files = "Effect"
-    keys: list[int]  # inputs of the network
-    edges: list[Array]  # for each key: value i lies between the edges 2i and 2i + 1
-    table: Array  # a row for each combination of their values
+    keys: list[int]  # the positions of the one or two network inputs that are looked up
+    edges: list[Array]  # a key's value i lies between its edges 2i and 2i + 1
+    table: Array  # the mean targets, with a row for each combination of the keys' values
 
     def __post_init__(self) -> None:
         check_list("edges", self.edges, np.ndarray)
@@ -49,19 +51,21 @@ class TargetEncoding:
 
 
 class _Candidate(NamedTuple):
+    """An input that may become a key of a target encoding."""
+
     input: int
-    values: Array  # the distinct ones, ascending
-    indices: Array
+    values: Array  # the input's distinct values, in ascending order
+    indices: Array  # each row's index into `values`
 
     @property
     def edges(self) -> Array:
         values = self.values.astype(np.float64)
-        reach = min(_TOLERANCE, np.diff(values).min(initial=1) / 4)
-        return (values[:, None] + [-reach, reach]).ravel()
+        tolerance = min(_TOLERANCE, np.diff(values).min(initial=1) / 4)
+        return (values[:, None] + [-tolerance, tolerance]).ravel()
 
 
-def _places(keys: Sequence[_Candidate], rows: slice = slice(None)) -> tuple[Array, int]:
-    """Each row's combination of values, and the number of those."""
+def _combined_indices(keys: Sequence[_Candidate], rows: slice = slice(None)) -> tuple[Array, int]:
+    """Returns the index of each row's combination of values, and the number of combinations."""
     indices, size = keys[0].indices[rows], len(keys[0].values)
     for key in keys[1:]:
         indices, size = indices * len(key.values) + key.indices[rows], size * len(key.values)
@@ -69,25 +73,31 @@ def _places(keys: Sequence[_Candidate], rows: slice = slice(None)) -> tuple[Arra
 
 
 def _agreement(keys: Sequence[_Candidate], powers: Array, rows: slice, least_values: int) -> float:
-    """In standard errors: how much the residuals of rows with the same values agree."""
-    indices, size = _places(keys, rows)
+    """Returns by how many standard errors the residuals of rows with equal values are correlated.
+
+    `powers` has the first, second and fourth powers of each column of residuals.
+    """
+    indices, size = _combined_indices(keys, rows)
     counts = np.bincount(indices, minlength=size)
     shared = np.flatnonzero(counts > 1)
     if np.count_nonzero(counts) < least_values or counts @ (counts - 1) < 50:
         return 0.0
     counts, best = counts[shared], 0.0
-    for signal in powers:
-        sums, squares, fourths = (np.bincount(indices, x, size)[shared] for x in signal)
+    for target in powers:
+        sums, squares, fourths = (np.bincount(indices, x, size)[shared] for x in target)
         variance = 2 * ((squares**2 - fourths) / counts**2).sum()
         best = max(best, ((sums**2 - squares) / counts).sum() / math.sqrt(max(variance, 1e-9)))
     return best
 
 
 def find_target_encodings(
-    inputs: Array, candidates: Sequence[int], residuals: Array, signals: TargetColumns
+    inputs: Array, candidates: Sequence[int], residuals: Array, targets: TargetColumns
 ) -> list[tuple[TargetEncoding, Array]]:
-    """Those of the candidate inputs whose residuals call for one, with each row's own input."""
-    most = _MOST_CELLS // signals.values.shape[1]
+    """Fits target encodings to the candidate inputs whose values explain the residuals.
+
+    Each comes with its values for the training rows, which do not depend on a row's own target.
+    """
+    most = _MOST_CELLS // targets.values.shape[1]
     keys = [_Candidate(x, *np.unique(inputs[:, x], return_inverse=True)) for x in candidates]
     keys = [key for key in keys if len(key.values) <= min(most, 0.9 * len(inputs))]
     rows = slice(None, None, -(-len(inputs) // _TESTED_ROWS))
@@ -98,17 +108,19 @@ def find_target_encodings(
         x for x in itertools.combinations(paired, 2) if len(x[0].values) * len(x[1].values) <= most
     ]
     chosen: list[Sequence[_Candidate]] = []
-    for sets, least_values, bar, count in (
-        ([(key,) for key in keys], _LEAST_SINGLE, _SINGLE_BAR, _MOST_SINGLES),
-        (pairs, _LEAST_PAIR, _PAIR_BAR, _MOST_PAIRS),
+    for sets, least_values, threshold, count in (
+        ([(key,) for key in keys], _LEAST_SINGLE, _SINGLE_THRESHOLD, _MOST_SINGLES),
+        (pairs, _LEAST_PAIR, _PAIR_THRESHOLD, _MOST_PAIRS),
     ):
         scores = np.array([_agreement(x, powers, rows, least_values) for x in sets])
-        chosen += [sets[x] for x in np.argsort(-scores, kind="stable")[:count] if scores[x] > bar]
+        chosen += [
+            sets[x] for x in np.argsort(-scores, kind="stable")[:count] if scores[x] > threshold
+        ]
     found = []
     for each in chosen:
-        table, own = shrunk_means(*_places(each), signals)
-        effect = TargetEncoding(
+        table, per_row = target_encode(*_combined_indices(each), targets)
+        encoding = TargetEncoding(
             [key.input for key in each], [key.edges for key in each], table[:-1]
         )
-        found.append((effect, own))
+        found.append((encoding, per_row))
     return found

@@ -1,7 +1,7 @@
-"""Free text: TF-IDF of hashed character 3- and 4-grams, reduced to a few numbers.
+"""Reads free text as the TF-IDF of hashed character 3- and 4-grams, reduced to a few inputs.
 
-Some are its main directions, by a singular value decomposition. The others are a ridge regression
-of the target, which finds telling words that are too rare to make a direction.
+Some inputs are the leading components of a singular value decomposition. The others are a ridge
+regression of the target, which finds predictive words that are too rare to form a component.
 """
 
 from __future__ import annotations
@@ -19,24 +19,24 @@ from sklearn.utils.extmath import randomized_svd
 
 from .... import _checks
 from ..._types import Array
-from .cells import RULES, Cells, RawColumn, as_cells, folded, is_marker
+from .cells import Cells, RawColumn, as_cells, folded, is_missing
 from .deadlines import OutOfTimeError, seconds_left
 from .features import EncodedColumn, Reading, check_table
-from .spellings import spelling
+from .spellings import cell_text
 from .target_columns import TargetColumns
 
 _BITS = 15
-_DIRECTIONS = 24
-# The characters that are hashed at a time, and that the reductions are learned from.
+_COMPONENTS = 24
+# _BLOCK_CHARACTERS are hashed at a time, and a sample of _SAMPLE_CHARACTERS is learned from.
 _BLOCK_CHARACTERS, _SAMPLE_CHARACTERS = 2**19, 2**21
 # The sample has this many texts, if the column has, and takes excerpts of long ones to fit them in.
 _LEAST_TEXTS = 200
-# An excerpt has up to this many pieces of at least that size, from all over its text.
+# An excerpt has up to _PIECES pieces of at least _LEAST_PIECE characters, from all over its text.
 _PIECES, _LEAST_PIECE = 8, 200
-# Under a deadline, the speed is measured on the first number of characters. The sample keeps at
-# least the second, and each text the third.
+# Under a deadline, the speed is measured on _PROBE_CHARACTERS. The sample keeps at least
+# _LEAST_SAMPLE characters, and each text at least _LEAST_EXCERPT.
 _PROBE_CHARACTERS, _LEAST_SAMPLE, _LEAST_EXCERPT = 2**15, 2**14, 32
-# Learning from a character takes as long as reading this many. Each text costs that many more.
+# The costs of learning from a character, and of starting on a text, in characters that are read.
 _LEARNING_COST, _TEXT_COST = 12, 24
 _RIDGE, _RIDGE_STEPS, _FOLDS = 0.5, 20, 5
 _WORD = re.compile(r"[^\W\d_]{2,}\S*|[\u0e00-\u0e7f\u3040-\u9fff]{2}")
@@ -60,16 +60,21 @@ def _excerpt(text: str, size: int) -> str:
 
 def _tidy(text: str, size: int | None) -> str:
     """Returns the text that is hashed, from at most `size` characters of the given one."""
-    return "" if is_marker(text) else f" {folded(text if size is None else _excerpt(text, size))} "
+    return "" if is_missing(text) else f" {folded(text if size is None else _excerpt(text, size))} "
 
 
 def _counts(texts: list[str]) -> Any:
-    """A row for each text, with an entry for each n-gram: repeats are not yet added up."""
+    """Returns a sparse row for each text, with an entry for each n-gram. Repeats are not summed."""
     lengths = np.array([len(text) for text in texts])
-    points = np.frombuffer(("".join(texts) + "\0" * 3).encode("utf-32-le", "replace"), np.uint32)
-    grams, code = np.empty((len(points) - 3, 2), np.uint32), np.zeros(len(points) - 3, np.uint32)
+    characters = np.frombuffer(
+        ("".join(texts) + "\0" * 3).encode("utf-32-le", "replace"), np.uint32
+    )
+    grams, code = (
+        np.empty((len(characters) - 3, 2), np.uint32),
+        np.zeros(len(characters) - 3, np.uint32),
+    )
     for size in range(1, 5):
-        code = (code + points[size - 1 : len(points) - 4 + size]) * np.uint32(0x9E3779B1)
+        code = (code + characters[size - 1 : len(characters) - 4 + size]) * np.uint32(0x9E3779B1)
         code ^= code >> 15
         if size > 2:
             grams[:, size - 3] = code * np.uint32(0x85EBCA6B) >> 32 - _BITS
@@ -81,9 +86,9 @@ def _counts(texts: list[str]) -> Any:
     return scipy.sparse.csr_array(parts, shape=(len(texts), 2**_BITS))
 
 
-def _weighted(counts: Any, rarity: Array) -> Any:
-    """Rows of about unit length."""
-    counts.data *= rarity[counts.indices]
+def _tf_idf(counts: Any, idf: Array) -> Any:
+    """Weights the counts in place by `idf`, and scales each row to about unit length."""
+    counts.data *= idf[counts.indices]
     squares = scipy.sparse.csr_array((counts.data**2, counts.indices, counts.indptr), counts.shape)
     lengths = np.sqrt(squares @ np.ones(counts.shape[1], np.float32))
     counts.data /= np.repeat(np.maximum(lengths, 1e-6), np.diff(counts.indptr))
@@ -97,10 +102,10 @@ def _blocks(texts: list[str]) -> Iterator[slice]:
 
 
 def _project(texts: list[str], table: Array) -> Array:
-    """Returns a number for each text and each column of the table, but the first with rarities."""
-    numbers, rarity = np.empty((len(texts), table.shape[1] - 1), np.float32), table[:, 0].copy()
+    """Multiplies the texts' TF-IDF by the table, whose first column is the IDF itself."""
+    numbers, idf = np.empty((len(texts), table.shape[1] - 1), np.float32), table[:, 0].copy()
     for block in _blocks(texts):
-        numbers[block] = (_weighted(_counts(texts[block]), rarity) @ table)[:, 1:]
+        numbers[block] = (_tf_idf(_counts(texts[block]), idf) @ table)[:, 1:]
     return numbers
 
 
@@ -112,12 +117,12 @@ def _longest_within(lengths: Array, total: float) -> int:
 
 
 def _sizes_within(texts: list[str], lengths: Array, deadline: float | None) -> tuple[int, int]:
-    """Returns the characters to read of each text, and to learn from, by the deadline."""
+    """Returns how many characters to read of each text, and to learn from, to meet the deadline."""
     if deadline is None or lengths.sum() <= 2 * _PROBE_CHARACTERS:
         return _BLOCK_CHARACTERS, _SAMPLE_CHARACTERS
     costs = np.minimum(lengths, _PROBE_CHARACTERS) + _TEXT_COST
     count = int(costs.cumsum().searchsorted(_PROBE_CHARACTERS)) + 1
-    table, durations = np.ones((2**_BITS, _DIRECTIONS + 2), np.float32), []
+    table, durations = np.ones((2**_BITS, _COMPONENTS + 2), np.float32), []
     for _ in range(2):  # the first run may be slowed by cold caches or another process
         start = time.perf_counter()
         _project([_tidy(text, _PROBE_CHARACTERS) for text in texts[:count]], table)
@@ -132,66 +137,67 @@ def _sizes_within(texts: list[str], lengths: Array, deadline: float | None) -> t
     return longest, int(np.clip(sample, _LEAST_SAMPLE, _SAMPLE_CHARACTERS))
 
 
-def _ridge(X: Any, signals: TargetColumns) -> Array:
-    """Returns the weights for each signal without each fold in turn, and last from all rows.
+def _ridge(X: Any, targets: TargetColumns) -> Array:
+    """Returns ridge weights for the target columns without each fold in turn, then from all rows.
 
-    One run of conjugate gradients solves for every fold and every signal, as columns.
+    One run of conjugate gradients solves for every fold and every target, as columns.
     """
-    values, weights, turns = signals
-    folds, width = turns % _FOLDS, values.shape[1]
+    values, weights, order = targets
+    folds, width = order % _FOLDS, values.shape[1]
     masks = (folds[:, None] != np.arange(_FOLDS + 1)) * weights[:, None]
     masks = masks.repeat(width, axis=1).astype(np.float32)
     residual = X.T @ (masks * np.tile(values, _FOLDS + 1))
     solution, direction, size = np.zeros_like(residual), residual.copy(), (residual**2).sum(axis=0)
     for _ in range(_RIDGE_STEPS):
-        image = X.T @ (masks * (X @ direction)) + _RIDGE * direction
-        step = size / np.maximum((direction * image).sum(axis=0), 1e-30)
+        product = X.T @ (masks * (X @ direction)) + _RIDGE * direction
+        step = size / np.maximum((direction * product).sum(axis=0), 1e-30)
         solution += step * direction
-        residual -= step * image
+        residual -= step * product
         size, before = (residual**2).sum(axis=0), size
         direction = residual + size / np.maximum(before, 1e-30) * direction
     return solution
 
 
-def _learn(texts: list[str], signals: TargetColumns) -> tuple[Array, Array, Array]:
-    """Returns each hash's rarity, its weights in the main directions, and those from `_ridge`."""
+def _learn(texts: list[str], targets: TargetColumns) -> tuple[Array, Array, Array]:
+    """Returns each hash's IDF, its weights in the components, and its weights from `_ridge`."""
     counts = _counts(texts)
     present = counts.copy()
     present.sum_duplicates()
-    holders = np.bincount(present.indices[present.data > 0], minlength=2**_BITS)
-    rarity = (np.log((1 + len(texts)) / (1 + holders)) + 1).astype(np.float32)
-    X = _weighted(counts, rarity)
+    document_counts = np.bincount(present.indices[present.data > 0], minlength=2**_BITS)
+    idf = (np.log((1 + len(texts)) / (1 + document_counts)) + 1).astype(np.float32)
+    X = _tf_idf(counts, idf)
     X.sum_duplicates()
     # A small sample has few of the hashes, and is solved sooner without the others.
-    seen = np.union1d(np.flatnonzero(holders), range(_DIRECTIONS))
+    seen = np.union1d(np.flatnonzero(document_counts), range(_COMPONENTS))
     X = X[:, seen]
-    directions = randomized_svd(X, min(_DIRECTIONS, len(texts)), n_iter=3, random_state=0)[2].T
-    found = np.hstack([directions, _ridge(X, signals)])
+    components = randomized_svd(X, min(_COMPONENTS, len(texts)), n_iter=3, random_state=0)[2].T
+    found = np.hstack([components, _ridge(X, targets)])
     weights = np.zeros((2**_BITS, found.shape[1]), np.float32)
     weights[seen] = found
-    return rarity, weights[:, : directions.shape[1]], weights[:, directions.shape[1] :]
+    return idf, weights[:, : components.shape[1]], weights[:, components.shape[1] :]
 
 
 @dataclass(kw_only=True)
 class TextReading(Reading):
+    """The reading of a column of free text."""
+
     kind: ClassVar[str] = "text"
-    # For each hash: its rarity, and then its weight in each number.
+    # Each hash has a row with its inverse document frequency, and then its weight in each input.
     table: Array = field(default_factory=lambda: np.zeros((2**_BITS, 1), np.float32))
-    # For each number, and last the logarithm of the length: what is taken off, and a factor.
+    # The two rows have each input's mean and factor. The last input is the logarithm of the length.
     scaling: Array = field(default_factory=lambda: np.zeros((2, 1), np.float32))
     missing: float = math.nan
     longest: int | None = None  # a text with more characters is read by an excerpt of that many
     rules: int = 1
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.longest is not None:
             _checks.whole("longest", self.longest)
-        _checks.whole("rules", self.rules, most=RULES)
         check_table("table", self.table, 2**_BITS)
         check_table("scaling", self.scaling, 2)
         if not self.scaling.shape[1] == self.table.shape[1] > 0:
             raise ValueError("text needs a scaling for each number")
-        self.features, self.missing = [], float(self.missing)
 
     @property
     def layout(self) -> str:
@@ -202,9 +208,9 @@ class TextReading(Reading):
         return self.table.shape[1]
 
     def fit(
-        self, cells: Cells, signals: TargetColumns, deadline: float | None = None
+        self, cells: Cells, targets: TargetColumns, deadline: float | None = None
     ) -> EncodedColumn:
-        given = [spelling(cell) for cell in cells.distinct]
+        given = [cell_text(cell) for cell in cells.distinct]
         lengths = np.array([len(text) for text in given])
         self.longest, characters = _sizes_within(given, lengths, deadline)
         texts = [_tidy(text, self.longest) for text in given]
@@ -213,31 +219,28 @@ class TextReading(Reading):
         sizes = np.minimum(lengths, self.longest)[cells.indices[order]] + 10
         sample = order[: max(_LEAST_TEXTS, sizes.cumsum().searchsorted(characters))]
         size = max(_longest_within(sizes[: len(sample)], characters), _LEAST_EXCERPT)
-        chosen = [texts[place] for place in cells.indices[sample]]
-        rarity, directions, ridge = _learn([_excerpt(x, size) for x in chosen], signals.at(sample))
-        width, first = signals.values.shape[1], directions.shape[1]
-        self.table = np.column_stack([rarity, directions, ridge[:, -width:]])
+        chosen = [texts[index] for index in cells.indices[sample]]
+        idf, components, ridge = _learn([_excerpt(x, size) for x in chosen], targets.at(sample))
+        width, first = targets.values.shape[1], components.shape[1]
+        self.table = np.column_stack([idf, components, ridge[:, -width:]])
         numbers = self._numbers(given, texts)[cells.indices]
         # A row of the sample gets its scores from the other folds, or they would hold its target.
-        by_fold = _project(chosen, np.column_stack([rarity, ridge[:, :-width]]))
-        folds = signals.turns[sample] % _FOLDS
-        numbers[sample, first:-1] = by_fold.reshape(len(sample), -1, width)[
-            range(len(sample)), folds
-        ]
-        # The directions keep their proportions, and together count as much as a few columns.
+        by_fold = _project(chosen, np.column_stack([idf, ridge[:, :-width]]))
+        folds = targets.order[sample] % _FOLDS
+        by_fold = by_fold.reshape(len(sample), -1, width)
+        numbers[sample, first:-1] = by_fold[range(len(sample)), folds]
+        # The components keep their proportions, and together count as much as a few columns.
         spread = numbers.std(axis=0, dtype=np.float64)
         spread[:first] = 2 * np.sqrt(np.mean(spread[:first] ** 2))
         spread[first:-1] = np.maximum(spread[first:-1], 1)
         # What did not vary in training has no effect.
         factors = (spread > 1e-6) / np.maximum(spread, 1e-3)
-        self.scaling = np.stack([numbers.mean(axis=0, dtype=np.float64), factors]).astype(
-            np.float32
-        )
+        self.scaling = np.array([numbers.mean(axis=0, dtype=np.float64), factors], np.float32)
         return EncodedColumn(plain=self._scaled(numbers))
 
     def encode(self, title: str, raw: RawColumn) -> EncodedColumn:
         cells = as_cells(title, raw)
-        given = [spelling(cell) for cell in cells.distinct]
+        given = [cell_text(cell) for cell in cells.distinct]
         numbers = self._numbers(given, [_tidy(text, self.longest) for text in given])
         return EncodedColumn(plain=self._scaled(numbers)[cells.indices])
 

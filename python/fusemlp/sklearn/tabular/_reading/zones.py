@@ -1,4 +1,4 @@
-"""Time zones, by name or by offset."""
+"""Looks up time zones by name or by offset, and converts times between them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _OFFSET = re.compile(r"(?:UTC|GMT|Z)?(?:([+-])(\d\d?)(?::?([0-5]\d))?)?")
 
 @functools.lru_cache(1024)
 def zone_named(name: str) -> dt.tzinfo | None:
-    """None for a name that does not tell the offset, as abbreviations such as CST do not.
+    """Returns the zone, or None if the name does not tell the offset, as with CST.
 
     A colon in front, as in POSIX, marks a name as one of the time zone database.
     """
@@ -33,12 +33,12 @@ def zone_named(name: str) -> dt.tzinfo | None:
 
 
 def canonical(name: str) -> str:
-    """One name for all the spellings of an offset."""
+    """Returns the same name for all the spellings of an offset."""
     return name if name[:1] == ":" or (zone := zone_named(name)) is None else str(zone)
 
 
 def typed_name(key: str) -> str:
-    """Returns the name for the zone of a time type, in which CET or EST is no mere abbreviation."""
+    """Returns the name for the zone of a time dtype, in which even CET or EST is unambiguous."""
     return f":{key}" if zone_named(key) is None and zone_named(f":{key}") is not None else key
 
 
@@ -47,7 +47,7 @@ def _moments(seconds: Array) -> pd.DatetimeIndex:
 
 
 def offsets_at(utc: Array, name: str) -> Array:
-    """The seconds that the zone's clocks are ahead of UTC."""
+    """Returns the seconds by which the zone's clocks are ahead of UTC at those times."""
     # pandas fails where a local time would leave the years 1 to 9999.
     moments = _moments(np.clip(utc, -6.2e10, 2.5e11))
     clocks = moments.tz_localize(dt.UTC).tz_convert(zone_named(name)).tz_localize(None)
@@ -55,18 +55,18 @@ def offsets_at(utc: Array, name: str) -> Array:
 
 
 def to_utc(clock: Array, name: str) -> Array:
-    """An hour that the clocks skip or repeat counts as one of its neighbours."""
+    """Converts local times to UTC. A skipped or repeated hour counts as one of its neighbours."""
     return clock - offsets_at(clock - offsets_at(clock, name), name)
 
 
 def abbreviations_of(name: str) -> set[str | None]:
-    """Such as CET and CEST, in this century."""
+    """Returns the zone's abbreviations in this century, such as CET and CEST."""
     days = (dt.datetime(year, month, 1) for year in (2000, 2030) for month in (1, 7))
     return {day.replace(tzinfo=zone_named(name)).tzname() for day in days}
 
 
 def changes_of(name: str) -> tuple[float, Array, Array]:
-    """From 1900 to 2100: the first offset, each UTC second at which it changes, and by how much."""
+    """Returns a zone's offset in 1900, and the UTC time and size of each change until 2100."""
     days = np.arange(-70 * 365, 130 * 366) * 86_400.0
     offsets = offsets_at(days, name)
     before = np.flatnonzero(np.diff(offsets))
