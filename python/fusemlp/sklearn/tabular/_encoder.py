@@ -105,6 +105,7 @@ class Encoder:
         return encoder, encoder._assemble((fitted.pop(x)[1] for x in encoder.used), table.rows)
 
     def _warn_of_unread(self) -> None:
+        """Warns of IDs, of odd cells, and of columns that there was no time to read."""
         reasons = {i: x.reason for i, x in enumerate(self.columns) if isinstance(x, LeftOut)}
         for index, reason in reasons.items():
             if reason == UNIQUE:

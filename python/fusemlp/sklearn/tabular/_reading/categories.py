@@ -21,7 +21,8 @@ from .target_columns import TargetColumns, target_encode
 
 # Each step updates every embedding, so only this many categories get one.
 _MOST_EMBEDDED = 1000
-_LEAST_ROWS = 3  # that a category needs for an embedding
+# A category needs this many rows for an embedding, unless there are few categories.
+_LEAST_ROWS = 3
 # With no more categories than this, even one of a single row is kept. With more, it takes two rows.
 _FEW = 16
 # More categories than this are also target encoded, which needs fewer rows than an embedding does.

@@ -17,7 +17,7 @@ import pandas as pd
 from ..._types import Array
 from .zones import typed_name, zone_named
 
-# Text that stands for a missing value.
+# These texts stand for a missing value.
 MISSING_MARKERS = frozenset(
     ("", "?", "-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "na", "n/a", "n.a.", "#n/a", "<na>",
      "nan", "nat", "null", "\\n", "none", "missing", "unknown", "0000-00-00", "0000-00-00 00:00:00")
@@ -26,7 +26,7 @@ _LAST_DIGITS = frozenset("123456789")
 _FEW_ROWS = 500
 # The version of the rules by which cells are read. A model keeps the one that it was fitted with.
 RULES = 2
-# A mark that refers to a footnote, after a number or a date.
+# This matches marks that refer to a footnote, after a number or a date.
 _FOOTNOTES = re.compile(r"(?:\s?(?:[*†‡§]|\[[\w .]{1,20}\]))+$")
 _CONTAINERS = (list, tuple, set, frozenset, dict, np.ndarray, complex)
 
@@ -172,7 +172,7 @@ def _from_pandas(title: str, column: Any, rules: int) -> RawColumn:
         if zone_named(zone) is not None:
             return Times(seconds_of(column.to_numpy(f"datetime64[{dtype.unit}]")), zone)
     if isinstance(dtype, pd.StringDtype | pd.CategoricalDtype) and len(column) > _FEW_ROWS:
-        # These find their distinct values without making an object for each row.
+        # These dtypes find their distinct values without making an object for each row.
         indices, distinct = column.factorize(use_na_sentinel=False)
         cells = cells_of(title, distinct.to_numpy(object), isinstance(dtype, pd.CategoricalDtype))
         return Cells(cells.distinct, cells.indices[indices], cells.is_declared)

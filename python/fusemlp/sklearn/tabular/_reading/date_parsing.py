@@ -154,7 +154,7 @@ def _split_block(
 def split_dates(
     cells: list[Any], rules: int = RULES, layout: str | None = None, deadline: float | None = None
 ) -> DateParts:
-    """Reads the cells that fit a declared layout by it, and the others as people write times."""
+    """Splits each cell into its parts, by the declared `layout` where the cell fits that."""
     normalised: dict[str, str | None] = {}
     blocks = [_split_block(x, rules, layout, normalised) for x in in_blocks(cells, deadline)]
     return DateParts(
@@ -209,7 +209,8 @@ def find_layouts(dates: list[str]) -> list[str]:
     counts = {layout: np.count_nonzero(~np.isnan(days)) for layout, days in read.items()}
     most = max(counts.values(), default=0)
     best = [layout for layout in read if counts[layout] == most and 3 * most > len(dates)]
-    # A short year may stand first only if that makes fewer years, and the month has no name.
+    # A two-digit year is taken to stand first only if that gives fewer distinct years, and the
+    # month is a number.
     years = {
         x: len(np.unique(read[x].astype("datetime64[s]").astype("datetime64[Y]"))) for x in best
     }

@@ -46,7 +46,7 @@ def _fit_cycle(times: Array, rows: Array, period: float) -> Feature | None:
     if not repeats(times, period):
         return None
     # Over few cycles, the phase picks up part of a trend, and a forecast would fall back
-    # where the cycle starts again. That is put three quarters of a cycle after the last time.
+    # where the cycle starts again. That point is three quarters of a cycle after the last time.
     is_short = times[-1] - times[0] < _MANY_CYCLES * period
     origin = float(round(times[-1] - period / 4) % period) if is_short else 0.0
     phases, rows = count_values((times.repeat(rows) - origin) % period)
@@ -160,7 +160,7 @@ class DateReading(QuantityReading):
             return []
         inner = inliers_of(values)
         day, week, year = (_fit_cycle(values[inner], rows[inner], period) for period in _CYCLES)
-        # Without the year, a second copy of the time lets networks follow the seasons as closely.
+        # If the year does not repeat, a second copy of the time helps networks to fit the seasons.
         return [x for x in (features[0], day, week, year or features[0]) if x is not None]
 
     def learn(

@@ -12,14 +12,14 @@ from ..._types import Array
 # Rounding errors are looked for among at most _MOST_VALUES values, and may give one number at most
 # _MOST_FORMS forms. Both limits keep measurements with a large offset from being merged.
 _MOST_VALUES, _MOST_FORMS = 1000, 64
-# Values are tested for rounding if their gap is under this share of their size, which is 16 steps
-# of float32. Near zero, they are if they are smaller than float32's errors on numbers of about 100.
+# Two values are tested for rounding if their relative gap is under _NEAR, which is 16 steps of
+# float32. Values under _TINY, about float32's error on a number of 100, are tested for being zero.
 _NEAR, _TINY = 2e-6, 2e-5
 # An outlier lies further from the other values than this many times their range.
 _OUTLIER_GAP = 8
-# A cycle is cut into parts of several slots. It repeats if that share of the slots with times in
-# them can be matched with slots of the same part in other cycles. For times without gaps, that
-# takes a cycle and a half.
+# A cycle is cut into _PARTS, and each part into slots. It repeats if _LEAST_REPEATED of the slots
+# with times in them can be matched with slots of the same part in other cycles. For times without
+# gaps, that takes a cycle and a half.
 _PARTS, _SLOTS_PER_PART, _LEAST_REPEATED = 24, 4, 2 / 3
 
 
@@ -107,7 +107,7 @@ def repeats(times: Array, period: float) -> bool:
     """Whether most of the times fall in parts of the cycle that other cycles have times in too."""
     slots = np.floor((times - times[0]) * (_PARTS * _SLOTS_PER_PART / period) + 1e-6)
     slots = slots[np.append(True, slots[1:] > slots[:-1])]
-    if len(slots) < 4:  # two places in the cycle, each seen twice
+    if len(slots) < 4:  # it takes two phases, each seen twice
         return False
     # Count the slots with times in them, for each part of each cycle.
     visits, counts = np.unique(slots // _SLOTS_PER_PART, return_counts=True)

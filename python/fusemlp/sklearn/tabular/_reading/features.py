@@ -44,7 +44,7 @@ def _finite_part(values: Array) -> tuple[int, int]:
     """Returns the start and the stop of the finite values among ascending distinct ones."""
     if not len(values):
         return 0, 0
-    return int(values.item(0) == -math.inf), len(values) - (values.item(-1) == math.inf)
+    return int(values.item(0) == -math.inf), len(values) - int(values.item(-1) == math.inf)
 
 
 def _merge_equal(values: Array, rows: Array) -> tuple[Array, Array]:
@@ -109,9 +109,8 @@ class Feature:
         first, last = _finite_part(values)
         merged = without_rounding(values[first:last], int(rows.sum()))
         if merged is not None:
-            values, rows = _merge_equal(
-                np.concatenate([values[:first], merged, values[last:]]), rows
-            )
+            values = np.concatenate([values[:first], merged, values[last:]])
+            values, rows = _merge_equal(values, rows)
             first, last = _finite_part(values)
         if len(values) < 2:
             return None
@@ -154,7 +153,9 @@ class Feature:
         An outlier lands just beyond the greatest or least values, and would bend the fit there. It
         stays only if its row's target is nearer to theirs than to that of all rows, which is 0.
         """
-        for sign, end in ((-1, self.low), (1, self.high)) if self.outliers else ():
+        if not self.outliers:
+            return values
+        for sign, end in ((-1, self.low), (1, self.high)):
             lone = np.flatnonzero(sign * values > sign * end)
             if 0 < len(lone) <= _LONE_ROWS:
                 inside = np.flatnonzero((self.low <= values) & (values <= self.high))
@@ -188,6 +189,7 @@ class EncodedColumn(NamedTuple):
     codes: Array | None = None  # integers for an embedding
 
     def first(self) -> EncodedCell:
+        """Returns the first row in the form that `Reading.encode_cell` gives."""
         value, plain, code = (x if x is None else x[0].tolist() for x in self)
         return math.nan if value is None else value, plain or (), code or 0
 
@@ -231,7 +233,7 @@ class Reading:
         return None
 
     def code_lookup(self) -> tuple[dict[str, int], int] | None:
-        """Returns each text's code and a default code, if the column is exported as that alone."""
+        """Returns each text's code and a default code, if ONNX needs only that lookup."""
         return None
 
 

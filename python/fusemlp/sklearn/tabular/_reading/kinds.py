@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -75,21 +76,25 @@ def check_kind(label: Any, kind: Any) -> None:
         ) from None
 
 
+def _left_out(reason: str, holds_text: bool, missing: float = math.nan) -> Fitted:
+    return LeftOut(reason, holds_text, missing), EncodedColumn()
+
+
 def _fit_quantity(title: str, reading: QuantityReading, parsed: ParsedColumn) -> Fitted:
+    """Fits a reading of numbers or dates, or leaves the column out if it does not vary."""
     encoded = reading.fit(title, parsed)
     if reading.is_used:
         return reading, encoded
-    return LeftOut(
-        EMPTY if reading.missing == 1 else CONSTANT, False, reading.missing
-    ), EncodedColumn()
+    return _left_out(EMPTY if reading.missing == 1 else CONSTANT, False, reading.missing)
 
 
 def _samples(cells: Cells, is_given: Array) -> list[list[Any]]:
     """Returns a sample of the distinct cells, and one without the rarest if those are many."""
     groups = [np.flatnonzero(is_given).tolist()]
     if 3 * len(cells.distinct) < len(cells.indices):
-        usual = [index for index in cells.common_indices if is_given[index]]
-        groups += [usual] if 0 < len(usual) < 0.7 * len(groups[0]) else []
+        common = [index for index in cells.common_indices if is_given[index]]
+        if 0 < len(common) < 0.7 * len(groups[0]):
+            groups.append(common)
     return [
         [cells.distinct[x[i]] for i in np.linspace(0, len(x) - 1, min(len(x), _SAMPLE), dtype=int)]
         for x in groups
@@ -161,7 +166,7 @@ def _as_categories_or_text(
     counts, rows = count_rows(cells, partial_deadline(deadline, 0.5)), len(cells.indices)
     missing = counts[""] / rows
     if len(counts) == 1:
-        return LeftOut(EMPTY if missing else CONSTANT, True, missing), EncodedColumn()
+        return _left_out(EMPTY if missing else CONSTANT, True, missing)
     if kind is None and not cells.is_declared and len(counts) > FEW_VALUES:
         rare = [text for text, count in counts.items() if count < 3]
         if len(rare) > (rows - counts[""]) / 10 and is_prose(rare[:: -(-len(rare) // _SAMPLE)]):
@@ -169,12 +174,10 @@ def _as_categories_or_text(
     if kind == "text":
         return TextReading(rules=RULES), EncodedColumn()
     if _is_nested(cells, targets.order):
-        return LeftOut(NESTED, True, missing), EncodedColumn()
+        return _left_out(NESTED, True, missing)
     categories = CategoryReading(rules=RULES)
     encoded = categories.fit(cells, counts, targets, deadline)
-    if not categories.is_used:
-        return LeftOut(UNIQUE, True, missing), EncodedColumn()
-    return categories, encoded
+    return (categories, encoded) if categories.is_used else _left_out(UNIQUE, True, missing)
 
 
 def fit_column(
@@ -184,7 +187,10 @@ def fit_column(
     targets: TargetColumns,
     deadline: float | None = None,
 ) -> Fitted:
-    """Fits a column as the given `kind`, or else the one that it detects, but not free text yet."""
+    """Fits a column as the given `kind`, or else as the kind that it appears to be.
+
+    The reading of free text is returned unfitted, for `fit_columns` to fit last.
+    """
     is_categorical = isinstance(raw, Cells) and raw.is_declared
     if kind in ("category", "text") or (kind is None and is_categorical):
         return _as_categories_or_text(as_cells(title, raw), kind, targets, deadline)
@@ -208,6 +214,7 @@ def fit_column(
     cells = as_cells(title, raw)
     blocks = in_blocks(cells.distinct, partial_deadline(deadline, 0.5))
     is_given = np.array([not is_missing(cell) for block in blocks for cell in block])
+    # A single distinct text is a category, even if it spells a number or a date.
     if is_given.sum() > 1 or (
         is_given.any() and not isinstance(cells.distinct[is_given.argmax()], str)
     ):
@@ -226,7 +233,7 @@ def _quickest_first(
     for index in indices:
         column = table.column(index)
         if is_ordered and not is_numeric(column):
-            # The distinct ones among its first cells tell how many there will be to parse.
+            # The number of distinct cells in the first rows predicts the time to parse them all.
             is_sliceable = isinstance(column, list | np.ndarray)
             first = column[:_SAMPLE] if is_sliceable else column.head(_SAMPLE)
             head = read_column(table.title(index), first)
@@ -242,19 +249,18 @@ def fit_columns(
 ) -> dict[int, Fitted]:
     """Returns each column's fit by its position. Free text comes last, in the time that is left."""
     wanted = [index for index in range(table.width) if kinds.get(index) != "ignore"]
-    fitted: dict[int, Fitted] = dict.fromkeys(kinds, (LeftOut(IGNORED, True), EncodedColumn()))
-    fitted |= dict.fromkeys(wanted, (LeftOut(LATE, True), EncodedColumn()))
+    fitted = dict.fromkeys(kinds, _left_out(IGNORED, True))
+    fitted |= dict.fromkeys(wanted, _left_out(LATE, True))
     texts, untimed = {}, _UNTIMED_CELLS // (table.rows + _CELLS_PER_COLUMN)
     columns = _quickest_first(table, wanted, deadline is not None)
     for done, (index, raw) in enumerate(columns, 1):
         if isinstance(raw, Cells):
             raw.row_numbers = table.row_numbers
+        title = table.title(index)
         with contextlib.suppress(OutOfTimeError):
-            reading, encoded = fit_column(
-                table.title(index), raw, kinds.get(index), targets, deadline
-            )
+            reading, encoded = fit_column(title, raw, kinds.get(index), targets, deadline)
             if isinstance(reading, TextReading):
-                texts[index] = reading, as_cells(table.title(index), raw)
+                texts[index] = reading, as_cells(title, raw)
             elif reading.features and encoded.values is not None:
                 values = reading.features[0].without_lone_outliers(encoded.values, targets.values)
                 fitted[index] = reading, encoded._replace(values=values)
@@ -264,10 +270,8 @@ def fit_columns(
             break
     for done, (index, (text, cells)) in enumerate(texts.items()):
         if done <= untimed // _COLUMNS_PER_TEXT or seconds_left(deadline) > 0:
+            affordable = max(seconds_left(deadline) / _LEAST_TEXT_SECONDS, 1)
+            own_deadline = partial_deadline(deadline, 1 / min(len(texts) - done, affordable))
             with contextlib.suppress(OutOfTimeError):
-                columns_left = min(
-                    len(texts) - done, max(seconds_left(deadline) / _LEAST_TEXT_SECONDS, 1)
-                )
-                own_deadline = partial_deadline(deadline, 1 / columns_left)
                 fitted[index] = text, text.fit(cells, targets, own_deadline)
     return fitted

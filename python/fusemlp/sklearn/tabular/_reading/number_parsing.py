@@ -30,12 +30,12 @@ _NUMBER = re.compile(
     \s*(?P<end>\)?)""",  # noqa: RUF001
     re.VERBOSE,
 )
-# Marks of an estimate before a number, and raised characters or a remark in brackets after it.
+# This matches a mark of an estimate before a number, and a superscript or a remark after it.
 _REMARKS = re.compile(
     r"^(?:[~≈*†]+|(?i:approx|about|ca?)\b\.?)\s*|(?<=[\d%)])[⁰¹²³⁴-⁹ᵃ-ᵛᶜ⁽⁾]+$"
     r"|(?<=\S)\s?\((?:[^\W\d_][\w .]{0,15}|\d)\)$"
 )
-# Raised digits after 10 may be a power as well as a footnote, so such a cell is no number.
+# Superscript digits after 10 may be a power or a footnote, so such a cell is no number.
 _POWER_OF_TEN = re.compile(r"(?<![\d.,])10[⁰¹²³⁴-⁹]")
 # Digits that are well formed under each decimal mark. India groups by twos before the last three.
 DIGIT_PATTERNS = {
@@ -69,7 +69,7 @@ def _in_text(text: str, rules: int) -> ParsedCell:
         return _in_bare_text(text, rules)
     if len(text) > 2 * _LONGEST or (not text.isascii() and _POWER_OF_TEN.search(text)):
         return None
-    # Raised digits would be read as plain ones, so text beyond ASCII loses its remarks first.
+    # Superscript digits would be read as plain ones, so non-ASCII text loses its remarks first.
     if text.isascii() and (found := _in_bare_text(text, rules)) is not None:
         return found
     bare = _REMARKS.sub("", without_footnotes(text.strip()))

@@ -60,10 +60,9 @@ def _decimal_mark(
     title: str, cells: Cells, written: dict[int, NumberParts], is_training: bool
 ) -> str | None:
     """Returns the decimal mark that the numbers call for, or None if they have no separator."""
-    needing: dict[str, list[int]] = {
-        mark: [] for mark in DIGIT_PATTERNS
-    }  # the cells that need each mark
-    ambiguous = []  # each has one separator and three digits after it, as in 1,250
+    # These hold the indices of the cells that are numbers under only one mark.
+    needing: dict[str, list[int]] = {".": [], ",": []}
+    ambiguous = []  # the cells that fit both marks, as 1,250 does
     for index, x in written.items():
         if len(marks := marks_for(x.digits)) == 1:
             needing[marks].append(index)

@@ -34,7 +34,7 @@ class ParsedColumn(NamedTuple):
 
 
 def holds_values(cells: Cells, is_value: Array, is_given: Array) -> bool:
-    """Whether a column holds numbers or dates, from which of its distinct cells are such values.
+    """Whether a column holds numbers or dates, given which of its distinct cells parse as such.
 
     It does if few rows have words, and does not if few rows have values among several words.
     Otherwise it needs many distinct values, and more than it has words.

@@ -15,7 +15,7 @@ class TargetColumns(NamedTuple):
     """The target in the form that target encoding and the regression on text learn from."""
 
     values: Array  # (rows, columns), each with mean 0 and variance 1
-    weights: Array  # with a mean of 1
+    weights: Array  # the rows' weights, with a mean of 1
     order: Array  # each row's position in a random order, which the rows of a group share
 
     @classmethod
@@ -33,9 +33,8 @@ class TargetColumns(NamedTuple):
         else:
             values = rng.normal(size=(classes, _MOST_COLUMNS))[y]
         weights = np.ones(len(y)) if weights is None else weights / (weights.mean() or 1)
-        order = (
-            rng.permutation(len(y)) if groups is None else rng.permutation(groups.max() + 1)[groups]
-        )
+        groups = np.arange(len(y)) if groups is None else groups
+        order = rng.permutation(groups.max() + 1)[groups]
         return cls(cls.standardised(values, weights), weights, order)
 
     @staticmethod
@@ -62,9 +61,8 @@ def target_encode(indices: Array, size: int, targets: TargetColumns) -> tuple[Ar
     weights = np.where(indices < size, weights[by_category], 0)
     is_new_category = np.append(True, indices[1:] != indices[:-1])
     is_new_group = is_new_category | np.append(True, order[1:] != order[:-1])
-    category_starts, group_starts = (
-        np.maximum.accumulate(x * np.arange(len(x))) for x in (is_new_category, is_new_group)
-    )
+    category_starts = np.maximum.accumulate(np.where(is_new_category, np.arange(len(order)), 0))
+    group_starts = np.maximum.accumulate(np.where(is_new_group, np.arange(len(order)), 0))
 
     def sums(terms: Array) -> tuple[Array, Array, float]:
         """Returns the sums by category, over each row's earlier rows, and of pairs' products."""
@@ -73,9 +71,8 @@ def target_encode(indices: Array, size: int, targets: TargetColumns) -> tuple[Ar
         return np.bincount(indices, terms, size + 1), earlier, float((terms * earlier).sum())
 
     total, earlier, pairs = sums(weights)
-    table, per_row = (
-        np.zeros((rows, values.shape[1]), np.float32) for rows in (size + 1, len(indices))
-    )
+    table = np.zeros((size + 1, values.shape[1]), np.float32)
+    per_row = np.zeros(values.shape, np.float32)
     for column, target in enumerate(values.T):
         # Two rows of one category covary by the variance between categories.
         target_total, target_earlier, products = sums(weights * target[by_category])

@@ -19,11 +19,11 @@ from ..._types import Array
 from .features import check_list, check_table
 from .target_columns import TargetColumns, target_encode
 
-# A key matches within this, so that it survives being rounded to float32.
+# A value matches within this distance, so that it survives being rounded to float32.
 _TOLERANCE = 1e-4
 _MOST_CELLS = 2**15
 _MOST_SINGLES, _MOST_PAIRS, _MOST_PAIRED = 8, 4, 16
-# A network learns fewer values than these well enough by itself.
+# With fewer distinct values than these, a network learns their means well enough by itself.
 _LEAST_SINGLE, _LEAST_PAIR = 12, 30
 # The residuals of rows with the same value must agree by this many standard errors.
 _SINGLE_THRESHOLD, _PAIR_THRESHOLD = 3, 4

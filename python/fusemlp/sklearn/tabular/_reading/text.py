@@ -29,7 +29,7 @@ _BITS = 15
 _COMPONENTS = 24
 # _BLOCK_CHARACTERS are hashed at a time, and a sample of _SAMPLE_CHARACTERS is learned from.
 _BLOCK_CHARACTERS, _SAMPLE_CHARACTERS = 2**19, 2**21
-# The sample has this many texts, if the column has, and takes excerpts of long ones to fit them in.
+# The sample has at least this many texts if possible, and takes excerpts of long ones to fit them.
 _LEAST_TEXTS = 200
 # An excerpt has up to _PIECES pieces of at least _LEAST_PIECE characters, from all over its text.
 _PIECES, _LEAST_PIECE = 8, 200
