@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from ... import _checks
+from .._saving import Saved
 from .._types import Array
 from ._reading.cells import Cells, Numbers, RawColumn, Times, as_cells
 from ._reading.features import EncodedColumn, Feature, Reading, check_list
@@ -183,10 +184,10 @@ def attributes_in(document: dict[str, Any]) -> dict[str, Any]:
     return document["fitted"] | {"_encoder": encoder | {"type": "Encoder", "columns": columns}}
 
 
-def add_missing_attributes(estimator: Any) -> None:
+def add_missing_attributes(estimator: Saved) -> None:
     """Gives an old estimator the defaults of newer parameters, and equal member weights."""
-    state = vars(estimator)
-    for name, parameter in inspect.signature(estimator._own_class()).parameters.items():
+    state = estimator.__dict__
+    for name, parameter in inspect.signature(estimator._public_class()).parameters.items():
         state.setdefault(name, parameter.default)
     if members := state.get("members_"):
         state.setdefault("member_weights_", np.full(len(members), 1 / len(members)))
