@@ -77,6 +77,14 @@ def test_no_folder_has_over_twenty_modules():
     assert {folder: count for folder, count in counts.items() if count > 20} == {}
 
 
+def test_no_class_name_is_defined_twice():
+    """The stubs are left out, since they describe classes that C++ defines."""
+    modules = (module for module, path in MODULES.items() if path.suffix == ".py")
+    nodes = (node for module in modules for node in ast.walk(tree_of(module)))
+    counts = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in counts.items() if count > 1] == []
+
+
 def test_the_estimators_use_at_most_twenty_private_names_of_the_core():
     used = set().union(*(names_used_by(x) for x in MODULES if x.startswith("fusemlp.sklearn")))
     private = {x for x in used if re.search(r"\._(?!_)", x) and not x.startswith("fusemlp.sklearn")}

@@ -43,14 +43,13 @@ def array_of_labels(labels: tuple[Any, ...]) -> Array:
 
 
 def _search(y: Array, labels: Array) -> Array | None:
-    """Returns each target's index in `labels` without sorting y, or None if that fails."""
+    """Returns each target's index by binary search, or None if that misses a target."""
     kinds, count = {y.dtype.kind, labels.dtype.kind}, len(labels)
     if kinds == {"i"} and y.size and labels.tolist() == list(range(count)):
         return y if y.min() >= 0 and y.max() < count else None
     if "O" in kinds or (len(kinds) > 1 and not kinds <= set("biuf")):
         return None
-    order = labels.argsort()
-    codes = order.take(labels[order].searchsorted(y), mode="clip")
+    codes = np.minimum(labels.searchsorted(y), count - 1)
     return codes if (labels[codes] == y).all() else None
 
 
@@ -66,6 +65,7 @@ def as_codes(name: str, y: Any, labels: Array | None) -> Array:
     if y.ndim == 0 or y.shape[1:] not in ((), (1,)):
         return real_array(name, y)
     given = y = y.ravel()
+    # The search is faster, and succeeds if the labels are sorted and include every target.
     if (codes := _search(y, labels)) is not None:
         return codes
     if labels.dtype.kind == "M":

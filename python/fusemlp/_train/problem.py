@@ -57,31 +57,37 @@ class BatchTrainer(Stepper):
         self,
         problem: Problem,
         batch_rows: int,
-        rule: tuple[str] | tuple[str, float, float],
+        optimizer: str,
         *,
+        beta2: float,
+        epsilon: float,
         resumes: bool,
         reports_squares: bool,
         max_cost: float | None,
         best_value: float,
     ) -> None:
-        """`rule` is the optimizer's name, followed for Adam by beta2 and epsilon.
+        """The optimizer starts afresh unless it `resumes`. Only Adam uses `beta2` and `epsilon`.
 
-        The optimizer starts afresh unless it `resumes`. `max_cost` caps the cost that is reported
-        for a row's label. `best` keeps the weights that are offered with less than `best_value`,
-        and `first` keeps those that are offered as the starting point.
+        `max_cost` caps the cost that is reported for a row's label. `self.best` keeps the weights
+        that are offered to it with the lowest value, if that is below `best_value`.
         """
         self._model, self._data = model, data = problem.model, problem.data
-        update = Rule(*rule)._replace(corrects_epsilon=False)
+        rule = Rule(optimizer, beta2, epsilon, corrects_epsilon=False)
         if not resumes:
             model.state = model.state.without_optimizer()
-        model.state = model.state_with_slots(Slots.of(update)).without_epoch().without_average()
+        model.state = model.state_with_slots(Slots.of(rule)).without_epoch().without_average()
         cost = data.cost
         if max_cost is not None:
             cost = cost._replace(settings=(*cost.settings, max_cost))
-        optimizer = optimizer_for(model.state, update)
         spec = TrainerSpec(cost, batch_rows, data.inputs.is_sparse)
-        super().__init__(model, spec, Optimization(optimizer, reports_squares=reports_squares))
-        self.best, self.first = BestWeights(model, best_value), BestWeights(model)
+        update = optimizer_for(model.state, rule)
+        super().__init__(model, spec, Optimization(update, reports_squares=reports_squares))
+        self.best = BestWeights(model, best_value)
+
+    def keep_start(self) -> None:
+        """Copies the current weights, which `recover` needs."""
+        self._start = BestWeights(self._model)
+        self._start.offer(0)
 
     def plan(self, order: Array | None, momentum: float, l2: float) -> BatchPlan:
         """Each step descends its batch's cost plus the penalty, over the batch's total weight."""
@@ -110,7 +116,7 @@ class BatchTrainer(Stepper):
         self._model.state = self._model.state._replace(epochs=self._model.state.epochs + 1)
 
     def recover(self) -> bool:
-        """Resets the optimizer, and returns whether it restored `best` rather than `first`."""
+        """Resets the optimizer. Returns whether it restored `best`, or only the starting point."""
         self._model.state = self._model.state.without_optimizer()
-        self.first.restore()
+        self._start.restore()
         return self.best.restore()

@@ -100,7 +100,7 @@ class BaseMLP(NetworkHolder):
     ) -> Self:
         """Trains from new weights, or with `warm_start` from the current ones.
 
-        An error leaves the model as it was. Ctrl-C is raised, and leaves what had been learned.
+        An error leaves the model as it was. Ctrl-C raises, and keeps what was learned so far.
 
         Parameters
         ----------
@@ -287,7 +287,6 @@ class BaseMLP(NetworkHolder):
     def to_onnx(self, path: Path, *, dtype: Any = "float32") -> None:
         """Writes an ONNX model with the input `X`, of any number of rows, in that `dtype`.
 
-        Its output `prediction` matches `predict`. A classifier's first output is
-        `probabilities`.
+        The output `prediction` matches `predict`. A classifier has `probabilities` before it.
         """
         _export.export(self, path, dtype)

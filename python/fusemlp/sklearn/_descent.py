@@ -16,6 +16,8 @@ from ._validation import Validation
 _AUTO_BATCH_ROWS = 200
 # The adaptive schedule divides the learning rate by 5 until it is at most 1e-6.
 _RATE_DIVISOR, _MIN_RATE = 5.0, 1e-6
+# scikit-learn's loss counts no probability as less than the dtype's epsilon.
+_MAX_LOG_LOSS = {np.dtype(x): float(-np.log(np.finfo(x).eps)) for x in ("float32", "float64")}
 
 
 def _batch_rows(batch_size: Any, rows: int) -> int:
@@ -30,12 +32,10 @@ def _batch_rows(batch_size: Any, rows: int) -> int:
     return min(int(batch_size), rows)
 
 
-def _update_rule(model: Any) -> tuple[str] | tuple[str, float, float]:
-    if model.solver == "adam":
-        return "adam", model.beta_2, model.epsilon
-    if model.momentum == 0:
-        return ("sgd",)
-    return ("nesterov" if model.nesterovs_momentum else "momentum",)
+def _optimizer(model: Any) -> str:
+    if model.solver == "adam" or model.momentum == 0:
+        return model.solver
+    return "nesterov" if model.nesterovs_momentum else "momentum"
 
 
 class StochasticSolver:
@@ -62,11 +62,12 @@ class StochasticSolver:
         self.trainer = BatchTrainer(
             objective,
             _batch_rows(model.batch_size, objective.data.rows),
-            _update_rule(model),
+            _optimizer(model),
+            beta2=model.beta_2,
+            epsilon=model.epsilon,
             resumes=is_partial,
             reports_squares=bool(model.alpha > 0),
-            # scikit-learn's loss counts no probability as less than the dtype's epsilon.
-            max_cost=-np.log(np.finfo(net.dtype).eps) if net.output.is_classifier else None,
+            max_cost=_MAX_LOG_LOSS[net.dtype] if net.output.is_classifier else None,
             best_value=-model.best_validation_score_ if model.early_stopping else math.inf,
         )
 
@@ -99,7 +100,7 @@ class StochasticSolver:
         """Trains, and returns the text of a warning if training did not converge."""
         model, trainer = self.model, self.trainer
         if model.early_stopping:
-            trainer.first.offer(0)
+            trainer.keep_start()
         try:
             try:
                 with trainer:

@@ -20,7 +20,7 @@ _PARAMETER_CODEC = Codec(ELU, LeakyReLU, PReLU)
 
 
 def _decode_parameter(plain: Any) -> Any:
-    if isinstance(plain, dict) and "activation" in plain:  # Format 1 writes activations so.
+    if isinstance(plain, dict) and "activation" in plain:  # This is the form in format 1.
         name, setting = plain["activation"]
         return {kind.name: kind for kind in (ELU, LeakyReLU, PReLU)}[name](setting)
     return _PARAMETER_CODEC.decode(plain)
