@@ -168,3 +168,9 @@ def test_the_engine_s_softplus_and_log_softmax_match_numpy(width, engine, dtype)
         np.testing.assert_allclose(kernels.softplus(z), np.logaddexp(0, wide), **close)
         wanted = reference_log_softmax(wide)
     np.testing.assert_allclose(kernels.log_softmax(z), wanted, close["rtol"], close["rtol"])
+
+
+def test_log_loss_is_refused_before_training_for_an_output_without_a_density():
+    net = fm.MLP(1, [], fm.Tweedie(), seed=0)
+    with pytest.raises(ValueError, match="'log_loss' is not one for a Tweedie"):
+        net.fit([[0], [1]], [1, 2], epochs=1, metrics=["log_loss"])

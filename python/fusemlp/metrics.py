@@ -11,7 +11,7 @@ import numpy as np
 
 from ._data import Array
 from ._engine import Scaler
-from .outputs import Categorical, CustomCost, Huber, Output, Quantile
+from .outputs import Categorical, CustomCost, Huber, Output, Quantile, Tweedie
 
 Metric: TypeAlias = str | Callable[[Array, Array], float]
 
@@ -65,7 +65,7 @@ def ranking_score(name: str, labels: Array, scores: Array, weights: Array) -> fl
 def checked_metrics(metrics: Iterable[Metric], output: Output) -> dict[str, Metric]:
     """Returns the metrics by name, after checking that each suits the output."""
     known = [*(_LABEL_METRICS + RANKING_METRICS if output.is_classifier else _REGRESSION_METRICS)]
-    if not isinstance(output, Quantile | CustomCost | Huber):
+    if not isinstance(output, Quantile | CustomCost | Huber | Tweedie):
         known.append("log_loss")
     widths_differ = isinstance(output, CustomCost) and output.targets != output.outputs
     named: dict[str, Metric] = {}
