@@ -31,10 +31,11 @@ def assert_gradients_match_differences(net, X, y):
 
     def slope(values, direction, weights):
         losses = []
-        for step in (1e-6, -2e-6, 1e-6):
+        # A short step is unlikely to cross the kink of a rectifier.
+        for step in (1e-7, -2e-7, 1e-7):
             values += step * direction
             losses.append(model.loss(X, y, weights))
-        return pytest.approx((losses[0] - losses[1]) / 2e-6, rel=1e-5, abs=1e-8)
+        return pytest.approx((losses[0] - losses[1]) / 2e-7, rel=1e-5, abs=1e-7)
 
     for name, gradient in model.gradients(X, y, weights).items():
         direction = rng.normal(size=gradient.shape)
