@@ -1,7 +1,7 @@
 // What the engine assumes of a processor: the sizes of its caches, and what things cost in cycles.
 //
-// They are constants, and not measured, because those marked "bits" decide the order of a sum.
-// kernels/vector.hpp has the sizes that depend on the instruction set.
+// These are constants, and are not measured, because some decide the order of a sum and so the bits
+// of a result. kernels/vector.hpp has the sizes that depend on the instruction set.
 #pragma once
 
 #include "base/range.hpp"
@@ -12,19 +12,20 @@ namespace fusemlp::machine {
 
 constexpr Index kKilobyte = 1024;
 constexpr Index kCacheLine = 64;
-// What one working set may take of L2, which is at least twice this on current cores.
+// One working set may take this much of L2, which is at least twice as large on current cores.
 constexpr Index kL2Share = 256 * kKilobyte;
 // Data beyond this does not stay in one core's L2.
 constexpr Index kBeyondL2 = 768 * kKilobyte;
 // Rows that lie further apart than this overrun the TLB when a kernel walks down them.
 constexpr Index kFarStride = 2 * kKilobyte;
-// Reads that must be on their way to hide the latency of memory.
+// This many bytes must be prefetched to hide the latency of memory.
 constexpr Index kReadAhead = 4 * kKilobyte;
-// The same, in scattered rows of a few cache lines.
-constexpr Index kRowsAhead = 32;
+// A sparse update prefetches the weights of this many inputs ahead.
+constexpr Index kInputsAhead = 32;
 // The buffers of a batch may take this much, or as much as the parameters if that is more.
 constexpr Index kBatchBudget = 16 * kKilobyte * kKilobyte;
-// Each shard of a batch has its own gradient, which must stay in L2 (bits).
+// Each shard of a batch has its own gradient, which must stay in L2. This decides the order of
+// sums.
 constexpr Index kMostShardedModel = 256 * kKilobyte;
 
 // Arithmetic, in cycles.
@@ -32,25 +33,29 @@ constexpr Index kMostShardedModel = 256 * kKilobyte;
 // Two multiply-adds start each cycle, and a sum can take its next term after 4.
 constexpr Index kMultiplyAddsPerCycle = 2;
 constexpr float kMultiplyAddLatency = 4;
-// For each vector of a dense tile's row: half a cycle, and a little for the loads.
+// A dense tile takes half a cycle for each vector of a term, and a little more for the loads.
 constexpr float kDenseTerm = 0.54F;
-// Finding a nonzero and broadcasting it; and the least that a term takes when zeros are skipped.
+// When zeros are skipped, these are the cost of finding and broadcasting a nonzero, and the least
+// that a term takes.
 constexpr float kSkippingOverhead = 0.8F;
 constexpr float kSkippingLatency = 3.5F;
 // A slice of 64 inputs moves its sums, and ends on a branch that cannot be predicted.
 constexpr float kSkippingSlice = 20;
-// For each vector: a ReLU or plain SGD; any other elementwise pass; an exponential or the like.
+// These are the costs for each vector of a ReLU or plain SGD, of any other elementwise pass, and of
+// a function such as the exponential.
 constexpr Index kCheapVector = 2;
 constexpr Index kPlainVector = 4;
 constexpr Index kSmoothVector = 20;
-// For each row: a sum across lanes with a division; a look-up in a table; a gather and a cost.
+// These are the costs for each row of a sum across lanes with a division, of a look-up in a table,
+// and of gathering the row and computing its cost.
 constexpr Index kRowReduction = 15;
 constexpr Index kLookUp = 10;
 constexpr Index kRowOverhead = 20;
-// Fetching a cache line from beyond L2.
+// This is the cost of fetching a cache line from beyond L2.
 constexpr Index kFarLine = 4;
 
-// Arithmetic, in multiply-adds: a sum across lanes, and transposing a vector (bits).
+// A sum across lanes and the transposition of a vector cost as much as this many multiply-adds.
+// These choose between kernels, and so decide the order of sums.
 constexpr Index kLaneSum = 8;
 constexpr Index kTransposition = 6;
 
@@ -60,9 +65,9 @@ constexpr Index kTransposition = 6;
 // a call.
 constexpr Index kStepCyclesPerThread = 8000;
 constexpr Index kCallCyclesPerThread = 16000;
-// The items that could cross between two cores in the time of a barrier.
+// This many items could move between two cores in the time of a barrier.
 constexpr Index kBarrierItems = 1024;
-// The pauses of a waiting thread before it yields its core: a few microseconds.
+// A waiting thread pauses this many times, for a few microseconds, before it yields its core.
 constexpr Index kSpins = 300;
 // Reading the clock takes 30 ns, so training does it once in this many cycles.
 constexpr Index kCyclesBetweenClocks = 40000;

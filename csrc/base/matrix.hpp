@@ -14,6 +14,7 @@ namespace fusemlp {
 
 using machine::kCacheLine;
 
+// A view of a row-major matrix, whose rows start `stride` items apart. It does not know its size.
 template <class T>
 struct Matrix {
   T* data = nullptr;
@@ -26,10 +27,12 @@ struct Matrix {
 template <class T>
 constexpr Index kBytes = sizeof(T);
 
+// The number of items in a cache line.
 template <class T>
 constexpr Index kLineItems = kCacheLine / kBytes<T>;
 
-// An odd number of cache lines, so that a column spreads over all the sets of a cache.
+// The stride of a matrix is an odd number of cache lines, so that a column spreads over all the
+// sets of a cache.
 template <class T>
 constexpr Index padded_stride(Index width) {
   return (ceil_div(width, kLineItems<T>) | 1) * kLineItems<T>;

@@ -60,7 +60,7 @@ inline int cores() {
 inline int on_fork(ForkHandler before, ForkHandler parent, ForkHandler child) noexcept {
   return pthread_atfork(before, parent, child);
 }
-// Python applies the affinity mask and any quota.
+// This counts all cores, since Python applies the affinity mask and any quota.
 inline int cores() {
   static const auto count = static_cast<int>(std::thread::hardware_concurrency());
   return count;
@@ -71,7 +71,7 @@ inline int cores() {
 inline bool is_main_thread() { return syscall(SYS_gettid) == getpid(); }
 inline void* loaded_function(const char* name) noexcept { return dlsym(RTLD_DEFAULT, name); }
 
-// That function of each loaded library whose path has `part` in it.
+// Finds the function called `name` in each loaded library whose path contains `part`.
 inline std::vector<void*> loaded_functions(const char* part, const char* name) {
   std::vector<std::string> paths;
   const auto add_path = [](dl_phdr_info* library, std::size_t /*size*/, void* list) {
@@ -114,14 +114,14 @@ inline bool was_forked() noexcept {
 enum class Vectors : std::uint8_t { kBaseline, kAvx2, kAvx512 };
 
 #ifdef __x86_64__
-// All exceptions masked, rounding to nearest, and subnormals flushed on the way in and out.
+// This mode masks all exceptions, rounds to nearest, and flushes subnormal operands and results.
 constexpr std::uint64_t kFlushToZero = 0x9FC0;
 constexpr std::uint64_t kDefaultMode = 0x1F80;
 inline std::uint64_t float_mode() { return _mm_getcsr(); }
 inline void set_float_mode(std::uint64_t mode) { _mm_setcsr(mode); }
 inline void relax() { _mm_pause(); }
 
-// The registers A to D. Under clang-cl, <cpuid.h> clashes with <intrin.h>, and
+// Returns the registers EAX to EDX. Under clang-cl, <cpuid.h> clashes with <intrin.h>, and
 // __builtin_cpu_supports needs a library that is not linked.
 inline std::array<unsigned, 4> cpuid(unsigned leaf) {
   std::array<unsigned, 4> found{};
@@ -129,7 +129,7 @@ inline std::array<unsigned, 4> cpuid(unsigned leaf) {
   return found;
 }
 
-// The widest that both the processor and the system support.
+// Returns the widest vectors that both the processor and the operating system support.
 inline Vectors widest_vectors() {
   constexpr unsigned kAvx = 0x1800'1000;     // in leaf 1: FMA, OSXSAVE and AVX
   constexpr unsigned kAvx2 = 0x128;          // in leaf 7: BMI1, AVX2 and BMI2
@@ -163,10 +163,11 @@ inline Vectors widest_vectors() { return Vectors::kBaseline; }
 
 }  // namespace platform
 
-// Sets this thread's floating-point mode for its lifetime.
+// Sets this thread's floating-point mode, and restores it at the end of the scope.
 class FloatMode {
  public:
-  // A dead unit's Adam moments turn subnormal within 800 steps, and would then slow every step.
+  // The default flushes subnormal numbers to zero. The Adam moments of a unit that never fires turn
+  // subnormal within 800 steps, and would then slow every step.
   explicit FloatMode(std::uint64_t mode = platform::kFlushToZero) : saved_(platform::float_mode()) {
     platform::set_float_mode(mode);
   }

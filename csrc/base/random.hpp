@@ -16,8 +16,8 @@ constexpr std::uint64_t draw(std::uint64_t seed, std::uint64_t counter) {
   return bits ^ (bits >> 31U);
 }
 
-// A uniform permutation of 0, 1, ..., by the inside-out Fisher-Yates shuffle. It goes on from
-// a permutation of the `first` places, so a long one can be made in pieces.
+// Makes a uniform permutation of 0, 1, ..., by the inside-out Fisher-Yates shuffle. It extends the
+// permutation in the `first` items, so a long one can be made in pieces.
 inline void permute(std::span<std::int64_t> order, std::size_t first, std::uint64_t seed) {
   const auto partner = [=](std::size_t i) {
     return static_cast<std::size_t>(__uint128_t{draw(seed, i)} * (i + 1) >> 64U);
@@ -40,7 +40,8 @@ struct DropoutRow {
   std::uint32_t threshold = 0;  // the rate, in units of 2^-32
   T kept = 1;
 
-  // MurmurHash3's 32-bit finaliser, which vectorises, with half of the key before each round.
+  // This is MurmurHash3's 32-bit finaliser, which vectorises. Half of the key is added before each
+  // round.
   [[nodiscard]] T factor(std::uint32_t column) const {
     std::uint32_t bits = column + static_cast<std::uint32_t>(key);
     bits = (bits ^ (bits >> 16U)) * 0x85EBCA6BU + static_cast<std::uint32_t>(key >> 32U);

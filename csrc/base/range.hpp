@@ -10,6 +10,7 @@ using Index = std::ptrdiff_t;
 
 constexpr Index ceil_div(Index count, Index size) { return (count + size - 1) / size; }
 
+// The indices from `begin` up to, but not including, `end`.
 struct Range {
   Index begin = 0;
   Index end = 0;
@@ -17,12 +18,12 @@ struct Range {
   [[nodiscard]] Index size() const { return end - begin; }
   [[nodiscard]] bool empty() const { return end <= begin; }
 
-  // At most `most` items, starting at `first`.
+  // Returns at most `most` of the indices, starting at `first`.
   [[nodiscard]] Range block(Index first, Index most) const {
     return {first, std::min(first + most, end)};
   }
 
-  // One of `parts` near-equal pieces, cut at multiples of `grain`.
+  // Returns one of `parts` nearly equal pieces, which are cut at multiples of `grain`.
   [[nodiscard, gnu::always_inline]] Range part(Index which, Index parts, Index grain = 1) const {
     if (parts == 1) return *this;
     const Index grains = ceil_div(size(), grain);

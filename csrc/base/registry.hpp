@@ -8,7 +8,7 @@
 
 namespace fusemlp {
 
-[[noreturn]] inline void refuse_name(std::string_view name) {
+[[noreturn]] inline void throw_unknown_name(std::string_view name) {
   throw std::invalid_argument("The engine has nothing called '" + std::string(name) + "'.");
 }
 
@@ -19,7 +19,7 @@ struct Registry {
   // Calls body(Entry{}) for the entry of that name.
   template <class Body>
   static void find(std::string_view name, const Body& body) {
-    if (!((name == Entries::name && (body(Entries{}), true)) || ...)) refuse_name(name);
+    if (!((name == Entries::name && (body(Entries{}), true)) || ...)) throw_unknown_name(name);
   }
 };
 

@@ -9,7 +9,8 @@ namespace fusemlp {
 
 enum class Element : std::uint8_t { kFloat32, kFloat64, kUint8 };
 
-// A strided matrix or, if it has `starts`, compressed sparse rows of the network's own type.
+// A view of the caller's matrix. It is strided or, if it has `starts`, in compressed sparse rows
+// whose values have the network's own type.
 struct Source {
   const void* data = nullptr;
   Index rows = 0;
@@ -26,19 +27,16 @@ struct Source {
 
   [[nodiscard]] bool is_sparse() const { return starts != nullptr; }
 
-  // The most entries that so many distinct rows can have.
+  // Bounds the number of stored entries in any `count` distinct rows.
   [[nodiscard]] Index most_entries(Index count) const {
     return is_sparse() ? std::min<Index>(count * longest_row, starts[rows] - starts[0]) : 0;
   }
 
-  [[nodiscard]] Index item_bytes() const {
-    return element == Element::kUint8 ? 1 : element == Element::kFloat32 ? 4 : 8;
-  }
-
-  // Some of the columns of a dense source.
+  // Returns a view of some columns of a dense source.
   [[nodiscard]] Source slice(Range wanted) const {
+    const Index item_bytes = element == Element::kUint8 ? 1 : element == Element::kFloat32 ? 4 : 8;
     Source slice = *this;
-    slice.data = static_cast<const char*>(data) + wanted.begin * column_step * item_bytes();
+    slice.data = static_cast<const char*>(data) + wanted.begin * column_step * item_bytes;
     slice.columns = wanted.size();
     if (shift != nullptr) {
       slice.shift += wanted.begin;
@@ -48,7 +46,8 @@ struct Source {
   }
 };
 
-// The rows of the data that make a batch: order[first], order[first + 1], ..., or first, ...
+// Says which rows of the data make up a batch: order[first], order[first + 1], ..., or without an
+// order, first, first + 1, ...
 struct Selection {
   const std::int64_t* order = nullptr;
   Index first = 0;

@@ -5,30 +5,36 @@
 
 namespace fusemlp {
 
-// Only a layer that is this narrow is transposed, if it goes by rows.
+// A transposed weight matrix can update sparsely only if it has at most this many units.
 constexpr Index kMostTransposedUnits = 16;
 
-// Rows, columns and stride are as stored. A transposed weight matrix has a row for each unit.
+// One matrix or vector of parameters. Its rows, columns and stride are as stored: a weight matrix
+// has a row for each input or, if it is transposed, for each unit.
 struct Tensor {
   Index offset = 0;
   Index rows = 0;
   Index columns = 0;
   Index stride = 0;
   bool transposed = false;
-  bool is_weight = false;  // penalties, decay and the max-norm bound apply to it
+  // Penalties, weight decay and the max-norm bound apply only to weights.
+  bool is_weight = false;
   double rate_factor = 1;
-  bool is_frozen = false;     // it gets no gradient, and nothing changes it
-  Index number = 0;           // among all of the model's tensors
-  bool updates_sparsely = false;  // a step updates only the inputs, or codes, that its batch touches
+  // A frozen tensor gets no gradient, and nothing changes it.
+  bool is_frozen = false;
+  // This is the tensor's position among all those of the model.
+  Index number = 0;
+  // If this is set, a step updates only the weights of the inputs that its batch touches.
+  bool updates_sparsely = false;
 
   [[nodiscard]] Index inputs() const { return transposed ? columns : rows; }
   [[nodiscard]] Index units() const { return transposed ? rows : columns; }
-  // Where the weights that leave an input start in the flat array, and how far apart they are.
+  // An input's weights start at place_of(input) in the flat array, and lie unit_step() apart.
   [[nodiscard]] Index place_of(Index input) const {
     return offset + input * (transposed ? 1 : stride);
   }
   [[nodiscard]] Index unit_step() const { return transposed ? stride : 1; }
 
+  // Returns this tensor's part of an array that is laid out like the parameters.
   template <class T>
   [[nodiscard]] Matrix<T> in(T* flat) const {
     return {flat + offset, stride};

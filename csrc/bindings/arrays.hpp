@@ -1,4 +1,5 @@
-// Views of NumPy arrays. Python prepares them; the checks here are the last line of defence.
+// Views of NumPy arrays. Python has validated them, so the checks here only guard memory against a
+// bug.
 #pragma once
 
 #include <pybind11/numpy.h>
@@ -32,7 +33,7 @@ T* items_of(py::handle object, Index size) {
   }
 }
 
-// The same for an array of the model's type, to write or only to read.
+// These return the items of an array of the model's type, to write or only to read.
 inline void* numbers_of(const ModelSpec& model, py::handle object, Index size) {
   return model.is_double ? static_cast<void*>(items_of<double>(object, size))
                          : items_of<float>(object, size);
@@ -46,7 +47,8 @@ inline py::dtype dtype_of(const ModelSpec& model) {
   return model.is_double ? py::dtype::of<double>() : py::dtype::of<float>();
 }
 
-// pybind11's constructor allocates its shape and strides, which is a tenth of a small prediction.
+// Makes an uninitialised matrix. pybind11's constructor would allocate its shape and strides, which
+// takes a tenth of a small prediction.
 inline py::array new_matrix(const py::dtype& dtype, Index rows, Index columns) {
   const auto& numpy = py::detail::npy_api::get();
   const std::array<Py_intptr_t, 2> shape{rows, columns};
@@ -56,7 +58,8 @@ inline py::array new_matrix(const py::dtype& dtype, Index rows, Index columns) {
   return py::reinterpret_steal<py::array>(array);
 }
 
-// A subclass, such as a masked array, may mean more than its memory holds.
+// Excludes subclasses of ndarray, since one such as a masked array may mean more than its memory
+// holds.
 inline bool is_plain_array(py::handle object) {
   return Py_TYPE(object.ptr()) == py::detail::npy_api::get().PyArray_Type_;
 }

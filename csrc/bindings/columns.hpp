@@ -12,8 +12,9 @@ inline Matrix<float> inputs_of(const py::array& inputs) {
   return {items_of<float>(inputs, 0), inputs.shape(1)};
 }
 
-// A curve has a column's period, centre and spread, then its knots, and then their ranks. `values`
-// is a tuple of columns, or for one row an array of its numbers.
+// Fills the inputs for columns of numbers. A curve is an array of a column's period, centre and
+// spread, then its knots, and then their ranks. `values` is a tuple of columns or, for a single
+// row, an array of its numbers.
 inline void place_columns(const py::tuple& curves, py::handle values, const py::array& inputs,
                           std::int32_t threads) {
   const Matrix<float> matrix = inputs_of(inputs);
@@ -38,7 +39,8 @@ inline void place_columns(const py::tuple& curves, py::handle values, const py::
   place_numbers(columns, matrix, rows, Threads{threads});
 }
 
-// A table is (the first input that it fills, its rows, the inputs of its keys, their edges).
+// Fills the inputs that come from tables. Each table is a tuple of the first input that it fills,
+// its rows, the inputs of its keys, and their edges.
 inline void look_up_tables(const py::tuple& given, const py::array& inputs, std::int32_t threads) {
   const Matrix<float> matrix = inputs_of(inputs);
   std::vector<KeyedTable> tables;

@@ -5,7 +5,7 @@
 
 namespace {
 
-// Best first.
+// Returns the names of the instruction sets, with the best first.
 PyObject* instruction_sets(PyObject* /*module*/, PyObject* /*unused*/) {
   using fusemlp::platform::Vectors;
   const Vectors widest = fusemlp::platform::widest_vectors();

@@ -7,8 +7,9 @@
 
 namespace fusemlp {
 
-// The matrix is followed by the number of its last change. A change is its number, its scale and
-// its two vectors, and is made only once, however often this is called.
+// Multiplies a vector by BFGS's inverse Hessian, after making a change to it. `change` holds its
+// serial number, its scale and its two vectors. The matrix is followed by the number of its last
+// change, so each is made only once, however often this is called.
 inline py::array multiply_inverse(const Model& model, py::handle matrix, py::handle change,
                                   const py::array& vector) {
   const Index size = vector.size();
@@ -25,7 +26,7 @@ inline py::array multiply_inverse(const Model& model, py::handle matrix, py::han
   return result;
 }
 
-// In place. Each pair is an array of two rows.
+// Multiplies a vector in place by L-BFGS's estimate. Each pair is an array of two rows.
 inline void multiply_pairs(const py::tuple& given, const py::array& vector) {
   const Index size = vector.size();
   std::vector<CurvaturePair> pairs;

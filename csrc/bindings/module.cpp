@@ -12,10 +12,10 @@ bool evaluate(Evaluator& evaluator, const Source& inputs, const Source& targets,
               std::span<void* const> results) {
   const auto scaling = evaluator.model.scaling;
   const NoGil no_gil(inputs.rows * evaluator.model.spec.size);
-  return evaluator.run(scaling->of(inputs), targets, results);
+  return evaluator.run(scaling->applied_to(inputs), targets, results);
 }
 
-// Each argument is an array of float64, or None.
+// Replaces a model's scaling. Each argument is an array of float64, or None.
 void set_scaling(Model& model, py::handle input_shift, py::handle input_factor,
                  py::handle output_shift, py::handle output_factor) {
   const auto copy = [](py::handle array, Index size, Index padding) {
@@ -35,7 +35,8 @@ void set_scaling(Model& model, py::handle input_shift, py::handle input_factor,
               copy(output_shift, outputs, 0), copy(output_factor, outputs, 0)});
 }
 
-// Linear outputs in the user's units. If those differ from the network's, they are float64.
+// Converts linear outputs to the user's units. If those differ from the network's, the result is
+// float64.
 py::array unscale(const Model& model, py::array outputs) {
   const auto scaling = model.scaling;
   if (scaling->output_shift.empty()) return outputs;
@@ -74,7 +75,7 @@ bool run_evaluator(Evaluator& evaluator, py::handle given_inputs, py::handle giv
   return inputs.rows == 0 || evaluate(evaluator, inputs, targets, results);
 }
 
-// The short way for serving. It returns None for all that needs Python's attention.
+// The fast path of prediction. It returns None for any input that Python must check or convert.
 py::object try_evaluator(Evaluator& evaluator, py::handle given, Index most_rows) {
   const ModelSpec& model = evaluator.model.spec;
   const auto inputs = dense_source(given, model.inputs);
@@ -88,8 +89,8 @@ py::object try_evaluator(Evaluator& evaluator, py::handle given, Index most_rows
   return unscale(evaluator.model, std::move(result));
 }
 
-// For each of (draws, rows) uniform numbers, the class of its row at which the softmax of the
-// logits has added up to more than it. Returns None if a logit is NaN or infinitely large.
+// Samples classes from the softmax of each row of logits, by inverting its distribution function at
+// `uniforms` (draws x rows). Returns None if a logit is NaN or infinitely large.
 template <class T>
 py::object choose_classes(const py::array& logits, const py::array& uniforms) {
   require(logits.ndim() == 2 && uniforms.ndim() == 2 && uniforms.shape(1) == logits.shape(0),
@@ -138,7 +139,7 @@ void log_softmax(const py::array& values) {
              [&](auto* items) { log_softmax_in_place(items, values.shape(0), values.shape(1)); });
 }
 
-// Float32 operations a second, over all the threads.
+// Measures the peak number of float32 operations a second, over all the threads.
 double multiply_add_rate(Index threads, Index rounds) {
   const NoGil no_gil;
   const double start = seconds_now();

@@ -87,7 +87,8 @@ inline Optimizer optimizer_from(const ModelSpec& model, py::handle given) {
           field<double>(given, "max_norm")};
 }
 
-// Python's cost(outputs, targets, weights, gradient_scale, gradients, costs) fills the last two.
+// Calls Python's cost(outputs, targets, weights, gradient_scale, gradients, costs), which fills the
+// last two.
 inline void call_cost(py::handle cost, const Trainer& trainer, const CostCall& call) {
   const py::gil_scoped_acquire gil;
   const py::dtype dtype = dtype_of(trainer.model.spec);
@@ -102,7 +103,7 @@ inline void call_cost(py::handle cost, const Trainer& trainer, const CostCall& c
        view(call.gradients.data, call.gradients.stride, outputs), view(call.costs, 1, 1));
 }
 
-// `given` must outlive the result.
+// The result points into `given`, which must outlive it.
 inline Optimization optimization_from(const Trainer& trainer, py::handle given) {
   const ModelSpec& model = trainer.model.spec;
   Optimization optimization;
@@ -110,7 +111,8 @@ inline Optimization optimization_from(const Trainer& trainer, py::handle given) 
     optimization.optimizer = optimizer_from(model, optimizer);
   }
   optimization.gradient = numbers_of(model, given.attr("gradient"), model.size);
-  optimization.touched = items_of<Mask>(given.attr("touched"), count_marks(model.size, model.tensors));
+  optimization.touched =
+      items_of<Mask>(given.attr("touched"), count_touched_words(model.size, model.tensors));
   optimization.average = {numbers_of(model, given.attr("average"), model.size),
                           field<double>(given, "average_decay")};
   optimization.reports_squares = field<bool>(given, "reports_squares");

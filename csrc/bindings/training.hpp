@@ -1,7 +1,6 @@
 // A Trainer as Python sees it.
 #pragma once
 
-#include <cmath>
 #include <limits>
 
 #include "bindings/gil.hpp"
@@ -9,6 +8,7 @@
 
 namespace fusemlp {
 
+// Converts Python's arguments for a Trainer, keeps them alive, and releases the GIL while it works.
 class PythonTrainer {
  public:
   PythonTrainer(Model& model, py::handle spec)
@@ -17,18 +17,19 @@ class PythonTrainer {
     const py::object support = cost.attr("support");
     const double largest =
         model_.is_double ? std::numeric_limits<double>::max() : std::numeric_limits<float>::max();
-    least_ = std::max(field<double>(support, "least"), -largest);
-    most_ = std::min(field<double>(support, "most"), largest);
-    is_whole_ = field<bool>(support, "is_whole");
+    least_target_ = std::max(field<double>(support, "least"), -largest);
+    greatest_target_ = std::min(field<double>(support, "most"), largest);
+    targets_are_whole_ = field<bool>(support, "is_whole");
     trainer_ = Trainer::make(
-        model, {cost_from(cost), field<Index>(spec, "rows"), field<bool>(spec, "takes_sparse"),
-                field<bool>(spec, "gives_input_gradient"), list_of<Index>(spec.attr("frozen")),
-                numbers_of(model_, parameters_, model_.size), field<bool>(spec, "updates_sparsely")});
+        model,
+        {cost_from(cost), field<Index>(spec, "rows"), field<bool>(spec, "takes_sparse"),
+         field<bool>(spec, "gives_input_gradient"), list_of<Index>(spec.attr("frozen")),
+         numbers_of(model_, parameters_, model_.size), field<bool>(spec, "updates_sparsely")});
   }
 
-  // None lets go of all that the last optimization held.
+  // Sets what the steps do with their gradients. None releases the arrays of the last optimization.
   void configure(const py::object& optimization) {
-    const Claim claim(*this);
+    const BusyGuard guard(*this);
     trainer_->configure(optimization.is_none() ? Optimization{}
                                                : optimization_from(*trainer_, optimization));
     optimization_ = optimization;
@@ -39,7 +40,7 @@ class PythonTrainer {
                 double seconds, bool is_guarded) {
     const Index steps = bounds.size() - 1;
     const auto scaling = trainer_->model.scaling;
-    Batches batches{.inputs = scaling->of(input_source(inputs)),
+    Batches batches{.inputs = scaling->applied_to(input_source(inputs)),
                     .targets = source_of(model_, targets, spec().cost.target_width),
                     .bounds = items_of<const std::int64_t>(bounds, 2),
                     .settings = settings_of(settings, steps),
@@ -64,11 +65,11 @@ class PythonTrainer {
     return py::make_tuple(done, static_cast<int>(outcome));
   }
 
-  // The short way to one step. It returns the mean cost, or None, with nothing changed, for all
-  // that needs Python's attention.
+  // The fast path of a single step. It returns the mean cost, or None, with nothing changed, if
+  // Python must check the batch or handle a failure.
   py::object try_step(py::handle inputs, py::handle given_targets, py::handle given_settings) {
     const auto source = dense_source(inputs, model_.inputs);
-    if (!source || spec().takes_sparse || !is_usual(source->rows)) return py::none();
+    if (!source || spec().takes_sparse || !suits_batch(source->rows)) return py::none();
     const py::object targets = checked_targets(given_targets, source->rows);
     if (!targets) return py::none();
     StepSettings settings = *settings_of(given_settings, 1);
@@ -77,7 +78,7 @@ class PythonTrainer {
     const Index width = spec().cost.target_width;
     Totals totals{};
     const auto scaling = trainer_->model.scaling;
-    const Batches batches{.inputs = scaling->of(*source),
+    const Batches batches{.inputs = scaling->applied_to(*source),
                           .targets = {py::reinterpret_borrow<py::array>(targets).data(),
                                       source->rows, width, Element::kFloat64, width},
                           .bounds = bounds.data(),
@@ -92,17 +93,18 @@ class PythonTrainer {
     return py::float_(totals.cost / totals.weight);
   }
 
-  // These two return the outcome, and what they made.
+  // forward() and backward() return the outcome, and the array that they computed.
   py::tuple forward(py::handle inputs, Index first_row) {
     const auto scaling = trainer_->model.scaling;
-    const Source source = scaling->of(input_source(inputs));
+    const Source source = scaling->applied_to(input_source(inputs));
     require(source.rows <= spec().rows && spec().cost.is_external(),
             "The trainer does not fit this batch.");
     py::array outputs = new_matrix(dtype_of(model_), source.rows, model_.outputs());
     void* items = outputs.mutable_data();
     const Outcome outcome = call(source.rows * model_.size,
                                  [&] { return trainer_->forward(source, first_row, items); });
-    last_inputs_ = py::reinterpret_borrow<py::object>(inputs);  // sparse rows are read in place
+    // The inputs are kept alive, since backward() reads sparse rows in place.
+    last_inputs_ = py::reinterpret_borrow<py::object>(inputs);
     return py::make_tuple(static_cast<int>(outcome), outputs);
   }
 
@@ -122,8 +124,8 @@ class PythonTrainer {
     return static_cast<int>(call(model_.size, [&] { return trainer_->update(row, is_guarded); }));
   }
 
-  // For tests: each strategy's team and (halves, parts, gathers_halves) of each stage, and how
-  // often training has gone from one to another.
+  // Returns, for tests, each strategy's team and the (halves, parts, gathers_halves) of each stage,
+  // and how often training has changed strategy.
   [[nodiscard]] py::tuple tuning() const {
     py::list strategies;
     for (const Strategy& strategy : trainer_->strategies()) {
@@ -136,29 +138,29 @@ class PythonTrainer {
   }
 
  private:
-  // The GIL guards the flag.
-  struct Claim {
-    explicit Claim(PythonTrainer& owner) : is_busy(owner.is_busy_) {
+  // Refuses a second call while one is running. The GIL guards the flag.
+  struct BusyGuard {
+    explicit BusyGuard(PythonTrainer& owner) : is_busy(owner.is_busy_) {
       if (std::exchange(is_busy, true))
         throw std::runtime_error("This trainer is already taking a step.");
     }
-    Claim(const Claim&) = delete;
-    ~Claim() { is_busy = false; }
+    BusyGuard(const BusyGuard&) = delete;
+    ~BusyGuard() { is_busy = false; }
     bool& is_busy;
   };
 
   template <class Work>
   std::invoke_result_t<Work> call(Index multiply_adds, const Work& work) {
     require(!optimization_.is_none(), "The trainer has not been configured.");
-    const Claim claim(*this);
+    const BusyGuard guard(*this);
     const NoGil no_gil(multiply_adds);
     return work();
   }
 
   [[nodiscard]] const TrainerSpec& spec() const { return trainer_->spec; }
 
-  // A far smaller batch may be the first of many, which deserve a trainer of their size.
-  [[nodiscard]] bool is_usual(Index rows) const {
+  // A far smaller batch is left to Python, which may make a trainer of its size.
+  [[nodiscard]] bool suits_batch(Index rows) const {
     return rows <= spec().rows && 2 * rows > spec().rows;
   }
 
@@ -174,7 +176,8 @@ class PythonTrainer {
         items_of<const double>(table, steps * kBytes<StepSettings> / kBytes<double>));
   }
 
-  // Packed float64 targets that lie in the cost's support, or a null object.
+  // Returns the targets as packed float64 if they all lie in the cost's support, and otherwise a
+  // null object.
   [[nodiscard]] py::object checked_targets(py::handle given, Index rows) const {
     if (!is_plain_array(given)) return {};
     const auto array = py::reinterpret_borrow<py::array>(given);
@@ -187,8 +190,10 @@ class PythonTrainer {
     auto targets = py::array_t<double, py::array::c_style | py::array::forcecast>::ensure(array);
     if (!targets) return {};
     for (const double y : std::span(targets.data(), targets.size())) {
-      const bool is_inside = y >= least_ && y <= most_;  // which a NaN is not
-      if (!is_inside || (is_whole_ && y != static_cast<double>(static_cast<Index>(y)))) return {};
+      // A NaN fails both comparisons.
+      const bool is_inside = y >= least_target_ && y <= greatest_target_;
+      if (!is_inside || (targets_are_whole_ && y != static_cast<double>(static_cast<Index>(y))))
+        return {};
     }
     return targets;
   }
@@ -198,9 +203,9 @@ class PythonTrainer {
   py::object optimization_ = py::none();
   py::object last_inputs_;
   std::unique_ptr<Trainer> trainer_;
-  double least_;
-  double most_;
-  bool is_whole_;
+  double least_target_;
+  double greatest_target_;
+  bool targets_are_whole_;
   bool is_busy_ = false;
 };
 

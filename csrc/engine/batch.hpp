@@ -1,4 +1,4 @@
-// Room for one batch: a network's buffers, and the targets, weights and costs of its rows.
+// The buffers in which a batch goes through a network.
 #pragma once
 
 #include "engine/network.hpp"
@@ -6,6 +6,7 @@
 
 namespace fusemlp {
 
+// A network with its buffers, and the targets, sample weights and costs of one batch's rows.
 template <class T>
 struct Batch {
   Batch(const ModelSpec& model, Index rows, Index target_width, bool input_gradient,
@@ -31,7 +32,7 @@ struct Batch {
 // What a thread needs to run its share of a batch.
 template <class T>
 struct ThreadScratch {
-  // `batch_rows` is as for Head.
+  // `batch_rows` chooses the cost's kernel, which affects rounding.
   ThreadScratch(const Network<T>& network, const CostSpec& cost, Index outputs, Index batch_rows)
       : workspace(network.make_workspace()), head(cost, outputs, batch_rows) {}
 
@@ -39,7 +40,7 @@ struct ThreadScratch {
   Head<T> head;
 };
 
-// Copies rows to a packed matrix, whose first row is `first`.
+// Copies rows of a batch to a matrix without padding, in which the batch starts at row `first`.
 template <class T>
 void copy_out(Matrix<T> from, Range rows, Index width, void* to, Index first = 0) {
   T* packed = static_cast<T*>(to) + first * width;

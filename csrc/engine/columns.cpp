@@ -1,3 +1,4 @@
+// Ranks numbers and looks up tables, a block of rows at a time.
 #include "engine/columns.hpp"
 
 #include <algorithm>
@@ -9,16 +10,16 @@
 namespace fusemlp {
 namespace {
 
-// So many rows of a wide table stay in cache while each column is written to them.
+// This many rows of a wide table stay in cache while each column is written to them.
 constexpr Index kTableRows = 64;
-// Two divisions, a root and a search.
+// A value takes two divisions, a square root and a binary search.
 constexpr Index kCyclesPerValue = 40;
 
 using BlockValues = std::array<double, kTableRows>;
 using BlockPlaces = std::array<Index, kTableRows>;
 
-// For each value, how many of the sorted items are at most that. The searches advance together and
-// without branches, so none waits for another.
+// Counts, for each value, the sorted items that are at most that value. The binary searches advance
+// together and without branches, so none waits for another.
 BlockPlaces count_below(std::span<const double> sorted, const BlockValues& values, Index count) {
   BlockPlaces places;
   std::fill_n(places.begin(), count, 0);
@@ -37,7 +38,8 @@ void for_each_block(std::span<const Item> items, Index rows, const Threads& thre
                     const Body& body) {
   const Index cycles = rows * std::ssize(items) * kCyclesPerValue;
   run_team(threads.for_work(cycles, machine::kCallCyclesPerThread), threads, [&](Worker& worker) {
-    const FloatMode mode(platform::kDefaultMode);  // a column's spread may be subnormal
+    // Subnormal numbers are not flushed here, since a column's spread may be one.
+    const FloatMode mode(platform::kDefaultMode);
     const Range mine = worker.part_of({0, rows});
     for (Index first = mine.begin; first < mine.end; first += kTableRows) {
       for (const Item& item : items) body(item, mine.block(first, kTableRows));
@@ -45,7 +47,8 @@ void for_each_block(std::span<const Item> items, Index rows, const Threads& thre
   });
 }
 
-// By the centre and the spread, and then smoothly into (-3, 3). A missing value gives 0.
+// Standardises values by the column's centre and spread, and then maps them smoothly into (-3, 3).
+// A missing value gives 0.
 BlockValues squash(const RankedColumn& column, Range block) {
   constexpr double kFar = 1e9;
   const Index count = block.size();
@@ -65,7 +68,7 @@ BlockValues squash(const RankedColumn& column, Range block) {
   return values;
 }
 
-// Linear between the knots, and level beyond them.
+// Interpolates a value's rank linearly between the knots. It is constant beyond them.
 double rank_at(const RankedColumn& column, double value, Index knots_below) {
   const Index low = std::max<Index>(knots_below - 1, 0);
   const Index high = std::min(knots_below, std::ssize(column.knots) - 1);
@@ -92,7 +95,8 @@ void place_numbers(std::span<const RankedColumn> columns, Matrix<float> inputs, 
 void look_up(std::span<const KeyedTable> tables, Matrix<float> inputs, Index rows,
              const Threads& threads) {
   for_each_block(tables, rows, threads, [&](const KeyedTable& table, Range block) {
-    BlockPlaces found{};  // -1 once a value is unknown
+    // This is each row's entry in the table, or -1 once one of its values is unknown.
+    BlockPlaces found{};
     for (const Key& key : table.keys) {
       BlockValues values;
       for (Index i = 0; i < block.size(); ++i) values[i] = *inputs.at(block.begin + i, key.input);

@@ -12,14 +12,17 @@ namespace fusemlp {
 // A column of numbers, with NaN where one is missing, and the function that gives their ranks.
 struct RankedColumn {
   const double* values;
-  double period;  // if not 0, a value counts by its place in a cycle of this length
-  double centre;  // of the halves of the values, as is `spread`
+  // Unless the period is 0, values are taken modulo the period.
+  double period;
+  // The centre and the spread are those of the values divided by 2, which cannot overflow.
+  double centre;
   double spread;
-  std::span<const double> knots;  // ascending, and at least one
+  // There is at least one knot. They ascend, and each has a rank.
+  std::span<const double> knots;
   const double* ranks;
 };
 
-// Of n columns, number i gives its rank to input i, and its squashed value to input n + i.
+// With n columns, column i writes its rank to input i, and its squashed value to input n + i.
 void place_numbers(std::span<const RankedColumn> columns, Matrix<float> inputs, Index rows,
                    const Threads& threads);
 
@@ -35,9 +38,11 @@ struct KeyedTable {
   std::vector<Key> keys;
   const float* rows;
   Index width;
-  Index first_input;  // that it fills
+  // The table fills `width` inputs, starting at this one.
+  Index first_input;
 };
 
+// Fills each table's inputs with the table's row for the values of its keys.
 void look_up(std::span<const KeyedTable> tables, Matrix<float> inputs, Index rows,
              const Threads& threads);
 

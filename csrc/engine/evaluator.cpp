@@ -1,4 +1,5 @@
-// Prediction: rows go through the network in blocks, which the threads of a team share out.
+// Runs a model without changing it. Rows go through the network in blocks, which the threads of a
+// team share out.
 #include <bit>
 #include <mutex>
 
@@ -17,6 +18,7 @@ std::mutex spare_mutex;
     []() noexcept { spare_mutex.lock(); }, []() noexcept { spare_mutex.unlock(); },
     []() noexcept { spare_mutex.unlock(); });
 
+// The Evaluator for a model whose parameters have the type T.
 template <class T>
 class TypedEvaluator : public Evaluator {
  public:
@@ -59,29 +61,31 @@ class TypedEvaluator : public Evaluator {
     const Index rows = inputs.rows;
     const Index work = inputs.is_sparse() ? inputs.most_entries(rows) * machine::kLookUp
                                           : rows * spec_.bytes() / kCacheLine;
-    const bool skips_zeros = model.may_skip_zeros(work, inputs.is_sparse());
-    const Form form = inputs.is_sparse() && skips_zeros ? sparse_ : dense_;
-    const Request request{inputs, targets, results, form, skips_zeros};
-    const Index block_rows = request.form.block_rows;
-    const Lease first(*this, request);
+    const bool skips_zeros = may_skip_zeros(work, inputs.is_sparse());
+    const BlockLayout layout = inputs.is_sparse() && skips_zeros ? sparse_ : dense_;
+    const Request request{inputs, targets, results, layout, skips_zeros};
+    const Index block_rows = request.layout.block_rows;
+    const PooledBuffers first(*this, request);
     const bool is_large = spec_.bytes() > machine::kBeyondL2;
     const Index fetching = is_large ? spec_.bytes() / kCacheLine * machine::kFarLine : 0;
     const Threads threads = model.threads;
-    const Index team = threads.for_work((rows + 2) * first.room->row_cycles + fetching,
+    const Index team = threads.for_work((rows + 2) * first.buffers->row_cycles + fetching,
                                         machine::kCallCyclesPerThread);
-    std::vector<Lease> others;
+    std::vector<PooledBuffers> others;
     others.reserve(team - 1);
     for (Index index = 1; index < team; ++index) others.emplace_back(*this, request);
-    // Few rows and many weights: the team shares one block, and each thread reads a part of them.
+    // With few rows and many weights, the team shares one block, and each thread reads a part of
+    // the weights.
     const bool shares_block = team > 1 && !differentiates_ && rows <= block_rows && is_large;
-    const Plan plan = shares_block ? first.room->batch.network.plan(rows, team, 1) : Plan{};
+    const Plan plan = shares_block ? first.buffers->batch.network.plan(rows, team, 1) : Plan{};
     const Index size = std::min(block_rows, ceil_div(rows, team));
     std::atomic<bool> finite = true;
     std::atomic<Index> next = 0;
     run_team(team, threads, [&](Worker& worker) {
-      Room& own = *(worker.index == 0 ? first : others[worker.index - 1]).room;
+      BlockBuffers& own = *(worker.index == 0 ? first : others[worker.index - 1]).buffers;
       if (shares_block && worker.size == team) {
-        if (!run_block(*first.room, own.scratch, request, {0, rows}, plan, worker)) finite = false;
+        if (!run_block(*first.buffers, own.scratch, request, {0, rows}, plan, worker))
+          finite = false;
         return;
       }
       // Each thread starts with the block of its own number, so a repeated call finds warm caches.
@@ -98,8 +102,8 @@ class TypedEvaluator : public Evaluator {
   }
 
  private:
-  // How a block goes through the network.
-  struct Form {
+  // Says how many nodes of a block stay sparse, and how many rows it has at most.
+  struct BlockLayout {
     std::size_t sparse_nodes;
     Index block_rows;
   };
@@ -108,13 +112,13 @@ class TypedEvaluator : public Evaluator {
     const Source& inputs;
     const Source& targets;
     std::span<void* const> results;
-    Form form;
+    BlockLayout layout;
     bool skips_zeros;
   };
 
   // The buffers for one block of rows, and one thread's scratch.
-  struct Room {
-    Room(const TypedEvaluator& owner, Index rows, std::size_t sparse_nodes)
+  struct BlockBuffers {
+    BlockBuffers(const TypedEvaluator& owner, Index rows, std::size_t sparse_nodes)
         : rows(rows),
           sparse_nodes(sparse_nodes),
           batch(owner.spec_, rows, owner.target_width, owner.differentiates_, sparse_nodes),
@@ -124,50 +128,64 @@ class TypedEvaluator : public Evaluator {
               batch.network.row_cycles() *
               (owner.is_jacobian_ ? std::min(owner.spec_.inputs, owner.spec_.outputs()) + 1 : 1)) {}
 
-    static constexpr Index kHeadRows = 4;  // a middle way between one row and many
+    // The cost's kernel is always chosen for this many rows, so a result does not depend on the
+    // batch.
+    static constexpr Index kHeadRows = 4;
     Index rows;
     std::size_t sparse_nodes;
     Batch<T> batch;
     ThreadScratch<T> scratch;
     Buffer<T> results;
     Index row_cycles;
-    std::unique_ptr<Room> next_spare;
+    std::unique_ptr<BlockBuffers> next_spare;
   };
 
-  // Takes a spare room, or makes one, and gives it back at the end.
-  struct Lease {
-    Lease(TypedEvaluator& owner, const Request& request) : owner(owner) {
-      const auto [sparse_nodes, block_rows] = request.form;
+  // Takes spare buffers from the evaluator, or makes new ones, and gives them back at the end of
+  // its scope.
+  struct PooledBuffers {
+    PooledBuffers(TypedEvaluator& owner, const Request& request) : owner(owner) {
+      const auto [sparse_nodes, block_rows] = request.layout;
       const Index rows =
           std::min(static_cast<Index>(std::bit_ceil<std::size_t>(request.inputs.rows)), block_rows);
       {
         const std::lock_guard lock(spare_mutex);
-        room = std::move(owner.spare_);
-        if (room) owner.spare_ = std::move(room->next_spare);
+        buffers = std::move(owner.spare_);
+        if (buffers) owner.spare_ = std::move(buffers->next_spare);
       }
-      if (!room || room->rows < rows || room->sparse_nodes != sparse_nodes) {
-        room.reset();
-        room = std::make_unique<Room>(owner, rows, sparse_nodes);
+      if (!buffers || buffers->rows < rows || buffers->sparse_nodes != sparse_nodes) {
+        buffers.reset();
+        buffers = std::make_unique<BlockBuffers>(owner, rows, sparse_nodes);
       }
-      room->batch.network.reserve(request.inputs);
-      room->scratch.workspace.dense.skips_zeros = request.skips_zeros;
+      buffers->batch.network.reserve(request.inputs);
+      buffers->scratch.workspace.dense.skips_zeros = request.skips_zeros;
     }
-    Lease(Lease&&) noexcept = default;
-    ~Lease() {
-      if (!room) return;
+    PooledBuffers(PooledBuffers&&) noexcept = default;
+    ~PooledBuffers() {
+      if (!buffers) return;
       const std::lock_guard lock(spare_mutex);
-      room->next_spare = std::move(owner.spare_);
-      owner.spare_ = std::move(room);
+      buffers->next_spare = std::move(owner.spare_);
+      owner.spare_ = std::move(buffers);
     }
 
     TypedEvaluator& owner;
-    std::unique_ptr<Room> room;
+    std::unique_ptr<BlockBuffers> buffers;
   };
 
-  bool run_block(Room& room, ThreadScratch<T>& scratch, const Request& request, Range block,
-                 const Plan& plan, Worker& worker) const {
-    Network<T>& network = room.batch.network;
-    const Pass pass{.rows = block.size(), .rows_are_apart = true};
+  // Zeros are skipped only if the weights are finite. While the user holds a view of them, that
+  // takes a new scan. If a scan is long beside the call's `cycles`, a dense call does without
+  // skipping, and a sparse one, which has no cheap alternative, relies on the last scan.
+  bool may_skip_zeros(Index cycles, bool is_sparse) {
+    const Index scan_cycles = model.spec.bytes() / kCacheLine * machine::kFarLine;
+    const bool scan_is_cheap =
+        scan_cycles < (is_sparse ? cycles + machine::kCyclesBetweenClocks : cycles / 2);
+    return (scan_is_cheap || is_sparse || !model.has_views()) &&
+           model.has_finite_weights(scan_is_cheap ? 0 : PTRDIFF_MAX);
+  }
+
+  bool run_block(BlockBuffers& buffers, ThreadScratch<T>& scratch, const Request& request,
+                 Range block, const Plan& plan, Worker& worker) const {
+    Network<T>& network = buffers.batch.network;
+    const Pass pass{.rows = block.size(), .rows_are_independent = true};
     const Range rows = worker.part_of({0, pass.rows});
     const Selection selection{nullptr, block.begin};
     const bool finite =
@@ -186,7 +204,7 @@ class TypedEvaluator : public Evaluator {
       return finite;
     }
     const HeadBatch<T> batch =
-        room.batch.for_head(output.has_gradient ? output.gradient : room.results, 1);
+        buffers.batch.for_head(output.has_gradient ? output.gradient : buffers.results, 1);
     Matrix<T> answer = batch.results;
     if (answer_ == Answer::kProbabilities) {
       scratch.head.link(batch, rows);
@@ -205,21 +223,22 @@ class TypedEvaluator : public Evaluator {
     return finite;
   }
 
-  // After one forward pass, it sends each unit vector of one end to the other end.
+  // Fills the Jacobian after one forward pass, with a tangent pass for each input or a backward
+  // pass for each output.
   void fill_jacobian(Network<T>& network, const Pass& pass, T* to, Worker& worker,
                      Workspace<T>& workspace) const {
     const bool by_inputs = answer_ == Answer::kJacobianByInputs;
-    const Node<T>& near = by_inputs ? network.input() : network.output();
-    const Node<T>& far = by_inputs ? network.output() : network.input();
+    const Node<T>& from = by_inputs ? network.input() : network.output();
+    const Node<T>& into = by_inputs ? network.output() : network.input();
     const Range rows{0, pass.rows};
-    std::fill(near.gradient.data, near.gradient.at(pass.rows), T{0});
-    for (Index unit = 0; unit < near.width; ++unit) {
-      for (Index row = 0; row < pass.rows; ++row) *near.gradient.at(row, unit) = 1;
+    std::fill(from.gradient.data, from.gradient.at(pass.rows), T{0});
+    for (Index unit = 0; unit < from.width; ++unit) {
+      for (Index row = 0; row < pass.rows; ++row) *from.gradient.at(row, unit) = 1;
       by_inputs ? network.tangent(pass, rows, workspace)
                 : network.backward(pass, rows, {}, worker, workspace);
       for (Index row = 0; row < pass.rows; ++row) {
-        *near.gradient.at(row, unit) = 0;
-        std::copy_n(far.gradient.at(row), far.width, to + (row * near.width + unit) * far.width);
+        *from.gradient.at(row, unit) = 0;
+        std::copy_n(into.gradient.at(row), into.width, to + (row * from.width + unit) * into.width);
       }
     }
   }
@@ -238,9 +257,9 @@ class TypedEvaluator : public Evaluator {
   bool differentiates_;
   CostSpec cost_;
   std::vector<Index> nodes_;
-  Form dense_{};
-  Form sparse_{};
-  std::unique_ptr<Room> spare_;
+  BlockLayout dense_{};
+  BlockLayout sparse_{};
+  std::unique_ptr<BlockBuffers> spare_;
 };
 
 }  // namespace

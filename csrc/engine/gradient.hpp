@@ -1,114 +1,112 @@
-// A step's gradient where it is stored before it is applied, and the rule that applies it.
+// The gradient of a step that cannot apply it at once, as with clipping, SOAP or MPI.
 #pragma once
 
+#include <cmath>
 #include <numeric>
 
 #include "engine/interface.hpp"
+#include "layers/kinds.hpp"
 #include "optim/matrix_rule.hpp"
-#include "optim/row_updates.hpp"
-#include "optim/sweeps.hpp"
+#include "optim/parameter_passes.hpp"
+#include "optim/sparse_updates.hpp"
 
 namespace fusemlp {
 
-template <class Keep>
-std::vector<Tensor> tensors_of(const ModelSpec& model, const Keep& keep) {
+// Lists a model's tensors or, if `sparse` is given, only those that do or do not update sparsely.
+inline std::vector<Tensor> tensors_of(const ModelSpec& model, std::optional<bool> sparse = {}) {
   std::vector<Tensor> tensors;
   for (const StageSpec& stage : model.stages) {
-    std::ranges::copy_if(stage.tensors, std::back_inserter(tensors), keep);
+    for (const Tensor& tensor : stage.tensors) {
+      if (!sparse || *sparse == tensor.updates_sparsely) tensors.push_back(tensor);
+    }
   }
   return tensors;
 }
 
-inline std::vector<Tensor> tensors_of(const ModelSpec& model) {
-  return tensors_of(model, [](const Tensor& /*tensor*/) { return true; });
-}
-
-// Each thread of a team calls the methods that take a rank or a worker.
+// Stores a whole gradient in the caller's array, and applies it later. Each thread of a team calls
+// the methods that take a rank or a worker.
 template <class T>
 class StoredGradient {
  public:
   explicit StoredGradient(const ModelSpec& model)
-      : by_rows_(tensors_of(model, [](const Tensor& tensor) { return tensor.updates_sparsely; })),
-        whole_(tensors_of(model, [](const Tensor& tensor) { return !tensor.updates_sparsely; })),
-        sweeps_(whole_) {}
+      : sparse_tensors_(tensors_of(model, true)),
+        dense_tensors_(tensors_of(model, false)),
+        first_weights_(
+            std::ranges::find(model.stages, kinds::kAffine.name, &StageSpec::kind)->tensors.at(0)),
+        dense_(dense_tensors_) {}
 
-  void configure(const Optimization& optimization) {
-    if (optimization.optimizer && optimization.gradient != nullptr && has_rows() &&
-        optimization.touched == nullptr) {
-      throw std::invalid_argument("A gradient that goes by rows needs its marks.");
-    }
-    store_in(static_cast<T*>(optimization.gradient), optimization.touched);
-  }
-
-  void store_in(T* values, Mask* marks) {
+  void store_in(T* values, Mask* touched) {
     values_ = values;
-    marks_ = marks;
+    touched_ = touched;
   }
 
   [[nodiscard]] bool exists() const { return values_ != nullptr; }
-  [[nodiscard]] bool has_rows() const { return !by_rows_.empty(); }
+  [[nodiscard]] bool has_sparse_tensors() const { return !sparse_tensors_.empty(); }
 
-  // What stores a batch's gradient, or adds it. A dense batch touches all of the `first_weights`.
-  [[nodiscard]] Updater<T> receiver(bool adds, const Tensor* first_weights, Rank rank) const {
+  // Returns an updater that stores a batch's gradient here, or adds it. If the first layer does not
+  // update sparsely, all of its inputs count as touched.
+  [[nodiscard]] Updater<T> accumulator(bool adds, Rank rank) const {
     Updater<T> updater(values_, adds);
-    if (marks_ == nullptr) return updater;
-    updater.rows.marks = marks_;
-    if (!adds) rows().clear(rank);
-    if (first_weights != nullptr) rows().mark_all(*first_weights, rank);
+    if (touched_ == nullptr) return updater;
+    updater.sparse.touched = touched_;
+    if (!adds) sparse().clear(rank);
+    if (!first_weights_.updates_sparsely && !first_weights_.is_frozen)
+      sparse().touch_all(first_weights_, rank);
     return updater;
   }
 
-  // After other code has changed it.
-  void find_rows(Rank rank) const { rows().mark_nonzeros(rank); }
+  // Finds the touched inputs again, after other code has changed the gradient.
+  void find_touched(Rank rank) const { sparse().touch_nonzeros(rank); }
 
-  // Clips it, if there is a limit, and applies it.
+  // Clips the gradient's norm to `limit`, unless that is 0, and gives the gradient to the updater.
   void apply(double limit, const Updater<T>& updater, MatrixRule<T>* matrix_rule, Worker& worker,
-             RowTerms<T>& room) {
+             SparseTerms<T>& terms) {
     T factor = 1;
     if (limit > 0) {
       measure(worker);
       worker.wait();
       factor = static_cast<T>(std::min(1.0, limit / measured_norm()));
     }
-    sweeps_.apply({values_, 0}, 1, factor, updater, worker,
-                  matrix_rule != nullptr ? &matrix_rule->claims() : nullptr);
-    rows().apply(factor, updater, worker, room);
+    dense_.apply({values_, 0}, 1, factor, updater, worker,
+                 matrix_rule != nullptr ? &matrix_rule->updated_tensors() : nullptr);
+    sparse().apply(factor, updater, worker, terms);
     if (matrix_rule != nullptr) matrix_rule->apply(values_, factor, updater, worker);
   }
 
-  // For one thread. It is NaN or infinite if an entry is.
+  // Returns the norm, which is NaN or infinite if an entry is. Only one thread may call this.
   [[nodiscard]] double norm() {
     measure({});
     return measured_norm();
   }
 
-  // Of any array that is laid out like the parameters.
-  [[nodiscard]] bool is_finite_but_for_rows(const T* flat) const {
-    return std::ranges::all_of(whole_, [flat](const Tensor& tensor) {
+  // Scans an array that is laid out like the parameters, without the tensors that update sparsely.
+  [[nodiscard]] bool dense_part_is_finite(const T* flat) const {
+    return std::ranges::all_of(dense_tensors_, [flat](const Tensor& tensor) {
       return tensor.is_frozen || all_finite(flat + tensor.offset, tensor.rows * tensor.stride);
     });
   }
 
  private:
-  [[nodiscard]] StoredRows<T> rows() const { return {by_rows_, values_, marks_}; }
+  [[nodiscard]] SparseGradient<T> sparse() const { return {sparse_tensors_, values_, touched_}; }
 
   void measure(Rank rank) {
-    sweeps_.measure(values_, false, rank);
-    if (has_rows()) rows().measure(row_squares_, rank);
+    dense_.measure(values_, false, rank);
+    if (has_sparse_tensors()) sparse().measure(sparse_squares_, rank);
   }
 
   [[nodiscard]] double measured_norm() const {
-    if (!has_rows()) return sweeps_.norm();
-    const double squares = std::accumulate(row_squares_.begin(), row_squares_.end(), 0.0);
-    return std::hypot(sweeps_.norm(), std::sqrt(squares));
+    if (!has_sparse_tensors()) return dense_.norm();
+    const double squares = std::accumulate(sparse_squares_.begin(), sparse_squares_.end(), 0.0);
+    return std::hypot(dense_.norm(), std::sqrt(squares));
   }
 
-  std::vector<Tensor> by_rows_;
-  std::vector<Tensor> whole_;
-  Sweeps<T> sweeps_;
+  std::vector<Tensor> sparse_tensors_;
+  std::vector<Tensor> dense_tensors_;
+  Tensor first_weights_;
+  ParameterPasses<T> dense_;
   T* values_ = nullptr;
-  Mask* marks_ = nullptr;
-  std::array<double, RowShare::kBuckets> row_squares_{};
+  Mask* touched_ = nullptr;
+  std::array<double, InputShare::kBuckets> sparse_squares_{};
 };
 
 }  // namespace fusemlp

@@ -10,8 +10,8 @@
 
 namespace fusemlp {
 
-// The two Jacobians give the linear outputs, and then their derivatives: for each row, those by one
-// input after another, or those of one output after another.
+// What an evaluator computes. Both Jacobians give the linear outputs, and then their derivatives.
+// Within a row, those are ordered input by input, or output by output.
 enum class Answer : std::uint8_t {
   kNodes,
   kProbabilities,
@@ -34,7 +34,8 @@ class Evaluator {
   virtual bool run(const Source& inputs, const Source& targets, std::span<void* const> results) = 0;
 
   Model& model;
-  const Index target_width;  // 0 if it takes no targets
+  // This is 0 if the evaluator takes no targets.
+  const Index target_width;
   std::vector<Index> widths;
 
  protected:
@@ -44,19 +45,26 @@ class Evaluator {
 // The counts that Python keeps for a model. The engine advances them with each step, so no
 // interrupt can come between a step and its count.
 struct Counters {
-  std::int64_t steps;    // since the model was made; dropout draws from it
-  std::int64_t updates;  // by the optimizer that owns the slots
-  std::int64_t blends;   // into the average
+  // This counts the steps since the model was made. Dropout masks depend on it.
+  std::int64_t steps;
+  // This counts the updates by the optimizer that owns the slots.
+  std::int64_t updates;
+  // This counts the updates of the moving average.
+  std::int64_t averaged;
 };
 
+// An optimizer's rule and state. Its slots are the numbers that it keeps for each parameter, such
+// as Adam's moments, in arrays that are laid out like the parameters.
 struct Optimizer {
   RuleSpec rule;
   void* slots = nullptr;
   Index slot_items = 0;
   Counters* counters = nullptr;
-  std::int64_t* missed = nullptr;  // for each tensor, the updates during which it was frozen
+  // For each tensor, this counts the updates during which it was frozen.
+  std::int64_t* missed = nullptr;
   std::uint64_t dropout_seed = 0;
-  double clip_norm = 0;  // 0 is no limit
+  // For both limits, 0 means none.
+  double clip_norm = 0;
   double max_norm = 0;
 };
 
@@ -77,25 +85,29 @@ struct CostCall {
   void* costs;
 };
 
-// What happens to a step's gradient. It holds for many steps.
+// Says what the steps of a trainer do with their gradients.
 struct Optimization {
-  std::optional<Optimizer> optimizer;  // without one, steps add to `gradient`, with dropout off
-  void* gradient = nullptr;            // if set, a gradient is stored here before it is applied
-  Mask* touched = nullptr;  // a mask of its touched rows, for a trainer that goes by rows
+  // Without an optimizer, steps only add to `gradient`, and dropout is off.
+  std::optional<Optimizer> optimizer;
+  // If this is set, a gradient is stored here before it is applied.
+  void* gradient = nullptr;
+  // With sparse updates, this mask has a bit for each input that the stored gradient touches.
+  Mask* touched = nullptr;
   Average average;
   bool reports_squares = false;
-  // These run on one thread while the others wait, and may throw. An external cost without the
-  // first takes the targets as its gradient by the linear outputs.
+  // These callbacks run on one thread while the others wait, and may throw. If the cost is external
+  // and `cost` is empty, the targets are taken as the gradient by the linear outputs.
   std::function<void(const CostCall&)> cost;
   std::function<void()> share_gradient;
 };
 
+// What one step reports to Python.
 struct StepReport {
   double cost;     // the sum over the batch's rows, each times its weight
   double squares;  // the sum of the squared weights before the update, if asked for
 };
 
-// Sums over all the rows that have been met.
+// The sums of the weighted costs and of the sample weights over all the steps so far.
 struct Totals {
   double cost;
   double weight;
@@ -107,36 +119,45 @@ struct Batches {
   Source targets;
   const void* weights = nullptr;
   const std::int64_t* order = nullptr;
-  const std::int64_t* bounds = nullptr;  // step i takes places bounds[i] to bounds[i + 1] of order
+  // Step i takes the rows order[bounds[i]] to order[bounds[i + 1] - 1].
+  const std::int64_t* bounds = nullptr;
   const StepSettings* settings = nullptr;
   Index steps = 0;
-  StepReport* reports = nullptr;  // both may be null
+  // The reports and the totals may be null.
+  StepReport* reports = nullptr;
   Totals* totals = nullptr;
-  double seconds = 0;  // return after about this long, with steps left
-  // Otherwise the weights are scanned for a NaN after the steps, which is too dear for one step.
+  // The call returns after about this long, even if steps are left.
+  double seconds = 0;
+  // A guarded step first proves that it cannot make a weight NaN or infinite. After unguarded steps
+  // the weights are scanned instead, which costs too much for a single step.
   bool is_guarded = false;
 };
 
-// A guarded step that might ruin the weights changes nothing, and ends with kRisky. The caller may
-// then copy the model, and take the step without the guard.
+// Says why a call of a trainer ended. A guarded step that might ruin the weights changes nothing,
+// and ends with kRisky. The caller may then copy the model, and take the step without the guard.
 enum class Outcome : std::uint8_t { kFine, kDiverged, kBadInput, kRisky };
 
+// All that decides the buffers of a trainer.
 struct TrainerSpec {
   CostSpec cost;
-  Index rows = 0;  // the most that a batch has
+  // No batch has more rows than this.
+  Index rows = 0;
   bool takes_sparse = false;
   bool gives_input_gradient = false;
-  std::vector<Index> frozen;   // the numbers of tensors, ascending
-  void* parameters = nullptr;  // what it trains, if not the model's own
-  // A sparse first layer and embedding tables are updated only where a batch touches them. With
-  // plain SGD and no penalty or decay, that is the same as updating them whole.
+  // These are the numbers of the frozen tensors, in ascending order.
+  std::vector<Index> frozen;
+  // If this is set, the trainer changes these parameters, and the model's own hold their average.
+  void* parameters = nullptr;
+  // If this is set, a sparse first layer and embedding tables are updated only where a batch
+  // touches them. With plain SGD and no penalty or decay, that is the same as updating them whole.
   bool updates_sparsely = false;
 };
 
-// One way to run a step. All give the same bits.
+// One way to divide a step among threads. All strategies give the same bits.
 struct Strategy {
   Index team = 1;
-  std::vector<Partition> plan;  // for each stage, or empty if all are divided by rows
+  // The plan has a partition for each stage, or is empty if all are divided by rows.
+  std::vector<Partition> plan;
 
   bool operator==(const Strategy&) const = default;
 };
@@ -153,9 +174,9 @@ class Trainer {
   // finite changes nothing.
   virtual std::pair<Index, Outcome> run(const Batches& batches) = 0;
 
-  // A step in three parts, for a gradient from outside. `first_row` counts the rows of all the
-  // forward passes since the last update, so that each has its own dropout. Matrices that they fill
-  // are packed.
+  // These three take a step in parts, for a gradient that the caller computes. `first_row` counts
+  // the rows of all the forward passes since the last update, so that each has its own dropout
+  // masks. The matrices that they fill have no padding.
   virtual Outcome forward(const Source& inputs, Index first_row, void* outputs) = 0;
   virtual Outcome backward(const Source& output_gradient, bool adds, void* input_gradient) = 0;
   virtual Outcome update(const StepSettings& settings, bool is_guarded) = 0;

@@ -1,4 +1,4 @@
-// What Python says of a model, and what the engine has found out about its weights.
+// A model's description, its scaling, and what the engine knows about its weights.
 #pragma once
 
 #include <atomic>
@@ -11,33 +11,31 @@
 
 namespace fusemlp {
 
+// The stages of a model, and its flat array of `size` parameters.
 struct ModelSpec {
   Index inputs = 0;
   std::vector<StageSpec> stages;
-  void* parameters = nullptr;  // which Python owns
+  // Python owns this array.
+  void* parameters = nullptr;
   Index size = 0;
   bool is_double = false;
   Index tensors = 0;
 
   [[nodiscard]] Index outputs() const { return stages.back().width; }
   [[nodiscard]] Index bytes() const { return size * (is_double ? kBytes<double> : kBytes<float>); }
-
-  [[nodiscard]] bool is_finite(const void* flat, Index items) const {
-    return is_double ? all_finite(static_cast<const double*>(flat), items)
-                     : all_finite(static_cast<const float*>(flat), items);
-  }
 };
 
-// Between the user's units and the network's. Each list is empty or has a number for each column,
-// and those of the inputs go on for a vector more.
+// Converts between the user's units and the network's. Each list is empty or has a number for each
+// column. Those of the inputs are padded by one vector.
 struct Scaling {
   std::vector<double> input_shift;
   std::vector<double> input_factor;
   std::vector<double> output_shift;  // a linear output z is given as z * factor + shift
   std::vector<double> output_factor;
 
-  // The caller has scaled sparse rows already.
-  [[nodiscard]] Source of(Source inputs) const {
+  // Returns a view that scales the inputs as they are read. The caller has scaled sparse rows
+  // already.
+  [[nodiscard]] Source applied_to(Source inputs) const {
     if (!input_shift.empty() && !inputs.is_sparse()) {
       inputs.shift = input_shift.data();
       inputs.factor = input_factor.data();
@@ -46,38 +44,39 @@ struct Scaling {
   }
 };
 
-// Zero times a NaN is NaN, but a kernel that skips zeros never meets it. So zeros are skipped only
-// while the weights are known to be finite. A scan finds that out, and holds until they change.
+// A model as all its evaluators and trainers share it. It alone keeps track of whether the weights
+// are finite, which matters because a kernel that skips zeros would hide a NaN: zero times NaN is
+// NaN, but the kernel never forms that product.
 class Model {
  public:
   explicit Model(ModelSpec spec) : spec(std::move(spec)) {}
 
-  void note_change() { ++changes_; }
-  [[nodiscard]] Index changes() const { return changes_; }
+  // Whoever may have written a NaN or an infinity to the weights calls this afterwards.
+  void note_change() { ++version_; }
 
-  // While the user holds a view of the weights, they may change at any time.
+  // Counts the views of the weights that the user holds, through which they may change unannounced.
   void count_views(Index more) {
     views_ += more;
     note_change();
   }
+  [[nodiscard]] bool has_views() const { return views_ > 0; }
 
-  // For a call that takes about `cycles`. A sparse input has no cheap way but skipping, so a call
-  // that is far shorter than a scan relies on the last one, whoever holds a view.
-  bool may_skip_zeros(Index cycles, bool is_sparse) {
-    const Index scan_cycles = spec.bytes() / kCacheLine * machine::kFarLine;
-    const Index version = changes_;
-    const bool scan_is_cheap =
-        scan_cycles < (is_sparse ? cycles + machine::kCyclesBetweenClocks : cycles / 2);
-    if (views_ > 0 && !scan_is_cheap && !is_sparse) return false;
-    if (finite_at_ == version && (views_ == 0 || !scan_is_cheap)) return true;
-    const bool finite = spec.is_finite(spec.parameters, spec.size);
-    finite_at_ = finite ? version : -1;
+  // Scans the weights, unless they were finite at the last scan and no change has been noted since.
+  // While the user holds a view, a scan answers at most `most_reuses` later calls.
+  bool has_finite_weights(Index most_reuses) {
+    const Index version = version_;
+    if (finite_version_ == version && (!has_views() || reuses_++ < most_reuses)) return true;
+    const bool finite = scan(spec.parameters, spec.size);
+    finite_version_ = finite ? version : -1;
+    reuses_ = 0;
     return finite;
   }
 
-  // A trainer that checks each weight that it writes can spare everyone a scan.
-  [[nodiscard]] bool is_known_finite() const { return finite_at_ == changes_; }
-  void note_finite(Index version) { finite_at_ = version; }
+  // An optimizer's slots may come from a file, so a trainer has them scanned when they are new.
+  bool has_finite_slots(const void* slots, Index items) {
+    if (slots != finite_slots_ && scan(slots, items)) finite_slots_ = slots;
+    return slots == finite_slots_;
+  }
 
   const ModelSpec spec;
   std::atomic<Threads> threads;
@@ -85,9 +84,16 @@ class Model {
   std::shared_ptr<const Scaling> scaling = std::make_shared<Scaling>();
 
  private:
+  [[nodiscard]] bool scan(const void* flat, Index items) const {
+    return spec.is_double ? all_finite(static_cast<const double*>(flat), items)
+                          : all_finite(static_cast<const float*>(flat), items);
+  }
+
+  std::atomic<const void*> finite_slots_ = nullptr;
   std::atomic<Index> views_ = 0;
-  std::atomic<Index> changes_ = 0;
-  std::atomic<Index> finite_at_ = -1;
+  std::atomic<Index> version_ = 0;
+  std::atomic<Index> finite_version_ = -1;
+  std::atomic<Index> reuses_ = 0;
 };
 
 }  // namespace fusemlp

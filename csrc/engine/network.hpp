@@ -1,6 +1,7 @@
-// A chain of stages with the buffers for one batch, and the order in which a team runs them.
+// A sequence of stages with the buffers for one batch, and the order in which a team runs them.
 #pragma once
 
+#include <cmath>
 #include <deque>
 #include <utility>
 
@@ -11,7 +12,8 @@
 
 namespace fusemlp {
 
-using Plan = std::vector<Partition>;  // for each stage, and a team of one size
+// A plan has a partition for each stage, and holds for a team of one size.
+using Plan = std::vector<Partition>;
 
 // How many nodes, from the input on, can keep a sparse batch sparse until a product takes it.
 inline std::size_t count_sparse_nodes(const ModelSpec& model) {
@@ -34,6 +36,7 @@ inline Index rows_within_budget(const ModelSpec& model, std::size_t sparse_nodes
   return std::max<Index>(std::max(machine::kBatchBudget, model.bytes()) / row_bytes, 1);
 }
 
+// Builds a model's stages and the nodes between them, and runs passes through them.
 template <class T>
 class Network {
  public:
@@ -41,7 +44,7 @@ class Network {
   Network(const ModelSpec& model, Index rows, bool input_gradient, std::size_t sparse_nodes)
       : model_(model), rows_(rows), sparse_nodes_(sparse_nodes) {
     nodes_.emplace_back(rows, model.inputs, input_gradient, sparse_nodes > 0);
-    std::vector<Node<T>*> far_ends(model.stages.size());
+    std::vector<Node<T>*> other_ends(model.stages.size());
     std::vector<std::size_t> forks;
     for (const StageSpec& spec : model.stages) {
       const std::size_t index = nodes_.size() - 1;
@@ -50,14 +53,14 @@ class Network {
       if (spec.kind == kinds::kFork.name) forks.push_back(index);
       if (spec.kind == kinds::kJoin.name) {
         const std::size_t fork = forks.at(forks.size() - 1);
-        far_ends[fork] = &nodes_.back();
-        far_ends[index] = &nodes_[fork];
+        other_ends[fork] = &nodes_.back();
+        other_ends[index] = &nodes_[fork];
         forks.pop_back();
       }
     }
     if (!forks.empty()) throw std::invalid_argument("A skip connection has no end.");
     for (std::size_t index = 0; index < model.stages.size(); ++index)
-      add_stage(index, far_ends[index]);
+      add_stage(index, other_ends[index]);
   }
 
   Node<T>& node(Index index) { return nodes_[index]; }
@@ -84,28 +87,28 @@ class Network {
     return workspace;
   }
 
-  // Makes room for any batch of the source's rows, so that a pass allocates nothing.
+  // Allocates enough for any batch of the source's rows, so that a pass allocates nothing.
   void reserve(const Source& source) {
     const Index entries = sparse_nodes_ > 1 ? source.most_entries(rows_) : -1;
     if (entries <= reserved_entries_) return;
     for (std::size_t index = 1; index < sparse_nodes_; ++index) {
       SparseBatch<T>& batch = nodes_[index].sparse;
-      const Index room = entries + rows_ * batch.added;
-      batch.columns = Buffer<std::int32_t>(room);
-      batch.values = Buffer<T>(room);
-      batch.gradients = Buffer<T>(nodes_[index].has_gradient ? room : 0);
+      const Index capacity = entries + rows_ * batch.added;
+      batch.columns = Buffer<std::int32_t>(capacity);
+      batch.values = Buffer<T>(capacity);
+      batch.gradients = Buffer<T>(nodes_[index].has_gradient ? capacity : 0);
     }
     reserved_entries_ = entries;
   }
 
-  // The most terms that a batch gives any tensor that goes by rows.
+  // Bounds the number of terms that a batch gives any tensor that updates sparsely.
   [[nodiscard]] Index most_terms(const Source& source) const {
     const Index added = sparse_nodes_ > 0 ? nodes_[sparse_nodes_ - 1].sparse.added : 0;
     return sparse_nodes_ > 0 ? source.most_entries(rows_) + rows_ * (added + 1)
                              : rows_ * kLineItems<T>;
   }
 
-  // The plan is empty if it would divide every stage by rows alone.
+  // Chooses a partition for each stage. The plan is empty if all would be divided by rows alone.
   [[nodiscard]] Plan plan(Index rows, Index team, double row_penalty) {
     Plan plan;
     for (const auto& stage : stages_) {
@@ -134,27 +137,27 @@ class Network {
     } else {
       finite = gather<T>(source, selection, rows, input().value);
     }
-    Handover handover(pass, rows, worker);
+    StageBarrier barrier{pass.rows, rows, worker};
     for (std::size_t i = 0; i < stages_.size(); ++i) {
-      stages_[i]->forward(pass, handover.next(partition(plan, i)), workspace);
-      if (partition(plan, i).halves == 2) stages_[i]->join_halves(handover.next({}).rows);
+      stages_[i]->forward(pass, barrier.next(partition(plan, i)), workspace);
+      if (partition(plan, i).halves == 2) stages_[i]->join_halves(barrier.next({}).rows);
     }
-    handover.next({});
+    barrier.next({});
     return finite;
   }
 
   void backward(const Pass& pass, Range rows, const Plan& plan, Worker& worker,
                 Workspace<T>& workspace) {
-    Handover handover(pass, rows, worker);
+    StageBarrier barrier{pass.rows, rows, worker};
     for (std::size_t i = stages_.size(); i-- > 0;) {
       if (stages_[i]->has_backward())
-        stages_[i]->backward(pass, handover.next(partition(plan, i)), workspace);
+        stages_[i]->backward(pass, barrier.next(partition(plan, i)), workspace);
     }
   }
 
-  // After backward(), an upper bound on the norm of what these rows add to the gradient. Each of
-  // its entries is a sum of products of a value, or 1, and a gradient, so Cauchy and Schwarz bound
-  // it.
+  // Bounds the norm of what these rows add to the gradient, after backward(). Each entry of the
+  // gradient is a sum of products of a node's value, or 1, and a node's gradient, so the
+  // Cauchy-Schwarz inequality applies.
   [[nodiscard]] double gradient_bound(Range rows, const Plan& plan) const {
     const auto of_dense = [rows](Matrix<T> matrix) {
       return squared_norm(matrix.at(rows.begin), rows.size() * matrix.stride);
@@ -180,12 +183,13 @@ class Network {
     return std::sqrt(values * gradients);
   }
 
-  // From a change of the input, in its gradient's place, to that of the output.
+  // Propagates a change of the input forwards. The changes are held in the nodes' gradient buffers.
   void tangent(const Pass& pass, Range rows, Workspace<T>& workspace) {
     for (const auto& stage : stages_) stage->tangent(pass, rows, workspace);
   }
 
-  // The last stage comes first: its operands are the most likely to be in cache.
+  // Gives each stage's gradient to the updater. The last stage comes first, since its operands are
+  // the most likely to be in cache.
   void update(Index rows, const Updater<T>& updater, const Plan& plan, Rank rank,
               Workspace<T>& workspace) {
     for (std::size_t i = stages_.size(); i-- > 0;) {
@@ -194,31 +198,26 @@ class Network {
   }
 
  private:
-  // Waits between two passes unless both are divided by rows alone.
-  class Handover {
-   public:
-    Handover(const Pass& pass, Range rows, Worker& worker)
-        : all_rows_(pass.rows), rows_(rows), worker_(worker) {}
-
+  // Gives a thread its slice of each stage in turn. It waits for the team between two stages,
+  // unless both are divided by rows alone.
+  struct StageBarrier {
     Slice next(Partition partition) {
-      const bool alone =
-          std::exchange(by_rows_, partition.by_rows_alone()) && partition.by_rows_alone();
-      if (!alone && !partition.gathers_halves) worker_.wait();
-      return by_rows_ ? Slice{rows_} : slice_of(worker_, {0, all_rows_}, partition);
+      const bool alone = std::exchange(by_rows, partition.by_rows_alone()) && by_rows;
+      if (!alone && !partition.gathers_halves) worker.wait();
+      return by_rows ? Slice{own_rows} : slice_of(worker, {0, batch_rows}, partition);
     }
 
-   private:
-    Index all_rows_;
-    Range rows_;
-    Worker& worker_;
-    bool by_rows_ = true;
+    Index batch_rows;
+    Range own_rows;
+    Worker& worker;
+    bool by_rows = true;
   };
 
   static Partition partition(const Plan& plan, std::size_t stage) {
     return plan.empty() ? Partition{} : plan[stage];
   }
 
-  void add_stage(std::size_t index, Node<T>* far_end) {
+  void add_stage(std::size_t index, Node<T>* other_end) {
     const StageSpec& spec = model_.stages[index];
     const StageKind& kind = kinds::named(spec.kind);
     Node<T>& in = nodes_[index];
@@ -229,10 +228,11 @@ class Network {
           kinds::kActivationSlope.make<T>({spec, in, in, nullptr, parameters, rows_, number}));
     }
     stages_.push_back(
-        kind.make<T>({spec, in, nodes_[index + 1], far_end, parameters, rows_, number}));
+        kind.make<T>({spec, in, nodes_[index + 1], other_end, parameters, rows_, number}));
   }
 
-  // Only the stages before the first product need the places, which take all earlier rows to find.
+  // Points the input node at the source's sparse rows. Their offsets depend on all earlier rows, so
+  // they are found only if a stage before the first product needs them.
   void point_at_rows(const Source& source, Selection selection, Range rows) {
     Index place = 0;
     for (Index row = sparse_nodes_ > 1 ? 0 : rows.begin; row < rows.end; ++row) {

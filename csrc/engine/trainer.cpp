@@ -1,26 +1,27 @@
 // Runs many training steps in one parallel region. Nothing is allocated in a step.
-#include "engine/passes.hpp"
+#include "engine/backpropagation.hpp"
 #include "parallel/tuner.hpp"
 
 namespace fusemlp {
 namespace {
 
-// Marks the embedding tables, and the first weights that a sparse batch meets. After a LayerNorm,
-// the batch has no zeros left.
-void choose_rows(ModelSpec& model, const TrainerSpec& spec) {
+// Chooses the tensors that update sparsely: the embedding tables, and the first weights that a
+// sparse batch meets. After a LayerNorm, the batch has no zeros left.
+void choose_sparse_tensors(ModelSpec& model, const TrainerSpec& spec) {
   bool has_zeros = spec.takes_sparse;
   for (StageSpec& stage : model.stages) {
     for (Tensor& tensor : stage.tensors) {
-      const bool has_rows = stage.kind == kinds::kCategoryEmbedding.name ||
-                            (has_zeros && stage.kind == kinds::kAffine.name && tensor.is_weight);
-      tensor.updates_sparsely = has_rows && !tensor.is_frozen &&
-                            (!tensor.transposed || tensor.rows <= kMostTransposedUnits);
+      const bool is_sparse = stage.kind == kinds::kCategoryEmbedding.name ||
+                             (has_zeros && stage.kind == kinds::kAffine.name && tensor.is_weight);
+      tensor.updates_sparsely = is_sparse && !tensor.is_frozen &&
+                                (!tensor.transposed || tensor.rows <= kMostTransposedUnits);
     }
     if (stage.kind == kinds::kAffine.name || stage.kind == kinds::kLayerNorm.name)
       has_zeros = false;
   }
 }
 
+// Returns the model's description with a trainer's parameters, frozen tensors and sparse updates.
 ModelSpec as_trained(ModelSpec model, const TrainerSpec& spec) {
   if (spec.parameters != nullptr) model.parameters = spec.parameters;
   if (!spec.frozen.empty() && (spec.frozen.front() < 0 || spec.frozen.back() >= model.tensors)) {
@@ -33,29 +34,32 @@ ModelSpec as_trained(ModelSpec model, const TrainerSpec& spec) {
     learns = learns || stage.learns();
   }
   if (!learns) throw std::invalid_argument("Every parameter is frozen, so nothing can be trained.");
-  if (spec.updates_sparsely) choose_rows(model, spec);
+  if (spec.updates_sparsely) choose_sparse_tensors(model, spec);
   return model;
 }
 
+// The Trainer for a model whose parameters have the type T.
 template <class T>
 class TypedTrainer : public Trainer {
  public:
   TypedTrainer(Model& model, const TrainerSpec& given)
       : Trainer(model, given),
         trained_(as_trained(model.spec, given)),
-        passes_(trained_, spec),
-        step_cycles_(passes_.step_cycles()) {}
+        update_(trained_),
+        backprop_(trained_, spec, update_),
+        step_cycles_(backprop_.step_cycles()) {}
 
-  void configure(Optimization optimization) override { passes_.configure(std::move(optimization)); }
+  void configure(Optimization optimization) override { update_.configure(std::move(optimization)); }
 
   std::pair<Index, Outcome> run(const Batches& batches) override {
-    if ((batches.is_guarded || checks_rows()) && !seems_finite()) return {0, Outcome::kDiverged};
+    // Guarded and sparse steps do not scan all the weights afterwards, so these must be finite now.
+    if ((batches.is_guarded || update_.stored.has_sparse_tensors()) && !starts_finite())
+      return {0, Outcome::kDiverged};
     const Threads threads = model.threads;
     list_strategies(threads);
-    passes_.reserve(batches.inputs);
-    passes_.copy_missed_updates();
+    backprop_.reserve(batches.inputs);
+    update_.copy_missed_updates();
     Index done = 0;
-    Outcome outcome = Outcome::kFine;
     double now = seconds_now();
     const double deadline = now + batches.seconds;
     do {
@@ -63,31 +67,29 @@ class TypedTrainer : public Trainer {
       const double start = now;
       const double until = std::min(deadline, now + tuner_.seconds_left());
       const Counters counters = this->counters();
-      is_late_ = false;
+      is_out_of_time_ = false;
       run_as(strategies_[tuner_.strategy()], threads, [&](const Plan& plan, Worker& worker) {
         const Step last = run_steps({batches, plan, first, counters}, until, worker);
         if (worker.index == 0) done = last.index;
       });
-      if (passes_.optimization().optimizer) note_change();
-      outcome = passes_.take_outcome();
       now = seconds_now();
       tuner_.report(now - start, batches.bounds[done] - batches.bounds[first]);
-    } while (done < batches.steps && now < deadline && outcome == Outcome::kFine);
-    const bool finite = ends_finite(batches.is_guarded);
-    if (outcome == Outcome::kFine && !finite) outcome = Outcome::kDiverged;
-    return {done, outcome};
+    } while (done < batches.steps && now < deadline && !backprop_.failures.any());
+    const bool finite = check_updates(batches.is_guarded);
+    const Outcome outcome = backprop_.failures.take_outcome();
+    return {done, outcome == Outcome::kFine && !finite ? Outcome::kDiverged : outcome};
   }
 
   Outcome forward(const Source& inputs, Index first_row, void* outputs) override {
     pass_.rows = 0;
-    if (!seems_finite()) return Outcome::kDiverged;
-    passes_.reserve(inputs);
-    const Pass pass = passes_.pass({first_row, first_row + inputs.rows}, counters(), 1);
-    Network<T>& network = passes_.network();
+    if (!starts_finite()) return Outcome::kDiverged;
+    backprop_.reserve(inputs);
+    const Pass pass = backprop_.pass({first_row, first_row + inputs.rows}, counters(), 1);
+    Network<T>& network = backprop_.network();
     std::atomic<bool> finite = true;
     run_part(step_cycles_ / 3, [&](const Plan& plan, Worker& worker) {
       const Range rows = worker.part_of({0, pass.rows});
-      if (!network.forward(inputs, {}, pass, rows, plan, worker, passes_.workspace(worker)))
+      if (!network.forward(inputs, {}, pass, rows, plan, worker, backprop_.workspace(worker)))
         finite = false;
       copy_out<T>(network.output().value, rows, trained_.outputs(), outputs);
     });
@@ -99,15 +101,15 @@ class TypedTrainer : public Trainer {
   Outcome backward(const Source& output_gradient, bool adds, void* input_gradient) override {
     if (output_gradient.rows != pass_.rows)
       throw std::invalid_argument("No forward pass had so many rows.");
-    Network<T>& network = passes_.network();
+    Network<T>& network = backprop_.network();
     if (!gather<T>(output_gradient, {}, {0, pass_.rows}, network.output().gradient))
       return Outcome::kBadInput;
     run_part(step_cycles_ / 3, [&](const Plan& plan, Worker& worker) {
       const Range rows = worker.part_of({0, pass_.rows});
-      network.backward(pass_, rows, plan, worker, passes_.workspace(worker));
+      network.backward(pass_, rows, plan, worker, backprop_.workspace(worker));
       worker.wait();
-      network.update(pass_.rows, passes_.receiver(adds, worker), plan, worker,
-                     passes_.workspace(worker));
+      network.update(pass_.rows, update_.stored.accumulator(adds, worker), plan, worker,
+                     backprop_.workspace(worker));
       if (input_gradient != nullptr)
         copy_out<T>(network.input().gradient, rows, trained_.inputs, input_gradient);
     });
@@ -116,62 +118,59 @@ class TypedTrainer : public Trainer {
   }
 
   Outcome update(const StepSettings& settings, bool is_guarded) override {
-    const double norm = passes_.stored().norm();
-    if (!std::isfinite(norm) || !seems_finite()) return Outcome::kDiverged;
-    if (is_guarded && norm > passes_.safe_gradient_norm(settings)) return Outcome::kRisky;
+    const double norm = update_.stored.norm();
+    if (!std::isfinite(norm) || !starts_finite()) return Outcome::kDiverged;
+    if (is_guarded && norm > update_.safe_gradient_norm(settings)) return Outcome::kRisky;
     Counters now = counters();
-    passes_.copy_missed_updates();
+    update_.copy_missed_updates();
     run_part(machine::kPlainVector * trained_.bytes() / vector_bytes(),
              [&](const Plan& /*plan*/, Worker& worker) {
-               passes_.apply_stored(settings, now, worker);
-               passes_.finish(now, worker);
+               update_.apply_stored(settings, now, worker, backprop_.workspace(worker).terms);
              });
     count_step(now, true);
-    note_change();
-    return ends_finite(is_guarded) ? Outcome::kFine : Outcome::kDiverged;
+    return check_updates(is_guarded) ? Outcome::kFine : Outcome::kDiverged;
   }
 
   [[nodiscard]] const std::vector<Strategy>& strategies() const override { return strategies_; }
   [[nodiscard]] Index strategy_changes() const override { return tuner_.changes(); }
 
  private:
-  // A scan costs up to a fifth of a small step.
-  static constexpr Index kCallsBetweenScans = 32;
-
   [[nodiscard]] Counters counters() const {
-    const auto& optimizer = passes_.optimization().optimizer;
+    const auto& optimizer = update_.optimization.optimizer;
     return optimizer ? *optimizer->counters : Counters{};
   }
 
+  // Advances a thread's copy of the counters. One thread also `publishes` them to Python's.
   void count_step(Counters& counters, bool publishes) const {
-    const Optimization& optimization = passes_.optimization();
+    const Optimization& optimization = update_.optimization;
     if (!optimization.optimizer) return;
     ++counters.steps;
     ++counters.updates;
-    if (optimization.average.values != nullptr) ++counters.blends;
+    if (optimization.average.values != nullptr) ++counters.averaged;
     if (!publishes) return;
     *optimization.optimizer->counters = counters;
     for (const Index tensor : spec.frozen) ++optimization.optimizer->missed[tensor];
   }
 
-  // Lists the ways to run a step, with the likeliest first.
+  // Lists the strategies for the tuner to try, with the one that is expected to be fastest first.
   void list_strategies(const Threads& threads) {
     const Index team = threads.for_work(step_cycles_, machine::kStepCyclesPerThread);
     const ThreadPolicy policy = thread_policy;
     if (!strategies_.empty() && team == strategies_.front().team && policy == policy_) return;
-    passes_.grow(team);
+    backprop_.grow(team);
+    update_.reserve(team);
     std::vector<Strategy> strategies;
-    const auto offer = [&](Index size, double row_penalty) {
-      const Strategy strategy{size, passes_.plan(size, row_penalty)};
+    const auto add_strategy = [&](Index size, double row_penalty) {
+      const Strategy strategy{size, backprop_.plan(size, row_penalty)};
       if (std::ranges::find(strategies, strategy) == strategies.end())
         strategies.push_back(strategy);
     };
-    offer(team, 1);
+    add_strategy(team, 1);
     if (policy != ThreadPolicy::kAll) {
-      for (Index size = team / 2; size > 1; size /= 2) offer(size, 1);
-      offer(1, 0);
-      offer(team, 2);
-      offer(team, 0.5);
+      for (Index size = team / 2; size > 1; size /= 2) add_strategy(size, 1);
+      add_strategy(1, 0);
+      add_strategy(team, 2);
+      add_strategy(team, 0.5);
     }
     tuner_ = Tuner(strategies.size(), policy == ThreadPolicy::kRotating);
     strategies_ = std::move(strategies);
@@ -187,7 +186,7 @@ class TypedTrainer : public Trainer {
     });
   }
 
-  // Runs a part of a step on the likeliest strategy, or on one thread if that part is small.
+  // Runs a part of a step with the first strategy, or on one thread if that part is small.
   template <class Body>
   void run_part(Index cycles, const Body& body) {
     const Threads threads = model.threads;
@@ -197,107 +196,95 @@ class TypedTrainer : public Trainer {
     run_as(strategies_.front(), threads, body);
   }
 
-  // Returns the step after the last that ran.
+  // Takes steps until the batches end, one fails, or the clock reaches `until`. Returns the first
+  // step that was not taken.
   Step run_steps(Step step, double until, Worker& worker) {
     const Batches& batches = step.batches;
-    const bool keeps_books = worker.index == worker.size - 1;
+    const bool reports_squares = update_.optimization.reports_squares;
+    // The last thread writes the reports and the counters, and watches the clock.
+    const bool is_reporter = worker.index == worker.size - 1;
     const Index between_clocks = policy_ == ThreadPolicy::kRotating
                                      ? 1
                                      : ceil_div(machine::kCyclesBetweenClocks, step_cycles_ + 1000);
     for (Index to_clock = between_clocks;;) {
-      passes_.differentiate(step, worker);
+      if (reports_squares) update_.passes.measure(update_.parameters(), true, worker);
+      backprop_.differentiate(step, worker);
       worker.wait();
-      if (passes_.has_failed()) break;
+      if (backprop_.failures.any()) break;
       Totals totals{};
-      if (keeps_books) {
-        totals = passes_.totals(step);
+      if (is_reporter) {
+        totals = backprop_.totals(step);
         if (batches.reports != nullptr)
-          batches.reports[step.index] = {totals.cost, passes_.squares()};
+          batches.reports[step.index] = {totals.cost,
+                                         reports_squares ? update_.passes.squares() : 0};
         if (--to_clock == 0) {
           to_clock = between_clocks;
-          if (seconds_now() >= until) is_late_ = true;
+          if (seconds_now() >= until) is_out_of_time_ = true;
         }
       }
-      if (!passes_.update(step, worker)) break;
-      count_step(step.counters, keeps_books);
-      if (keeps_books && batches.totals != nullptr) {
+      if (!update_weights(step, worker)) break;
+      count_step(step.counters, is_reporter);
+      if (is_reporter && batches.totals != nullptr) {
         batches.totals->cost += totals.cost;
         batches.totals->weight += totals.weight;
       }
       if (++step.index == batches.steps) break;
       worker.wait();
-      if (is_late_) break;
+      if (is_out_of_time_) break;
     }
     return step;
   }
 
-  // Skipped zeros can hide a broken weight from the cost. The slots after the first are checked
-  // too: at infinity, Adam's second moment would stop its weight in silence.
-  [[nodiscard]] bool is_finite() const {
-    const auto& optimizer = passes_.optimization().optimizer;
-    const Index size = trained_.size;
-    return trained_.is_finite(trained_.parameters, size) &&
-           (!optimizer || optimizer->slot_items <= size ||
-            all_finite(static_cast<const T*>(optimizer->slots) + size,
-                       optimizer->slot_items - size));
-  }
-
-  // Whether the steps check the rows that they write, so that only the rest needs a scan.
-  [[nodiscard]] bool checks_rows() {
-    return passes_.stored().has_rows() && spec.parameters == nullptr;
-  }
-
-  // After steps that check rows, on a model that was finite.
-  bool has_stayed_finite() {
-    const StoredGradient<T>& stored = passes_.stored();
-    const auto& optimizer = passes_.optimization().optimizer;
-    bool finite = !passes_.take_broken_row() &&
-                  stored.is_finite_but_for_rows(static_cast<const T*>(trained_.parameters));
-    for (Index at = trained_.size; optimizer && at < optimizer->slot_items; at += trained_.size) {
-      finite =
-          finite && stored.is_finite_but_for_rows(static_cast<const T*>(optimizer->slots) + at);
+  // Updates the weights, or only adds to the stored gradient if there is no optimizer. Returns
+  // false, with no weight changed, if the callback that shares the gradient threw.
+  bool update_weights(const Step& step, Worker& worker) {
+    StoredGradient<T>& stored = update_.stored;
+    if (stored.exists())
+      backprop_.send_gradient(step, stored.accumulator(!update_.has_optimizer(), worker), worker);
+    if (!update_.has_optimizer()) return true;
+    if (!stored.exists()) {
+      backprop_.send_gradient(step, update_.updater(step.settings(), step.counters), worker);
+      update_.finish(step.counters, worker);
+      return true;
     }
-    if (finite) model.note_finite(model.changes());
-    return finite;
-  }
-
-  // Guarded steps cannot make a weight NaN or infinite. Those that check rows still tell the model
-  // that it is finite.
-  bool ends_finite(bool is_guarded) {
-    return checks_rows() ? has_stayed_finite() || is_guarded : is_guarded || is_finite();
-  }
-
-  // Scans if something else has changed the model, and otherwise now and then.
-  bool seems_finite() {
-    const Index changes = model.changes();
-    if (checks_rows()) {
-      const bool finite = model.is_known_finite() || is_finite();
-      if (finite) model.note_finite(changes);
-      return finite;
+    if (const auto& share = update_.optimization.share_gradient) {
+      if (!backprop_.failures.run_callback(share, worker)) return false;
+      stored.find_touched(worker);
     }
-    if (changes == known_changes_ && --calls_to_scan_ > 0) return true;
-    const bool finite = is_finite();
-    known_changes_ = changes;
-    calls_to_scan_ = finite ? kCallsBetweenScans : 0;
-    return finite;
+    worker.wait();
+    update_.apply_stored(step.settings(), step.counters, worker, backprop_.workspace(worker).terms);
+    return true;
   }
 
-  void note_change() {
+  bool starts_finite() {
+    const auto& optimizer = update_.optimization.optimizer;
+    return model.has_finite_weights(calls_between_scans_) &&
+           (!optimizer || model.has_finite_slots(optimizer->slots, optimizer->slot_items));
+  }
+
+  // Ends a call that may have updated the weights, and returns false if it diverged. A guarded call
+  // cannot have caused what it finds, so it leaves that for the next call to refuse.
+  bool check_updates(bool is_guarded) {
+    if (update_.wrote_only_finite(is_guarded)) return true;
     model.note_change();
-    ++known_changes_;
+    return is_guarded;
   }
 
   ModelSpec trained_;
-  Passes<T> passes_;
+  WeightUpdate<T> update_;
+  Backpropagation<T> backprop_;
   Index step_cycles_;
+  // While the user holds a view of the weights, they are scanned again after this many calls. A
+  // scan costs up to a fifth of a small dense step, and far more than a sparse one.
+  Index calls_between_scans_ =
+      31 + (update_.stored.has_sparse_tensors() ? trained_.bytes() / 256 : 0);
   std::vector<Strategy> strategies_;
   Tuner tuner_;
   ThreadPolicy policy_ = ThreadPolicy::kTuned;
-  Pass pass_;  // of the forward() that awaits its backward()
-  Index known_changes_ = -1;
-  Index calls_to_scan_ = 0;
+  // This describes the last forward(), until its backward() has run.
+  Pass pass_;
   // One thread writes this between a step's barriers, and all read it after its last.
-  alignas(kCacheLine) bool is_late_ = false;
+  alignas(kCacheLine) bool is_out_of_time_ = false;
 };
 
 }  // namespace

@@ -1,3 +1,4 @@
+// Compiles each activation into the epilogues of the forward and backward products.
 #include "kernels/activation_epilogues.hpp"
 
 #include <limits>
@@ -8,7 +9,7 @@
 namespace fusemlp {
 namespace {
 
-// Completes a sum and applies any activation.
+// Adds the bias to a sum, and applies any activation.
 template <class T, class Activation, bool KeepSlope>
 struct Activate {
   using Context = ForwardTarget<T>;
@@ -22,7 +23,8 @@ struct Activate {
   }
 };
 
-// Completes a sum and raises it to the setting: 0 for a ReLU, minus infinity for no activation.
+// Adds the bias to a sum, and takes the maximum of that and the setting, which is 0 for a ReLU and
+// minus infinity for no activation.
 template <class T>
 struct Rectify {
   using Context = ForwardTarget<T>;

@@ -1,4 +1,5 @@
-// Activations as epilogues: of the forward product, and of the backward product of the next layer.
+// Activations as epilogues. The forward product applies an activation, and the next layer's
+// backward product multiplies by its slope.
 #pragma once
 
 #include <array>
@@ -12,29 +13,33 @@ namespace fusemlp {
 // How the backward pass finds an activation's slope.
 enum class Slope : std::uint8_t { kOne, kRelu, kByValue, kStored };
 
-// value = activation(sum + addend)
+// The operands of a forward epilogue, which computes value = activation(sum + addend).
 template <class T>
 struct ForwardTarget {
-  Matrix<T> addend;  // the bias, with a stride of 0, or sums that include it
+  // The addend is the bias, with a stride of 0, or partial sums that include it.
+  Matrix<T> addend;
   Matrix<T> value;
-  Matrix<T> slope{};  // where slopes are kept, if they are
+  // If the backward pass needs the slopes, they are stored here.
+  Matrix<T> slope{};
   Index width = 0;
   T setting = 0;
 };
 
-// gradient = sum * slope
+// The operands of a backward epilogue, which computes gradient = sum * slope.
 template <class T>
 struct BackwardTarget {
   Matrix<T> gradient;
   Slope slope = Slope::kOne;
-  const T* source = nullptr;  // values or slopes, with the gradient's stride
+  // The slope is found from these values or stored slopes, which have the gradient's stride.
+  const T* source = nullptr;
   std::array<T, 2> slope_by_value{};
 
-  // It holds a pointer to this target.
+  // The epilogue holds a pointer to this target.
   [[nodiscard]] Epilogue<T> epilogue() const;
 };
 
-// An activation with the buffer for its slopes.
+// Makes the forward and backward epilogues of a named activation, and owns the buffer for its
+// slopes.
 template <class T>
 class ActivationEpilogues {
  public:
@@ -42,7 +47,7 @@ class ActivationEpilogues {
   ActivationEpilogues(std::string_view name, T setting, Matrix<T> addend, Matrix<T> value,
                       Index width, Index backward_rows);
 
-  // It holds a pointer to this object.
+  // The epilogue holds a pointer to this object.
   [[nodiscard]] Epilogue<T> forward() const;
   [[nodiscard]] BackwardTarget<T> backward(Matrix<T> gradient) const;
   [[nodiscard]] bool is_cheap() const { return slope_ <= Slope::kRelu; }

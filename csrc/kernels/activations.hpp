@@ -1,4 +1,4 @@
-// Activation functions with their derivatives. Each passes a NaN on.
+// Activation functions with their derivatives. Each gives NaN for NaN.
 #pragma once
 
 #include <numbers>
@@ -14,8 +14,10 @@ struct ValueAndSlope {
   V slope;
 };
 
-// In all of these, `setting` is the one number that the activation may have. One whose slope is
-// a + b y - y^2 at the value y gives {a, b} as `slope_by_value`, and its slopes are not stored.
+// An activation is a struct with a `name` and an apply(), and is listed in Activations at the end
+// of this file. V is a SIMD vector, and `setting` is the activation's parameter, if it has one. If
+// the slope at the value y is a + b y - y^2, the struct may give {a, b} as `slope_by_value`, and
+// then its slopes are not stored.
 
 struct Identity {
   static constexpr std::string_view name = "identity";
@@ -95,7 +97,8 @@ struct Elu {
   static constexpr std::string_view name = "elu";
   template <class V>
   static ValueAndSlope<V> apply(V x, V setting) {
-    const V below = setting * bounded_expm1(x);  // which is not used above zero
+    // This may overflow above zero, where it is not used.
+    const V below = setting * bounded_expm1(x);
     return {select(x <= 0, below, x), select(x <= 0, below + setting, V(1))};
   }
 };
@@ -119,8 +122,8 @@ struct Gelu {
     const V scaled = x * splat<V>(1 / std::numbers::sqrt2);
     // erf is 1 to the last bit from 6 on, and its polynomials overflow far beyond that.
     const V gate = fma(erf(min(max(scaled, V(-8)), V(8))), V(0.5), V(0.5));
-    const V bump = bounded_exp(-scaled * scaled) * splat<V>(std::numbers::inv_sqrtpi);
-    return {x * gate, fma(scaled, bump, gate)};
+    const V density = bounded_exp(-scaled * scaled) * splat<V>(std::numbers::inv_sqrtpi);
+    return {x * gate, fma(scaled, density, gate)};
   }
 };
 
@@ -131,12 +134,13 @@ struct GeluTanh {
   static ValueAndSlope<V> apply(V x, V /*setting*/) {
     constexpr double kLinear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
     constexpr double kCubic = kLinear * 0.044715;
-    const V near = min(max(x, V(-30)), V(30));  // beyond which the gate is 0 or 1
-    const V square = near * near;
+    // Beyond these bounds the gate is 0 or 1.
+    const V clamped = min(max(x, V(-30)), V(30));
+    const V square = clamped * clamped;
     const auto [gate, gate_slope] =
-        Sigmoid::apply(near * fma(square, splat<V>(kCubic), splat<V>(kLinear)));
-    const V rise = fma(square, splat<V>(3 * kCubic), splat<V>(kLinear));
-    return {x * gate, fma(near * rise, gate_slope, gate)};
+        Sigmoid::apply(clamped * fma(square, splat<V>(kCubic), splat<V>(kLinear)));
+    const V inner_slope = fma(square, splat<V>(3 * kCubic), splat<V>(kLinear));
+    return {x * gate, fma(clamped * inner_slope, gate_slope, gate)};
   }
 };
 

@@ -1,8 +1,9 @@
 // Negative log-likelihoods, from the linear outputs z and the targets y.
 //
-// apply(outputs) returns each row's cost and sets its gradient in the same pass. A cost whose
-// outputs play different parts sets `across_only`. A classifier's link(outputs) sets the
-// probabilities.
+// A cost is a struct that is listed in Costs at the end of this file. Its apply(outputs) returns
+// each row's cost and sets the gradient in the same pass. If its outputs have different roles, such
+// as means and scales, it sets `across_only`, so that each lane of a vector is another row. A
+// classifier's link(outputs) sets the probabilities.
 #pragma once
 
 #include "kernels/activations.hpp"
@@ -10,7 +11,7 @@
 
 namespace fusemlp {
 
-// The cost, or the setting at `place` if there is one and it is less. Gradients are not capped.
+// Limits a cost to the setting at `place`, if there is such a setting. Gradients are not capped.
 template <class V>
 V capped(V cost, std::span<const typename V::value_type> settings, std::size_t place) {
   return place < settings.size() ? select(cost > settings[place], V(settings[place]), cost) : cost;

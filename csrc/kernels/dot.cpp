@@ -27,8 +27,8 @@ void multiply_by_dots(Matrix<T> a, Matrix<T> b, Range all_rows, Range all_column
   // The sums of one block take 2 to 4 KB of L1.
   constexpr Index kRows = 16;
   constexpr Index kColumns = 32;
-  alignas(kCacheLine) std::array<T, kRows * kColumns> room;
-  const Matrix<T> sums{room.data(), kColumns};
+  alignas(kCacheLine) std::array<T, kRows * kColumns> buffer;
+  const Matrix<T> sums{buffer.data(), kColumns};
   for (Index first_row = all_rows.begin; first_row < all_rows.end; first_row += kRows) {
     const Range rows = all_rows.block(first_row, kRows);
     for (Index first = all_columns.begin; first < all_columns.end; first += kColumns) {
@@ -50,9 +50,7 @@ void multiply_by_dots(Matrix<T> a, Matrix<T> b, Range all_rows, Range all_column
   }
 }
 
-template void multiply_by_dots(Matrix<float>, Matrix<float>, Range, Range, Index,
-                               const Epilogue<float>&);
-template void multiply_by_dots(Matrix<double>, Matrix<double>, Range, Range, Index,
-                               const Epilogue<double>&);
+template decltype(multiply_by_dots<float>) multiply_by_dots<float>;
+template decltype(multiply_by_dots<double>) multiply_by_dots<double>;
 
 }  // namespace fusemlp

@@ -16,8 +16,8 @@ template <class V>
   return V(static_cast<typename V::value_type>(value));
 }
 
-// Each polynomial has its constant term first. Those of tanh are a minimax fit of the relative
-// error, and the others Chebyshev interpolants.
+// The coefficients of the polynomials, with the constant term first. Those of tanh are a minimax
+// fit of the relative error, and the others are Chebyshev interpolants.
 template <class T>
 struct Series;
 
@@ -28,10 +28,10 @@ struct Series<float> {
   // (atanh(z) / z - 1) / z^2 in terms of z^2, for z up to 1 / 3
   static constexpr std::array atanh{0.333333202, 0.200037803, 0.141183099, 0.13425749};
   // tanh(x) / x as a ratio, in terms of x^2. Where tanh rounds to 1, the ratio passes 1 for good.
-  static constexpr std::array tanh_above{1.0, 0.13377507, 0.00349129881, 2.05342231e-05,
-                                         1.32430276e-08};
-  static constexpr std::array tanh_below{1.0, 0.467108272, 0.0258609466, 0.000327843438,
-                                         7.73253548e-07};
+  static constexpr std::array tanh_numerator{1.0, 0.13377507, 0.00349129881, 2.05342231e-05,
+                                             1.32430276e-08};
+  static constexpr std::array tanh_denominator{1.0, 0.467108272, 0.0258609466, 0.000327843438,
+                                               7.73253548e-07};
 };
 
 template <>
@@ -45,29 +45,29 @@ struct Series<double> {
                                     0.11111111358713932, 0.09090894718066429, 0.07692785032479312,
                                     0.06657072104827468, 0.06000536404795356, 0.04400369243072337,
                                     0.08082022805971766};
-  static constexpr std::array tanh_above{1.0,
-                                         0.15180512390895448,
-                                         0.00597467705684177,
-                                         9.360149626195557e-05,
-                                         6.830159387326029e-07,
-                                         2.440192492438997e-09,
-                                         4.1697102137470545e-12,
-                                         3.0618471508645122e-15,
-                                         7.406187759126375e-19,
-                                         2.4974596826351278e-23};
-  static constexpr std::array tanh_below{1.0,
-                                         0.4851384572422872,
-                                         0.03435416280427231,
-                                         0.0008281154336336556,
-                                         8.753387311274228e-06,
-                                         4.462869307008799e-08,
-                                         1.1109214896996538e-10,
-                                         1.2698600473435666e-13,
-                                         5.627181288286239e-17,
-                                         6.215294782377853e-21};
+  static constexpr std::array tanh_numerator{1.0,
+                                             0.15180512390895448,
+                                             0.00597467705684177,
+                                             9.360149626195557e-05,
+                                             6.830159387326029e-07,
+                                             2.440192492438997e-09,
+                                             4.1697102137470545e-12,
+                                             3.0618471508645122e-15,
+                                             7.406187759126375e-19,
+                                             2.4974596826351278e-23};
+  static constexpr std::array tanh_denominator{1.0,
+                                               0.4851384572422872,
+                                               0.03435416280427231,
+                                               0.0008281154336336556,
+                                               8.753387311274228e-06,
+                                               4.462869307008799e-08,
+                                               1.1109214896996538e-10,
+                                               1.2698600473435666e-13,
+                                               5.627181288286239e-17,
+                                               6.215294782377853e-21};
 };
 
-// Horner's rule on pairs of terms, whose chain of latencies is half as long.
+// Evaluates a polynomial by Horner's rule on pairs of terms, which halves the latency.
 // NOLINTBEGIN(readability-redundant-parentheses): it sees some in a template's reference argument
 template <const auto& Terms, std::size_t First = 0, class V>
 [[gnu::always_inline]] inline V polynomial(V x, V square) {
@@ -97,16 +97,16 @@ struct Exponential {
     // Adding this rounds to a whole number, and leaves the biased exponent in the last bits.
     constexpr int kBits = Limits::digits - 1;
     const V rounder(T{1.5} * (std::int64_t{1} << kBits) + (Limits::max_exponent - 1));
-    const V marked = fma(x, splat<V>(std::numbers::log2e), rounder);
+    const V shifted = fma(x, splat<V>(std::numbers::log2e), rounder);
     // log(2) comes in two parts. The first is short enough that its product is exact.
     constexpr double kHigh = sizeof(T) == 4 ? 0x1.62ep-1 : 0x1.62e42feep-1;
     constexpr double kLow = 0x1.62e42feep-1 - kHigh + 1.9082149292705877e-10;
-    const V whole = marked - rounder;
+    const V whole = shifted - rounder;
     const V r = fnma(whole, splat<V>(kLow), fnma(whole, splat<V>(kHigh), x));
     const V square = r * r;
     rest = fma(square, polynomial<Series<T>::exp>(r, square), r);
     using Bits = xsimd::as_unsigned_integer_t<T>;
-    scale = xsimd::bitwise_cast<T>(xsimd::bitwise_cast<Bits>(marked) << kBits);
+    scale = xsimd::bitwise_cast<T>(xsimd::bitwise_cast<Bits>(shifted) << kBits);
   }
 
   V scale;
@@ -120,7 +120,7 @@ template <class V>
   return fma(power.scale, power.rest, power.scale);
 }
 
-// exp(x) - 1, likewise.
+// exp(x) - 1, for x up to 80.
 template <class V>
 [[gnu::always_inline]] inline V bounded_expm1(V x) {
   const Exponential<V> power(max(x, V(Exponential<V>::kLeast)));
@@ -137,10 +137,10 @@ template <class V>
 template <class V>
 [[gnu::always_inline]] inline V rational_tanh(V x) {
   using Terms = Series<typename V::value_type>;
-  const V near = min(max(x, V(-40)), V(40));
-  const V square = near * near;
-  const V ratio = near * polynomial<Terms::tanh_above>(square, square * square) /
-                  polynomial<Terms::tanh_below>(square, square * square);
+  const V clamped = min(max(x, V(-40)), V(40));
+  const V square = clamped * clamped;
+  const V ratio = clamped * polynomial<Terms::tanh_numerator>(square, square * square) /
+                  polynomial<Terms::tanh_denominator>(square, square * square);
   return min(max(ratio, V(-1)), V(1));
 }
 

@@ -1,3 +1,4 @@
+// Converts, scales and checks the caller's rows in the one pass that copies them.
 #include "kernels/gather.hpp"
 
 #include "kernels/vector.hpp"
@@ -36,7 +37,7 @@ bool gather_from(const Source& source, Selection selection, Range rows, Matrix<T
   // Shuffled rows defeat the hardware's prefetcher.
   const Index ahead = ceil_div(machine::kReadAhead, ceil_div(count, kLineItems<From>) * kCacheLine);
   const bool prefetches = selection.order != nullptr && source.column_step == 1;
-  // A row's last vector may read on towards later rows, but not past the end of the last.
+  // A row's last vector load may reach into later rows, but not past the end of the array.
   const Index whole = vectors_for<T>(count) * kLanes<T>;
   const Index safe_rows = whole == count ? source.rows
                           : source.row_step > 0
@@ -88,14 +89,11 @@ bool gather(const Source& source, Selection selection, Range rows, Matrix<T> to)
     }
     return true;
   }
-  switch (source.element) {
-    case Element::kFloat32:
-      return gather_from<T, float>(source, selection, rows, to);
-    case Element::kFloat64:
-      return gather_from<T, double>(source, selection, rows, to);
-    default:
-      return gather_from<T, std::uint8_t>(source, selection, rows, to);
-  }
+  if (source.element == Element::kFloat32)
+    return gather_from<T, float>(source, selection, rows, to);
+  if (source.element == Element::kFloat64)
+    return gather_from<T, double>(source, selection, rows, to);
+  return gather_from<T, std::uint8_t>(source, selection, rows, to);
 }
 
 template bool gather(const Source&, Selection, Range, Matrix<float>);

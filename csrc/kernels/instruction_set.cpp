@@ -1,3 +1,4 @@
+// The vector loops that the engine calls from code that knows no instruction set.
 #include "kernels/instruction_set.hpp"
 
 #include "kernels/reductions.hpp"

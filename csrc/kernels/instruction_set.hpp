@@ -1,4 +1,5 @@
-// What code that is compiled once may ask of the instruction set that it is linked with.
+// Functions through which code that is compiled once uses the instruction set that it is linked
+// with.
 #pragma once
 
 #include "base/range.hpp"
@@ -7,11 +8,11 @@ namespace fusemlp {
 
 Index vector_bytes();
 
-// `count` is a whole number of cache lines.
+// Says whether all the items are finite. They must fill whole cache lines.
 template <class T>
 bool all_finite(const T* items, Index count);
 
-// `count` is a whole number of cache lines. The sum is NaN or infinite if an item is.
+// Sums the squares of items that fill whole cache lines. The sum is NaN or infinite if an item is.
 template <class T>
 double squared_norm(const T* items, Index count);
 

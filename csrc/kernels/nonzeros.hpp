@@ -6,7 +6,7 @@
 
 namespace fusemlp {
 
-// The share of nonzeros in a few evenly spaced rows.
+// Estimates the share of nonzeros from a few evenly spaced rows.
 template <class T>
 float sampled_density(Matrix<T> matrix, Range rows, Range columns) {
   const Index samples = std::min<Index>(rows.size(), 4);
@@ -20,7 +20,7 @@ float sampled_density(Matrix<T> matrix, Range rows, Range columns) {
   return static_cast<float>(reduce_add(count)) / static_cast<float>(samples * columns.size());
 }
 
-// masks[slice][row]: the nonzeros in each 64 columns of each row.
+// Sets masks[slice][row] to the nonzeros in that slice of 64 columns of that row.
 template <class T>
 void mask_rows(Matrix<T> matrix, Range rows, Index columns, Matrix<Mask> masks) {
   for (Index row = 0; row < rows.size(); ++row) {
@@ -37,8 +37,9 @@ void mask_rows(Matrix<T> matrix, Range rows, Index columns, Matrix<Mask> masks) 
   }
 }
 
-// masks[slice][column]: the nonzeros in each 64 rows of each column. A lane collects the bits of
-// its column, as many rows at a time as it has bits. Writes whole vectors of masks.
+// Sets masks[slice][column] to the nonzeros in that slice of 64 rows of that column. A lane
+// collects the bits of its column, as many rows at a time as it has bits. It writes whole vectors
+// of masks.
 template <class T>
 void mask_columns(Matrix<T> matrix, Index rows, Range columns, Matrix<Mask> masks) {
   using Lane = xsimd::as_unsigned_integer_t<T>;

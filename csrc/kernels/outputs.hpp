@@ -12,10 +12,12 @@
 
 namespace fusemlp {
 
-// What differs among targets that were scaled differently: a setting that is a length, such as the
-// least scale, and factors on a target's cost and on its gradient.
+// These number the rows of `by_target`, which holds what differs among targets that were scaled
+// differently: a setting in the target's units, such as the least scale, and factors on its cost
+// and on its gradient.
 constexpr Index kLength = 0, kCostFactor = 1, kSlopeFactor = 2, kTargetRows = 3;
 
+// The linear outputs, targets and results of one row or, with Across, of one row in each lane.
 template <class T, bool Across>
 struct Outputs {
   using V = Vec<T>;
@@ -27,7 +29,8 @@ struct Outputs {
   Index target_width;
   std::span<const T> settings;
   Matrix<T> by_target;
-  V weight;  // multiplies the gradient
+  // The gradient is multiplied by this.
+  V weight;
 
   [[nodiscard]] Index size() const { return Across ? width : vectors_for<T>(width); }
   [[nodiscard]] V output(Index j) const { return load(values + j * kLanes<T>); }

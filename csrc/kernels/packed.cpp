@@ -1,3 +1,4 @@
+// Softplus and log-softmax, with care not to read or write past the end of an unpadded array.
 #include "kernels/packed.hpp"
 
 #include "kernels/activations.hpp"

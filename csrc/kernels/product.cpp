@@ -45,16 +45,17 @@ Index dense_depth(const Product<T>& product) {
   return is_packed ? kDenseDepth : 2 * kMaskDepth;
 }
 
-// B's panel as rows of vectors: transposed if need be, and packed if `crowded`.
+// Returns a panel of B as rows of vectors. It is copied to `buffer` if B is transposed, or if
+// `packs` is set.
 template <class T>
-Matrix<T> panel_of_b(const Operand<T>& b, Range depths, Range columns, bool crowded, T* room) {
-  const Matrix<T> packed{room, vectors_for<T>(columns.size()) * kLanes<T>};
+Matrix<T> panel_of_b(const Operand<T>& b, Range depths, Range columns, bool packs, T* buffer) {
+  const Matrix<T> packed{buffer, vectors_for<T>(columns.size()) * kLanes<T>};
   if (b.transposed) {
     transpose(b.stored.from(columns.begin, depths.begin), columns.size(), depths.size(), packed);
     return packed;
   }
   const Matrix<T> in_place = b.stored.from(depths.begin, columns.begin);
-  if (!crowded) return in_place;
+  if (!packs) return in_place;
   copy_rows(in_place, {0, depths.size()}, columns.size(), packed);
   return packed;
 }
@@ -65,8 +66,8 @@ void for_each_panel(const Product<T>& product, Range rows, Index slice_depth,
                     const Footprint<T>& footprint, Scratch<T>& scratch, const Kernel& kernel) {
   const Matrix<T> a = product.a.stored;
   const Index panels = ceil_div(vectors_for<T>(product.columns.size()), Vectors);
-  // A kernel that reads many vectors of each row of B, in order, bears a far stride. For others,
-  // packing pays once enough rows of A share the copy.
+  // A long stride does not slow a kernel that reads many vectors of each row of B in order. For
+  // other kernels, packing pays once enough rows of A share the copy.
   const bool is_scattered = slice_depth == kMaskDepth || Vectors * kVectorBytes < 4 * kCacheLine;
   const bool packs = is_scattered && rows.size() >= 96 &&
                      product.b.stored.stride * kBytes<T> > machine::kFarStride;
@@ -92,7 +93,8 @@ void for_each_panel(const Product<T>& product, Range rows, Index slice_depth,
   }
 }
 
-// Covers the rows that are too few for a whole tile. They do not earn a copy for each epilogue.
+// Covers the rows that are too few for a whole tile. To keep the code small, these tiles call the
+// epilogue through its pointer.
 template <int Vectors, class T>
 void short_tile(const Panel<T>& panel, Index row, const Epilogue<T>& epilogue) {
   if (row == panel.rows.end) return;

@@ -1,4 +1,6 @@
-// Matrix products that hand their finished sums to an epilogue, and store nothing themselves.
+// Matrix products that store nothing themselves. They pass their finished sums to an epilogue,
+// which is a function that applies an activation or an optimizer while the sums are in registers or
+// in L1.
 #pragma once
 
 #include <cstdint>
@@ -7,13 +9,15 @@
 
 namespace fusemlp {
 
+// A factor of a product: a stored matrix, or its transpose.
 template <class T>
 struct Operand {
   Matrix<T> stored;
   bool transposed = false;
 };
 
-// The given rows and columns of A B. The columns start at a multiple of the vector length.
+// Describes some rows and columns of A B, whose sums have `depth` terms. The columns start at a
+// multiple of the vector length.
 template <class T>
 struct Product {
   Operand<T> a;
@@ -37,10 +41,12 @@ struct Footprint {
   Index stride = 0;
   const T* written = nullptr;
   const T* read = nullptr;
-  const T* other = nullptr;  // the first of `others` more that it writes, `other_step` apart
+  // The epilogue also writes `others` more matrices, which start here and lie `other_step` apart.
+  const T* other = nullptr;
   Index others = 0;
   Index other_step = 0;
-  bool ignores_zero = false;  // a sum of zero changes nothing
+  // If this is set, a sum of zero changes nothing, so the epilogue may be skipped for it.
+  bool ignores_zero = false;
 };
 
 template <class T>
@@ -65,7 +71,7 @@ struct Epilogue {
 
 // The most cache lines of a row that any kernel covers at a time.
 constexpr Index kPanelLines = 8;
-// Rows that pass over one panel of B, whose waiting sums must stay in L2.
+// This many rows pass over one panel of B, so that their partial sums stay in L2.
 constexpr Index kBlockRows = machine::kL2Share / (kPanelLines * kCacheLine);
 // The depth of a dense panel of B, which is at most 4 cache lines wide and must stay in L2 too.
 constexpr Index kDenseDepth = machine::kL2Share / (4 * kCacheLine);
@@ -93,20 +99,21 @@ struct Scratch {
   Buffer<T> partial;
   Buffer<T> packed;
   Buffer<Mask> masks;
-  bool skips_zeros = true;  // which hides a NaN or an infinity in B
+  // Skipping the zeros of A hides a NaN or an infinity in B.
+  bool skips_zeros = true;
 };
 
-// Adds each sum's terms in order of depth, whichever kernel it picks.
+// Computes a product. It adds each sum's terms in order of depth, whichever kernel it picks.
 template <class T>
 void multiply(const Product<T>& product, const Epilogue<T>& epilogue, Scratch<T>& scratch);
 
-// A B^T as dot products of rows. It suits a result too narrow to fill a vector, and an A too short
-// to pay for transposing B. The order of a sum is fixed, but is not that of multiply().
+// Computes A B^T as dot products of rows. That suits a result too narrow to fill a vector, and an A
+// too short to pay for transposing B. The order of a sum is fixed, but is not that of multiply().
 template <class T>
 void multiply_by_dots(Matrix<T> a, Matrix<T> b, Range rows, Range columns, Index depth,
                       const Epilogue<T>& epilogue);
 
-// to (columns x rows) = the transpose of from (rows x columns), with zeros in its padding.
+// Transposes `from` (rows x columns) into `to` (columns x rows), with zeros in the padding.
 template <class T>
 void transpose(Matrix<T> from, Index rows, Index columns, Matrix<T> to);
 

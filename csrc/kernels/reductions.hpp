@@ -7,7 +7,7 @@
 
 namespace fusemlp {
 
-// Hands the sums down the given columns to the epilogue, as row 0.
+// Sums each of the given columns, and passes the sums to the epilogue as row 0.
 template <class T>
 void sum_columns(Matrix<T> matrix, Index rows, Range all_columns, const Epilogue<T>& epilogue) {
   alignas(kCacheLine) std::array<T, kRowVectors * kLanes<T>> sums;
@@ -21,7 +21,7 @@ void sum_columns(Matrix<T> matrix, Index rows, Range all_columns, const Epilogue
   }
 }
 
-// `count` is a whole number of vectors. Squares that overflow T are summed again in double.
+// Sums the squares of items that fill whole vectors. If that overflows T, it sums again in double.
 template <class T>
 double sum_of_squares(const T* items, Index count) {
   const T sum = reduce_add(sum_terms<Vec<T>>(count / kLanes<T>, [&](Index i) {

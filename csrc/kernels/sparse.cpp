@@ -1,3 +1,4 @@
+// The forward and weight-gradient products of a sparse batch.
 #include "kernels/sparse.hpp"
 
 #include "kernels/vector.hpp"
@@ -124,15 +125,9 @@ void multiply_sparse_transposed(std::span<const SparseRow<T>> x, Matrix<T> d, In
   }
 }
 
-template void multiply_sparse(std::span<const SparseRow<float>>, const Operand<float>&, Range,
-                              Range, Range, const Epilogue<float>&);
-template void multiply_sparse_transposed(std::span<const SparseRow<float>>, Matrix<float>, Index,
-                                         Range, bool, const Epilogue<float>&,
-                                         SparseScratch<float>&);
-template void multiply_sparse(std::span<const SparseRow<double>>, const Operand<double>&, Range,
-                              Range, Range, const Epilogue<double>&);
-template void multiply_sparse_transposed(std::span<const SparseRow<double>>, Matrix<double>, Index,
-                                         Range, bool, const Epilogue<double>&,
-                                         SparseScratch<double>&);
+template decltype(multiply_sparse<float>) multiply_sparse<float>;
+template decltype(multiply_sparse_transposed<float>) multiply_sparse_transposed<float>;
+template decltype(multiply_sparse<double>) multiply_sparse<double>;
+template decltype(multiply_sparse_transposed<double>) multiply_sparse_transposed<double>;
 
 }  // namespace fusemlp

@@ -12,6 +12,7 @@
 
 namespace fusemlp {
 
+// A view of one row of a matrix in compressed sparse rows.
 template <class T>
 struct SparseRow {
   const std::int32_t* columns = nullptr;  // ascending
@@ -24,6 +25,7 @@ struct SparseRow {
             source.starts[row + 1] - first};
   }
 
+  // Returns the first entry whose column is at least `column`.
   [[nodiscard]] Index first_from(Index column) const {
     return std::lower_bound(columns, columns + count, column) - columns;
   }
@@ -41,10 +43,10 @@ struct SparseRow {
 // One thread's working memory for the sparse products of a backward pass.
 template <class T>
 struct SparseScratch {
-  // The entries of a row whose weights are picked out at a time.
+  // The backward pass copies the weights of this many entries of a row at a time.
   static constexpr Index kPicked = 64;
 
-  // A block of the gradient takes half of L2's share.
+  // A block of the gradient takes half of machine::kL2Share.
   SparseScratch(Index rows, Index units, bool transposed)
       : inputs(ceil_div(machine::kL2Share / 2 / kBytes<T> /
                                 (transposed ? units : padded_stride<T>(units)) +
@@ -58,20 +60,22 @@ struct SparseScratch {
         next_entry(rows) {}
 
   Index inputs;
-  Buffer<T> sums;  // all zeros between calls
+  // The sums are all zero between calls.
+  Buffer<T> sums;
   Buffer<T> zeros;
   Buffer<T> picked;
   std::vector<char> touched;
   std::vector<Index> next_entry;
 };
 
-// Rows and columns of X W over some inputs: like multiply(), or multiply_by_dots() for a
-// transposed W.
+// Computes some rows and columns of X W, summed over the given inputs. It adds terms in the order
+// of multiply(), or of multiply_by_dots() for a transposed W.
 template <class T>
 void multiply_sparse(std::span<const SparseRow<T>> x, const Operand<T>& w, Range rows, Range inputs,
                      Range columns, const Epilogue<T>& epilogue);
 
-// X^T D for the given inputs (columns of X), or its transpose, block after block of inputs.
+// Computes X^T D, or its transpose, for the given inputs (columns of X), a block of inputs at a
+// time.
 template <class T>
 void multiply_sparse_transposed(std::span<const SparseRow<T>> x, Matrix<T> d, Index units,
                                 Range inputs, bool transposed, const Epilogue<T>& epilogue,

@@ -21,13 +21,18 @@ struct Panel {
   Index depth = 0;
   Range rows;
   Index column = 0;
-  T* partial = nullptr;   // sums that wait between slices of depth, packed row after row
-  bool resume = false;    // an earlier slice has left sums there
-  bool finish = false;    // this slice is the last
-  bool is_large = false;  // the result is too large to stay in this core's cache, or is shared
+  // Partial sums are kept here between slices of depth, row after row.
+  T* partial = nullptr;
+  // This is set if an earlier slice has left partial sums.
+  bool resume = false;
+  // This is set for the last slice of depth.
+  bool finish = false;
+  // This is set if the result is too large to stay in this core's cache, or is shared.
+  bool is_large = false;
   Footprint<T> footprint;
 };
 
+// The accumulators of one tile, which stay in registers.
 template <class T, int Rows, int Vectors>
 class Sums {
  public:
@@ -57,8 +62,8 @@ class Sums {
     }
   }
 
-  // Starts to claim what the epilogue of a later tile writes, while this one's sums are made.
-  [[gnu::always_inline]] void claim(const Panel<T>& panel) const {
+  // Prefetches what the epilogue of a later tile reads and writes, while this tile's sums are made.
+  [[gnu::always_inline]] void prefetch_for_epilogue(const Panel<T>& panel) const {
     const Footprint<T>& footprint = panel.footprint;
     if (!panel.finish || !panel.is_large) return;
     const Index row = row_ + std::max<Index>(Rows, 4);
@@ -73,9 +78,11 @@ class Sums {
     }
   }
 
+  // Stores the sums for the next slice of depth. After the last slice, it applies the epilogue in
+  // registers, or stores the sums at `finished` for an epilogue that runs in L1.
   template <class Operation>
-  [[gnu::always_inline]] void leave(const Panel<T>& panel, const Operation& epilogue,
-                                    T* finished) const {
+  [[gnu::always_inline]] void store_or_finish(const Panel<T>& panel, const Operation& epilogue,
+                                              T* finished) const {
     if (!panel.finish || std::is_same_v<Operation, Epilogue<T>>) {
       spill(panel.finish ? finished : partial_);
     } else if constexpr (!std::is_same_v<Operation, Epilogue<T>>) {
@@ -106,25 +113,26 @@ class Sums {
   Index row_;
 };
 
-// Finished rows that wait in L1 for an epilogue that does not run in registers. The end of each
-// call of that leaves the processor idle for a chain of latencies, so a call takes several tiles.
+// Collects finished rows in L1 for an epilogue that does not run in registers. The processor idles
+// at the end of each call of an epilogue, so a call takes several tiles.
 template <class T, int Vectors>
-class Finished {
+class FinishedRows {
  public:
-  explicit Finished(Index row) : rows_{row, row} {}
+  explicit FinishedRows(Index row) : rows_{row, row} {}
 
-  [[nodiscard]] T* room() { return sums_.data() + rows_.size() * kWidth; }
+  [[nodiscard]] T* free_space() { return sums_.data() + rows_.size() * kWidth; }
 
-  // Takes that many rows from room(). It hands all on if there is no room for as many again.
+  // Accepts `count` rows that were written to free_space(), and flushes if as many again would not
+  // fit.
   template <class Operation>
   [[gnu::always_inline]] void add(Index count, const Panel<T>& panel, const Operation& epilogue) {
     rows_.end += count;
-    if ((rows_.size() + count) * Vectors > kVectors) hand_on(panel, epilogue, rows_.end);
+    if ((rows_.size() + count) * Vectors > kVectors) flush(panel, epilogue, rows_.end);
   }
 
   template <class Operation>
-  [[gnu::always_inline]] void hand_on(const Panel<T>& panel, const Operation& epilogue,
-                                      Index next_row) {
+  [[gnu::always_inline]] void flush(const Panel<T>& panel, const Operation& epilogue,
+                                    Index next_row) {
     if constexpr (std::is_same_v<Operation, Epilogue<T>>) {
       if (panel.finish && !rows_.empty())
         epilogue({{sums_.data(), kWidth}, rows_, {panel.column, panel.column + kWidth}});
@@ -146,44 +154,46 @@ template <int Rows, int Vectors, class T, class Operation>
 [[gnu::noinline]] Index dense_tiles(const Panel<T>& shared, Index row, const void* context) {
   const Panel<T> panel = shared;
   const Operation epilogue(*static_cast<const typename Operation::Context*>(context));
-  Finished<T, Vectors> finished(row);
+  FinishedRows<T, Vectors> finished(row);
   for (; row + Rows <= panel.rows.end; row += Rows) {
     Sums<T, Rows, Vectors> sums(panel, row);
-    sums.claim(panel);
+    sums.prefetch_for_epilogue(panel);
     const T* a = panel.a + (row - panel.rows.begin) * panel.row_step;
     const T* b = panel.b.data;
 #pragma GCC unroll 2
     for (Index left = panel.depth; left > 0; --left) {
-      // A transposed A gives each line to only two tiles, and its stride defeats the hardware.
+      // A transposed A uses each cache line in only two tiles, and its stride defeats the hardware
+      // prefetcher.
       if constexpr (Vectors <= 2) __builtin_prefetch(a + 2 * kLineItems<T>, 0, 2);
       sums.add(a, panel.row_step, b);
       a += panel.depth_step;
       b += panel.b.stride;
     }
-    sums.leave(panel, epilogue, finished.room());
+    sums.store_or_finish(panel, epilogue, finished.free_space());
     finished.add(Rows, panel, epilogue);
   }
-  finished.hand_on(panel, epilogue, row);
+  finished.flush(panel, epilogue, row);
   return row;
 }
 
+// Covers the panel one row at a time, and adds only the terms whose bit is set in `masks`.
 template <int Vectors, class T, class Operation>
 void skipping_rows(const Panel<T>& shared, Matrix<Mask> masks, const void* context) {
   const Panel<T> panel = shared;
   const Operation epilogue(*static_cast<const typename Operation::Context*>(context));
-  const bool may_pass =
+  const bool may_skip_row =
       panel.depth <= kMaskDepth &&
       (panel.finish ? !panel.resume && panel.footprint.ignores_zero : panel.resume);
   const T* a = panel.a;
-  Finished<T, Vectors> finished(panel.rows.begin);
+  FinishedRows<T, Vectors> finished(panel.rows.begin);
   for (Index row = panel.rows.begin; row < panel.rows.end; ++row, a += panel.row_step) {
     const Mask* word = masks.data++;
-    if (may_pass && *word == 0) {
-      finished.hand_on(panel, epilogue, row + 1);
+    if (may_skip_row && *word == 0) {
+      finished.flush(panel, epilogue, row + 1);
       continue;
     }
     Sums<T, 1, Vectors> sums(panel, row);
-    sums.claim(panel);
+    sums.prefetch_for_epilogue(panel);
     for (Index first = 0; first < panel.depth; first += kMaskDepth, word += masks.stride) {
       // Clang's code is faster with these out of the loop, and with the mask updated first.
       const T* left = a + first * panel.depth_step;
@@ -194,10 +204,10 @@ void skipping_rows(const Panel<T>& shared, Matrix<Mask> masks, const void* conte
         sums.add(left + depth * panel.depth_step, 0, right + depth * panel.b.stride);
       }
     }
-    sums.leave(panel, epilogue, finished.room());
+    sums.store_or_finish(panel, epilogue, finished.free_space());
     finished.add(1, panel, epilogue);
   }
-  finished.hand_on(panel, epilogue, panel.rows.end);
+  finished.flush(panel, epilogue, panel.rows.end);
 }
 
 // Both kernels with one operation compiled in, for panels that are 1, 2, ... vectors wide.
@@ -219,7 +229,8 @@ constexpr Tiles<T> kTiles = []<int... Dense, int... Skipping>(
 template <class T, class Operation>
 void run_on_block(const void* context, const Block<T>& block) {
   const Operation operation(*static_cast<const typename Operation::Context*>(context));
-  const Block<T> own = block;  // which no store can alias
+  // No store can alias this copy, so it stays in registers.
+  const Block<T> own = block;
   for_each_vector<T>({0, own.rows.size()}, own.columns.size(), [&](Index row, Index column) {
     operation(own.rows.begin + row, own.columns.begin + column, load(own.sums.at(row, column)));
   });

@@ -1,4 +1,4 @@
-// Transposition by squares of one vector a side, in registers.
+// Transposes a matrix in registers, in square blocks that are one vector wide.
 #include "kernels/product.hpp"
 #include "kernels/vector.hpp"
 
@@ -34,7 +34,7 @@ template <class T, std::size_t Size = kLanes<T> / 2>
 
 template <class T>
 void transpose(Matrix<T> from, Index rows, Index columns, Matrix<T> to) {
-  // A square takes a shuffle for each vector at each halving, which a line or two does not repay.
+  // A block takes a shuffle for each vector at each halving, which does not pay for a row or two.
   if (rows > 0 && std::min(rows, columns) <= kLanes<T> / 8) {
     for (Index column = 0; column < columns; ++column) {
       store(to.at(column, (vectors_for<T>(rows) - 1) * kLanes<T>), Vec<T>(0));

@@ -28,12 +28,14 @@ constexpr Index kLanes = Vec<T>::size;
 constexpr Index kVectorBytes = kLanes<float> * sizeof(float);
 constexpr bool kHas32Registers = kVectorBytes == 64 || std::is_base_of_v<xsimd::neon64, Arch>;
 
+// Says whether the processor's estimate of 1 / sqrt(x) is good enough for one Newton step to
+// refine.
 constexpr bool kHasGoodEstimates =
     std::is_base_of_v<xsimd::avx, Arch> || std::is_base_of_v<xsimd::avx512f, Arch>;
 
-// Rows of a dense tile that is 1, 2, ... vectors wide. 6 x 4 sums, 4 weight vectors and 1 broadcast
-// fill 29 of 32 registers; 6 x 2 sums fill 15 of 16. Narrower tiles are taller, because two
-// multiply-add units with a latency of 4 cycles need 8 independent sums.
+// These are the rows of a dense tile that is 1, 2, ... vectors wide. 6 x 4 sums, 4 weight vectors
+// and 1 broadcast fill 29 of 32 registers; 6 x 2 sums fill 15 of 16. Narrower tiles are taller,
+// because two multiply-add units with a latency of 4 cycles need 8 independent sums.
 constexpr std::array<int, 4> kTileRows =
     kHas32Registers ? std::array{8, 8, 8, 6} : std::array{8, 6, 0, 0};
 constexpr int kTileVectors = kHas32Registers ? 4 : 2;
@@ -61,7 +63,7 @@ template <class T>
   value.store_unaligned(to);
 }
 
-// 0, 1, 2, ... across the lanes.
+// Returns 0, 1, 2, ... across the lanes.
 template <class T>
 [[gnu::always_inline]] inline Vec<T> lane_numbers() {
   return []<std::size_t... Lane>(std::index_sequence<Lane...>) {

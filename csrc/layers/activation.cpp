@@ -1,11 +1,11 @@
-// Activations that no product can take as its epilogue.
+// Stages for activations that cannot be fused into a product.
 #include "kernels/vector.hpp"
 #include "layers/kinds.hpp"
 
 namespace fusemlp {
 namespace {
 
-// out = activation(in). Settings: the activation's.
+// Computes out = activation(in). Its one setting is the activation's parameter.
 template <class T>
 class Activation : public Stage<T> {
   using Stage<T>::spec_;
@@ -17,15 +17,15 @@ class Activation : public Stage<T> {
       : Stage<T>(context),
         zeros_(in_.width),
         activation_(spec_.activation, static_cast<T>(spec_.settings.at(0)), {zeros_.data, 0},
-                    out_.value, in_.width, context.backward_rows()),
-        backward_(activation_.backward(in_.gradient)) {}
+                    out_.value, in_.width, context.backward_rows()) {}
 
   void forward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
     activation_.forward()({in_.value.from(slice.rows.begin, 0), slice.rows, {0, in_.width}});
   }
 
   void backward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
-    backward_.epilogue()({out_.gradient.from(slice.rows.begin, 0), slice.rows, {0, in_.width}});
+    const BackwardTarget<T> slope = activation_.backward(in_.gradient);
+    slope.epilogue()({out_.gradient.from(slice.rows.begin, 0), slice.rows, {0, in_.width}});
   }
 
   void tangent(const Pass& /*pass*/, Range rows, Workspace<T>& /*workspace*/) override {
@@ -41,11 +41,10 @@ class Activation : public Stage<T> {
  private:
   Buffer<T> zeros_;
   ActivationEpilogues<T> activation_;
-  BackwardTarget<T> backward_;
 };
 
-// The backward half of an affine stage's activation, where no affine stage follows to fuse it. Its
-// input and output are one node.
+// Multiplies the gradient by the slope of an affine stage's activation, where no affine stage
+// follows to fuse that. Its input and output are one node.
 template <class T>
 class ActivationSlope : public Stage<T> {
   using Stage<T>::in_;
@@ -62,10 +61,6 @@ class ActivationSlope : public Stage<T> {
 
   // The affine stage has applied the slope.
   void tangent(const Pass& /*pass*/, Range /*rows*/, Workspace<T>& /*workspace*/) override {}
-
-  [[nodiscard]] Index cycles() const override {
-    return machine::kPlainVector * vectors_for<T>(in_.width);
-  }
 };
 
 }  // namespace

@@ -1,5 +1,5 @@
-// out = activation(in W + b). Tensors: W, and b unless there is no bias. Settings: the
-// activation's.
+// The dense layer, out = activation(in W + b). Its tensors are W and, if it has a bias, b. Its one
+// setting is the activation's parameter.
 #include "layers/kinds.hpp"
 #include "layers/vector_update.hpp"
 
@@ -28,7 +28,7 @@ class Affine : public Stage<T> {
     if (out_.has_gradient) out_.activation = activation_.backward(out_.gradient);
   }
 
-  // (rows x fan_in) (fan_in x units)
+  // Multiplies the input (rows x fan_in) by the weights (fan_in x units).
   void forward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& workspace) override {
     Range inputs{0, in_.width};
     if (halved_) {
@@ -44,7 +44,8 @@ class Affine : public Stage<T> {
     activation_.forward()({halves_[1].sums.from(rows.begin, 0), rows, {0, out_.width}});
   }
 
-  // (rows x units) (units x fan_in), with the slope of the activation before as its epilogue
+  // Multiplies the gradient (rows x units) by the transposed weights (units x fan_in). The epilogue
+  // applies the slope of the previous activation.
   void backward(const Pass& pass, const Slice& slice, Workspace<T>& workspace) override {
     if (in_.is_sparse) return backward_to_entries(pass, slice.rows, workspace);
     const Range inputs = slice.part_of<T>(slice.half_of<T>(in_.width));
@@ -63,7 +64,8 @@ class Affine : public Stage<T> {
 
   [[nodiscard]] bool has_backward() const override { return in_.has_gradient; }
 
-  // (fan_in x rows) (rows x units), or its transpose
+  // The weights' gradient is the transposed input (fan_in x rows) times the gradient (rows x
+  // units).
   void update(Index rows, const Updater<T>& updater, Rank rank, Partition partition,
               Workspace<T>& workspace) override {
     if (spec_.tensors.size() > 1)
@@ -71,7 +73,7 @@ class Affine : public Stage<T> {
     const Tensor& tensor = spec_.tensors[0];
     if (tensor.is_frozen) return;
     if (tensor.updates_sparsely) return update_touched(rows, updater, rank, workspace.terms);
-    const TensorUpdate<T> target = updater.of(tensor);
+    const TensorUpdate<T> target = updater.for_tensor(tensor);
     if (in_.is_sparse && workspace.sparse) {
       return multiply_sparse_transposed<T>(std::span(in_.sparse.rows).first(rows), out_.gradient,
                                            out_.width, rank.part_of({0, in_.width}, kLineItems<T>),
@@ -101,10 +103,11 @@ class Affine : public Stage<T> {
   }
 
  private:
-  // In training, a stage with this many inputs sums each half of them apart and then adds the two.
-  // The halves can then go to different threads without changing a bit.
+  // In training, a stage with at least this many inputs sums each half of them separately and then
+  // adds the two. The halves can then go to different threads without changing a bit.
   static constexpr Index kLeastHalved = 256;
 
+  // The sums over one half of the inputs, and the epilogue that stores them.
   struct Half {
     Half(Index rows, Index width, Matrix<T> addend)
         : sums(rows, width), keep("identity", 0, addend, sums, width, 0) {}
@@ -112,7 +115,7 @@ class Affine : public Stage<T> {
     ActivationEpilogues<T> keep;
   };
 
-  // The forward product over some of the inputs.
+  // Computes the forward product over some of the inputs.
   void sum(const Slice& slice, Range inputs, const Epilogue<T>& epilogue,
            Workspace<T>& workspace) const {
     const Range units = slice.part_of<T>({0, out_.width});
@@ -127,13 +130,14 @@ class Affine : public Stage<T> {
     }
   }
 
-  // A few rows do not pay for transposing the weights, and take dot products instead.
+  // Computes the backward product. A few rows do not pay for transposing the weights, and take dot
+  // products instead.
   void multiply_back(const Pass& pass, const Operand<T>& weights, Range rows, Range inputs,
                      const Epilogue<T>& epilogue, Workspace<T>& workspace) const {
     const Index vectors = vectors_for<T>(out_.width);
     const bool dots_pay = pass.rows * (vectors + machine::kLaneSum) <
                           (pass.rows + machine::kTransposition) * vectors + 4;
-    if (dots_pay && !weights_.transposed && !pass.rows_are_apart) {
+    if (dots_pay && !weights_.transposed && !pass.rows_are_independent) {
       multiply_by_dots<T>(out_.gradient, weights.stored, rows, inputs, out_.width, epilogue);
     } else {
       const Operand<T> transposed{weights.stored, !weights.transposed};
@@ -142,7 +146,7 @@ class Affine : public Stage<T> {
     }
   }
 
-  // Each sparse row goes back through the weights of its own columns alone.
+  // Finds the gradient by a sparse row's stored entries, from the weights of their columns alone.
   void backward_to_entries(const Pass& pass, Range rows, Workspace<T>& workspace) const {
     if (!workspace.sparse) return;
     constexpr Index kPicked = SparseScratch<T>::kPicked;
@@ -160,7 +164,7 @@ class Affine : public Stage<T> {
     }
   }
 
-  // Copies the weights that leave one input.
+  // Copies the weights of one input.
   void pick(Index input, T* to) const {
     const Matrix<T> stored = weights_.stored;
     if (weights_.transposed) {
@@ -172,9 +176,11 @@ class Affine : public Stage<T> {
     }
   }
 
-  // A stored zero touches nothing.
-  void update_touched(Index rows, const Updater<T>& updater, Rank rank, RowTerms<T>& terms) const {
-    const RowShare share(spec_.tensors[0], rank);
+  // Updates the weights of the inputs that have a nonzero in the batch. A stored zero does not
+  // count.
+  void update_touched(Index rows, const Updater<T>& updater, Rank rank,
+                      SparseTerms<T>& terms) const {
+    const InputShare share(spec_.tensors[0], rank);
     if (!in_.is_sparse) return update_nonzero_columns(rows, updater, share, terms);
     for (Index row = 0; row < rows; ++row) {
       const SparseRow<T>& entries = in_.sparse.rows[row];
@@ -183,12 +189,13 @@ class Affine : public Stage<T> {
         terms.add_if(entries.values[i] != 0 && is_own, entries.columns[i], row, entries.values[i]);
       }
     }
-    update_rows<T>(spec_.tensors[0], terms, out_.gradient, updater);
+    update_sparsely<T>(spec_.tensors[0], terms, out_.gradient, updater);
   }
 
-  // The same for a sparse batch that an earlier stage has made dense, a cache line at a time.
-  void update_nonzero_columns(Index rows, const Updater<T>& updater, const RowShare& share,
-                              RowTerms<T>& terms) const {
+  // Does a sparse update from a batch that an earlier stage has made dense, a cache line of columns
+  // at a time.
+  void update_nonzero_columns(Index rows, const Updater<T>& updater, const InputShare& share,
+                              SparseTerms<T>& terms) const {
     for (Index first = 0; first < in_.width; first += kLineItems<T>) {
       if (!share.has(first)) continue;
       const Range inputs = Range{0, in_.width}.block(first, kLineItems<T>);
@@ -198,7 +205,7 @@ class Affine : public Stage<T> {
           terms.add_if(value != 0, input, row, value);
         }
       }
-      update_rows<T>(spec_.tensors[0], terms, out_.gradient, updater);
+      update_sparsely<T>(spec_.tensors[0], terms, out_.gradient, updater);
     }
   }
 
@@ -207,7 +214,8 @@ class Affine : public Stage<T> {
   Matrix<T> bias_;
   bool halved_;
   bool is_first_;
-  std::array<Half, 2> halves_;  // the first has the bias in it
+  // The sums of the first half include the bias.
+  std::array<Half, 2> halves_;
   ActivationEpilogues<T> activation_;
 };
 

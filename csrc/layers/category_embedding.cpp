@@ -21,13 +21,13 @@ class CategoryEmbedding : public Embedding<T> {
       const Table& table = tables_[which];
       const Tensor& tensor = spec_.tensors[which];
       if (tensor.updates_sparsely) {
-        const RowShare share(tensor, rank);
+        const InputShare share(tensor, rank);
         for (Index row = 0; row < rows; ++row) {
           const Index code = code_at(row, which);
           workspace.terms.add_if(code >= 0 && share.has(code), code, row, 1);
         }
-        update_rows<T>(tensor, workspace.terms, this->made_gradients().from(0, table.place),
-                       updater);
+        update_sparsely<T>(tensor, workspace.terms, this->embedded_gradient().from(0, table.place),
+                           updater);
       }
       if (tensor.updates_sparsely || tensor.is_frozen || which < mine.begin || which >= mine.end)
         continue;
@@ -35,12 +35,12 @@ class CategoryEmbedding : public Embedding<T> {
       for (Index row = 0; row < rows; ++row) {
         const Index code = code_at(row, which);
         for (Index i = 0; code >= 0 && i < tensor.columns; i += kLanes<T>) {
-          const Vec<T> term = load(this->made_gradient(row) + table.place + i);
+          const Vec<T> term = load(this->embedded_gradient().at(row) + table.place + i);
           T* sum = table.sums.at(code, i);
           store(sum, load(sum) + first_lanes(term, tensor.columns - i));
         }
       }
-      updater.of(tensor).epilogue()({table.sums, {0, tensor.rows}, {0, tensor.columns}});
+      updater.for_tensor(tensor).epilogue()({table.sums, {0, tensor.rows}, {0, tensor.columns}});
     }
   }
 
@@ -49,7 +49,8 @@ class CategoryEmbedding : public Embedding<T> {
  private:
   struct Table {
     Matrix<T> vectors;
-    Index place = 0;  // among the values that are made
+    // The table's vector starts here among the embedded values.
+    Index place = 0;
     Buffer<T> sums;
   };
 
@@ -74,7 +75,7 @@ class CategoryEmbedding : public Embedding<T> {
     }
   }
 
-  // -1 for a value that is not a code.
+  // Returns a row's code for one table, or -1 if its value is not a code.
   [[nodiscard]] Index code_at(Index row, Index which) const {
     const T value = this->source(row, which);
     const bool known = value >= 0 && value < static_cast<T>(spec_.tensors[which].rows);

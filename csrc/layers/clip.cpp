@@ -1,5 +1,5 @@
-// Clipping to fixed bounds. Settings: the lower bounds and then the upper ones, either one for all
-// the columns or one for each.
+// The stage that clips values to fixed bounds. Its settings are the lower bounds and then the upper
+// ones, either one for all the columns or one for each.
 #include "kernels/vector.hpp"
 #include "layers/kinds.hpp"
 
@@ -38,12 +38,8 @@ class Clip : public Stage<T> {
     apply_slopes(rows, in_.gradient, out_.gradient);
   }
 
-  [[nodiscard]] Index cycles() const override {
-    return machine::kPlainVector * vectors_for<T>(in_.width);
-  }
-
  private:
-  // A NaN stays one.
+  // Comparisons leave a NaN as it is, which min() and max() might not.
   [[nodiscard]] Vec<T> clipped(Vec<T> x, Index column) const {
     const Vec<T> low = load(low_.data + column);
     const Vec<T> high = load(high_.data + column);

@@ -1,11 +1,12 @@
-// Hidden units that compete with each other.
+// Maxout and softmax, the hidden activations in which a unit depends on other units.
 #include "kernels/outputs.hpp"
 #include "layers/kinds.hpp"
 
 namespace fusemlp {
 namespace {
 
-// The largest of several pieces, which lie one after another in the input. The first wins a tie.
+// Takes for each unit the largest of several pieces, which lie one after another in the input. The
+// first wins a tie.
 template <class T>
 class Maxout : public Stage<T> {
   using Stage<T>::in_;
@@ -55,26 +56,22 @@ class Maxout : public Stage<T> {
     }
   }
 
-  [[nodiscard]] Index cycles() const override {
-    return machine::kPlainVector * vectors_for<T>(in_.width);
-  }
-
  private:
-  // These two stop at the end of the row, since the next row may be another thread's.
+  // Loads and stores stop at the end of the row, since the next row may be another thread's.
   [[nodiscard]] Vec<T> load_piece(Index row, Index column) const {
-    const Index room = in_.value.stride - column;
-    if (room >= kLanes<T>) return load(in_.value.at(row, column));
+    const Index remaining = in_.value.stride - column;
+    if (remaining >= kLanes<T>) return load(in_.value.at(row, column));
     std::array<T, kLanes<T>> lanes{};
-    std::copy_n(in_.value.at(row, column), room, lanes.begin());
+    std::copy_n(in_.value.at(row, column), remaining, lanes.begin());
     return load(lanes.data());
   }
 
   void store_piece(T* to, Index column, Vec<T> value) const {
-    const Index room = in_.gradient.stride - column;
-    if (room >= kLanes<T>) return store(to, value);
+    const Index remaining = in_.gradient.stride - column;
+    if (remaining >= kLanes<T>) return store(to, value);
     std::array<T, kLanes<T>> lanes;
     store(lanes.data(), value);
-    std::copy_n(lanes.begin(), room, to);
+    std::copy_n(lanes.begin(), remaining, to);
   }
 
   Index pieces_;
@@ -109,7 +106,7 @@ class Softmax : public Stage<T> {
   }
 
  private:
-  // p (g - sum of p g), which is symmetric.
+  // Computes p (g - sum of p g). The Jacobian is symmetric, so this serves both directions.
   void multiply_by_jacobian(Matrix<T> from, Range rows, Matrix<T> to) const {
     for (Index row = rows.begin; row < rows.end; ++row) {
       const Outputs<T, false> outputs{

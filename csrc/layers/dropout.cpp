@@ -1,5 +1,5 @@
-// Dropout. Settings: the rate, and whether training scales up what it keeps. If it does not,
-// prediction scales down instead.
+// The dropout stage. Its settings are the rate, and whether training scales up what it keeps. If it
+// does not, prediction scales down instead.
 #include "base/random.hpp"
 #include "kernels/vector.hpp"
 #include "layers/kinds.hpp"
@@ -7,6 +7,8 @@
 namespace fusemlp {
 namespace {
 
+// Gives each row of a pass its dropout mask. The masks are not stored, but computed again when
+// needed.
 template <class T>
 class DropoutMasks {
  public:
@@ -43,7 +45,8 @@ class Dropout : public Stage<T> {
   void forward(const Pass& pass, const Slice& slice, Workspace<T>& /*workspace*/) override {
     if (!in_.is_sparse) return apply(pass, slice.rows, in_.value, out_.value);
     for (Index row = slice.rows.begin; row < slice.rows.end; ++row) {
-      apply_to_entries(pass, row, in_.sparse.rows[row].values, out_.sparse.follow(in_.sparse, row));
+      apply_to_entries(pass, row, in_.sparse.rows[row].values,
+                       out_.sparse.start_row(in_.sparse, row));
     }
   }
 
@@ -56,10 +59,6 @@ class Dropout : public Stage<T> {
 
   void tangent(const Pass& pass, Range rows, Workspace<T>& /*workspace*/) override {
     apply(pass, rows, in_.gradient, out_.gradient);
-  }
-
-  [[nodiscard]] Index cycles() const override {
-    return machine::kPlainVector * vectors_for<T>(in_.width);
   }
 
  private:

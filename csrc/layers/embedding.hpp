@@ -1,4 +1,4 @@
-// What the stages share that turn some columns of a table into learned vectors.
+// The base of the stages that turn some columns of a table into learned vectors.
 #pragma once
 
 #include "kernels/vector.hpp"
@@ -6,8 +6,9 @@
 
 namespace fusemlp {
 
-// The output is the input's first `kept` columns, and then what the stage makes from the columns
-// that it reads. A sparse batch stays sparse, and the stage sees dense copies of those two parts.
+// The output is the input's first `kept` columns, and then the values that the stage embeds from
+// the columns that it reads. A sparse batch stays sparse, and a subclass sees dense copies of what
+// it reads.
 template <class T>
 class Embedding : public Stage<T> {
  public:
@@ -15,18 +16,19 @@ class Embedding : public Stage<T> {
     for (Index row = slice.rows.begin; row < slice.rows.end; ++row) {
       if (!in_.is_sparse) {
         std::copy_n(in_.value.at(row), kept_, out_.value.at(row));
-        embed(row, made_.at(row));
+        embed(row, embedded_.at(row));
         continue;
       }
       const SparseRow<T>& entries = in_.sparse.rows[row];
       const Index kept = entries.first_from(kept_);
       entries.scatter(read_, source_.at(row));
-      embed(row, std::copy_n(entries.values, kept, out_.sparse.follow(in_.sparse, row)));
+      embed(row, std::copy_n(entries.values, kept, out_.sparse.start_row(in_.sparse, row)));
       std::int32_t* columns = out_.sparse.columns.data + out_.sparse.places[row];
       std::copy_n(entries.columns, kept, columns);
-      for (Index i = 0; i < made(); ++i) columns[kept + i] = static_cast<std::int32_t>(kept_ + i);
+      for (Index i = 0; i < embedded_width(); ++i)
+        columns[kept + i] = static_cast<std::int32_t>(kept_ + i);
       out_.sparse.rows[row].columns = columns;
-      out_.sparse.rows[row].count = kept + made();
+      out_.sparse.rows[row].count = kept + embedded_width();
     }
   }
 
@@ -47,8 +49,8 @@ class Embedding : public Stage<T> {
   void tangent(const Pass& /*pass*/, Range rows, Workspace<T>& /*workspace*/) final {
     for (Index row = rows.begin; row < rows.end; ++row) {
       T* to = std::copy_n(in_.gradient.at(row), kept_, out_.gradient.at(row));
-      for (Index i = 0; i < made(); ++i)
-        to[i] = change_of(row, i, in_.gradient.at(row, read_.begin));
+      for (Index i = 0; i < embedded_width(); ++i)
+        to[i] = tangent_of(row, i, in_.gradient.at(row, read_.begin));
     }
   }
 
@@ -60,35 +62,35 @@ class Embedding : public Stage<T> {
       : Stage<T>(context),
         read_(read),
         kept_(kept),
-        copies_(in_.is_sparse ? context.rows : 0, 2 * read.size() + made()),
+        copies_(in_.is_sparse ? context.rows : 0, 2 * read.size() + embedded_width()),
         source_(in_.is_sparse ? copies_ : in_.value.from(0, read.begin)),
-        made_(out_.value.from(0, kept)),
-        made_gradient_(in_.is_sparse ? copies_.from(0, 2 * read.size())
-                                     : out_.gradient.from(0, kept)) {
-    out_.sparse.added = in_.sparse.added + made();
+        embedded_(out_.value.from(0, kept)),
+        embedded_gradient_(in_.is_sparse ? copies_.from(0, 2 * read.size())
+                                         : out_.gradient.from(0, kept)) {
+    out_.sparse.added = in_.sparse.added + embedded_width();
     out_.first_with_gradient = in_.has_gradient ? std::min(in_.first_with_gradient, kept) : kept;
   }
 
-  // Writes what it makes of the row.
+  // Writes the embedded values of a row.
   virtual void embed(Index row, T* to) = 0;
   // Adds the gradient by the columns that it reads to `to`, unless that is null.
   virtual void differentiate(Index /*row*/, T* /*to*/) {}
-  // The change of one value that it makes, for these changes of the columns that it reads.
-  virtual T change_of(Index /*row*/, Index /*value*/, const T* /*changes*/) const { return 0; }
+  // Returns the change of one embedded value, for these changes of the columns that the stage
+  // reads.
+  virtual T tangent_of(Index /*row*/, Index /*value*/, const T* /*changes*/) const { return 0; }
 
   [[nodiscard]] T source(Index row, Index column) const { return *source_.at(row, column); }
   [[nodiscard]] const T* source_row(Index row) const { return source_.at(row); }
-  [[nodiscard]] const T* made_gradient(Index row) const { return made_gradient_.at(row); }
-  [[nodiscard]] Matrix<T> made_gradients() const { return made_gradient_; }
+  [[nodiscard]] Matrix<T> embedded_gradient() const { return embedded_gradient_; }
 
  private:
-  [[nodiscard]] Index made() const { return out_.width - kept_; }
+  [[nodiscard]] Index embedded_width() const { return out_.width - kept_; }
 
   void backward_to_entries(Index row) {
     const SparseRow<T>& entries = in_.sparse.rows[row];
     const Index kept = entries.first_from(kept_);
     const T* gradients = out_.sparse.gradients_of(row);
-    std::copy_n(gradients + kept, made(), made_gradient_.at(row));
+    std::copy_n(gradients + kept, embedded_width(), embedded_gradient_.at(row));
     T* by_source = copies_.at(row, read_.size());
     std::fill_n(by_source, read_.size(), T{0});
     differentiate(row, by_source);
@@ -101,10 +103,12 @@ class Embedding : public Stage<T> {
 
   Range read_;
   Index kept_;
-  Buffer<T> copies_;  // for a sparse row: what is read, its gradient, and that of what is made
+  // For a sparse row, this holds the columns that are read, their gradient, and the gradient by the
+  // embedded values.
+  Buffer<T> copies_;
   Matrix<T> source_;
-  Matrix<T> made_;
-  Matrix<T> made_gradient_;
+  Matrix<T> embedded_;
+  Matrix<T> embedded_gradient_;
 };
 
 }  // namespace fusemlp

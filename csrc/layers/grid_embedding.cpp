@@ -38,56 +38,56 @@ class GridEmbedding : public Embedding<T> {
       const Matrix<T> sums = grid.sums;
       std::fill(sums.at(mine.begin), sums.at(mine.end), T{0});
       for (Index row = 0; row < rows; ++row) {
-        const T* gradient = this->made_gradient(row);
-        for_each_piece(grid, row, mine, sums, [&](T* low, T* high, T share, Index at, auto count) {
-          Piece terms = Piece::read(gradient + at, count);
-          const Piece upper = terms.times(share);
-          Piece::read(low, count).plus(terms.plus(upper.times(-1))).write(low, count);
-          Piece::read(high, count).plus(upper).write(high, count);
-        });
+        const T* gradient = this->embedded_gradient().at(row);
+        const auto add = [&](T* low, T* high, T share, Index at, auto count) {
+          const auto terms = read(gradient + at, count).values;
+          ShortVector{read(low, count).values + (terms - terms * share)}.write(low, count);
+          ShortVector{read(high, count).values + terms * share}.write(high, count);
+        };
+        for_each_short_vector(grid, row, mine, sums, add);
       }
-      updater.of(tensor).epilogue()({sums.from(mine.begin, 0), mine, {0, tensor.columns}});
+      updater.for_tensor(tensor).epilogue()({sums.from(mine.begin, 0), mine, {0, tensor.columns}});
     }
   }
 
   [[nodiscard]] Index cycles() const override {
-    return machine::kPlainVector * columns_ * std::ssize(grids_) * ceil_div(size_, kPiece);
+    return machine::kPlainVector * columns_ * std::ssize(grids_) * ceil_div(size_, kShortLanes);
   }
 
  private:
   struct Grid {
     Matrix<T> points;
     T pieces = 0;
-    Buffer<std::int32_t> places;  // in a row of `points`, of the point below each number
-    Buffer<T> shares;             // of the way to the next point
+    // For each number, this is where the grid point below it starts in a row of `points`.
+    Buffer<std::int32_t> places;
+    // For each number, this is how far it lies towards the next point, from 0 to 1.
+    Buffer<T> shares;
     Buffer<T> sums;
   };
 
-  // A few of a point's values. Points are too short to fill a vector.
-  static constexpr int kPiece = 4;
-  struct Piece {
-    using Values [[gnu::vector_size(kPiece * sizeof(T))]] = T;
+  // A few values of a grid point's vector, which is usually too short to fill a SIMD vector.
+  static constexpr int kShortLanes = 4;
+  struct ShortVector {
+    using Values [[gnu::vector_size(kShortLanes * sizeof(T))]] = T;
     Values values;
-
-    static Piece read(const T* from, int count) {
-      Piece piece{};
-      std::memcpy(&piece.values, from, count * sizeof(T));
-      return piece;
-    }
     void write(T* to, int count) const { std::memcpy(to, &values, count * sizeof(T)); }
-    [[nodiscard]] Piece plus(const Piece& other) const { return {values + other.values}; }
-    [[nodiscard]] Piece times(T factor) const { return {values * factor}; }
   };
 
+  static ShortVector read(const T* from, int count) {
+    ShortVector result{};
+    std::memcpy(&result.values, from, count * sizeof(T));
+    return result;
+  }
+
   template <class Body>
-  [[gnu::always_inline, gnu::flatten]] void for_each_piece(const Grid& grid, Index row,
-                                                           Range columns, Matrix<T> points,
-                                                           const Body& body) const {
+  [[gnu::always_inline, gnu::flatten]] void for_each_short_vector(const Grid& grid, Index row,
+                                                                  Range columns, Matrix<T> points,
+                                                                  const Body& body) const {
     const std::int32_t* places = grid.places.at(row);
     const T* shares = grid.shares.at(row);
     const Index size = size_;
-    for (Index i = 0; i < size; i += kPiece) {
-      with_constant<kPiece>(size - i, [&](auto count) {
+    for (Index i = 0; i < size; i += kShortLanes) {
+      with_constant<kShortLanes>(size - i, [&](auto count) {
         for (Index column = columns.begin; column < columns.end; ++column) {
           T* low = points.at(column, places[column] + i);
           body(low, low + size, shares[column], column * size + i, count);
@@ -106,30 +106,30 @@ class GridEmbedding : public Embedding<T> {
       const T pieces = grid.pieces;
 #pragma omp simd
       for (Index column = 0; column < padded; ++column) {
-        const T way = (numbers[column] + 1) * (pieces / 2);
-        // A NaN takes the first piece, and goes on in the share.
-        const auto piece = static_cast<std::int32_t>(way > pieces - 1 ? pieces - 1
-                                                     : way > 0        ? way
-                                                                      : 0);
+        const T position = (numbers[column] + 1) * (pieces / 2);
+        // A NaN takes the first piece, and reaches the output through its share.
+        const auto piece = static_cast<std::int32_t>(position > pieces - 1 ? pieces - 1
+                                                     : position > 0        ? position
+                                                                           : 0);
         places[column] = piece * size;
-        shares[column] = (way > pieces ? pieces : way < 0 ? 0 : way) - static_cast<T>(piece);
+        shares[column] = (position > pieces ? pieces
+                          : position < 0    ? 0
+                                            : position) -
+                         static_cast<T>(piece);
       }
     }
     for (const Grid& grid : grids_) {
       const bool adds = &grid != grids_.data();
-      for_each_piece(
-          grid, row, {0, columns_}, grid.points,
-          [&](const T* low, const T* high, T share, Index at, auto count) {
-            const Piece value = Piece::read(low, count)
-                                    .times(1 - share)
-                                    .plus(Piece::read(high, count).times(share));
-            (adds ? Piece::read(to + at, count).plus(value) : value).write(to + at, count);
-          });
+      const auto interpolate = [&](const T* low, const T* high, T share, Index at, auto count) {
+        const auto value = read(low, count).values * (1 - share) + read(high, count).values * share;
+        ShortVector{adds ? read(to + at, count).values + value : value}.write(to + at, count);
+      };
+      for_each_short_vector(grid, row, {0, columns_}, grid.points, interpolate);
     }
   }
 
   void differentiate(Index row, T* to) override {
-    const T* gradient = this->made_gradient(row);
+    const T* gradient = this->embedded_gradient().at(row);
     for (Index column = 0; to != nullptr && column < columns_; ++column, gradient += size_) {
       T total = 0;
       for (Index i = 0; i < size_; ++i) total += gradient[i] * slope_of(row, column, i);
@@ -137,11 +137,11 @@ class GridEmbedding : public Embedding<T> {
     }
   }
 
-  T change_of(Index row, Index value, const T* changes) const override {
+  T tangent_of(Index row, Index value, const T* changes) const override {
     return slope_of(row, value / size_, value % size_) * changes[value / size_];
   }
 
-  // Of a column's value number i.
+  // Returns the derivative of a column's embedded value number i by that column.
   [[nodiscard]] T slope_of(Index row, Index column, Index i) const {
     T slope = 0;
     for (const Grid& grid : grids_) {

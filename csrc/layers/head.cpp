@@ -1,3 +1,4 @@
+// Compiles each cost along a row and across rows, and chooses between the two.
 #include "layers/head.hpp"
 
 #include "kernels/costs.hpp"
@@ -19,7 +20,8 @@ Head<T>::Head(const CostSpec& spec, Index width, Index batch_rows)
           spec.by_target.empty() ? usual : spec.by_target.at(row * target_width_ + j));
     }
   }
-  // Along a row, the last vector is part empty and each row pays for sums across lanes.
+  // With few outputs it is faster to work across rows. Along a row, the last vector is partly empty
+  // and each row pays for sums across lanes.
   const bool few = width <= std::max<Index>(2 * kLanes<T>, 32) && width * 2 < batch_rows * 5;
   bool across = true;
   Costs::find(spec.name, [&]<class Cost>(Cost) {
@@ -27,7 +29,7 @@ Head<T>::Head(const CostSpec& spec, Index width, Index batch_rows)
     if constexpr (!Cost::across_only) choose<Cost, false>();
     if (across) choose<Cost, true>();
   });
-  if (across) room_ = Buffer<T>((2 * width_ + target_width_) * kLanes<T>);
+  if (across) transposed_ = Buffer<T>((2 * width_ + target_width_) * kLanes<T>);
 }
 
 template <class T>
@@ -56,10 +58,11 @@ template <class Cost, bool Across, bool Link>
 
 template <class T>
 void Head<T>::run(Kernel kernel, const HeadBatch<T>& batch, Range rows) const {
-  const bool across = room_.data != nullptr;
+  const bool across = transposed_.data != nullptr;
   const bool is_cost = kernel == cost_;
   const Index step = across ? kLanes<T> : 1;
-  std::array<T, kLanes<T>> weights{};  // a copy, since the next rows may be another thread's
+  // The weights and costs are copied, since a whole vector could reach into another thread's rows.
+  std::array<T, kLanes<T>> weights{};
   std::array<T, kLanes<T>> costs{};
   for (Index row = rows.begin; row < rows.end; row += step) {
     const Index count = std::min(step, rows.end - row);
@@ -71,11 +74,11 @@ void Head<T>::run(Kernel kernel, const HeadBatch<T>& batch, Range rows) const {
                        batch.gradient_scale};
     for (Index i = 0; is_cost && i < count; ++i) weights[i] = batch.weights[row + i];
     if (across) {
-      const Matrix<T> room{room_.data, kLanes<T>};
-      const Matrix<T> targets = room.from(2 * width_, 0);
-      transpose(std::exchange(piece.outputs, room), count, width_, room);
+      const Matrix<T> transposed{transposed_.data, kLanes<T>};
+      const Matrix<T> targets = transposed.from(2 * width_, 0);
+      transpose(std::exchange(piece.outputs, transposed), count, width_, transposed);
       if (is_cost) transpose(std::exchange(piece.targets, targets), count, target_width_, targets);
-      piece.results = room.from(width_, 0);
+      piece.results = transposed.from(width_, 0);
     }
     kernel(*this, piece);
     if (across) transpose(piece.results, width_, count, batch.results.from(row, 0));

@@ -1,7 +1,6 @@
 // Runs a cost, or a classifier's link, over rows of linear outputs.
 #pragma once
 
-#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -10,16 +9,19 @@
 
 namespace fusemlp {
 
-// Without a name, the cost is the caller's, who gives the engine its gradient.
+// Describes a cost. One without a name is external: the caller computes it, and gives the engine
+// its gradient.
 struct CostSpec {
   std::string name;
   Index target_width = 0;
   std::vector<double> settings;
-  std::vector<double> by_target;  // the rows of Outputs::by_target, or empty for their defaults
+  // These are the rows of Outputs::by_target, or empty for their defaults.
+  std::vector<double> by_target;
 
   [[nodiscard]] bool is_external() const { return name.empty(); }
 };
 
+// The buffers of a batch that a Head reads and writes.
 template <class T>
 struct HeadBatch {
   Matrix<T> outputs;
@@ -30,11 +32,12 @@ struct HeadBatch {
   T gradient_scale;
 };
 
-// One thread's room for a vector's worth of rows, transposed.
+// Runs a cost's kernel for one thread. With few outputs it transposes the rows, so that each lane
+// of a vector is another row.
 template <class T>
 class Head {
  public:
-  // `batch_rows` bears on rounding, so prediction passes a constant.
+  // `batch_rows` chooses the kernel, which affects rounding, so prediction passes a constant.
   Head(const CostSpec& spec, Index width, Index batch_rows);
 
   void cost(const HeadBatch<T>& batch, Range rows) const { run(cost_, batch, rows); }
@@ -43,7 +46,7 @@ class Head {
   [[nodiscard]] bool has_link() const { return link_ != nullptr; }
 
  private:
-  // Takes one row, or a vector's worth that has been transposed.
+  // A kernel takes one row or, transposed, as many rows as a vector has lanes.
   using Kernel = void (*)(const Head&, const HeadBatch<T>&);
 
   template <class Cost, bool Across, bool Link>
@@ -58,7 +61,8 @@ class Head {
   Buffer<T> by_target_;
   Index width_;
   Index target_width_;
-  Buffer<T> room_;  // empty unless the kernels work across rows
+  // This is empty unless the kernels work across rows.
+  Buffer<T> transposed_;
 };
 
 std::vector<std::string_view> cost_names();

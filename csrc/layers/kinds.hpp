@@ -9,14 +9,14 @@ namespace fusemlp::kinds {
 extern const StageKind kActivation, kActivationSlope, kAffine, kCategoryEmbedding, kClip, kDropout,
     kFork, kGridEmbedding, kJoin, kLayerNorm, kMaxout, kNumberEmbedding, kPrelu, kScale, kSoftmax;
 
-// The kinds that Python may name.
+// Finds a kind by the name that Python gives it.
 inline const StageKind& named(std::string_view name) {
   for (const StageKind* kind :
        {&kActivation, &kAffine, &kCategoryEmbedding, &kClip, &kDropout, &kFork, &kGridEmbedding,
         &kJoin, &kLayerNorm, &kMaxout, &kNumberEmbedding, &kPrelu, &kScale, &kSoftmax}) {
     if (kind->name == name) return *kind;
   }
-  refuse_name(name);
+  throw_unknown_name(name);
 }
 
 }  // namespace fusemlp::kinds

@@ -37,15 +37,15 @@ class LayerNorm : public Stage<T> {
     });
   }
 
-  // If it learns, it leaves the terms of the gain's gradient in the place of the standardised
-  // input.
+  // If the stage learns, this overwrites the standardised input with the terms of the gain's
+  // gradient.
   void backward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
     const bool learns = this->spec_.learns();
     for (Index row = slice.rows.begin; row < slice.rows.end; ++row) {
       T* standard = standard_.at(row);
       const T* gradient = out_.gradient.at(row);
       if (in_.has_gradient) {
-        through_norm(
+        multiply_by_jacobian(
             row, [&](Index at) { return load(gradient + at) * load(gain_ + at); },
             in_.gradient.at(row));
       }
@@ -58,7 +58,7 @@ class LayerNorm : public Stage<T> {
   void tangent(const Pass& /*pass*/, Range rows, Workspace<T>& /*workspace*/) override {
     for (Index row = rows.begin; row < rows.end; ++row) {
       T* to = out_.gradient.at(row);
-      through_norm(row, [&](Index at) { return load(in_.gradient.at(row, at)); }, to);
+      multiply_by_jacobian(row, [&](Index at) { return load(in_.gradient.at(row, at)); }, to);
       for (Index at = 0; at < in_.width; at += kLanes<T>)
         store(to + at, load(to + at) * load(gain_ + at));
     }
@@ -82,15 +82,16 @@ class LayerNorm : public Stage<T> {
            static_cast<T>(in_.width);
   }
 
-  // With s the standardised input: (g - mean(g) - s mean(g s)) / deviation, which is symmetric.
+  // Computes (g - mean(g) - s mean(g s)) / deviation, where s is the standardised input. The
+  // Jacobian is symmetric, so this serves both directions.
   template <class Term>
-  void through_norm(Index row, const Term& g, T* to) const {
+  void multiply_by_jacobian(Index row, const Term& g, T* to) const {
     const T* standard = standard_.at(row);
     const Vec<T> offset(mean(g));
-    const Vec<T> tilt(mean([&](Index at) { return g(at) * load(standard + at); }));
+    const Vec<T> projection(mean([&](Index at) { return g(at) * load(standard + at); }));
     const Vec<T> inverse(*inverse_.at(row, 1));
     for (Index at = 0; at < in_.width; at += kLanes<T>) {
-      const Vec<T> result = fnma(load(standard + at), tilt, g(at) - offset) * inverse;
+      const Vec<T> result = fnma(load(standard + at), projection, g(at) - offset) * inverse;
       store(to + at, first_lanes(result, in_.width - at));
     }
   }
@@ -121,7 +122,9 @@ class LayerNorm : public Stage<T> {
   const T* shift_;
   T epsilon_;
   Buffer<T> standard_;
-  Buffer<T> inverse_;  // 1 / the standard deviation: of each row as centred, and as given
+  // Each row has two inverse standard deviations: of its values as they were centred, which
+  // centre_huge() scales, and as they were given.
+  Buffer<T> inverse_;
 };
 
 }  // namespace

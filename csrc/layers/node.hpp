@@ -7,18 +7,21 @@
 
 namespace fusemlp {
 
-// A batch that is still sparse. A row's own entries start at its place in the three buffers.
+// The values of a node while the batch is still sparse. A row's entries start at places[row] in the
+// three buffers.
 template <class T>
 struct SparseBatch {
   std::vector<SparseRow<T>> rows;
   std::vector<Index> places;
-  Index added = 0;  // the entries that stages have added to each row of the input
+  // Earlier stages have added this many entries to each row of the input.
+  Index added = 0;
   Buffer<std::int32_t> columns;
   Buffer<T> values;
   Buffer<T> gradients;
 
-  // Starts a row with the columns of the batch before. Returns where to write its values.
-  T* follow(const SparseBatch& before, Index row) {
+  // Starts a row with the columns that it has in the node before. Returns where to write its
+  // values.
+  T* start_row(const SparseBatch& before, Index row) {
     places[row] = before.places[row] + row * (added - before.added);
     rows[row] = {before.rows[row].columns, values.data + places[row], before.rows[row].count};
     return values.data + places[row];
@@ -27,6 +30,7 @@ struct SparseBatch {
   [[nodiscard]] T* gradients_of(Index row) const { return gradients.data + places[row]; }
 };
 
+// The output of one stage, which is the input of the next.
 template <class T>
 struct Node {
   Node(Index rows, Index width, bool has_gradient, bool is_sparse)
@@ -47,13 +51,16 @@ struct Node {
   }
 
   Index width;
-  Index first_with_gradient = 0;  // no earlier stage needs the gradient by the columns before it
+  // No earlier stage needs the gradient by the columns before this one.
+  Index first_with_gradient = 0;
   bool has_gradient;
-  bool is_sparse;  // then `sparse` takes the place of `value` and `gradient`
+  // If this is set, `sparse` takes the place of `value` and `gradient`.
+  bool is_sparse;
   Buffer<T> value;
   Buffer<T> gradient;
   SparseBatch<T> sparse;
-  std::array<Buffer<T>, 2> halves;  // see Partition::gathers_halves
+  // These hold the input in place of `value` under Partition::gathers_halves.
+  std::array<Buffer<T>, 2> halves;
   // Takes the gradient back through the activation that made these values, if there was one.
   BackwardTarget<T> activation;
 };

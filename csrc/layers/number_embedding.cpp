@@ -30,15 +30,15 @@ class NumberEmbedding : public Embedding<T> {
     if (spec_.activation == Sin::name) {
       expand_ = &NumberEmbedding::expand<Sin>;
     } else if (spec_.activation != HardTanh::name) {
-      refuse_name(spec_.activation);
+      throw_unknown_name(spec_.activation);
     }
   }
 
   void update(Index rows, const Updater<T>& updater, Rank rank, Partition /*partition*/,
               Workspace<T>& /*workspace*/) override {
     const std::vector<Tensor>& tensors = spec_.tensors;
-    const std::array targets{updater.of(tensors[0]), updater.of(tensors[1]),
-                             updater.of(tensors[2])};
+    const std::array targets{updater.for_tensor(tensors[0]), updater.for_tensor(tensors[1]),
+                             updater.for_tensor(tensors[2])};
     const Range mine = rank.part_of({0, columns_});
     for (Index column = mine.begin; column < mine.end; ++column) {
       for (Index k = 0; k < span_; k += kLanes<T>) {
@@ -54,7 +54,7 @@ class NumberEmbedding : public Embedding<T> {
         apply(0, column, slopes_, [&](Index row) { return this->source(row, column); });
         apply(1, column, slopes_, [](Index /*row*/) { return T{1}; });
         for (Index map = column * size_; map < (column + 1) * size_; ++map) {
-          apply(2, map, values_, [&](Index row) { return this->made_gradient(row)[map]; });
+          apply(2, map, values_, [&](Index row) { return this->embedded_gradient().at(row)[map]; });
         }
       }
     }
@@ -79,9 +79,9 @@ class NumberEmbedding : public Embedding<T> {
     }
   }
 
-  // If it learns, it also turns the slopes into gradients with respect to a x + b.
+  // If the stage learns, this also overwrites the slopes with the gradients by a x + b.
   void differentiate(Index row, T* to) override {
-    const T* gradient = this->made_gradient(row);
+    const T* gradient = this->embedded_gradient().at(row);
     for (Index column = 0; needs_slopes_ && column < columns_; ++column) {
       Vec<T> by_input(0);
       for (Index k = 0; k < span_; k += kLanes<T>) {
@@ -98,7 +98,7 @@ class NumberEmbedding : public Embedding<T> {
     }
   }
 
-  T change_of(Index row, Index map, const T* changes) const override {
+  T tangent_of(Index row, Index map, const T* changes) const override {
     const Index column = map / size_;
     Vec<T> sum(0);
     for (Index k = 0; k < span_; k += kLanes<T>) {
@@ -124,7 +124,8 @@ class NumberEmbedding : public Embedding<T> {
 
   Index columns_;
   Index size_;
-  Index span_;  // the features, padded to whole vectors
+  // This is the number of features of a column, padded to whole vectors.
+  Index span_;
   bool needs_slopes_;
   bool learns_;
   Matrix<T> rates_;

@@ -1,4 +1,4 @@
-// Stages that learn one number a for each column. Tensors: a.
+// Stages whose one tensor holds a learned number a for each column: a scale, and PReLU.
 #include "kernels/activations.hpp"
 #include "layers/kinds.hpp"
 #include "layers/vector_update.hpp"
@@ -6,10 +6,11 @@
 namespace fusemlp {
 namespace {
 
-// A function gives its value and slope at x, and its derivative by a. It is 0 where x is 0.
+// Each function below gives its value and slope at x, and its derivative by a. All are 0 where x is
+// 0, so a sparse batch stays sparse.
 
 // a x
-struct Times {
+struct Scaled {
   template <class V>
   static ValueAndSlope<V> apply(V x, V a) {
     return {x * a, a};
@@ -21,7 +22,7 @@ struct Times {
 };
 
 // max(0, x) + a min(0, x)
-struct Leak : LeakyRelu {
+struct ParametricRelu : LeakyRelu {
   template <class V>
   static V by_parameter(V x) {
     return min(x, V(0));
@@ -36,15 +37,16 @@ class PerUnit : public Stage<T> {
  public:
   explicit PerUnit(const StageContext<T>& context)
       : Stage<T>(context),
-        numbers_(context.tensor(0).data),
-        terms_(in_.is_sparse && out_.has_gradient ? kChains : context.backward_rows(), in_.width) {
+        parameters_(context.tensor(0).data),
+        terms_(in_.is_sparse && out_.has_gradient ? kPartialSums : context.backward_rows(),
+               in_.width) {
     out_.sparse.added = in_.sparse.added;
   }
 
   void forward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
     if (in_.is_sparse) {
       for (Index row = slice.rows.begin; row < slice.rows.end; ++row) {
-        T* values = out_.sparse.follow(in_.sparse, row);
+        T* values = out_.sparse.start_row(in_.sparse, row);
         for (Index i = 0; i < in_.sparse.rows[row].count; ++i)
           values[i] = at_entry(row, i).value.first();
       }
@@ -52,7 +54,7 @@ class PerUnit : public Stage<T> {
     }
     for_each_vector<T>(slice.rows, in_.width, [&](Index row, Index column) {
       const Vec<T> x = load(in_.value.at(row, column));
-      store(out_.value.at(row, column), Function::apply(x, load(numbers_ + column)).value);
+      store(out_.value.at(row, column), Function::apply(x, load(parameters_ + column)).value);
     });
   }
 
@@ -72,14 +74,14 @@ class PerUnit : public Stage<T> {
       store(terms_.at(row, column), gradient * Function::by_parameter(x));
       if (!in_.has_gradient) return;
       store(in_.gradient.at(row, column),
-            gradient * Function::apply(x, load(numbers_ + column)).slope);
+            gradient * Function::apply(x, load(parameters_ + column)).slope);
     });
   }
 
   void tangent(const Pass& /*pass*/, Range rows, Workspace<T>& /*workspace*/) override {
     for_each_vector<T>(rows, in_.width, [&](Index row, Index column) {
       const Vec<T> slope =
-          Function::apply(load(in_.value.at(row, column)), load(numbers_ + column)).slope;
+          Function::apply(load(in_.value.at(row, column)), load(parameters_ + column)).slope;
       store(out_.gradient.at(row, column), load(in_.gradient.at(row, column)) * slope);
     });
   }
@@ -88,43 +90,41 @@ class PerUnit : public Stage<T> {
               Workspace<T>& /*workspace*/) override {
     const Tensor& tensor = this->spec_.tensors[0];
     if (in_.is_sparse) sum_entries(rows, own_columns<T>(tensor, rank));
-    update_vector<T>(tensor, terms_, in_.is_sparse ? kChains : rows, updater, rank);
-  }
-
-  [[nodiscard]] Index cycles() const override {
-    return machine::kPlainVector * vectors_for<T>(in_.width);
+    update_vector<T>(tensor, terms_, in_.is_sparse ? kPartialSums : rows, updater, rank);
   }
 
  private:
   [[nodiscard]] ValueAndSlope<Vec<T>> at_entry(Index row, Index entry) const {
     const SparseRow<T>& entries = in_.sparse.rows[row];
-    return Function::apply(Vec<T>(entries.values[entry]), Vec<T>(numbers_[entries.columns[entry]]));
+    return Function::apply(Vec<T>(entries.values[entry]),
+                           Vec<T>(parameters_[entries.columns[entry]]));
   }
 
-  // Adds each term to the chain that it would join in a dense batch, which gives the same bits.
+  // Adds each term to the partial sum that it would join in a dense batch, which gives the same
+  // bits.
   void sum_entries(Index rows, Range columns) {
-    for (Index chain = 0; chain < kChains; ++chain) {
-      std::fill_n(terms_.at(chain, columns.begin), columns.size(), T{0});
+    for (Index which = 0; which < kPartialSums; ++which) {
+      std::fill_n(terms_.at(which, columns.begin), columns.size(), T{0});
     }
     for (Index row = 0; row < rows; ++row) {
       const SparseRow<T>& entries = in_.sparse.rows[row];
       const Index end = entries.first_from(columns.end);
       for (Index i = entries.first_from(columns.begin); i < end; ++i) {
         const T factor = Function::by_parameter(Vec<T>(entries.values[i])).first();
-        *terms_.at(chain_of(row, rows), entries.columns[i]) +=
+        *terms_.at(partial_sum_of(row, rows), entries.columns[i]) +=
             out_.sparse.gradients_of(row)[i] * factor;
       }
     }
   }
 
-  const T* numbers_;
+  const T* parameters_;
   Buffer<T> terms_;
 };
 
 template <class T>
-using Scale = PerUnit<T, Times>;
+using Scale = PerUnit<T, Scaled>;
 template <class T>
-using Prelu = PerUnit<T, Leak>;
+using Prelu = PerUnit<T, ParametricRelu>;
 
 }  // namespace
 

@@ -12,6 +12,7 @@ void add_rows(Matrix<T> left, Matrix<T> right, Range rows, Index width, Matrix<T
   });
 }
 
+// Passes its input on, and adds the gradients of both paths on the way back.
 template <class T>
 class Fork : public Stage<T> {
   using Stage<T>::in_;
@@ -19,7 +20,7 @@ class Fork : public Stage<T> {
 
  public:
   explicit Fork(const StageContext<T>& context)
-      : Stage<T>(context), joined_(context.far_end->gradient) {}
+      : Stage<T>(context), joined_(context.other_end->gradient) {}
 
   void forward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
     copy_rows<T>(in_.value, slice.rows, in_.width, out_.value);
@@ -33,21 +34,18 @@ class Fork : public Stage<T> {
     copy_rows<T>(in_.gradient, rows, in_.width, out_.gradient);
   }
 
-  [[nodiscard]] Index cycles() const override {
-    return machine::kPlainVector * vectors_for<T>(in_.width);
-  }
-
  private:
   Matrix<T> joined_;
 };
 
+// Adds the input of the matching Fork to its own.
 template <class T>
 class Join : public Stage<T> {
   using Stage<T>::in_;
   using Stage<T>::out_;
 
  public:
-  explicit Join(const StageContext<T>& context) : Stage<T>(context), skipped_(*context.far_end) {}
+  explicit Join(const StageContext<T>& context) : Stage<T>(context), skipped_(*context.other_end) {}
 
   void forward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
     add_rows<T>(in_.value, skipped_.value, slice.rows, in_.width, out_.value);
@@ -59,10 +57,6 @@ class Join : public Stage<T> {
 
   void tangent(const Pass& /*pass*/, Range rows, Workspace<T>& /*workspace*/) override {
     add_rows<T>(in_.gradient, skipped_.gradient, rows, in_.width, out_.gradient);
-  }
-
-  [[nodiscard]] Index cycles() const override {
-    return machine::kPlainVector * vectors_for<T>(in_.width);
   }
 
  private:

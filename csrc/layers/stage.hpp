@@ -1,4 +1,4 @@
-// A network is a chain of stages, each of which reads one node and writes the next.
+// A network is a sequence of stages, each of which reads one node and writes the next.
 //
 // A backward pass writes all of its input's gradient, padding included, so that nothing of an
 // earlier batch, such as a NaN, can reach a later one.
@@ -7,15 +7,17 @@
 #include <optional>
 #include <string>
 
+#include "kernels/instruction_set.hpp"
 #include "layers/node.hpp"
-#include "optim/row_updates.hpp"
+#include "optim/sparse_updates.hpp"
 
 namespace fusemlp {
 
-// What Python says of a stage.
+// Python's description of a stage.
 struct StageSpec {
   std::string kind;
-  Index width = 0;  // of its output
+  // This is the width of the stage's output.
+  Index width = 0;
   std::vector<Tensor> tensors;
   std::string activation;
   std::vector<double> settings;
@@ -28,19 +30,23 @@ struct StageSpec {
 // What a pass knows of its batch.
 struct Pass {
   Index rows = 0;
-  Index first_row = 0;          // the place of these rows in the whole batch
-  bool is_training = false;     // dropout is on
-  bool rows_are_apart = false;  // no row's result may depend on how many others there are
+  // The rows of this pass start here in the whole batch.
+  Index first_row = 0;
+  // Dropout is on only in training.
+  bool is_training = false;
+  // If this is set, no row's result may depend on how many other rows there are.
+  bool rows_are_independent = false;
   std::uint64_t dropout_key = 0;
-  double dropout_factor = 1;  // multiplies every dropout rate
+  // Every dropout rate is multiplied by this.
+  double dropout_factor = 1;
 };
 
-// What each thread has to itself.
+// One thread's working memory.
 template <class T>
 struct Workspace {
   Scratch<T> dense;
   std::optional<SparseScratch<T>> sparse;
-  RowTerms<T> terms{};
+  SparseTerms<T> terms{};
 };
 
 // All that a stage is built from.
@@ -49,9 +55,11 @@ struct StageContext {
   const StageSpec& spec;
   Node<T>& in;
   Node<T>& out;
-  Node<T>* far_end;  // of a skip connection that starts or ends here
+  // If a skip connection starts or ends here, this is the node at its other end.
+  Node<T>* other_end;
   T* parameters;
-  Index rows;  // the most that a batch has
+  // No batch has more rows than this.
+  Index rows;
   Index index;
 
   [[nodiscard]] Matrix<T> tensor(std::size_t which) const {
@@ -61,6 +69,7 @@ struct StageContext {
   [[nodiscard]] Index backward_rows() const { return out.has_gradient ? rows : 0; }
 };
 
+// One layer, or a part of one, with its passes. Each thread of a team calls them for its own slice.
 template <class T>
 class Stage {
  public:
@@ -70,31 +79,33 @@ class Stage {
   Stage(const Stage&) = delete;
   Stage& operator=(const Stage&) = delete;
 
-  // in.value -> out.value
+  // Computes out.value from in.value.
   virtual void forward(const Pass& pass, const Slice& slice, Workspace<T>& workspace) = 0;
 
   // Ends a forward pass that was cut into halves, after a barrier.
   virtual void join_halves(Range /*rows*/) {}
 
-  // out.gradient -> in.gradient. It runs only if has_backward().
+  // Computes in.gradient from out.gradient. It runs only if has_backward().
   virtual void backward(const Pass& pass, const Slice& slice, Workspace<T>& workspace) = 0;
 
-  // in.gradient -> out.gradient, where both now hold a change of the values. Like backward(), it
-  // may follow one forward pass many times if the stage does not learn. Its rows are dense.
+  // Differentiates in forward mode: it computes out.gradient from in.gradient, where both now hold
+  // a change of the values. Like backward(), it may follow one forward pass many times if the stage
+  // does not learn. Its rows are dense.
   virtual void tangent(const Pass& pass, Range rows, Workspace<T>& workspace) = 0;
 
   [[nodiscard]] virtual bool has_backward() const { return out_.has_gradient; }
 
-  // Sums this thread's piece of each parameter's gradient over the rows, and hands it to the
-  // updater.
+  // Sums this thread's part of each tensor's gradient over the rows, and gives it to the updater.
   virtual void update(Index /*rows*/, const Updater<T>& /*updater*/, Rank /*rank*/,
                       Partition /*partition*/, Workspace<T>& /*workspace*/) {}
 
   // Only a stage that has a shape can be divided otherwise than by rows.
   [[nodiscard]] virtual std::optional<ProductShape> shape() const { return std::nullopt; }
 
-  // Roughly the cycles that one row's forward pass takes.
-  [[nodiscard]] virtual Index cycles() const = 0;
+  // Roughly the cycles that one row's forward pass takes. The default suits an elementwise stage.
+  [[nodiscard]] virtual Index cycles() const {
+    return machine::kPlainVector * ceil_div(in_.width * kBytes<T>, vector_bytes());
+  }
 
  protected:
   const StageSpec& spec_;
@@ -102,8 +113,10 @@ class Stage {
   Node<T>& out_;
 };
 
-// A kind of stage, for both types.
+// Makes the stages of one kind, for float and for double.
 struct StageKind {
+  // Says whether a stage needs a sparse batch made dense, keeps it sparse, or multiplies it into a
+  // dense one.
   enum class Sparse : std::uint8_t { kNeedsDense, kKeepsSparse, kMultiplies };
   template <class T>
   using Make = Stage<T>* (*)(const StageContext<T>&);

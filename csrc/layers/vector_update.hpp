@@ -11,12 +11,12 @@ Range own_columns(const Tensor& tensor, Rank rank) {
   return tensor.is_frozen ? Range{} : rank.part_of({0, tensor.columns}, kLineItems<T>);
 }
 
-// The gradient is the sum of the rows of `terms`.
+// Gives the updater this thread's columns of the gradient, which is the sum of the rows of `terms`.
 template <class T>
 void update_vector(const Tensor& tensor, Matrix<T> terms, Index rows, const Updater<T>& updater,
                    Rank rank) {
   const Range columns = own_columns<T>(tensor, rank);
-  if (!columns.empty()) sum_columns(terms, rows, columns, updater.of(tensor).epilogue());
+  if (!columns.empty()) sum_columns(terms, rows, columns, updater.for_tensor(tensor).epilogue());
 }
 
 }  // namespace fusemlp

@@ -1,3 +1,4 @@
+// BFGS's rank-two update, and L-BFGS's two-loop recursion.
 #include "optim/curvature.hpp"
 
 #include <vector>
@@ -21,7 +22,7 @@ struct AllLanes {
   static void write(double* to, Doubles value) { store(to, value); }
 };
 
-// The sum of term(lanes, i) over an array of that size.
+// Sums term(lanes, i) over an array of `size` items, where `lanes` is AllLanes or OneLane.
 template <class Term>
 [[gnu::always_inline, gnu::flatten]] inline double sum_over(Index size, const Term& term) {
   const Index vectors = size / kLanes<double>;
@@ -53,7 +54,7 @@ void change_and_multiply(double* matrix, Index size, const RankTwoChange* change
       const Doubles by_right(own.left[row]);
       const Doubles by_left(own.right[row]);
       result[row] = sum_over(size, [=](auto lanes, Index i) {
-        // The two products are rounded apart, so that the matrix stays exactly symmetric.
+        // The two products are rounded separately, so that the matrix stays exactly symmetric.
         const Doubles added =
             by_right * lanes.read(own.right + i) + by_left * lanes.read(own.left + i);
         const Doubles item = fma(lanes.read(items + i), Doubles(own.scale), added);
@@ -73,13 +74,15 @@ void multiply_by_pairs(std::span<const CurvaturePair> pairs, Index size, double*
   std::vector<double> curvatures(pairs.size());
   std::vector<double> shares(pairs.size());
   for (std::size_t k = pairs.size(); k-- > 0;) {
-    curvatures[k] = inner(pairs[k].step, pairs[k].rise, size);
+    curvatures[k] = inner(pairs[k].step, pairs[k].gradient_change, size);
     shares[k] = inner(pairs[k].step, vector, size) / curvatures[k];
-    add(1, -shares[k], pairs[k].rise);
+    add(1, -shares[k], pairs[k].gradient_change);
   }
-  add(curvatures.back() / inner(pairs.back().rise, pairs.back().rise, size), 0, pairs.back().rise);
+  add(curvatures.back() / inner(pairs.back().gradient_change, pairs.back().gradient_change, size),
+      0, pairs.back().gradient_change);
   for (std::size_t k = 0; k < pairs.size(); ++k) {
-    add(1, shares[k] - inner(pairs[k].rise, vector, size) / curvatures[k], pairs[k].step);
+    add(1, shares[k] - inner(pairs[k].gradient_change, vector, size) / curvatures[k],
+        pairs[k].step);
   }
 }
 

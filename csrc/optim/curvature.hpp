@@ -8,7 +8,7 @@
 
 namespace fusemlp {
 
-// matrix = scale * matrix + left right^T + right left^T
+// The BFGS update of a matrix: matrix = scale * matrix + left right^T + right left^T.
 struct RankTwoChange {
   double scale;
   const double* left;
@@ -23,7 +23,7 @@ void change_and_multiply(double* matrix, Index size, const RankTwoChange* change
 // A step, and the change of the gradient that came with it.
 struct CurvaturePair {
   const double* step;
-  const double* rise;
+  const double* gradient_change;
 };
 
 // Multiplies the vector in place by L-BFGS's estimate from the pairs, of which the last is the

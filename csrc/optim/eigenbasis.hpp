@@ -1,4 +1,4 @@
-// Follows the eigenvectors of a symmetric matrix that changes slowly.
+// Tracks the eigenvectors of a symmetric matrix that changes slowly.
 #pragma once
 
 #include <numeric>
@@ -8,7 +8,7 @@
 
 namespace fusemlp {
 
-// Those rows of a b, which is `width` wide, go to `to`.
+// Writes the given rows of the product a b, which is `width` wide, to `to`.
 template <class T>
 void multiply_into(Matrix<T> to, Operand<T> a, Operand<T> b, Range rows, Index depth, Index width,
                    Scratch<T>& scratch) {
@@ -48,7 +48,8 @@ class BasisStep {
  public:
   explicit BasisStep(Index size) : size_(size), images_(size, size), values_(size), order_(size) {}
 
-  // Sets `next`, with the largest eigenvalue first. Returns false if there is nothing to follow.
+  // Sets `next`, with the largest eigenvalue first. Returns false if the matrix is zero or not
+  // finite.
   bool operator()(Matrix<T> matrix, Matrix<T> basis, Matrix<T> next, Scratch<T>& scratch) {
     multiply_into<T>(images_, {basis}, {matrix}, {0, size_}, size_, size_, scratch);
     for (Index k = 0; k < size_; ++k) values_[k] = dot_of(images_.at(k), basis.at(k), size_);
@@ -68,8 +69,8 @@ class BasisStep {
   }
 
  private:
-  // This share of the trace is added to each eigenvalue. A direction without any then stays where
-  // it is, and does not turn into rounding errors.
+  // This share of the trace is added to each eigenvalue. A direction whose eigenvalue is zero then
+  // stays where it is, and is not replaced by rounding errors.
   static constexpr T kShift = 1e-6F;
 
   Index size_;

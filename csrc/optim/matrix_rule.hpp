@@ -1,4 +1,4 @@
-// A rule that sees a layer's whole gradient, once that has been stored, and not item by item.
+// The interface of an optimizer, such as SOAP, that needs a layer's whole gradient at once.
 #pragma once
 
 #include <memory>
@@ -12,17 +12,18 @@ namespace fusemlp {
 template <class T>
 class MatrixRule {
  public:
-  // Null if the rule declares no matrices. `slots` has `slot_items` items.
+  // Returns null if the rule declares no matrices. `slots` has `slot_items` items.
   static std::unique_ptr<MatrixRule> make(const RuleSpec& spec, std::span<const Tensor> tensors,
                                           T* slots, Index slot_items);
   virtual ~MatrixRule() = default;
 
-  // For each tensor, whether this rule updates it. The elementwise rule gets the others.
-  [[nodiscard]] virtual const std::vector<bool>& claims() const = 0;
+  // Says for each tensor whether this rule updates it. The elementwise rule gets the others.
+  [[nodiscard]] virtual const std::vector<bool>& updated_tensors() const = 0;
 
-  virtual void make_room(Index team) = 0;
+  // Allocates the working memory for a team of this size.
+  virtual void reserve(Index team) = 0;
 
-  // Every thread of the team calls it. It applies `factor` times the gradient, which it may change.
+  // Applies `factor` times the gradient, which it may overwrite. Every thread of the team calls it.
   virtual void apply(T* gradient, T factor, const Updater<T>& updater, Worker& worker) = 0;
 };
 

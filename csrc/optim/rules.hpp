@@ -52,7 +52,7 @@ template <class V>
   return sqrt(x);
 }
 
-// Kingma and Ba (2015).
+// Adam (Kingma and Ba, 2015).
 struct Adam {
   static constexpr std::string_view name = "adam";
   static constexpr int slots = 2;
@@ -66,7 +66,7 @@ struct Adam {
   }
 };
 
-// A MatrixRule updates its layers' matrices. This is for all other tensors.
+// SOAP uses Adam for the tensors that optim/soap.cpp does not precondition.
 struct Soap : Adam {
   static constexpr std::string_view name = "soap";
 };

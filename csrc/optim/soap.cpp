@@ -1,5 +1,5 @@
-// SOAP (Vyas and others, 2024): Adam in the eigenbases of G G^T and G^T G, for each layer's
-// gradient G, of which the bias's is one more row.
+// SOAP (Vyas and others, 2024) runs Adam in the eigenbases of G G^T and G^T G, where G is a layer's
+// weight gradient with the bias's gradient as one more row.
 #include <bit>
 #include <deque>
 #include <optional>
@@ -11,17 +11,17 @@
 namespace fusemlp {
 namespace {
 
-// The statistics take in every second gradient, and keep this share of what they were. These and
-// the period below were chosen with bench/accuracy.py --tuned.
-constexpr double kMemory = 0.8;
+// The statistics are a moving average over every second gradient, with this decay. It and the
+// period below were chosen with bench/accuracy.py --tuned.
+constexpr double kStatisticsDecay = 0.8;
 
-// The bases move at every step at first, and less often as training settles.
+// Returns the steps between refreshes of the bases: one at first, and more as training goes on.
 std::int64_t refresh_period(std::int64_t update) {
   const auto eighth = static_cast<std::uint64_t>(update / 8);
   return std::clamp<std::int64_t>(static_cast<std::int64_t>(std::bit_floor(eighth)), 1, 32);
 }
 
-// The rows or the columns of a layer.
+// One side of a layer's preconditioner: the statistics G G^T or G^T G, and their eigenbasis.
 template <class T>
 struct Side {
   Side(T* state, const T* proposal, Index size)
@@ -30,40 +30,44 @@ struct Side {
         basis(statistics.from(size, 0)),
         proposal(proposal),
         next(size, size),
-        turn(size, size),
+        rotation(size, size),
         step(size) {}
 
-  // Moves the basis. `turn` then takes coordinates in the old one to the new.
+  // Updates the basis, and returns whether it changed. `rotation` then takes coordinates in the old
+  // basis to the new one.
   bool refresh(bool is_proposed, Scratch<T>& scratch) {
     if (is_proposed) {
       std::copy_n(proposal, size * basis.stride, next.data);
     } else if (!step(statistics, basis, next, scratch)) {
       return false;
     }
-    multiply_into<T>(turn, {next}, {basis, true}, {0, size}, size, size, scratch);
+    multiply_into<T>(rotation, {next}, {basis, true}, {0, size}, size, size, scratch);
     copy_rows<T>(next, {0, size}, size, basis);
     return true;
   }
 
-  // Blends this thread's rows of a b into the statistics.
-  void observe(Operand<T> a, Operand<T> b, Index depth, Rank rank, Scratch<T>& scratch) {
+  // Adds this thread's rows of the product a b to the decayed statistics.
+  void update_statistics(Operand<T> a, Operand<T> b, Index depth, Rank rank, Scratch<T>& scratch) {
     const Range rows = rank.part_of({0, size}, 8);
     multiply_into<T>(next, a, b, rows, depth, size, scratch);
     for_each_vector<T>(rows, size, [&](Index row, Index column) {
       T* mean = statistics.at(row, column);
-      store(mean, fma(load(mean), Vec<T>(static_cast<T>(kMemory)), load(next.at(row, column))));
+      store(mean,
+            fma(load(mean), Vec<T>(static_cast<T>(kStatisticsDecay)), load(next.at(row, column))));
     });
   }
 
   Index size;
   Matrix<T> statistics;
-  Matrix<T> basis;  // a vector in each row
+  // Each row of the basis is an eigenvector.
+  Matrix<T> basis;
   const T* proposal;
   Buffer<T> next;
-  Buffer<T> turn;
+  Buffer<T> rotation;
   BasisStep<T> step;
 };
 
+// SOAP's state and working memory for one layer.
 template <class T>
 class Layer {
  public:
@@ -71,7 +75,7 @@ class Layer {
         const T* proposals)
       : weight_(weight),
         rows_(weight.rows + (bias != nullptr ? 1 : 0)),
-        moved_rows_(bias != nullptr && bias->is_frozen ? weight.rows : rows_),
+        trained_rows_(bias != nullptr && bias->is_frozen ? weight.rows : rows_),
         first_(rows_, weight.columns),
         second_(rows_, weight.columns),
         third_(rows_, weight.columns) {
@@ -82,73 +86,77 @@ class Layer {
     add(right_, spec.right, weight.columns);
   }
 
-  // Adds the penalties to this thread's rows of the gradient.
-  void complete(T* flat, T factor, const Updater<T>& updater, Rank rank) const {
-    const TensorUpdate<T> target = updater.of(weight_);
+  // Scales this thread's rows of the gradient by `factor`, and adds the penalties to them.
+  void add_penalties(T* flat, T factor, const Updater<T>& updater, Rank rank) const {
+    const TensorUpdate<T> target = updater.for_tensor(weight_);
     const Coefficients<T>& c = target.coefficients;
     const Matrix<T> gradient = weight_.in(flat);
     for_each_vector<T>(own_rows(rank), weight_.columns, [&](Index row, Index column) {
-      Vec<T> slope = row < moved_rows_ ? load(gradient.at(row, column)) * factor : Vec<T>(0);
+      Vec<T> total = row < trained_rows_ ? load(gradient.at(row, column)) * factor : Vec<T>(0);
       if (row < weight_.rows) {
         const Vec<T> weight = load(target.values.at(row, column));
-        slope = fma(Vec<T>(c.twice_l2), weight, slope) + sign(weight) * c.l1;
+        total = fma(Vec<T>(c.twice_l2), weight, total) + sign(weight) * c.l1;
       }
-      store(gradient.at(row, column), slope);
+      store(gradient.at(row, column), total);
     });
   }
 
-  [[nodiscard]] bool has_frozen_bias() const { return moved_rows_ < rows_; }
+  [[nodiscard]] bool has_frozen_bias() const { return trained_rows_ < rows_; }
 
-  // Moves the bases, and carries Adam's moments along: the second by the squares of the turn.
+  // Updates the bases, and rotates Adam's moments with them. The second moment is multiplied by the
+  // squares of the rotation's entries.
   void refresh(bool is_proposed, const Updater<T>& updater, Scratch<T>& scratch) {
-    const std::array moments = moments_of(updater.of(weight_));
+    const std::array moments = moments_of(updater.for_tensor(weight_));
     const Range all{0, rows_};
     const Index width = weight_.columns;
     for (std::optional<Side<T>>* side : {&left_, &right_}) {
       if (!*side || !(*side)->refresh(is_proposed, scratch)) continue;
-      const Matrix<T> turn = (*side)->turn;
+      const Matrix<T> rotation = (*side)->rotation;
       const Index size = (*side)->size;
       for (const Matrix<T> moment : moments) {
         if (side == &left_) {
-          multiply_into<T>(first_, {turn}, {moment}, all, rows_, width, scratch);
+          multiply_into<T>(first_, {rotation}, {moment}, all, rows_, width, scratch);
         } else {
-          multiply_into<T>(first_, {moment}, {turn, true}, all, width, width, scratch);
+          multiply_into<T>(first_, {moment}, {rotation, true}, all, width, width, scratch);
         }
         copy_rows<T>(first_, all, width, moment);
         for_each_vector<T>({0, size}, size, [&](Index row, Index column) {
-          store(turn.at(row, column), load(turn.at(row, column)) * load(turn.at(row, column)));
+          store(rotation.at(row, column),
+                load(rotation.at(row, column)) * load(rotation.at(row, column)));
         });
       }
     }
   }
 
-  void observe(T* flat, Rank rank, Scratch<T>& scratch) {
+  void update_statistics(T* flat, Rank rank, Scratch<T>& scratch) {
     const Matrix<T> gradient = weight_.in(flat);
-    if (left_) left_->observe({gradient}, {gradient, true}, weight_.columns, rank, scratch);
-    if (right_) right_->observe({gradient, true}, {gradient}, rows_, rank, scratch);
+    if (left_)
+      left_->update_statistics({gradient}, {gradient, true}, weight_.columns, rank, scratch);
+    if (right_) right_->update_statistics({gradient, true}, {gradient}, rows_, rank, scratch);
   }
 
-  // All that a thread can do with its own rows: into the bases, Adam, and out of the right one.
+  // Rotates this thread's rows of the gradient into the bases, runs Adam on them, and rotates the
+  // result out of the right basis. None of that needs another thread's results.
   void step_in_bases(T* flat, const Updater<T>& updater, Rank rank, Scratch<T>& scratch) {
     const Range rows = own_rows(rank);
     const Index width = weight_.columns;
-    Matrix<T> turned = weight_.in(flat);
+    Matrix<T> rotated = weight_.in(flat);
     if (left_) {
-      multiply_into<T>(first_, {left_->basis}, {turned}, rows, rows_, width, scratch);
-      turned = first_;
+      multiply_into<T>(first_, {left_->basis}, {rotated}, rows, rows_, width, scratch);
+      rotated = first_;
     }
     if (right_) {
-      multiply_into<T>(second_, {turned}, {right_->basis, true}, rows, width, width, scratch);
-      turned = second_;
+      multiply_into<T>(second_, {rotated}, {right_->basis, true}, rows, width, width, scratch);
+      rotated = second_;
     }
-    const TensorUpdate<T> target = updater.of(weight_);
+    const TensorUpdate<T> target = updater.for_tensor(weight_);
     const Coefficients<Vec<T>> c = target.coefficients.template as<Vec<T>>();
     const Vec<T> limit(static_cast<T>(updater.rate() * weight_.rate_factor));
     const std::array moments = moments_of(target);
     const Matrix<T> changes = right_ ? first_ : third_;
     for_each_vector<T>(rows, width, [&](Index row, Index column) {
       std::array state{load(moments[0].at(row, column)), load(moments[1].at(row, column))};
-      const Vec<T> change = Adam::change(load(turned.at(row, column)), state, c);
+      const Vec<T> change = Adam::change(load(rotated.at(row, column)), state, c);
       store(changes.at(row, column),
             select(change > limit, limit, select(change < -limit, -limit, change)));
       for (const int slot : {0, 1}) store(moments[slot].at(row, column), state[slot]);
@@ -156,16 +164,17 @@ class Layer {
     if (right_) multiply_into<T>(third_, {changes}, {right_->basis}, rows, width, width, scratch);
   }
 
-  // After a barrier: out of the left basis, and into the weights.
-  void move(const Updater<T>& updater, Rank rank, Scratch<T>& scratch) {
+  // Rotates the change out of the left basis, and adds it to the weights. A barrier must come
+  // first.
+  void update_weights(const Updater<T>& updater, Rank rank, Scratch<T>& scratch) {
     Range rows = own_rows(rank);
-    rows.end = std::min(rows.end, moved_rows_);
+    rows.end = std::min(rows.end, trained_rows_);
     const Matrix<T> changes = left_ ? first_ : third_;
     if (left_) {
       multiply_into<T>(changes, {left_->basis, true}, {third_}, rows, rows_, weight_.columns,
                        scratch);
     }
-    const TensorUpdate<T> target = updater.of(weight_);
+    const TensorUpdate<T> target = updater.for_tensor(weight_);
     for_each_vector<T>(rows, weight_.columns, [&](Index row, Index column) {
       const Vec<T> weight = load(target.values.at(row, column));
       const Vec<T> decay(row < weight_.rows ? target.coefficients.decay : 0);
@@ -183,34 +192,39 @@ class Layer {
   }
 
   Tensor weight_;
-  Index rows_;  // with the bias, which follows the weights in memory
-  Index moved_rows_;
+  // The rows include the bias, which follows the weights in memory.
+  Index rows_;
+  Index trained_rows_;
   std::optional<Side<T>> left_;
   std::optional<Side<T>> right_;
   Buffer<T> first_;
   Buffer<T> second_;
-  Buffer<T> third_;  // the only one that other threads read
+  // This is the only buffer of which a thread reads other threads' rows.
+  Buffer<T> third_;
 };
 
+// Runs SOAP on all the layers that it preconditions.
 template <class T>
 class SoapRule : public MatrixRule<T> {
  public:
   SoapRule(const RuleSpec& spec, std::span<const Tensor> tensors, T* slots, Index slot_items)
-      : proposed_for_(spec.proposed_for), claims_(tensors.size()) {
+      : proposed_for_(spec.proposed_for), updated_tensors_(tensors.size()) {
     for (const MatrixSpec& matrix : spec.matrices) {
       check(matrix, spec, tensors, slot_items);
       const Tensor& weight = tensors[matrix.weight];
       if (weight.is_frozen) continue;
       const Tensor* bias = matrix.has_bias ? &tensors[matrix.weight + 1] : nullptr;
       layers_.emplace_back(matrix, weight, bias, slots, static_cast<const T*>(spec.proposals));
-      std::fill_n(claims_.begin() + matrix.weight, matrix.has_bias ? 2 : 1, true);
+      std::fill_n(updated_tensors_.begin() + matrix.weight, matrix.has_bias ? 2 : 1, true);
       longest_ = std::max({longest_, weight.rows + 1, weight.columns});
     }
   }
 
-  [[nodiscard]] const std::vector<bool>& claims() const override { return claims_; }
+  [[nodiscard]] const std::vector<bool>& updated_tensors() const override {
+    return updated_tensors_;
+  }
 
-  void make_room(Index team) override {
+  void reserve(Index team) override {
     // Zeros are not skipped, so a scratch needs no masks for longer sides than these.
     const Index side = std::min(longest_, std::max(kBlockRows, kDenseDepth));
     while (std::ssize(scratches_) < team)
@@ -223,21 +237,21 @@ class SoapRule : public MatrixRule<T> {
     const std::int64_t period = refresh_period(update);
     const bool is_proposed = *proposed_for_ == update;
     const bool refreshes = is_proposed || update % period == 0;
-    const bool completes = factor != 1 || updater.has_penalty() ||
-                           std::ranges::any_of(layers_, &Layer<T>::has_frozen_bias);
+    const bool changes_gradient = factor != 1 || updater.has_penalty() ||
+                                  std::ranges::any_of(layers_, &Layer<T>::has_frozen_bias);
     for (Index which = 0; which < std::ssize(layers_); ++which) {
-      if (completes) layers_[which].complete(gradient, factor, updater, worker);
+      if (changes_gradient) layers_[which].add_penalties(gradient, factor, updater, worker);
       if (refreshes && which % worker.size == worker.index) {
         layers_[which].refresh(is_proposed, updater, scratch);
       }
     }
-    if (completes || refreshes) worker.wait();
+    if (changes_gradient || refreshes) worker.wait();
     for (Layer<T>& layer : layers_) {
-      if (period == 1 || update % 2 != 0) layer.observe(gradient, worker, scratch);
+      if (period == 1 || update % 2 != 0) layer.update_statistics(gradient, worker, scratch);
       layer.step_in_bases(gradient, updater, worker, scratch);
     }
     worker.wait();
-    for (Layer<T>& layer : layers_) layer.move(updater, worker, scratch);
+    for (Layer<T>& layer : layers_) layer.update_weights(updater, worker, scratch);
   }
 
  private:
@@ -261,7 +275,7 @@ class SoapRule : public MatrixRule<T> {
   }
 
   const std::int64_t* proposed_for_;
-  std::vector<bool> claims_;
+  std::vector<bool> updated_tensors_;
   std::deque<Layer<T>> layers_;
   std::deque<Scratch<T>> scratches_;
   Index longest_ = 1;
@@ -274,7 +288,7 @@ std::unique_ptr<MatrixRule<T>> MatrixRule<T>::make(const RuleSpec& spec,
                                                    std::span<const Tensor> tensors, T* slots,
                                                    Index slot_items) {
   if (spec.matrices.empty()) return nullptr;
-  if (spec.name != Soap::name) refuse_name(spec.name);
+  if (spec.name != Soap::name) throw_unknown_name(spec.name);
   return std::make_unique<SoapRule<T>>(spec, tensors, slots, slot_items);
 }
 

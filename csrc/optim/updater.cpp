@@ -1,3 +1,4 @@
+// Compiles each optimizer's rule into an epilogue, and computes the coefficients of a step.
 #include "optim/updater.hpp"
 
 #include "kernels/tile.hpp"
@@ -62,16 +63,18 @@ class KeepGradient {
 };
 
 template <class T, class Operation>
-void run_on_rows(const void* context, const RowBlock<T>& block) {
+void run_on_sparse_block(const void* context, const SparseBlock<T>& block) {
   const Operation operation(*static_cast<const TensorUpdate<T>*>(context));
-  const RowBlock<T> own = block;  // which no store can alias
-  for_each_vector<T>({0, std::ssize(own.rows)}, own.width, [&](Index row, Index column) {
-    operation(own.rows[row], column, load(own.sums.at(row, column)));
+  // No store can alias this copy, so it stays in registers.
+  const SparseBlock<T> own = block;
+  for_each_vector<T>({0, std::ssize(own.inputs)}, own.width, [&](Index row, Index column) {
+    operation(own.inputs[row], column, load(own.sums.at(row, column)));
   });
 }
 
 template <class T, class Operation>
-constexpr UpdateFunctions<T> kFunctions{run_on_block<T, Operation>, run_on_rows<T, Operation>};
+constexpr UpdateFunctions<T> kFunctions{run_on_block<T, Operation>,
+                                        run_on_sparse_block<T, Operation>};
 
 }  // namespace
 

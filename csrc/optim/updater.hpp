@@ -19,14 +19,18 @@ struct StepSettings {
   double l1;
   double l2;
   double decay;
-  double gradient_scale;  // 1 / the batch's rows, or the like
+  // Each row's gradient is multiplied by this, which is usually 1 / the batch's rows.
+  double gradient_scale;
   double dropout_factor;
 };
 
-// Where the state for the rows or the columns of a matrix lies, in items. Without any, it is -1.
+// Says where SOAP's state for one side of a matrix lies. Both offsets are in items, and are -1 if
+// that side is not preconditioned.
 struct SideSpec {
-  Index state;     // among the slots: two square matrices, the statistics and then their basis
-  Index proposal;  // among the proposals: one, for the next basis
+  // Two square matrices start here in the slots: the statistics, and then their eigenbasis.
+  Index state;
+  // The next basis starts here in the proposals.
+  Index proposal;
 };
 
 // A weight tensor that a MatrixRule updates, perhaps with the next tensor as one more row.
@@ -50,7 +54,7 @@ struct RuleSpec {
   const std::int64_t* proposed_for = nullptr;
 };
 
-// The numbers of one step, for one tensor.
+// The numbers that a rule needs for one step of one tensor.
 template <class Number>
 struct Coefficients {
   Number rate;          // for Adam, with both bias corrections folded in
@@ -69,19 +73,20 @@ struct Coefficients {
   }
 };
 
-// The gradients of some scattered rows of a tensor, one after another.
+// The gradients of some scattered inputs of a tensor. Row i of `sums` belongs to inputs[i].
 template <class T>
-struct RowBlock {
+struct SparseBlock {
   Matrix<T> sums;
-  std::span<const std::int32_t> rows;
+  std::span<const std::int32_t> inputs;
   Index width;
 };
 
-// What is done with a gradient, for both kinds of block. The context is a TensorUpdate.
+// The functions that consume a dense and a sparse block of a gradient. Their context is a
+// TensorUpdate.
 template <class T>
 struct UpdateFunctions {
   BlockFunction<T> on_block = nullptr;
-  void (*on_rows)(const void* context, const RowBlock<T>& block) = nullptr;
+  void (*on_sparse_block)(const void* context, const SparseBlock<T>& block) = nullptr;
 };
 
 // An optimizer's compiled code. `plain` leaves out L1 and decoupled decay, which are rare.
@@ -104,7 +109,7 @@ struct Rule {
 
 std::vector<std::string_view> rule_names();
 
-// 1 - decay^steps, by squaring, which is quicker than pow() and the same on every platform.
+// Returns 1 - decay^steps. Repeated squaring is quicker than pow(), and the same on every platform.
 inline double bias_correction(double decay, std::int64_t steps) {
   double power = 1;
   for (; steps > 0 && power > 0; steps /= 2, decay *= decay) {
@@ -113,11 +118,12 @@ inline double bias_correction(double decay, std::int64_t steps) {
   return 1 - power;
 }
 
-// Receives the gradient of one tensor.
+// All that is needed to apply or store the gradient of one tensor.
 template <class T>
 struct TensorUpdate {
   Matrix<T> values;
-  T* slots = nullptr;  // laid out like the values, one copy after another
+  // Each slot is laid out like the values, and they lie `slot_step` items apart.
+  T* slots = nullptr;
   Index slot_count = 0;
   Index slot_step = 0;
   Coefficients<T> coefficients{};
@@ -125,7 +131,7 @@ struct TensorUpdate {
   const Tiles<T>* tiles = nullptr;
   bool ignores_zero = false;
 
-  // It holds a pointer to this object.
+  // The epilogue holds a pointer to this object.
   [[nodiscard]] Epilogue<T> epilogue() const {
     return {functions.on_block,
             this,
@@ -134,12 +140,15 @@ struct TensorUpdate {
   }
 };
 
-// What a step needs for the tensors that go by rows.
-struct RowStep {
-  Mask* marks = nullptr;                    // if set, each row that gets a gradient is marked
-  std::atomic<bool>* has_broken = nullptr;  // set if a weight becomes NaN or infinite
+// What a sparse update records as it goes. Either pointer may be null.
+struct SparseTracking {
+  // The bit of each input that gets a gradient is set in this mask.
+  Mask* touched = nullptr;
+  // This flag is set if a weight becomes NaN or infinite.
+  std::atomic<bool>* wrote_non_finite = nullptr;
 };
 
+// Takes the gradient of one step, tensor by tensor, and either applies a rule or stores it.
 template <class T>
 class Updater {
  public:
@@ -151,7 +160,7 @@ class Updater {
   // Writes gradients to an array that is laid out like the parameters, or adds them to it.
   Updater(T* gradient, bool add);
 
-  [[nodiscard]] TensorUpdate<T> of(const Tensor& tensor) const {
+  [[nodiscard]] TensorUpdate<T> for_tensor(const Tensor& tensor) const {
     TensorUpdate<T> update = whole_;
     update.values = tensor.in(whole_.values.data);
     if (update.slot_count > 0) update.slots += tensor.offset;
@@ -163,12 +172,12 @@ class Updater {
     return update;
   }
 
-  // These three are only for an updater that has a rule.
+  // Only an updater that applies a rule has a number, a rate and penalties.
   [[nodiscard]] std::int64_t number() const { return updates_; }
   [[nodiscard]] double rate() const { return settings_->rate; }
   [[nodiscard]] bool has_penalty() const { return settings_->l1 != 0 || settings_->l2 != 0; }
 
-  RowStep rows;
+  SparseTracking sparse;
 
  private:
   [[nodiscard]] Coefficients<T> coefficients(std::int64_t updates) const;

@@ -6,13 +6,14 @@
 
 namespace fusemlp {
 
-// A stage's weights are cut into `halves` of its inputs, and each of those into `parts` of its
-// units. The threads that share a piece divide the rows of the batch.
+// Says how a team divides a stage. The weights are cut into `halves` of the inputs, and each of
+// those into `parts` of the units. The threads that share a piece divide the rows of the batch.
 struct Partition {
   Index halves = 1;
   Index parts = 1;
-  // Each thread gathers its own rows and half of the input. The halves go to separate matrices, or
-  // each core's prefetcher would run on into the other half and take its lines away.
+  // If this is set, each thread gathers only its half of the input's columns. The halves go to
+  // separate matrices, or each core's prefetcher would run on into the other half and evict it from
+  // the other core.
   bool gathers_halves = false;
 
   [[nodiscard]] bool by_rows_alone() const { return halves * parts == 1; }
@@ -26,7 +27,7 @@ struct Slice {
   Index half = 0;
   Index part = 0;
 
-  // These two end on cache lines, so that no two threads write to one.
+  // Halves and parts end on cache lines, so that no two threads write to one line.
   template <class T>
   [[nodiscard]] Range half_of(Index width) const {
     return Range{0, width}.part(half, partition.halves, kLineItems<T>);
@@ -46,14 +47,15 @@ inline Slice slice_of(Rank rank, Range rows, Partition partition = {}) {
           rank.index / in_half, index % partition.parts};
 }
 
-// What the policy must know of a stage that multiplies by a matrix.
+// What best_partition() must know of a stage that multiplies by a matrix.
 struct ProductShape {
   Index inputs;
   Index units;
   Index line_items;
   bool can_halve;
   bool has_backward;
-  bool reads_input;  // its input is the gathered batch
+  // This is set if the stage's input is the gathered batch.
+  bool reads_input;
 };
 
 // The largest divisor of the team that leaves each thread two cache lines of a row.
@@ -63,15 +65,16 @@ inline Index most_parts(Index width, Index line_items, Index team) {
   return parts;
 }
 
-// What one core wrote is slow for another to read, so the partition that moves the least wins.
-// `row_penalty` multiplies the estimate for dividing by rows alone, and 0 always chooses that.
+// Chooses the partition that moves the least data between cores, since what one core wrote is slow
+// for another to read. `row_penalty` multiplies the estimate for dividing by rows alone, so 0
+// always chooses that.
 inline Partition best_partition(const ProductShape& shape, Index rows, Index team,
                                 double row_penalty) {
   constexpr Index kBarrier = machine::kBarrierItems;
   const Index weights = shape.inputs * shape.units;
   const Index in = rows * shape.inputs;
   const Index out = rows * shape.units;
-  // The items that each of two threads reads from the other in a step.
+  // These estimate the items that each of two threads reads from the other in a step.
   const Index by_rows = weights / 2 + in / 4 + out / 2;
   const Index by_units = in / 2 + out / 2 + 2 * kBarrier +
                          (shape.has_backward ? (weights + in + out) / 4 + kBarrier : 0);

@@ -1,3 +1,4 @@
+// Starts teams on OpenMP where that is safe, and on the engine's own thread pool otherwise.
 #include "parallel/team.hpp"
 
 #include <chrono>
@@ -15,8 +16,9 @@ namespace fusemlp {
 namespace {
 
 #ifdef _OPENMP
-// GNU OpenMP ends the workers that a parallel region does not use, and starts new ones for the next
-// that needs them. So a region stays as large as the recent ones, and its spare threads do nothing.
+// Chooses the size of a parallel region. GNU OpenMP ends the workers that a region does not use,
+// and starts new ones for the next that needs them. So a region stays as large as the recent ones,
+// and its spare threads do nothing.
 class RegionSize {
  public:
   int for_team(Index team) {
@@ -42,11 +44,11 @@ thread_local RegionSize region_size;
 // fork, the thread that forked would wait for ever for workers that the child does not have.
 #if defined(_OPENMP) && !defined(KMP_VERSION_MAJOR)
 
-// A fork before this library was loaded may have left the main thread such a pool.
+// A fork before this library was loaded may have left the main thread with such a stale pool.
 const bool kWasForked = platform::was_forked();
-bool& pool_is_lost() {
-  thread_local bool is_lost = kWasForked && platform::is_main_thread();
-  return is_lost;
+bool& pool_is_stale() {
+  thread_local bool is_stale = kWasForked && platform::is_main_thread();
+  return is_stale;
 }
 thread_local bool pool_was_released = false;
 
@@ -61,7 +63,7 @@ const auto kPause = reinterpret_cast<Pause>(platform::loaded_function(kPauseName
 void release_pool() {
   region_size = {};
   pool_was_released = false;
-  if (pool_is_lost()) return;
+  if (pool_is_stale()) return;
   pool_was_released = kPause != nullptr && kPause(omp_pause_soft) == 0;
   for (void* pause : platform::loaded_functions("libgomp", kPauseName))
     reinterpret_cast<Pause>(pause)(omp_pause_soft);
@@ -69,10 +71,10 @@ void release_pool() {
 
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization): the handlers run later
 [[maybe_unused]] const int kForkHandlers = platform::on_fork(
-    release_pool, nullptr, []() noexcept { pool_is_lost() = !pool_was_released; });
+    release_pool, nullptr, []() noexcept { pool_is_stale() = !pool_was_released; });
 
 #elif defined(_OPENMP)
-bool pool_is_lost() { return false; }
+bool pool_is_stale() { return false; }
 #endif
 
 }  // namespace
@@ -119,7 +121,7 @@ void run_team(Index size, [[maybe_unused]] bool unbound, void (*body)(const void
   };
   if (size == 1) return work({});
 #ifdef _OPENMP
-  if (!unbound && !pool_is_lost()) {
+  if (!unbound && !pool_is_stale()) {
 #pragma omp parallel num_threads(region_size.for_team(size))
     if (omp_get_thread_num() < size)
       work({omp_get_thread_num(), std::min<Index>(size, omp_get_num_threads())});

@@ -13,7 +13,7 @@ double seconds_now();
 
 [[noreturn]] void sleep_until_exit();
 
-// A thread's place in a team.
+// A thread's index in a team, and the size of that team.
 struct Rank {
   Index index = 0;
   Index size = 1;
@@ -27,10 +27,12 @@ struct Rank {
 // A thread of a running team.
 class Worker : public Rank {
  public:
-  Worker() = default;  // a team of one
+  // A default worker is a team of one.
+  Worker() = default;
   Worker(Rank rank, std::atomic<Index>& arrivals) : Rank(rank), arrivals_(&arrivals) {}
 
-  // A barrier. It spins for a few microseconds, and then yields in case the cores are shared.
+  // Waits at a barrier. It spins for a few microseconds, and then yields in case the cores are
+  // shared.
   void wait() {
     if (size > 1) wait_for_others();
   }
@@ -42,7 +44,8 @@ class Worker : public Rank {
   Index awaited_ = 0;
 };
 
-// Tests set the last two, to reach on any machine what the clock picks only on some.
+// Says how the number of threads and the strategy are chosen. Tests use kAll and kRotating to
+// reach, on any machine, what the tuner picks only on some.
 enum class ThreadPolicy : std::uint8_t {
   kTuned,     // as many threads as pay, and the fastest strategy
   kAll,       // every thread, however small the work
@@ -53,18 +56,21 @@ inline std::atomic<ThreadPolicy> thread_policy = ThreadPolicy::kTuned;
 // How many threads a call may use.
 struct alignas(8) Threads {
   std::int32_t most = 1;
-  bool is_default = false;  // then `available_threads` may lower `most`
-  bool unbound = false;     // the threads must not be pinned to the cores that OpenMP would pick
+  // If the user chose no number, available_threads() may lower `most`.
+  bool is_default = false;
+  // If this is set, the threads must not be pinned to the cores that OpenMP would pick.
+  bool unbound = false;
 
-  // A thread earns its place with `grain` cycles of work.
+  // Returns how many threads to use for `cycles` of work, so that each gets at least `grain`
+  // cycles.
   [[nodiscard]] Index for_work(Index cycles, Index grain) const;
 };
 
-// Without OpenMP, this takes the place of its limit. Python sets it from OMP_NUM_THREADS, and so
+// This limits the threads in a build without OpenMP. Python sets it from OMP_NUM_THREADS, and so
 // does threadpoolctl.
 inline std::atomic<int> thread_limit = std::numeric_limits<int>::max();
 
-// What that limit or the OpenMP runtime allows.
+// Returns the number of threads that the OpenMP runtime, or else `thread_limit`, allows.
 Index available_threads();
 bool has_openmp();
 

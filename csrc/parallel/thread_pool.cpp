@@ -1,3 +1,4 @@
+// Starts the pool's threads, and gives them work.
 #include "parallel/thread_pool.hpp"
 
 #include <condition_variable>
@@ -10,70 +11,70 @@
 namespace fusemlp {
 namespace {
 
-// An idle helper stays awake this long, since waking it takes as long as a small step.
+// An idle thread spins this long before it sleeps, since waking it takes as long as a small step.
 constexpr double kAwakeSeconds = 2e-3;
 
-// How a thread hands work to one helper.
-struct alignas(machine::kCacheLine) Mailbox {
-  std::atomic<int> is_full = 0;
+// One thread of a pool, and the work that it has been given.
+struct alignas(machine::kCacheLine) PoolThread {
+  std::atomic<int> has_work = 0;
   const std::function<void(Rank)>* work = nullptr;
   Rank rank;
-  // An atomic's own wait() loses wake-ups in MinGW's libstdc++ 12.
+  // Sleeping uses a condition variable, since std::atomic::wait loses wake-ups in MinGW's libstdc++
+  // 12.
   std::atomic<bool> is_asleep = false;
   std::mutex mutex;
-  std::condition_variable bell;
+  std::condition_variable wake_up;
 
-  void post(const std::function<void(Rank)>* next, Rank place) {
+  void assign(const std::function<void(Rank)>* next, Rank place) {
     work = next;
     rank = place;
-    is_full = 1;
+    has_work = 1;
     if (is_asleep) {
       const std::scoped_lock lock(mutex);
-      bell.notify_one();
+      wake_up.notify_one();
     }
   }
 
-  void sleep() {
-    std::unique_lock lock(mutex);
-    is_asleep = true;
-    bell.wait(lock, [&] { return is_full != 0; });
-    is_asleep = false;
-  }
-
-  [[noreturn]] void serve() {
+  [[noreturn]] void run() {
     for (;;) {
-      const double bedtime = seconds_now() + kAwakeSeconds;
-      spin_until([&] { return is_full != 0 || seconds_now() > bedtime; });
-      if (is_full == 0) sleep();
+      const double sleep_at = seconds_now() + kAwakeSeconds;
+      spin_until([&] { return has_work != 0 || seconds_now() > sleep_at; });
+      if (has_work == 0) {
+        std::unique_lock lock(mutex);
+        is_asleep = true;
+        wake_up.wait(lock, [&] { return has_work != 0; });
+        is_asleep = false;
+      }
       (*work)(rank);
-      is_full = 0;
+      has_work = 0;
     }
   }
 };
 
-// The helpers of one caller at a time. Pools are never destroyed, so nothing has to be done as a
-// thread or the process ends, which is unsafe on Windows.
+// Threads that serve one caller at a time. Pools are never destroyed, so nothing has to be done as
+// a thread or the process ends, which is unsafe on Windows.
 struct Pool {
-  std::vector<std::unique_ptr<Mailbox>> helpers;
+  std::vector<std::unique_ptr<PoolThread>> threads;
   Pool* next_idle = nullptr;
 
-  // Returns how many helpers there are, which is fewer than wanted if the system refuses more.
+  // Starts threads, and returns how many to use. That is fewer than wanted if the system refuses
+  // more.
   Index grow(Index wanted) {
     try {
-      helpers.reserve(wanted);
-      while (std::ssize(helpers) < wanted) {
-        auto mailbox = std::make_unique<Mailbox>();
-        std::thread(&Mailbox::serve, mailbox.get()).detach();
-        helpers.push_back(std::move(mailbox));
+      threads.reserve(wanted);
+      while (std::ssize(threads) < wanted) {
+        auto thread = std::make_unique<PoolThread>();
+        std::thread(&PoolThread::run, thread.get()).detach();
+        threads.push_back(std::move(thread));
       }
     } catch (const std::exception&) {
-      return std::ssize(helpers);
+      return std::ssize(threads);
     }
     return wanted;
   }
 };
 
-// The latest to be used is the first, since its helpers may still be awake.
+// Idle pools form a stack, since the threads of the one used last may still be awake.
 Pool* idle_pools = nullptr;
 std::atomic<bool> is_taking_pool = false;
 thread_local bool is_in_team = false;
@@ -84,7 +85,7 @@ thread_local bool is_in_team = false;
   is_taking_pool = false;
 });
 
-// Adds a pool to the idle ones, or without one takes the first.
+// Pushes a pool onto the stack of idle ones or, given null, pops one.
 Pool* exchange_pool(Pool* pool) {
   spin_until([] { return !is_taking_pool.exchange(true); });
   if (pool != nullptr) {
@@ -99,14 +100,15 @@ Pool* exchange_pool(Pool* pool) {
 }  // namespace
 
 void run_on_own_threads(Index size, const std::function<void(Rank)>& work) {
-  if (is_in_team) return work({});  // the user's cost has called a model
+  // Teams do not nest, as they would if the user's cost function called a model.
+  if (is_in_team) return work({});
   Pool* pool = exchange_pool(nullptr);
   if (pool == nullptr) pool = new Pool;
-  const Index helpers = pool->grow(size - 1);
+  const Index threads = pool->grow(size - 1);
   is_in_team = true;
-  for (Index i = 0; i < helpers; ++i) pool->helpers[i]->post(&work, {i + 1, helpers + 1});
-  work({0, helpers + 1});
-  for (const auto& helper : pool->helpers) spin_until([&] { return helper->is_full == 0; });
+  for (Index i = 0; i < threads; ++i) pool->threads[i]->assign(&work, {i + 1, threads + 1});
+  work({0, threads + 1});
+  for (const auto& thread : pool->threads) spin_until([&] { return thread->has_work == 0; });
   is_in_team = false;
   exchange_pool(pool);
 }

@@ -1,4 +1,4 @@
-// Plain threads, for where OpenMP is missing or cannot be used.
+// A pool of plain threads, which runs teams where OpenMP is missing or cannot be used.
 #pragma once
 
 #include <functional>
@@ -10,6 +10,7 @@
 
 namespace fusemlp {
 
+// Waits until the condition holds. It spins at first, and then yields the core.
 template <class Condition>
 void spin_until(const Condition& holds) {
   for (Index spins = 0; !holds(); ++spins) {

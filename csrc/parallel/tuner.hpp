@@ -12,78 +12,92 @@
 
 namespace fusemlp {
 
+// Divides training into intervals, times each, and chooses the strategy for the next.
 class Tuner {
  public:
-  // Strategy 0 is the first guess. A tuner that `rotates` ignores the clock, and goes from each
-  // strategy to each other in turn, a step at a time.
+  // Strategy 0 is the first guess. A tuner that `rotates` ignores the clock, and changes strategy
+  // at every step, so that each strategy follows each other one.
   explicit Tuner(std::size_t strategies = 1, bool rotates = false)
-      : records_(strategies), rotates_(rotates) {}
+      : timings_(strategies), rotates_(rotates) {}
 
   [[nodiscard]] std::size_t strategy() const { return running_; }
   [[nodiscard]] Index changes() const { return changes_; }
 
-  // How long to run before the next report. At least one step runs.
+  // Returns how long to run before the next report. At least one step runs.
   [[nodiscard]] double seconds_left() const {
     if (rotates_) return 0;
-    if (records_.size() == 1) return kForever;
-    if (!warm_) return kTrial / 2 - turn_.seconds;
-    return (running_ == best_ ? std::clamp(clock_ / 8, kTrial, kTurn) : kTrial) - turn_.seconds;
+    if (timings_.size() == 1) return kForever;
+    if (!warm_) return kTrial / 2 - interval_.seconds;
+    const double longest = running_ == best_ ? kLongestInterval : kTrial;
+    return std::clamp(clock_ / 8, kTrial, longest) - interval_.seconds;
   }
 
-  // A turn may take many reports, since a caller may ask for one step at a time.
+  // Records that some rows took some seconds. An interval may take many reports, since a caller may
+  // ask for one step at a time.
   void report(double seconds, Index rows) {
-    turn_.seconds += seconds;
-    turn_.rows += static_cast<double>(rows);
+    interval_.seconds += seconds;
+    interval_.rows += static_cast<double>(rows);
     if (seconds_left() > 0) return;
     const std::size_t before = running_;
     if (rotates_) {
-      const std::size_t pair = ++turns_ / 2;
-      running_ = (turns_ % 2 == 0 ? pair / records_.size() : pair) % records_.size();
+      const std::size_t pair = ++rotations_ / 2;
+      running_ = (rotations_ % 2 == 0 ? pair / timings_.size() : pair) % timings_.size();
     } else {
-      end_turn(std::exchange(turn_, {}));
+      end_interval(std::exchange(interval_, {}));
     }
     changes_ += running_ != before ? 1 : 0;
   }
 
  private:
   static constexpr double kForever = 1e9;
+  // A trial takes this many seconds, and an interval of the best strategy at most kLongestInterval.
   static constexpr double kTrial = 200e-6;
-  static constexpr double kTurn = 2e-3;
-  static constexpr double kMemory = 10e-3;  // a few of the scheduler's time slices
+  static constexpr double kLongestInterval = 2e-3;
+  // The best strategy's speed is averaged over a few of the scheduler's time slices.
+  static constexpr double kAveragingTime = 10e-3;
+  // A strategy becomes the best if it takes less than this share of the best one's time.
   static constexpr double kMargin = 0.97;
-  static constexpr double kPatience = 100;
-  static constexpr double kFirstPatience = 8;
+  // Training goes on for this many times what a trial lost before that strategy is tried again.
+  static constexpr double kTrialSpacing = 100;
+  static constexpr double kFirstTrialSpacing = 8;
 
-  struct Record {
+  // The recent speed of a strategy, and the value of `clock_` at which it is next tried.
+  struct Timing {
     double seconds = 0;
     double rows = 0;
-    double due = 0;
-    [[nodiscard]] double pace() const { return seconds / std::max(rows, 1.0); }
+    double next_trial = 0;
+    [[nodiscard]] double row_seconds() const { return seconds / std::max(rows, 1.0); }
   };
 
-  void end_turn(const Record& turn) {
-    clock_ += turn.seconds;
-    Record& record = records_[running_];
-    if (running_ != best_) lost_ += turn.seconds - turn.rows * records_[best_].pace();
-    // The first turn after a change moves weights between caches, and may wake threads.
-    if (!std::exchange(warm_, true) || turn.rows == 0) return;
-    const double kept = running_ == best_ ? kMemory / (kMemory + turn.seconds) : 0;
-    record.seconds = record.seconds * kept + turn.seconds;
-    record.rows = record.rows * kept + turn.rows;
+  void end_interval(const Timing& interval) {
+    clock_ += interval.seconds;
+    Timing& timing = timings_[running_];
+    const Timing& best = timings_[best_];
+    if (running_ != best_) lost_ += interval.seconds - interval.rows * best.row_seconds();
+    // The first interval after a change is not timed: it moves weights between caches, and may wake
+    // threads.
+    if (!std::exchange(warm_, true) || interval.rows == 0) return;
+    const double kept =
+        running_ == best_ ? kAveragingTime / (kAveragingTime + interval.seconds) : 0;
+    timing.seconds = timing.seconds * kept + interval.seconds;
+    timing.rows = timing.rows * kept + interval.rows;
     if (running_ != best_) {
-      if (record.pace() < kMargin * records_[best_].pace()) std::swap(best_, running_);
-      records_[running_].due = clock_ + kPatience * std::max(lost_, kTrial) + clock_ / 16;
-      warm_ = &record == &records_[best_];
+      if (timing.row_seconds() < kMargin * best.row_seconds()) std::swap(best_, running_);
+      timings_[running_].next_trial =
+          clock_ + kTrialSpacing * std::max(lost_, kTrial) + clock_ / 16;
+      warm_ = &timing == &timings_[best_];
       running_ = best_;
       return;
     }
-    for (std::size_t other = 0; other < records_.size(); ++other) {
-      // A strategy that has never run may lose as much as a turn takes. One that was once far
-      // faster than the best is now is tried early.
-      const Record& rival = records_[other];
-      const double due = rival.rows == 0 ? kFirstPatience * turn.seconds : rival.due;
-      const bool overtaken = rival.rows > 0 && rival.pace() < record.pace() / 2;
-      if (other != best_ && (clock_ >= due || overtaken)) {
+    for (std::size_t other = 0; other < timings_.size(); ++other) {
+      // The first trial of a strategy is assumed to lose a whole interval. A strategy that was once
+      // far faster than the best is now is tried early.
+      const Timing& candidate = timings_[other];
+      const double next_trial =
+          candidate.rows == 0 ? kFirstTrialSpacing * interval.seconds : candidate.next_trial;
+      const bool was_far_faster =
+          candidate.rows > 0 && candidate.row_seconds() < timing.row_seconds() / 2;
+      if (other != best_ && (clock_ >= next_trial || was_far_faster)) {
         running_ = other;
         warm_ = false;
         lost_ = 0;
@@ -92,16 +106,18 @@ class Tuner {
     }
   }
 
-  std::vector<Record> records_;
+  std::vector<Timing> timings_;
   bool rotates_;
-  Record turn_;
-  std::size_t turns_ = 0;
+  Timing interval_;
+  std::size_t rotations_ = 0;
   std::size_t best_ = 0;
   std::size_t running_ = 0;
   Index changes_ = 0;
   bool warm_ = false;
-  double clock_ = 0;  // seconds of training
-  double lost_ = 0;   // by the trial that is running
+  // This counts the seconds of training so far.
+  double clock_ = 0;
+  // The running trial has taken this many seconds more than the best strategy would have.
+  double lost_ = 0;
 };
 
 }  // namespace fusemlp

@@ -1,5 +1,7 @@
 """Values at the ends of a type's range, and weights that are not finite."""
 
+import copy
+
 import numpy as np
 import pytest
 from scipy import sparse
@@ -136,3 +138,27 @@ def test_no_activation_makes_a_nan_of_a_huge_number(name, engine, dtype):
     X = np.outer(np.logspace(1, np.log10(np.finfo(dtype).max) - 1, 60), [1, -1])
     net = fm.MLP(2, [fm.Activation(name)], fm.Gaussian(), dtype=dtype)
     assert np.isfinite(net.activations(X, 0)).all()
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_a_running_trainer_notices_a_nan_that_is_written_through_a_view(form):
+    net, X, y = problem([200], fm.Gaussian(), 20, 300, density=0.02)
+    X[:, 7] = 0
+    view, trainer, inputs = net.weights[0], fm.Trainer(net, fm.SGD(1e-3)), form(X)
+    trainer.step(inputs, y)
+    view[7, 3] = np.nan
+    with pytest.raises(fm.DivergenceError):
+        for _ in range(3000):
+            trainer.step(inputs, y)
+
+
+@pytest.mark.parametrize("place", [0, -1])
+def test_a_step_refuses_an_optimizer_state_that_is_not_finite(place):
+    net, X, y = problem(output=fm.Gaussian())
+    fm.Trainer(net).step(X, y)
+    net = copy.deepcopy(net)
+    net._model.state.slots[place] = np.inf
+    before = bits(net)
+    with pytest.raises(fm.DivergenceError):
+        fm.Trainer(net).step(X, y)
+    assert bits(net) == before

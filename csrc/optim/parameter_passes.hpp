@@ -6,24 +6,25 @@
 
 namespace fusemlp {
 
-// Each thread of a team calls these for its own share. They leave frozen tensors alone.
+// Runs passes over arrays that are laid out like the parameters, leaving frozen tensors alone. Each
+// thread of a team calls a method with its own rank, and does its own share.
 template <class T>
-class Sweeps {
+class ParameterPasses {
  public:
-  explicit Sweeps(std::vector<Tensor> tensors);
+  explicit ParameterPasses(std::vector<Tensor> tensors);
 
-  // After a barrier, squares() and norm() describe all that was measured.
+  // Sums the squares of an array. After a barrier, squares() and norm() give the result.
   void measure(const T* flat, bool weights_only, Rank rank);
   [[nodiscard]] double squares() const;
   [[nodiscard]] double norm() const;
 
-  // Applies `factor` times the sum of the stored gradients, which are the first `count` rows. It
-  // leaves out the tensors that are marked as `skipped`.
+  // Gives the updater `factor` times the sum of `count` gradients, each of which is a row of
+  // `gradients`. It leaves out the tensors for which `skipped` is true.
   void apply(Matrix<T> gradients, Index count, T factor, const Updater<T>& updater, Rank rank,
              const std::vector<bool>* skipped = nullptr) const;
 
-  // average += share * (parameters - average)
-  void blend(const T* parameters, T* average, T share, Rank rank) const;
+  // Computes average += share * (parameters - average).
+  void update_average(const T* parameters, T* average, T share, Rank rank) const;
 
   // Scales each unit's incoming weights down to a norm of at most `bound`.
   void bound_norms(T* parameters, double bound, Rank rank) const;
@@ -33,9 +34,11 @@ class Sweeps {
   struct Chunk {
     const Tensor* tensor;
     Range rows;
-    Range items;  // of the flat array
+    // The chunk's items lie here in the flat array.
+    Range items;
     double squares = 0;
-    double norm = 0;  // which may be finite where the squares are not
+    // The norm may be finite where the sum of squares overflows.
+    double norm = 0;
   };
 
   std::vector<Tensor> tensors_;

@@ -1,4 +1,6 @@
-#include "optim/sweeps.hpp"
+// Norms, stored gradients, the moving average and the max-norm bound, a chunk of parameters at a
+// time.
+#include "optim/parameter_passes.hpp"
 
 #include <limits>
 #include <span>
@@ -16,7 +18,7 @@ auto own_chunks(Chunks& chunks, Rank rank) {
   return std::span(chunks).subspan(mine.begin, mine.size());
 }
 
-// Bounds the norm of items `step` apart.
+// Bounds the norm of items that lie `step` apart. It is slow, but no square overflows.
 template <class T>
 [[gnu::noinline]] void bound_carefully(T* items, Index count, Index step, T bound) {
   const double norm = careful_norm(items, count, step);
@@ -40,7 +42,7 @@ void bound_rows(Matrix<T> weights, Range rows, T bound) {
   }
 }
 
-// `width` is at most kRowVectors vectors.
+// Bounds the norm of each column. `width` is at most kRowVectors vectors.
 template <class T>
 void bound_columns(Matrix<T> weights, Index rows, Index width, T bound) {
   const Index vectors = vectors_for<T>(width);
@@ -74,7 +76,7 @@ void bound_columns(Matrix<T> weights, Index rows, Index width, T bound) {
 }  // namespace
 
 template <class T>
-Sweeps<T>::Sweeps(std::vector<Tensor> tensors) : tensors_(std::move(tensors)) {
+ParameterPasses<T>::ParameterPasses(std::vector<Tensor> tensors) : tensors_(std::move(tensors)) {
   std::erase_if(tensors_, [](const Tensor& tensor) { return tensor.is_frozen; });
   for (const Tensor& tensor : tensors_) {
     const Index count = ceil_div(kChunkItems, tensor.stride);
@@ -89,7 +91,7 @@ Sweeps<T>::Sweeps(std::vector<Tensor> tensors) : tensors_(std::move(tensors)) {
 }
 
 template <class T>
-void Sweeps<T>::measure(const T* flat, bool weights_only, Rank rank) {
+void ParameterPasses<T>::measure(const T* flat, bool weights_only, Rank rank) {
   for (Chunk& chunk : own_chunks(chunks_, rank)) {
     const T* items = flat + chunk.items.begin;
     const Index count = weights_only && !chunk.tensor->is_weight ? 0 : chunk.items.size();
@@ -100,14 +102,14 @@ void Sweeps<T>::measure(const T* flat, bool weights_only, Rank rank) {
 }
 
 template <class T>
-double Sweeps<T>::squares() const {
+double ParameterPasses<T>::squares() const {
   double sum = 0;
   for (const Chunk& chunk : chunks_) sum += chunk.squares;
   return sum;
 }
 
 template <class T>
-double Sweeps<T>::norm() const {
+double ParameterPasses<T>::norm() const {
   if (const double sum = squares(); std::isfinite(sum)) return std::sqrt(sum);
   double norm = 0;
   for (const Chunk& chunk : chunks_) norm = std::hypot(norm, chunk.norm);
@@ -115,9 +117,11 @@ double Sweeps<T>::norm() const {
 }
 
 template <class T>
-void Sweeps<T>::apply(Matrix<T> gradients, Index count, T factor, const Updater<T>& updater,
-                      Rank rank, const std::vector<bool>* skipped) const {
-  T* sum = gradients.at(rank.index * count / rank.size);  // a row that this thread wrote
+void ParameterPasses<T>::apply(Matrix<T> gradients, Index count, T factor,
+                               const Updater<T>& updater, Rank rank,
+                               const std::vector<bool>* skipped) const {
+  // The sum overwrites a gradient that this thread wrote, and so has in its cache.
+  T* sum = gradients.at(rank.index * count / rank.size);
   for (const Chunk& chunk : own_chunks(chunks_, rank)) {
     if (skipped != nullptr && (*skipped)[chunk.tensor->number]) continue;
     const Index end = count == 1 && factor == 1 ? 0 : chunk.items.end;
@@ -127,13 +131,13 @@ void Sweeps<T>::apply(Matrix<T> gradients, Index count, T factor, const Updater<
       store(sum + at, total * factor);
     }
     const Tensor& tensor = *chunk.tensor;
-    updater.of(tensor).epilogue()(
+    updater.for_tensor(tensor).epilogue()(
         {{sum + chunk.items.begin, tensor.stride}, chunk.rows, {0, tensor.columns}});
   }
 }
 
 template <class T>
-void Sweeps<T>::blend(const T* parameters, T* average, T share, Rank rank) const {
+void ParameterPasses<T>::update_average(const T* parameters, T* average, T share, Rank rank) const {
   for (const Chunk& chunk : own_chunks(chunks_, rank)) {
     const Range items = chunk.items;
     for (Index at = items.begin; at < items.end; at += kLanes<T>) {
@@ -144,7 +148,7 @@ void Sweeps<T>::blend(const T* parameters, T* average, T share, Rank rank) const
 }
 
 template <class T>
-void Sweeps<T>::bound_norms(T* parameters, double bound, Rank rank) const {
+void ParameterPasses<T>::bound_norms(T* parameters, double bound, Rank rank) const {
   using Limits = std::numeric_limits<T>;
   const auto most = static_cast<T>(std::clamp<double>(bound, Limits::min(), Limits::max()));
   for (const Tensor& tensor : tensors_) {
@@ -162,7 +166,7 @@ void Sweeps<T>::bound_norms(T* parameters, double bound, Rank rank) const {
   }
 }
 
-template class Sweeps<float>;
-template class Sweeps<double>;
+template class ParameterPasses<float>;
+template class ParameterPasses<double>;
 
 }  // namespace fusemlp

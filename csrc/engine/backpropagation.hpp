@@ -1,0 +1,243 @@
+// The first half of a training step, which computes the gradient of a batch.
+//
+// First the threads divide the rows of the batch, for the forward and backward passes. Then they
+// divide the weights: each sums its weights' gradient over the batch, and gives it to an updater.
+//
+// Where a batch is much larger than the weights, it is cheaper to exchange gradients than rows. The
+// batch is then cut into shards, whose gradients are added in order. A shard that would take too
+// much memory is cut into micro-batches. Every such cut depends on the sizes alone, and never on
+// the team, so results are the same at any thread count.
+#pragma once
+
+#include <bit>
+
+#include "base/random.hpp"
+#include "engine/batch.hpp"
+#include "engine/step.hpp"
+#include "engine/weight_update.hpp"
+
+namespace fusemlp {
+
+// Owns the buffers for a trainer's batches, and runs the forward and backward passes in them.
+template <class T>
+class Backpropagation {
+ public:
+  Backpropagation(const ModelSpec& model, const TrainerSpec& spec, const WeightUpdate<T>& update)
+      : model_(model),
+        spec_(spec),
+        update_(update),
+        sparse_nodes_(spec.takes_sparse ? count_sparse_nodes(model) : 0),
+        shards_(count_shards()),
+        micro_batch_rows_(count_micro_batch_rows()),
+        sums_shards_(shards_ > 1 || micro_batch_rows_ < spec.rows),
+        shard_gradients_(sums_shards_ ? shards_ : 0, model.size),
+        shard_totals_(shards_, 2) {
+    for (const Tensor& tensor : tensors_of(model)) {
+      if (tensor.updates_sparsely) sparse_units_ = std::max(sparse_units_, tensor.units());
+    }
+    if (sums_shards_ && update_.stored.has_sparse_tensors()) {
+      touched_.resize(count_touched_words(model.size, model.tensors));
+      sparse_sum_.emplace(model).store_in(shard_gradients_.data, touched_.data());
+    }
+    grow(1);
+  }
+
+  [[nodiscard]] Network<T>& network() { return batches_.front().network; }
+  [[nodiscard]] Workspace<T>& workspace(Rank rank) { return scratches_[rank.index].workspace; }
+
+  [[nodiscard]] Index step_cycles() const {
+    return 3 * spec_.rows * batches_.front().network.row_cycles() +
+           machine::kPlainVector * model_.bytes() / vector_bytes();
+  }
+
+  // Allocates the buffers for a team of this size.
+  void grow(Index team) {
+    while (std::ssize(batches_) < std::min(team, shards_)) {
+      batches_.emplace_back(model_, micro_batch_rows_, spec_.cost.target_width,
+                            spec_.gives_input_gradient, sparse_nodes_);
+    }
+    while (std::ssize(scratches_) < team)
+      scratches_.emplace_back(network(), spec_.cost, model_.outputs(), spec_.rows);
+    reserve_terms();
+  }
+
+  // Allocates enough for any batch of these inputs, so that a step allocates nothing.
+  void reserve(const Source& inputs) {
+    for (Batch<T>& batch : batches_) batch.network.reserve(inputs);
+    most_terms_ = update_.stored.has_sparse_tensors() ? network().most_terms(inputs) : 0;
+    reserve_terms();
+  }
+
+  Plan plan(Index team, double row_penalty) {
+    return sums_shards_ ? Plan{} : network().plan(spec_.rows, team, row_penalty);
+  }
+
+  // Describes a pass over some rows of a batch, with the dropout of the step that has these
+  // counters.
+  [[nodiscard]] Pass pass(Range rows, const Counters& counters, double dropout_factor) const {
+    const auto& optimizer = update_.optimization.optimizer;
+    return {.rows = rows.size(),
+            .first_row = rows.begin,
+            .is_training = optimizer.has_value(),
+            .dropout_key = optimizer ? draw(optimizer->dropout_seed, counters.steps) : 0,
+            .dropout_factor = dropout_factor};
+  }
+
+  // Runs the forward and backward passes. After a barrier, `failures` says whether they went wrong.
+  void differentiate(const Step& step, Worker& worker) {
+    if (!sums_shards_) return propagate(step, batches_.front(), {0, step.rows()}, worker, worker);
+    // The team splits into groups. Each group has its own buffers, and takes its shards through
+    // them one after another.
+    const Index groups = std::min(worker.size, shards_);
+    const Index group = worker.index * groups / worker.size;
+    const Index first_thread = ceil_div(group * worker.size, groups);
+    const Rank rank{worker.index - first_thread,
+                    ceil_div((group + 1) * worker.size, groups) - first_thread};
+    const Range shards = Range{0, shards_}.part(group, groups);
+    Batch<T>& batch = batches_[group];
+    for (Index shard = shards.begin; shard < shards.end; ++shard) {
+      const Range rows = Range{0, step.rows()}.part(shard, shards_, kShardAlignment);
+      for (Index first = rows.begin; first == rows.begin || first < rows.end;
+           first += micro_batch_rows_) {
+        const Range micro_batch = rows.block(first, micro_batch_rows_);
+        const bool adds = first > rows.begin;
+        if (adds) worker.wait();
+        propagate(step, batch, micro_batch, rank, worker);
+        if (worker.size > shards_) worker.wait();
+        const Updater<T> sums = sparse_sum_ ? sparse_sum_->accumulator(adds, rank)
+                                            : Updater<T>(shard_gradients_.at(shard), adds);
+        batch.network.update(micro_batch.size(), sums, {}, rank, workspace(worker));
+        if (rank.index > 0) continue;
+        const Totals totals = totals_of(step, batch, micro_batch.size());
+        *shard_totals_.at(shard, 0) = totals.cost + (adds ? *shard_totals_.at(shard, 0) : 0);
+        *shard_totals_.at(shard, 1) = totals.weight + (adds ? *shard_totals_.at(shard, 1) : 0);
+      }
+    }
+  }
+
+  // Sums the step's costs and sample weights. One thread calls it, after the barrier that follows
+  // differentiate().
+  [[nodiscard]] Totals totals(const Step& step) const {
+    if (!sums_shards_) return totals_of(step, batches_.front(), step.rows());
+    return {sum_terms<double>(shards_, [&](Index shard) { return *shard_totals_.at(shard, 0); }),
+            sum_terms<double>(shards_, [&](Index shard) { return *shard_totals_.at(shard, 1); })};
+  }
+
+  // Gives the gradient that differentiate() found to an updater.
+  void send_gradient(const Step& step, const Updater<T>& updater, Worker& worker) {
+    if (sparse_sum_)
+      return sparse_sum_->apply(0, updater, nullptr, worker, workspace(worker).terms);
+    if (sums_shards_) return update_.passes.apply(shard_gradients_, shards_, 1, updater, worker);
+    network().update(step.rows(), updater, step.plan, worker, workspace(worker));
+  }
+
+  Failures failures;
+
+ private:
+  // Shards are cut at multiples of the rows of the tallest tile.
+  static constexpr Index kShardAlignment = 8;
+
+  void reserve_terms() {
+    for (ThreadScratch<T>& scratch : scratches_)
+      scratch.workspace.terms.reserve(most_terms_, sparse_units_);
+  }
+
+  // A batch is cut into two shards, or into more of at least 256 rows each, as long as their
+  // gradients are far smaller than the batch's nodes.
+  [[nodiscard]] Index count_shards() const {
+    constexpr Index kMostShards = 16;
+    const Index rows = spec_.rows;
+    if (spec_.cost.is_external() || rows < 32 || update_.stored.has_sparse_tensors() ||
+        model_.bytes() > machine::kMostShardedModel)
+      return 1;
+    Index batch_items = rows * model_.inputs;
+    for (const StageSpec& stage : model_.stages) batch_items += 2 * rows * stage.width;
+    Index shards = std::clamp<Index>(rows / 256, 2, kMostShards);
+    shards = static_cast<Index>(std::bit_floor<std::size_t>(shards));
+    while (shards > 1 && 2 * shards * model_.size > batch_items) shards /= 2;
+    return shards;
+  }
+
+  // Returns the most rows that go through the network at once. Very wide sparse rows that a first
+  // layer makes dense go a few at a time, unless the cost is the caller's, which must see the whole
+  // batch.
+  [[nodiscard]] Index count_micro_batch_rows() const {
+    if (shards_ > 1)
+      return ceil_div(ceil_div(spec_.rows, kShardAlignment), shards_) * kShardAlignment;
+    if (!spec_.takes_sparse || sparse_nodes_ > 0 || spec_.cost.is_external()) return spec_.rows;
+    return std::min(spec_.rows, rows_within_budget(model_, 0));
+  }
+
+  // Runs the forward pass, the cost and the backward pass on this thread's share of some rows of
+  // the step.
+  void propagate(const Step& step, Batch<T>& batch, Range of_step, Rank rank, Worker& worker) {
+    const Batches& data = step.batches;
+    const Pass pass = this->pass(of_step, step.counters, step.settings().dropout_factor);
+    const Selection selection{data.order, data.bounds[step.index] + of_step.begin};
+    const Range rows = rank.part_of({0, pass.rows});
+    Network<T>& network = batch.network;
+    const HeadBatch<T> head =
+        batch.for_head(network.output().gradient, step.settings().gradient_scale);
+    const bool targets_are_gradient = spec_.cost.is_external() && !update_.optimization.cost;
+
+    gather<T>(data.targets, selection, rows, targets_are_gradient ? head.results : head.targets);
+    const T* weights = static_cast<const T*>(data.weights);
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      batch.weights.data[row] = weights != nullptr ? weights[selection[row]] : 1;
+    }
+    if (!network.forward(data.inputs, selection, pass, rows, step.plan, worker, workspace(worker)))
+      failures.bad_input = true;
+    if (update_.optimization.cost) {
+      const auto erased = [](Matrix<T> matrix) { return Matrix<void>{matrix.data, matrix.stride}; };
+      const CostCall call{pass.rows,    erased(head.outputs), erased(head.targets),
+                          head.weights, head.gradient_scale,  erased(head.results),
+                          head.costs};
+      const auto cost = [&] {
+        if (!failures.bad_input) update_.optimization.cost(call);
+      };
+      if (!failures.run_callback(cost, worker)) return;
+    } else if (!targets_are_gradient) {
+      scratches_[worker.index].head.cost(head, rows);
+    }
+    const auto cost_of = [&](Index i) { return head.costs[rows.begin + i]; };
+    if (!std::isfinite(sum_terms<double>(rows.size(), cost_of))) failures.diverged = true;
+    network.backward(pass, rows, step.plan, worker, workspace(worker));
+    if (!data.is_guarded) return;
+    // Under a plan, other threads have written parts of these rows.
+    if (!step.plan.empty()) worker.wait();
+    // Each thread's rows may take their share of the safe norm. A NaN fails the comparison.
+    const bool is_safe =
+        network.gradient_bound(rows, step.plan) * static_cast<double>(step.rows()) <=
+        update_.safe_gradient_norm(step.settings()) * static_cast<double>(rows.size());
+    if (!is_safe) failures.risky = true;
+  }
+
+  static Totals totals_of(const Step& step, const Batch<T>& batch, Index rows) {
+    const auto sum = [rows](const T* items) {
+      return sum_terms<double>(rows, [=](Index row) { return items[row]; });
+    };
+    return {sum(batch.costs.data),
+            step.batches.weights != nullptr ? sum(batch.weights.data) : static_cast<double>(rows)};
+  }
+
+  const ModelSpec& model_;
+  const TrainerSpec& spec_;
+  const WeightUpdate<T>& update_;
+  std::size_t sparse_nodes_;
+  // These two are the most units, and the most terms in a batch, of a tensor that updates sparsely.
+  Index sparse_units_ = 0;
+  Index most_terms_ = 0;
+  Index shards_;
+  Index micro_batch_rows_;
+  bool sums_shards_;
+  Buffer<T> shard_gradients_;
+  // Each shard has a row, with the sum of its costs and the sum of its sample weights.
+  Buffer<double> shard_totals_;
+  // With sparse updates, micro-batches add up their gradient here, and note what they touch.
+  std::optional<StoredGradient<T>> sparse_sum_;
+  std::vector<Mask> touched_;
+  std::deque<Batch<T>> batches_;
+  std::deque<ThreadScratch<T>> scratches_;
+};
+
+}  // namespace fusemlp
