@@ -133,9 +133,8 @@ class Distribution:
         return real_array("y", y)
 
     def _checked_targets(self, y: Array) -> Array:
-        return as_table("y", y, self._shape[1], np.dtype(np.float64)).array.astype(
-            np.float64, copy=False
-        )
+        table = as_table("y", y, self._shape[1], np.dtype(np.float64)).array
+        return table.astype(np.float64, copy=False)
 
     def _mean(self) -> Array:
         self._raise_undefined("mean")
@@ -417,9 +416,8 @@ class MixtureDistribution(Distribution):
     def _sample(self, rng: Generator, shape: tuple[int, ...]) -> Array:
         components = choose(np.ascontiguousarray(self._log_weights), rng.random(shape[:2]))
         chosen = np.arange(shape[1]), components
-        return GaussianDistribution(
-            self._parts._location[chosen], self._parts._scale[chosen]
-        )._sample(rng, shape)
+        location, scale = self._parts._location[chosen], self._parts._scale[chosen]
+        return GaussianDistribution(location, scale)._sample(rng, shape)
 
 
 class QuantileDistribution(Distribution):

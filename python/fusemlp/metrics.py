@@ -152,9 +152,8 @@ class MetricSums(NamedTuple):
         if any(name in _LABEL_METRICS for name in names):
             sums = sums._replace(correct=float(weights[_is_correct(output, z, table)].sum()))
         if any(name in _REGRESSION_METRICS for name in names):
-            errors = np.subtract(
-                _point_predictions(output, z, table.shape), table, dtype=np.float64
-            )
+            predictions = _point_predictions(output, z, table.shape)
+            errors = np.subtract(predictions, table, dtype=np.float64)
             sums = sums._replace(errors=_SumOfSquares.of(errors, weights))
             shares = weights / sums.weight
             if "mae" in names:
@@ -164,9 +163,8 @@ class MetricSums(NamedTuple):
                 # Subtracting the first row makes the mean of a constant column exact.
                 offsets = np.subtract(table, table[0], out=errors, dtype=np.float64)
                 offsets -= (middle := np.einsum("i,ij->j", shares, offsets))
-                sums = sums._replace(
-                    target_mean=table[0] + middle, deviations=_SumOfSquares.of(offsets, weights)
-                )
+                deviations = _SumOfSquares.of(offsets, weights)
+                sums = sums._replace(target_mean=table[0] + middle, deviations=deviations)
         return sums
 
     def plus(self, other: MetricSums) -> MetricSums:

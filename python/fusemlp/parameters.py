@@ -30,10 +30,7 @@ def assign(name: str, views: list[Array], given: Iterable[Any]) -> None:
 def assign_by_name(views: Mapping[str, Array], given: Mapping[str, Any]) -> None:
     """Copies each array into the view of its name. If any is invalid, it changes nothing."""
     missing, unknown = [x for x in views if x not in given], [x for x in given if x not in views]
-    if missing or unknown:
-        faults = [
-            f"{verb} {names}" for verb, names in (("lack", missing), ("have", unknown)) if names
-        ]
+    if faults := [f"{verb} {x}" for verb, x in (("lack", missing), ("have", unknown)) if x]:
         raise ValueError(f"The arrays do not fit this network: they {' and '.join(faults)}.")
     copies = {name: np.empty_like(view) for name, view in views.items()}
     for name, copy in copies.items():

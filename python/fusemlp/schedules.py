@@ -43,9 +43,8 @@ class Schedule:
     def key(self) -> str:
         """A text that identifies the schedule's class and settings, in any process."""
         settings: tuple[Any, ...] = astuple(self) if is_dataclass(self) else ()
-        return repr(
-            (type(self).__name__, *(x if isinstance(x, str) else float(x) for x in settings))
-        )
+        values = (x if isinstance(x, str) else float(x) for x in settings)
+        return repr((type(self).__name__, *values))
 
     def _check(self, **bounds: dict[str, float]) -> None:
         for name, bound in bounds.items():

@@ -37,11 +37,10 @@ class PassState:
     # These masks mark the rows of each parameter that the batch touches, for lazy Adam to update.
     touched: dict[str, Array] = field(default_factory=dict)
     is_sparse: bool = False  # a sparse batch stays so until the first product or LayerNorm
-    stages: int = 0  # the number of stages so far, on which the engine's dropout masks depend
+    stages: int = 0  # the number of stages begun, on which the engine's dropout masks depend
 
 
 def affine(x: Array, name: str, run: PassState) -> LayerResult:
-    run.stages += 1
     weight = run.parameters[f"{name}.weight"]
     if run.is_sparse:
         run.touched[f"{name}.weight"], run.is_sparse = np.count_nonzero(x, axis=0) > 0, False
@@ -58,6 +57,7 @@ def affine(x: Array, name: str, run: PassState) -> LayerResult:
 def chain(layers: Iterable[Layer | int], x: Array, name: str, run: PassState) -> LayerResult:
     backwards = []
     for index, layer in enumerate(as_layers(layers)):
+        run.stages += 1
         x, layer_backward = apply(layer, x, f"{name}.{index}", run)
         backwards.append(layer_backward)
 
@@ -77,15 +77,14 @@ def apply(layer: Layer, x: Array, name: str, run: PassState) -> LayerResult:
 @apply.register
 def dense(layer: Dense, x: Array, name: str, run: PassState) -> LayerResult:
     z, affine_backward = affine(x, name, run)
-    if name_and_setting(layer.activation)[0] in ACTIVATIONS:
-        run.stages -= 1  # the engine fuses the product and this activation into one stage
+    if name_and_setting(layer.activation)[0] not in ACTIVATIONS:
+        run.stages += 1  # the engine cannot fuse this activation with the product
     value, backward = activation(Activation(layer.activation), z, name, run)
     return value, lambda gradient: affine_backward(backward(gradient))
 
 
 @apply.register
 def activation(layer: Activation, z: Array, name: str, run: PassState) -> LayerResult:
-    run.stages += 1
     kind, setting = name_and_setting(layer.activation)
     if kind in ACTIVATIONS:
         value, slope = ACTIVATIONS[kind](z, setting)
@@ -104,7 +103,6 @@ def activation(layer: Activation, z: Array, name: str, run: PassState) -> LayerR
 
 @apply.register
 def clip(layer: Clip, x: Array, name: str, run: PassState) -> LayerResult:
-    run.stages += 1
     value = x.clip(layer.low, layer.high)
     return value, lambda gradient: gradient * (value == x)
 
@@ -112,7 +110,7 @@ def clip(layer: Clip, x: Array, name: str, run: PassState) -> LayerResult:
 @apply.register
 def maxout(layer: Maxout, x: Array, name: str, run: PassState) -> LayerResult:
     z, affine_backward = affine(x, name, run)
-    run.stages += 1
+    run.stages += 1  # the maximum is a second stage
     pieces = z.reshape(len(z), layer.pieces, layer.units)
     is_largest = pieces.argmax(axis=1, keepdims=True) == np.arange(layer.pieces)[:, None]
     return pieces.max(axis=1), lambda g: affine_backward((is_largest * g[:, None]).reshape(z.shape))
@@ -122,15 +120,13 @@ def maxout(layer: Maxout, x: Array, name: str, run: PassState) -> LayerResult:
 def dropout(layer: Dropout, x: Array, name: str, run: PassState) -> LayerResult:
     factor: Array | float = 1 if layer.rescale else 1 - layer.rate
     if run.dropout_key is not None:
-        keeps = dropout_keeps(draw(run.dropout_key, run.stages), x.shape, layer.rate)
+        keeps = dropout_keeps(draw(run.dropout_key, run.stages - 1), x.shape, layer.rate)
         factor = keeps / (1 - layer.rate if layer.rescale else 1)
-    run.stages += 1
     return x * factor, lambda gradient: gradient * factor
 
 
 @apply.register
 def layer_norm(layer: LayerNorm, x: Array, name: str, run: PassState) -> LayerResult:
-    run.stages += 1
     run.is_sparse = False
     gain = run.parameters[f"{name}.gain"]
     deviation = np.sqrt(x.var(axis=1, keepdims=True) + layer.epsilon)
@@ -148,15 +144,13 @@ def layer_norm(layer: LayerNorm, x: Array, name: str, run: PassState) -> LayerRe
 
 @apply.register
 def residual(layer: Residual, x: Array, name: str, run: PassState) -> LayerResult:
-    run.stages += 1
     value, backward = chain(layer.layers, x, name, run)
-    run.stages += 1
+    run.stages += 1  # the sum is a second stage
     return x + value, lambda gradient: gradient + backward(gradient)
 
 
 @apply.register
 def scale(layer: Scale, x: Array, name: str, run: PassState) -> LayerResult:
-    run.stages += 1
     scales = run.parameters[f"{name}.scale"]
 
     def backward(gradient: Array) -> Array:
@@ -167,10 +161,7 @@ def scale(layer: Scale, x: Array, name: str, run: PassState) -> LayerResult:
 
 
 @apply.register
-def category_embedding(
-    layer: CategoryEmbedding, x: Array, name: str, run: PassState
-) -> LayerResult:
-    run.stages += 1
+def category_vectors(layer: CategoryEmbedding, x: Array, name: str, run: PassState) -> LayerResult:
     kept = x.shape[1] - len(layer.counts)
     one_hots = [x[:, [kept + i]] == np.arange(count) for i, count in enumerate(layer.counts)]
     parts = [one_hot @ run.parameters[f"{name}.table{i}"] for i, one_hot in enumerate(one_hots)]
@@ -188,7 +179,6 @@ def category_embedding(
 
 @apply.register
 def number_embedding(layer: _NumberEmbedding, x: Array, name: str, run: PassState) -> LayerResult:
-    run.stages += 1
     rate, offset = run.parameters[f"{name}.rate"], run.parameters[f"{name}.offset"]
     maps = run.parameters[f"{name}.map"].reshape(layer.columns, layer.size, layer.features)
     numbers = x[:, : layer.columns, None]
@@ -211,7 +201,6 @@ def number_embedding(layer: _NumberEmbedding, x: Array, name: str, run: PassStat
 
 @apply.register
 def grid_embedding(layer: GridEmbedding, x: Array, name: str, run: PassState) -> LayerResult:
-    run.stages += 1
     numbers = x[:, : layer.columns, None]
     hats, values, slopes = [], [], []
     for index, pieces in enumerate(layer.pieces):

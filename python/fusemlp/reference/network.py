@@ -21,10 +21,6 @@ from .optimizers import RULES, RuleState, UpdateStep
 from .random import draw, permutation
 
 
-def _value_at(setting: Any, step: int) -> float:
-    return float(setting(step) if callable(setting) else setting)
-
-
 class Network:
     """A float64 copy of a model's parameters and scaling, which computes in NumPy alone.
 
@@ -51,10 +47,7 @@ class Network:
         hidden, hidden_backward = chain(self.hidden, scaled, "hidden", run)
         z, output_backward = affine(hidden, "output", run)
         z, slopes = self._unscaled(z)
-        return (
-            z,
-            lambda gradient: hidden_backward(output_backward(gradient * slopes)) / self.input_scale,
-        )
+        return z, lambda d_z: hidden_backward(output_backward(d_z * slopes)) / self.input_scale
 
     def _unscaled(self, z: Array) -> tuple[Array, Array]:
         """Returns the linear outputs in the targets' units, and their derivatives by z."""
@@ -185,11 +178,8 @@ class Network:
         penalties: tuple[Any, ...],
         touched: dict[str, Array],
     ) -> None:
-        l1, l2, decay = (_value_at(x, self.steps) for x in penalties)
-        rate, momentum = (
-            _value_at(optimizer.lr, self.steps),
-            _value_at(optimizer._momentum, self.steps),
-        )
+        settings: tuple[Any, ...] = (*penalties, optimizer.lr, optimizer._momentum)
+        l1, l2, decay, rate, momentum = (x(self.steps) if callable(x) else x for x in settings)
         rule, values = optimizer._rule, dict(self.parameters)
         matrices = {
             self._layout.parameters[x.weight].name: x for x in Slots.of(rule).matrices(self._layout)
