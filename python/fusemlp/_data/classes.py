@@ -46,7 +46,9 @@ def _search(y: Array, labels: Array) -> Array | None:
     """Returns each target's index by binary search, or None if that misses a target."""
     kinds, count = {y.dtype.kind, labels.dtype.kind}, len(labels)
     if kinds == {"i"} and y.size and labels.tolist() == list(range(count)):
-        return y if y.min() >= 0 and y.max() < count else None
+        # As unsigned numbers, negative ones are huge, so one pass checks both bounds.
+        codes = y.astype(np.int64, copy=False)
+        return codes if codes.view(np.uint64).max() < count else None
     if "O" in kinds or (len(kinds) > 1 and not kinds <= set("biuf")):
         return None
     codes = np.minimum(labels.searchsorted(y), count - 1)
