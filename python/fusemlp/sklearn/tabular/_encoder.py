@@ -238,9 +238,9 @@ class Encoder:
         codes: list[int] = []
         for index in self.used:
             column = self.columns[index]
-            value, own, code = column.encode_cell(cells[indices[index]]) or encode(index).first()
+            value, extra, code = column.encode_cell(cells[indices[index]]) or encode(index).first()
             numbers += [value] * len(column.features)
-            plain += own
+            plain += extra
             if column.code_count > 1:
                 codes.append(code)
         inputs = np.empty((1, self.width), np.float32)
@@ -257,10 +257,10 @@ class Encoder:
         numbers: list[Array] = []
         for (index, span), (values, plain, codes) in zip(self.spans.items(), parts, strict=True):
             for feature in self.columns[index].features:
-                own = np.require(values, np.float64, ("C", "A"))
-                numbers.append(own - feature.origin if feature.origin else own)
+                unscaled = np.require(values, np.float64, ("C", "A"))
+                numbers.append(unscaled - feature.origin if feature.origin else unscaled)
                 if on_feature is not None:
-                    on_feature(len(numbers) - 1, feature, own)
+                    on_feature(len(numbers) - 1, feature, unscaled)
             if span.plain:
                 inputs[:, span.plain.start : span.plain.stop] = plain
             if span.codes:

@@ -177,12 +177,11 @@ def _declare_inputs(g: Graph, encoder: Encoder) -> tuple[list[str], dict[int, st
             )
         is_text = column.holds_text if isinstance(column, LeftOut) else column.kind == "category"
         # If no column is used, the first tells the number of rows.
-        is_needed = column.is_used or not (index or encoder.used)
+        is_needed = column.is_used or (index == 0 and not encoder.used)
         g.input(name, object if is_text else np.float64, [], is_optional=not is_needed)
         if isinstance(column, QuantityReading) and column.words:
-            words[index] = g.input(
-                _unique_name(f"{name}_word", taken), object, [], is_optional=True
-            )
+            word = _unique_name(f"{name}_word", taken)
+            words[index] = g.input(word, object, [], is_optional=True)
     return names, words
 
 
@@ -222,9 +221,7 @@ def _encoded(g: Graph, encoder: Encoder) -> str:
         """Returns an input's position in `x`, which has no target encodings yet."""
         return key if key < block.start else key - block.stop + block.start
 
-    encodings = [
-        _target_encoding(g, x, encoding, position_of) for encoding in encoder.target_encodings
-    ]
+    encodings = [_target_encoding(g, x, each, position_of) for each in encoder.target_encodings]
     return g.Concat(*first, *encodings, *last, axis=1) if encodings else x
 
 

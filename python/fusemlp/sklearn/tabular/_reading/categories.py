@@ -89,10 +89,8 @@ class CategoryReading(Reading):
     ) -> EncodedColumn:
         """Learns the categories, given the result of `count_rows`, and encodes the column."""
         texts = list(counts)
-        index_of_text = {text: number for number, text in enumerate(texts)}
-        indices = np.array([index_of_text[cell_text(cell)] for cell in cells.distinct])[
-            cells.indices
-        ]
+        index_of = {text: index for index, text in enumerate(texts)}
+        indices = np.array([index_of[cell_text(x)] for x in cells.distinct])[cells.indices]
         merged = merge_spellings(texts, indices, targets.values, deadline)
         rows = np.bincount(merged[indices], minlength=len(texts))
         total = np.count_nonzero(rows)
@@ -160,14 +158,10 @@ class CategoryReading(Reading):
     def encode(self, title: str, raw: RawColumn) -> EncodedColumn:
         cells = as_cells(title, raw)
         found = np.array([self.index_of(cell) for cell in cells.distinct])
-        if (
-            len(cells.indices) > 1
-            and self.singles < 0.25
-            and (is_new := found == len(self.categories)).any()
-        ):
+        is_new = found == len(self.categories)
+        if len(cells.indices) > 1 and self.singles < 0.25 and is_new.any():
             is_given = np.array([not is_missing(cell) for cell in cells.distinct])
-            counts = cells.counts
-            if counts[is_new & is_given].sum() > max(counts[is_given].sum() / 2, 1):
+            if cells.counts[is_new & is_given].sum() > max(cells.counts[is_given].sum() / 2, 1):
                 warnings.warn(
                     f"Most of {title} is categories that training never showed, such as "
                     f"{cells.describe(int((is_new & is_given).argmax()))}. They tell the model "
@@ -175,6 +169,5 @@ class CategoryReading(Reading):
                     stacklevel=7,
                 )
         indices = found[cells.indices]
-        return EncodedColumn(
-            None, self.means[indices] if self.plain_width else None, self.codes_at(indices)
-        )
+        means = self.means[indices] if self.plain_width else None
+        return EncodedColumn(None, means, self.codes_at(indices))

@@ -115,9 +115,8 @@ def cells_of(title: str, values: Sequence[Any] | Array, is_declared: bool = Fals
         indices = None
     kinds = set(map(type, distinct))
     if indices is None or any(issubclass(kind, _CONTAINERS) for kind in kinds):
-        row = next(
-            (i for i, x in enumerate(items) if isinstance(x, _CONTAINERS) or x.__hash__ is None), 0
-        )
+        rows = (i for i, x in enumerate(items) if isinstance(x, _CONTAINERS) or x.__hash__ is None)
+        row = next(rows, 0)
         raise TypeError(
             f"{title} has a {type(items[row]).__name__} at row {row}, but a cell must be a number, "
             "a text or a date. Spread it over columns of its own, or leave the column out."

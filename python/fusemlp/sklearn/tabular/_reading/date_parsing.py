@@ -6,6 +6,7 @@ A clock and a zone can be read without a layout. Only the date needs one, which 
 from __future__ import annotations
 
 import datetime as dt
+import math
 import re
 import warnings
 from typing import Any, NamedTuple
@@ -146,9 +147,7 @@ def _split_block(
             normalised[text] = _normalised(text[:80].strip()) if has_date else None
         date_list[index] = normalised[text]
     names = {zone: canonical(zone) for zone in set(zones)}
-    return DateParts(
-        date_list, np.array(clock_list, np.float64), [names[zone] for zone in zones], days
-    )
+    return DateParts(date_list, np.array(clock_list, np.float64), [names[x] for x in zones], days)
 
 
 def split_dates(
@@ -169,6 +168,10 @@ def days_in(dates: list[str], layout: str) -> Array:
     """Returns seconds since 1970, with NaN for what does not fit the layout."""
     found = pd.to_datetime(pd.Index(dates, object), format=layout, errors="coerce")
     return seconds_of(found.to_numpy("datetime64[s]"))
+
+
+def years_of(days: Array) -> Array:
+    return days.astype("datetime64[s]").astype("datetime64[Y]").astype(np.int64) + 1970
 
 
 def _guess_layouts(date: str) -> set[str]:
@@ -202,24 +205,19 @@ def find_layouts(dates: list[str]) -> list[str]:
     shaped = [date for date in dates if _SHAPE.fullmatch(date)]
     if 2 * len(shaped) <= len(dates):
         return []
-    guesses = {
-        layout for date in shaped[:: -(-len(shaped) // 8)] for layout in _guess_layouts(date)
-    }
+    sample = shaped[:: math.ceil(len(shaped) / 8)]
+    guesses = {layout for date in sample for layout in _guess_layouts(date)}
     read = {layout: days_in(shaped, layout) for layout in sorted(guesses)}
     counts = {layout: np.count_nonzero(~np.isnan(days)) for layout, days in read.items()}
     most = max(counts.values(), default=0)
     best = [layout for layout in read if counts[layout] == most and 3 * most > len(dates)]
     # A two-digit year is taken to stand first only if that gives fewer distinct years, and the
     # month is a number.
-    years = {
-        x: len(np.unique(read[x].astype("datetime64[s]").astype("datetime64[Y]"))) for x in best
-    }
+    years = {x: len(np.unique(years_of(read[x]))) for x in best}
     fewest = min((years[x] for x in best if not x.startswith("%y")), default=np.inf)
-    return [
-        x
-        for x in best
-        if not x.startswith("%y") or fewest == np.inf or (years[x] < fewest and "%b" not in x)
-    ]
+    if fewest == np.inf:
+        return best
+    return [x for x in best if not x.startswith("%y") or (years[x] < fewest and "%b" not in x)]
 
 
 def distinct_dates(parts: DateParts, indices: list[int] | None = None) -> list[str]:

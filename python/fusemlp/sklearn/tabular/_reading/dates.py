@@ -24,6 +24,7 @@ from .date_parsing import (
     distinct_dates,
     find_layouts,
     split_dates,
+    years_of,
 )
 from .distinct import inliers_of, repeats
 from .features import Feature, check_list, count_values
@@ -58,13 +59,9 @@ def _fit_cycle(times: Array, rows: Array, period: float) -> Feature | None:
     return feature
 
 
-def _years_of(days: Array) -> Array:
-    return days.astype("datetime64[s]").astype("datetime64[Y]").astype(np.int64) + 1970
-
-
 def _moved_to(days: Array, first_year: int) -> Array:
     """Moves days by whole centuries, into the hundred years that start with `first_year`."""
-    return days - CENTURY * ((_years_of(np.nan_to_num(days)) - first_year) // 100)
+    return days - CENTURY * ((years_of(np.nan_to_num(days)) - first_year) // 100)
 
 
 def _first_year(title: str, years: Array, middle: float) -> int:
@@ -252,7 +249,7 @@ class DateReading(QuantityReading):
                 layout = _only_layout(title, cells, parts, layouts, is_training=False)
                 days = days_in(dates.tolist(), layout)
                 if "%y" in layout and self.rules > 1 and self.features:
-                    middle = _years_of(np.array(2 * self.features[0].centre))
+                    middle = years_of(np.array(2 * self.features[0].centre))
                     days = _moved_to(days, int(middle) - 50)
         days = np.where(indices < 0, parts.days, np.append(days, np.nan)[indices])
         is_short = "%y" in standard_layout(self.declared or self.pattern or "")
@@ -261,8 +258,8 @@ class DateReading(QuantityReading):
     def _learn_century(self, title: str, cells: Cells, days: Array, is_short: Array) -> None:
         is_whole, counts = ~np.isnan(days) & ~is_short, cells.counts
         self.is_century_guessed = are_few(counts[is_whole].sum(), counts[is_short].sum())
-        middle = _USUAL_YEAR if self.is_century_guessed else np.median(_years_of(days[is_whole]))
-        self.first_year = _first_year(title, _years_of(days[is_short]), float(middle))
+        middle = _USUAL_YEAR if self.is_century_guessed else np.median(years_of(days[is_whole]))
+        self.first_year = _first_year(title, years_of(days[is_short]), float(middle))
 
     def _learn_zones(self, cells: Cells, zones: Array, is_read: Array) -> None:
         """Notes the column's zones, unless only a few of its times have one."""

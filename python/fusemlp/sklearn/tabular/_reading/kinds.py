@@ -169,7 +169,8 @@ def _as_categories_or_text(
         return _left_out(EMPTY if missing else CONSTANT, True, missing)
     if kind is None and not cells.is_declared and len(counts) > FEW_VALUES:
         rare = [text for text, count in counts.items() if count < 3]
-        if len(rare) > (rows - counts[""]) / 10 and is_prose(rare[:: -(-len(rare) // _SAMPLE)]):
+        has_many_rare = len(rare) > (rows - counts[""]) / 10
+        if has_many_rare and is_prose(rare[:: math.ceil(len(rare) / _SAMPLE)]):
             kind = "text"
     if kind == "text":
         return TextReading(rules=RULES), EncodedColumn()

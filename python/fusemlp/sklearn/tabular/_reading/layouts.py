@@ -95,16 +95,12 @@ def _as_text(cell: Any, digits: int) -> str:
 def read_by_layout(cells: list[Any], layout: str) -> tuple[Array, list[str]]:
     """Returns each cell's seconds since 1970 on its own clock, or NaN, and its zone or ""."""
     if layout == _EPOCH:
-        texts = pd.Series(
-            [x if isinstance(x, float) else _as_text(x, 0) for x in cells], dtype=object
-        )
-        seconds = pd.to_numeric(texts, errors="coerce").to_numpy(np.float64)
+        given = [x if isinstance(x, float) else _as_text(x, 0) for x in cells]
+        seconds = pd.to_numeric(pd.Series(given, dtype=object), errors="coerce").to_numpy(float)
         return np.where(abs(seconds) < 2.5e11, seconds, np.nan), ["UTC"] * len(cells)
     form, ending, finder, digits = _prepared(layout)
-    if not re.search("%[YyGmbBdjcx]", standard_layout(layout)):
-        cells = [
-            x.strftime(standard_layout(layout)) if isinstance(x, dt.time) else x for x in cells
-        ]
+    if not re.search("%[YyGmbBdjcx]", standard := standard_layout(layout)):
+        cells = [x.strftime(standard) if isinstance(x, dt.time) else x for x in cells]
     texts, zones = [_as_text(cell, digits) for cell in cells], [""] * len(cells)
     if finder is not None:
         pairs = [_without_zones(text, finder) for text in texts]

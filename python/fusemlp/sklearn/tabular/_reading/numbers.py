@@ -226,20 +226,15 @@ class NumberReading(QuantityReading):
         deadline: float | None = None,
     ) -> ParsedColumn:
         mark = self.decimal or _decimal_mark(title, cells, text_numbers_in(found), False) or "."
-        form, separator, is_strict = (
-            DIGIT_PATTERNS[mark],
-            "," if mark == "." else ".",
-            bool(self.odd_cell),
-        )
+        form, separator = DIGIT_PATTERNS[mark], "," if mark == "." else "."
+        is_strict = bool(self.odd_cell)
         values: list[Any] = list(found)
         words, odd = {}, []
         for index, x in enumerate(x for block in in_blocks(found, deadline) for x in block):
             if type(x) is NumberParts:
                 digits, power, is_negative, currency, unit, limit = x
-                has_other_unit = (unit or currency or is_strict) and self._has_other_unit(
-                    x, is_strict
-                )
-                if has_other_unit or not (digits.isdecimal() or form.fullmatch(digits)):
+                is_odd = (unit or currency or is_strict) and self._has_other_unit(x, is_strict)
+                if is_odd or not (digits.isdecimal() or form.fullmatch(digits)):
                     odd.append(index)
                     values[index] = None
                     continue

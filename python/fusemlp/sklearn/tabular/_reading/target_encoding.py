@@ -6,10 +6,10 @@ smooth function of it, and the mean target of each value says more.
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -100,13 +100,11 @@ def find_target_encodings(
     most = _MOST_CELLS // targets.values.shape[1]
     keys = [_Candidate(x, *np.unique(inputs[:, x], return_inverse=True)) for x in candidates]
     keys = [key for key in keys if len(key.values) <= min(most, 0.9 * len(inputs))]
-    rows = slice(None, None, -(-len(inputs) // _TESTED_ROWS))
+    rows = slice(None, None, math.ceil(len(inputs) / _TESTED_ROWS))
     tested = residuals[rows].T.astype(np.float64)
     powers = np.stack([tested, tested**2, (tested**2) ** 2], axis=1)
     paired = [key for key in keys if len(key.values) < len(inputs) / 8][:_MOST_PAIRED]
-    pairs = [
-        x for x in itertools.combinations(paired, 2) if len(x[0].values) * len(x[1].values) <= most
-    ]
+    pairs = [(a, b) for a, b in combinations(paired, 2) if len(a.values) * len(b.values) <= most]
     chosen: list[Sequence[_Candidate]] = []
     for sets, least_values, threshold, count in (
         ([(key,) for key in keys], _LEAST_SINGLE, _SINGLE_THRESHOLD, _MOST_SINGLES),
@@ -119,8 +117,6 @@ def find_target_encodings(
     found = []
     for each in chosen:
         table, per_row = target_encode(*_combined_indices(each), targets)
-        encoding = TargetEncoding(
-            [key.input for key in each], [key.edges for key in each], table[:-1]
-        )
-        found.append((encoding, per_row))
+        edges = [key.edges for key in each]
+        found.append((TargetEncoding([key.input for key in each], edges, table[:-1]), per_row))
     return found

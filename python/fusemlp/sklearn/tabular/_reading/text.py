@@ -66,13 +66,9 @@ def _tidy(text: str, size: int | None) -> str:
 def _counts(texts: list[str]) -> Any:
     """Returns a sparse row for each text, with an entry for each n-gram. Repeats are not summed."""
     lengths = np.array([len(text) for text in texts])
-    characters = np.frombuffer(
-        ("".join(texts) + "\0" * 3).encode("utf-32-le", "replace"), np.uint32
-    )
-    grams, code = (
-        np.empty((len(characters) - 3, 2), np.uint32),
-        np.zeros(len(characters) - 3, np.uint32),
-    )
+    joined = "".join(texts) + "\0" * 3
+    characters = np.frombuffer(joined.encode("utf-32-le", "replace"), np.uint32)
+    grams, code = np.empty((lengths.sum(), 2), np.uint32), np.zeros(lengths.sum(), np.uint32)
     for size in range(1, 5):
         code = (code + characters[size - 1 : len(characters) - 4 + size]) * np.uint32(0x9E3779B1)
         code ^= code >> 15
