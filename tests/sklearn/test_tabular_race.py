@@ -70,16 +70,16 @@ def test_a_long_column_of_text_is_read_as_a_short_one_is(rng):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_lean_member_predicts_as_it_did_in_training(recipe):
+def test_a_simplified_member_predicts_as_it_did_in_training(recipe):
     encoder, inputs = encoded(every_kind_of_column())
     net = recipe.network(encoder, fm.Gaussian(), seed=0)
     net.fit(inputs, inputs[:, 0], epochs=2)
-    twin = simplified(net, slice(0, 0))
+    twin = simplified(net)
     assert not any(isinstance(x, fm.Dropout | fm.Scale) for x in twin.hidden)
     np.testing.assert_allclose(twin.predict(inputs), net.predict(inputs), atol=1e-4)
 
 
-def test_numbers_that_are_ids_in_disguise_get_effects_of_their_own(rng, tmp_path):
+def test_numbers_that_are_ids_in_disguise_get_target_encodings(rng, tmp_path):
     batch, (a, b) = rng.integers(500, size=6000), rng.integers(20, size=(2, 6000))
     X = pd.DataFrame(
         {"x": rng.normal(size=6000), "pressure": (1000 + batch / 100).round(2), "a": a}
@@ -173,7 +173,7 @@ def test_the_members_learn_from_every_row_that_is_not_for_validation(rng, monkey
     assert rows == [450] * 9
 
 
-def test_spare_time_goes_to_challengers(rng, monkeypatch):
+def test_spare_time_goes_to_variants_of_the_finalists(rng, monkeypatch):
     """The limit is far off, so the search ends by its own count, and no clock decides."""
     monkeypatch.setattr("fusemlp.sklearn.tabular._ensemble.race._MOST_RACES", 3)
     costs, search = [], Race.search

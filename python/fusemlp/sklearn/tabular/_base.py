@@ -1,4 +1,4 @@
-"""What the tabular classifier and regressor share."""
+"""The base class of the tabular classifier and regressor."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ SAVED = {
 
 
 def as_targets(name: str, y: Any, rows: int) -> Array:
-    """One target for each row, or a row of several."""
+    """Returns an array with one target for each row, or with a row of several."""
     # As objects, a list that mixes text with NaN still shows its NaN.
     has_text = isinstance(y, list | tuple) and any(isinstance(x, str) for x in y)
     y = y.toarray() if issparse(y) else np.asarray(y, object if has_text else None)
@@ -50,11 +50,13 @@ def as_targets(name: str, y: Any, rows: int) -> Array:
 
 
 class TabularEstimator(Saved):
+    """Holds a fitted encoder and ensemble, and predicts with, explains, saves and loads them."""
+
     _encoder: Encoder
     members_: list[MLP]
     member_weights_: Array
     _log_link: LogLink | None = None
-    _network_attributes: ClassVar[tuple[str, ...]] = ("members_",)  # each is a list
+    _network_attributes: ClassVar[tuple[str, ...]] = ("members_",)  # Each is a list of networks.
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -64,7 +66,7 @@ class TabularEstimator(Saved):
     def _begin(
         self, X: Any, y: Any, X_val: Any, y_val: Any, groups: Any
     ) -> tuple[Training, dict[str, Array]]:
-        """Returns the targets too, by name."""
+        """Starts a fit. Returns it with the arrays of y and, if given, of y_val, by name."""
         if y is None:
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
@@ -116,10 +118,11 @@ class TabularEstimator(Saved):
         return self.member_weights_.tolist()
 
     def _blend(self, inputs: Array) -> Array:
+        """Returns the weighted mean of the members' probabilities or standardised targets."""
         return blended_predictions(self.members_, self._weights(), inputs, self._log_link)
 
     def _explained(self, inputs: Array) -> Array:
-        """What `explain` accounts for."""
+        """Returns the predictions that `explain` accounts for."""
         raise NotImplementedError
 
     def _reference_rows(self) -> Array:
@@ -131,7 +134,7 @@ class TabularEstimator(Saved):
         return self.__dict__["_background"]
 
     def explain(self, X: Any) -> Array:
-        """(rows, columns): each column's contribution to each row's prediction.
+        """Returns (rows, columns): each column's contribution to each row's prediction.
 
         They add up to the prediction less `expected_value_`. With two classes that is the second's
         probability. More classes, labels, targets or quantiles add their axes at the end.
@@ -141,7 +144,7 @@ class TabularEstimator(Saved):
 
     @property
     def expected_value_(self) -> Any:
-        """The mean prediction for the made-up rows with which `explain` compares.
+        """The mean prediction for the synthetic rows with which `explain` compares.
 
         They are chosen to make it nearly the mean prediction for the rows of training.
         """
@@ -200,7 +203,8 @@ class TabularEstimator(Saved):
         for name in shapes.keys() & vars(self).keys():
             array = getattr(self, name)
             is_real = array.dtype.kind == "f" and np.isfinite(array).all()
-            if not is_real or array.shape[name == "_background" :] != shapes[name]:
+            shape = array.shape[1:] if name == "_background" else array.shape
+            if not is_real or shape != shapes[name]:
                 raise ModelFileError(f"its {name} does not fit its networks and columns.")
         for name in self._network_attributes:
             if {net.inputs for net in getattr(self, name)} != {self._input_count(name)}:
@@ -209,9 +213,9 @@ class TabularEstimator(Saved):
             raise ModelFileError("its networks disagree with its description of the target.")
 
     def _input_count(self, networks: str) -> int:
-        """The inputs that each network in that attribute takes."""
+        """Returns how many inputs each network in the attribute `networks` must take."""
         return self._encoder.width
 
     def _is_consistent(self) -> bool:
-        """Whether the attributes that a file gave can predict together."""
+        """Returns whether the attributes, which may come from a file, can predict together."""
         raise NotImplementedError

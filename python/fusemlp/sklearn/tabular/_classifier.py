@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,24 +11,24 @@ from sklearn.metrics import accuracy_score
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
-from ..._data import as_codes, relative
+from ..._data import as_codes
 from ...outputs import Bernoulli, Categorical
-from .._labels import row_weights
 from .._types import Array, Path
 from ._base import SAVED, TabularEstimator, as_targets
-from ._ensemble.calibration import calibrated, fit_calibration, log_prior
-from ._ensemble.tasks import BLOCK_BYTES, Multiclass, Multilabel
+from ._ensemble.calibration import calibrated, fit_calibration
+from ._ensemble.tasks import BLOCK_CELLS, Multiclass, Multilabel, row_blocks
 from ._ensemble.training import Training
 from ._export import export_classifier
 from ._reading.cells import cells_of
 
-# The held-out rows that calibration sees, at least, however many classes there are.
+# Calibration samples at least this many held-out rows, however many classes there are.
 _LEAST_SAMPLE = 500
 # More held-out probabilities than this would dwarf the model, and are not kept.
 _MOST_HELD_OUT = 2**24
 
 
 def _checked_labels(name: str, y: Array) -> Array:
+    """Returns one column of labels, and refuses missing or infinite ones."""
     if y.dtype == object:
         cells = cells_of(name, y)
         missing = np.array([cell is None for cell in cells.distinct])[cells.indices]
@@ -45,16 +45,8 @@ def _checked_labels(name: str, y: Array) -> Array:
     return y
 
 
-def _classes_and_labels(targets: Mapping[str, Array]) -> tuple[Array, Array]:
-    check_classification_targets(y := _checked_labels("y", targets["y"]))
-    classes = np.unique(y)
-    parts = [as_codes("y", y, classes)]
-    if "y_val" in targets:
-        parts.append(as_codes("y_val", _checked_labels("y_val", targets["y_val"]), classes))
-    return classes, np.concatenate(parts, dtype=np.int64)
-
-
 def _indicators(name: str, y: Array) -> Array:
+    """Returns a multilabel target, and refuses any value but 0 and 1."""
     indicators = np.column_stack([_checked_labels(name, column) for column in y.T])
     if not (is_indicator := (indicators == 0) | (indicators == 1)).all():
         row, column = np.argwhere(~is_indicator)[0]
@@ -66,38 +58,43 @@ def _indicators(name: str, y: Array) -> Array:
     return indicators
 
 
+def _encode_labels(targets: Mapping[str, Array]) -> tuple[Array, Array]:
+    """Returns the classes, and a class number or a row of 0 and 1 for each row of y and y_val."""
+    if targets["y"].ndim == 2:
+        labels = np.vstack([_indicators(name, y) for name, y in targets.items()])
+        return np.arange(labels.shape[1]), labels.astype(np.uint8)
+    checked = {name: _checked_labels(name, y) for name, y in targets.items()}
+    check_classification_targets(checked["y"])
+    classes = np.unique(checked["y"])
+    codes = [as_codes(name, y, classes) for name, y in checked.items()]
+    return classes, np.concatenate(codes, dtype=np.int64)
+
+
 def _decided(probabilities: Array, is_multilabel: bool) -> Array:
+    """Returns each row's likeliest class number, or a 0 or 1 for each of its labels."""
     return (probabilities > 0.5).astype(np.int64) if is_multilabel else probabilities.argmax(axis=1)
 
 
-def _calibration_of(run: Training, prior: Array) -> Array:
+def _calibration_of(run: Training) -> Array:
+    """Fits the model's calibration to a sample of the held-out rows."""
     race, rows = run.race, run.race.folds.held_rows
-    if len(rows) > (most := max(_LEAST_SAMPLE, min(BLOCK_BYTES // 8 // len(prior), 50_000))):
+    if len(rows) > (most := max(_LEAST_SAMPLE, min(BLOCK_CELLS // race.task.width, 50_000))):
         rows = run.rng.choice(rows, most, replace=False)
-    weights = None if race.task.weights is None else race.task.weights[rows]
-    return fit_calibration(
-        prior, race.held_out(rows), race.task.targets[rows], weights, len(race.inputs)
-    )
+    return fit_calibration(race.task, race.held_out(rows), rows)
 
 
 def _calibration_without(run: Training, part: int) -> Array:
-    """The calibration for one part of the cross-fit, from its other parts."""
-    task, cross_fit, held = run.race.task, run.race.cross_fit, run.race.folds.held_rows
+    """Fits the calibration for one part of the cross-fit to its other parts."""
+    cross_fit, held = run.race.cross_fit, run.race.folds.held_rows
     assert cross_fit is not None
-    prior, others = task.constant[1], cross_fit.part_of[held] != part
-    rows = held[others]
-    if not len(rows):
-        return np.outer([1, 1, 0], np.ones(len(prior)))
-    weights = None if task.weights is None else task.weights[rows]
-    return fit_calibration(
-        prior, cross_fit.predictions[others], task.targets[rows], weights, len(task.targets)
-    )
+    others = cross_fit.part_of[held] != part
+    return fit_calibration(run.race.task, cross_fit.predictions[others], held[others])
 
 
 def _held_out(
     run: Training, labels: Array, weights: Array | None, calibration: Array | None
 ) -> dict[str, Any]:
-    """The held-out attributes, from the labels and the weights of the given rows."""
+    """Returns the held-out attributes. `labels` and `weights` are those of the given rows."""
     places, width = run.rows.place_of[run.reported], run.race.task.width
     labels, is_right = labels[run.rows.used], np.empty(len(run.rows.used), bool)
     is_reported = np.bincount(places, minlength=len(labels)) > 0
@@ -105,9 +102,8 @@ def _held_out(
     kept = np.empty((slots[-1] + 1, width)) if len(places) * width <= _MOST_HELD_OUT else None
     for rows, found, part in run.held_out_blocks():
         if calibration is not None:
-            found = calibrated(
-                found, calibration if part is None else _calibration_without(run, part)
-            )
+            own = calibration if part is None else _calibration_without(run, part)
+            found = calibrated(found, own)
         matches = _decided(found, labels.ndim == 2) == labels[rows]
         is_right[rows] = matches.reshape(len(rows), -1).all(axis=1)
         if kept is not None:
@@ -128,7 +124,7 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
     n_members : int, optional
         The number of networks that are kept. The default is 6, or more with a `time_limit`.
     epochs : int, optional
-        The most for each network. The default depends on the table's size.
+        The most epochs for each network. The default depends on the table's size.
     hidden_layer_sizes, learning_rate, dropout, weight_decay : optional
         By default each recipe in the race has its own. One that is given holds for all.
     class_weight : dict or "balanced", optional
@@ -138,7 +134,7 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
     time_limit : float, optional
         Seconds for the whole fit. Any that the usual fit leaves go to a search for better recipes.
     n_jobs : int, optional
-        Networks that train at once. The default is every core. Results do not depend on it.
+        How many networks train at once, by default one a core. Results do not depend on it.
     progress : bool, optional
         By default a bar appears after a second, in a terminal or a notebook only.
     random_state : int or RandomState, optional
@@ -147,19 +143,19 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
     ----------
     classes_ : array
     columns_ : dict
-        For each column: its kind, its layout, its missing share, and why it was left out if it was.
+        Each column's kind, layout and missing share, and why it was left out if it was.
     feature_importances_ : array
         Each column's share of the rise in the held-out loss when columns are shuffled.
     held_out_predictions_ : array
         `predict_proba` for each row of X, or of X_val, by networks that did not train on it.
     held_out_score_ : float
-        The `score` of those.
+        The `score` of the held-out predictions.
     members_ : list of MLP
     member_weights_ : array
     n_features_in_, feature_names_in_
     """
 
-    __module__ = "fusemlp.sklearn"  # which is what pickles name
+    __module__ = "fusemlp.sklearn"  # Pickles name the class by this public module.
     _saved: ClassVar[Mapping[str, Any]] = SAVED | {
         "classes_": np.ndarray,
         "_calibration": np.ndarray,
@@ -226,34 +222,22 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
             A label for each row, such as a person's ID. A group is held out as a whole.
         """
         run, targets = self._begin(X, y, X_val, y_val, groups)
-        weights = run.weights_of(sample_weight, sample_weight_val)
-        if is_multilabel := targets["y"].ndim == 2:
-            indicators = [_indicators(name, given) for name, given in targets.items()]
-            labels = np.vstack(indicators).astype(np.uint8)
-            classes = np.arange(labels.shape[1])
-        else:
-            classes, labels = _classes_and_labels(targets)
-        if self.class_weight is not None:
-            weights = relative(row_weights(self.class_weight, classes, labels, weights))
+        classes, labels = _encode_labels(targets)
+        weights = run.read_weights(sample_weight, sample_weight_val, (classes, labels))
         with run.running():
             rows = run.merge_copies(labels, weights)
-            used = labels[rows.used]
-            kept = run.prepare(used, None if is_multilabel else len(classes), rows.weights)
-            own = None if rows.weights is None else rows.weights[kept]
-            fitted: dict[str, Any] = {"classes_": classes}
-            if is_multilabel:
-                run.train(Multilabel(used[kept], own))
+            fitted, calibration = {"classes_": classes}, None
+            if labels.ndim == 2:
+                run.train(Multilabel(labels[rows.used], rows.weights))
             else:
-                prior = log_prior(used[kept], len(classes), own)
-                run.train(Multiclass(used[kept], own, prior=prior))
-                fitted["_calibration"] = _calibration_of(run, prior)
-            calibration = fitted.get("_calibration")
+                run.train(Multiclass(labels[rows.used], rows.weights, classes=len(classes)))
+                fitted["_calibration"] = calibration = _calibration_of(run)
             fitted |= _held_out(run, labels, weights, calibration)
             fitted |= run.fitted(lambda x: x if calibration is None else calibrated(x, calibration))
             return self._adopt(**fitted)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The accuracy. With several labels, a row is right only if all of them are."""
+        """Returns the accuracy. With several labels, a row is right only if all of them are."""
         found = self.predict(X)
         y = as_targets("y", y, len(found))
         labels = _indicators("y", y) if y.ndim == 2 else _checked_labels("y", y)
@@ -274,36 +258,25 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
         return self.classes_.ndim == 1 and outputs in ({(Categorical, count)}, {(Bernoulli, count)})
 
     def predict_proba(self, X: Any) -> Array:
-        """A column for each of `classes_`."""
+        """Returns each row's probabilities, with a column for each of `classes_`."""
         inputs = self._inputs(X)
         result = np.empty((len(inputs), len(self.classes_)))
-        for rows in self._blocks(inputs):
+        for rows in row_blocks(*result.shape):
             result[rows] = self._probabilities(inputs[rows])
         return result
 
     def predict(self, X: Any) -> Array:
-        """The likeliest class; or with several labels, 0 or 1 for each."""
-        inputs = self._inputs(X)
-        found = np.concatenate(
-            [
-                _decided(self._probabilities(inputs[x]), self._is_multilabel)
-                for x in self._blocks(inputs)
-            ]
-        )
-        return found if self._is_multilabel else self.classes_[found]
-
-    def _blocks(self, inputs: Array) -> Iterator[slice]:
-        """There may be thousands of classes."""
-        size = max(64, BLOCK_BYTES // 8 // len(self.classes_))
-        return (slice(first, first + size) for first in range(0, len(inputs), size))
+        """Returns each row's likeliest class, or with several labels a 0 or 1 for each."""
+        inputs, is_multilabel = self._inputs(X), self._is_multilabel
+        blocks = (inputs[x] for x in row_blocks(len(inputs), len(self.classes_)))
+        found = np.concatenate([_decided(self._probabilities(x), is_multilabel) for x in blocks])
+        return found if is_multilabel else self.classes_[found]
 
     def _probabilities(self, inputs: Array) -> Array:
-        answer = self._blend(inputs)
+        blend = self._blend(inputs)
         if self._calibration is not None:
-            return calibrated(answer, self._calibration)
-        return (
-            answer.clip(0, 1) if self._is_multilabel else answer / answer.sum(axis=1, keepdims=True)
-        )
+            return calibrated(blend, self._calibration)
+        return blend.clip(0, 1) if self._is_multilabel else blend / blend.sum(axis=1, keepdims=True)
 
     def _explained(self, inputs: Array) -> Array:
         found = self._probabilities(inputs)

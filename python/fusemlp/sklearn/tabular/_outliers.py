@@ -1,4 +1,9 @@
-"""Tells a outliers target, such as a sentinel, a slip or a total, from the end of a heavy tail."""
+"""Tells an outlying target, such as a sentinel, a typing error or a total, from a heavy tail.
+
+`fusemlp._data.outliers` does a similar job for `MLP.fit`. It scans every column of inputs and
+targets cheaply, for a gap of a roughly fixed size. This module looks only at a regressor's targets,
+so it can afford to estimate their tail, and it also knows sentinels and totals.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +15,14 @@ import numpy as np
 
 from .._types import Array
 
-# The tail's index is estimated from at most this many distances from the median, and at least this.
+# The tail index is estimated from at most and at least this many distances from the median.
 _MOST_TAIL, _LEAST_TAIL = 30, 5
 # In a Pareto tail of index g, the largest value is exp(g * t) times the next with chance exp(-t).
-_SURPRISE = 5.0
+# An outlier needs a t of at least this.
+_LOG_RARITY = 5.0
+# An outlier is at least this many times as far from the median as the next value.
 _LEAST_RATIO = 3.0
-# Several far values may be real, as large claims are. Up to this many are outliers at this ratio.
+# Several far values may be real, as large claims are. So several need a larger ratio.
 _MOST_OUTLIERS, _RATIO_OF_SEVERAL = 3, 100.0
 # A far value does no harm unless its square is this share of the sum of all the others' squares.
 _HARMFUL_SHARE = 0.03
@@ -24,7 +31,7 @@ _SENTINEL, _SENTINEL_SHARE = re.compile(r"-?9{3,}(\.9+)?"), 0.05
 
 
 def _tail_index(distances: Array) -> float:
-    """Hill's (1975) estimate, from positive distances in descending order."""
+    """Returns Hill's (1975) estimate of the tail index, from distances in descending order."""
     count = min(_MOST_TAIL, len(distances) // 3)
     if count < _LEAST_TAIL:
         return 1.0
@@ -32,7 +39,7 @@ def _tail_index(distances: Array) -> float:
 
 
 def _beyond_tail(values: Array, distances: Array) -> Array:
-    """The places of the few values that a gap sets apart from all the others."""
+    """Returns the places of the few values that a gap sets apart from all the others."""
     order = np.argsort(-distances)[: np.count_nonzero(distances)]
     ranked = distances[order]
     farthest = values[distances.argmax()]
@@ -46,7 +53,7 @@ def _beyond_tail(values: Array, distances: Array) -> Array:
         rest, last = ranked[count:], ranked[count - 1]
         least = math.log(_LEAST_RATIO if count == alone else _RATIO_OF_SEVERAL)
         if not (is_sentinel and count == alone):
-            least = max(least, _SURPRISE * _tail_index(rest))
+            least = max(least, _LOG_RARITY * _tail_index(rest))
         is_harmful = np.sum((rest / last) ** 2) * _HARMFUL_SHARE < count
         if is_harmful and math.log(last) - math.log(rest[0]) > least:
             return order[:count]
@@ -54,25 +61,27 @@ def _beyond_tail(values: Array, distances: Array) -> Array:
 
 
 def _is_total(values: Array, place: int) -> bool:
-    """Whether that value is the sum of the others, to within their rounding."""
+    """Returns whether that value is the sum of the others, to within their rounding."""
     others = np.delete(values, place) / abs(values[place])
     return bool(abs(others).max() < 0.9 and abs(others.sum() - np.sign(values[place])) < 1e-3)
 
 
 def outlier_rows(targets: Array, rows: Array) -> Array:
-    """Those of `rows` in which any of the (rows, targets) is outliers."""
-    found = [rows[:0]]
-    for values in targets[rows].T if len(rows) > _LEAST_TAIL else ():
+    """Returns those of `rows` in which any column of `targets` has an outlier."""
+    if len(rows) <= _LEAST_TAIL:
+        return rows[:0]
+    found = []
+    for values in targets[rows].T:
         distances = abs(values / 2 - np.median(values / 2))
         found.append(rows[_beyond_tail(values, distances)])
-        farthest = int(distances.argmax())
-        if np.count_nonzero(values) > 2 * _LEAST_TAIL and values[farthest]:
-            found.append(rows[[farthest] if _is_total(values, farthest) else []])
+        farthest, has_enough = int(distances.argmax()), np.count_nonzero(values) > 2 * _LEAST_TAIL
+        if has_enough and values[farthest] and _is_total(values, farthest):
+            found.append(rows[[farthest]])
     return np.unique(np.concatenate(found))
 
 
 def warn_of_outliers(targets: Array, rows: Array, y_rows: int) -> None:
-    """`targets` are those of y, which has `y_rows` rows, and then those of y_val."""
+    """Warns that `rows` are left out. `targets` has the `y_rows` of y, and then those of y_val."""
     row = int(rows[0])
     name, own = ("y", row) if row < y_rows else ("y_val", row - y_rows)
     values = ", ".join(f"{x:.10g}" for x in targets[row])

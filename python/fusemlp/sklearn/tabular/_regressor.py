@@ -28,6 +28,7 @@ from ._reading.features import Feature
 
 
 def _score(y: Any, found: Array, levels: tuple[float, ...], weights: Any) -> float:
+    """Returns R squared, or for several quantile `levels` the mean pinball D squared."""
     if len(levels) < 2:
         return float(r2_score(y, found, sample_weight=weights))
     scores = [
@@ -38,11 +39,11 @@ def _score(y: Any, found: Array, levels: tuple[float, ...], weights: Any) -> flo
 
 
 def _droppable_outliers(run: Training, values: Array, counted: Array) -> Array:
-    """The used rows with a outliers target, unless X or X_val would be left with no other."""
+    """Returns the used rows with an outlying target, unless X or X_val would have no row left."""
     outliers = outlier_rows(values, counted)
-    x_rows = run.rows.used < run.x_rows
-    is_left = set(x_rows[np.setdiff1d(counted, outliers)].tolist()) == set(x_rows[counted].tolist())
-    return outliers if is_left else outliers[:0]
+    is_in_x = run.rows.used < run.x_rows
+    others = np.setdiff1d(counted, outliers)
+    return outliers if set(is_in_x[others]) == set(is_in_x[counted]) else outliers[:0]
 
 
 class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
@@ -69,7 +70,7 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
     n_features_in_, feature_names_in_
     """
 
-    __module__ = "fusemlp.sklearn"  # which is what pickles name
+    __module__ = "fusemlp.sklearn"  # Pickles name the class by this public module.
     _saved: ClassVar[Mapping[str, Any]] = SAVED | {
         "target_mean_": float | np.ndarray,
         "target_scale_": float | np.ndarray,
@@ -143,10 +144,10 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
         sample_weight_val: Any = None,
         groups: Any = None,
     ) -> Self:
-        """As `TabularClassifier.fit`. `y` has a number for each row, or a row of several."""
+        """Fits as `TabularClassifier.fit` does. `y` has a number for each row, or several."""
         loss = checked_loss(self.loss, self.quantile, self.power)
         run, targets = self._begin(X, y, X_val, y_val, groups)
-        weights = run.weights_of(sample_weight, sample_weight_val)
+        weights = run.read_weights(sample_weight, sample_weight_val)
         values = np.vstack([read_targets(name, given, loss) for name, given in targets.items()])
         with run.running():
             rows = run.merge_copies(values, weights)
@@ -154,38 +155,34 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
             counted = np.arange(len(used)) if own is None else np.flatnonzero(own)
             if len(outliers := _droppable_outliers(run, used, counted)):
                 warn_of_outliers(values, rows.used[outliers], run.x_rows)
-                is_consistent = ~np.isin(np.arange(len(used)), outliers)
-                own = is_consistent * (1.0 if own is None else own)
-                weights = is_consistent[rows.place_of] * (1.0 if weights is None else weights)
-            if own is not None:
+                is_kept = ~np.isin(np.arange(len(used)), outliers)
+                own = np.where(is_kept, 1.0 if own is None else own, 0)
+                weights = np.where(is_kept[rows.place_of], 1.0 if weights is None else weights, 0)
+            if own is not None:  # Targets of zero weight must not affect the transform.
                 used = np.where(own[:, None] > 0, used, used[own.argmax()])
             transform, task = TargetTransform.of(used, own, loss)
-            kept = run.prepare(task.targets, None, own)
-            run.train(task.at(kept))
-            predictions = np.zeros((len(used), task.width))
+            run.train(task)
+            blend, kept = np.zeros((len(used), task.width)), run.has_weight
             for block, found, _ in run.held_out_blocks():
-                predictions[block] = found
+                blend[block] = found
             fitted = run.fitted(lambda x: transform.inverse(x) / transform.magnitude)
-            fitted |= fit_intervals(
-                run, transform, used[kept], predictions[kept], fitted["members_"][0]
-            )
+            fitted |= fit_intervals(run, transform, used[kept], blend[kept], fitted["members_"][0])
         places = rows.place_of[run.reported]
-        found = transform.inverse(predictions[places])
-        scaled = (squeeze(used[places] / transform.magnitude), squeeze(found / transform.magnitude))
-        with warnings.catch_warnings(action="ignore"):  # of too few rows
-            score = _score(*scaled, loss.levels, None if weights is None else weights[run.reported])
-        return self._adopt(
-            **fitted,
-            **transform.attributes(),
-            held_out_predictions_=squeeze(found),
-            held_out_score_=score,
-        )
+        found = transform.inverse(blend[places])
+        scaled = [squeeze(x / transform.magnitude) for x in (used[places], found)]
+        weights = None if weights is None else weights[run.reported]
+        with warnings.catch_warnings(action="ignore"):  # R squared warns if there is one row.
+            fitted["held_out_score_"] = _score(scaled[0], scaled[1], loss.levels, weights)
+        return self._adopt(**fitted, **transform.attributes(), held_out_predictions_=squeeze(found))
 
     @property
     def _transform(self) -> TargetTransform:
-        return TargetTransform(
-            self.target_mean_, self.target_scale_, self._bounds, self._most_logarithm
-        )
+        fields = self.target_mean_, self.target_scale_, self._bounds, self._most_logarithm
+        return TargetTransform(*fields)
+
+    @property
+    def _error_model(self) -> ErrorModel:
+        return ErrorModel(self._error_members, self._log_scales, self._encoder, self._transform)
 
     @property
     def _log_link(self) -> LogLink | None:  # type: ignore[override]
@@ -202,27 +199,23 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
     def _is_consistent(self) -> bool:
         count, scores, effects = np.size(self.target_mean_), self._error_scores, self._range_effects
         width = count * max(len(self._levels), 1)
-        kinds = (Gaussian, Laplace, Quantile) + (Poisson, Tweedie) * (
-            self._most_logarithm is not None
-        )
+        kinds: list[type] = [Gaussian, Laplace, Quantile]
+        if self._most_logarithm is not None:
+            kinds += [Poisson, Tweedie]
         encoder, marginals, gaps = self._encoder, self._marginals, self._new_gaps
+        if marginals is not None and not (
+            marginals.shape == np.shape(vars(self).get("_background", ()))
+            and marginals.dtype == np.float32
+            and np.isfinite(marginals).all()
+        ):
+            return False
         tail = () if count == 1 else (count,)
         return (
             self._transform.is_consistent()
             and all(type(x.output) in kinds and x.output.width == width for x in self.members_)
-            and ErrorModel(
-                self._error_members, self._log_scales, encoder, self._transform
-            ).is_consistent()
+            and self._error_model.is_consistent()
             and (marginals is None) == (gaps is None)
             and (gaps is None or gaps.shape == (len(encoder.columns),))
-            and (
-                marginals is None
-                or (
-                    marginals.shape == np.shape(vars(self).get("_background", ()))
-                    and marginals.dtype == np.float32
-                    and bool(np.isfinite(marginals).all())
-                )
-            )
             and scores.dtype.kind == "f"
             and scores.shape == (max(len(scores), 1), *tail)
             and bool(np.isfinite(scores).all())
@@ -233,14 +226,14 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
         return squeeze(self._transform.inverse(self._blend(inputs)))
 
     def predict(self, X: Any) -> Array:
-        """(rows,), with an axis for several quantiles and then one for several targets.
+        """Returns (rows,) predictions, with an axis for several quantiles and one for targets.
 
-        It keeps a target's sign, if training showed only one.
+        If the targets of training had one sign, the predictions have it too.
         """
         return self._explained(self._inputs(X))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R squared; or for several quantiles, the mean share of the pinball loss that is saved."""
+        """Returns R squared, or for several quantiles the mean share of the pinball loss saved."""
         found, size = self.predict(X), self._transform.magnitude
         values = read_targets("y", as_targets("y", y, len(found)), RegressionLoss())
         if values.shape[1] != np.size(size):
@@ -248,7 +241,7 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
         return _score(squeeze(values / size), found / size, self._levels, sample_weight)
 
     def predict_interval(self, X: Any, coverage: float = 0.9) -> Array:
-        """(rows, 2), or (rows, targets, 2): bounds that hold about that share of new targets.
+        """Returns (rows, 2) or (rows, targets, 2) bounds that hold that share of new targets.
 
         They are wider for harder rows, for rows beyond the range of training, and for rows with a
         missing value or a new category where training had few or none.
@@ -260,16 +253,17 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
         excess, drift = np.zeros((1, 1)), np.zeros((1, 1))
         are_missing: dict[int, Array] = {}
 
-        def see(number: int, feature: Feature, values: Array) -> None:
+        def note_feature(number: int, feature: Feature, values: Array) -> None:
+            """Records which values of a feature are missing, or beyond the range of training."""
             nonlocal excess, drift
             are_missing[number] = np.isnan(values)
             if effects is not None:
                 own = feature.excess(values)[:, None]
                 excess, drift = np.maximum(excess, own), drift + own * effects[number]
 
-        inputs = self._inputs(X, see)
+        inputs = self._inputs(X, note_feature)
         excess, drift = (np.broadcast_to(x, (len(inputs), x.shape[1])) for x in (excess, drift))
-        errors = ErrorModel(self._error_members, self._log_scales, encoder, self._transform)
+        errors = self._error_model
 
         def ends_of(inputs: Array, rows: Array | slice) -> Array:
             return errors.ends(inputs, self._blend(inputs), score, excess[rows], drift[rows])

@@ -1,4 +1,4 @@
-"""A quick look at which columns tell of the target, by a model that adds up their own effects."""
+"""Finds the columns that are related to the target, with a quick additive model."""
 
 from __future__ import annotations
 
@@ -13,16 +13,17 @@ from .._encoder import Encoder, InputSpans
 from .._reading.deadlines import seconds_left
 from .._reading.target_columns import TargetColumns
 
+# A number gets polynomials up to this degree, and a category this many indicators.
 _DEGREE, _MOST_CODES = 6, 32
-# It reads this many rows at most, and fits this many terms.
+# The model is fitted to at most this many rows, with about this many terms at most.
 _ROWS, _TERMS = 10_000, 400
 _PASSES, _RIDGE = 4, 3.0
-# The useless columns that are expected to pass each test by chance.
-_FALSE_ALARMS = 0.1
+# This many useless columns are expected to pass each test by chance.
+_FALSE_POSITIVES = 0.1
 
 
 def _terms(inputs: Array, span: InputSpans, count: int) -> Array:
-    """(rows, terms): polynomials of a column's ranks, its plain inputs, and its commonest codes."""
+    """Returns a column's regressors: polynomials of its ranks, its plain inputs, and indicators."""
     parts = [np.polynomial.legendre.legvander(inputs[:, x], _DEGREE)[:, 1:] for x in span.ranks]
     parts.append(inputs[:, span.plain])
     parts += [inputs[:, x, None] == np.arange(min(count, _MOST_CODES)) for x in span.codes]
@@ -30,9 +31,10 @@ def _terms(inputs: Array, span: InputSpans, count: int) -> Array:
 
 
 def _significance(terms: Array, residuals: Array, thresholds: Array) -> float:
-    """Over 1 if the first term alone, any other, or all together follow some residual.
+    """Returns the largest ratio of a score test's statistic to its threshold.
 
-    `thresholds` has what chance seldom passes: for one term, for any of several, and for each sum.
+    The first term, the best term and the sum of all terms are each tested against each residual.
+    `thresholds[0]` applies to the best term, and `thresholds[n]` to a sum of n terms.
     """
     squares = (terms.T @ residuals) ** 2 / ((terms**2).T @ residuals**2 + 1e-3)
     together = squares.sum(axis=0).max() / thresholds[min(len(squares), len(thresholds) - 1)]
@@ -40,9 +42,11 @@ def _significance(terms: Array, residuals: Array, thresholds: Array) -> float:
 
 
 class AdditiveFit(NamedTuple):
-    relevant: list[int]  # the places of such columns in the table, the plainest first
-    residuals: Array  # of each row's signals, with a variance of 1
-    is_complete: bool  # it tested every column in time
+    """The result of a ridge regression to which columns are added by forward selection."""
+
+    relevant: list[int]  # the selected columns, in the order of their selection
+    residuals: Array  # what the model leaves of each row's signals, standardised
+    is_complete: bool  # whether the first pass tested every column before the deadline
 
     @classmethod
     def of(
@@ -54,9 +58,9 @@ class AdditiveFit(NamedTuple):
         deadline: float | None = None,
         columns: Sequence[int] | None = None,
     ) -> AdditiveFit:
-        """Surveys those rows. Each pass tests the other columns on what is still unexplained.
+        """Fits the model to `rows`. Each pass tests the remaining columns against the residuals.
 
-        If only some `columns` are tested, they must pass the same tests as among all.
+        If only some `columns` are tested, the thresholds are still those for all columns.
         """
         columns = encoder.used if columns is None else columns
         rows = rows[:: -(-len(rows) // _ROWS)]
@@ -66,7 +70,7 @@ class AdditiveFit(NamedTuple):
             terms = _terms(sample, encoder.spans[index], encoder.columns[index].code_count)
             return terms - terms.mean(axis=0)
 
-        chance = _FALSE_ALARMS / max(len(encoder.used), 1) / (2 * signals.shape[1])
+        chance = _FALSE_POSITIVES / max(len(encoder.used), 1) / (2 * signals.shape[1])
         thresholds = np.append(chdtri(1, chance / _DEGREE), chdtri(np.arange(1, 65), chance))
         relevant: list[int] = []
         fitted: dict[int, Array] = {}

@@ -1,4 +1,4 @@
-"""Made-up rows that stand for the rows of training, so that a model need store no real row."""
+"""Makes synthetic rows that resemble those of training, so that a model stores no real row."""
 
 from __future__ import annotations
 
@@ -9,17 +9,18 @@ import numpy as np
 from ..._types import Array
 from .._encoder import Encoder
 from .._reading.target_columns import TargetColumns
+from .explain import input_owners
 
 _ROWS = 32
 # The rows are chosen among this many candidates, to match a sample of at most this many real rows.
 _CANDIDATES, _MOST_SAMPLE = 256, 4096
 # A sample of wide rows or predictions is cut to about this many cells.
 _SAMPLE_CELLS = 2**20
-# A candidate takes each column from one of this many similar rows, of at most this many.
+# A candidate takes each column from one of its nearest neighbours in a pool of donor rows.
 _NEIGHBOURS, _MOST_DONORS = 6, 1024
-# Distances go by at most this many of the most important columns.
+# Distances are measured in at most this many of the most important columns.
 _MOST_COLUMNS = 64
-# The correlations among this many are matched.
+# The correlations among this many of the most important columns are matched.
 _MOST_PAIRED = 8
 # The mean prediction counts this many times as much as the means of all the columns together.
 _PREDICTION_WEIGHT = 3.0
@@ -28,7 +29,7 @@ _PASSES = 3
 
 
 def _coordinates(encoder: Encoder, inputs: Array, importances: Array) -> Array:
-    """Each row as a point, with each column spread by its importance. A code is a random point."""
+    """Returns each row as a point, with columns scaled by importance and codes placed at random."""
     rng, parts = np.random.RandomState(0), [np.zeros((len(inputs), 1))]
     columns = sorted(encoder.used, key=lambda x: -importances[x])[:_MOST_COLUMNS]
     for index in columns:
@@ -43,7 +44,7 @@ def _coordinates(encoder: Encoder, inputs: Array, importances: Array) -> Array:
 
 
 def _products(encoder: Encoder, inputs: Array, importances: Array) -> Array:
-    """For each pair of the most important columns, a number whose mean is their correlation."""
+    """Returns products of pairs of the most important columns, whose means are correlations."""
     columns = sorted(encoder.used, key=lambda x: -importances[x])[:_MOST_PAIRED]
     if len(columns) < 2:
         return inputs[:, :0]
@@ -56,29 +57,27 @@ def _products(encoder: Encoder, inputs: Array, importances: Array) -> Array:
 def _mixed_rows(
     encoder: Encoder, sample: Array, points: Array, seeds: Array, rng: np.random.RandomState
 ) -> Array:
-    """A row for each seed, whose columns come from different rows near it.
+    """Returns a row for each of the `seeds`, whose columns come from different rows near it.
 
-    That keeps the columns' correlations. Where it gives a real row again, others are taken if any.
+    Taking them from neighbours keeps the columns' correlations.
     """
     donors = np.union1d(seeds, np.arange(min(len(sample), _MOST_DONORS)))
     distances = (points[donors] ** 2).sum(axis=1) - 2 * points[seeds] @ points[donors].T
     count = min(_NEIGHBOURS, len(donors))
     nearest = donors[np.argpartition(distances, count - 1, axis=1)[:, :count]]
     nearest = np.take_along_axis(nearest, rng.random_sample(nearest.shape).argsort(axis=1), axis=1)
-    owner = np.zeros(encoder.width, int)
-    for place, span in enumerate(encoder.spans.values()):
-        owner[span.inputs] = place % count
+    sources = nearest[:, input_owners(encoder) % count]
     return encoder.fill_target_encodings(
-        np.ascontiguousarray(sample[nearest[:, owner], np.arange(encoder.width)])
+        np.ascontiguousarray(sample[sources, np.arange(encoder.width)])
     )
 
 
 def _matching(points: Array, is_allowed: Array) -> Array:
-    """Chooses points whose mean is near zero: the first ones, and then the best swap for each."""
+    """Returns the places of `_ROWS` allowed points whose mean is near zero, by greedy swaps."""
     allowed = np.flatnonzero(is_allowed)
     points, chosen = points[allowed], np.arange(_ROWS)
     squares, total = (points**2).sum(axis=1), points[chosen].sum(axis=0)
-    for place in [*range(_ROWS)] * _PASSES:
+    for place in np.tile(np.arange(_ROWS), _PASSES):
         total -= points[chosen[place]]
         costs = squares + 2 * (points @ total)
         costs[np.delete(chosen, place)] = np.inf
@@ -95,14 +94,13 @@ def background_of(
     predict: Callable[[Array], Array],
     rng: np.random.RandomState,
 ) -> Array:
-    """Rows for `explain` to compare with, whose mean prediction is near that of the real rows.
+    """Returns rows for `explain` to compare with, whose mean prediction is near the real rows'.
 
     Each of the `inputs` stands for `counts` rows.
     """
     width = max(encoder.width, predict(inputs[:1]).size)
-    rows = rng.permutation(len(inputs))[
-        : np.clip(_SAMPLE_CELLS // width, _CANDIDATES, _MOST_SAMPLE)
-    ]
+    size = np.clip(_SAMPLE_CELLS // width, _CANDIDATES, _MOST_SAMPLE)
+    rows = rng.permutation(len(inputs))[:size]
     sample, shares = inputs[rows], counts[rows] / counts[rows].sum()
     found = predict(sample).reshape(len(rows), -1)
     mean = shares @ found
@@ -111,33 +109,28 @@ def background_of(
     distances = np.linalg.norm(found - mean, axis=1) / spread
     chances = shares * (1 + distances)
     seeds = rng.choice(len(rows), _CANDIDATES, p=chances / chances.sum())
-    made = _mixed_rows(encoder, sample, _coordinates(encoder, sample, importances), seeds, rng)
-    both = np.vstack([sample, made])
+    synthetic = _mixed_rows(encoder, sample, _coordinates(encoder, sample, importances), seeds, rng)
+    both = np.vstack([sample, synthetic])
     points = np.hstack([x(encoder, both, importances) for x in (_coordinates, _products)])
-    errors = (predict(made).reshape(len(made), -1) - mean) / spread
-    # Their predictions should vary as much as the real rows' do, too.
+    errors = (predict(synthetic).reshape(len(synthetic), -1) - mean) / spread
+    # The synthetic rows' predictions should also vary as much as the real rows' do.
     scatter = np.linalg.norm(errors, axis=1) - shares @ distances
-    points = np.column_stack(
-        [
-            points[len(rows) :] - shares @ points[: len(rows)],
-            _PREDICTION_WEIGHT * errors,
-            _PREDICTION_WEIGHT / 2 * scatter,
-        ]
-    )
-    return made[_matching(points, _are_new(encoder, made, inputs))]
+    offsets = points[len(rows) :] - shares @ points[: len(rows)]
+    points = np.column_stack([offsets, _PREDICTION_WEIGHT * np.c_[errors, scatter / 2]])
+    return synthetic[_matching(points, _are_new(encoder, synthetic, inputs))]
 
 
-def _are_new(encoder: Encoder, made: Array, inputs: Array) -> Array:
-    """Which made-up rows equal no real row; or all, if the columns have too few values for that."""
+def _are_new(encoder: Encoder, synthetic: Array, inputs: Array) -> Array:
+    """Returns a mask of the synthetic rows that equal no real row, or of all if too few do."""
     factors = np.random.RandomState(0).randint(2**32, size=encoder.width, dtype=np.uint32) | 1
     factors[encoder.target_encoding_inputs] = 0
-    own, real = (np.einsum("ri,i->r", x.view(np.uint32), factors) for x in (made, inputs))
+    own, real = (np.einsum("ri,i->r", x.view(np.uint32), factors) for x in (synthetic, inputs))
     is_new = ~np.isin(own, real)
-    return is_new if np.count_nonzero(is_new) >= 2 * _ROWS else np.ones(len(made), bool)
+    return is_new if np.count_nonzero(is_new) >= 2 * _ROWS else np.ones(len(synthetic), bool)
 
 
 def marginals_of(encoder: Encoder, inputs: Array, rng: np.random.RandomState) -> Array:
-    """Rows that hold evenly spaced quantiles of each column, in an order of its own."""
+    """Returns rows that hold evenly spaced quantiles of each column, each in a random order."""
     marginals = np.zeros((_ROWS, encoder.width), np.float32)
     sample = inputs[rng.randint(len(inputs), size=_ROWS * 32)]
     for span in encoder.spans.values():

@@ -1,8 +1,8 @@
-"""Held-out predictions that no choice has flattered.
+"""Cross-fits the held-out predictions, which removes their selection bias.
 
 The race picks epochs and recipes by their cost on held-out rows, which then look better than new
-rows will. That matters when there are few. So each fold is split into parts, and each part gets the
-predictions of the epochs and the blend that would have been picked without it.
+rows will. That matters when there are few. So each fold is divided into parts, and each part is
+predicted with the epochs and the blend that would have been picked without it.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from .shrinkage import constant_share
 from .tasks import Task, best_blend
 
 PARTS = 4
-# With more rows than this in a fold, a choice flatters them too little to be worth the time.
+# With more rows than this in a fold, the bias is too small to be worth the time.
 _MOST_ROWS = 400
 # A trace keeps the predictions of at most this many epochs, with at most this many cells in each.
 _MOST_EPOCHS, _MOST_CELLS = 64, 2**14
@@ -31,11 +31,12 @@ _MOST_BLENDED, _BLEND_STEPS = 8, 6
 class PredictionTrace:
     """A network's predictions on its held-out rows, at evenly spaced epochs."""
 
-    lengths: list[float] = field(default_factory=list)  # as shares of its schedule
+    lengths: list[float] = field(default_factory=list)  # the share of the epochs at each entry
     predictions: list[Array] = field(default_factory=list)
-    step: int = 1  # in epochs
+    step: int = 1  # the epochs between two entries
 
     def add(self, length: float, predictions: Array) -> None:
+        """Adds an entry. When the trace is full, every other entry is dropped."""
         self.lengths.append(length)
         self.predictions.append(predictions)
         if len(self.lengths) == _MOST_EPOCHS:
@@ -49,6 +50,8 @@ def needs_cross_fit(task: Task, folds: Folds) -> bool:
 
 
 class CrossFit:
+    """Collects the candidates' traces during a race, and makes unbiased predictions from them."""
+
     def __init__(self, task: Task, folds: Folds, groups: Array | None) -> None:
         self._task = task
         self.rows = [np.flatnonzero(folds.is_held(fold)) for fold in range(folds.number)]
@@ -57,11 +60,14 @@ class CrossFit:
         for rows in self.rows:
             own = None if groups is None else groups[rows]
             self.part_of[rows] = Folds.stratified(task.strata[rows], own, rng, PARTS).of_row
-        # For each candidate, its predictions on each fold that it has run.
+        # This maps each candidate's number to its predictions on each fold that it has run.
         self._predictions: dict[int, list[Array]] = {}
 
     def _best_lengths(self, trace: PredictionTrace, fold: int) -> Array:
-        """The best length without each part, and last with all. It is NaN if no row is left."""
+        """Returns the best training length without each part, and last the best with all parts.
+
+        A length is a share of the epochs. It is NaN if no row is left to choose it.
+        """
         task, rows = self._task, self.rows[fold]
         counted = self.part_of[rows, None] != np.arange(PARTS + 1)
         stacked = np.tile(rows, len(trace.lengths))
@@ -70,7 +76,7 @@ class CrossFit:
         return np.where(counted.any(axis=0), np.take(trace.lengths, totals.argmin(axis=0)), np.nan)
 
     def record(self, candidate: int, traces: Sequence[PredictionTrace]) -> None:
-        """Takes an candidate's traces of all its splits so far."""
+        """Stores a candidate's cross-fitted predictions, given a trace for each split so far."""
         folds = np.arange(len(traces)) % len(self.rows)
         best = np.array(
             [self._best_lengths(x, int(folds[split])) for split, x in enumerate(traces)]
@@ -84,6 +90,7 @@ class CrossFit:
             self._predictions[candidate].append(chosen.astype(np.float64))
 
     def _shares(self, reduced: list[Array], rows: Array) -> Array:
+        """Returns the candidates' shares of the blend that is best on those rows."""
         if not len(rows):
             return np.full(len(reduced), 1 / len(reduced))
         best = np.argsort([self._task.cost(x, rows) for x in reduced])[:_MOST_BLENDED]
@@ -93,16 +100,19 @@ class CrossFit:
 
     @cached_property
     def blends(self) -> Array:
-        """A row for each held-out row, from all who ran its fold: earlier folds chose those."""
+        """Each held-out row's prediction, as a blend of all candidates that ran its fold.
+
+        Those candidates were chosen on earlier folds, so their choice owes nothing to the row.
+        """
         task, found = self._task, np.zeros((len(self.part_of), self._task.width))
         for fold, own in enumerate(self.rows):
             candidates = [x for x in self._predictions.values() if len(x) > fold]
             shared = min(map(len, candidates))
             rows = np.concatenate(self.rows[:shared])
             reduced = [task.reduce(np.concatenate(x[:shared]), rows) for x in candidates]
-            # With all folds to go by, a fold need not be split.
-            is_whole = shared == len(self.rows) > 1
-            parts = np.zeros(len(own), int) if is_whole else self.part_of[own]
+            # If these candidates ran all folds, the other folds can choose the blend for this one.
+            ran_all_folds = shared == len(self.rows) > 1
+            parts = np.zeros(len(own), int) if ran_all_folds else self.part_of[own]
             for part in np.unique(parts):
                 is_own = parts == part
                 others = ~np.isin(rows, own[is_own])
@@ -114,7 +124,7 @@ class CrossFit:
 
     @cached_property
     def predictions(self) -> Array:
-        """The `blends`, each with the share of a constant that the other parts call for."""
+        """The `blends`, shrunk towards the constant by as much as the other parts call for."""
         if len(self.rows) == 1:
             return self.blends
         task, held = self._task, np.flatnonzero(self.part_of >= 0)

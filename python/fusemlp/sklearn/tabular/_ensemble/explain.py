@@ -1,4 +1,4 @@
-"""Which columns matter: over all rows, and for each one."""
+"""Measures which columns matter: over all rows, and for each row."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ..._types import Array
 from .._encoder import Encoder
 from .._reading.deadlines import seconds_left
 from .race import Race
-from .tasks import BLOCK_BYTES
+from .tasks import BLOCK_CELLS, row_blocks
 
 # Importance comes from about this many predictions, within these numbers of rows.
 _PREDICTIONS, _LEAST_ROWS, _MOST_ROWS = 20_000, 100, 2000
@@ -19,28 +19,38 @@ _LEAST_COLUMNS = 16
 
 
 def inputs_of(encoder: Encoder, index: int) -> list[int]:
-    """The inputs that depend on that column, with those of its effects."""
+    """Returns the inputs that depend on that column, its target encodings included."""
     places = encoder.spans[index].inputs
     for first, table, keys, _ in encoder.tables:
-        places += range(first, first + table.shape[1]) if set(keys) & set(places) else ()
+        if set(keys) & set(places):
+            places += range(first, first + table.shape[1])
     return places
+
+
+def input_owners(encoder: Encoder) -> Array:
+    """Returns, for each input, the place of its column among the used columns."""
+    owners = np.zeros(encoder.width, int)
+    for place, span in enumerate(encoder.spans.values()):
+        owners[span.inputs] = place
+    return owners
 
 
 def importances_of(
     race: Race, relevant: list[int], rng: np.random.RandomState, deadline: float | None
 ) -> Array:
-    """Each column's share of the rise in the held-out cost when it is shuffled (Breiman, 2001).
+    """Returns each column's share of the rise in the held-out cost when it is shuffled.
 
-    The `relevant` columns come first, and any that the deadline leaves untried get zero.
+    This is permutation importance (Breiman, 2001). The `relevant` columns are shuffled first, and
+    any that the deadline leaves untried get zero.
     """
     encoder, task, held = race.encoder, race.task, race.folds.held_rows
     count = min(max(_PREDICTIONS // max(len(encoder.used), 1), _LEAST_ROWS), _MOST_ROWS)
-    rows = rng.permutation(held)[: min(count, max(BLOCK_BYTES // 8 // task.width, _LEAST_ROWS))]
+    rows = rng.permutation(held)[: min(count, max(BLOCK_CELLS // task.width, _LEAST_ROWS))]
     inputs = race.inputs[rows]
     others = np.roll(inputs, 1, axis=0)
 
     def cost() -> float:
-        return task.cost(task.reduce(race.held_out(rows, inputs), rows), rows)
+        return task.prediction_cost(race.held_out(rows, inputs), rows)
 
     rises, usual = np.zeros(len(encoder.columns)), cost()
     for tried, index in enumerate(dict.fromkeys([*relevant, *encoder.used])):
@@ -57,26 +67,22 @@ def importances_of(
 def contributions(
     encoder: Encoder, inputs: Array, background: Array, predict: Callable[[Array], Array]
 ) -> Array:
-    """(rows, columns, ...): Shapley values, by sampling (Štrumbelj and Kononenko, 2014).
+    """Returns (rows, columns, ...) Shapley values, by sampling (Štrumbelj and Kononenko, 2014).
 
     Each background row turns into the row one column at a time, in a random order and in the
     reverse. A column is credited with the change that it makes, so the credits add up exactly.
     """
     used, shape = encoder.used, predict(background[:1]).shape[1:]
     result = np.zeros((len(inputs), len(encoder.columns), *shape))
-    owner = np.zeros(encoder.width, int)  # each input's place among the used columns
-    for place, span in enumerate(encoder.spans.values()):
-        owner[span.inputs] = place
-    rng, steps = np.random.RandomState(0), np.arange(len(used) + 1)
-    walks = [(start, rng.permutation(len(used))) for start in background if used]
-    walks += [(start, len(used) - 1 - turns) for start, turns in walks]
-    size = max(1, BLOCK_BYTES // 8 // len(steps) // max(encoder.width, int(np.prod(shape))))
-    for first in range(0, len(inputs), size):
-        block = inputs[first : first + size, None]
-        for start, turns in walks:
-            mixed = np.where(turns[owner] < steps[:, None], block, start).reshape(-1, encoder.width)
-            values = predict(encoder.fill_target_encodings(mixed)).reshape(
-                len(block), len(steps), *shape
-            )
-            result[first : first + size, used] += np.diff(values, axis=1)[:, turns] / len(walks)
+    owners, rng, steps = input_owners(encoder), np.random.RandomState(0), np.arange(len(used) + 1)
+    # A path is a background row, and the step at which each column changes.
+    paths = [(start, rng.permutation(len(used))) for start in background if used]
+    paths += [(start, len(used) - 1 - order) for start, order in paths]
+    width = len(steps) * max(encoder.width, int(np.prod(shape)))
+    for rows in row_blocks(len(inputs), width, least=1):
+        for start, order in paths:
+            mixed = np.where(order[owners] < steps[:, None], inputs[rows, None], start)
+            values = predict(encoder.fill_target_encodings(mixed.reshape(-1, encoder.width)))
+            changes = np.diff(values.reshape(*mixed.shape[:2], *shape), axis=1)
+            result[rows, used] += changes[:, order] / len(paths)
     return result

@@ -1,4 +1,4 @@
-"""Which rows each member holds out."""
+"""Assigns the rows to the folds of a cross-validation."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def group_numbers(groups: Any, rows: int) -> Array:
 
 
 class Folds(NamedTuple):
-    """Lap i of a race holds out fold i. If there are fewer folds than splits, they repeat."""
+    """The fold of each row. Split i holds out fold i modulo the `number` of folds."""
 
     of_row: Array  # -1 for a row that is never held out
     number: int
@@ -36,7 +36,10 @@ class Folds(NamedTuple):
     def stratified(
         cls, strata: Array, groups: Array | None, rng: np.random.RandomState, most: int = FOLDS
     ) -> Folds:
-        """Assigns rows in order of their targets, so that each fold has all classes and sizes."""
+        """Assigns rows to folds in turn, sorted by stratum, so that the folds are alike.
+
+        With `groups`, whole groups are assigned, from the largest to the smallest.
+        """
         if groups is None:
             places, order = np.arange(len(strata)), rng.permutation(len(strata))
             order = order[np.argsort(strata[order], kind="stable")]
@@ -50,12 +53,14 @@ class Folds(NamedTuple):
 
     @classmethod
     def last(cls, count: int, rows: int) -> Folds:
-        """Every member holds out the same last rows."""
+        """Returns a single fold, which holds the last `count` rows."""
         return cls(np.where(np.arange(rows) < rows - count, -1, 0), 1)
 
     def is_held(self, split: int) -> Array:
+        """Returns a mask of the rows that this split holds out."""
         return self.of_row == split % self.number
 
     @property
     def held_rows(self) -> Array:
+        """The rows that some split holds out."""
         return np.flatnonzero(self.of_row >= 0)

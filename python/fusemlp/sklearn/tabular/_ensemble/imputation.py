@@ -15,7 +15,7 @@ from scipy.special import ndtr, ndtri
 from ..._types import Array
 from .._encoder import Encoder
 from .._reading.cells import Cells
-from .tasks import BLOCK_BYTES
+from .tasks import row_blocks
 
 # A column's gaps have been learned if this many held-out rows have one, and if the interval that
 # holds 90% of all held-out rows holds this share of those.
@@ -28,7 +28,7 @@ _BISECTIONS = 20
 
 
 def _has_gap(encoder: Encoder, index: int, inputs: Array) -> Array:
-    """Which rows have the inputs that a gap in that column gives."""
+    """Returns a mask of the rows whose inputs show a gap in that column."""
     column, span = encoder.columns[index], encoder.spans[index]
     found = np.zeros(len(inputs), bool)
     if span.ranks and not span.plain:  # Numbers with no flag had no gap in training.
@@ -43,9 +43,9 @@ def _has_gap(encoder: Encoder, index: int, inputs: Array) -> Array:
 
 
 def new_gaps(encoder: Encoder, inputs: Array, scores: Array) -> tuple[Array, Array]:
-    """Returns 1 for each column whose gaps the held-out `scores` do not show to be covered.
+    """Finds the columns whose gaps the held-out conformal `scores` do not show to be covered.
 
-    Also returns which of the held-out rows have such a gap.
+    Returns 1 or 0 for each column, and a mask of the held-out rows that have such a gap.
     """
     is_covered = scores <= np.quantile(scores, 0.9, axis=0)
     found, rows = np.zeros(len(encoder.columns)), np.zeros(len(inputs), bool)
@@ -59,7 +59,10 @@ def new_gaps(encoder: Encoder, inputs: Array, scores: Array) -> tuple[Array, Arr
 def find_gaps(
     encoder: Encoder, inputs: Array, columns: Iterable[int], are_missing: Mapping[int, Array]
 ) -> dict[int, Array]:
-    """The rows with a gap, for those `columns` that have any. `are_missing` is by feature."""
+    """Maps each of the `columns` that has gaps to a mask of their rows.
+
+    `are_missing` maps the number of each numeric feature to a mask of its missing values.
+    """
     gaps = {
         index: are_missing[span.ranks[0]] if span.ranks else _has_gap(encoder, index, inputs)
         for index in columns
@@ -69,7 +72,7 @@ def find_gaps(
 
 
 def coupled(encoder: Encoder, marginals: Array, background: Array) -> Array:
-    """The `marginals`, with each column ordered as in the `background`, for its correlations."""
+    """Returns the `marginals` in the order of the `background`, which gives them correlations."""
     donors = marginals.copy()
     for span in encoder.spans.values():
         own, wanted = (np.argsort(x[:, span.inputs[0]]) for x in (marginals, background))
@@ -78,10 +81,13 @@ def coupled(encoder: Encoder, marginals: Array, background: Array) -> Array:
 
 
 def _mixture_ends(ends: Array, coverage: float) -> Array:
-    """From (2, rows, donors, targets), the interval of an even mixture of normal distributions."""
+    """Returns the interval of an even mixture of normal distributions, found by bisection.
+
+    `ends` has the interval of each distribution, in the shape (2, rows, donors, targets).
+    """
     tail, donors = (1 - coverage) / 2, ends.shape[2]
     middles, halves = ends[0] / 2 + ends[1] / 2, ends[1] / 2 - ends[0] / 2
-    # The donors show nothing further out than the middle of their last quantile.
+    # The donors have no value beyond their outermost quantile, so their spread is stretched.
     stretch = _ALLOWANCE * max(ndtri(tail) / ndtri(0.5 / donors), 1)
     middles += (stretch - 1) * (middles - middles.mean(axis=1, keepdims=True))
     scales = np.maximum(halves / -ndtri(tail), np.finfo(float).tiny)
@@ -109,8 +115,8 @@ def widen_for_gaps(
     `ends_of(filled, rows)` gives the intervals of filled inputs, which stand for those rows.
     """
     rows = np.flatnonzero(np.any(list(gaps.values()), axis=0))
-    size = max(1, BLOCK_BYTES // 8 // len(donors) // max(encoder.width, 16 * ends.shape[2]))
-    for block in (rows[first : first + size] for first in range(0, len(rows), size)):
+    width = len(donors) * max(encoder.width, 16 * ends.shape[2])
+    for block in (rows[x] for x in row_blocks(len(rows), width, least=1)):
         is_filled = np.zeros((len(block), 1, encoder.width), bool)
         for index, has_gap in gaps.items():
             is_filled[:, 0, encoder.spans[index].inputs] = has_gap[block, None]

@@ -29,19 +29,19 @@ from .training import Training
 
 # Intervals come from this many quantiles of the held-out errors, at most.
 _KEPT_SCORES = 20_000
-# The size of the errors is learned from at most this many.
+# The size of the errors is learned from at most this many rows.
 _MOST_ROWS = 50_000
 # A slope is taken at this many rows, over this share of the range to each side.
 _SLOPE_ROWS, _SLOPE_STEP = 64, 0.05
 # This many features get slopes of their own whatever the time. Later ones may get the mean.
 _LEAST_SLOPES = 32
-# The quantiles that are learned of a skewed target's errors.
+# These quantiles of a skewed target's errors are learned.
 _LEVELS = 0.05, 0.5, 0.95
-# The least distance between two of them, in mean errors.
+# Two of those quantiles are at least this many mean errors apart.
 _LEAST_SIDE = 0.05
-# A target is skewed if its 95th percentile is this many times as far from the median as its 5th,
+# A target is skewed if its 95th percentile is this many times as far from the median as its 5th.
 _SKEW = 2
-# and near zero if its 5th percentile is under this many times the errors' 90th.
+# A target is near zero if its 5th percentile is under this many times the errors' 90th.
 _NEAR_ZERO = 2
 # Fewer rows than this do not show the shape of the errors.
 _LEAST_ROWS = 20
@@ -52,13 +52,13 @@ _MOST_LOGARITHM = 20.0
 
 
 def median_prediction(blend: Array, targets: int) -> Array:
-    """(rows, targets): of several quantiles, the middle one."""
+    """Returns (rows, targets) predictions: the middle one, if there are several quantiles."""
     by_level = blend.reshape(len(blend), -1, targets)
     return by_level[:, 0] if by_level.shape[1] == 1 else np.median(by_level, axis=1)
 
 
 def _range_effects(run: Training, net: MLP) -> Array:
-    """(features, targets): how far the prediction moves over the range at the usual slope."""
+    """Returns how far each target would move over each feature's range, at the mean slope."""
     inputs, task, count = run.final_inputs, run.race.task, run.final_encoder.feature_count
     rows = inputs[:: -(-len(inputs) // _SLOPE_ROWS)]
     steps = _SLOPE_STEP * np.ptp(inputs[:, : 2 * count], axis=0)
@@ -78,25 +78,26 @@ def _range_effects(run: Training, net: MLP) -> Array:
 
 
 def _quantiles(scores: Array, weights: Array | None) -> Array:
-    # Unequal weights leave fewer rows' worth (Kish, 1965).
-    worth = len(scores) if weights is None else round(weights.sum() ** 2 / (weights**2).sum())
-    levels = np.arange(1, min(worth, _KEPT_SCORES) + 1) / min(worth, _KEPT_SCORES)
+    """Returns evenly spaced quantiles of the scores, as many as their effective sample size."""
+    # Unequal weights lower the effective sample size (Kish, 1965).
+    size = len(scores) if weights is None else round(weights.sum() ** 2 / (weights**2).sum())
+    levels = np.arange(1, min(size, _KEPT_SCORES) + 1) / min(size, _KEPT_SCORES)
     if weights is None:
         return np.sort(scores, axis=0)[np.ceil(levels * len(scores) - 1e-9).astype(int) - 1]
     return np.quantile(scores, levels, axis=0, method="inverted_cdf", weights=weights)
 
 
 class LogScales(NamedTuple):
-    """The scale on which each target's errors are learned. Each has a number for each target.
+    """The logarithmic transform under which the errors of skewed targets are learned.
 
-    Values are in units of the target's standard deviation.
+    Each field has a number for each target. Values are in units of the target's standard deviation.
     """
 
-    sign: Array  # of a target that is on a logarithmic scale, and 0 for one that is left as it is
-    offset: Array  # is added before the logarithm, so that zero is within reach
+    sign: Array  # the target's sign, or 0 if the target is not transformed
+    offset: Array  # added before the logarithm, so that zero is within reach
     floor: Array  # the least size that a prediction is taken to have
     centre: Array  # the mean of the transformed predictions
-    spread: Array  # their standard deviation
+    spread: Array  # the standard deviation of the transformed predictions
     error: Array  # the mean size of the transformed errors
 
     @classmethod
@@ -117,19 +118,19 @@ class LogScales(NamedTuple):
         least, ones = sizes.min(axis=0), np.ones(len(sign))
         offset = np.where(least > 0, floor / 2, small)
         scales = cls(sign, offset, floor, 0 * ones, ones, ones)
-        anchors = scales.anchors(predictions)
+        origins = scales.origins(predictions)
         return scales._replace(
-            centre=anchors.mean(axis=0),
-            spread=np.maximum(anchors.std(axis=0), 0.01),
-            error=np.maximum(abs(scales.forward(values) - anchors).mean(axis=0), 1e-30),
+            centre=origins.mean(axis=0),
+            spread=np.maximum(origins.std(axis=0), 0.01),
+            error=np.maximum(abs(scales.forward(values) - origins).mean(axis=0), 1e-30),
         )
 
     def forward(self, values: Array, floor: Array | float = 0.0) -> Array:
         sizes = np.maximum(self.sign * values, floor) + self.offset
         return np.where(self.sign != 0, self.sign * np.log(np.maximum(sizes, 1e-300)), values)
 
-    def anchors(self, predictions: Array) -> Array:
-        """The transformed predictions, from which the errors are measured."""
+    def origins(self, predictions: Array) -> Array:
+        """Returns the transformed predictions, from which the errors are measured."""
         return self.forward(predictions, self.floor)
 
     def is_above_floor(self, predictions: Array) -> Array:
@@ -139,20 +140,21 @@ class LogScales(NamedTuple):
         sizes = np.exp(np.minimum(self.sign * values, _MOST_LOGARITHM)) - self.offset
         return np.where(self.sign != 0, self.sign * sizes, values)
 
-    def with_anchors(self, encoder: Encoder, inputs: Array, anchors: Array) -> Array:
-        """The inputs of the networks that learn the errors."""
-        extra = np.clip((anchors - self.centre) / self.spread, -6, 6)
+    def extended_inputs(self, encoder: Encoder, inputs: Array, origins: Array) -> Array:
+        """Returns the inputs of the networks that learn the errors, which include the `origins`."""
+        extra = np.clip((origins - self.centre) / self.spread, -6, 6)
         place = encoder.target_encoding_inputs.stop
         return np.hstack([inputs[:, :place], extra, inputs[:, place:]], dtype=np.float32)
 
 
 def _unit_of(transform: TargetTransform) -> Array:
+    """Returns each target's standard deviation, or 1 for a constant target."""
     return np.where(transform.scale > 0, transform.scale, 1)
 
 
-def _middle_and_sides(blend: Array) -> tuple[Array, Array, Array]:
-    """From the quantiles at `_LEVELS`: the median, and its distances to the lower and the upper."""
-    low, middle, high = np.split(blend, len(_LEVELS), axis=1)
+def _middle_and_sides(quantiles: Array) -> tuple[Array, Array, Array]:
+    """Splits quantiles at `_LEVELS` into the median and its distances to the other two."""
+    low, middle, high = np.split(quantiles, len(_LEVELS), axis=1)
     return middle, np.maximum(middle - low, _LEAST_SIDE), np.maximum(high - middle, _LEAST_SIDE)
 
 
@@ -165,7 +167,7 @@ class ErrorModel(NamedTuple):
     transform: TargetTransform
 
     def ends(self, inputs: Array, blend: Array, score: Any, excess: Array, drift: Array) -> Array:
-        """(2, rows, targets): the intervals around the members' `blend`, in the user's units.
+        """Returns (2, rows, targets) intervals around the ensemble's `blend`, in the user's units.
 
         The networks level off beyond the range of training, where the truth may keep its slope. So
         an interval grows by the share `excess`, and by `drift` standard deviations.
@@ -177,15 +179,12 @@ class ErrorModel(NamedTuple):
         else:
             scales = LogScales(*self.log_scales)
             predictions = centre / _unit_of(transform)
-            anchors = scales.anchors(predictions)
-            found = blended_predictions(
-                self.nets, shares, scales.with_anchors(self.encoder, inputs, anchors)
-            )
+            origins = scales.origins(predictions)
+            extended = scales.extended_inputs(self.encoder, inputs, origins)
+            found = blended_predictions(self.nets, shares, extended)
             middle, lower, upper = _middle_and_sides(found)
-            low, middle, high = (
-                scales.backward(anchors + scales.error * x)
-                for x in (middle - score * lower, middle, middle + score * upper)
-            )
+            errors = middle - score * lower, middle, middle + score * upper
+            low, middle, high = (scales.backward(origins + scales.error * x) for x in errors)
             point = np.where(scales.is_above_floor(predictions), predictions, middle)
             with np.errstate(over="ignore"):
                 centre = np.where(point == predictions, centre, middle * transform.scale)
@@ -195,7 +194,7 @@ class ErrorModel(NamedTuple):
             return np.stack([centre - below, centre + above])
 
     def is_consistent(self) -> bool:
-        """Whether the parts that a file gave fit together."""
+        """Returns whether the fields, which may come from a file, fit together."""
         count, scales = np.size(self.transform.mean), self.log_scales
         outputs = {net.output for net in self.nets}
         if scales is None:
@@ -211,65 +210,57 @@ class ErrorModel(NamedTuple):
 def _train_pair(
     run: Training, rows: Array, inputs: Array, output: Output, targets: Array, weights: Array | None
 ) -> tuple[list[MLP], Array]:
-    """Trains a small network on each half of the rows. Returns each row's answer from the other."""
-    groups = None if run.groups is None or run.rows.is_validated else run.groups[rows]
-    folds = Folds.stratified(
-        targets[:, 0], groups if groups is None or np.ptp(groups) else None, run.rng, 2
-    )
-    recipe = dataclasses.replace(ERROR_RECIPE, epochs=run.epochs and -(-run.epochs // 2))
+    """Trains a small network on each half of the rows, and predicts each half with the other's."""
+    groups = None if run.groups is None else run.groups[rows]
+    if groups is not None and groups.min() == groups.max():
+        groups = None
+    folds = Folds.stratified(targets[:, 0], groups, run.rng, 2)
+    recipe = dataclasses.replace(ERROR_RECIPE, epochs=run.epochs and math.ceil(run.epochs / 2))
     encoder, extra = run.final_encoder, inputs.shape[1] - run.final_encoder.width
-    members = [
-        TrainingJob(
-            recipe.network(encoder, output, int(run.rng.randint(2**31)), extra),
-            recipe.settings(len(rows)),
-            targets,
-            weights,
-            folds.is_held(fold),
-        )
-        for fold in range(2)
-    ]
-    nets = [
-        simplified(x.net, slice(0, 0)) for x in train_networks(members, inputs, run.last_budget())
-    ]
-    blend = np.empty((len(rows), output.width))
-    for fold, net in enumerate(nets):
-        blend[folds.is_held(fold)] = network_predictions(net, inputs[folds.is_held(fold)])
-    return nets, blend
+    halves, settings = [folds.is_held(0), folds.is_held(1)], recipe.settings(len(rows))
+    nets = [recipe.network(encoder, output, int(run.rng.randint(2**31)), extra) for _ in halves]
+    jobs = [TrainingJob(nets[x], settings, targets, weights, halves[x]) for x in range(2)]
+    nets = [simplified(x.net) for x in train_networks(jobs, inputs, run.last_budget())]
+    predictions = np.empty((len(rows), output.width))
+    for net, is_held in zip(nets, halves, strict=True):
+        predictions[is_held] = network_predictions(net, inputs[is_held])
+    return nets, predictions
 
 
 def fit_intervals(
     run: Training, transform: TargetTransform, values: Array, blend: Array, net: MLP
 ) -> dict[str, Any]:
-    """Small networks learn the held-out errors, and each error over its expected size is a score.
+    """Returns the regressor's fitted attributes for intervals.
 
-    `values` and `blend` have the targets and the held-out blend for the rows of the race.
+    Small networks learn the held-out errors, and each error over its expected size is a conformal
+    score. `values` has the targets of the race's rows, `blend` their held-out predictions, and
+    `net` is the member whose slopes are measured.
     """
     task, rows, encoder = run.race.task, run.race.folds.held_rows, run.final_encoder
     if len(rows) > _MOST_ROWS:
         rows = run.rng.choice(rows, _MOST_ROWS, replace=False)
-    if len(rows) == 1:  # one to train on, and one to hold out
+    if len(rows) == 1:  # Each of the two networks needs a row.
         rows = rows.repeat(2)
     # A row is one observation of the errors, however many copies it has.
     weights = None if task.weights is None else task.weights[rows] / run.counts[rows]
     inputs, count = run.final_inputs[rows], task.targets.shape[1]
     blend = median_prediction(blend[rows], count)
-    values, predictions = (
-        x / _unit_of(transform) for x in (values[rows], transform.inverse(blend))
-    )
+    unit = _unit_of(transform)
+    values, predictions = values[rows] / unit, transform.inverse(blend) / unit
     output: Output
     if (scales := LogScales.of(values, predictions)) is None:
         errors = abs(blend - task.targets[rows])
-        # Poisson's cost fits the mean of any positive number. The cap keeps outliers from ruling.
+        # Poisson's cost fits the mean of any positive number. The cap limits outliers' influence.
         sizes = np.clip(errors / np.maximum(errors.mean(axis=0), 1e-30), 0.01, 10)
         output = Poisson(count, init="zeros", bias=0.0)
         nets, sizes = _train_pair(run, rows, inputs, output, sizes, weights)
         scores = errors / sizes
     else:
-        anchors = scales.anchors(predictions)
-        errors = (scales.forward(values) - anchors) / scales.error
+        origins = scales.origins(predictions)
+        errors = (scales.forward(values) - origins) / scales.error
         bias = constant_quantiles(errors, _LEVELS, weights)[1]
         output = Quantile(_LEVELS, count, init="zeros", bias=bias)
-        extended = scales.with_anchors(encoder, inputs, anchors)
+        extended = scales.extended_inputs(encoder, inputs, origins)
         nets, found = _train_pair(run, rows, extended, output, errors, weights)
         middle, lower, upper = _middle_and_sides(found)
         scores = np.maximum((middle - errors) / lower, (errors - middle) / upper)
@@ -289,7 +280,10 @@ def fit_intervals(
 
 
 def score_for(scores: Array, coverage: float, may_refuse: bool) -> Any:
-    """A new row's score is equally likely to fall in any gap between the sorted `scores`."""
+    """Returns the conformal score that a new row stays under with the probability `coverage`.
+
+    A new row's score is equally likely to have any rank among the sorted `scores`.
+    """
     rank = math.ceil(coverage * (len(scores) + 1) - 1e-9 * may_refuse)
     if rank > len(scores) and may_refuse:
         needed = math.ceil(coverage / (1 - coverage) - 1e-6)

@@ -1,8 +1,10 @@
-"""Races recipes on held-out rows, and makes an ensemble of the finalists.
+"""Races recipes on held-out rows, by successive halving, and makes an ensemble of the best.
 
-All candidates run the first split, in which each trains one network. The better half go on to the
-All run the first split, in which each trains one network. The better half go on to the
-The n_finalists then train again on all rows, for as long as served them best in the splits.
+A candidate is a recipe in the race. It trains one network on each split of a cross-validation that
+it reaches. All candidates run the first split, the better half run the second, and the better half
+of those, the finalists, run the other three. Candidates are ranked by their shares of the best
+blend. The finalists then train again on all rows, for the number of epochs that was best on the
+splits.
 """
 
 from __future__ import annotations
@@ -26,59 +28,63 @@ from .folds import FOLDS, Folds
 from .members import Budget, TrainingJob, train_networks
 from .recipe import RECIPES, Recipe
 from .shrinkage import constant_share, scale_outputs, shrink
-from .tasks import BLOCK_BYTES, Task, best_blend, blended_predictions, network_predictions
+from .tasks import Task, best_blend, blended_predictions, network_predictions, row_blocks
 
 # An ensemble has about this many networks for each finalist.
 MEMBERS_PER_FINALIST = 3
-# A fold is scored_rows on at most this many rows, and so many cells.
+# A fold is scored on at most this many rows, and this many cells.
 _SCORED_ROWS, _SCORED_CELLS = 10_000, 2**18
 # With time to spare, the search ends after this many races in a row that gain nothing.
 _PATIENCE, _MOST_RACES = 8, 100
-# The splits that are run between two rankings.
+# The candidates are ranked after each of these ranges of splits.
 _STAGES = range(1), range(1, 2), range(2, FOLDS)
-# Short of time, the field shrinks before the recipes are left less than this share of their epochs.
+# A time limit that would leave less than this share of the epochs cuts the candidates instead.
 _LEAST_EPOCH_SHARE = 0.7
+# The speed of training is measured on this many rows.
 _TIMED_ROWS = 2048
-# This is added to each share, since a finalist is never worthless.
+# This is added to each finalist's share of the ensemble, so that none has a share of zero.
 _LEAST_SHARE = 0.02
 
 
 @dataclass(eq=False)
 class Candidate:
+    """A recipe in the race. All its lists but `refitted` have an item for each split so far."""
+
     recipe: Recipe
     number: int  # in the order of entry
-    nets: list[MLP] = field(default_factory=list)  # one for each split that it has run
-    predictions: list[Array] = field(
-        default_factory=list
-    )  # of each one's predictions on its scored_rows rows
-    lengths: list[float] = field(default_factory=list)  # the share of its schedule that each kept
-    refitted: list[MLP] = field(default_factory=list)  # on all rows
-    traces: list[PredictionTrace] = field(default_factory=list)  # one for each split
-    share: float = 0.0
-    was_shrunk: bool = False  # some network of it, towards a constant
+    nets: list[MLP] = field(default_factory=list)
+    predictions: list[Array] = field(default_factory=list)  # reduced, for the fold's scored rows
+    lengths: list[float] = field(default_factory=list)  # the best epoch, as a share of all epochs
+    traces: list[PredictionTrace] = field(default_factory=list)
+    refitted: list[MLP] = field(default_factory=list)  # networks that trained on all rows
+    share: float = 0.0  # its weight in the best blend
+    was_shrunk: bool = False  # whether one of its networks was shrunk towards a constant
 
 
 def candidates_per_split(n_finalists: int) -> tuple[int, ...]:
-    """How many run each split."""
+    """Returns how many candidates run each split."""
     return -(-7 * n_finalists // 2), 2 * n_finalists, *[n_finalists] * (FOLDS - 2)
 
 
 @dataclass
 class Race:
+    """The data and the state of one race. `run` finds the `finalists`, and `search` adds more."""
+
     encoder: Encoder
     inputs: Array
     task: Task
     folds: Folds
     budget: Budget
     rng: np.random.RandomState
-    overrides: Mapping[str, Any]  # the user's, for every recipe
+    overrides: Mapping[str, Any]  # the fields that the user has set for every recipe
     cross_fit: CrossFit | None = None
-    held_inputs: Array | None = None  # for the cross-fit, in place of `inputs`
-    finalists: list[Candidate] = field(default_factory=list)  # the largest share first
-    constant_share: float = 0.0  # the finalists divide the rest
+    held_inputs: Array | None = None  # what the cross-fit predicts from, if not `inputs`
+    finalists: list[Candidate] = field(default_factory=list)  # sorted by share, the largest first
+    constant_share: float = 0.0  # the constant's weight; the finalists divide the rest
 
     def __post_init__(self) -> None:
-        self._entered = 0
+        self._numbers = itertools.count()
+        # This counts the rows that may be trained on, which excludes those of X_val.
         self.rows = int(np.count_nonzero(self.folds.of_row < 0) or len(self.inputs))
         most = min(max(_SCORED_CELLS // self.task.targets[0].size, 100), _SCORED_ROWS)
         held = (np.flatnonzero(self.folds.is_held(fold)) for fold in range(self.folds.number))
@@ -86,45 +92,40 @@ class Race:
             x if len(x) <= most else np.sort(self.rng.choice(x, most, replace=False)) for x in held
         ]
 
-    def enter(self, recipe: Recipe) -> Candidate:
-        self._entered += 1
-        return Candidate(dataclasses.replace(recipe, **self.overrides), self._entered)
+    def _enter(self, recipe: Recipe) -> Candidate:
+        return Candidate(dataclasses.replace(recipe, **self.overrides), next(self._numbers))
 
-    def member(self, recipe: Recipe, split: int) -> TrainingJob:
+    def _job(self, recipe: Recipe, is_held: Array, length: float = 1.0) -> TrainingJob:
+        """Returns the job of training a new network on the rows that are not held out."""
         output, targets = self.task.output_and_targets(recipe.uses_log_link)
         net = recipe.network(self.encoder, output, int(self.rng.randint(2**31)))
-        data = targets, self.task.weights, self.folds.is_held(split)
-        return TrainingJob(
-            net, recipe.settings(self.rows), *data, recipe.work(self.encoder, self.rows)
-        )
+        settings, work = recipe.settings(self.rows), recipe.work(self.encoder, self.rows)
+        job = TrainingJob(net, settings, targets, self.task.weights, is_held, work, length)
+        if self.cross_fit is None or not is_held.any():
+            return job
+        inputs = (self.inputs if self.held_inputs is None else self.held_inputs)[is_held]
+        predict = functools.partial(network_predictions, inputs=inputs, log_link=self.task.log_link)
+        return job._replace(predict_held_out=predict)
 
-    def _watched(self, member: TrainingJob) -> TrainingJob:
-        if self.cross_fit is None:
-            return member
-        inputs = (self.inputs if self.held_inputs is None else self.held_inputs)[member.is_held]
-        watch = functools.partial(network_predictions, inputs=inputs, log_link=self.task.log_link)
-        return member._replace(watch=watch)
-
-    def _validation_predictions(self, net: MLP, split: int) -> Array:
-        rows = self.scored_rows[split % self.folds.number]
-        blocks = np.array_split(rows, math.ceil(len(rows) * net.output.width * 8 / BLOCK_BYTES))
+    def _predict_fold(self, net: MLP, fold: int) -> Array:
+        """Returns the network's reduced predictions for the scored rows of a fold."""
+        task, rows = self.task, self.scored_rows[fold]
         reduced = [
-            self.task.reduce(network_predictions(net, self.inputs[x], self.task.log_link), x)
-            for x in blocks
-            if len(x)
+            task.reduce(network_predictions(net, self.inputs[rows[x]], task.log_link), rows[x])
+            for x in row_blocks(len(rows), task.width, least=1)
         ]
         return np.concatenate(reduced, dtype=np.float64)
 
     def _run(self, candidates: Sequence[Candidate], splits: range, later_networks: int) -> None:
-        runs = [(candidate, split) for split in splits for candidate in candidates]
-        members = [self._watched(self.member(candidate.recipe, split)) for candidate, split in runs]
-        later = later_networks * sum(member.work for member in members) / len(members)
-        nets = train_networks(members, self.inputs, self.budget, later)
-        for (candidate, split), (net, length, was_cut, trace) in zip(runs, nets, strict=True):
-            predict = functools.partial(self._validation_predictions, net, split)
+        """Trains each candidate on each split, and saves time for that many later networks."""
+        runs = [(x, split % self.folds.number) for split in splits for x in candidates]
+        jobs = [self._job(x.recipe, self.folds.is_held(fold)) for x, fold in runs]
+        later_work = later_networks * sum(job.work for job in jobs) / len(jobs)
+        trained = train_networks(jobs, self.inputs, self.budget, later_work)
+        for (candidate, fold), (net, length, was_cut, trace) in zip(runs, trained, strict=True):
+            predict = functools.partial(self._predict_fold, net, fold)
             if was_cut:
-                rows = self.scored_rows[split % self.folds.number]
-                candidate.was_shrunk |= shrink(net, self.task, rows, predict)
+                candidate.was_shrunk |= shrink(net, self.task, self.scored_rows[fold], predict)
             candidate.predictions.append(predict())
             candidate.nets.append(net)
             candidate.lengths.append(length)
@@ -133,21 +134,22 @@ class Race:
             for candidate in candidates:
                 self.cross_fit.record(candidate.number, candidate.traces)
 
-    def out_of_fold(
-        self, candidates: Sequence[Candidate], splits: int
-    ) -> tuple[list[Array], Array]:
-        """Returns the reduced predictions of each candidate on the first splits, and their rows."""
+    def _out_of_fold(self, among: Sequence[Candidate], splits: int) -> tuple[list[Array], Array]:
+        """Returns each candidate's reduced predictions on the first splits, and their rows.
+
+        Splits that hold out the same fold, as all do with X_val, are averaged.
+        """
         step = self.folds.number
         folds = range(min(splits, step))
         reduced = [
             np.concatenate([np.mean(x.predictions[fold:splits:step], axis=0) for fold in folds])
-            for x in candidates
+            for x in among
         ]
         return reduced, np.concatenate([self.scored_rows[fold] for fold in folds])
 
     def _rank(self, candidates: Sequence[Candidate], splits: int) -> tuple[list[Candidate], float]:
-        """Sets their shares of the best blend, and returns them by rank, with its cost."""
-        reduced, rows = self.out_of_fold(candidates, splits)
+        """Sets the shares of the best blend. Returns the ranked candidates and the blend's cost."""
+        reduced, rows = self._out_of_fold(candidates, splits)
         shares, cost = best_blend(self.task, reduced, rows, min(max(12, 2 * len(candidates)), 32))
         for candidate, share in zip(candidates, shares.tolist(), strict=True):
             candidate.share = share
@@ -155,16 +157,16 @@ class Race:
         return [candidates[index] for index in np.lexsort((alone, -shares))], cost
 
     def trial(self, recipe: Recipe, later_networks: int) -> tuple[MLP, float]:
-        """The recipe's network in the first split, and its cost."""
-        self._run([candidate := self.enter(recipe)], range(1), later_networks)
+        """Trains the recipe on the first split, and returns the network and its held-out cost."""
+        self._run([candidate := self._enter(recipe)], range(1), later_networks)
         return candidate.nets[0], self.task.cost(candidate.predictions[0], self.scored_rows[0])
 
     def _affordable_networks(self) -> float:
-        """About how many can train in the time that is left, by the time of a few rows."""
+        """Estimates how many networks can train in the time that is left, by timing one epoch."""
         if self.budget.seconds_left <= 0:
             return 0
-        recipe, rows = self.enter(RECIPES[0]).recipe, slice(_TIMED_ROWS)
-        (output, targets), inputs = self.task.output_and_targets(False), self.inputs[rows]
+        recipe, rows = self._enter(RECIPES[0]).recipe, slice(_TIMED_ROWS)
+        (output, targets), inputs = self.task.output_and_targets(), self.inputs[rows]
         net = recipe.network(self.encoder, output, 0)
         settings: dict[str, Any] = recipe.settings(self.rows) | {"epochs": 2, "progress": False}
         net.threads = 1
@@ -173,80 +175,73 @@ class Race:
         except DivergenceError:
             return math.inf
         seconds = (second - first) * recipe.epochs_for(self.rows) * self.rows / len(inputs)
-        return self.budget.seconds_left * self.budget.jobs / max(seconds, 1e-9)
+        return self.budget.seconds_left * self.budget.workers / max(seconds, 1e-9)
 
     def _plan(self, n_finalists: int) -> tuple[tuple[int, ...], float]:
-        """The field's sizes, and the share of their epochs that a time limit leaves the recipes."""
+        """Returns how many candidates run each split, and the share of their epochs that fits."""
         networks = math.inf if self.budget.deadline is None else self._affordable_networks()
-        plans = (
-            candidates_per_split(n_finalists),
-            candidates_per_split(min(n_finalists, 2)),
-            candidates_per_split(1),
-        )
+        plans = map(candidates_per_split, (n_finalists, min(n_finalists, 2), 1))
         sizes = next((x for x in plans if networks >= _LEAST_EPOCH_SHARE * sum(x)), (1,) * FOLDS)
         return sizes, min(networks / sum(sizes), 1)
 
     def run(self, n_finalists: int, members: int) -> None:
+        """Finds the finalists, and refits them to give an ensemble of that many members."""
         sizes, epoch_share = self._plan(n_finalists)
         more = (RECIPES[x % len(RECIPES)].varied(self.rng) for x in range(len(RECIPES), sizes[0]))
-        candidates = [self.enter(recipe) for recipe in (*RECIPES[: sizes[0]], *more)]
-        for candidate in candidates if epoch_share < 1 else ():
-            epochs = max(round(epoch_share * candidate.recipe.epochs_for(self.rows)), 1)
-            candidate.recipe = dataclasses.replace(candidate.recipe, epochs=epochs)
+        candidates = [self._enter(recipe) for recipe in (*RECIPES[: sizes[0]], *more)]
+        if epoch_share < 1:
+            for candidate in candidates:
+                epochs = max(round(epoch_share * candidate.recipe.epochs_for(self.rows)), 1)
+                candidate.recipe = dataclasses.replace(candidate.recipe, epochs=epochs)
         for splits in _STAGES:
             candidates = candidates[: sizes[splits.start]]
             self._run(candidates, splits, sum(sizes[splits.stop :]))
             candidates, _ = self._rank(candidates, splits.stop)
         self.finalists = candidates
-        self._refit(self._seats(members))
+        self._refit(self._member_counts(members))
 
     def _refit(self, counts: Mapping[Candidate, int]) -> None:
-        """Trains that many networks on all rows, unless some rows are only for validation.
+        """Trains that many networks of each finalist on all rows, unless X_val is held out.
 
-        Nothing is held out to judge them by. One is kept if it ran its length in time, and fits
-        the first fold as well as the network that never saw it.
+        No rows are left to score such a network. It is kept if it finished in time, and fits the
+        first fold at least as well as the network that held that fold out.
         """
         if self.rows < len(self.inputs) or self.budget.seconds_left <= 0:
             return
         owners = [x for x, count in counts.items() for _ in range(count)]
-        members = [
-            self.member(x.recipe, 0)._replace(
-                is_held=np.zeros(self.rows, bool), length=float(np.mean(x.lengths))
-            )
-            for x in owners
-        ]
-        nets = train_networks(members, self.inputs, self.budget)
-        for owner, member, (net, length, *_) in zip(owners, members, nets, strict=True):
-            costs = [
-                self.task.cost(x, self.scored_rows[0])
-                for x in (self._validation_predictions(net, 0), owner.predictions[0])
-            ]
-            if length >= member.length - 1e-9 and costs[0] <= costs[1]:
+        nothing, rows = np.zeros(self.rows, bool), self.scored_rows[0]
+        jobs = [self._job(x.recipe, nothing, float(np.mean(x.lengths))) for x in owners]
+        trained = train_networks(jobs, self.inputs, self.budget)
+        for owner, job, (net, length, *_) in zip(owners, jobs, trained, strict=True):
+            cost = self.task.cost(self._predict_fold(net, 0), rows)
+            if length >= job.length - 1e-9 and cost <= self.task.cost(owner.predictions[0], rows):
                 owner.refitted.append(net)
 
     def search(self) -> None:
-        """Until the deadline, relatives of the finalists challenge them."""
+        """Races variants of the finalists against them, until the deadline or until none gains."""
         self.finalists, best = self._rank(self.finalists, FOLDS)
-        waited = 0
+        without_gain = 0
         for race in range(_MOST_RACES):
-            if waited == _PATIENCE or self.budget.seconds_left <= 0:
+            if without_gain == _PATIENCE or self.budget.seconds_left <= 0:
                 break
-            winners = self._challenge(effort=min(2.0 + race, 4))
+            winners = self._race_variants(effort=min(2.0 + race, 4))
             finalists, cost = self._rank([*self.finalists, *winners], FOLDS)
             self.finalists = [
                 x for place, x in enumerate(finalists) if x.share > 0 or place < len(self.finalists)
             ]
             if newcomers := [x for x in winners if x.share > 0]:
                 self._refit(dict.fromkeys(newcomers, MEMBERS_PER_FINALIST))
-            best, waited = (cost, 0) if cost < best - 1e-4 * abs(best) else (best, waited + 1)
+            without_gain += 1
+            if cost < best - 1e-4 * abs(best):
+                best, without_gain = cost, 0
 
-    def _challenge(self, effort: float) -> list[Candidate]:
-        """The challengers that earned a share after each split, and ran all the splits in time."""
+    def _race_variants(self, effort: float) -> list[Candidate]:
+        """Returns the new variants that ran all splits in time, with a share after each stage."""
         sizes = candidates_per_split(2)
         shares = np.array([x.share for x in self.finalists] + [0.03] * len(RECIPES))
         parents = [*(x.recipe for x in self.finalists), *RECIPES]
         drawn = self.rng.choice(len(parents), sizes[1], p=shares / shares.sum())
-        candidates = [self.enter(parents[index].varied(self.rng, effort)) for index in drawn]
+        candidates = [self._enter(parents[index].varied(self.rng, effort)) for index in drawn]
         for splits in _STAGES:
             self._run(candidates, splits, 0)
             if self.budget.seconds_left <= 0 and splits.stop < FOLDS:
@@ -260,80 +255,67 @@ class Race:
     def weigh_constant(self) -> None:
         """Gives a constant a share of the blend, if the finalists are not clearly better."""
         if any(x.was_shrunk for x in self.finalists):
-            self.cross_fit = None  # whose predictions are from before that
+            self.cross_fit = None  # Its predictions were made before the shrinking.
         if self.cross_fit is not None:
             rows = self.folds.held_rows
             reduced = self.task.reduce(self.cross_fit.blends, rows)
         else:
-            each, rows = self.out_of_fold(self.finalists, FOLDS)
+            each, rows = self._out_of_fold(self.finalists, FOLDS)
             reduced = np.tensordot([x.share for x in self.finalists], each, 1)
         self.constant_share = constant_share(self.task, reduced, rows)
 
     def check_cross_fit(self) -> None:
-        """Drops a cross-fit that scores better than the finalists, since it must not flatter."""
+        """Drops a cross-fit that scores better than the finalists: it only removes optimism."""
         if self.cross_fit is not None:
-            task, rows = self.task, self.folds.held_rows
-            crossed, own = (
-                task.cost(task.reduce(x, rows), rows)
-                for x in (self.cross_fit.predictions, self.held_out(rows))
-            )
-            if crossed < own:
+            rows, cost = self.folds.held_rows, self.task.prediction_cost
+            if cost(self.cross_fit.predictions, rows) < cost(self.held_out(rows), rows):
                 self.cross_fit = None
 
-    def _seats(self, count: int) -> dict[Candidate, int]:
-        """Divides that many members among the finalists by their shares (Sainte-Laguë)."""
-        seats = dict.fromkeys(self.finalists, 0)
-        for _ in range(min(count, FOLDS * len(seats))):
-            open_ = (x for x in seats if seats[x] < FOLDS)
-            seats[max(open_, key=lambda x: (x.share + _LEAST_SHARE) / (2 * seats[x] + 1))] += 1
-        return seats
+    def _member_counts(self, count: int) -> dict[Candidate, int]:
+        """Divides that many members among the finalists by their shares (Sainte-Laguë's method)."""
+        counts = dict.fromkeys(self.finalists, 0)
+        for _ in range(min(count, FOLDS * len(counts))):
+            eligible = (x for x in counts if counts[x] < FOLDS)
+            counts[max(eligible, key=lambda x: (x.share + _LEAST_SHARE) / (2 * counts[x] + 1))] += 1
+        return counts
 
-    def ensemble(self, count: int) -> list[tuple[MLP, Recipe, float]]:
-        """That many of the finalists' networks, with their weights.
+    def ensemble(self, count: int) -> tuple[list[MLP], list[float], bool]:
+        """Returns that many networks, their weights, and whether any uses target encodings.
 
-        Those that saw all rows come first, and then those of each split in turn. If the constant
-        has a share, the last network gives it.
+        A finalist gives its refitted networks first, and then those of each split in turn. If the
+        constant has a share, the last network predicts it.
         """
-        if not self.constant_share:
-            return self._trained_members(count, 1.0)
-        recipe = self.finalists[0].recipe
-        net = recipe.network(self.encoder, self.task.output_and_targets(False)[0], 0)
-        scale_outputs(net, self.task, 0.0)
-        trained = self._trained_members(count - 1, 1 - self.constant_share)
-        return [
-            *trained,
-            (net, dataclasses.replace(recipe, uses_effects=False), self.constant_share),
-        ]
-
-    def _trained_members(self, count: int, weight: float) -> list[tuple[MLP, Recipe, float]]:
-        seats, splits = self._seats(count), itertools.cycle(range(FOLDS))
-        total = sum(x.share + _LEAST_SHARE for x in seats if seats[x])
-        return [
-            (net, x.recipe, weight * (x.share + _LEAST_SHARE) / total / own)
-            for x, own in seats.items()
-            for net in itertools.islice(
-                itertools.chain(x.refitted, (x.nets[i] for i in splits)), own
-            )
-        ]
+        counts = self._member_counts(count - 1 if self.constant_share else count)
+        chosen, splits = [x for x in counts if counts[x]], itertools.cycle(range(FOLDS))
+        total = sum(x.share + _LEAST_SHARE for x in chosen)
+        nets: list[MLP] = []
+        weights: list[float] = []
+        for finalist in chosen:
+            refitted, own = finalist.refitted[: counts[finalist]], counts[finalist]
+            nets += refitted + [finalist.nets[next(splits)] for _ in range(own - len(refitted))]
+            weight = (1 - self.constant_share) * (finalist.share + _LEAST_SHARE) / total
+            weights += [weight / own] * own
+        if self.constant_share:
+            output = self.task.output_and_targets()[0]
+            nets.append(self.finalists[0].recipe.network(self.encoder, output, 0))
+            weights.append(self.constant_share)
+            scale_outputs(nets[-1], self.task, 0.0)
+        return nets, weights, any(x.recipe.uses_encodings for x in chosen)
 
     def predict(self, inputs: Array, splits: slice = slice(None)) -> Array:
-        """The blend of the finalists' networks of those splits."""
-        pairs = [
-            (net, x.share / len(x.nets[splits]))
-            for x in self.finalists
-            for net in x.nets[splits]
-            if x.share
-        ]
-        nets, weights = zip(*pairs, strict=True)
+        """Returns the blended predictions of the finalists' networks of those splits."""
+        chosen = [(x.nets[splits], x.share) for x in self.finalists if x.share]
+        nets = [net for own, _ in chosen for net in own]
+        weights = [share / len(own) for own, share in chosen for _ in own]
         found = blended_predictions(nets, weights, inputs, self.task.log_link)
         if self.constant_share:
             found += self.constant_share * (self.task.constant[0] - found)
         return found
 
     def held_out(self, rows: Array, inputs: Array | None = None) -> Array:
-        """Predicts each row with the networks that did not train on it.
+        """Predicts each row with the finalists' networks that did not train on it.
 
-        `inputs` may stand in for those of the rows.
+        `inputs`, if given, replace the rows' own.
         """
         inputs = self.inputs[rows] if inputs is None else inputs
         total, step = np.zeros((len(rows), self.task.width)), self.folds.number

@@ -1,4 +1,4 @@
-"""The recipes that race: each is a kind of network, and the way to train it."""
+"""The recipes that race. A recipe is a set of hyperparameters for a network and its training."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ from .._encoder import Encoder
 
 # Beyond this many numbers, embeddings would make the first layer far larger than the rest.
 _MOST_EMBEDDED = 256
-# From each number of rows up. A small table needs small batches to get enough steps.
+# The batch size for tables of at least so many rows. Small tables need small batches to get
+# enough steps.
 _BATCH_ROWS = {0: 32, 500: 64, 2000: 128, 4000: 256, 50_000: 512}
 
 
@@ -26,33 +27,37 @@ _BATCH_ROWS = {0: 32, 500: 64, 2000: 128, 4000: 256, 50_000: 512}
 class Recipe:
     units: tuple[int, ...] = (64, 64, 64)
     activation: str = "mish"
-    # The grids that embed each number. Each has these times the last one's size and rate.
+    # Each number is embedded by a grid for each of `pieces`. The first grid has the initial
+    # deviation `grid_std` and the rate factor `grid_rate`. Each further grid has `finer_std` and
+    # `finer_rate` times those of the one before.
     pieces: tuple[int, ...] = (4, 16)
     grid_size: int = 4
     grid_std: float = 1.0
     finer_std: float = 0.2
     grid_rate: float = 0.3
     finer_rate: float = 1.0
-    scale_rate: float = 30.0
+    scale_rate: float = 30.0  # the rate factor of the `Scale` on the inputs
     input_dropout: float = 0.1
     dropout: float = 0.05
-    fades: bool = True  # the dropout, to nothing
+    dropout_fades: bool = True  # whether dropout falls to zero during training
     rate: float = 0.012
     decay: float = 0.1
     l1: float = 3e-5
-    average: float = 0.98
-    length: float = 1.0  # times the usual epochs for the table's size
-    epochs: int | None = None  # in place of that
-    batch: float = 1.0  # times the usual
-    uses_effects: bool = False
-    uses_log_link: bool = False  # it learns the logarithm of a target that is never negative
+    average: float = 0.98  # the decay of the weights' moving average
+    length: float = 1.0  # multiplies the usual number of epochs for the table's size
+    epochs: int | None = None  # a fixed number of epochs, which overrides `length`
+    batch: float = 1.0  # multiplies the usual batch size
+    uses_encodings: bool = False  # whether the network sees the target-encoded inputs
+    uses_log_link: bool = (
+        False  # whether it learns the logarithm of a target that is never negative
+    )
 
     def epochs_for(self, rows: int) -> int:
         usual = min(max(32 * (6000 / rows) ** (0.5 if rows < 6000 else 0.6), 6), 200)
         return self.epochs or max(round(self.length * usual), 2)
 
     def work(self, encoder: Encoder, rows: int) -> float:
-        """A number that is roughly proportional to the time that one network trains for."""
+        """Returns a number that is roughly proportional to the time that one network trains for."""
         inputs = encoder.width + (self.grid_size * encoder.feature_count if self.pieces else 0)
         sizes = np.array(
             [inputs + sum(min(count, 8) for count in encoder.code_counts), *self.units]
@@ -60,41 +65,34 @@ class Recipe:
         return self.epochs_for(rows) * float(sizes[:-1] @ sizes[1:] + 40 * sizes.sum())
 
     def network(self, encoder: Encoder, output: Output, seed: int, extra: int = 0) -> MLP:
-        """A new network for the encoder's inputs, with `extra` more just before the codes."""
+        """Returns a new network for the encoder's inputs, with `extra` more before the codes."""
         layers: list[Layer] = []
         if encoder.code_counts:
             layers.append(CategoryEmbedding(encoder.code_counts, rate_factor=0.3))
         if self.pieces and 0 < encoder.feature_count <= _MOST_EMBEDDED:
             levels = np.arange(len(self.pieces))
-            std, rates = (
-                self.grid_std * self.finer_std**levels,
-                self.grid_rate * self.finer_rate**levels,
-            )
-            layers.append(
-                GridEmbedding(
-                    encoder.feature_count,
-                    self.grid_size,
-                    self.pieces,
-                    std=std.tolist(),
-                    rate_factor=rates.tolist(),
-                )
-            )
+            std = (self.grid_std * self.finer_std**levels).tolist()
+            rates = (self.grid_rate * self.finer_rate**levels).tolist()
+            shape = encoder.feature_count, self.grid_size, self.pieces
+            layers.append(GridEmbedding(*shape, std=std, rate_factor=rates))
         layers.append(Scale(self.scale_rate))
         scale = f"hidden.{len(layers) - 1}.scale"
-        layers += [Dropout(self.input_dropout)] * (self.input_dropout > 0)
+        if self.input_dropout:
+            layers.append(Dropout(self.input_dropout))
         for units in self.units:
-            layers += [Dense(units, self.activation, init="he", bias=0.0)]
-            layers += [Dropout(self.dropout)] * (self.dropout > 0)
+            layers.append(Dense(units, self.activation, init="he", bias=0.0))
+            if self.dropout:
+                layers.append(Dropout(self.dropout))
         net = MLP(encoder.width + extra, layers, output, seed=seed, standardize=False)
-        if not self.uses_effects:
-            # With both at zero, neither ever has a gradient.
+        if not self.uses_encodings:
+            # With an input's scale and its weights at zero, neither ever has a gradient.
             net.parameters[scale][encoder.target_encoding_inputs] = net.weights[0][
                 encoder.target_encoding_inputs
             ] = 0
         return net
 
     def settings(self, rows: int) -> dict[str, Any]:
-        """The arguments of `MLP.fit` for a table with that many rows."""
+        """Returns the arguments of `MLP.fit` for a table with that many rows."""
         batch = max(size for least, size in _BATCH_ROWS.items() if rows >= least)
         return {
             "epochs": self.epochs_for(rows),
@@ -103,11 +101,11 @@ class Recipe:
             "weight_decay": self.decay,
             "l1": self.l1,
             "average": self.average,
-            "dropout_factor": Cosine(1.0) if self.fades else 1.0,
+            "dropout_factor": Cosine(1.0) if self.dropout_fades else 1.0,
         }
 
     def varied(self, rng: np.random.RandomState, effort: float = 1.0) -> Recipe:
-        """A near relative. With more `effort`, it is larger and trains for longer."""
+        """Returns a variant with four random changes. More `effort` makes it larger and longer."""
         changes: dict[str, Any] = {}
         for name in rng.permutation([*_CHOICES, *_RANGES])[:4].tolist():
             if name in _CHOICES:
@@ -115,12 +113,12 @@ class Recipe:
             else:
                 moved = getattr(self, name) * 2 ** rng.uniform(-1.5, 1.5)
                 changes[name] = float(np.clip(moved, *_RANGES[name]))
-        relative = dataclasses.replace(self, epochs=None, **changes)
+        variant = dataclasses.replace(self, epochs=None, **changes)
         growth = effort ** rng.uniform(0, 0.5)
         return dataclasses.replace(
-            relative,
-            units=tuple(min(16 * round(x * growth / 16), 256) for x in relative.units),
-            length=min(relative.length * effort ** rng.uniform(0, 0.75), 8),
+            variant,
+            units=tuple(min(16 * round(x * growth / 16), 256) for x in variant.units),
+            length=min(variant.length * effort ** rng.uniform(0, 0.75), 8),
         )
 
 
@@ -133,8 +131,8 @@ _CHOICES: dict[str, list[Any]] = {
     "dropout": [0.0, 0.05, 0.1, 0.2],
     "l1": [0.0, 1e-5, 3e-5, 1e-4, 3e-4],
     "batch": [0.5, 1.0],
-    "fades": [False, True],
-    "uses_effects": [False, True],
+    "dropout_fades": [False, True],
+    "uses_encodings": [False, True],
     "uses_log_link": [False, True],
 }
 _RANGES = {
@@ -147,30 +145,30 @@ _RANGES = {
     "finer_rate": (0.3, 2),
 }
 
-# Each wins on another kind of table. A small race takes the first few.
+# Each recipe is the best on a different kind of table. A small race takes the first few.
 # fmt: off
 RECIPES = (
     Recipe(),
-    # For values that repeat and have effects of their own.
+    # This one suits values that repeat, each with an effect of its own.
     Recipe(activation="relu", grid_size=8, finer_std=0.4, finer_rate=2, input_dropout=0.05,
-           dropout=0, rate=0.02, decay=0.5, length=1.5, uses_effects=True),
-    # For smooth functions.
+           dropout=0, rate=0.02, decay=0.5, length=1.5, uses_encodings=True),
+    # This one suits smooth functions.
     Recipe((64, 64), pieces=(), input_dropout=0.2, rate=0.006, decay=0.03, l1=0, average=0.99,
            batch=0.5),
-    # For fine detail in few columns, and for effects that multiply.
+    # This one suits fine detail in few columns, and effects that multiply.
     Recipe(activation="silu", pieces=(4, 16, 64, 256), grid_std=0.6, finer_std=0.3, grid_rate=0.6,
            finer_rate=0.5, scale_rate=40, input_dropout=0, dropout=0.1, rate=0.02, decay=0.2,
            l1=1e-4, uses_log_link=True),
-    # For clusters and sharp borders.
-    Recipe((64, 64), "relu", (8,), scale_rate=20, input_dropout=0, fades=False, rate=0.009, l1=0,
-           length=1.5),
-    # For much signal.
+    # This one suits clusters and sharp borders.
+    Recipe((64, 64), "relu", (8,), scale_rate=20, input_dropout=0, dropout_fades=False, rate=0.009,
+           l1=0, length=1.5),
+    # This one suits tables with little noise.
     Recipe((128, 128), pieces=(4, 16, 64), finer_rate=0.5, rate=0.008, length=1.5),
-    # For much noise: it is nearly a sum of the columns' own effects.
+    # This one suits noisy tables, since it is nearly an additive model.
     Recipe((32,), finer_std=0.4, input_dropout=0, dropout=0, rate=0.005, decay=2, length=2),
 )
 # fmt: on
-# It learns the size of the errors, which is an easy job.
+# The networks that predict the size of the errors, for intervals, can be small.
 ERROR_RECIPE = Recipe(
     (32, 32), pieces=(), input_dropout=0, dropout=0.1, rate=0.005, l1=0, length=0.5
 )

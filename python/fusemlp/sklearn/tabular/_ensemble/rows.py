@@ -1,4 +1,4 @@
-"""The rows that a fit uses: one for each set of copies, with the weight of them all."""
+"""Merges each set of copied rows into one row, which has the weight of them all."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ...._data import ColumnLabels, relative
+from ...._data import ColumnLabels
 from ..._types import Array
 from .._encoder import Encoder
 from .._reading.cells import RawColumn, read_column
 from .._reading.table import Table
 
-# A row counts at most this many times as much as is usual for its class, or it could rule a fold.
+# A merged row counts at most this many times its class's median, or it could dominate a fold.
 _MOST_COPIES = 8
 
 
@@ -40,7 +40,7 @@ def stacked_columns(
 
 
 def _places_in(other: Table | None, table: Table) -> dict[int, int]:
-    """Where the other table has each of the table's columns."""
+    """Maps the index of each column of `table` to its index in `other`, if it is there."""
     if other is not None and other.labels is not None and table.labels is not None:
         places = {label: place for place, label in enumerate(other.labels)}
         if found := {i: places[x] for i, x in enumerate(table.labels) if x in places}:
@@ -49,7 +49,7 @@ def _places_in(other: Table | None, table: Table) -> dict[int, int]:
 
 
 def rows_of(table: Table, rows: Array) -> Table:
-    """The table with only those rows."""
+    """Returns the table with only those rows."""
 
     def column(index: int) -> Any:
         whole = table.column(index)
@@ -61,22 +61,22 @@ def rows_of(table: Table, rows: Array) -> Table:
 
 
 class MergedRows(NamedTuple):
-    """The given rows are those of X and then those of X_val."""
+    """The rows that remain of the given rows, which are those of X and then those of X_val."""
 
-    used: Array  # the given rows that stand for their copies, ascending
-    place_of: Array  # for each given row, the place in `used` of the row that stands for it
-    counts: Array  # for each used row, how many times it counts
-    weights: Array | None  # for each used row, with its count
-    is_validated: bool  # by X_val, and otherwise by folds
+    used: Array  # the given row that stands for each set of copies, in ascending order
+    place_of: Array  # maps each given row to the place in `used` of the row that stands for it
+    counts: Array  # how many times each used row counts
+    weights: Array | None  # each used row's weight, which includes its count
+    holds_out_val: bool  # whether X_val is held out, rather than folds of X
 
     @classmethod
     def of(
         cls, copies: Array, x_rows: int, weights: Array | None, classes: Array | None
     ) -> MergedRows:
-        """`copies` numbers the given rows as `find_copies` does, and the first `x_rows` are of X.
+        """Merges the rows that have the same number in `copies`. The first `x_rows` are from X.
 
-        A row that is in both tables is not trained on. If that would cost X most of its rows,
-        folds are held out instead, and the rest of X_val gets no weight.
+        A row that is in both tables is not trained on. If that would cost X most of its rows, folds
+        are held out instead, and the rest of X_val gets no weight.
         """
         given = np.arange(len(copies))
         is_val = given >= x_rows
@@ -85,16 +85,18 @@ class MergedRows(NamedTuple):
         if copies.max() + 1 == len(copies) or len(trainable) < 2:
             return cls(given, given, np.ones(len(given)), weights, bool(is_val.any()))
         in_training, in_val = (np.bincount(copies, x) > 0 for x in (~is_val, is_val))
-        is_validated = bool(in_val.any() and np.mean(in_val[trainable]) <= 0.5)
-        is_counted = is_val == (in_val if is_validated else ~in_training)[copies]
+        holds_out_val = bool(in_val.any() and np.mean(in_val[trainable]) <= 0.5)
+        is_counted = is_val == (in_val if holds_out_val else ~in_training)[copies]
         first = given[is_counted][np.unique(copies[is_counted], return_index=True)[1]]
         used = np.sort(first)
         place_of = used.searchsorted(first)[copies]
         counts = np.bincount(place_of, is_counted)
-        means = np.bincount(place_of, own * is_counted) / counts * (is_validated | (used < x_rows))
+        means = np.bincount(place_of, own * is_counted) / counts
+        if not holds_out_val:
+            means[used >= x_rows] = 0
         strata = [is_val[used]] if classes is None else [is_val[used], classes[used]]
         usual = pd.Series(counts).groupby(strata).transform("median").to_numpy()
         counts = np.minimum(counts, _MOST_COPIES * usual)
         totals = means * counts
         is_even = weights is None and totals.min() == totals.max()
-        return cls(used, place_of, counts, None if is_even else relative(totals), is_validated)
+        return cls(used, place_of, counts, None if is_even else totals, holds_out_val)

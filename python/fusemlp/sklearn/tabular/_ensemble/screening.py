@@ -17,13 +17,15 @@ from .race import Race
 from .recipe import RECIPES
 from .tasks import network_predictions
 
-# It is tried if there are this many that seem useless, and they are half of all.
+# Screening is tried if this many columns seem useless, and they are at least half of all.
 _MANY_USELESS = 16
-# A second look reads this many rows, predictions, and columns that others may act together with.
+# The second selection reads at most this many rows and outputs of a network, and looks for
+# interactions with this many columns.
 _ROWS, _OUTPUTS, _PARTNERS = 10_000, 32, 3
 
 
 def _narrowed(race: Race, columns: list[int]) -> Race:
+    """Returns a copy of the race that has only those columns."""
     narrow = copy.copy(race)
     narrow.encoder, places = race.encoder.select_columns(set(columns))
     narrow.inputs = race.inputs.take(places, 1)
@@ -31,7 +33,7 @@ def _narrowed(race: Race, columns: list[int]) -> Race:
 
 
 def _residual_signals(predictions: Array, signals: Array, partners: Array) -> Array:
-    """What a network's predictions leave of the signals, and that times each partner."""
+    """Returns the signals' residuals after the predictions, and their products with `partners`."""
     terms = np.column_stack([predictions[:, :_OUTPUTS], np.ones(len(predictions))])
     residuals = signals - terms @ np.linalg.lstsq(terms, signals, rcond=None)[0]
     factors = TargetColumns.standardised(np.column_stack([predictions[:, 0], partners]), None)
@@ -39,8 +41,10 @@ def _residual_signals(predictions: Array, signals: Array, partners: Array) -> Ar
 
 
 class Screening(NamedTuple):
+    """The columns that screening keeps."""
+
     kept: list[int]
-    # For each fold, the kept columns that would not have been found without its rows.
+    # Each fold's list has the kept columns that would not have been selected without its rows.
     leaked: list[list[int]]
 
 
@@ -49,7 +53,8 @@ def screen(
 ) -> Screening | None:
     """Chooses the columns to keep, or returns None to keep all.
 
-    The `additive` is of all rows, so the trial on the first fold must make its own.
+    A network with the selected columns must beat one with all columns on the first fold. `additive`
+    has seen that fold, so the columns for this comparison are selected again without it.
     """
     encoder, relevant = race.encoder, additive.relevant
     if not additive.is_complete or len(encoder.used) - len(relevant) < max(
@@ -66,13 +71,12 @@ def screen(
         return None
     recipe, narrow = dataclasses.replace(RECIPES[0], input_dropout=0), _narrowed(race, columns)
     net, cost = narrow.trial(recipe, later_networks)
-    # A network leaves less noise than the additive did, so weaker columns now stand out.
+    # A network leaves less noise than the additive model does, so weaker columns now stand out.
     predictions = np.nan_to_num(network_predictions(net, narrow.inputs[rows], race.task.log_link))
     partners = race.inputs[rows[:, None], [encoder.spans[x].inputs[0] for x in columns[:_PARTNERS]]]
     inputs, residuals = race.inputs[rows], _residual_signals(predictions, signals[rows], partners)
-    second = AdditiveFit.of(
-        encoder, inputs, residuals, np.arange(len(rows)), partial_deadline(deadline, 0.3)
-    )
+    deadline = partial_deadline(deadline, 0.3)
+    second = AdditiveFit.of(encoder, inputs, residuals, np.arange(len(rows)), deadline)
     if more := [x for x in second.relevant if x not in columns]:
         columns += more
         cost = min(cost, _narrowed(race, columns).trial(recipe, later_networks)[1])
@@ -84,11 +88,11 @@ def screen(
         others = np.flatnonzero(~is_held)
         found = AdditiveFit.of(encoder, training, signals, others, None, kept).relevant
         rest = [x for x in kept if x not in found]
-        found = AdditiveFit.of(
-            encoder, inputs, residuals, np.flatnonzero(~is_held[rows]), None, rest
-        ).relevant
+        others = np.flatnonzero(~is_held[rows])
+        found = AdditiveFit.of(encoder, inputs, residuals, others, None, rest).relevant
         return [x for x in rest if x not in found]
 
     folds = race.folds
     is_needed = folds.number > 1 and needs_cross_fit(race.task, folds)
-    return Screening(kept, [leaked_by(folds.is_held(x)) for x in range(folds.number) if is_needed])
+    leaked = [leaked_by(folds.is_held(x)) for x in range(folds.number)] if is_needed else []
+    return Screening(kept, leaked)

@@ -1,4 +1,4 @@
-"""Draws a model towards the best constant, unless held-out rows show it to be clearly better."""
+"""Shrinks a model towards the best constant, unless it is clearly better on held-out rows."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ....network import MLP
 from ..._types import Array
 from .tasks import Task
 
-# A model is clearly better if it gains this many standard errors.
+# A model is clearly better if its mean cost is lower by this many standard errors.
 _MARGIN = 2.0
 
 
@@ -28,9 +28,9 @@ def scale_outputs(net: MLP, task: Task, share: float) -> None:
 
 
 def shrink(net: MLP, task: Task, rows: Array, predict: Callable[[], Array]) -> bool:
-    """Scales the outputs of a network that had too little time, and returns whether it had to.
+    """Shrinks a network whose training was cut short, and returns whether that was necessary.
 
-    `predict()` gives its present predictions on the held-out `rows`.
+    `predict()` gives the network's current reduced predictions for the held-out `rows`.
     """
     for tried, share in enumerate((0.5, 0.5, 0.0)):
         if _is_clearly_better(task, predict(), rows):
@@ -40,7 +40,7 @@ def shrink(net: MLP, task: Task, rows: Array, predict: Callable[[], Array]) -> b
 
 
 def constant_share(task: Task, reduced: Array, rows: Array) -> float:
-    """The weight that the constant should have in a blend with those held-out predictions."""
+    """Returns the best share for the constant in a blend with those held-out predictions."""
     if not len(rows) or _is_clearly_better(task, reduced, rows):
         return 0.0
     constant, shares = task.reduced_constant(rows), np.linspace(0, 1, 11)

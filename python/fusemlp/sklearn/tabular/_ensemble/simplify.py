@@ -1,4 +1,4 @@
-"""A trained member, less all that only its training needed."""
+"""Removes from a trained network what only its training needed."""
 
 from __future__ import annotations
 
@@ -11,18 +11,22 @@ from ..._types import Array
 
 
 def _one_grid(layer: GridEmbedding, grids: list[Array]) -> Array:
-    """The sum of the grids, at the points of the last, which has those of all the others."""
+    """Returns the sum of the grids at the points of the finest, which include all the others'."""
     finest, total = layer.pieces[-1], np.zeros(grids[-1].shape)
     for pieces, points in zip(layer.pieces, grids, strict=True):
-        way = np.arange(finest + 1) * pieces / finest
-        below = np.minimum(way.astype(int), pieces - 1)
-        by_point, share = points.reshape(pieces + 1, -1), (way - below)[:, None]
+        position = np.arange(finest + 1) * pieces / finest
+        below = np.minimum(position.astype(int), pieces - 1)
+        by_point, share = points.reshape(pieces + 1, -1), (position - below)[:, None]
         total += (by_point[below] * (1 - share) + by_point[below + 1] * share).reshape(total.shape)
     return total
 
 
-def simplified(net: MLP, unused: slice) -> MLP:
-    """It predicts the same from the inputs that are not `unused`, with no dropout or `Scale`."""
+def simplified(net: MLP, unused: slice = slice(0, 0)) -> MLP:
+    """Returns a network that predicts the same, without the `unused` inputs.
+
+    Dropout is removed, a `Scale` is folded into the next weights, and a `GridEmbedding` gets one
+    grid.
+    """
     given = net.state_dict()
     layers: list[Layer] = []
     arrays = {name: x for name, x in given.items() if name.startswith("output.")}
@@ -42,6 +46,6 @@ def simplified(net: MLP, unused: slice) -> MLP:
         arrays |= {f"hidden.{len(layers)}.{name}": x for name, x in own.items()}
         layers.append(kept)
     inputs = net.inputs - (unused.stop - unused.start)
-    twin = MLP(inputs, layers, net.output, seed=net.seed, standardize=False)
-    twin.load_state_dict(arrays)
-    return twin
+    result = MLP(inputs, layers, net.output, seed=net.seed, standardize=False)
+    result.load_state_dict(arrays)
+    return result

@@ -1,4 +1,4 @@
-"""A regressor's loss, and its targets on their way to the networks and back."""
+"""Checks a regressor's loss and targets, and transforms the targets for its networks."""
 
 from __future__ import annotations
 
@@ -14,11 +14,12 @@ from .._reading.cells import read_column
 from .._reading.numbers import target_numbers
 from .tasks import LogLink, Regression, RegressionLoss
 
-# A member that learns logarithms predicts at most this many times training's largest target.
+# A network with a log link predicts at most this many times the largest target of training.
 _HEADROOM = 2
 
 
 def checked_loss(name: Any, quantile: Any, power: Any) -> RegressionLoss:
+    """Returns the loss that the regressor's parameters describe, or raises ValueError."""
     if quantile is not None and name != "quantile":
         raise ValueError(f"quantile is for loss='quantile', but the loss is {name!r}.")
     match name:
@@ -37,7 +38,7 @@ def checked_loss(name: Any, quantile: Any, power: Any) -> RegressionLoss:
 
 
 def read_targets(name: str, y: Array, loss: RegressionLoss) -> Array:
-    """(rows, targets)."""
+    """Returns the targets as a (rows, targets) matrix, and refuses any that the loss forbids."""
     columns = y.reshape(len(y), -1).T
     values = np.column_stack([target_numbers(name, read_column(name, x)) for x in columns])
     for is_bad, what in (
@@ -52,18 +53,24 @@ def read_targets(name: str, y: Array, loss: RegressionLoss) -> Array:
 
 
 class TargetTransform(NamedTuple):
-    """The targets' scaling. A field is a number, or an array if there are several targets."""
+    """Maps between the user's targets and the standardised ones in which networks are blended.
+
+    This is not the `Scaling` that an `MLP` applies to its own targets, which the networks here turn
+    off. One transform serves the whole ensemble, lets networks with and without a log link be
+    blended, and keeps predictions to the targets' sign. A field is a number, or an array if there
+    are several targets.
+    """
 
     mean: Any
     scale: Any
-    bounds: tuple[Any, Any]
-    most_logarithm: Array | None  # if members may learn logarithms
+    bounds: tuple[Any, Any]  # of predictions: zero on one side, if the targets have one sign
+    most_logarithm: Array | None  # the cap of the `LogLink`, or None if no network may use one
 
     @classmethod
     def of(
         cls, values: Array, weights: Array | None, loss: RegressionLoss
     ) -> tuple[TargetTransform, Regression]:
-        weights = weights if weights is not None and weights.any() else None
+        """Fits the transform to the targets, and returns it with the task of predicting them."""
         low, high = values.min(axis=0), values.max(axis=0)
         if loss.power and not high.all():
             raise ValueError("y is zero in every row, so this loss has no best prediction.")
@@ -87,6 +94,7 @@ class TargetTransform(NamedTuple):
 
     @property
     def magnitude(self) -> Array:
+        """A power of two near the targets' size, by which they can be divided before squaring."""
         return _power_of_two(np.maximum(abs(self.mean), self.scale))
 
     @property
@@ -96,13 +104,14 @@ class TargetTransform(NamedTuple):
         return LogLink(np.divide(self.mean, self.scale), self.most_logarithm)
 
     def inverse(self, predictions: Array) -> Array:
-        """(rows, targets), or (rows, levels, targets), in the user's units."""
+        """Returns (rows, targets) or (rows, levels, targets) predictions in the user's units."""
         if predictions.shape[1] > (count := np.size(self.mean)):
             predictions = predictions.reshape(len(predictions), -1, count)
         low, high = self.bounds
         return np.minimum(np.maximum(self.mean + self.scale * predictions, low), high)
 
     def attributes(self) -> dict[str, Any]:
+        """Returns the transform as the regressor's fitted attributes."""
         more = {} if self.most_logarithm is None else {"_most_logarithm": self.most_logarithm}
         return {
             "target_mean_": self.mean,
@@ -111,14 +120,11 @@ class TargetTransform(NamedTuple):
         } | more
 
     def is_consistent(self) -> bool:
-        """Whether the parts that a file gave fit together."""
+        """Returns whether the fields, which may come from a file, fit together."""
         shape, most = np.shape(self.mean), self.most_logarithm
         parts = [np.asarray(x) for x in (self.mean, self.scale, *self.bounds)]
-        if (
-            shape in ((0,), (1,))
-            or len(shape) > 1
-            or any(x.shape != shape or x.dtype.kind != "f" for x in parts)
-        ):
+        are_alike = all(x.shape == shape and x.dtype.kind == "f" for x in parts)
+        if not are_alike or shape in ((0,), (1,)) or len(shape) > 1:
             return False
         mean, scale, low, high = parts
         if most is not None and not (most.shape == (mean.size,) and (scale > 0).all()):
@@ -127,5 +133,5 @@ class TargetTransform(NamedTuple):
 
 
 def _power_of_two(largest: Array) -> Array:
-    """A divisor near `largest` that causes no rounding, and keeps squares from overflowing."""
+    """Returns a divisor near `largest` that causes no rounding."""
     return np.ldexp(1.0, np.frexp(largest)[1] - 1)

@@ -1,15 +1,16 @@
-"""What is predicted: the members' output and targets, and how their predictions are scored_rows.
+"""The prediction tasks: which output a network has, and what its predictions cost.
 
-An answer is a matrix with a row for each row. An ensemble's is a weighted mean of its members'.
+A prediction is a row of probabilities or of standardised targets. A blend is a weighted mean of the
+predictions of several networks.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy.special import expit, softmax
@@ -26,18 +27,23 @@ from ....outputs import (
     Tweedie,
 )
 from ..._types import Array
-from .calibration import log_prior
 
-# Rows are processed in blocks whose temporary arrays take about this many bytes.
-BLOCK_BYTES = 2**22
+# Rows are processed in blocks whose temporary arrays have about this many cells.
+BLOCK_CELLS = 2**19
 
 _TINY = 1e-30
 # The recipes were tuned with these initial weights in the output layer.
 _INIT = "glorot"
 
 
+def row_blocks(rows: int, width: int, least: int = 64) -> Iterator[slice]:
+    """Splits rows of `width` cells into blocks that bound the memory of temporary arrays."""
+    size = max(least, BLOCK_CELLS // width)
+    return (slice(first, first + size) for first in range(0, rows, size))
+
+
 def network_predictions(net: MLP, inputs: Array, log_link: LogLink | None = None) -> Array:
-    """Probabilities, or targets that have been standardised."""
+    """Returns a matrix of the network's probabilities, or of its standardised targets."""
     if net.output.is_classifier:
         return net.predict_proba(inputs).reshape(len(inputs), -1)
     if log_link is None or not isinstance(net.output, Poisson | Tweedie):
@@ -48,6 +54,7 @@ def network_predictions(net: MLP, inputs: Array, log_link: LogLink | None = None
 def blended_predictions(
     nets: Sequence[MLP], weights: Sequence[float], inputs: Array, log_link: LogLink | None = None
 ) -> Array:
+    """Returns the weighted sum of the networks' predictions, in float64."""
     total = np.multiply(
         network_predictions(nets[0], inputs, log_link), weights[0], dtype=np.float64
     )
@@ -57,65 +64,91 @@ def blended_predictions(
 
 
 class LogLink(NamedTuple):
-    """For members that give the logarithm of each target over its mean."""
+    """Converts the outputs of networks that predict log(target / mean) to standardised targets."""
 
-    mean: Array  # in standard deviations
-    most_logarithm: Array  # since an exponential must not run away on a strange row
+    mean: Array  # each target's mean over its standard deviation
+    most_logarithm: Array  # a cap, which keeps the prediction for an unusual row finite
 
 
 @dataclass
 class Task:
-    targets: Array  # a row for each row
+    """The targets and weights of a table's rows, and the cost of predictions for them."""
+
+    targets: Array
     weights: Array | None
     log_link: LogLink | None = None
 
+    def at(self, rows: Array) -> Self:
+        """Returns the same task with only those rows."""
+        weights = None if self.weights is None else self.weights[rows]
+        return replace(self, targets=self.targets[rows], weights=weights)
+
+    def weights_at(self, rows: Array | slice) -> Array | None:
+        """Returns the weights of those rows scaled to a mean of 1, for a weighted mean of them."""
+        return None if self.weights is None else self.weights[rows] / self.weights[rows].mean()
+
     @cached_property
     def width(self) -> int:
-        return self.output_and_targets(False)[0].width
+        """The number of columns in a prediction."""
+        return self.output_and_targets()[0].width
 
     @property
     def strata(self) -> Array:
-        """Folds get rows of all of these."""
+        """The value of each row by which folds are stratified."""
         return self.targets if self.targets.ndim == 1 else self.targets[:, 0]
 
-    def output_and_targets(self, uses_log_link: bool) -> tuple[Output, Array]:
-        """A member's output, and its targets."""
+    def output_and_targets(self, uses_log_link: bool = False) -> tuple[Output, Array]:
+        """Returns the output layer for a new network, and the targets to train it on."""
         raise NotImplementedError
 
     @property
     def constant(self) -> tuple[Array, Array]:
-        """The best answer that ignores the inputs, and the linear outputs that give it."""
+        """The best prediction that ignores the inputs, and the linear outputs that give it."""
         raise NotImplementedError
+
+    def reduce(self, predictions: Array, rows: Array) -> Array:
+        """Keeps only what the cost depends on, such as the probability of each row's own class.
+
+        That saves memory where there are many classes. A reduction commutes with weighted means, so
+        reduced predictions can be blended.
+        """
+        return predictions
 
     def reduced_constant(self, rows: Array) -> Array:
         return self.reduce(np.broadcast_to(self.constant[0], (len(rows), self.width)), rows)
 
-    def reduce(self, predictions: Array, rows: Array) -> Array:
-        """What the costs need of the predictions. It must be linear in them."""
-        return predictions
-
-    def costs(self, reduced: Array, rows: Array) -> Array:
-        """Any shape that begins with the rows."""
+    def _costs(self, reduced: Array, rows: Array) -> Array:
+        """Returns the unweighted costs, in an array whose first axis is the rows."""
         raise NotImplementedError
 
     def row_costs(self, reduced: Array, rows: Array) -> Array:
-        """One for each row, times its weight over the mean weight."""
-        costs = self.costs(reduced, rows).reshape(len(rows), -1)
+        """Returns the weighted cost of each row."""
+        costs, weights = self._costs(reduced, rows).reshape(len(rows), -1), self.weights_at(rows)
         costs = costs[:, 0] if costs.shape[1] == 1 else costs.mean(axis=1)
-        if self.weights is None:
-            return costs
-        return costs * (self.weights[rows] / self.weights[rows].mean())
+        return costs if weights is None else costs * weights
 
     def cost(self, reduced: Array, rows: Array) -> float:
-        """The mean. It is infinite if a member has diverged."""
+        """Returns the weighted mean cost, which is infinite if a network has diverged."""
         total = float(self.row_costs(reduced, rows).sum()) / len(rows)
         return total if math.isfinite(total) else math.inf
+
+    def prediction_cost(self, predictions: Array, rows: Array) -> float:
+        """Returns the `cost` of predictions that have not been reduced."""
+        return self.cost(self.reduce(predictions, rows), rows)
+
+    def _log_prior(self, labels: Array, classes: int) -> Array:
+        """Returns the logits of a model that knows only how common each class is."""
+        logits = np.log(np.bincount(labels, self.weights_at(slice(None)), classes) + 0.5)
+        return logits - logits.mean()
 
 
 def best_blend(
     task: Task, reduced: Sequence[Array], rows: Array, steps: int
 ) -> tuple[Array, float]:
-    """Each one's share by greedy selection (Caruana and others, 2004), and the blend's cost."""
+    """Returns each model's share of the best blend, and the cost of that blend.
+
+    This is greedy ensemble selection with replacement (Caruana and others, 2004).
+    """
     picks, total = np.zeros(len(reduced)), np.zeros_like(reduced[0])
     for count in range(1, 1 + steps):
         costs = [task.cost((total + x) / count, rows) for x in reduced]
@@ -127,7 +160,7 @@ def best_blend(
 def constant_quantiles(
     values: Array, levels: Sequence[float], weights: Array | None
 ) -> tuple[Array, Array]:
-    """The quantiles of (rows, targets), and the linear outputs for which `Quantile` gives them."""
+    """Returns each column's quantiles, and the linear outputs for which `Quantile` gives them."""
     found = np.quantile(values, levels, axis=0, method="inverted_cdf", weights=weights)
     steps = np.maximum(np.diff(found, axis=0), 1e-6)
     return found.ravel(), np.append(found[0], steps + np.log(-np.expm1(-steps)))
@@ -135,57 +168,61 @@ def constant_quantiles(
 
 @dataclass(kw_only=True)
 class Multiclass(Task):
-    prior: Array  # the logits of the classes' shares
+    """Each row's target is the number of one class."""
 
-    def output_and_targets(self, uses_log_link: bool) -> tuple[Output, Array]:
-        return Categorical(len(self.prior), init=_INIT, bias=self.prior), self.targets
+    classes: int
 
-    @property
+    def output_and_targets(self, uses_log_link: bool = False) -> tuple[Output, Array]:
+        return Categorical(self.classes, init=_INIT, bias=self.constant[1]), self.targets
+
+    @cached_property
     def constant(self) -> tuple[Array, Array]:
-        return softmax(self.prior), self.prior
+        logits = self._log_prior(self.targets, self.classes)
+        return softmax(logits), logits
 
     def reduce(self, predictions: Array, rows: Array) -> Array:
         return predictions[np.arange(len(rows)), self.targets[rows]]
 
-    def costs(self, reduced: Array, rows: Array) -> Array:
+    def _costs(self, reduced: Array, rows: Array) -> Array:
         return -np.log(reduced + _TINY)
 
 
 class Multilabel(Task):
-    def output_and_targets(self, uses_log_link: bool) -> tuple[Output, Array]:
+    """Each row's target is a 0 or a 1 for each label."""
+
+    def output_and_targets(self, uses_log_link: bool = False) -> tuple[Output, Array]:
         return Bernoulli(self.targets.shape[1], init=_INIT, bias=self.constant[1]), self.targets
 
     @cached_property
     def constant(self) -> tuple[Array, Array]:
-        logits = np.array([np.diff(log_prior(x, 2, self.weights))[0] for x in self.targets.T])
+        logits = np.array([np.diff(self._log_prior(x, 2))[0] for x in self.targets.T])
         return expit(logits), logits
 
     def reduce(self, predictions: Array, rows: Array) -> Array:
         return np.where(self.targets[rows], predictions, 1 - predictions)
 
-    def costs(self, reduced: Array, rows: Array) -> Array:
+    def _costs(self, reduced: Array, rows: Array) -> Array:
         return -np.log(reduced + 1e-7)
 
 
 class RegressionLoss(NamedTuple):
-    """A Tweedie deviance, of which a power of 0 is the squared error; or else the pinball loss."""
+    """The pinball loss if there are quantile `levels`, and otherwise a Tweedie deviance."""
 
-    power: float = 0.0
+    power: float = 0.0  # 0 is the squared error, 1 is Poisson's deviance, and 2 is gamma's.
     levels: tuple[float, ...] = ()
 
 
 @dataclass(kw_only=True)
 class Regression(Task):
-    """Its targets are standardised. They have `log_link` if none is ever negative."""
+    """Each row's targets are standardised numbers. With a `log_link`, none was negative."""
 
     loss: RegressionLoss
-    ratios: Array | None  # of those targets to their means
+    ratios: Array | None  # each target over its mean, which networks with a log link learn
 
-    def at(self, rows: Array | slice) -> Regression:
-        weights, ratios = (None if x is None else x[rows] for x in (self.weights, self.ratios))
-        return Regression(self.targets[rows], weights, self.log_link, loss=self.loss, ratios=ratios)
+    def at(self, rows: Array) -> Self:
+        return replace(super().at(rows), ratios=None if self.ratios is None else self.ratios[rows])
 
-    def output_and_targets(self, uses_log_link: bool) -> tuple[Output, Array]:
+    def output_and_targets(self, uses_log_link: bool = False) -> tuple[Output, Array]:
         (power, levels), count = self.loss, self.targets.shape[1]
         start: dict[str, Any] = {"init": _INIT, "bias": 0.0}
         if levels == (0.5,):
@@ -204,7 +241,7 @@ class Regression(Task):
             return constant_quantiles(self.targets, self.loss.levels, self.weights)
         return np.zeros(self.width), np.zeros(self.width)
 
-    def costs(self, reduced: Array, rows: Array) -> Array:
+    def _costs(self, reduced: Array, rows: Array) -> Array:
         (power, levels), targets = self.loss, self.targets[rows]
         if levels:
             errors = targets[:, None] - reduced.reshape(len(rows), len(levels), -1)

@@ -1,10 +1,11 @@
-"""One fit, from the checked table to the ensemble."""
+"""Runs the steps of a tabular fit, from the user's table to the ensemble."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,6 +17,7 @@ from threadpoolctl import ThreadpoolController
 from .... import _checks
 from ...._data import as_sample_weight, relative
 from ...._train import Progress
+from ..._labels import row_weights
 from ..._types import Array
 from .._encoder import Encoder
 from .._reading.table import read_table
@@ -32,94 +34,106 @@ from .race import MEMBERS_PER_FINALIST, Race, candidates_per_split
 from .rows import MergedRows, rows_of, stacked_columns
 from .screening import screen
 from .simplify import simplified
-from .tasks import BLOCK_BYTES, Task, blended_predictions
+from .tasks import Multiclass, Regression, Task, blended_predictions, row_blocks
 
 _USUAL_MEMBERS, _MOST_SEARCHED_MEMBERS = 6, 60
-# The columns, the most relevant first, that may get effects.
+# This many columns, the most relevant first, may get target encodings.
 _MOST_KEYS = 64
-# The share of a time limit that is kept for what follows the race.
+# This share of a time limit is kept for the steps after the race.
 _RESERVE = 0.08
-# The most that each of these steps may take of the time that is left when it begins.
+# Each of these steps may take this share of the time that is left when it begins.
 _COPIES_SHARE, _READING_SHARE, _ADDITIVE_SHARE = 0.5, 0.5, 0.3
 
 
-def _overrides(owner: Any) -> dict[str, Any]:
-    """The parameters that the user has set, as fields of every recipe."""
+def _layer_sizes(name: str, given: Any) -> tuple[int, ...]:
+    if np.ndim(given) > 1 or np.size(given) == 0:
+        raise ValueError(f"{name} must list the units of each layer, not be {given!r}.")
+    return tuple(_checks.whole(name, x, most=2**24) for x in np.atleast_1d(given).tolist())
 
-    def sizes(name: str, given: Any) -> tuple[int, ...]:
-        if np.ndim(given) > 1 or np.size(given) == 0:
-            raise ValueError(f"{name} must list the units of each layer, not be {given!r}.")
-        return tuple(_checks.whole(name, x, most=2**24) for x in np.atleast_1d(given).tolist())
 
+def _overrides(estimator: Any) -> dict[str, Any]:
+    """Returns the hyperparameters that the user has set, checked, as fields of a `Recipe`."""
     rules: dict[str, tuple[str, Callable[[str, Any], Any]]] = {
         "epochs": ("epochs", _checks.whole),
-        "hidden_layer_sizes": ("units", sizes),
+        "hidden_layer_sizes": ("units", _layer_sizes),
         "learning_rate": ("rate", functools.partial(_checks.number, above=0)),
         "dropout": ("dropout", functools.partial(_checks.number, least=0, below=1)),
         "weight_decay": ("decay", functools.partial(_checks.number, least=0)),
     }
-    given = {name: getattr(owner, name) for name in rules}
     return {
-        x: check(name, given[name]) for name, (x, check) in rules.items() if given[name] is not None
+        field: check(name, given)
+        for name, (field, check) in rules.items()
+        if (given := getattr(estimator, name)) is not None
     }
 
 
 class Training:
-    """The given rows are those of X and then those of X_val.
+    """One fit of a tabular estimator.
 
-    `merge_copies` chooses the used rows among them, and the race has those that have weight.
+    The estimator calls `read_weights`, `merge_copies`, `train` and `fitted`, in that order. The
+    steps work on three sets of rows. The given rows are those of X and then those of X_val. The
+    used rows are what remains when copies are merged. The race has the used rows whose weight is
+    not zero.
     """
 
     rows: MergedRows
     race: Race
 
-    def __init__(self, owner: Any, X: Any, X_val: Any, groups: Any) -> None:
-        self._owner, self._overrides, start = owner, _overrides(owner), time.time()
-        self._members, limit = owner.n_members, owner.time_limit
-        if self._members is not None:
-            self._members = _checks.whole("n_members", self._members, least=2, most=1000)
-        self._seats = self._members or _USUAL_MEMBERS
-        self._n_finalists = -(-self._seats // MEMBERS_PER_FINALIST)
-        wanted = None if owner.progress is None else _checks.flag("progress", owner.progress)
-        refits = self._seats * (X_val is None)
-        self.deadline = None
-        progress = Progress(wanted, sum(candidates_per_split(self._n_finalists)) + refits, "member")
-        if limit is not None:
+    def __init__(self, estimator: Any, X: Any, X_val: Any, groups: Any) -> None:
+        self._estimator, self._overrides, start = estimator, _overrides(estimator), time.time()
+        members, limit, shows_bar = estimator.n_members, estimator.time_limit, estimator.progress
+        self._members = _USUAL_MEMBERS
+        if members is not None:
+            self._members = _checks.whole("n_members", members, least=2, most=1000)
+        self._n_finalists = math.ceil(self._members / MEMBERS_PER_FINALIST)
+        self._race_networks = sum(candidates_per_split(self._n_finalists))
+        shows_bar = None if shows_bar is None else _checks.flag("progress", shows_bar)
+        if limit is None:
+            self.deadline = race_ends = None
+            refits = self._members if X_val is None else 0
+            self._progress = Progress(shows_bar, self._race_networks + refits, "member")
+        else:
             limit = _checks.number("time_limit", limit, above=0)
-            self.deadline, progress = start + limit, Progress(wanted, limit, "second")
-        race_ends = limit and start + (1 - _RESERVE) * limit
-        self._budget = Budget(count_jobs(owner.n_jobs), race_ends, progress, start)
-        self.rng = check_random_state(owner.random_state)
+            self.deadline, race_ends = start + limit, start + (1 - _RESERVE) * limit
+            self._progress = Progress(shows_bar, limit, "second")
+        self._budget = Budget(count_jobs(estimator.n_jobs), race_ends, self._progress, start)
+        self.epochs: int | None = self._overrides.get("epochs")
+        self.rng = check_random_state(estimator.random_state)
         self._table, self._X_val = read_table(X), X_val
         self._validation = None if X_val is None else read_table(X_val, self._table.labels)
-        self.x_rows, self.val_rows = (
-            self._table.rows,
-            self._validation.rows if self._validation else 0,
-        )
+        self.x_rows = self._table.rows
+        self.val_rows = 0 if self._validation is None else self._validation.rows
+        # These given rows get held-out predictions: those of X_val, or else those of X.
+        self.reported = slice(self.x_rows if self.val_rows else 0, None)
         self.groups = None if groups is None else group_numbers(groups, self.x_rows)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        assert self._budget.progress is not None
-        with (
-            contextlib.closing(self._budget.progress),
-            # BLAS threads would compete with the members, and their number can change a sum.
-            ThreadpoolController().select(user_api="blas").limit(limits=1),
-        ):
+        """Limits BLAS to one thread, since more would change its sums, and closes the bar."""
+        blas = ThreadpoolController().select(user_api="blas")
+        with contextlib.closing(self._progress), blas.limit(limits=1):
             yield
 
-    def weights_of(self, sample_weight: Any, sample_weight_val: Any) -> Array | None:
+    def read_weights(
+        self, sample_weight: Any, sample_weight_val: Any, labels: tuple[Array, Array] | None = None
+    ) -> Array | None:
+        """Returns each given row's weight, scaled to at most 1 so that no later sum overflows.
+
+        A classifier passes its classes and each row's class number as `labels`, for `class_weight`.
+        """
         if sample_weight_val is not None and not self.val_rows:
             raise ValueError("sample_weight_val needs X_val and y_val.")
-        if sample_weight is None and sample_weight_val is None:
-            return None
-        parts = [(sample_weight, self.x_rows, "sample_weight")]
-        parts += [(sample_weight_val, self.val_rows, "sample_weight_val")] * (self.val_rows > 0)
-        weights = [
-            np.ones(n) if x is None else relative(as_sample_weight(x, n, name))
-            for x, n, name in parts
-        ]
-        return np.concatenate(weights)
+
+        def read(given: Any, rows: int, name: str) -> Array:
+            return np.ones(rows) if given is None else relative(as_sample_weight(given, rows, name))
+
+        weights = None
+        if sample_weight is not None or sample_weight_val is not None:
+            of_x = read(sample_weight, self.x_rows, "sample_weight")
+            weights = np.append(of_x, read(sample_weight_val, self.val_rows, "sample_weight_val"))
+        if labels is None or self._estimator.class_weight is None:
+            return weights
+        return relative(row_weights(self._estimator.class_weight, *labels, weights))
 
     def merge_copies(self, y: Array, weights: Array | None) -> MergedRows:
         """Chooses the rows that the fit uses. `y` holds classes if it is not of floats."""
@@ -130,11 +144,10 @@ class Training:
             raise ValueError("sample_weight_val or class_weight is zero for every row of X_val.")
         if has_weight.sum() < 2:
             raise ValueError("Training needs at least 2 rows, but there is only 1 sample.")
-        columns = stacked_columns(self._table, self._validation, self._owner.column_types)
+        columns = stacked_columns(self._table, self._validation, self._estimator.column_types)
         groups = None if self.val_rows else self.groups
-        copies = find_copies(
-            columns, y, has_weight, self.x_rows, groups, self._deadline_for(_COPIES_SHARE)
-        )
+        deadline = self._deadline_for(_COPIES_SHARE)
+        copies = find_copies(columns, y, has_weight, self.x_rows, groups, deadline)
         classes = y if y.ndim == 1 and y.dtype.kind != "f" else None
         self.rows = MergedRows.of(copies, self.x_rows, weights, classes)
         return self.rows
@@ -145,35 +158,38 @@ class Training:
             return None
         return time.monotonic() + share * (self.deadline - time.time())
 
-    def prepare(self, y: Array, classes: int | None, weights: Array | None) -> Array | slice:
-        """Learns to read the used rows. Returns those with weight: others could fill a fold."""
+    def _encode(self, task: Task) -> TargetColumns:
+        """Fits the encoder, and encodes the used rows. Returns the signals of the race's rows of X.
+
+        Rows of zero weight are kept out of the race, since they could fill a whole fold.
+        """
+        y, weights = task.targets, task.weights
         self.has_weight = np.ones(len(y), bool) if weights is None else weights > 0
+        self.counts = self.rows.counts[self.has_weight]
         of_x, of_val = np.split(self.rows.used, [self.rows.used.searchsorted(self.x_rows)])
-        first, groups = self.has_weight[: len(of_x)], self.groups
+        is_raced, groups = self.has_weight[: len(of_x)], self.groups
         if groups is not None:
             groups = np.unique(groups[of_x], return_inverse=True)[1]
-            self.groups = groups[first]
-            if not self.rows.is_validated and self.groups.min() == self.groups.max():
+            # From here on, the groups are those by which the race's folds are made.
+            self.groups = None if self.rows.holds_out_val else groups[is_raced]
+            if self.groups is not None and self.groups.min() == self.groups.max():
                 raise ValueError("groups has only one group, so none can be held out.")
-        own_weights = None if weights is None else weights[: len(of_x)]
-        signals = TargetColumns.of(y[: len(of_x)], classes, own_weights, groups)
-        self._is_real = classes is None and y.dtype.kind == "f"
-        kinds = self._owner.column_types
+        classes = task.classes if isinstance(task, Multiclass) else None
+        x_weights = None if weights is None else weights[: len(of_x)]
+        signals = TargetColumns.of(y[: len(of_x)], classes, x_weights, groups)
+        kinds = self._estimator.column_types
         deadline = self._deadline_for(_READING_SHARE * len(of_x) / (len(of_x) + self.val_rows))
         table = self._table if len(of_x) == self.x_rows else rows_of(self._table, of_x)
-        self._encoder, self._inputs = Encoder.fit_transform(table, kinds, signals, deadline)
+        self._encoder, inputs = Encoder.fit_transform(table, kinds, signals, deadline)
         if self.val_rows:
-            self._inputs = np.vstack([self._inputs, self._read_validation()[of_val - self.x_rows]])
-        self._signals, self._unweighted = signals.at(first), self._inputs[~self.has_weight]
-        self.counts = self.rows.counts[self.has_weight]
-        if self.has_weight.all():
-            return slice(None)
-        self._inputs = self._inputs[self.has_weight]
-        return self.has_weight
+            inputs = np.vstack([inputs, self._read_validation()[of_val - self.x_rows]])
+        self._inputs = inputs if self.has_weight.all() else inputs[self.has_weight]
+        self._weightless = inputs[~self.has_weight]
+        return signals.at(is_raced)
 
     def _read_validation(self) -> Array:
         try:
-            return self._encoder.transform(self._X_val, type(self._owner).__name__)
+            return self._encoder.transform(self._X_val, type(self._estimator).__name__)
         except (ValueError, TypeError) as error:
             error.args = (f"In X_val: {error}",)
             raise
@@ -183,30 +199,30 @@ class Training:
             self._encoder, self._inputs, task, folds, self._budget, self.rng, self._overrides
         )
 
-    def _add_effects(self, additive: AdditiveFit) -> None:
-        """A number's mean comes from what the additive left, since its own effect may be small."""
-        encoder, signals, rows = self._encoder, self._signals, len(additive.residuals)
+    def _add_target_encodings(
+        self, additive: AdditiveFit, signals: TargetColumns, task: Task
+    ) -> None:
+        """Adds target encodings of the values, and pairs of values, that explain the residuals."""
+        encoder, rows = self._encoder, len(additive.residuals)
         columns = list(dict.fromkeys([*additive.relevant, *encoder.used]))[:_MOST_KEYS]
-        keys = [
-            x
-            for index in columns
-            for x in (*encoder.spans[index].scaled, *encoder.spans[index].codes)
-        ]
-        if self._is_real:
+        spans = [encoder.spans[index] for index in columns]
+        keys = [x for span in spans for x in (*span.scaled, *span.codes)]
+        if isinstance(task, Regression):
+            # A value's own effect may be small, so it is measured on the residuals.
             signals = signals._replace(values=additive.residuals)
         if found := find_target_encodings(self._inputs[:rows], keys, additive.residuals, signals):
             self._encoder = encoder.with_target_encodings([effect for effect, _ in found])
             room = self._encoder.target_encoding_inputs
-            self._inputs, self._unweighted = (
+            self._inputs, self._weightless = (
                 self._encoder.fill_target_encodings(
                     np.insert(x, [room.start] * (room.stop - room.start), 0, axis=1).copy()
                 )
-                for x in (self._inputs, self._unweighted)
+                for x in (self._inputs, self._weightless)
             )
             self._inputs[:rows, room] = np.hstack([own for _, own in found])
 
     def _without_columns(self, folds: Folds, leaked: list[list[int]]) -> Array:
-        """The inputs, with the listed columns of each fold's rows taken from other rows."""
+        """Returns the inputs, with each fold's `leaked` columns taken from random other rows."""
         inputs = self._inputs.copy()
         others = self._inputs[np.random.RandomState(0).permutation(len(inputs))]
         for fold, columns in enumerate(leaked):
@@ -216,56 +232,42 @@ class Training:
         return inputs
 
     def train(self, task: Task) -> None:
-        """The task has the rows that `prepare` kept."""
-        signals, groups = self._signals.values, None if self.rows.is_validated else self.groups
-        rows = len(signals)
-        if self.rows.is_validated:
+        """Encodes the table, chooses its inputs, and runs the race. The task has the used rows."""
+        signals = self._encode(task)
+        task, values, rows = task.at(self.has_weight), signals.values, len(signals.values)
+        if self.rows.holds_out_val:
             folds = Folds.last(len(self._inputs) - rows, len(self._inputs))
         else:
-            folds = Folds.stratified(task.strata, groups, self.rng)
-        deadline = self._deadline_for(_ADDITIVE_SHARE)
-        additive = AdditiveFit.of(
-            self._encoder, self._inputs[:rows], signals, np.arange(rows), deadline
-        )
-        later = sum(candidates_per_split(self._n_finalists))
+            folds = Folds.stratified(task.strata, self.groups, self.rng)
+        every_row, deadline = np.arange(rows), self._deadline_for(_ADDITIVE_SHARE)
+        additive = AdditiveFit.of(self._encoder, self._inputs[:rows], values, every_row, deadline)
+        deadline = self._deadline_for(1)
         screening = screen(
-            self._race_on(task, folds), signals, additive, later, self._deadline_for(1)
+            self._race_on(task, folds), values, additive, self._race_networks, deadline
         )
         if screening is not None:
             self._encoder, places = self._encoder.select_columns(set(screening.kept))
-            self._inputs, self._unweighted = (
-                self._inputs.take(places, 1),
-                self._unweighted.take(places, 1),
-            )
+            self._inputs = self._inputs.take(places, 1)
+            self._weightless = self._weightless.take(places, 1)
         if self._budget.seconds_left > 0:
-            self._add_effects(additive)
+            self._add_target_encodings(additive, signals, task)
         self.race, self._relevant = self._race_on(task, folds), additive.relevant
         if needs_cross_fit(task, folds):
-            self.race.cross_fit = CrossFit(task, folds, groups)
+            self.race.cross_fit = CrossFit(task, folds, self.groups)
             if screening is not None and any(screening.leaked):
                 self.race.held_inputs = self._without_columns(folds, screening.leaked)
         self._budget.done = 0
-        self.race.run(self._n_finalists, self._seats)
+        self.race.run(self._n_finalists, self._members)
         if self.deadline is not None:
             self.race.search()
-        # X_val may differ from X on purpose, so it does not decide against a model that had time.
+        # X_val may differ from X on purpose, so it gives the constant a share only under a limit.
         if self.deadline is not None or (self.race.cross_fit is not None and folds.number > 1):
             self.race.weigh_constant()
         self.race.check_cross_fit()
 
-    @property
-    def epochs(self) -> int | None:
-        """The number of epochs that the user set, if any."""
-        return self._overrides.get("epochs")
-
     def last_budget(self) -> Budget:
-        """The budget for the networks that are trained after the race."""
+        """Returns the budget for the networks that are trained after the race."""
         return dataclasses.replace(self._budget, deadline=self.deadline, progress=None)
-
-    @property
-    def reported(self) -> slice:
-        """The given rows that get held-out predictions: those of X_val, or else those of X."""
-        return slice(self.x_rows if self.val_rows else 0, None)
 
     def held_out_blocks(self) -> Iterator[tuple[Array, Array, int | None]]:
         """Yields used rows, and their predictions from networks that did not train on them.
@@ -273,36 +275,33 @@ class Training:
         The third item is the rows' part of the cross-fit, if they have one.
         """
         race, cross_fit = self.race, self.race.cross_fit
-        size = max(64, BLOCK_BYTES // 8 // max(race.task.width, race.encoder.width))
+        width = max(race.task.width, race.encoder.width)
         held = race.folds.held_rows
         used = np.flatnonzero(self.has_weight)[held]
         if cross_fit is None:
-            for block in (slice(x, x + size) for x in range(0, len(held), size)):
+            for block in row_blocks(len(held), width):
                 yield used[block], race.held_out(held[block]), None
         else:
             parts = cross_fit.part_of[held]
             for part in np.unique(parts).tolist():
                 yield used[parts == part], cross_fit.predictions[parts == part], part
-        unweighted = np.flatnonzero(~self.has_weight)
-        for block in (slice(x, x + size) for x in range(0, len(unweighted), size)):
-            yield unweighted[block], race.predict(self._unweighted[block]), None
+        weightless = np.flatnonzero(~self.has_weight)
+        for block in row_blocks(len(weightless), width):
+            yield weightless[block], race.predict(self._weightless[block]), None
 
     def fitted(self, finish: Callable[[Array], Array]) -> dict[str, Any]:
-        """The attributes that both estimators have. Effects that no member uses are dropped.
+        """Returns the fitted attributes that both estimators have.
 
-        `finish` turns the blended predictions into what `explain` accounts for.
+        Target encodings that no member uses are dropped. `finish` turns the blended predictions
+        into what `explain` accounts for.
         """
         race, count = self.race, self._members
-        if count is None:
-            leaders = sum(x.share > 0 for x in race.finalists)
-            count = (
-                _USUAL_MEMBERS
-                if self.deadline is None
-                else min(max(FOLDS * leaders, _USUAL_MEMBERS), _MOST_SEARCHED_MEMBERS)
-            )
-        nets, recipes, weights = zip(*race.ensemble(count), strict=True)
+        if self._estimator.n_members is None and self.deadline is not None:
+            blended = sum(x.share > 0 for x in race.finalists)
+            count = min(max(FOLDS * blended, count), _MOST_SEARCHED_MEMBERS)
+        nets, weights, uses_encodings = race.ensemble(count)
         encoder, unused = race.encoder, slice(0, 0)
-        if not any(x.uses_effects for x in recipes):
+        if not uses_encodings:
             encoder, unused = encoder.with_target_encodings([]), encoder.target_encoding_inputs
         self.final_encoder, self.final_inputs = encoder, race.inputs
         if unused.stop > unused.start:
