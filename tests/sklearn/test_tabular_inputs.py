@@ -1,4 +1,4 @@
-"""The inputs that a table gives the networks: in any container, with wild values, and in time."""
+"""The inputs that a table gives the networks: in any container, with outliers, and in time."""
 
 import itertools
 import tracemalloc
@@ -100,6 +100,18 @@ def test_a_missing_value_matches_only_a_word_that_means_missing(categories, is_m
         assert (encoder.transform(X, "model")[0] == inputs[0]).all() == is_missing
 
 
+@pytest.mark.parametrize("name", ["polars", "arrow", "arrow_batch", "arrow_dtypes"])
+def test_periods_and_bins_keep_their_meaning_in_arrow(name, rng):
+    n = rng.integers(1, 30, 60)
+    months = pd.period_range("2000-01", periods=30, freq="M")[n]
+    X = pd.DataFrame({"month": months, "bin": pd.cut(n, 4), "band": pd.cut(n, [0, 5, 20])})
+    X.loc[::7] = np.nan
+    encoder, inputs = encode(X)
+    np.testing.assert_array_equal(encoder.transform(CONTAINERS[name](X), "model"), inputs)
+    np.testing.assert_array_equal(encode(CONTAINERS[name](X))[1], inputs)
+    np.testing.assert_array_equal(encoder.transform(X[1:7], "model"), inputs[1:7])
+
+
 def test_a_fraction_is_the_same_category_in_float32():
     sizes = np.tile([0.1, 1.1, 2.7], 9)
     for first, second in itertools.permutations([sizes, sizes.astype(np.float32)]):
@@ -115,32 +127,34 @@ COLUMNS = {
 }
 
 
-@pytest.mark.parametrize("wild", [[1e30], [-999], [np.inf], [-np.inf, 1e300], [99_999] * 600])
+@pytest.mark.parametrize("outlying", [[1e30], [-999], [np.inf], [-np.inf, 1e300], [99_999] * 600])
 @pytest.mark.parametrize("name", COLUMNS)
-def test_wild_values_leave_the_scaling_of_the_others(name, wild, rng):
+def test_outlying_values_leave_the_scaling_of_the_others(name, outlying, rng):
     x = COLUMNS[name](rng)
-    clean, (encoder, inputs) = encode({"x": x})[1], encode({"x": np.append(x, wild)})
+    clean, (encoder, inputs) = encode({"x": x})[1], encode({"x": np.append(x, outlying)})
     np.testing.assert_allclose(inputs[:500, 1], clean[:, 1], atol=1e-6)
     assert np.ptp(inputs[:500, 0]) > 0.8
     assert np.isfinite(inputs).all()
-    excess = encoder.columns[0].features[0].excess(np.array([x.max() + np.ptp(x), *wild]))
-    np.testing.assert_allclose(excess, [1] + [0] * len(wild))
+    excess = encoder.columns[0].features[0].excess(np.array([x.max() + np.ptp(x), *outlying]))
+    np.testing.assert_allclose(excess, [1] + [0] * len(outlying))
 
 
-@pytest.mark.parametrize("wild", [1e30, np.inf])
-def test_a_lone_outlier_stays_extreme_in_training_only_if_its_target_is(wild, rng):
-    x = np.append(rng.normal(size=200), wild)
+@pytest.mark.parametrize("outlying", [1e30, np.inf])
+def test_a_lone_outlier_stays_extreme_in_training_only_if_its_target_is(outlying, rng):
+    x = np.append(rng.normal(size=200), outlying)
     for target, wanted in ((0, 0), (4, 3)):
         encoder, inputs = encode({"x": x}, np.append(x[:-1], target))
         assert inputs[-1, 1] == pytest.approx(wanted, abs=1e-6)
-        assert encoder.transform({"x": wild}, "model")[0, 1] == pytest.approx(3)
+        assert encoder.transform({"x": outlying}, "model")[0, 1] == pytest.approx(3)
 
 
-@pytest.mark.parametrize("wild", ["1900-01-01", "9999-12-31T23:59:59", "0001-01-01", "2020-08-01"])
+@pytest.mark.parametrize(
+    "outlying", ["1900-01-01", "9999-12-31T23:59:59", "0001-01-01", "2020-08-01"]
+)
 @pytest.mark.parametrize("days", [3, 10, 180])
-def test_a_wild_date_neither_fakes_a_cycle_nor_spoils_the_scaling(days, wild):
+def test_an_outlying_date_neither_fakes_a_cycle_nor_spoils_the_scaling(days, outlying):
     times = np.datetime64("2021-07-31", "s") + np.arange(300) * np.timedelta64(days * 288, "s")
-    spoilt = np.append(times, np.datetime64(wild, "s"))
+    spoilt = np.append(times, np.datetime64(outlying, "s"))
     assert cycles(spoilt) == cycles(times)
     np.testing.assert_allclose(encode({"t": spoilt})[1][:-1], encode({"t": times})[1], atol=0.1)
     zoned = pd.Series(spoilt).dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo")

@@ -170,6 +170,10 @@ def _from_pandas(title: str, column: Any, rules: int) -> RawColumn:
         zone = typed_name(str(dtype.tz)) if rules > 1 else str(dtype.tz)
         if zone_named(zone) is not None:
             return Times(seconds_of(column.to_numpy(f"datetime64[{dtype.unit}]")), zone)
+    if rules > 1 and isinstance(getattr(dtype, "categories", None), pd.IntervalIndex):
+        # With a missing value, pandas would turn the whole ends of these bins into floats.
+        bins = np.append(dtype.categories.to_numpy(object), None)
+        return cells_of(title, bins[column.cat.codes.to_numpy()], True)
     if isinstance(dtype, pd.StringDtype | pd.CategoricalDtype) and len(column) > _FEW_ROWS:
         # These dtypes find their distinct values without making an object for each row.
         indices, distinct = column.factorize(use_na_sentinel=False)
@@ -180,8 +184,25 @@ def _from_pandas(title: str, column: Any, rules: int) -> RawColumn:
     return cells_of(title, column.to_numpy(object), isinstance(dtype, pd.CategoricalDtype))
 
 
+def _pandas_objects(array: Any) -> Array:
+    """Returns the Periods or Intervals that an Arrow array stores as numbers. A null is None."""
+    if hasattr(array, "dictionary"):
+        return np.append(_pandas_objects(array.dictionary), np.array(None))[
+            array.indices.fill_null(-1)
+        ]
+    cells = np.full(len(array), None)
+    cells[np.asarray(array.is_valid())] = array.drop_null().to_pandas().to_numpy(object)
+    return cells
+
+
 def _from_narwhals(title: str, column: Any, rules: int) -> RawColumn:
     dtype = column.dtype
+    if rules > 1 and dtype in (nw.Unknown, nw.Categorical):
+        native = column.to_native()
+        name = str(native.dtype if hasattr(native, "dtype") else native.type)
+        if "pandas.period" in name or "pandas.interval" in name:
+            is_declared = dtype == nw.Categorical or "pandas.interval" in name
+            return cells_of(title, _pandas_objects(column.to_arrow()), is_declared)
     if dtype == nw.Datetime:
         # Dropping the zone would need a table of zones, which Arrow may lack on Windows.
         unit, zone = "ns" if dtype.time_unit == "ns" else "us", dtype.time_zone
