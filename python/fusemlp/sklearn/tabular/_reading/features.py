@@ -19,6 +19,9 @@ _KNOTS = 129
 # Outliers in at most _LONE_ROWS rows are too few to learn from. Their targets are compared with
 # those of the _END_ROWS nearest rows.
 _LONE_ROWS, _END_ROWS = 3, 5
+# A column is nearly constant if at most _LONE_ROWS, and at most this share of its rows, differ from
+# the others. It is still used if their mean target is this many standard errors from that of all.
+_LONE_SHARE, _LONE_ERRORS = 0.03, 3
 _QUARTERS = np.linspace(0, 1, 5)
 
 
@@ -146,6 +149,19 @@ class Feature:
                 beyond = np.fmax(low / 2 - values / 2, values / 2 - high / 2)
                 gap = np.minimum(gap, np.fmax(beyond, 0))
             return np.minimum(gap / max(self.high / 2 - self.low / 2, np.finfo(float).tiny), 1e30)
+
+    def is_nearly_constant(self, values: Array, targets: Array) -> bool:
+        """Whether training's values are equal but for a few rows, whose targets are ordinary.
+
+        Those rows would set the scale, and networks would respond to any new value at random.
+        """
+        if len(self.knots) > _LONE_ROWS + 1:
+            return False
+        lone = targets[abs(self.scaled(values)) > 1e-3]
+        if not 0 < len(lone) <= min(_LONE_ROWS, _LONE_SHARE * np.sum(~np.isnan(values))):
+            return False
+        largest = max(abs(lone).max(), abs(lone.sum(axis=0)).max() / math.sqrt(len(lone)))
+        return bool(largest < _LONE_ERRORS)
 
     def without_lone_outliers(self, values: Array, targets: Array) -> Array:
         """Returns training's values, with the median for lone outliers that look like mistakes.

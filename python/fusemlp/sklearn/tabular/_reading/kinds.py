@@ -40,6 +40,7 @@ from .text import TextReading, is_prose
 KINDS = ("number", "date", "category", "text", "ignore")
 # The reasons for leaving a column out, as `columns_` gives them.
 CONSTANT, EMPTY, IGNORED = "it is constant", "it is empty", "column_types ignores it"
+NEARLY_CONSTANT = "it is constant but for a few rows, whose targets are ordinary"
 NESTED = "each of its values belongs to one of the groups"
 USELESS = "the held-out rows were predicted better without it"
 UNIQUE = "nearly every row has a value of its own, as with an ID"
@@ -226,6 +227,19 @@ def fit_column(
     return _as_categories_or_text(cells, None, targets, deadline)
 
 
+def _without_lone_values(fitted: Fitted, targets: TargetColumns, is_declared: bool) -> Fitted:
+    """Keeps a few unusual numbers or dates from training, unless their targets are unusual too."""
+    reading, encoded = fitted
+    if not reading.features or encoded.values is None:
+        return fitted
+    feature = reading.features[0]
+    if is_declared or not feature.is_nearly_constant(encoded.values, targets.values):
+        values = feature.without_lone_outliers(encoded.values, targets.values)
+        return reading, encoded._replace(values=values)
+    reading.features = []
+    return fitted if reading.is_used else _left_out(NEARLY_CONSTANT, False, reading.missing)
+
+
 def _quickest_first(
     table: Table, indices: list[int], is_ordered: bool
 ) -> Iterator[tuple[int, RawColumn]]:
@@ -262,11 +276,8 @@ def fit_columns(
             reading, encoded = fit_column(title, raw, kinds.get(index), targets, deadline)
             if isinstance(reading, TextReading):
                 texts[index] = reading, as_cells(title, raw)
-            elif reading.features and encoded.values is not None:
-                values = reading.features[0].without_lone_outliers(encoded.values, targets.values)
-                fitted[index] = reading, encoded._replace(values=values)
             else:
-                fitted[index] = reading, encoded
+                fitted[index] = _without_lone_values((reading, encoded), targets, index in kinds)
         if done > untimed and seconds_left(deadline) < 0:
             break
     for done, (index, (text, cells)) in enumerate(texts.items()):
