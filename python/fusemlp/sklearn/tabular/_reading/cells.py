@@ -172,7 +172,7 @@ def _from_pandas(title: str, column: Any, rules: int) -> RawColumn:
             return Times(seconds_of(column.to_numpy(f"datetime64[{dtype.unit}]")), zone)
     if rules > 1 and isinstance(getattr(dtype, "categories", None), pd.IntervalIndex):
         # With a missing value, pandas would turn the whole ends of these bins into floats.
-        bins = np.append(dtype.categories.to_numpy(object), None)
+        bins = np.append(dtype.categories.to_numpy(object), np.array(None))
         return cells_of(title, bins[column.cat.codes.to_numpy()], True)
     if isinstance(dtype, pd.StringDtype | pd.CategoricalDtype) and len(column) > _FEW_ROWS:
         # These dtypes find their distinct values without making an object for each row.
