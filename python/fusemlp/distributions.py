@@ -54,7 +54,7 @@ def _generator(seed: Any) -> Generator:
 
 
 def _row_sums(terms: Array) -> Array:
-    """Sums along the last axis, several times faster than `sum` does if that axis is is_below."""
+    """Sums along the last axis, several times faster than `sum` does if that axis is short."""
     return np.einsum("...i->...", terms)
 
 
@@ -64,6 +64,10 @@ class Distribution:
     _shape: tuple[int, ...]  # (rows, outputs)
     # These methods raise, because a model that was not validated would understate its errors.
     _refused: tuple[str, ...] = ()
+    # For each output, the factor by which quantiles are moved away from the central one.
+    _stretch: Array | None = None
+    # The levels of a lower, a central and an upper quantile, which validation rows check.
+    _checked_levels = (0.05, 0.5, 0.95)
 
     @property
     def parameters(self) -> dict[str, Array]:
@@ -88,6 +92,9 @@ class Distribution:
             self._quantile(_checks.number("A quantile level", level, above=0, below=1))
             for level in np.atleast_1d(levels).tolist()
         ]
+        if self._stretch is not None:
+            centre = self._quantile(self._checked_levels[1])
+            values = [centre + self._stretch.astype(x.dtype) * (x - centre) for x in values]
         return squeeze(np.stack(values, axis=1) if np.ndim(levels) else values[0])
 
     def log_prob(self, y: Any) -> Array:
@@ -427,6 +434,7 @@ class QuantileDistribution(Distribution):
         self.levels = levels
         self.values = values  # (rows, levels, outputs)
         self._shape = (len(values), values.shape[2])
+        self._checked_levels = (levels[0], (levels[0] + levels[-1]) / 2, levels[-1])
 
     @property
     def parameters(self) -> dict[str, Array]:

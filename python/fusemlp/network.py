@@ -347,6 +347,7 @@ class MLP:
         """p(y | x) for each row: its parameters, mean, std, quantile, log_prob and sample."""
         runtime, output = self._model.runtime, output_of(self._model.layout)
         distribution = output.distribution_of(runtime.outputs(X), runtime.scaler)
+        distribution._stretch = runtime.scaler.stretch
         if runtime.scaler.is_unvalidated:
             # A learned spread is the model's own prediction, which one may want to draw from.
             is_fixed = output.has_fixed_scale

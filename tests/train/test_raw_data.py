@@ -48,11 +48,13 @@ ROW_CHANGES = {
     "twice": by_rows(lambda _: np.arange(ROWS).repeat(2)),
     "oversampled": by_rows(lambda _: np.r_[:ROWS, np.arange(100).repeat(3)]),
     "joined": by_rows(lambda rng: np.arange(ROWS).repeat(rng.integers(1, 5, ROWS))),
+    "replicates": lambda X, y: (X.repeat(4, 0), y.repeat(4) + np.tile([-1, 0, 0.5, 1], ROWS)),
+    "many_sentinels": lambda X, y: (X, planted(y, np.s_[:10], -9999)),
     "shuffled": by_rows(lambda rng: rng.permutation(ROWS)),
     "sorted": lambda X, y: (X[y.argsort()], np.sort(y)),
-    "wild_input": lambda X, y: (planted(X, (7, 0), 1e30), y),
+    "outlying_input": lambda X, y: (planted(X, (7, 0), 1e30), y),
     "input_sentinel": lambda X, y: (planted(X, (7, 1), -999), y),
-    "wild_target": lambda X, y: (X, planted(y, 7, 99_999_999)),
+    "outlying_target": lambda X, y: (X, planted(y, 7, 99_999_999)),
     "target_sentinel": lambda X, y: (X, planted(y, [7, 8], -9999)),
     "totals": lambda X, y: (np.vstack([X, X.sum(axis=0)]), np.append(y, y.sum())),
 }
@@ -182,6 +184,46 @@ def test_an_interval_from_memorised_rows_is_refused_with_the_cure(settings, outp
     assert np.isfinite(net.predict_distribution(X).quantile(0.9)).all()
 
 
+@pytest.mark.parametrize(
+    "output", [fm.Gaussian(learn_scale=True), fm.Mixture(2), fm.Quantile()], ids=str
+)
+def test_validation_rows_widen_the_quantiles_of_a_spread_that_was_overfitted(output):
+    net, (X, y) = fm.MLP(6, [64, 64], output, seed=0), table(3000, 2)
+    net.fit(*table(150), epochs=300, optimizer=fm.Adam(0.003), validation=table(1000, 1))
+    twin = fm.MLP(6, [64, 64], output)
+    twin.load_state_dict(net.state_dict())
+    assert net.state_dict()["scaling.stretch"] > 1.5
+    for each in (net, twin, pickle.loads(pickle.dumps(net))):
+        low, high = each.predict_distribution(X).quantile([0.05, 0.95]).T
+        assert 0.85 < np.mean((low < y) & (y < high)) < 0.95
+
+
+def test_a_few_epochs_on_many_copies_give_no_interval():
+    X, y = table(100)
+    net = fm.MLP(6, [64, 64], fm.Gaussian(), seed=0)
+    net.fit(X.repeat(60, axis=0), y.repeat(60), epochs=3)
+    with pytest.raises(ValueError, match="validation"):
+        net.predict_distribution(X).quantile(0.9)
+
+
+def test_copies_among_given_validation_rows_do_not_decide_when_a_fit_ends():
+    (X, y), new = table(), table(100, 1)
+    net, twin = (fm.MLP(6, [32], fm.Gaussian(), seed=0) for _ in range(2))
+    with pytest.warns(UserWarning, match="300 of the 400 validation rows are copies"):
+        history = net.fit(X, y, validation=(np.r_[X[:300], new[0]], np.r_[y[:300], new[1]]))
+    expected = twin.fit(X, y, validation=new)
+    np.testing.assert_allclose(history.validation_loss[:5], expected.validation_loss[:5], rtol=1e-4)
+
+
+def test_given_validation_rows_that_an_earlier_fit_trained_on_give_no_interval():
+    X, y = table()
+    net = fm.MLP(6, [64, 64], fm.Gaussian(), seed=0)
+    net.fit(X[:500], y[:500], epochs=20)
+    net.fit(X[500:], y[500:], epochs=1, validation=(X[:100], y[:100]))
+    with pytest.raises(ValueError, match="validation"):
+        net.predict_distribution(X).quantile(0.9)
+
+
 def test_a_small_model_on_many_rows_needs_no_validation_for_its_intervals():
     (X, y), (X_new, y_new) = table(3000), table(3000, 1)
     net = fm.MLP(6, [32], fm.Gaussian(), seed=0)
@@ -234,6 +276,35 @@ def test_long_tails_and_rare_signals_are_not_outliers(seed):
     )
     history = fm.MLP(5, [], fm.Bernoulli(), seed=0).fit(X, np.arange(3000) < 10, epochs=1)
     assert history.settings["outliers"] == []
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("is_marked", [True, False])
+def test_outlying_targets_are_kept_if_an_input_marks_their_rows(is_marked, form):
+    (X, y), flag = table(), np.arange(ROWS) < 5
+    X, net = with_column(X, flag if is_marked else flag[::-1]), fm.MLP(7, [], fm.Gaussian(), seed=0)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        history = net.fit(form(X), y + 5000 * flag, epochs=1)
+    assert history.settings["outliers"] == ([] if is_marked else [0, 1, 2, 3, 4])
+
+
+@pytest.mark.parametrize(("usual", "rare", "new"), [(2023, 2024, 2026), (20, 20.001, 20.1)])
+def test_a_column_that_varied_in_a_few_rows_has_little_effect(usual, rare, new):
+    X, y = table()
+    net = fm.MLP(7, [32], fm.Gaussian(), seed=0)
+    net.fit(with_column(X, np.where(np.arange(ROWS) < 3, rare, usual)), y, epochs=20)
+    change = net.predict(with_column(X, new)) - net.predict(with_column(X, usual))
+    assert abs(change).max() < 0.1 * y.std()
+
+
+@pytest.mark.parametrize("is_raw", [True, False])
+def test_a_later_fit_scales_a_column_that_was_zero_and_is_now_large(is_raw):
+    (X, y), column = table(), np.random.default_rng(1).uniform(0, 1e5, ROWS)
+    X, net = X if is_raw else (X - 40) / 12, fm.MLP(7, [32], fm.Gaussian(), seed=0)
+    net.fit(with_column(X, 0), y, epochs=5)
+    X, y = with_column(X, column), y + column / 3000
+    net.fit(X, y, epochs=100, optimizer=fm.Adam(0.01))
+    assert (net.predict(X) - y).std() < 6
 
 
 def rounded(value, dtype):

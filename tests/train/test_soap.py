@@ -125,7 +125,7 @@ def test_another_optimizer_or_side_starts_afresh():
 
 
 def test_a_gradient_of_zero_or_of_huge_size_breaks_nothing():
-    net = fm.MLP(3, [5], fm.Gaussian(), seed=0, standardize=False)
+    net = fm.MLP(3, [fm.Dense(5, bias=0.0)], fm.Gaussian(), seed=0, standardize=False)
     before, X = bits(net), np.zeros((8, 3))
     net.fit(X, np.zeros(8), epochs=40, optimizer=fm.SOAP())
     assert bits(net) == before

@@ -16,7 +16,7 @@ from .matrix import (
     is_sparse,
     real_array,
 )
-from .outliers import outlying_rows
+from .outliers import are_set_apart, outlying_rows
 from .repeats import holdout_keys
 from .scaling import FAR_ABOVE, Moments
 from .targets import (
@@ -50,6 +50,7 @@ __all__ = [
     "Scaling",
     "SparseMatrix",
     "Support",
+    "are_set_apart",
     "array_of_labels",
     "as_class",
     "as_classes",

@@ -13,7 +13,7 @@ from .matrix import BLOCK_BYTES, Array, Matrix, Scaling
 
 # One pass finds each column's range in this many interleaved groups of rows. Most of the groups
 # have no outlier, since there are at most `_MOST_OUTLIERS`.
-_GROUPS, _MOST_OUTLIERS = 64, 20
+_GROUPS, _MOST_OUTLIERS = 64, 30
 _LEAST_ROWS = 10
 # An outlier is this many times as far from the median as the furthest ordinary value. The factor
 # grows with the weight of the column's tail, and is larger where few values tell of that tail.
@@ -99,12 +99,29 @@ def _is_near_its_scale(matrix: Matrix, scaling: Scaling) -> bool:
     return bool((span < _LEAST_GAP * _ORDINARY_SCALES * scaling.scale).all())
 
 
+def are_set_apart(inputs: Matrix, rows: Array) -> bool:
+    """Whether some column has a range of values that holds these rows and few others."""
+    values: Any = inputs.exact(rows)
+    columns: Any = np.unique(values.indices) if inputs.is_sparse else slice(None)
+    values = values[:, columns].toarray() if inputs.is_sparse else values
+    low, high = values.min(axis=0), values.max(axis=0)
+    if len(rows) < 3 or (low == high).all():
+        return False
+    within, size = np.zeros(len(low)), max(BLOCK_BYTES // 8 // len(low), 1)
+    for first in range(0, inputs.rows, size):
+        block: Any = inputs.exact(np.arange(first, min(first + size, inputs.rows)))[:, columns]
+        block = block.toarray() if inputs.is_sparse else block
+        within += ((low <= block) & (block <= high)).sum(axis=0)
+    chance = inputs.columns * len(rows) * (within.min() / inputs.rows) ** (len(rows) - 1)
+    return bool(within.min() <= 4 * len(rows) and chance < 0.01)
+
+
 @np.errstate(all="ignore")
-def outlying_rows(matrix: Matrix, columns: int, scaling: Scaling | None) -> Array:
+def outlying_rows(matrix: Matrix, columns: int, scaling: Scaling | None, share: float) -> Array:
     """The numbers of the rows with an outlier in one of the first `columns` columns.
 
     If the data's `scaling` is known, an outlier must be far beyond that too. Its parts may be
-    single numbers, for all the columns.
+    single numbers, for all the columns. Of many rows, at most that `share` are outliers.
     """
     if matrix.rows < _LEAST_ROWS or (scaling and _is_near_its_scale(matrix, scaling)):
         return np.zeros(0, np.int64)
@@ -116,7 +133,7 @@ def outlying_rows(matrix: Matrix, columns: int, scaling: Scaling | None) -> Arra
         suspicion = _dense_suspicion(matrix, unit)
     suspects = np.flatnonzero(suspicion[:columns] >= _LEAST_GAP)
     suspects = suspects[np.argsort(-suspicion[suspects], kind="stable")[:_MOST_SUSPECTS]]
-    most = min(max(3, matrix.rows // 200), matrix.rows // _LEAST_ROWS, _MOST_OUTLIERS)
+    most = min(max(3, int(share * matrix.rows)), matrix.rows // _LEAST_ROWS, _MOST_OUTLIERS)
     gaps: dict[int, float] = {}
     for column in suspects.tolist():
         values = matrix.given(slice(None))[:, [column]]

@@ -15,10 +15,12 @@ from .dataset import Dataset
 from .hashing import GOLDEN_STEP, mixed, row_hashes
 from .matrix import Array, Matrix
 
-# Rows repeat by nature if each has this many equals on average; or the second, if equal inputs
-# often have different targets; or the third, if the columns allow few other rows.
-_MANY, _MANY_IF_NOISY, _MANY_IF_CROWDED = 20, 4, 2
-_NOISY_SHARE, _CROWDED_CHANCE = 0.05, 0.25
+# Rows repeat by nature if they occur the first number of times on average, and a row whose columns
+# are drawn independently equals one of them with the second chance.
+_REPEATS_AND_CHANCES = ((2, 0.25), (4, 1e-3))
+# They also do if equal inputs often have different targets, and occur this many times on average.
+# The smaller number holds if the distinct rows are too few to hold some out.
+_NOISY_SHARE, _NOISY_REPEATS, _NOISY_REPEATS_OF_FEW, _FEW_ROWS = 0.05, 20, 4, 50
 _SAMPLE_ROWS, _MOST_COLUMNS = 512, 4096
 
 
@@ -54,17 +56,24 @@ def holdout_keys(data: Dataset, hashes: Array) -> tuple[Array, bool]:
         return hashes, False
     _, firsts, groups, counts = np.unique(hashes, True, True, True)
     pairs = mixed(hashes + row_hashes(data.targets, 0, data.subset))
-    _, pair_groups, pair_counts = np.unique(pairs, False, True, True)
+    _, pair_firsts, pair_groups, pair_counts = np.unique(pairs, True, True, True)
     # If the whole table was repeated, its rows come in sets of this many.
     unit, conflicts = int(np.gcd.reduce(pair_counts)), len(pair_counts) - len(counts)
-    repeats = len(hashes) / len(counts)
-    is_noisy = conflicts >= _NOISY_SHARE * np.count_nonzero(counts > 1)
-    is_natural = bool(repeats / unit >= (_MANY_IF_NOISY if is_noisy else _MANY))
     unit = unit if conflicts else 1
-    if not is_natural and repeats / unit >= _MANY_IF_CROWDED:
+    repeats = len(hashes) / len(counts) / unit
+    is_noisy = conflicts >= _NOISY_SHARE * np.count_nonzero(counts > 1)
+    needed = _NOISY_REPEATS_OF_FEW if len(counts) < _FEW_ROWS else _NOISY_REPEATS
+    is_natural = bool(is_noisy and repeats >= needed)
+    if not is_natural and (chances := [x for least, x in _REPEATS_AND_CHANCES if repeats >= least]):
         distinct = firsts if data.subset is None else data.subset[firsts]
-        is_natural = len(counts) * _chance_of_a_match(data.inputs, distinct) >= _CROWDED_CHANCE
-    # A row that is far commoner than the others, such as one of all zeros, repeats by nature too.
-    is_common = counts >= max(len(hashes) / 100, 10 * np.median(counts))
+        is_natural = len(counts) * _chance_of_a_match(data.inputs, distinct) >= min(chances)
     sets = (_places_among_equals(pair_groups, pair_counts) // unit).astype(np.uint64)
-    return np.where(is_common[groups] | is_natural, pairs + sets * GOLDEN_STEP, hashes), is_natural
+    own_keys = pairs + sets * GOLDEN_STEP
+    if is_natural:
+        return own_keys, True
+    # A row that is far commoner than the others, such as one of all zeros, has to be trained on.
+    # If its targets differ, each occurrence is a row of its own. Otherwise it gets the highest key.
+    is_common = counts >= max(len(hashes) / 100, 10 * np.median(counts))
+    has_conflicts = np.bincount(groups[pair_firsts]) > 1
+    common_keys = np.where(has_conflicts[groups], own_keys, ~np.uint64(0))
+    return np.where(is_common[groups], common_keys, hashes), False

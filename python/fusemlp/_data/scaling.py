@@ -113,6 +113,18 @@ class Moments(NamedTuple):
         is_large = np.hypot(self.mean, self.deviation) > FAR_ABOVE
         return is_large | (~self.are_constant() & ((span < least) | (is_offset & ~keeps_zeros)))
 
+    def _spread(self) -> Array:
+        """Each column's deviation, or the difference of its two values if one of them is rare.
+
+        If only a few rows have the rare one, that difference says little of new rows' values.
+        """
+        span = self.high - self.low
+        lower = (self.high - self.mean) / span  # the share of the lower value, if there are two
+        is_two_valued = abs((self.deviation / span) ** 2 / (lower * (1 - lower)) - 1) < 1e-4
+        rare = np.minimum(lower, 1 - lower)
+        step = np.where(rare * self.rows < _LEAST_ROWS, np.fmax(span, abs(self.mean) / 10), span)
+        return np.where(is_two_valued & (rare < _MANY_ZEROS), step, self.deviation)
+
     @np.errstate(all="ignore")
     def scaling(self, free: Array, may_shift: bool, always: bool) -> Scaling | None:
         """Returns the shift and scale of the `free` columns, or None if they need none.
@@ -125,7 +137,7 @@ class Moments(NamedTuple):
         shifts = (self.share > 1 - _MANY_ZEROS) & may_shift
         size = np.hypot(self.mean, self.deviation) / np.sqrt(self.share)
         is_constant = self.are_constant()
-        scale = np.where(shifts, self.deviation, size)
+        scale = np.where(shifts, self._spread(), size)
         scale = np.where(is_constant & (shifts | (size < 2**-20)), np.fmax(size, 1), scale)
         # Zeros that stand for "unknown" among years, say, would leave the years all alike.
         centre = self.mean / self.share

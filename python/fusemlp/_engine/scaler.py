@@ -32,6 +32,7 @@ class Scaler:
     inputs: Scaling | None = None
     targets: Scaling | None = None
     noise: Array | None = None  # each target's scale, where the output does not learn one
+    stretch: Array | None = None  # widens each target's quantiles, where the output learns a spread
     is_unvalidated: bool = False  # the spread comes from rows that training may have memorised
     standardize: bool | str = False
     pending: tuple[str, ...] = ()  # which of "inputs" and "targets" the first fit may scale
@@ -46,7 +47,8 @@ class Scaler:
 
     def arrays(self) -> dict[str, Array]:
         """Returns copies of its arrays, by their names in a file and in `state_dict`."""
-        arrays = {} if self.noise is None else {"noise": self.noise}
+        spreads = {"noise": self.noise, "stretch": self.stretch}
+        arrays = {name: array for name, array in spreads.items() if array is not None}
         if self.is_unvalidated:
             arrays["unvalidated"] = np.ones(1)
         for name, scaling in (("input", self.inputs), ("target", self.targets)):
@@ -78,9 +80,10 @@ class Scaler:
         width = 0 if output.location_outputs is None else output.engine_cost.target_width
         has_noise = PREFIX + "noise" in rest and output.has_fixed_scale
         noise = take("noise", width) if has_noise else None
+        stretch = take("stretch", width) if PREFIX + "stretch" in rest and width else None
         inputs, targets = scaling("input", layout.inputs), scaling("target", width)
         is_unvalidated = PREFIX + "unvalidated" in rest and take("unvalidated", 1).any()
-        scaler = self.replace(inputs=inputs, targets=targets, noise=noise)
+        scaler = self.replace(inputs=inputs, targets=targets, noise=noise, stretch=stretch)
         return scaler.replace(is_unvalidated=bool(is_unvalidated)), rest
 
     def scales_as(self, other: Scaler) -> bool:

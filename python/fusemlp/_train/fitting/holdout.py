@@ -78,6 +78,32 @@ def _lowest_trained(state: State, hashes: Array, classes: int) -> Array:
     return lowest
 
 
+def without_copies(held: Dataset, training: Dataset) -> Dataset:
+    """Returns the validation rows, less those that equal a training row in inputs and targets."""
+    ours, theirs = (
+        row_hashes(x.inputs, 0, x.subset) + row_hashes(x.targets, 1, x.subset)
+        for x in (held, training)
+    )
+    places = np.flatnonzero(np.isin(ours, theirs))
+    return held.without(places if held.subset is None else held.subset[places])
+
+
+def repeats_by_nature(data: Dataset) -> bool:
+    """Whether new rows are likely to equal old ones, so that equal rows are not copies."""
+    return holdout_keys(data, row_hashes(data.inputs, 0, data.subset))[1]
+
+
+def was_trained_on(held: Dataset, training: Dataset, state: State) -> bool:
+    """Whether validation rows that are not among `training` were trained on in an earlier fit."""
+    probes = np.array([x for fit in state.trained_rows for x in fit.probes], np.uint32)
+    for data, is_wanted in ((held, True), (training, False)):
+        if len(probes) < 2:  # one match may be chance
+            return False
+        hashes = _short(row_hashes(data.inputs, state.seed, data.subset))
+        probes = np.unique(probes[np.isin(probes, hashes) == is_wanted])
+    return len(probes) >= 2 and not (repeats_by_nature(held) or repeats_by_nature(training))
+
+
 class Keys:
     """The keys of the rows in use. Rows that share a key are held out together."""
 

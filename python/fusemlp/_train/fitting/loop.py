@@ -70,7 +70,7 @@ class Fit:
         is_unfinished = epochs.is_late and before.was_untrained
         if is_unfinished and fall_back_on_a_constant(epochs, loss, self._ranks):
             history.best_epoch = None
-        self._noise.estimate(history.epochs)
+        self._noise.estimate(history.epochs, is_final=True)
         return history
 
     def _run_epochs(self, before: Snapshot) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,7 +12,7 @@ from ..._engine import Model
 from ...outputs import output_of
 from .chunks import NOISE_ROWS
 from .epochs import Epochs
-from .holdout import Keys
+from .holdout import Keys, without_copies
 from .ranks import Ranks
 from .split import Split
 
@@ -24,12 +23,19 @@ _LEAST_HELD_ROWS = 9
 # Training errors stand in for those of new rows if a model has trained for at most this many
 # epochs, or has at least this many rows for each parameter.
 _FEW_EPOCHS, _ROWS_A_PARAMETER = 3, 3
+# This many rows show whether copies are common, and this many check a learned spread.
+_COPY_ROWS, _STRETCH_ROWS = 256, 2048
+# A learned spread that is too narrow by less than this factor is left as it is.
+_LEAST_STRETCH = 1.15
 
 
-def _may_memorise(model: Model, rows: int) -> bool:
-    """Whether the errors of that many training rows may be far smaller than those of new rows."""
+def _may_memorise(model: Model, rows: int, copies: float = 1) -> bool:
+    """Whether the errors of that many training rows may be far smaller than those of new rows.
+
+    Each row occurs `copies` times in an epoch, on average.
+    """
     is_small = _ROWS_A_PARAMETER * model.layout.count <= rows
-    return model.state.epochs_trained > _FEW_EPOCHS and not is_small
+    return model.state.epochs_trained * copies > _FEW_EPOCHS and not is_small
 
 
 def _optimism(model: Model, rows: int) -> float:
@@ -42,15 +48,19 @@ def _optimism(model: Model, rows: int) -> float:
     return ((1 + share) / (1 - share)) ** 0.25 if share * _ROWS_A_PARAMETER <= 1 else 1.0
 
 
-def _without_copies(held: Dataset, training: Dataset) -> Dataset:
-    """Returns a sample of the validation rows, less any that are among the training rows."""
-    sample = held.sample(NOISE_ROWS)
-    ours, theirs = (
-        row_hashes(x.inputs, 0, x.subset) + row_hashes(x.targets, 1, x.subset)
-        for x in (sample, training)
-    )
-    assert sample.subset is not None
-    return sample.without(sample.subset[np.isin(ours, theirs)])
+def _has_many_copies(data: Dataset) -> bool:
+    hashes = row_hashes(data.inputs, 0, data.sample(_COPY_ROWS).subset)
+    return len(set(hashes.tolist())) < 0.9 * len(hashes)
+
+
+def _conformal_quantile(scores: Array, weights: Array, share: float) -> Array:
+    """The value in each column that a new row's score stays under with the chance `share`."""
+    # A new score is equally likely to fall in any gap between the sorted ones.
+    level = min(share * (1 + 1 / len(scores)), 1)
+    if weights.min() < weights.max():
+        return np.quantile(scores, level, 0, method="inverted_cdf", weights=weights)
+    place = min(int(level * len(scores)), len(scores) - 1)
+    return np.partition(scores, place, axis=0)[place]
 
 
 def _residuals_of(
@@ -77,29 +87,52 @@ def _noise_of(model: Model, found: list[tuple[Array, Array]], factor: float) -> 
     if not found:
         return scaler.noise
     errors, weights = (np.concatenate(x) for x in zip(*found, strict=True))
-
-    def quantiles(share: float) -> Array:
-        # A new error is equally likely to fall in any gap between the sorted ones.
-        level = min(share * (1 + 1 / len(errors)), 1)
-        if weights.min() < weights.max():
-            return factor * np.quantile(errors, level, 0, method="inverted_cdf", weights=weights)
-        place = min(int(level * len(errors)), len(errors) - 1)
-        return factor * np.partition(errors, place, axis=0)[place]
-
-    noise = output_of(model.layout).scale_for_errors(quantiles)
+    noise = output_of(model.layout).scale_for_errors(
+        lambda share: factor * _conformal_quantile(errors, weights, share)
+    )
     least = np.finfo(model.layout.dtype).eps * scaler.target_scale
     return np.maximum(noise, least) if np.isfinite(noise).all() else scaler.noise
 
 
+@np.errstate(all="ignore")
+def _needed_stretches(model: Model, held: Dataset) -> list[tuple[Array, Array, float]]:
+    """For a sample of rows, the factor by which the predicted interval must grow to hold each.
+
+    Each block of rows comes with their weights, and with the share that the interval should hold.
+    """
+    found = []
+    sample = held.sample(min(max(_CELLS // model.layout.width, 100), _STRETCH_ROWS))
+    for _, rows, z in model.runtime.output_blocks(held.inputs, sample.subset):
+        distribution = output_of(model.layout).distribution_of(z, model.scaler)
+        levels = distribution._checked_levels
+        low, centre, high = (distribution._quantile(level) for level in levels)
+        errors = held.given[rows].reshape(centre.shape) - centre
+        stretches = errors / (np.where(errors < 0, low, high) - centre)
+        weights = np.ones(len(z)) if held.weights is None else held.weights[rows]
+        found.append((abs(stretches), weights * (held.rows / sample.rows), levels[2] - levels[0]))
+    return found
+
+
+def _stretch_of(found: list[tuple[Array, Array, float]]) -> Array | None:
+    """The factor for each target's quantiles, or None if they are all wide enough."""
+    if not found:
+        return None
+    stretches, weights, shares = zip(*found, strict=True)
+    stretch = _conformal_quantile(np.concatenate(stretches), np.concatenate(weights), shares[0])
+    is_needed = (stretch > _LEAST_STRETCH) & np.isfinite(stretch)
+    return np.where(is_needed, stretch, 1).astype(np.float64) if is_needed.any() else None
+
+
 class NoiseEstimator:
-    """Sets a scale that is not learned, and notes if no unseen rows have checked the spread."""
+    """Sets a fixed scale, widens a learned one, or notes that no unseen rows have checked it."""
 
     def __init__(self, epochs: Epochs, parts: Split, ranks: Ranks) -> None:
         self._epochs, self._model, self._parts, self._ranks = epochs, epochs.model, parts, ranks
         self._held = parts.held if parts.is_unseen else None
+        self._distinct: int | None = None
         self._may_have_copies = not parts.is_chosen and isinstance(parts.training, Dataset)
 
-    def estimate(self, epochs_ended: int) -> None:
+    def estimate(self, epochs_ended: int, is_final: bool = False) -> None:
         """Updates the model, after that many epochs of this call."""
         epochs = max(epochs_ended, 1)
         trained_rows = self._epochs.steps_done * self._epochs.options.batch_size
@@ -108,28 +141,39 @@ class NoiseEstimator:
             return
         is_whole = isinstance(training, Dataset)
         rows = self._total(training.rows) if is_whole else trained_rows // epochs
-        if is_whole and epochs > _FEW_EPOCHS and not _may_memorise(model, rows):
-            rows = self._total(self._distinct_rows)
-        may_memorise = _may_memorise(model, rows)
+        copies = 1.0
+        if is_whole and not _may_memorise(model, rows):
+            distinct = self._total(self._distinct_rows(is_long=epochs > _FEW_EPOCHS))
+            rows, copies = distinct, rows / max(distinct, 1)
+        may_memorise = _may_memorise(model, rows, copies)
         if self._held and self._may_have_copies and may_memorise:
-            self._held, self._may_have_copies = _without_copies(self._held, training), False
+            self._held = without_copies(self._held.sample(NOISE_ROWS), training)
+            self._may_have_copies = False
         has_held = self._total(self._held.rows if self._held else 0) >= _LEAST_HELD_ROWS
-        noise = model.scaler.noise
+        noise, stretch, held = model.scaler.noise, None, self._held
         if output.has_fixed_scale:
-            sources: Any = [self._held] if has_held else [training] if is_whole else training.recent
+            sources: Any = [held] if has_held else [training] if is_whole else training.recent
             shards = self._ranks.gather(lambda: _residuals_of(model, sources, trained_rows))
             found = [block for shard in shards for block in shard]
             noise = _noise_of(model, found, 1.0 if has_held else _optimism(model, rows))
+        elif is_final and has_held and may_memorise:
+            parts = self._ranks.gather(lambda: _needed_stretches(model, held) if held else [])
+            stretch = _stretch_of([block for part in parts for block in part])
         model.scaler = model.scaler.replace(
-            noise=noise, is_unvalidated=may_memorise and not has_held
+            noise=noise, stretch=stretch, is_unvalidated=may_memorise and not has_held
         )
 
-    @functools.cached_property
-    def _distinct_rows(self) -> int:
-        """The number of training rows less copies, unless there are far more than enough."""
+    def _distinct_rows(self, is_long: bool) -> int:
+        """The number of training rows less copies, if that could matter.
+
+        After a short fit, they are counted only if a sample shows many copies.
+        """
         data, model = self._parts.training, self._model
         is_ample = data.rows > 20 * _ROWS_A_PARAMETER * model.layout.count
-        return data.rows if is_ample or self._held else Keys(data, model.state).distinct
+        may_count = self._distinct is None and not (is_ample or self._held)
+        if may_count and (is_long or _has_many_copies(data)):
+            self._distinct = Keys(data, model.state).distinct
+        return self._distinct or data.rows
 
     def _total(self, rows: int) -> int:
         return sum(self._ranks.gather(lambda: rows))

@@ -6,12 +6,14 @@ import warnings
 
 import numpy as np
 
-from ..._data import Array, Dataset, Matrix, Scaling, outlying_rows, row_hashes
+from ..._data import Array, Dataset, Matrix, Scaling, are_set_apart, outlying_rows, row_hashes
 from ..._engine import Model
 from .holdout import labels_of_rows, probe_rows
 
 # Searching more cells than this would add much to a fit of one epoch, so the result is remembered.
 _QUICK_CELLS = 2**18
+# At most these shares of the rows are left out for their inputs, and for their targets.
+_INPUT_SHARE, _TARGET_SHARE = 0.005, 0.02
 _UNSCALED = Scaling(np.zeros(1), np.ones(1))
 
 
@@ -24,10 +26,10 @@ def _in_inputs(model: Model, inputs: Matrix) -> Array:
     scaling = _known(scaler.inputs, "inputs" in scaler.pending)
     columns = layout.inputs - len(layout.code_counts)
     if inputs.rows * inputs.columns <= _QUICK_CELLS:
-        return outlying_rows(inputs, columns, scaling)
+        return outlying_rows(inputs, columns, scaling, _INPUT_SHARE)
     key = row_hashes(inputs, inputs.rows, probe_rows(inputs.rows)).tobytes()
     if key not in model.known_outliers:
-        model.known_outliers = {key: outlying_rows(inputs, columns, scaling)}
+        model.known_outliers = {key: outlying_rows(inputs, columns, scaling, _INPUT_SHARE)}
     return model.known_outliers[key]
 
 
@@ -39,7 +41,9 @@ def outliers_in(model: Model, data: Dataset) -> Array:
     rows = _in_inputs(model, data.inputs)
     if output.location_outputs is not None or output.has_log_link:
         scaling = _known(scaler.targets, "targets" in scaler.pending)
-        if len(more := outlying_rows(data.targets, data.targets.columns, scaling)):
+        more = outlying_rows(data.targets, data.targets.columns, scaling, _TARGET_SHARE)
+        # Extreme targets are real if an input marks their rows.
+        if len(more) and not are_set_apart(data.inputs, more):
             rows = np.union1d(rows, more)
     if len(rows) and data.weights is not None:
         rows = rows[data.weights[rows] > 0]

@@ -19,8 +19,8 @@ from .loop import Fit
 from .options import Options
 from .ranks import Ranks
 from .region import region_of_setup, region_of_steps
-from .split import Split, read_validation, split
-from .standardize import DataStatistics, needs_statistics
+from .split import Split, checked_validation, read_validation, split
+from .standardize import DataStatistics, far_unused_inputs, mute, needs_statistics
 
 
 def _read_chunks(
@@ -51,8 +51,13 @@ def _read_arrays(
     chooses = "epochs" in options.unset and all(lack_validation)
     all_rows = sum(counts) if ranks.is_shared else None
     parts = ranks.run(lambda: split(model, data, validation, chooses, all_rows))
+    decides_end = "epochs" in options.unset or options.stopping is not None
+    parts = ranks.run(lambda: checked_validation(model, parts, decides_end))
     if ranks.is_shared:
         parts = _joined(ranks, parts)
+    found = ranks.gather(lambda: far_unused_inputs(model, parts.training))
+    if unused := [column for columns in found for column in columns]:
+        mute(model, unused)
     if needs_statistics(model):
         shards = ranks.gather(lambda: DataStatistics.of(model, parts.training))
         DataStatistics.total(shards).apply_to(model, options.freeze)

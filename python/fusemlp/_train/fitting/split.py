@@ -13,8 +13,11 @@ from ..._data import Dataset
 from ..._engine import Model
 from .auto_settings import own_holdout
 from .chunks import unpack
-from .holdout import Holdout, Keys
+from .holdout import Holdout, Keys, repeats_by_nature, was_trained_on, without_copies
 from .outliers import outliers_in
+
+# Copies of training rows stay among the validation rows if fewer than this many would be left.
+_LEAST_NEW_ROWS = 10
 
 
 class Split(NamedTuple):
@@ -55,6 +58,32 @@ def _given_holdout(model: Model, data: Dataset, validation: Any, is_shard: bool)
             stacklevel=2,
         )
     return holdout
+
+
+def _new_rows(held: Dataset, training: Dataset) -> Dataset:
+    """Leaves out the copies of training rows, whose loss would fall for as long as a fit ran."""
+    new = without_copies(held, training)
+    if new.rows == held.rows or new.rows < _LEAST_NEW_ROWS or repeats_by_nature(training):
+        return held
+    if new.rows < 0.95 * held.rows:
+        warnings.warn(
+            f"{held.rows - new.rows} of the {held.rows} validation rows are copies of training "
+            "rows, so fit validates on the others.",
+            stacklevel=2,
+        )
+    return new if new.total_weight() else held
+
+
+def checked_validation(model: Model, parts: Split, decides_end: bool) -> Split:
+    """Looks for rows that training has seen among validation rows that the user chose."""
+    if parts.held is None or parts.is_chosen:
+        return parts
+    training, held = parts.training, parts.held
+    if decides_end and model.scaler.standardize:
+        held = _new_rows(held, training)
+    has_spread = model.layout.output.location_outputs is not None
+    is_seen = has_spread and was_trained_on(held, training, model.state)
+    return parts._replace(held=held, is_unseen=not is_seen)
 
 
 def split(

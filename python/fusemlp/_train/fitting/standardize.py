@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from ..._engine import Layout, Model, Scaler
 _CELLS, _LEAST_ROWS, _MOST_ROWS = 2**21, 2**11, 2**16
 # An input that is divided by this has no effect.
 _MUTING_SCALE = 1e30
+# A later fit looks at this many rows for unused inputs that have grown large, unless it is wider.
+_RECHECKED_ROWS, _MOST_RECHECKED_INPUTS = 256, 2**12
 
 
 def _muted(scaler: Scaler) -> Array | None:
@@ -40,6 +42,31 @@ def _with_own_weights(layout: Layout) -> Array:
         elif stage.kind not in ("dropout", "scale", "category_embedding"):
             alone[:] = False
     return alone
+
+
+def far_unused_inputs(model: Model, data: Dataset) -> list[int]:
+    """The inputs of a trained model whose weights are still zero, and which are now very large."""
+    layout, scaler = model.layout, model.scaler
+    if not (scaler.standardize and model.state.steps) or layout.inputs > _MOST_RECHECKED_INPUTS:
+        return []
+    numbers = layout.inputs - len(layout.code_counts)
+    weights = layout.affines[0][0].view(model.parameters)[:numbers]
+    if weights[:, 0].all() or not data.rows:
+        return []
+    unused = np.flatnonzero(~weights.any(axis=1) & _with_own_weights(layout)[: len(weights)])
+    rows: Any = data.sample(_RECHECKED_ROWS).subset
+    values: Any = data.inputs.exact(rows)[:, unused]
+    values = values.toarray() if data.inputs.is_sparse else values
+    shift, scale = (x[unused] for x in scaler.inputs) if scaler.inputs else (0, 1)
+    return unused[abs(values - shift).sum(axis=0) > FAR_ABOVE * scale * len(values)].tolist()
+
+
+def mute(model: Model, inputs: list[int]) -> None:
+    """Silences those inputs, so that the next statistics give them a new scaling."""
+    count = model.layout.inputs
+    shift, scale = model.scaler.inputs or (np.zeros(count), np.ones(count))
+    scale = np.where(np.isin(np.arange(count), inputs), _MUTING_SCALE, scale)
+    model.scaler = model.scaler.replace(inputs=Scaling(shift, scale))
 
 
 def _moments(matrix: Matrix, rows: Array, weights: Array) -> Moments:
