@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -15,12 +15,13 @@ from ..._io import Codec, ModelFile
 from ...errors import ModelFileError
 from ...network import MLP
 from .._saving import Saved
-from .._types import Array, Path
+from .._types import Array, Label, Path
 from . import _format_1
 from ._encoder import ENCODER_PARTS, Encoder, FeatureCallback
 from ._ensemble.explain import contributions
 from ._ensemble.tasks import LogLink, blended_predictions
 from ._ensemble.training import Training
+from ._reading.features import check_list
 from ._report import Report
 
 # The attributes that both estimators save.
@@ -31,11 +32,23 @@ SAVED = {
     "held_out_predictions_": np.ndarray,
     "held_out_score_": float,
     "_background": np.ndarray,
+    "_target_labels": list,
 }
 
 
-def as_targets(name: str, y: Any, rows: int) -> Array:
-    """Returns an array with one target for each row, or with a row of several."""
+def target_labels(y: Any) -> list[Label]:
+    """Returns the labels of a frame of several targets, or none if they cannot identify them."""
+    labels = ColumnLabels.of(y) or ()
+    return list(labels) if len(set(labels)) == len(labels) > 1 else []
+
+
+def as_targets(name: str, y: Any, rows: int, labels: Sequence[Label] = ()) -> Array:
+    """Returns an array with one target for each row, or with a row of several.
+
+    A frame's columns are matched with the `labels` of training, if there are any.
+    """
+    given = ColumnLabels.of(y) if labels else None
+    places = None if given is None else given.match(labels, range(len(labels)), name)
     # As objects, a list that mixes text with NaN still shows its NaN.
     has_text = isinstance(y, list | tuple) and any(isinstance(x, str) for x in y)
     y = y.toarray() if issparse(y) else np.asarray(y, object if has_text else None)
@@ -46,7 +59,7 @@ def as_targets(name: str, y: Any, rows: int) -> Array:
         raise ValueError(
             f"{table} and {name} have inconsistent numbers of samples: {rows}, {len(y)}."
         )
-    return y
+    return y if places is None else y[:, list(places.values())]
 
 
 class TabularEstimator(Saved):
@@ -56,6 +69,7 @@ class TabularEstimator(Saved):
     members_: list[MLP]
     member_weights_: Array
     _log_link: LogLink | None = None
+    _target_labels: Sequence[Label] = ()  # A model from version 0.2 has none.
     _network_attributes: ClassVar[tuple[str, ...]] = ("members_",)  # Each is a list of networks.
 
     def __sklearn_tags__(self) -> Any:
@@ -76,25 +90,20 @@ class TabularEstimator(Saved):
         run = Training(self, X, X_val, groups)
         targets = {"y": as_targets("y", y, run.x_rows)}
         if y_val is not None:
-            targets["y_val"] = own = as_targets("y_val", y_val, run.val_rows)
+            targets["y_val"] = own = as_targets("y_val", y_val, run.val_rows, target_labels(y))
             if own.shape[1:] != targets["y"].shape[1:]:
                 raise ValueError(
                     f"y_val has the shape {own.shape}, but y has {targets['y'].shape}."
                 )
-            if (
-                own.ndim == 2
-                and (labels := ColumnLabels.of(y))
-                and (given := ColumnLabels.of(y_val))
-            ):
-                places = given.match(labels, range(len(labels)), "y_val")
-                targets["y_val"] = own if places is None else own[:, list(places.values())]
         return run, targets
 
-    def _adopt(self, **fitted: Any) -> Self:
+    def _adopt(self, y: Any, **fitted: Any) -> Self:
         """Replaces the whole fitted state at once, so that a failed fit changes nothing."""
         for name in ("feature_names_in_", *self._saved):
             self.__dict__.pop(name, None)
         self.__dict__.update(fitted)
+        if labels := target_labels(y):
+            self._target_labels = labels
         self._name_features()
         return self
 
@@ -194,6 +203,7 @@ class TabularEstimator(Saved):
     def _check_loaded(self) -> None:
         _format_1.add_missing_attributes(self)
         self._name_features()
+        check_list("_target_labels", list(self._target_labels), str | int | float | tuple | None)
         members, (columns, width) = len(self.members_), (self.n_features_in_, self._encoder.width)
         shapes = {
             "member_weights_": (members,),

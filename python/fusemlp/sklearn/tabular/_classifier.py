@@ -234,12 +234,12 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
                 fitted["_calibration"] = calibration = _calibration_of(run)
             fitted |= _held_out(run, labels, weights, calibration)
             fitted |= run.fitted(lambda x: x if calibration is None else calibrated(x, calibration))
-            return self._adopt(**fitted)
+            return self._adopt(y, **fitted)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Returns the accuracy. With several labels, a row is right only if all of them are."""
         found = self.predict(X)
-        y = as_targets("y", y, len(found))
+        y = as_targets("y", y, len(found), self._target_labels)
         labels = _indicators("y", y) if y.ndim == 2 else _checked_labels("y", y)
         return float(accuracy_score(labels, found, sample_weight=sample_weight))
 

@@ -186,7 +186,8 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
         weights = None if weights is None else weights[run.reported]
         with warnings.catch_warnings(action="ignore"):  # R squared warns if there is one row.
             fitted["held_out_score_"] = _score(scaled[0], scaled[1], loss.levels, weights)
-        return self._adopt(**fitted, **transform.attributes(), held_out_predictions_=squeeze(found))
+        fitted |= transform.attributes()
+        return self._adopt(y, **fitted, held_out_predictions_=squeeze(found))
 
     @property
     def _transform(self) -> TargetTransform:
@@ -248,7 +249,8 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Returns R squared, or for several quantiles the mean share of the pinball loss saved."""
         found, size = self.predict(X), self._transform.magnitude
-        values = read_targets("y", as_targets("y", y, len(found)), RegressionLoss())
+        y = as_targets("y", y, len(found), self._target_labels)
+        values = read_targets("y", y, RegressionLoss())
         if values.shape[1] != np.size(size):
             raise ValueError(f"y has {values.shape[1]} targets, but the model has {np.size(size)}.")
         return _score(squeeze(values / size), found / size, self._levels, sample_weight)
