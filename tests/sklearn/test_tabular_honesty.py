@@ -1,5 +1,6 @@
 """Copies, wild targets, gaps and lack of time do not spoil a tabular model or its measures."""
 
+import itertools
 import pickle
 
 import numpy as np
@@ -67,6 +68,82 @@ def test_copies_are_found_among_rows_that_also_repeat_by_nature(rng):
     assert used_rows(X[drawn], rng.normal(size=1000)[drawn]) == len(set(drawn))
     rows = np.append(np.flatnonzero(y == 0), rng.choice(np.flatnonzero(y), 1500))
     assert used_rows(X[rows], y[rows]) <= 1000
+
+
+def found_groups(X, y, groups=None):
+    run = Training(TabularRegressor(), X, None, groups)
+    run.merge_copies(y, None)
+    return run.groups
+
+
+def specimens(rng, rows):
+    """Yields tables whose rows are unlikely to occur again."""
+    X = rng.normal(size=(rows, 6))
+    yield from (X, X[:, :1], X[:, :2], X.round(1), (1000 * X[:, :3]).round(), X.astype(str))
+    yield pd.DataFrame(X).assign(name=[f"s{x}" for x in range(rows)], kind=np.arange(rows) % 2)
+    yield rng.integers(7, size=(rows, 12))
+
+
+@pytest.mark.parametrize(("rows", "times"), [(15, 10), (40, 10), (60, 30), (150, 100)])
+def test_many_copies_of_a_small_table_are_merged(rows, times, rng):
+    taken = rng.permutation(np.arange(rows).repeat(times))
+    for X in specimens(rng, rows):
+        for y in (rng.normal(size=rows), rng.integers(2, size=rows)):
+            assert used_rows(pd.DataFrame(X).iloc[taken], y[taken]) == rows
+
+
+@pytest.mark.parametrize("rows", [30, 300])
+def test_replicates_are_all_used_and_become_groups(rows, rng):
+    taken = rng.permutation(np.arange(rows).repeat(rng.integers(3, 7, rows)))
+    y, line = rng.normal(size=len(taken)), np.arange(len(taken))
+    for X in specimens(rng, rows):
+        X = pd.DataFrame(X).iloc[taken]
+        for table in (X, X.assign(line=line)):
+            assert used_rows(table, y) == len(y)
+            np.testing.assert_array_equal(found_groups(table, y), pd.factorize(taken)[0])
+        assert found_groups(X, (y > 0).astype(int)) is not None
+        assert len(set(found_groups(X, y, groups=line))) == len(y)
+
+
+def test_rows_that_differ_only_in_a_line_number_become_groups(rng):
+    taken, line = np.divmod(np.arange(800), 4)
+    X, y = rng.normal(size=(200, 3))[taken], rng.normal(size=200)[taken]
+    for table in (np.c_[X, line], np.c_[line, X]):
+        for targets in (y, (y > 0).astype(int)):
+            np.testing.assert_array_equal(found_groups(table, targets), taken)
+        assert found_groups(table, y + line) is None
+
+
+def test_designs_and_coded_columns_are_neither_merged_nor_grouped(rng):
+    corners = np.array(list(itertools.product([-1, 1], repeat=4)))
+    town = np.arange(40)
+    names = {"town": [f"t{x}" for x in town], "county": [f"c{x // 4}" for x in town]}
+    for distinct, is_complete in (
+        (np.array(list(itertools.product([0.1, 0.3, 1.0], repeat=3))), True),
+        (np.linspace(0, 1, 25)[:, None], True),
+        (rng.choice(10**6, (40, 1)), True),
+        (np.eye(30), True),
+        (names, True),
+        (names | {"code": town, "state": [f"s{x // 20}" for x in town]}, True),
+        (np.c_[rng.normal(size=(12, 4)).repeat(3, axis=0), np.arange(36) % 3], True),
+        (np.vstack([corners, 2 * np.eye(4), -2 * np.eye(4), np.zeros(4)]), False),
+        (np.hstack([corners, corners * np.roll(corners, 1, axis=1)]), False),
+    ):
+        distinct = pd.DataFrame(distinct)
+        taken = np.arange(len(distinct)).repeat(20)
+        X, exact = distinct.iloc[taken], rng.normal(size=len(distinct))[taken]
+        noisy = exact + rng.normal(size=len(X))
+        for y in [noisy, (noisy > 0).astype(int), *([exact] if is_complete else [])]:
+            assert used_rows(X, y) == len(X)
+            assert found_groups(X, y) is None
+
+
+def test_replicates_do_not_flatter_the_score_or_the_intervals(rng):
+    X, y = rng.normal(size=(1150, 8)), rng.normal(size=1150)
+    taken = np.arange(150).repeat(4)
+    model = TabularRegressor(**QUICK).fit(X[taken], y[taken] + rng.normal(0, 0.1, 600))
+    assert model.held_out_score_ < 0.15
+    assert covered(model, X[150:], y[150:]) > 0.8
 
 
 def test_an_oversampled_class_keeps_its_share_and_is_not_memorised(rng):
@@ -226,3 +303,19 @@ def test_score_reads_the_targets_that_fit_reads():
         assert TabularRegressor(2, random_state=0).fit(X, y).score(X, y) > 0.9
     y = pd.Series(np.arange(200) // 100, dtype=object)
     assert TabularClassifier(**QUICK).fit(X, y).score(X, y) > 0.9
+
+
+@pytest.mark.parametrize("kind", [TabularRegressor, TabularClassifier])
+def test_score_matches_several_targets_by_label(kind, rng, tmp_path):
+    X = rng.normal(size=(200, 2))
+    y = pd.DataFrame(X if kind is TabularRegressor else X > 0, columns=["a", "b"])
+    model = kind(**QUICK).fit(X, y)
+    wanted, swapped = model.score(X, y.to_numpy()), y[["b", "a"]]
+    assert model.score(X, swapped.to_numpy()) < wanted - 0.2
+    model.save(tmp_path / "model.safetensors")
+    for twin in (model, fm.load(tmp_path / "model.safetensors"), pickle.loads(pickle.dumps(model))):
+        assert twin.score(X, swapped) == twin.score(X, swapped.assign(c=y.a)) == wanted
+    with pytest.raises(ValueError, match=r"y lacks columns .*\['b'\]"):
+        model.score(X, y.rename(columns={"b": "c"}))
+    model.fit(X, swapped.to_numpy())
+    assert model.score(X, swapped) == model.score(X, swapped.to_numpy())

@@ -3,6 +3,9 @@
 A copy of a held-out row would give its target away. Rows also coincide by chance when the columns
 have few values. New rows then do so too, so those are separate observations, and not copies.
 
+Replicates are separate measurements at equal inputs that new rows are unlikely to have. They are
+all used, but share a fold.
+
 `fusemlp._data.repeats` decides a similar question for `MLP.fit`, from hashes of numeric rows, and
 only keeps copies on one side of the validation split. This module reads raw cells, allows copies to
 differ in an ID column, and finds rows that are then merged.
@@ -12,6 +15,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +34,7 @@ _CHANCE_EQUALS = 0.3
 _CHANCE_CONFLICTS = 0.15
 # Rows that differ in a number or a date are copies only below this share of both those limits.
 _STRICT_SHARE = 0.2
-# A target's value is common if this share of the distinct rows have it.
+# A target's value, or a set of inputs, is common if this share of the rows have it.
 _COMMON_SHARE = 0.02
 # With this many rows for each distinct one, a label that is unique to a distinct row is taken for
 # the key of a lookup table, and is no evidence of copying.
@@ -39,6 +43,35 @@ _LOOKUP_REPEATS = 5
 _OVERSAMPLED = 1.5
 # X_val was taken from X if the share of its rows with an equal in X exceeds X's own by this much.
 _EXCESS_SHARED = 0.2
+# New rows are likely to equal old ones if those fill this share of the possible combinations.
+_FILLED_SHARE = 0.2
+# Numbers are measurements if they have more levels than this, and fill less than this share of
+# the evenly spaced values in their range.
+_FEW_LEVELS, _GRID_SHARE = 9, 0.25
+# Two columns of whole numbers with more levels than this each are quantities, and not codes.
+_MOST_CODES = 20
+# A designed experiment may fill few combinations. It has at most this many runs and levels.
+_DESIGN_RUNS, _DESIGN_LEVELS = 54, 5
+# Replicates share folds if at least this share of the rows have one.
+_REPLICATED_SHARE = 0.05
+# Inputs repeat by nature if they have this many times the median number of rows, and are common.
+_COMMON_INPUTS = 10
+# A key with more rows than this is a category, such as a shop, and does not name a specimen.
+_MOST_REPLICATES = 20
+
+
+def _numbers_among(cells: Array) -> Array:
+    """Returns the numbers among the first thousand cells, which may be written as text."""
+    return np.asarray(pd.to_numeric([str(x) for x in cells[:1000]], errors="coerce"), float)
+
+
+def _are_measurements(distinct: Array) -> bool:
+    """Returns whether these numbers or times are too many and too uneven to be set levels."""
+    values = distinct.astype(float)
+    values = np.unique(values[np.isfinite(values)]) / 2  # Halving keeps the range finite.
+    if len(values) <= _FEW_LEVELS:
+        return False
+    return bool(np.diff(values).min() < _GRID_SHARE * ((values[-1] - values[0]) / len(values)))
 
 
 class _CodedColumn(NamedTuple):
@@ -47,6 +80,7 @@ class _CodedColumn(NamedTuple):
     codes: Array  # -1 for a missing value
     is_label: bool  # whether the cells are short texts with letters
     may_be_id: bool  # whether the cells are neither fractions nor prose
+    is_measured: bool  # whether the cells are numbers or times with many, unevenly spaced values
 
     @classmethod
     def of(cls, parts: Sequence[RawColumn]) -> _CodedColumn:
@@ -55,7 +89,8 @@ class _CodedColumn(NamedTuple):
         if len(arrays) == len(parts):
             codes, values = pd.factorize(np.concatenate(arrays))
             is_time = isinstance(parts[0], Times)
-            return cls(codes.astype(np.int32), False, is_time or (values == values.round()).all())
+            may_be_id = is_time or (values == values.round()).all()
+            return cls(codes.astype(np.int32), False, may_be_id, _are_measurements(values))
         cells = [as_cells("X", x) for x in parts]
         numbers, distinct = pd.factorize(
             np.fromiter((cell for x in cells for cell in x.distinct), object)
@@ -63,10 +98,11 @@ class _CodedColumn(NamedTuple):
         starts = np.cumsum([0, *(len(x.distinct) for x in cells)])
         codes = np.concatenate([numbers[starts[i] + x.indices] for i, x in enumerate(cells)])
         sample = distinct[:: len(distinct) // 100 + 1].tolist()
+        is_measured = _are_measurements(_numbers_among(distinct))
         if is_prose(sample) or any(isinstance(x, float) and x % 1 for x in sample):
-            return cls(codes.astype(np.int32), False, False)
+            return cls(codes.astype(np.int32), False, False, is_measured)
         is_label = all(isinstance(x, str) and any(map(str.isalpha, x)) for x in sample)
-        return cls(codes.astype(np.int32), is_label, True)
+        return cls(codes.astype(np.int32), is_label, True, is_measured)
 
     def at(self, rows: Array) -> _CodedColumn:
         return self._replace(codes=self.codes[rows])
@@ -104,6 +140,59 @@ def _occurrence(numbers: Array) -> Array:
 def _equal_rows(codes: Array) -> Array:
     """Returns, for each row, how many other rows have its code."""
     return np.bincount(codes + 1)[codes + 1] - 1
+
+
+def _levels(*columns: Array) -> int:
+    """Returns how many distinct rows these columns of codes have."""
+    return int(_row_codes(columns).max()) + 1
+
+
+def _fill_combinations(columns: Sequence[Array], rows: int) -> bool:
+    """Returns whether distinct rows fill much of what their columns' levels could combine to.
+
+    The columns come in descending order of levels. One that follows from another adds no
+    combinations, and indicators that exclude each other count as one column.
+    """
+    factors: list[Array] = []
+    one_hots: list[Array] = []  # Each numbers the rows by their indicator, or has 0 for none.
+    for codes in columns:
+        if _levels(codes) == 2:
+            is_set = codes != codes[0]
+            is_set = ~is_set if 2 * is_set.sum() > rows else is_set
+            if (known := next((x for x in one_hots if not x[is_set].any()), None)) is not None:
+                known[is_set] = known.max() + 1
+                continue
+        if any(_levels(x, codes) == _levels(x) <= rows / 2 for x in factors):
+            continue
+        if _levels(codes) == 2:
+            one_hots.append(codes := is_set.astype(int))
+        factors.append(codes)
+        if _FILLED_SHARE * math.prod(map(_levels, factors)) > rows:
+            return False
+    return _FILLED_SHARE * math.prod(map(_levels, factors)) <= rows
+
+
+def _inputs_recur(coded: Sequence[_CodedColumn], inputs: Array, is_noisy: bool) -> bool:
+    """Returns whether new rows are likely to equal old ones. `inputs` numbers the distinct ones."""
+    first = _first_rows(inputs)
+    columns = [x.at(first) for x in coded if np.ptp(x.codes[first])]
+    columns.sort(key=lambda x: -_levels(x.codes))
+    codes, rows = [x.codes for x in columns], len(first)
+    if not columns:
+        return True
+    if _levels(codes[0]) <= _DESIGN_LEVELS and rows <= (
+        _DESIGN_RUNS if is_noisy else _DESIGN_LEVELS
+    ):
+        return True
+    if any(x.is_measured and _levels(x.codes) > rows / 2 for x in columns):
+        # A single column of whole numbers may hold codes, such as those of products.
+        return len(columns) == 1 and bool(columns[0].may_be_id)
+    if all(x.may_be_id for x in columns):
+        are_nested = all(_levels(a, b) == _levels(a) for a, b in pairwise(codes))
+        has_codes = any(x.is_label or _levels(x.codes) <= _MOST_CODES for x in columns)
+        if are_nested or (len(columns) == 2 and has_codes):
+            return True
+    return _fill_combinations(codes, rows)
 
 
 class _Repeats:
@@ -145,9 +234,12 @@ class _Repeats:
         may_tie = self._is_common | (is_near & (_equal_rows(self._targets) > 0))
         return float(np.sum(self.has_conflict & may_tie) / 2 / np.sum(self.counts > 1))
 
-    @property
-    def has_few_distinct(self) -> bool:
-        return len(self.counts) <= 2 * math.sqrt(len(self.of_row))
+    def are_by_nature(self) -> bool:
+        """Returns whether there are few distinct rows, and new rows are likely to be among them."""
+        if len(self.counts) > 2 * math.sqrt(len(self.of_row)):
+            return False
+        is_noisy = bool(self.has_conflict.any())
+        return _inputs_recur(self._columns, self._inputs[self.of_row], is_noisy)
 
     def are_by_chance(self) -> bool:
         """Returns whether chance explains the repeats."""
@@ -171,7 +263,7 @@ def _number_observations(
 ) -> Array:
     """Gives each row a number that only its copies share. `ids` are columns that are ignored."""
     repeats, separate = _Repeats(coded, targets), np.arange(len(targets))
-    if len(repeats.counts) == len(targets) or repeats.has_few_distinct:
+    if len(repeats.counts) == len(targets) or repeats.are_by_nature():
         return separate
     if not all(x.is_label for x in ids):
         # A number or a date may be a real input, so the other columns must leave no chance.
@@ -199,15 +291,57 @@ def _join_validation(numbers: Array, equal: Array, x_rows: int) -> None:
         numbers[x_rows:] = numbers[partners]
 
 
-def find_copies(
+def _number_replicates(
+    coded: Sequence[_CodedColumn], rows: int, ids: list[_CodedColumn]
+) -> Array | None:
+    """Gives each row a number that only its replicates share, or returns None if few have any.
+
+    The rows include no copies. `ids` are columns that are ignored.
+    """
+    repeats = _Repeats(coded, np.zeros(rows, int))
+    inputs, counts = repeats.of_row, repeats.counts
+    usual = np.median(counts)
+    is_replicated = (counts > 1) & (counts < max(_COMMON_INPUTS * usual, _COMMON_SHARE * rows))
+    if is_replicated[inputs].mean() < _REPLICATED_SHARE:
+        return None
+    # Related categories often coincide, but then leave many rows without an equal.
+    if usual == 1 and not any(x.is_measured for x in coded):
+        return None
+    has_key = any(x.is_label and _levels(x.codes) == len(counts) for x in coded)
+    if usual > _MOST_REPLICATES and (has_key or not all(x.is_label for x in ids)):
+        return None
+    if _inputs_recur(coded, inputs, is_noisy=True) or repeats.chance_equals() >= _CHANCE_EQUALS:
+        return None
+    return np.where(is_replicated[inputs], inputs, len(counts) + np.arange(rows))
+
+
+def _number_joined_rows(
+    coded: Sequence[_CodedColumn], targets: Array, ids: list[_CodedColumn]
+) -> Array | None:
+    """Numbers rows as replicates if they differ only in codes, such as an order's line numbers.
+
+    That needs several measured columns, which decide the target wherever they repeat.
+    """
+    measured = [x for x in coded if x.is_measured]
+    if len(measured) < 2:
+        return None
+    repeats = _Repeats(measured, targets)
+    if repeats.has_conflict.sum() > _STRICT_SHARE * _CHANCE_CONFLICTS * np.sum(repeats.counts > 1):
+        return None
+    return _number_replicates(measured, len(targets), ids)
+
+
+def find_repeats(
     columns: Iterable[Sequence[RawColumn]],
     y: Array,
     counted: Array,
     x_rows: int,
     groups: Array | None,
     deadline: float | None,
-) -> Array:
-    """Returns a number for each row, which it shares with its copies and with no other row.
+) -> tuple[Array, Array | None]:
+    """Returns a number for each row that only its copies share, and one that replicates share too.
+
+    The second array is None if there are too few replicates to matter.
 
     Each of `columns` has a part from X, which has `x_rows` rows, and may have one from X_val. `y`
     holds classes if it is not of floats. Rows that are not `counted` are copies of nothing, and so
@@ -218,15 +352,20 @@ def find_copies(
     targets = ranks[0] if len(ranks) == 1 else _row_codes(ranks)
     groups = None if groups is None else groups[rows]
     coded: list[_CodedColumn] = []
-    equal_so_far, unread = targets, iter(columns)
-    while equal_so_far.max() + 1 < len(rows) and seconds_left(deadline) > 0:
+    # Reading stops once the inputs so far differ, and nearly all measurements and targets do.
+    inputs, measures, unread = np.zeros_like(targets), targets, iter(columns)
+    while seconds_left(deadline) > 0 and (
+        inputs.max() + 1 < len(rows) or np.mean(_equal_rows(measures) > 0) >= _REPLICATED_SHARE
+    ):
         if (parts := next(unread, None)) is None:
             break
         coded.append(_CodedColumn.of(parts).at(rows))
         if not coded[-1].is_id(groups):
-            equal_so_far = _row_codes([equal_so_far, coded[-1].codes])
+            inputs = _row_codes([inputs, coded[-1].codes])
+            if coded[-1].is_measured:
+                measures = _row_codes([measures, coded[-1].codes])
     else:
-        return separate
+        return separate, None
     are_classes = y.dtype.kind != "f"
     numbers = _number_observations(coded, targets, are_classes, [])
     if x_rows < len(y):
@@ -236,9 +375,17 @@ def find_copies(
     first = _first_rows(numbers)
     coded = [x.at(first) for x in coded]
     are_ids = [x.is_id(None if groups is None else groups[first]) for x in coded]
-    if any(are_ids):
-        ids = [x for x, is_id in zip(coded, are_ids, strict=True) if is_id]
-        others = [x for x, is_id in zip(coded, are_ids, strict=True) if not is_id]
-        numbers = _number_observations(others, targets[first], are_classes, ids)[numbers]
-    separate[rows] = len(y) + numbers
-    return _row_codes([separate])
+    ids = [x for x, is_id in zip(coded, are_ids, strict=True) if is_id]
+    coded = [x for x, is_id in zip(coded, are_ids, strict=True) if not is_id]
+    if ids:
+        merged = _number_observations(coded, targets[first], are_classes, ids)
+        numbers, kept = merged[numbers], _first_rows(merged)
+        coded, first = [x.at(kept) for x in coded], first[kept]
+    if (replicates := _number_replicates(coded, len(first), ids)) is None:
+        replicates = _number_joined_rows(coded, targets[first], ids)
+
+    def of_all_rows(of_counted: Array) -> Array:
+        separate[rows] = len(y) + of_counted
+        return _row_codes([separate])
+
+    return of_all_rows(numbers), None if replicates is None else of_all_rows(replicates[numbers])

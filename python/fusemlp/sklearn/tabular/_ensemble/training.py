@@ -25,7 +25,7 @@ from .._reading.target_columns import TargetColumns
 from .._reading.target_encoding import find_target_encodings
 from .additive import AdditiveFit
 from .background import background_of
-from .copies import find_copies
+from .copies import find_repeats
 from .crossfit import CrossFit, needs_cross_fit
 from .explain import importances_of, inputs_of
 from .folds import FOLDS, Folds, group_numbers
@@ -136,7 +136,10 @@ class Training:
         return relative(row_weights(self._estimator.class_weight, *labels, weights))
 
     def merge_copies(self, y: Array, weights: Array | None) -> MergedRows:
-        """Chooses the rows that the fit uses. `y` holds classes if it is not of floats."""
+        """Chooses the rows that the fit uses. `y` holds classes if it is not of floats.
+
+        Replicates become the groups, unless the user has said which rows to hold out together.
+        """
         has_weight = np.ones(len(y), bool) if weights is None else weights > 0
         if not has_weight[: self.x_rows].any():
             raise ValueError("sample_weight or class_weight is zero for every row.")
@@ -147,9 +150,11 @@ class Training:
         columns = stacked_columns(self._table, self._validation, self._estimator.column_types)
         groups = None if self.val_rows else self.groups
         deadline = self._deadline_for(_COPIES_SHARE)
-        copies = find_copies(columns, y, has_weight, self.x_rows, groups, deadline)
+        copies, replicates = find_repeats(columns, y, has_weight, self.x_rows, groups, deadline)
         classes = y if y.ndim == 1 and y.dtype.kind != "f" else None
         self.rows = MergedRows.of(copies, self.x_rows, weights, classes)
+        if self.groups is None and replicates is not None and not self.rows.holds_out_val:
+            self.groups = replicates[: self.x_rows]
         return self.rows
 
     def _deadline_for(self, share: float) -> float | None:
