@@ -9,7 +9,8 @@
 
 namespace fusemlp {
 
-// Step number `index` of some batches. The counters are those from before the step.
+// Step number `index` of one call of the trainer. The plan says how its work is divided among the
+// threads, and the counters are those from before the step.
 struct Step {
   const Batches& batches;
   const Plan& plan;
@@ -24,7 +25,8 @@ struct Step {
 struct Failures {
   [[nodiscard]] bool any() const { return diverged || bad_input || risky || error; }
 
-  // Clears the failures and returns the outcome, or throws what a callback threw.
+  // Clears the failures and returns the outcome, or throws what a callback threw. Bad input
+  // comes before divergence, and that before a risky step.
   Outcome take_outcome() {
     if (!any()) return Outcome::kFine;
     const Outcome outcome = bad_input  ? Outcome::kBadInput
@@ -35,8 +37,8 @@ struct Failures {
     return outcome;
   }
 
-  // Runs a callback on the caller's thread, in the default floating-point mode, while the other
-  // threads wait. Returns false if it threw.
+  // Every worker must call this. Worker 0 runs the callback, in the default floating-point mode,
+  // while the others wait. Returns false if it threw.
   template <class Callback>
   bool run_callback(const Callback& callback, Worker& worker) {
     worker.wait();
@@ -57,7 +59,7 @@ struct Failures {
   std::exception_ptr error;
   std::atomic<bool> bad_input = false;
   std::atomic<bool> diverged = false;
-  std::atomic<bool> risky = false;
+  std::atomic<bool> risky = false;  // the guard refused a step that might overflow
 };
 
 }  // namespace fusemlp

@@ -44,7 +44,7 @@ class MLP:
     standardize : "auto" or bool
         Whether the first `fit` scales inputs and real targets to unit size, inside the model.
         "auto" does so if some are far from it. Neither changes a model whose weights were set.
-        Unless it is False, every fit also leaves out the few rows with a wild outlier.
+        Unless it is False, every fit also leaves out the few rows with an extreme outlier.
     threads : int, optional
         The most threads to use. Results do not depend on it. The default is the cores that the
         process may use, capped by OMP_NUM_THREADS and threadpoolctl.

@@ -25,7 +25,7 @@ from .schedules import Schedule, Setting, StepPositions
 
 _Result = TypeVar("_Result")
 _ONE_STEP = np.zeros(1, np.int64)
-# A step that moves the weights very far is undone if the cost of a typical row rises by more times.
+# A step that moves the weights very far is undone if a typical row's cost rises by this factor.
 _MOST_RISE = 10
 
 
@@ -134,7 +134,7 @@ class Trainer:
         data = runtime.dataset(X, y, sample_weight)
         check_codes(self._model.layout, data.inputs)
         if not self._learns:
-            raise ValueError("freeze leaves no parameter to train.")
+            raise ValueError("There is no parameter to train: each is in freeze, or is fixed.")
         totals = np.zeros(2)
 
         def take() -> Stepper:

@@ -1,4 +1,4 @@
-"""Tells rows that are copies, as after a join or oversampling, from rows that repeat by nature.
+"""Tells rows that are copies, as after a join or oversampling, from rows that repeat by chance.
 
 A copy of a training row says nothing of new rows, so copies are held out together. But in a table
 with few distinct rows, new rows repeat the old ones too. Holding all of one kind out would keep the
@@ -15,8 +15,8 @@ from .dataset import Dataset
 from .hashing import GOLDEN_STEP, mixed, row_hashes
 from .matrix import Array, Matrix
 
-# Rows repeat by nature if they occur the first number of times on average, and a row whose columns
-# are drawn independently equals one of them with the second chance.
+# Rows repeat by chance if they occur the first number of times on average, and a row whose columns
+# are drawn independently equals one of them with at least the second probability.
 _REPEATS_AND_CHANCES = ((2, 0.25), (4, 1e-3))
 # They also do if equal inputs often have different targets, and occur this many times on average.
 # The smaller number holds if the distinct rows are too few to hold some out.
@@ -25,7 +25,7 @@ _SAMPLE_ROWS, _MOST_COLUMNS = 512, 4096
 
 
 def _chance_of_a_match(inputs: Matrix, distinct: Array) -> float:
-    """That a new row equals a given one, were its columns drawn apart from each other."""
+    """The probability that a new row equals a given one, if the columns were independent."""
     if inputs.columns > _MOST_COLUMNS:
         return 0.0
     sample: Any = inputs.exact(distinct[:_SAMPLE_ROWS])
@@ -47,7 +47,7 @@ def _places_among_equals(groups: Array, counts: Array) -> Array:
 
 
 def holdout_keys(data: Dataset, hashes: Array) -> tuple[Array, bool]:
-    """A random uint64 for each row in use, which copies share, and whether rows repeat by nature.
+    """A random uint64 for each row in use, which copies share, and whether rows repeat by chance.
 
     `hashes` are those of the rows' inputs.
     """
@@ -63,13 +63,15 @@ def holdout_keys(data: Dataset, hashes: Array) -> tuple[Array, bool]:
     repeats = len(hashes) / len(counts) / unit
     is_noisy = conflicts >= _NOISY_SHARE * np.count_nonzero(counts > 1)
     needed = _NOISY_REPEATS_OF_FEW if len(counts) < _FEW_ROWS else _NOISY_REPEATS
-    is_natural = bool(is_noisy and repeats >= needed)
-    if not is_natural and (chances := [x for least, x in _REPEATS_AND_CHANCES if repeats >= least]):
+    is_by_chance = bool(is_noisy and repeats >= needed)
+    if not is_by_chance and (
+        chances := [x for least, x in _REPEATS_AND_CHANCES if repeats >= least]
+    ):
         distinct = firsts if data.subset is None else data.subset[firsts]
-        is_natural = len(counts) * _chance_of_a_match(data.inputs, distinct) >= min(chances)
+        is_by_chance = len(counts) * _chance_of_a_match(data.inputs, distinct) >= min(chances)
     sets = (_places_among_equals(pair_groups, pair_counts) // unit).astype(np.uint64)
     own_keys = pairs + sets * GOLDEN_STEP
-    if is_natural:
+    if is_by_chance:
         return own_keys, True
     # A row that is far commoner than the others, such as one of all zeros, has to be trained on.
     # If its targets differ, each occurrence is a row of its own. Otherwise it gets the highest key.

@@ -16,7 +16,7 @@ _MANY_ZEROS = 0.02
 _FEW_ENTRIES = 30
 # Fewer rows than this may be alike by chance.
 _LEAST_ROWS = 10
-# Targets that vary by less than this are drowned by the first steps of training.
+# Targets that vary by less than this are smaller than the noise of the first steps.
 _LEAST_TARGET_DEVIATION = 0.25
 
 
@@ -163,7 +163,7 @@ class Moments(NamedTuple):
         """Returns the scaling of real targets. Several that vary little share one scale."""
         is_constant = self.are_constant()
         if scaling := self.scaling(np.ones(len(self.mean), bool), may_shift, always):
-            is_shifted = is_constant & may_shift  # then its shift says it all
+            is_shifted = is_constant & may_shift  # the shift alone gives the constant
             scaling.shift[is_shifted], scaling.scale[is_shifted] = self.low[is_shifted], 1
             return scaling
         deviation = np.sqrt(np.mean(self.deviation**2, keepdims=True))

@@ -28,7 +28,7 @@ from .scaler import Scaler
 from .specs import Answer, TrainerSpec
 
 MAX_THREADS = 1024
-# One call does at most about this many multiply-adds, so that Ctrl-C is heard within 0.2 s.
+# One call does at most about this many multiply-adds, so that Ctrl-C is handled in 0.2 s.
 _CALL_WORK = 2**31
 # A trainer with more room for activations than this is not kept for the next fit.
 _KEPT_TRAINER_BYTES = 2**25

@@ -29,7 +29,7 @@ class Side(NamedTuple):
 
     statistics: Parameter
     basis: Parameter  # which has a vector in each row
-    proposal: int  # where the next basis may be put, in an array of such
+    proposal: int  # the offset of the next basis in the array of proposed bases
 
     @property
     def state(self) -> int:

@@ -29,7 +29,7 @@ class BestWeights:
 
     @property
     def epoch(self) -> int | None:
-        """The epoch that was offered with the best weights."""
+        """The epoch of the best weights."""
         return self._kept.epoch if self._kept else None
 
     def keep_as_fallback(self) -> None:

@@ -87,7 +87,7 @@ class UpdateSettings:
         return optimizer._replace(bases=Bases(model.layout, state.slot_kind, optimizer.slots))
 
     def table(self, positions: StepPositions, gradient_scale: Array | float = 1.0) -> Array:
-        """Returns the settings of each step of the positions."""
+        """Returns a row of settings for each step in `positions`."""
         return settings_table(
             len(positions.step),
             rate=values_of("lr", self.optimizer.lr, positions),

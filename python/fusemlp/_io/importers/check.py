@@ -111,7 +111,7 @@ def check(
         least_tolerance = least_tolerance if index else tolerance
         if not error <= max(tolerance, least_tolerance):
             raise ValueError(
-                f"The converted network differs from its source by {error:.3g} on made-up rows of "
+                f"The converted network differs from its source by {error:.3g} on random rows of "
                 f"size {_SIZES[index]:g}. The source may be random, depend on its batch, or "
                 "compute outside its own library."
             )

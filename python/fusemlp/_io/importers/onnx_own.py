@@ -1,6 +1,6 @@
-"""Reads a file that `to_onnx` wrote, from the note that it leaves.
+"""Reads a file that `to_onnx` wrote, from its metadata.
 
-The note is believed only if the model that it describes would be written as the very same graph.
+The metadata is used only if the model that it describes would be written as the very same graph.
 """
 
 from __future__ import annotations

@@ -98,7 +98,7 @@ class TorchTracer:
             return operator(*arguments, **keywords)
 
         written = self._written(operator, arguments, keywords)
-        # A tensor that is only overwritten counts as a source just if nothing else does.
+        # A tensor that is only overwritten counts as a source only if nothing else does.
         unread = [x for x, is_read in written if not is_read]
         read = [x for x in traced if _count(leaves, leaves[x]) > _count(unread, leaves[x])]
         sources = {place: storages.read(leaves[place]) for place in read or traced}

@@ -38,7 +38,7 @@ class AutoSchedule(Schedule):
         """Takes an epoch's loss. Returns whether training should stop."""
         if math.isnan(self._first):
             self._first = loss
-        # A loss that heads for zero gains its share for ever.
+        # A loss that heads for zero never stops improving in relative terms.
         gain = _GAIN * (max(loss, 1e-5 * self._first) if self._is_relative else 1)
         best, waited = self._memory = self._memory.after(loss, gain)
         if waited >= self.patience:

@@ -52,7 +52,7 @@ def _constant_outputs(model: Model, data: Dataset, start: Array) -> Array:
 
 def fall_back_on_a_constant(epochs: Epochs, loss: Callable[[], float], ranks: Ranks) -> bool:
     """Makes the output layer give the best constant, if that lowers loss(). Returns whether so."""
-    model, data = epochs.model, epochs.latest_part
+    model, data = epochs.model, epochs.latest_chunk
     layout, (weight, bias) = model.layout, model.layout.affines[-1]
     is_frozen = any(
         layout.parameters[number].name.startswith("output.") for number in epochs.frozen

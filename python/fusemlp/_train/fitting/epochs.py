@@ -26,43 +26,43 @@ from .chunks import Chunks
 from .options import Options
 
 # The most steps whose settings are laid out at a time.
-_SPAN_STEPS = 2**14
+_BLOCK_STEPS = 2**14
 
 Fingerprint = int | Callable[[], int]
 
 
 class Epochs:
-    """What the loop of a fit needs of any way to train. It counts the work of one call."""
+    """The base class of the ways to run an epoch. It counts the steps of one call of `fit`."""
 
-    # Whether an epoch's training loss is that of its final weights, as a running mean is not.
+    # True if an epoch's training loss is measured at its final weights, and is not a running mean.
     has_exact_loss = False
 
     def __init__(self, model: Model, data: Dataset | Chunks, options: Options) -> None:
         self.model, self.data, self.options = model, data, options
         self.frozen = model.layout.frozen(options.freeze)
         if len(self.frozen) == len(model.layout.parameters):
-            raise ValueError("freeze leaves no parameter to train.")
+            raise ValueError("There is no parameter to train: each is in freeze, or is fixed.")
         self.steps_per_epoch: int | None = 1
         self.steps_done = 0
         self.rate = math.nan  # of the last step
-        self.is_late = False  # the time limit has passed
+        self.is_out_of_time = False
         # The data, or the last chunk that training met.
-        self.latest_part = data if isinstance(data, Dataset) else None
+        self.latest_chunk = data if isinstance(data, Dataset) else None
         self.after_steps: Callable[[], None] = lambda: None
 
-    def begin(self) -> None:
-        """Makes the model's state fit the options."""
+    def begin_fit(self) -> None:
+        """Adapts the model's training state to the options."""
 
     def totals_of_unclosed_epoch(self) -> Array | None:
         """If an earlier call took all of an epoch's steps on this data, returns its totals."""
         return None
 
     def run(self, before_first_step: Callable[[Dataset], None]) -> Array | None:
-        """Trains for an epoch. Returns its total cost and weight, or None if no step is a gain."""
+        """Trains for an epoch. Returns its total cost and weight, or None if no step lowers it."""
         raise NotImplementedError
 
-    def close(self, plateau: Plateau) -> None:
-        """Counts the epoch as ended, with that memory for an `OnPlateau` schedule."""
+    def end_epoch(self, plateau: Plateau) -> None:
+        """Counts the epoch as ended, and stores `plateau` for an `OnPlateau` schedule."""
 
     def release(self) -> None:
         """Hands the engine's buffers back for the next fit, after one that did not fail."""
@@ -78,12 +78,13 @@ class MinibatchEpochs(Epochs):
     def __init__(self, model: Model, data: Dataset | Chunks, options: Options) -> None:
         super().__init__(model, data, options)
         # With weight averaging, the average goes to the parameters and this is what trains.
-        self.iterate = model.zeros() if options.average else None
+        self.raw_weights = model.zeros() if options.average else None
         self.updates_sparsely = options.updates_sparsely(model.layout)
         self.steps_per_epoch = self._count_steps()
         self.totals = np.zeros(2)
         self._stepper: Stepper | None = None
-        self._span: tuple[tuple[int, int], Array, Array] | None = None
+        # The range of rows of the last block of steps, its batch bounds and its settings.
+        self._cached_block: tuple[tuple[int, int], Array, Array] | None = None
 
     def _count_steps(self) -> int | None:
         """Returns the steps of an epoch. Chunks are counted only if a schedule needs that."""
@@ -101,7 +102,7 @@ class MinibatchEpochs(Epochs):
             else None
         )
 
-    def begin(self) -> None:
+    def begin_fit(self) -> None:
         model, options = self.model, self.options
         state = options.started(model.state_with_slots(Slots.of(options.rule)))
         if options.average is None:
@@ -112,7 +113,7 @@ class MinibatchEpochs(Epochs):
         model.state = state
         self.optimization = self.make_optimization()
 
-    def own_seed(self) -> int:
+    def rank_seed(self) -> int:
         """The seed of this process's shuffling and dropout."""
         return self.model.state.seed
 
@@ -127,16 +128,19 @@ class MinibatchEpochs(Epochs):
             touched=model.touched_mask() if self.updates_sparsely else None,
         )
 
-    def fingerprint(self, first_part: Dataset) -> Fingerprint:
-        """Identifies an epoch's batches, or gives a function that does, for when that is needed."""
-        batch_rows = min(self.options.batch_size, first_part.rows)
+    def fingerprint(self, first_chunk: Dataset) -> Fingerprint:
+        """Returns a checksum of an epoch's batches.
+
+        For a whole data set it returns a function, since the checksum is seldom needed.
+        """
+        batch_rows = min(self.options.batch_size, first_chunk.rows)
         batches = repr((batch_rows, self.options.shuffle, self.steps_per_epoch)).encode()
 
         def work_out() -> int:
-            return zlib.crc32(batches, first_part.fingerprint())
+            return zlib.crc32(batches, first_chunk.fingerprint())
 
         # A chunk must not be held, and its arrays may be filled again.
-        return work_out if first_part is self.data else work_out()
+        return work_out if first_chunk is self.data else work_out()
 
     def _epoch_to_resume(self, fingerprint: Fingerprint) -> OpenEpoch | None:
         if (epoch := self.model.state.epoch) is None:
@@ -150,39 +154,39 @@ class MinibatchEpochs(Epochs):
         epoch = self._epoch_to_resume(self.fingerprint(self.data))
         return None if epoch is None else epoch.totals
 
-    def _open(self, first_part: Dataset) -> int:
+    def _begin_epoch(self, first_chunk: Dataset) -> int:
         """Begins an epoch. Returns the steps that it has taken, if an earlier call began it."""
-        model, state, fingerprint = self.model, self.model.state, self.fingerprint(first_part)
+        model, state, fingerprint = self.model, self.model.state, self.fingerprint(first_chunk)
         if (epoch := self._epoch_to_resume(fingerprint)) is not None:
             epoch = epoch._replace(totals=epoch.totals.copy())
         else:
             steps = self.steps_per_epoch
             epoch = OpenEpoch(fingerprint, state.steps, state.shuffles, steps, np.zeros(2))
-        if self.iterate is not None:
-            unaveraged(model.parameters, state.iterate, state.lead, self.iterate)
+        if self.raw_weights is not None:
+            unaveraged(model.parameters, state.iterate, state.lead, self.raw_weights)
             for number in self.frozen:
                 view = model.layout.parameters[number].view
-                view(self.iterate)[...] = view(model.parameters)
+                view(self.raw_weights)[...] = view(model.parameters)
         model.state = state._replace(
-            epoch=epoch, shuffles=epoch.first_shuffle, iterate=self.iterate, lead=None
+            epoch=epoch, shuffles=epoch.first_shuffle, iterate=self.raw_weights, lead=None
         )
         self.totals = epoch.totals
         return state.steps - epoch.first_step
 
     def run(self, before_first_step: Callable[[Dataset], None]) -> Array:
         to_skip = None
-        for part in [self.data] if isinstance(self.data, Dataset) else self.data:
+        for chunk in [self.data] if isinstance(self.data, Dataset) else self.data:
             if to_skip is None:
-                before_first_step(part)
-                to_skip = self._open(part)
+                before_first_step(chunk)
+                to_skip = self._begin_epoch(chunk)
                 self.steps_done += to_skip
-            self.latest_part = part
-            to_skip = self.train_on(part, self._order(part), to_skip)
-            if self.is_late:
+            self.latest_chunk = chunk
+            to_skip = self.train_on(chunk, self._order(chunk), to_skip)
+            if self.is_out_of_time:
                 break
         return self.totals
 
-    def close(self, plateau: Plateau) -> None:
+    def end_epoch(self, plateau: Plateau) -> None:
         state = self.model.state
         lead = state.lead
         if lead is None and state.iterate is not None:
@@ -197,7 +201,7 @@ class MinibatchEpochs(Epochs):
 
     def is_sound(self) -> bool:
         # Ctrl-C may come between a step that diverges and the error that reports it.
-        trained = self.model.parameters, self.iterate, self.model.state.slots
+        trained = self.model.parameters, self.raw_weights, self.model.state.slots
         return all(x is None or np.isfinite(x).all() for x in trained)
 
     def _order(self, data: Dataset) -> Array | None:
@@ -205,7 +209,7 @@ class MinibatchEpochs(Epochs):
         if not self.options.shuffle:
             return data.subset
         state = self.model.state
-        order = special.shuffled(data.rows, self.own_seed(), state.shuffles)
+        order = special.shuffled(data.rows, self.rank_seed(), state.shuffles)
         self.model.state = state._replace(shuffles=state.shuffles + 1)
         return order if data.subset is None else data.subset[order]
 
@@ -216,9 +220,10 @@ class MinibatchEpochs(Epochs):
             batch_rows,
             data.inputs.is_sparse,
             frozen=self.frozen,
-            parameters=self.iterate,
+            parameters=self.raw_weights,
             updates_sparsely=self.updates_sparsely,
         )
+        # Only the cost, the rows and the sparsity can differ from those of the last batches.
         if self._stepper is None or self._stepper.spec[:3] != spec[:3]:
             self._stepper = Stepper(self.model, spec, self.optimization)
         return self._stepper
@@ -227,25 +232,33 @@ class MinibatchEpochs(Epochs):
         """Makes one pass, less its first steps. Returns how many steps are left to skip."""
         batch_rows = min(self.options.batch_size, data.rows)
         stepper = self.stepper_for(data, batch_rows)
-        for first in range(to_skip * batch_rows, data.rows, _SPAN_STEPS * batch_rows):
-            span = (first, min(first + _SPAN_STEPS * batch_rows, data.rows))
-            if self._span is None or self._span[0] != span or self.options.schedules:
-                bounds = batch_bounds(*span, batch_rows)
-                self._span = span, bounds, self.next_settings(1 / (bounds[1:] - bounds[:-1]))
-            _, bounds, settings = self._span
+        for first in range(to_skip * batch_rows, data.rows, _BLOCK_STEPS * batch_rows):
+            block = (first, min(first + _BLOCK_STEPS * batch_rows, data.rows))
+            if (
+                self._cached_block is None
+                or self._cached_block[0] != block
+                or self.options.schedules
+            ):
+                bounds = batch_bounds(*block, batch_rows)
+                self._cached_block = (
+                    block,
+                    bounds,
+                    self.next_settings(1 / (bounds[1:] - bounds[:-1])),
+                )
+            _, bounds, settings = self._cached_block
             done = stepper.run(
                 data,
                 order,
                 bounds,
                 settings,
                 totals=self.totals,
-                goes_on=self._goes_on,
+                goes_on=self._count_steps_and_check_time,
                 seconds=lambda: min(CALL_SECONDS, self.options.deadline - time.monotonic()),
             )
-            self.rate = float(settings[done - 1, 0])
-            if self.is_late:
+            self.rate = float(settings[done - 1, 0])  # column 0 is the learning rate
+            if self.is_out_of_time:
                 break
-        return max(to_skip + data.rows // -batch_rows, 0)
+        return max(to_skip - math.ceil(data.rows / batch_rows), 0)
 
     def next_settings(self, gradient_scale: Array) -> Array:
         """Returns a row of settings for each of the next steps."""
@@ -257,8 +270,8 @@ class MinibatchEpochs(Epochs):
         )
         return self.options.table(positions, gradient_scale)
 
-    def _goes_on(self, steps: int) -> bool:
+    def _count_steps_and_check_time(self, steps: int) -> bool:
         self.steps_done += steps
         self.after_steps()
-        self.is_late = time.monotonic() >= self.options.deadline
-        return not self.is_late
+        self.is_out_of_time = time.monotonic() >= self.options.deadline
+        return not self.is_out_of_time

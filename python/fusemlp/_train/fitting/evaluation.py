@@ -49,7 +49,7 @@ class Evaluation:
 
     def sampled_loss(self, rows: int = _SAMPLE_ROWS, on_training: bool = False) -> float:
         """The loss on some validation rows, or else on the latest training rows."""
-        data = self._epochs.latest_part if on_training or self.held is None else self.held
+        data = self._epochs.latest_chunk if on_training or self.held is None else self.held
         assert data is not None
         return self.loss(data.sample(rows), as_trained=True)
 
@@ -57,7 +57,7 @@ class Evaluation:
         """Returns an epoch's losses as a history of it alone, and the loss that judges it."""
         epochs, held, reported = self._epochs, self.held, self._model.runtime.conversion.cost
         judged = training = self._mean(lambda: totals)
-        data = epochs.latest_part
+        data = epochs.latest_chunk
         if epochs.has_exact_loss and data and data.cost.as_trained() != data.cost:
             training = self.loss(data)
         record = History([reported(training)])

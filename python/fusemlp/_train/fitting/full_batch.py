@@ -49,7 +49,7 @@ class FullBatchEpochs(Epochs):
     data: Dataset
     has_exact_loss = True
 
-    def begin(self) -> None:
+    def begin_fit(self) -> None:
         self._twin = Model(self.model.layout, 0)
         data = dataclasses.replace(self.data, cost=self.data.cost.as_trained())
         self._objective = Objective(self._twin, data, self.options.l2, self.frozen)
@@ -91,5 +91,5 @@ class FullBatchEpochs(Epochs):
         model.parameters[:], model.state = self._accepted, state
         model.note_change()
         self.steps_done, self.rate = self.steps_done + 1, solver.length
-        self.is_late = time.monotonic() >= self.options.deadline
+        self.is_out_of_time = time.monotonic() >= self.options.deadline
         return np.array([solver.point.cost, 1])

@@ -88,7 +88,7 @@ def without_copies(held: Dataset, training: Dataset) -> Dataset:
     return held.without(places if held.subset is None else held.subset[places])
 
 
-def repeats_by_nature(data: Dataset) -> bool:
+def repeats_by_chance(data: Dataset) -> bool:
     """Whether new rows are likely to equal old ones, so that equal rows are not copies."""
     return holdout_keys(data, row_hashes(data.inputs, 0, data.subset))[1]
 
@@ -101,7 +101,7 @@ def was_trained_on(held: Dataset, training: Dataset, state: State) -> bool:
             return False
         hashes = _short(row_hashes(data.inputs, state.seed, data.subset))
         probes = np.unique(probes[np.isin(probes, hashes) == is_wanted])
-    return len(probes) >= 2 and not (repeats_by_nature(held) or repeats_by_nature(training))
+    return len(probes) >= 2 and not (repeats_by_chance(held) or repeats_by_chance(training))
 
 
 class Keys:
@@ -110,13 +110,13 @@ class Keys:
     def __init__(self, data: Dataset, state: State) -> None:
         self._data, self._labels = data, labels_of_rows(data)
         hashes = row_hashes(data.inputs, state.seed, data.subset)
-        keys, is_natural = holdout_keys(data, hashes)
+        keys, is_by_chance = holdout_keys(data, hashes)
         self._keys = np.ldexp((keys >> np.uint64(64 - _KEY_BITS)).astype(np.float64), -_KEY_BITS)
         # The distinct keys, each plus the number of its class, and where each class begins.
         self._sorted = np.unique(self._labels + self._keys)
         classes = int(self._labels.max(initial=0)) + 1
         self._starts = np.searchsorted(self._sorted, np.arange(classes + 1))
-        self._limits = np.ones(classes) if is_natural else _lowest_trained(state, hashes, classes)
+        self._limits = np.ones(classes) if is_by_chance else _lowest_trained(state, hashes, classes)
 
     @property
     def distinct(self) -> int:

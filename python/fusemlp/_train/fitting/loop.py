@@ -67,7 +67,7 @@ class Fit:
             self._stopper.finish()
             self._progress.close()
         loss = self._evaluation.sampled_loss
-        is_unfinished = epochs.is_late and before.was_untrained
+        is_unfinished = epochs.is_out_of_time and before.was_untrained
         if is_unfinished and fall_back_on_a_constant(epochs, loss, self._ranks):
             history.best_epoch = None
         self._noise.estimate(history.epochs, is_final=True)
@@ -82,7 +82,7 @@ class Fit:
                 if (totals := self._epochs.run(self._remember_rows)) is None:
                     return "converged"
                 record, loss = self._evaluation.losses(totals)
-                if self._epochs.is_late or epoch == self._options.epochs - 1:
+                if self._epochs.is_out_of_time or epoch == self._options.epochs - 1:
                     self._check_last_step(loss)
             except BaseException as error:
                 self._recover(error, before)
@@ -100,20 +100,22 @@ class Fit:
             best.offer(loss if self._model.state.steps else loss + 0.02 * abs(loss))
         if options.epochs > 1 and not self._epochs.has_exact_loss:
             best.keep_as_fallback()
-        self._epochs.begin()
+        self._epochs.begin_fit()
         if self._model.state.is_epoch_complete and not self._epochs.has_exact_loss:
             # An earlier call was stopped after the epoch's last step, but before it was judged.
             totals = self._epochs.totals_of_unclosed_epoch() if options.plateau else None
             record = None if totals is None else evaluation.losses(totals)[0]
-            self._epochs.close(self._plateau_after(record and evaluation.add_metrics(record)))
+            self._epochs.end_epoch(self._plateau_after(record and evaluation.add_metrics(record)))
 
-    def _remember_rows(self, first_part: Dataset) -> None:
+    def _remember_rows(self, first_chunk: Dataset) -> None:
         if not self._history.epochs:
-            is_whole = first_part is self._epochs.data
-            remember_rows(self._model, first_part, is_whole, self._parts.floors, self._ranks.gather)
+            is_whole = first_chunk is self._epochs.data
+            remember_rows(
+                self._model, first_chunk, is_whole, self._parts.floors, self._ranks.gather
+            )
 
     def _check_last_step(self, loss: float) -> None:
-        """No later step would notice that it left finite weights whose outputs overflow."""
+        """Raises if the last step left finite weights whose outputs overflow."""
         is_known = self._evaluation.is_exact and math.isfinite(loss)
         is_bounded = self._options.rule.beta2 > 0 and self._epochs.rate <= _SAFE_RATE
         if is_known or is_bounded or self._model.layout.output.engine_cost.is_external:
@@ -143,7 +145,7 @@ class Fit:
         options, history = self._options, self._history
         if self._needs_noise_each_epoch:
             self._noise.estimate(history.epochs)
-        self._epochs.close(self._plateau_after(self._evaluation.add_metrics(record)))
+        self._epochs.end_epoch(self._plateau_after(self._evaluation.add_metrics(record)))
         if not (self._parts.is_unseen or self._parts.is_asked_for or options.stopping):
             # These rows still tell when to stop, but their loss is no measure of the model.
             record.validation_loss, record.validation_metrics = [], {}
@@ -155,7 +157,9 @@ class Fit:
         is_stalled = self._stopper.is_stalled(loss, self._evaluation.is_exact)
         if any(self._ranks.gather(self._run_callbacks)):
             return "callback"
-        return "early_stopping" if is_stalled else "time_limit" if self._epochs.is_late else ""
+        return (
+            "early_stopping" if is_stalled else "time_limit" if self._epochs.is_out_of_time else ""
+        )
 
     def _run_callbacks(self) -> bool:
         """Returns whether one of them asks to stop."""

@@ -13,7 +13,7 @@ from ..._data import Dataset
 from ..._engine import Model
 from .auto_settings import own_holdout
 from .chunks import unpack
-from .holdout import Holdout, Keys, repeats_by_nature, was_trained_on, without_copies
+from .holdout import Holdout, Keys, repeats_by_chance, was_trained_on, without_copies
 from .outliers import outliers_in
 
 # Copies of training rows stay among the validation rows if fewer than this many would be left.
@@ -54,7 +54,7 @@ def _given_holdout(model: Model, data: Dataset, validation: Any, is_shard: bool)
     if not holdout.is_unseen:
         warnings.warn(
             "An earlier fit of this model trained on the rows that validation would hold out, so "
-            "their loss is too hopeful. Pass validation=(X, y) with new rows.",
+            "their loss is optimistic. Pass validation=(X, y) with new rows.",
             stacklevel=2,
         )
     return holdout
@@ -63,7 +63,7 @@ def _given_holdout(model: Model, data: Dataset, validation: Any, is_shard: bool)
 def _new_rows(held: Dataset, training: Dataset) -> Dataset:
     """Leaves out the copies of training rows, whose loss would fall for as long as a fit ran."""
     new = without_copies(held, training)
-    if new.rows == held.rows or new.rows < _LEAST_NEW_ROWS or repeats_by_nature(training):
+    if new.rows == held.rows or new.rows < _LEAST_NEW_ROWS or repeats_by_chance(training):
         return held
     if new.rows < 0.95 * held.rows:
         warnings.warn(

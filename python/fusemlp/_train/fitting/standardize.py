@@ -20,7 +20,7 @@ _RECHECKED_ROWS, _MOST_RECHECKED_INPUTS = 256, 2**12
 
 
 def _muted(scaler: Scaler) -> Array | None:
-    """Marks the inputs that the scaling silences until a fit in which they vary, if any."""
+    """Marks the inputs that the scaling zeroes until a fit in which they vary, if any."""
     is_muted = scaler.inputs and scaler.standardize and scaler.inputs.scale == _MUTING_SCALE
     return is_muted if isinstance(is_muted, np.ndarray) and is_muted.any() else None
 
@@ -62,7 +62,7 @@ def far_unused_inputs(model: Model, data: Dataset) -> list[int]:
 
 
 def mute(model: Model, inputs: list[int]) -> None:
-    """Silences those inputs, so that the next statistics give them a new scaling."""
+    """Zeroes those inputs, so that the next statistics give them a new scaling."""
     count = model.layout.inputs
     shift, scale = model.scaler.inputs or (np.zeros(count), np.ones(count))
     scale = np.where(np.isin(np.arange(count), inputs), _MUTING_SCALE, scale)

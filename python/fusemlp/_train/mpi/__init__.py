@@ -23,5 +23,5 @@ def _abort_if_failed() -> None:
 
 @functools.cache
 def abort_job_on_uncaught_exception() -> None:
-    """Otherwise a rank that fails waits in MPI_Finalize while the others wait for it, for ever."""
+    """Aborts the job if a rank ends with an exception, since the others would wait for ever."""
     atexit.register(_abort_if_failed)

@@ -44,27 +44,27 @@ class SharedEpochs(MinibatchEpochs):
         if (rows := sum(shard_rows)) > _MOST_ROWS:
             raise ValueError(f"The ranks have more than {_MOST_ROWS:,} training rows in all.")
         self.steps_per_epoch = -(-rows // options.batch_size)
-        self.updates_sparsely = options.rule.is_lazy  # the exchange costs by all the weights anyway
+        self.updates_sparsely = options.rule.is_lazy  # all the weights are exchanged anyway
         self._share = data.rows / rows
         self._global_bounds = batch_bounds(0, rows, min(options.batch_size, rows))
         self._bounds = own_bounds(self._global_bounds, shard_rows, ranks.rank)
         self._batch_rows = max(1, int(np.diff(self._bounds).max()))
-        self._span_steps = sync_every  # between two checks that all ranks are well
+        self._span_steps = sync_every  # between two checks that no rank has failed
         self._exchanges_due = 0
-        self._trained = model.parameters if self.iterate is None else self.iterate
+        self._trained = model.parameters if self.raw_weights is None else self.raw_weights
         self._exchanged = model.zeros() if sync_every == 1 else self._trained
         frozen = [model.layout.parameters[number] for number in self.frozen if sync_every > 1]
         self._frozen_values = [(x, x.view(model.parameters).copy()) for x in frozen]
         shards = ranks.gather(data.fingerprint)
         self._fingerprint = zlib.crc32(repr((shards, options.batch_size, options.shuffle)).encode())
 
-    def own_seed(self) -> int:
+    def rank_seed(self) -> int:
         return self._for_this_rank(self.model.state.seed)
 
     def _for_this_rank(self, seed: int) -> int:
         return (seed + self._ranks.rank * 0xD1342543DE82EF95) % 2**64
 
-    def fingerprint(self, first_part: Dataset) -> int:
+    def fingerprint(self, first_chunk: Dataset) -> int:
         return self._fingerprint
 
     def make_optimization(self) -> Optimization:
@@ -84,11 +84,11 @@ class SharedEpochs(MinibatchEpochs):
 
     def train_on(self, data: Dataset, order: Array | None, to_skip: int) -> int:
         first, steps = to_skip, len(self._bounds) - 1
-        while first < steps and not self.is_late:
+        while first < steps and not self.is_out_of_time:
             last = min(first + self._span_steps, steps)
             spans = self._ranks.gather(functools.partial(self._run_span, data, order, first, last))
             seconds, late = zip(*spans, strict=True)
-            self.is_late = any(late)
+            self.is_out_of_time = any(late)
             if max(seconds) < CALL_SECONDS / 2 and self._span_steps < steps:
                 self._span_steps *= 2
             self.steps_done += last - first

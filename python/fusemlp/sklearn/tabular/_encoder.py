@@ -82,7 +82,7 @@ class Encoder:
             if self.columns and not len(self.columns) == len(self.names) == len(set(self.names)):
                 raise ValueError("each column needs a name of its own")
         if any(key >= self.width for encoding in self.target_encodings for key in encoding.keys):
-            raise ValueError("an effect reads an input that does not exist")
+            raise ValueError("a target encoding reads an input that does not exist")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Restores the fields alone, so that cached values are computed again."""
@@ -112,20 +112,20 @@ class Encoder:
                 warnings.warn(
                     f"{self.title(index)} is left out, because {reason}. Use column_types "
                     "to read it as 'number', 'date' or 'text', or to 'ignore' it.",
-                    stacklevel=5,
+                    stacklevel=6,
                 )
         for index, column in enumerate(self.columns):
             if isinstance(column, QuantityReading) and column.odd_cell:
                 warnings.warn(
                     f"{self.title(index)} has a few cells that are not written like its other "
                     f"{column.kind}s, such as {column.odd_cell}. They count as missing.",
-                    stacklevel=5,
+                    stacklevel=6,
                 )
         if late := [index for index, reason in reasons.items() if reason == LATE]:
-            others = f" So it is with {len(late) - 1:,} more." if len(late) > 1 else ""
+            others = f" The same holds for {len(late) - 1:,} more." if len(late) > 1 else ""
             warnings.warn(
                 f"{self.title(late[0])} is left out, because {LATE}.{others} Raise time_limit.",
-                stacklevel=5,
+                stacklevel=6,
             )
 
     def select_columns(self, kept: Collection[int]) -> tuple[Encoder, list[int]]:

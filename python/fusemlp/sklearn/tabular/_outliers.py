@@ -164,7 +164,7 @@ def warn_of_outliers(targets: Array, rows: Array, y_rows: int) -> None:
     row = int(rows[0])
     name, own = ("y", row) if row < y_rows else ("y_val", row - y_rows)
     values = ", ".join(f"{x:.10g}" for x in targets[row])
-    others = f" So it is with {len(rows) - 1:,} more." if len(rows) > 1 else ""
+    others = f" The same holds for {len(rows) - 1:,} more." if len(rows) > 1 else ""
     warnings.warn(
         f"{name} has {values} at row {own}, which is far beyond all the other rows. That row is "
         f"left out of the fit.{others}",

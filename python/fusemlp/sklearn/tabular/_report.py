@@ -19,7 +19,7 @@ class ColumnReport(NamedTuple):
 
 def _report_on(column: Reading) -> ColumnReport:
     if not column.is_used:
-        reason = column.reason if isinstance(column, LeftOut) else "it tells rows apart too little"
+        reason = column.reason if isinstance(column, LeftOut) else "it hardly varies"
         return ColumnReport(LeftOut.kind, "", column.missing, reason)
     words = [repr(x) for x in column.words if x] if isinstance(column, QuantityReading) else []
     shown = words if len(words) <= 5 else [*words[:5], "..."]

@@ -45,7 +45,7 @@ class AdditiveFit(NamedTuple):
     """The result of a ridge regression to which columns are added by forward selection."""
 
     relevant: list[int]  # the selected columns, in the order of their selection
-    residuals: Array  # what the model leaves of each row's signals, standardised
+    residuals: Array  # what the model leaves of each row's targets, standardised
     is_complete: bool  # whether the first pass tested every column before the deadline
 
     @classmethod
@@ -53,7 +53,7 @@ class AdditiveFit(NamedTuple):
         cls,
         encoder: Encoder,
         inputs: Array,
-        signals: Array,
+        targets: Array,
         rows: Array,
         deadline: float | None = None,
         columns: Sequence[int] | None = None,
@@ -64,18 +64,18 @@ class AdditiveFit(NamedTuple):
         """
         columns = encoder.used if columns is None else columns
         rows = rows[:: -(-len(rows) // _ROWS)]
-        sample, wanted = np.asfortranarray(inputs[rows]), signals[rows] - signals[rows].mean(axis=0)
+        sample, wanted = np.asfortranarray(inputs[rows]), targets[rows] - targets[rows].mean(axis=0)
 
         def centred(index: int) -> Array:
             terms = _terms(sample, encoder.spans[index], encoder.columns[index].code_count)
             return terms - terms.mean(axis=0)
 
-        chance = _FALSE_POSITIVES / max(len(encoder.used), 1) / (2 * signals.shape[1])
+        chance = _FALSE_POSITIVES / max(len(encoder.used), 1) / (2 * targets.shape[1])
         thresholds = np.append(chdtri(1, chance / _DEGREE), chdtri(np.arange(1, 65), chance))
         relevant: list[int] = []
         fitted: dict[int, Array] = {}
         is_complete = True
-        residuals, weights = wanted, np.zeros((0, signals.shape[1]), np.float32)
+        residuals, weights = wanted, np.zeros((0, targets.shape[1]), np.float32)
         for _ in range(_PASSES):
             # A column that acts only together with others shows in the residuals' sizes.
             both = np.hstack([residuals, abs(residuals) - abs(residuals).mean(axis=0)])
@@ -97,7 +97,7 @@ class AdditiveFit(NamedTuple):
             gram = terms.T @ terms + _RIDGE * np.eye(terms.shape[1])
             weights = np.linalg.solve(gram, terms.T @ wanted).astype(np.float32)
             residuals = wanted - terms @ weights
-        residuals, first = signals.copy(), 0
+        residuals, first = targets.copy(), 0
         for index, own in fitted.items():
             terms = _terms(inputs, encoder.spans[index], encoder.columns[index].code_count)
             residuals -= terms @ weights[first : (first := first + own.shape[1])]

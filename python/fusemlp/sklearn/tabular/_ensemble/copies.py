@@ -266,7 +266,7 @@ def _number_observations(
     if len(repeats.counts) == len(targets) or repeats.are_by_nature():
         return separate
     if not all(x.is_label for x in ids):
-        # A number or a date may be a real input, so the other columns must leave no chance.
+        # A number or a date may be a real input, so the others must rule out a coincidence.
         chance = max(
             repeats.conflicts() / _CHANCE_CONFLICTS, repeats.chance_equals() / _CHANCE_EQUALS
         )

@@ -1,10 +1,10 @@
 """Races recipes on held-out rows, by successive halving, and makes an ensemble of the best.
 
 A candidate is a recipe in the race. It trains one network on each split of a cross-validation that
-it reaches. All candidates run the first split, the better half run the second, and the better half
-of those, the finalists, run the other three. Candidates are ranked by their shares of the best
-blend. The finalists then train again on all rows, for the number of epochs that was best on the
-splits.
+it reaches. For n finalists, 3.5n candidates run the first split, the best 2n run the second, and
+the best n run the other three. Candidates are ranked by their shares of the best blend. The
+finalists then train again on all rows, for the number of epochs that was best on the splits.
+Predictions are kept in the smaller form that `Task.reduce` gives, which is called reduced.
 """
 
 from __future__ import annotations
@@ -32,9 +32,9 @@ from .tasks import Task, best_blend, blended_predictions, network_predictions, r
 
 # An ensemble has about this many networks for each finalist.
 MEMBERS_PER_FINALIST = 3
-# A fold is scored on at most this many rows, and this many cells.
+# A fold is scored on at most this many rows, and this many target values.
 _SCORED_ROWS, _SCORED_CELLS = 10_000, 2**18
-# With time to spare, the search ends after this many races in a row that gain nothing.
+# With time to spare, the search ends after `_PATIENCE` races in a row gain nothing.
 _PATIENCE, _MOST_RACES = 8, 100
 # The candidates are ranked after each of these ranges of splits.
 _STAGES = range(1), range(1, 2), range(2, FOLDS)
@@ -43,7 +43,11 @@ _LEAST_EPOCH_SHARE = 0.7
 # The speed of training is measured on this many rows.
 _TIMED_ROWS = 2048
 # This is added to each finalist's share of the ensemble, so that none has a share of zero.
-_LEAST_SHARE = 0.02
+_SHARE_OFFSET = 0.02
+# The greedy blend takes two rounds for each candidate, within these limits.
+_LEAST_ROUNDS, _MOST_ROUNDS = 12, 32
+# Each built-in recipe has this weight as a parent of variants, where a finalist has its share.
+_RECIPE_WEIGHT = 0.03
 
 
 @dataclass(eq=False)
@@ -54,8 +58,8 @@ class Candidate:
     number: int  # in the order of entry
     nets: list[MLP] = field(default_factory=list)
     predictions: list[Array] = field(default_factory=list)  # reduced, for the fold's scored rows
-    lengths: list[float] = field(default_factory=list)  # the best epoch, as a share of all epochs
-    traces: list[PredictionTrace] = field(default_factory=list)
+    epoch_fractions: list[float] = field(default_factory=list)  # best epoch / all epochs
+    traces: list[PredictionTrace] = field(default_factory=list)  # held-out predictions by epoch
     refitted: list[MLP] = field(default_factory=list)  # networks that trained on all rows
     share: float = 0.0  # its weight in the best blend
     was_shrunk: bool = False  # whether one of its networks was shrunk towards a constant
@@ -68,7 +72,7 @@ def candidates_per_split(n_finalists: int) -> tuple[int, ...]:
 
 @dataclass
 class Race:
-    """The data and the state of one race. `run` finds the `finalists`, and `search` adds more."""
+    """The data and the state of one race. `search_variants` may follow `find_finalists`."""
 
     encoder: Encoder
     inputs: Array
@@ -78,14 +82,14 @@ class Race:
     rng: np.random.RandomState
     overrides: Mapping[str, Any]  # the fields that the user has set for every recipe
     cross_fit: CrossFit | None = None
-    held_inputs: Array | None = None  # what the cross-fit predicts from, if not `inputs`
+    cross_fit_inputs: Array | None = None  # what the cross-fit predicts from, if not `inputs`
     finalists: list[Candidate] = field(default_factory=list)  # sorted by share, the largest first
     constant_share: float = 0.0  # the constant's weight; the finalists divide the rest
 
     def __post_init__(self) -> None:
         self._numbers = itertools.count()
         # This counts the rows that may be trained on, which excludes those of X_val.
-        self.rows = int(np.count_nonzero(self.folds.of_row < 0) or len(self.inputs))
+        self.n_training_rows = int(np.count_nonzero(self.folds.of_row < 0) or len(self.inputs))
         most = min(max(_SCORED_CELLS // self.task.targets[0].size, 100), _SCORED_ROWS)
         held = (np.flatnonzero(self.folds.is_held(fold)) for fold in range(self.folds.number))
         self.scored_rows = [
@@ -99,11 +103,14 @@ class Race:
         """Returns the job of training a new network on the rows that are not held out."""
         output, targets = self.task.output_and_targets(recipe.uses_log_link)
         net = recipe.network(self.encoder, output, int(self.rng.randint(2**31)))
-        settings, work = recipe.settings(self.rows), recipe.work(self.encoder, self.rows)
+        settings, work = (
+            recipe.settings(self.n_training_rows),
+            recipe.work(self.encoder, self.n_training_rows),
+        )
         job = TrainingJob(net, settings, targets, self.task.weights, is_held, work, length)
         if self.cross_fit is None or not is_held.any():
             return job
-        inputs = (self.inputs if self.held_inputs is None else self.held_inputs)[is_held]
+        inputs = (self.inputs if self.cross_fit_inputs is None else self.cross_fit_inputs)[is_held]
         predict = functools.partial(network_predictions, inputs=inputs, log_link=self.task.log_link)
         return job._replace(predict_held_out=predict)
 
@@ -116,8 +123,10 @@ class Race:
         ]
         return np.concatenate(reduced, dtype=np.float64)
 
-    def _run(self, candidates: Sequence[Candidate], splits: range, later_networks: int) -> None:
-        """Trains each candidate on each split, and saves time for that many later networks."""
+    def _train_on_splits(
+        self, candidates: Sequence[Candidate], splits: range, later_networks: int
+    ) -> None:
+        """Trains each candidate on each split, and reserves time for that many later networks."""
         runs = [(x, split % self.folds.number) for split in splits for x in candidates]
         jobs = [self._job(x.recipe, self.folds.is_held(fold)) for x, fold in runs]
         later_work = later_networks * sum(job.work for job in jobs) / len(jobs)
@@ -128,7 +137,7 @@ class Race:
                 candidate.was_shrunk |= shrink(net, self.task, self.scored_rows[fold], predict)
             candidate.predictions.append(predict())
             candidate.nets.append(net)
-            candidate.lengths.append(length)
+            candidate.epoch_fractions.append(length)
             candidate.traces.append(trace)
         if self.cross_fit is not None:
             for candidate in candidates:
@@ -139,10 +148,10 @@ class Race:
 
         Splits that hold out the same fold, as all do with X_val, are averaged.
         """
-        step = self.folds.number
-        folds = range(min(splits, step))
+        n_folds = self.folds.number
+        folds = range(min(splits, n_folds))
         reduced = [
-            np.concatenate([np.mean(x.predictions[fold:splits:step], axis=0) for fold in folds])
+            np.concatenate([np.mean(x.predictions[fold:splits:n_folds], axis=0) for fold in folds])
             for x in among
         ]
         return reduced, np.concatenate([self.scored_rows[fold] for fold in folds])
@@ -150,7 +159,8 @@ class Race:
     def _rank(self, candidates: Sequence[Candidate], splits: int) -> tuple[list[Candidate], float]:
         """Sets the shares of the best blend. Returns the ranked candidates and the blend's cost."""
         reduced, rows = self._out_of_fold(candidates, splits)
-        shares, cost = best_blend(self.task, reduced, rows, min(max(12, 2 * len(candidates)), 32))
+        rounds = min(max(_LEAST_ROUNDS, 2 * len(candidates)), _MOST_ROUNDS)
+        shares, cost = best_blend(self.task, reduced, rows, rounds)
         for candidate, share in zip(candidates, shares.tolist(), strict=True):
             candidate.share = share
         alone = np.array([self.task.cost(x, rows) for x in reduced])
@@ -158,7 +168,7 @@ class Race:
 
     def trial(self, recipe: Recipe, later_networks: int) -> tuple[MLP, float]:
         """Trains the recipe on the first split, and returns the network and its held-out cost."""
-        self._run([candidate := self._enter(recipe)], range(1), later_networks)
+        self._train_on_splits([candidate := self._enter(recipe)], range(1), later_networks)
         return candidate.nets[0], self.task.cost(candidate.predictions[0], self.scored_rows[0])
 
     def _affordable_networks(self) -> float:
@@ -168,13 +178,21 @@ class Race:
         recipe, rows = self._enter(RECIPES[0]).recipe, slice(_TIMED_ROWS)
         (output, targets), inputs = self.task.output_and_targets(), self.inputs[rows]
         net = recipe.network(self.encoder, output, 0)
-        settings: dict[str, Any] = recipe.settings(self.rows) | {"epochs": 2, "progress": False}
+        settings: dict[str, Any] = recipe.settings(self.n_training_rows) | {
+            "epochs": 2,
+            "progress": False,
+        }
         net.threads = 1
         try:
             first, second = net.fit(inputs, targets[rows], **settings).seconds
         except DivergenceError:
             return math.inf
-        seconds = (second - first) * recipe.epochs_for(self.rows) * self.rows / len(inputs)
+        seconds = (
+            (second - first)
+            * recipe.epochs_for(self.n_training_rows)
+            * self.n_training_rows
+            / len(inputs)
+        )
         return self.budget.seconds_left * self.budget.workers / max(seconds, 1e-9)
 
     def _plan(self, n_finalists: int) -> tuple[tuple[int, ...], float]:
@@ -184,18 +202,20 @@ class Race:
         sizes = next((x for x in plans if networks >= _LEAST_EPOCH_SHARE * sum(x)), (1,) * FOLDS)
         return sizes, min(networks / sum(sizes), 1)
 
-    def run(self, n_finalists: int, members: int) -> None:
+    def find_finalists(self, n_finalists: int, members: int) -> None:
         """Finds the finalists, and refits them to give an ensemble of that many members."""
         sizes, epoch_share = self._plan(n_finalists)
         more = (RECIPES[x % len(RECIPES)].varied(self.rng) for x in range(len(RECIPES), sizes[0]))
         candidates = [self._enter(recipe) for recipe in (*RECIPES[: sizes[0]], *more)]
         if epoch_share < 1:
             for candidate in candidates:
-                epochs = max(round(epoch_share * candidate.recipe.epochs_for(self.rows)), 1)
+                epochs = max(
+                    round(epoch_share * candidate.recipe.epochs_for(self.n_training_rows)), 1
+                )
                 candidate.recipe = dataclasses.replace(candidate.recipe, epochs=epochs)
         for splits in _STAGES:
             candidates = candidates[: sizes[splits.start]]
-            self._run(candidates, splits, sum(sizes[splits.stop :]))
+            self._train_on_splits(candidates, splits, sum(sizes[splits.stop :]))
             candidates, _ = self._rank(candidates, splits.stop)
         self.finalists = candidates
         self._refit(self._member_counts(members))
@@ -206,18 +226,18 @@ class Race:
         No rows are left to score such a network. It is kept if it finished in time, and fits the
         first fold at least as well as the network that held that fold out.
         """
-        if self.rows < len(self.inputs) or self.budget.seconds_left <= 0:
+        if self.n_training_rows < len(self.inputs) or self.budget.seconds_left <= 0:
             return
         owners = [x for x, count in counts.items() for _ in range(count)]
-        nothing, rows = np.zeros(self.rows, bool), self.scored_rows[0]
-        jobs = [self._job(x.recipe, nothing, float(np.mean(x.lengths))) for x in owners]
+        nothing, rows = np.zeros(self.n_training_rows, bool), self.scored_rows[0]
+        jobs = [self._job(x.recipe, nothing, float(np.mean(x.epoch_fractions))) for x in owners]
         trained = train_networks(jobs, self.inputs, self.budget)
         for owner, job, (net, length, *_) in zip(owners, jobs, trained, strict=True):
             cost = self.task.cost(self._predict_fold(net, 0), rows)
             if length >= job.length - 1e-9 and cost <= self.task.cost(owner.predictions[0], rows):
                 owner.refitted.append(net)
 
-    def search(self) -> None:
+    def search_variants(self) -> None:
         """Races variants of the finalists against them, until the deadline or until none gains."""
         self.finalists, best = self._rank(self.finalists, FOLDS)
         without_gain = 0
@@ -236,14 +256,14 @@ class Race:
                 best, without_gain = cost, 0
 
     def _race_variants(self, effort: float) -> list[Candidate]:
-        """Returns the new variants that ran all splits in time, with a share after each stage."""
+        """Returns the new variants that ran all splits in time, and always had a share."""
         sizes = candidates_per_split(2)
-        shares = np.array([x.share for x in self.finalists] + [0.03] * len(RECIPES))
+        shares = np.array([x.share for x in self.finalists] + [_RECIPE_WEIGHT] * len(RECIPES))
         parents = [*(x.recipe for x in self.finalists), *RECIPES]
         drawn = self.rng.choice(len(parents), sizes[1], p=shares / shares.sum())
         candidates = [self._enter(parents[index].varied(self.rng, effort)) for index in drawn]
         for splits in _STAGES:
-            self._run(candidates, splits, 0)
+            self._train_on_splits(candidates, splits, 0)
             if self.budget.seconds_left <= 0 and splits.stop < FOLDS:
                 return []
             ranked, _ = self._rank([*self.finalists, *candidates], splits.stop)
@@ -264,8 +284,11 @@ class Race:
             reduced = np.tensordot([x.share for x in self.finalists], each, 1)
         self.constant_share = constant_share(self.task, reduced, rows)
 
-    def check_cross_fit(self) -> None:
-        """Drops a cross-fit that scores better than the finalists: it only removes optimism."""
+    def drop_lucky_cross_fit(self) -> None:
+        """Drops a cross-fit that scores better than the finalists.
+
+        It is meant to correct an optimistic score, so a better score is noise.
+        """
         if self.cross_fit is not None:
             rows, cost = self.folds.held_rows, self.task.prediction_cost
             if cost(self.cross_fit.predictions, rows) < cost(self.held_out(rows), rows):
@@ -276,7 +299,9 @@ class Race:
         counts = dict.fromkeys(self.finalists, 0)
         for _ in range(min(count, FOLDS * len(counts))):
             eligible = (x for x in counts if counts[x] < FOLDS)
-            counts[max(eligible, key=lambda x: (x.share + _LEAST_SHARE) / (2 * counts[x] + 1))] += 1
+            counts[
+                max(eligible, key=lambda x: (x.share + _SHARE_OFFSET) / (2 * counts[x] + 1))
+            ] += 1
         return counts
 
     def ensemble(self, count: int) -> tuple[list[MLP], list[float], bool]:
@@ -287,13 +312,13 @@ class Race:
         """
         counts = self._member_counts(count - 1 if self.constant_share else count)
         chosen, splits = [x for x in counts if counts[x]], itertools.cycle(range(FOLDS))
-        total = sum(x.share + _LEAST_SHARE for x in chosen)
+        total = sum(x.share + _SHARE_OFFSET for x in chosen)
         nets: list[MLP] = []
         weights: list[float] = []
         for finalist in chosen:
             refitted, own = finalist.refitted[: counts[finalist]], counts[finalist]
             nets += refitted + [finalist.nets[next(splits)] for _ in range(own - len(refitted))]
-            weight = (1 - self.constant_share) * (finalist.share + _LEAST_SHARE) / total
+            weight = (1 - self.constant_share) * (finalist.share + _SHARE_OFFSET) / total
             weights += [weight / own] * own
         if self.constant_share:
             output = self.task.output_and_targets()[0]
@@ -318,8 +343,8 @@ class Race:
         `inputs`, if given, replace the rows' own.
         """
         inputs = self.inputs[rows] if inputs is None else inputs
-        total, step = np.zeros((len(rows), self.task.width)), self.folds.number
-        for fold in range(step):
+        total, n_folds = np.zeros((len(rows), self.task.width)), self.folds.number
+        for fold in range(n_folds):
             if len(places := np.flatnonzero(self.folds.of_row[rows] == fold)):
-                total[places] = self.predict(inputs[places], slice(fold, None, step))
+                total[places] = self.predict(inputs[places], slice(fold, None, n_folds))
         return total

@@ -32,10 +32,10 @@ def _narrowed(race: Race, columns: list[int]) -> Race:
     return narrow
 
 
-def _residual_signals(predictions: Array, signals: Array, partners: Array) -> Array:
-    """Returns the signals' residuals after the predictions, and their products with `partners`."""
+def _residual_targets(predictions: Array, targets: Array, partners: Array) -> Array:
+    """Returns the targets' residuals after the predictions, and their products with `partners`."""
     terms = np.column_stack([predictions[:, :_OUTPUTS], np.ones(len(predictions))])
-    residuals = signals - terms @ np.linalg.lstsq(terms, signals, rcond=None)[0]
+    residuals = targets - terms @ np.linalg.lstsq(terms, targets, rcond=None)[0]
     factors = TargetColumns.standardised(np.column_stack([predictions[:, 0], partners]), None)
     return TargetColumns.standardised(np.hstack([residuals, residuals[:, :1] * factors]), None)
 
@@ -49,7 +49,7 @@ class Screening(NamedTuple):
 
 
 def screen(
-    race: Race, signals: Array, additive: AdditiveFit, later_networks: int, deadline: float | None
+    race: Race, targets: Array, additive: AdditiveFit, later_networks: int, deadline: float | None
 ) -> Screening | None:
     """Chooses the columns to keep, or returns None to keep all.
 
@@ -63,9 +63,9 @@ def screen(
         return None
     rows = np.flatnonzero(~race.folds.is_held(0))
     rows = rows[:: -(-len(rows) // _ROWS)]
-    training = race.inputs[: len(signals)]  # without the rows of X_val
+    training = race.inputs[: len(targets)]  # without the rows of X_val
     columns = AdditiveFit.of(
-        encoder, training, signals, rows, partial_deadline(deadline, 0.3)
+        encoder, training, targets, rows, partial_deadline(deadline, 0.3)
     ).relevant
     if not columns:
         return None
@@ -74,7 +74,7 @@ def screen(
     # A network leaves less noise than the additive model does, so weaker columns now stand out.
     predictions = np.nan_to_num(network_predictions(net, narrow.inputs[rows], race.task.log_link))
     partners = race.inputs[rows[:, None], [encoder.spans[x].inputs[0] for x in columns[:_PARTNERS]]]
-    inputs, residuals = race.inputs[rows], _residual_signals(predictions, signals[rows], partners)
+    inputs, residuals = race.inputs[rows], _residual_targets(predictions, targets[rows], partners)
     deadline = partial_deadline(deadline, 0.3)
     second = AdditiveFit.of(encoder, inputs, residuals, np.arange(len(rows)), deadline)
     if more := [x for x in second.relevant if x not in columns]:
@@ -86,7 +86,7 @@ def screen(
 
     def leaked_by(is_held: Array) -> list[int]:
         others = np.flatnonzero(~is_held)
-        found = AdditiveFit.of(encoder, training, signals, others, None, kept).relevant
+        found = AdditiveFit.of(encoder, training, targets, others, None, kept).relevant
         rest = [x for x in kept if x not in found]
         others = np.flatnonzero(~is_held[rows])
         found = AdditiveFit.of(encoder, inputs, residuals, others, None, rest).relevant

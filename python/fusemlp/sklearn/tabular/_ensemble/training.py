@@ -164,7 +164,7 @@ class Training:
         return time.monotonic() + share * (self.deadline - time.time())
 
     def _encode(self, task: Task) -> TargetColumns:
-        """Fits the encoder, and encodes the used rows. Returns the signals of the race's rows of X.
+        """Fits the encoder, and encodes the used rows. Returns the targets of the raced rows of X.
 
         Rows of zero weight are kept out of the race, since they could fill a whole fold.
         """
@@ -181,16 +181,16 @@ class Training:
                 raise ValueError("groups has only one group, so none can be held out.")
         classes = task.classes if isinstance(task, Multiclass) else None
         x_weights = None if weights is None else weights[: len(of_x)]
-        signals = TargetColumns.of(y[: len(of_x)], classes, x_weights, groups)
+        targets = TargetColumns.of(y[: len(of_x)], classes, x_weights, groups)
         kinds = self._estimator.column_types
         deadline = self._deadline_for(_READING_SHARE * len(of_x) / (len(of_x) + self.val_rows))
         table = self._table if len(of_x) == self.x_rows else rows_of(self._table, of_x)
-        self._encoder, inputs = Encoder.fit_transform(table, kinds, signals, deadline)
+        self._encoder, inputs = Encoder.fit_transform(table, kinds, targets, deadline)
         if self.val_rows:
             inputs = np.vstack([inputs, self._read_validation()[of_val - self.x_rows]])
         self._inputs = inputs if self.has_weight.all() else inputs[self.has_weight]
         self._weightless = inputs[~self.has_weight]
-        return signals.at(is_raced)
+        return targets.at(is_raced)
 
     def _read_validation(self) -> Array:
         try:
@@ -205,7 +205,7 @@ class Training:
         )
 
     def _add_target_encodings(
-        self, additive: AdditiveFit, signals: TargetColumns, task: Task
+        self, additive: AdditiveFit, targets: TargetColumns, task: Task
     ) -> None:
         """Adds target encodings of the values, and pairs of values, that explain the residuals."""
         encoder, rows = self._encoder, len(additive.residuals)
@@ -214,8 +214,8 @@ class Training:
         keys = [x for span in spans for x in (*span.scaled, *span.codes)]
         if isinstance(task, Regression):
             # A value's own effect may be small, so it is measured on the residuals.
-            signals = signals._replace(values=additive.residuals)
-        if found := find_target_encodings(self._inputs[:rows], keys, additive.residuals, signals):
+            targets = targets._replace(values=additive.residuals)
+        if found := find_target_encodings(self._inputs[:rows], keys, additive.residuals, targets):
             self._encoder = encoder.with_target_encodings([effect for effect, _ in found])
             room = self._encoder.target_encoding_inputs
             self._inputs, self._weightless = (
@@ -238,8 +238,8 @@ class Training:
 
     def train(self, task: Task) -> None:
         """Encodes the table, chooses its inputs, and runs the race. The task has the used rows."""
-        signals = self._encode(task)
-        task, values, rows = task.at(self.has_weight), signals.values, len(signals.values)
+        targets = self._encode(task)
+        task, values, rows = task.at(self.has_weight), targets.values, len(targets.values)
         if self.rows.holds_out_val:
             folds = Folds.last(len(self._inputs) - rows, len(self._inputs))
         else:
@@ -255,20 +255,20 @@ class Training:
             self._inputs = self._inputs.take(places, 1)
             self._weightless = self._weightless.take(places, 1)
         if self._budget.seconds_left > 0:
-            self._add_target_encodings(additive, signals, task)
+            self._add_target_encodings(additive, targets, task)
         self.race, self._relevant = self._race_on(task, folds), additive.relevant
         if needs_cross_fit(task, folds):
             self.race.cross_fit = CrossFit(task, folds, self.groups)
             if screening is not None and any(screening.leaked):
-                self.race.held_inputs = self._without_columns(folds, screening.leaked)
+                self.race.cross_fit_inputs = self._without_columns(folds, screening.leaked)
         self._budget.done = 0
-        self.race.run(self._n_finalists, self._members)
+        self.race.find_finalists(self._n_finalists, self._members)
         if self.deadline is not None:
-            self.race.search()
+            self.race.search_variants()
         # X_val may differ from X on purpose, so it gives the constant a share only under a limit.
         if self.deadline is not None or (self.race.cross_fit is not None and folds.number > 1):
             self.race.weigh_constant()
-        self.race.check_cross_fit()
+        self.race.drop_lucky_cross_fit()
 
     def last_budget(self) -> Budget:
         """Returns the budget for the networks that are trained after the race."""

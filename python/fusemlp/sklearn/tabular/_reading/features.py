@@ -75,7 +75,7 @@ class Feature:
     """Scales and ranks a number, or its phase in a cycle if `period` is not 0.
 
     It gives a network two inputs. One is the scaled value, and the other is the rank, which is
-    interpolated from that between `knots` and `ranks`.
+    interpolated from `knots` and `ranks`.
     """
 
     period: float

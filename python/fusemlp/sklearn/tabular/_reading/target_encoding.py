@@ -46,7 +46,7 @@ class TargetEncoding:
             x.dtype == np.float64 and x.ndim == 1 and len(x) % 2 == 0 for x in self.edges
         )
         if not (are_even and 0 < len(self.keys) == len(self.edges)):
-            raise ValueError("an effect needs two edges for each value of each key")
+            raise ValueError("a target encoding needs two edges for each value of each key")
         check_table("An effect", self.table, math.prod(len(x) // 2 for x in self.edges))
 
 
