@@ -37,7 +37,7 @@ FeatureCallback = Callable[[int, Feature, Array], None]
 _FITTING_SHARE = 0.8
 
 
-def _declared_kinds(table: Table, column_types: Any) -> dict[int, str]:
+def declared_kinds(table: Table, column_types: Any) -> dict[int, str]:
     """Checks `column_types`, and returns its kinds by the index of the column."""
     if not isinstance(column_types, Mapping | None):
         raise TypeError(f"column_types must be a dict from labels to types, not {column_types!r}.")
@@ -98,7 +98,7 @@ class Encoder:
         It aims to return by `deadline`, a `time.monotonic()` value, and may use all the time until
         then. Free text is learned from less, and columns that cannot be read in time are left out.
         """
-        kinds = _declared_kinds(table, column_types)
+        kinds = declared_kinds(table, column_types)
         fitted = fit_columns(table, kinds, targets, partial_deadline(deadline, _FITTING_SHARE))
         encoder = cls(table.labels, [fitted[index][0] for index in range(table.width)])
         encoder._warn_of_unread()

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from ...._data import ColumnLabels
 from ..._types import Array
-from .._encoder import Encoder
+from .._encoder import Encoder, declared_kinds
 from .._reading.cells import RawColumn, read_column
 from .._reading.table import Table
 
@@ -25,13 +24,11 @@ def stacked_columns(
 
     A column that X_val lacks is skipped. The encoder refuses X_val later if it needs that column.
     """
-    kinds = column_types if isinstance(column_types, Mapping) else {}
-    named = (x for x, kind in kinds.items() if isinstance(kind, str) and kind == "ignore")
-    ignored = set(ColumnLabels(named))
+    kinds = declared_kinds(table, column_types)
     titles = Encoder(table.labels, [])
     places = _places_in(validation, table)
     for index in range(table.width):
-        if index in places and titles.label(index) not in ignored:
+        if index in places and kinds.get(index) != "ignore":
             title = titles.title(index)
             parts = [read_column(title, table.column(index))]
             if validation is not None:
