@@ -176,14 +176,14 @@ def test_the_members_learn_from_every_row_that_is_not_for_validation(rng, monkey
 def test_spare_time_goes_to_variants_of_the_finalists(rng, monkeypatch):
     """The limit is far off, so the search ends by its own count, and no clock decides."""
     monkeypatch.setattr("fusemlp.sklearn.tabular._ensemble.race._MOST_RACES", 3)
-    costs, search = [], Race.search
+    costs, search = [], Race.search_variants
 
     def watched(race):
         costs.append(race._rank(race.finalists, 5)[1])
         search(race)
         costs.append(race._rank(race.finalists, 5)[1])
 
-    monkeypatch.setattr(Race, "search", watched)
+    monkeypatch.setattr(Race, "search_variants", watched)
     X = rng.uniform(-1, 1, (600, 3))
     y = np.sin(5 * X[:, 0] * X[:, 1]) + X[:, 2]
     models = [
