@@ -85,14 +85,18 @@ class Moments(NamedTuple):
     @np.errstate(all="ignore")
     def are_constant(self) -> Array:
         """Whether each column's values are equal, or differ only as rounding errors do."""
-        ends = np.stack([self.low, self.high])
-        size, span = abs(ends).max(axis=0), self.high - self.low
+        is_constant = self.low == self.high
+        others = np.flatnonzero(~is_constant)
+        ends = np.stack([self.low[others], self.high[others]])
+        size, span = abs(ends).max(axis=0), ends[1] - ends[0]
         # Whole numbers that a float32 holds exactly, such as codes, have not been rounded.
         is_whole = (ends == ends.round()).all(axis=0) & (size < 2**24)
         was_float32 = (ends == ends.astype(np.float32)).all(axis=0) & ~is_whole
         # What is left of a difference of equal numbers has only a few significant bits.
         is_residue = (np.frexp(ends)[0] * 2**6 % 1 == 0).all(axis=0) & (size < 2**-20)
-        return (span <= size * np.where(was_float32, 2.0**-21, 2.0**-47)) | is_residue
+        is_rounding = span <= size * np.where(was_float32, 2.0**-21, 2.0**-47)
+        is_constant[others] = is_rounding | is_residue
+        return is_constant
 
     def never_vary(self) -> Array:
         """Marks the constant columns, if there are enough rows to tell."""
