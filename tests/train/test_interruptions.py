@@ -58,7 +58,7 @@ def fitter(name, output):
 
 @pytest.fixture
 def one_step_a_call(monkeypatch):
-    monkeypatch.setattr(epochs_module, "_SPAN_STEPS", 1)
+    monkeypatch.setattr(epochs_module, "_BLOCK_STEPS", 1)
 
 
 @pytest.mark.usefixtures("one_step_a_call")
