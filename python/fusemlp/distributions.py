@@ -434,7 +434,7 @@ class QuantileDistribution(Distribution):
         self.levels = levels
         self.values = values  # (rows, levels, outputs)
         self._shape = (len(values), values.shape[2])
-        self._checked_levels = (levels[0], (levels[0] + levels[-1]) / 2, levels[-1])
+        self._checked_levels = (levels[0], min(max(0.5, levels[0]), levels[-1]), levels[-1])
 
     @property
     def parameters(self) -> dict[str, Array]:

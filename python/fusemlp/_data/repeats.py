@@ -17,11 +17,25 @@ from .matrix import Array, Matrix
 
 # Rows repeat by chance if they occur the first number of times on average, and a row whose columns
 # are drawn independently equals one of them with at least the second probability.
-_REPEATS_AND_CHANCES = ((2, 0.25), (4, 1e-3))
+_REPEATS_AND_CHANCES = ((1, 0.5), (2, 0.25), (4, 1e-3))
 # They also do if equal inputs often have different targets, and occur this many times on average.
-# The smaller number holds if the distinct rows are too few to hold some out.
+# The smaller number holds if the distinct rows are too few to hold some out. But rows of several
+# columns that all occur equally often are planned replicates, which new rows will not equal.
 _NOISY_SHARE, _NOISY_REPEATS, _NOISY_REPEATS_OF_FEW, _FEW_ROWS = 0.05, 20, 4, 50
 _SAMPLE_ROWS, _MOST_COLUMNS = 512, 4096
+
+
+def _without_one_hot(sample: Array) -> Array:
+    """Replaces each run of columns of which at most one is set in a row by one column of codes."""
+    is_set = sample != 0
+    is_flag = (~is_set | (sample == sample.max(axis=0))).all(axis=0)
+    columns, codes, count = [sample[:, ~is_flag]], np.zeros(len(sample)), 0
+    for flag in is_set.T[is_flag]:
+        if codes[flag].any():
+            columns.append(codes)
+            codes, count = np.zeros(len(sample)), 0
+        codes[flag] = count = count + 1
+    return np.column_stack([*columns, codes])
 
 
 def _chance_of_a_match(inputs: Matrix, distinct: Array) -> float:
@@ -29,7 +43,7 @@ def _chance_of_a_match(inputs: Matrix, distinct: Array) -> float:
     if inputs.columns > _MOST_COLUMNS:
         return 0.0
     sample: Any = inputs.exact(distinct[:_SAMPLE_ROWS])
-    sample = np.sort(sample.toarray() if inputs.is_sparse else sample, axis=0)
+    sample = np.sort(_without_one_hot(sample.toarray() if inputs.is_sparse else sample), axis=0)
     places = np.arange(len(sample))[:, None]
     is_first = np.diff(sample, axis=0, prepend=np.nan) != 0
     earlier_equals = places - np.maximum.accumulate(np.where(is_first, places, 0), axis=0)
@@ -63,7 +77,8 @@ def holdout_keys(data: Dataset, hashes: Array) -> tuple[Array, bool]:
     repeats = len(hashes) / len(counts) / unit
     is_noisy = conflicts >= _NOISY_SHARE * np.count_nonzero(counts > 1)
     needed = _NOISY_REPEATS_OF_FEW if len(counts) < _FEW_ROWS else _NOISY_REPEATS
-    is_by_chance = bool(is_noisy and repeats >= needed)
+    is_planned = counts.min() == counts.max() and data.inputs.columns > 2
+    is_by_chance = bool(is_noisy and repeats >= needed and not is_planned)
     if not is_by_chance and (
         chances := [x for least, x in _REPEATS_AND_CHANCES if repeats >= least]
     ):

@@ -120,13 +120,14 @@ class Moments(NamedTuple):
     def _spread(self) -> Array:
         """Each column's deviation, or the difference of its two values if one of them is rare.
 
-        If only a few rows have the rare one, that difference says little of new rows' values.
+        A tiny fraction that only a few rows differ by says little of new rows' values.
         """
         span = self.high - self.low
         lower = (self.high - self.mean) / span  # the share of the lower value, if there are two
         is_two_valued = abs((self.deviation / span) ** 2 / (lower * (1 - lower)) - 1) < 1e-4
         rare = np.minimum(lower, 1 - lower)
-        step = np.where(rare * self.rows < _LEAST_ROWS, np.fmax(span, abs(self.mean) / 10), span)
+        is_tiny = (rare * self.rows < _LEAST_ROWS) & (span < np.minimum(abs(self.mean) / 1000, 0.1))
+        step = np.where(is_tiny, abs(self.mean) / 10, span)
         return np.where(is_two_valued & (rare < _MANY_ZEROS), step, self.deviation)
 
     @np.errstate(all="ignore")

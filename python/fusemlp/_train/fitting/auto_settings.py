@@ -10,7 +10,7 @@ from ..._data import Dataset
 from ..._engine import Layout, State
 from ...optimizers import Adam, QuasiNewton
 from .auto_schedule import AutoSchedule
-from .holdout import Holdout, Keys
+from .holdout import Holdout, Keys, with_weight
 from .options import Options
 
 # Fewer rows than this are all needed for training, and a class with fewer keeps all of its own.
@@ -26,7 +26,7 @@ _PATIENCE, _PATIENCE_STEPS = 6, 100
 
 def own_holdout(data: Dataset, state: State, all_rows: int | None) -> Holdout | None:
     """Chooses rows to validate on, if there are enough. A shard is one part of `all_rows`."""
-    keys = Keys(data if data.weights is None else data.sample(data.rows), state)
+    keys = Keys(with_weight(data), state)
     rows = keys.distinct if all_rows is None else all_rows
     if rows < _LEAST_ROWS:
         return None

@@ -49,10 +49,16 @@ def _short(hashes: Array) -> Array:
     return hashes.astype(np.uint32)
 
 
+def with_weight(data: Dataset) -> Dataset:
+    """Returns the data without its rows of weight zero, which training learns nothing from."""
+    return data if data.weights is None else data.sample(data.rows)
+
+
 def remember_rows(
     model: Model, data: Dataset, is_whole: bool, floors: tuple[float, ...], gather: Gather
 ) -> None:
     """Records a fit's training rows in the model. Of chunks, only the first is known."""
+    data = with_weight(data)
     state, places = model.state, probe_rows(data.rows)
     rows = places if data.subset is None else data.subset[places]
     own = _short(row_hashes(data.inputs, state.seed, rows)).tolist()
@@ -82,7 +88,7 @@ def without_copies(held: Dataset, training: Dataset) -> Dataset:
     """Returns the validation rows, less those that equal a training row in inputs and targets."""
     ours, theirs = (
         row_hashes(x.inputs, 0, x.subset) + row_hashes(x.targets, 1, x.subset)
-        for x in (held, training)
+        for x in (held, with_weight(training))
     )
     places = np.flatnonzero(np.isin(ours, theirs))
     return held.without(places if held.subset is None else held.subset[places])

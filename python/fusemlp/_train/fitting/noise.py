@@ -107,9 +107,13 @@ def _needed_stretches(model: Model, held: Dataset) -> list[tuple[Array, Array, f
         levels = distribution._checked_levels
         low, centre, high = (distribution._quantile(level) for level in levels)
         errors = held.given[rows].reshape(centre.shape) - centre
-        stretches = errors / (np.where(errors < 0, low, high) - centre)
+        # An interval with no trained level on one side of the centre is open on that side.
+        has_low, has_high = levels[0] < levels[1], levels[1] < levels[2]
+        below, above = centre - low if has_low else np.inf, high - centre if has_high else np.inf
+        stretches = abs(errors) / np.where(errors < 0, below, above)
+        share = (levels[2] if has_high else 1) - (levels[0] if has_low else 0)
         weights = np.ones(len(z)) if held.weights is None else held.weights[rows]
-        found.append((abs(stretches), weights * (held.rows / sample.rows), levels[2] - levels[0]))
+        found.append((stretches, weights * (held.rows / sample.rows), share))
     return found
 
 
