@@ -97,7 +97,7 @@ def test_a_lazy_step_leaves_other_rows_alone_and_a_stored_zero_touches_nothing()
 @pytest.mark.parametrize("between", [fm.LayerNorm(), fm.Activation("tanh")], ids=str)
 def test_lazy_steps_hold_when_a_wide_batch_is_made_dense_in_pieces(between, settings):
     rng = np.random.default_rng(0)
-    X = sparse.random_array((40, 50_000), density=2e-4, rng=rng)
+    X = sparse.random_array((40, 50_000), density=2e-4, random_state=rng)
     X, y = sparse.hstack([X, rng.integers(50, size=(40, 1))]).tocsr(), rng.normal(size=40)
     hidden = [fm.CategoryEmbedding([50]), between, fm.Dense(3, "tanh")]
     net = fm.MLP(50_001, hidden, fm.Gaussian(), seed=0, dtype="float64", standardize=False)
