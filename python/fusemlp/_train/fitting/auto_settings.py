@@ -32,7 +32,7 @@ def own_holdout(data: Dataset, state: State, all_rows: int | None) -> Holdout | 
         return None
     share = min(0.2 if rows < 500 else 0.1, _MOST_HELD / rows)
     if all_rows is not None:
-        return keys.by_chance(share)
+        return keys.unstratified(share)
     holdout = keys.stratified(share, _LEAST_OF_CLASS)
     return holdout if holdout.is_held.any() else None
 

@@ -69,10 +69,15 @@ def remember_rows(
     model.state = state._replace(trained_rows=(*earlier, fit)[-_MOST_FITS:])
 
 
+def _probes(state: State) -> Array:
+    """The hashes by which all the remembered fits are recognised."""
+    return np.array([x for fit in state.trained_rows for x in fit.probes], np.uint32)
+
+
 def _lowest_trained(state: State, hashes: Array, classes: int) -> Array:
     """In each class, the lowest key that an earlier fit on some of these rows trained on."""
     lowest = np.ones(classes)
-    probes = np.array([x for fit in state.trained_rows for x in fit.probes], np.uint32)
+    probes = _probes(state)
     present = set(probes[np.isin(probes, _short(hashes))].tolist()) if len(probes) else set()
     for fit in state.trained_rows:
         # One match may be chance, or a row that any table of the kind has.
@@ -101,7 +106,7 @@ def repeats_by_chance(data: Dataset) -> bool:
 
 def was_trained_on(held: Dataset, training: Dataset, state: State) -> bool:
     """Whether validation rows that are not among `training` were trained on in an earlier fit."""
-    probes = np.array([x for fit in state.trained_rows for x in fit.probes], np.uint32)
+    probes = _probes(state)
     for data, is_wanted in ((held, True), (training, False)):
         if len(probes) < 2:  # one match may be chance
             return False
@@ -137,7 +142,7 @@ class Keys:
         lowest = np.append(self._sorted, np.inf)[firsts.astype(np.int64)]
         return self._below(np.minimum(lowest - np.arange(len(counts)), 1))
 
-    def by_chance(self, share: float) -> Holdout:
+    def unstratified(self, share: float) -> Holdout:
         """Holds out each row with that chance, so that separate shards agree on every row."""
         return self._below(np.full(len(self._limits), share))
 

@@ -30,6 +30,7 @@ class Split(NamedTuple):
     is_chosen: bool = False  # by fusemlp, and not by a mask or arrays of the user's
     is_asked_for: bool = True  # by `validation`
     outliers: tuple[int, ...] = ()  # the rows of X that are in neither part
+    may_have_copies: bool = True  # of training rows, among validation rows that the user chose
 
 
 def read_validation(model: Model, validation: Any, part: bool = False) -> Dataset:
@@ -50,7 +51,7 @@ def _given_holdout(model: Model, data: Dataset, validation: Any, is_shard: bool)
         return None
     share = _checks.number("validation", validation, above=0, below=1)
     keys = Keys(data, model.state)
-    holdout = keys.by_chance(share) if is_shard else keys.stratified(share)
+    holdout = keys.unstratified(share) if is_shard else keys.stratified(share)
     if not holdout.is_unseen:
         warnings.warn(
             "An earlier fit of this model trained on the rows that validation would hold out, so "
@@ -60,30 +61,30 @@ def _given_holdout(model: Model, data: Dataset, validation: Any, is_shard: bool)
     return holdout
 
 
-def _new_rows(held: Dataset, training: Dataset) -> Dataset:
+def _without_copied_rows(parts: Split, held: Dataset) -> Split:
     """Leaves out the copies of training rows, whose loss would fall for as long as a fit ran."""
-    new = without_copies(held, training)
-    if new.rows == held.rows or new.rows < _LEAST_NEW_ROWS or repeats_by_chance(training):
-        return held
+    new = without_copies(held, parts.training)
+    if new.rows < held.rows and (new.rows < _LEAST_NEW_ROWS or repeats_by_chance(parts.training)):
+        return parts
     if new.rows < 0.95 * held.rows:
         warnings.warn(
             f"{held.rows - new.rows} of the {held.rows} validation rows are copies of training "
             "rows, so fit validates on the others.",
             stacklevel=2,
         )
-    return new if new.total_weight() else held
+    return parts._replace(held=new, may_have_copies=False) if new.total_weight() else parts
 
 
 def checked_validation(model: Model, parts: Split, decides_end: bool) -> Split:
     """Looks for rows that training has seen among validation rows that the user chose."""
     if parts.held is None or parts.is_chosen:
         return parts
-    training, held = parts.training, parts.held
     if decides_end and model.scaler.standardize:
-        held = _new_rows(held, training)
+        parts = _without_copied_rows(parts, parts.held)
+    assert parts.held is not None
     has_spread = model.layout.output.location_outputs is not None
-    is_seen = has_spread and was_trained_on(held, training, model.state)
-    return parts._replace(held=held, is_unseen=not is_seen)
+    is_seen = has_spread and was_trained_on(parts.held, parts.training, model.state)
+    return parts._replace(is_unseen=not is_seen)
 
 
 def split(
