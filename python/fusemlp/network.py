@@ -12,7 +12,7 @@ import numpy as np
 
 from . import _checks, _io
 from ._data import Array, squeeze
-from ._engine import MAX_THREADS, Model, Scaler, checked_standardize, default_threads
+from ._engine import MAX_THREADS, Model, Scaler, Snapshot, checked_standardize, default_threads
 from ._train import Options, Ranks, fit, gradients_of, jacobian_of, measure
 from .callbacks import Callback, EarlyStopping
 from .distributions import Distribution
@@ -413,6 +413,23 @@ class MLP:
         They are in the units of X and y. Several quantiles count as outputs, level after level.
         """
         return jacobian_of(self._model, X)
+
+    # The estimators of fusemlp.sklearn use the next five methods.
+
+    def _snapshot(self) -> Snapshot:
+        """Returns a copy of all that training changes, which its `restore` puts back."""
+        return Snapshot(self._model)
+
+    def _reseed(self, seed: int) -> None:
+        """Changes the seed of the shuffling and of dropout. The weights stay."""
+        self._model.state = self._model.state._replace(seed=seed)
+
+    def _resume_from(self, other: MLP) -> None:
+        """Takes `other`'s threads, and its weights and training state if the shapes are equal."""
+        ours, theirs = self._model, other._model
+        ours.runtime.set_threads(theirs.runtime.threads)
+        if [*ours.layout.shapes.values()] == [*theirs.layout.shapes.values()]:
+            ours.copy_from(theirs)
 
     @classmethod
     def _from_file(cls, file: _io.ModelFile, cost: Any = None) -> Self:

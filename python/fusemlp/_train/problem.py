@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from .._data import Array, as_dataset
+from .._data import Array
 from .._engine import Curvature, Model, Optimization, Rule, Slots, TrainerSpec, settings_table
 from .best import BestWeights
 from .quasi_newton import LimitedMemory, Objective, QuasiNewtonSolver
@@ -16,12 +16,18 @@ from .scoring import measure
 from .stepper import Stepper, batch_bounds, optimizer_for
 
 
-class Problem:
-    """A model, with the rows on which it is trained or measured."""
+class HasModel(Protocol):
+    """An `MLP`, which this package lies below and cannot import."""
 
-    def __init__(self, model: Model, X: Any, y: Any, prefix: str = "") -> None:
-        self.model = model
-        self.data = as_dataset(model.layout, X, y, prefix=prefix)
+    _model: Model
+
+
+class Problem:
+    """A network's model, with the rows on which it is trained or measured."""
+
+    def __init__(self, net: HasModel, X: Any, y: Any, prefix: str = "") -> None:
+        self.model = net._model
+        self.data = self.model.runtime.read(X, y, prefix=prefix)
 
     def mean_cost(self) -> float:
         return self.model.runtime.total_cost(self.data) / self.data.total_weight()

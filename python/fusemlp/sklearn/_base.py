@@ -12,7 +12,6 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 
-from .._engine import Snapshot
 from ..errors import DivergenceError, ModelFileError
 from ..network import MLP
 from . import _export, _inputs, _lbfgs, _networks
@@ -34,15 +33,15 @@ _OPTIONAL_LIST = (list, type(None))
 class _Rollback:
     """A copy of all that a fit can change, which is restored if the fit fails."""
 
-    def __init__(self, model: BaseMLP, net: MLP | None) -> None:
-        self._model = model
-        self._attributes = fitted = dict(vars(model))
+    def __init__(self, estimator: BaseMLP, net: MLP | None) -> None:
+        self._estimator = estimator
+        self._attributes = fitted = dict(vars(estimator))
         self._lengths = [(fitted[x], len(fitted[x])) for x in _CURVES if fitted.get(x) is not None]
-        self._snapshot = None if net is None else Snapshot(net._model)
+        self._snapshot = None if net is None else net._snapshot()
 
     def restore(self) -> None:
-        self._model.__dict__.clear()
-        self._model.__dict__.update(self._attributes)
+        self._estimator.__dict__.clear()
+        self._estimator.__dict__.update(self._attributes)
         for curve, length in self._lengths:
             del curve[length:]
         if self._snapshot is not None:

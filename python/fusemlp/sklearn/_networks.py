@@ -40,8 +40,7 @@ def random_network(
         weight[...] = rng.uniform(-limit, limit, weight.shape)
         bias[...] = last = rng.uniform(-limit, limit, bias.shape)
     # The bits of the last draw seed dropout, since an extra draw would change all later ones.
-    model = net._model
-    model.state = model.state._replace(seed=int(np.asarray(last).view(np.uint64)[-1]))
+    net._reseed(int(np.asarray(last).view(np.uint64)[-1]))
     return net
 
 
@@ -71,9 +70,7 @@ def network_with_weights(
         inputs, hidden, output, seed=0 if old is None else old.seed, dtype=dtype, standardize=False
     )
     if old is not None:
-        net.threads = old._model.runtime.threads
-        if [*old._model.layout.shapes.values()] == [*net._model.layout.shapes.values()]:
-            net._model.copy_from(old._model)
+        net._resume_from(old)
     assign("coefs_", net.weights, coefs)
     assign("intercepts_", net.biases, intercepts)
     return net

@@ -29,12 +29,14 @@ class EstimatorLoss(Problem):
     """A row's loss is `scale` times its cost, plus its entry in `offsets`.
 
     The engine's weights are the user's divided by `max_weight`, so that float32 can hold any.
+    They are not scaled to a mean of 1, as in `MLP.fit`, since scikit-learn's penalty depends on
+    their sum.
     """
 
     def __init__(
         self, net: MLP, examples: Examples, subset: Array | None = None, name: str = ""
     ) -> None:
-        super().__init__(net._model, examples.X, examples.targets, name)
+        super().__init__(net, examples.X, examples.targets, name)
         self.net, self.max_weight, data = net, 1.0, self.data
         data.subset = subset
         if examples.sample_weight is not None:
