@@ -186,9 +186,9 @@ class Trainer:
             raise ValueError("With sparse X and every layer frozen, there is no gradient to find.")
 
         runtime, version = self._model.runtime, self._version()
-        trainer = self._split.stepper_for(self._outer_cost, inputs).trainer
+        stepper = self._split.stepper_for(self._outer_cost, inputs)
         first_row = self._model.next_dropout_row(inputs.rows)
-        outcome, outputs = trainer.forward(inputs.all_rows(), first_row)
+        outcome, outputs = stepper.native_trainer.forward(inputs.all_rows(), first_row)
         if outcome == Outcome.DIVERGED:
             raise DivergenceError("A weight, or the optimizer's state, is NaN or infinite.")
         if outcome:
@@ -221,7 +221,9 @@ class Trainer:
         if self._outputs is not None:
             given = conversion.output_gradient(self._outputs, given, unit)
         matrix = DenseMatrix("d_outputs", given, layout.dtype)
-        outcome, by_input = self._split.trainer.backward(matrix.all_rows(), self._has_gradient)
+        outcome, by_input = self._split.native_trainer.backward(
+            matrix.all_rows(), self._has_gradient
+        )
         if outcome:
             check_outcome(outcome, matrix)
         self._forward, self._has_gradient = None, True
@@ -237,11 +239,11 @@ class Trainer:
         settings = self._settings() if self._constants is None else self._constants
         self._split.follow_state()
         self._split.prepare()
-        outcome = self._split.trainer.update(settings, True)
+        outcome = self._split.native_trainer.update(settings, True)
         self.clear()
         if outcome == Outcome.RISKY and self._inputs is not None:
             with self._undone_on_failure(self._inputs):
-                if self._split.trainer.update(settings, False):
+                if self._split.native_trainer.update(settings, False):
                     raise DivergenceError("a weight would become NaN or infinite")
         elif outcome:
             raise DivergenceError("a gradient or a weight is NaN or infinite")

@@ -10,7 +10,6 @@ from .slots import EXACT_UPDATES, SLOTS, Bases, Slots
 from .snapshot import Region, Snapshot
 from .special import InputEncoder
 from .specs import (
-    Answer,
     Optimization,
     OptimizerSpec,
     Outcome,
@@ -40,7 +39,6 @@ __all__ = [
     "SLOTS",
     "STEPS",
     "UPDATES",
-    "Answer",
     "Bases",
     "Curvature",
     "InputEncoder",

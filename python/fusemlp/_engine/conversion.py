@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from .._data import BLOCK_BYTES, Array, Cost, Dataset, DenseMatrix, Matrix, cast
+from . import loader
 from .layout import Layout
 from .scaler import Scaler
 from .special import softplus
@@ -40,10 +41,14 @@ class Conversion:
     to give a scale or a step between quantiles, becomes the number whose softplus is stretched.
     """
 
-    def __init__(self, layout: Layout, scaler: Scaler, engine: Any) -> None:
-        """Also gives the scaling to the `engine`'s model."""
+    def __init__(self, layout: Layout, scaler: Scaler, native_model: loader.native.Model) -> None:
+        """Also gives the scaling to `native_model`."""
         self._inputs, self._targets = inputs, targets = scaler.inputs, scaler.targets
-        self._dtype, self._engine, self.scales_targets = layout.dtype, engine, targets is not None
+        self._dtype, self._native_model, self.scales_targets = (
+            layout.dtype,
+            native_model,
+            targets is not None,
+        )
         self._cost, self._soft_scale = layout.output.engine_cost, np.zeros(0)
         shift = factor = None
         if targets and (locations := layout.output.location_outputs):
@@ -56,7 +61,7 @@ class Conversion:
             self._cost = _scaled_cost(layout, targets.scale)
         self.has_soft_outputs = bool(len(self._soft_scale))
         by_input = (inputs.shift, 1 / inputs.scale) if inputs else (None, None)
-        engine.set_scaling(*by_input, shift, factor)
+        native_model.set_scaling(*by_input, shift, factor)
 
     def inputs(self, inputs: Matrix) -> Matrix:
         """Returns the rows in the form that the engine takes."""
@@ -106,7 +111,7 @@ class Conversion:
 
     def outputs(self, z: Array) -> Array:
         """Returns the network's linear outputs in the user's units."""
-        return self.soft_outputs(self._engine.unscale(z)) if self._targets else z
+        return self.soft_outputs(self._native_model.unscale(z)) if self._targets else z
 
     def soft_outputs(self, z: Array) -> Array:
         """Converts the rest, in place, of linear outputs whose locations have been converted."""

@@ -28,7 +28,7 @@ class Model:
         self.parameters = self.zeros()  # never replaced: the engine and the user point into it
         self.state = State(seed, np.zeros(3, np.int64), np.zeros(len(layout.parameters), np.int64))
         self.runtime = Runtime(layout, self.parameters)
-        self.note_change = self.runtime.model.note_change
+        self.note_change = self.runtime.native_model.note_change
         self._user_view: Callable[[], Array | None] = lambda: None
         self._initial_checksum: int | None = (
             None  # a checksum from before the user could write to them
@@ -84,8 +84,8 @@ class Model:
                 self._initial_checksum = zlib.crc32(self.parameters.data)
             # NumPy's views refer to the array that owns the memory, unless a buffer stands between.
             view = np.asarray(self.parameters.data)
-            self.runtime.model.count_views(1)
-            weakref.finalize(view, self.runtime.model.count_views, -1)
+            self.runtime.native_model.count_views(1)
+            weakref.finalize(view, self.runtime.native_model.count_views, -1)
             self._user_view = weakref.ref(view)
         return view
 

@@ -1,4 +1,4 @@
-"""The compiled side of one model: runs rows through it, and makes its trainers."""
+"""The compiled side of one model: runs rows through it, and makes its native trainers."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from . import cores, loader
 from .conversion import Conversion
 from .layout import Layout
 from .scaler import Scaler
-from .specs import Answer, TrainerSpec
+from .specs import Quantity, TrainerSpec
 
 MAX_THREADS = 1024
 # One call does at most about this many multiply-adds, so that Ctrl-C is handled in 0.2 s.
@@ -52,45 +52,51 @@ class Runtime:
 
     def __init__(self, layout: Layout, parameters: Array) -> None:
         self._native = loader.native
-        self.model = self._native.Model(layout.inputs, layout.stages, parameters)
+        self.native_model = self._native.Model(layout.inputs, layout.stages, parameters)
         self.layout = layout
         self.set_threads(None)
         self.scaler = Scaler()
-        self.conversion = Conversion(layout, self.scaler, self.model)
+        self.conversion = Conversion(layout, self.scaler, self.native_model)
         self.call_rows = max(48, _CALL_WORK // max(layout.size, 2048))
-        self._evaluators: dict[tuple[Answer, Cost], loader.native.Evaluator] = {}
+        self._evaluators: dict[tuple[Quantity, Cost], loader.native.Evaluator] = {}
         self._trainers: dict[TrainerSpec, loader.native.Trainer] = {}  # at most one
         self._quick_rows = min(self.call_rows, 2**19 // layout.width)
-        self._try_outputs = self._evaluator(Answer.NODES).try_run
+        self._try_outputs = self._evaluator(Quantity.NODES).try_run
         if layout.output.is_classifier:
-            self._try_probabilities = self._evaluator(Answer.PROBABILITIES).try_run
+            self._try_probabilities = self._evaluator(Quantity.PROBABILITIES).try_run
 
     def set_scaler(self, scaler: Scaler) -> None:
         if not scaler.scales_as(self.scaler):
-            self.conversion, self._evaluators = Conversion(self.layout, scaler, self.model), {}
+            self.conversion, self._evaluators = (
+                Conversion(self.layout, scaler, self.native_model),
+                {},
+            )
         self.scaler = scaler
 
-    def set_threads(self, count: int | None, unbound: bool = False) -> None:
+    def set_threads(self, count: int | None, is_unpinned: bool = False) -> None:
         """Sets the most threads. None is the default, which threadpoolctl may lower at any call."""
         self.threads = count
-        self.model.set_threads(count or _most_default_threads(), count is None, unbound)
+        self.native_model.set_threads(count or _most_default_threads(), count is None, is_unpinned)
 
     @contextlib.contextmanager
-    def using_threads(self, count: int, unbound: bool = False) -> Iterator[None]:
-        """Within this context, `count` takes the place of the default number of threads."""
+    def using_threads(self, count: int, is_unpinned: bool = False) -> Iterator[None]:
+        """Within this context, `count` takes the place of the default number of threads.
+
+        With `is_unpinned`, the threads are not pinned to the cores that OpenMP would pick.
+        """
         before = self.threads
         try:
-            self.set_threads(before or count, unbound)
+            self.set_threads(before or count, is_unpinned)
             yield
         finally:
             self.set_threads(before)
 
-    def take_trainer(self, spec: TrainerSpec) -> loader.native.Trainer:
-        """Returns a trainer that is the caller's alone, until it is given to `keep_trainer`."""
+    def take_native_trainer(self, spec: TrainerSpec) -> loader.native.Trainer:
+        """Returns a trainer that is the caller's alone, until `keep_native_trainer` gets it."""
         kept = self._trainers.pop(spec, None) if spec.parameters is None else None
-        return kept or self._native.Trainer(self.model, spec)
+        return kept or self._native.Trainer(self.native_model, spec)
 
-    def keep_trainer(self, spec: TrainerSpec, trainer: loader.native.Trainer) -> None:
+    def keep_native_trainer(self, spec: TrainerSpec, trainer: loader.native.Trainer) -> None:
         trainer.configure(None)
         layout = self.layout
         spared = layout.inputs + sum(x.width for x in layout.lead_in) if spec.takes_sparse else 0
@@ -98,12 +104,12 @@ class Runtime:
         if spec.parameters is None and spec.rows * row_bytes <= _KEPT_TRAINER_BYTES:
             self._trainers = {spec: trainer}
 
-    def _evaluator(self, answer: Answer, cost: Cost | None = None) -> loader.native.Evaluator:
+    def _evaluator(self, quantity: Quantity, cost: Cost | None = None) -> loader.native.Evaluator:
         cost, known = cost or self.layout.output.engine_cost, self._evaluators
-        if (answer, cost) not in known:
+        if (quantity, cost) not in known:
             last = [len(self.layout.stages)]
-            known[answer, cost] = self._native.Evaluator(self.model, cost, answer, last)
-        return known[answer, cost]
+            known[quantity, cost] = self._native.Evaluator(self.native_model, cost, quantity, last)
+        return known[quantity, cost]
 
     def _fill(
         self, evaluator: Any, inputs: Matrix, rows: Rows, targets: Any, results: list[Array]
@@ -180,11 +186,11 @@ class Runtime:
     def probabilities(self, X: Any) -> Array:
         if (found := self._try_probabilities(X, self._quick_rows)) is not None:
             return found
-        evaluator = self._evaluator(Answer.PROBABILITIES)
+        evaluator = self._evaluator(Quantity.PROBABILITIES)
         return self._collect(evaluator, [self.layout.width], self.matrix(X))[0]
 
     def all_outputs(self, inputs: Matrix, subset: Array | None = None) -> Array:
-        evaluator = self._evaluator(Answer.NODES)
+        evaluator = self._evaluator(Quantity.NODES)
         return self.conversion.outputs(
             self._collect(evaluator, [self.layout.width], inputs, subset)[0]
         )
@@ -195,7 +201,7 @@ class Runtime:
         """Yields each block's place in the result, its rows of the input, and their outputs."""
         for place, rows in self._blocks(inputs, self.layout.width, subset):
             outputs = np.empty((place.stop - place.start, self.layout.width), self.layout.dtype)
-            self._fill(self._evaluator(Answer.NODES), inputs, rows, None, [outputs])
+            self._fill(self._evaluator(Quantity.NODES), inputs, rows, None, [outputs])
             yield place, rows, self.conversion.outputs(outputs)
 
     def nodes(self, inputs: Matrix, nodes: Sequence[int]) -> list[Array]:
@@ -203,7 +209,7 @@ class Runtime:
         if not nodes:
             inputs.check_finite()
             return []
-        evaluator = self._native.Evaluator(self.model, Cost("", 0), Answer.NODES, nodes)
+        evaluator = self._native.Evaluator(self.native_model, Cost("", 0), Quantity.NODES, nodes)
         return self._collect(evaluator, [self.layout.stages[x - 1].width for x in nodes], inputs)
 
     def custom_cost(self, data: Dataset) -> tuple[Array, Array]:
@@ -216,7 +222,7 @@ class Runtime:
         if data.cost.is_external:
             costs = self.custom_cost(data)[0] if data.rows else np.empty((0, 1))
             return weighted_sum(costs, None if data.weights is None else data.used(data.weights))
-        evaluator, total = self._evaluator(Answer.COSTS, data.cost), 0.0
+        evaluator, total = self._evaluator(Quantity.COSTS, data.cost), 0.0
         for place, rows in self._blocks(data.inputs, data.cost.target_width, data.subset):
             costs = np.empty((place.stop - place.start, 1), self.layout.dtype)
             self._fill(evaluator, data.inputs, rows, data.targets.take(rows), [costs])
@@ -225,7 +231,7 @@ class Runtime:
 
     def row_costs(self, data: Dataset) -> Array:
         """Returns each row's unweighted cost, which must be one of the engine's own."""
-        evaluator = self._evaluator(Answer.COSTS, data.cost)
+        evaluator = self._evaluator(Quantity.COSTS, data.cost)
         return self._collect(evaluator, [1], data.inputs, data.subset, data.targets)[0][:, 0]
 
     def input_gradients(self, data: Dataset) -> Array:
@@ -234,7 +240,7 @@ class Runtime:
             return self.backpropagate(
                 data.inputs, cast(self.custom_cost(data)[1], self.layout.dtype)
             )
-        evaluator = self._evaluator(Answer.INPUT_GRADIENTS, data.cost.as_reported())
+        evaluator = self._evaluator(Quantity.INPUT_GRADIENTS, data.cost.as_reported())
         found = self._collect(evaluator, [self.layout.inputs], data.inputs, None, data.targets)[0]
         return self.conversion.input_gradient(found, data.cost.factor)
 
@@ -246,7 +252,7 @@ class Runtime:
         ends = self.layout.inputs, self.layout.width
         by_inputs = ends[0] <= ends[1]
         evaluator = self._evaluator(
-            Answer.JACOBIAN_BY_INPUTS if by_inputs else Answer.JACOBIAN_BY_OUTPUTS
+            Quantity.JACOBIAN_BY_INPUTS if by_inputs else Quantity.JACOBIAN_BY_OUTPUTS
         )
         size = min(self.call_rows // (min(ends) + 1), BLOCK_BYTES // 8 // math.prod(ends))
         size = min(max(size, 1), inputs.block_rows, inputs.rows)
@@ -259,7 +265,7 @@ class Runtime:
 
     def backpropagate(self, inputs: Matrix, output_gradient: Array) -> Array:
         """Turns a gradient by the linear outputs into one by the inputs."""
-        evaluator = self._evaluator(Answer.INPUT_GRADIENTS, Cost("", self.layout.width))
+        evaluator = self._evaluator(Quantity.INPUT_GRADIENTS, Cost("", self.layout.width))
         if self.conversion.scales_targets:
             output_gradient = self.conversion.output_gradient(
                 self.all_outputs(inputs), output_gradient

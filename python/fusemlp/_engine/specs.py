@@ -101,8 +101,8 @@ def settings_table(
     return table
 
 
-class Answer(enum.IntEnum):
-    """What an evaluator computes."""
+class Quantity(enum.IntEnum):
+    """What an evaluator computes. The engine calls it `Answer`."""
 
     NODES = 0
     PROBABILITIES = 1

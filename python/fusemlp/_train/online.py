@@ -25,9 +25,9 @@ class OnlineStepper:
         self._small_at = -2  # the step that last had a batch of half the room or less
 
     @property
-    def trainer(self) -> loader.native.Trainer:
+    def native_trainer(self) -> loader.native.Trainer:
         assert self._stepper is not None
-        return self._stepper.trainer
+        return self._stepper.native_trainer
 
     def stepper_for(self, cost: Cost, inputs: Matrix) -> Stepper:
         """Returns a stepper for a batch. A lone small batch uses the others' buffers."""

@@ -111,8 +111,9 @@ class SelfScaled(NamedTuple):
         """Applies the pending update to the matrix, and returns its product with the gradient."""
         if curvature.matrix is None or curvature.change is None:
             return gradient
-        engine = self.model.runtime.model
-        return loader.native.multiply_inverse(engine, curvature.matrix, curvature.change, gradient)
+        return loader.native.multiply_inverse(
+            self.model.runtime.native_model, curvature.matrix, curvature.change, gradient
+        )
 
     @staticmethod
     def _changed(product: Array, change: Array, gradient: Array) -> Array:

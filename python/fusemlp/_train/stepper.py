@@ -62,7 +62,7 @@ def check_outcome(outcome: int, inputs: Matrix) -> None:
 
 
 class Stepper:
-    """Runs steps on a compiled trainer. A `with` block that succeeds keeps it for the next fit."""
+    """Runs steps on a `native.Trainer`. A `with` block that succeeds keeps it for the next fit."""
 
     def __init__(
         self, model: Model, spec: TrainerSpec, optimization: Optimization, calls_cost: bool = True
@@ -73,11 +73,11 @@ class Stepper:
         self._cost = None
         if spec.cost.is_external and calls_cost:
             self._cost = functools.partial(call_custom_cost, model.layout.output)
-        self.trainer = model.runtime.take_trainer(spec)
+        self.native_trainer = model.runtime.take_native_trainer(spec)
         self.configure(optimization)
 
     def configure(self, optimization: Optimization) -> None:
-        self.trainer.configure(
+        self.native_trainer.configure(
             optimization._replace(cost=self._cost) if self._cost else optimization
         )
         own = optimization.optimizer
@@ -95,16 +95,16 @@ class Stepper:
 
         def prepared(X: Any, y: Any, settings: Array) -> float | None:
             self.prepare()
-            return self.trainer.try_step(X, y, settings)
+            return self.native_trainer.try_step(X, y, settings)
 
-        return self.trainer.try_step if self._with_bases is None else prepared
+        return self.native_trainer.try_step if self._with_bases is None else prepared
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, failure: object = None, *_: object) -> None:
         if failure is None:
-            self._runtime.keep_trainer(self.spec, self.trainer)
+            self._runtime.keep_native_trainer(self.spec, self.native_trainer)
 
     def run(
         self,
@@ -141,7 +141,7 @@ class Stepper:
                 weights = None if data.weights is None else data.weights[rows]
                 arrays = data.inputs.take(rows), data.targets.take(rows), weights, None
             own_bounds = bounds[done : min(end, done + self.prepare()) + 1]
-            count, outcome = self.trainer.run(
+            count, outcome = self.native_trainer.run(
                 *arrays,
                 own_bounds - first_row if first_row else own_bounds,
                 settings[done:],

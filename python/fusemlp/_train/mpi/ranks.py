@@ -100,7 +100,7 @@ class MpiRanks(Communicator):
     def sharing_cores(self, model: Model) -> Iterator[None]:
         threads = self.threads_each()
         # Each rank's OpenMP runtime would pin its threads to the same first cores.
-        with cores.unpinned(), model.runtime.using_threads(threads, unbound=cores.is_pinning()):
+        with cores.unpinned(), model.runtime.using_threads(threads, is_unpinned=cores.is_pinning()):
             yield
 
     def minibatch_epochs(self, model: Model, data: Any, options: Options) -> SharedEpochs:
