@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import r2_score
 
 import fusemlp as fm
 from fusemlp.sklearn import TabularClassifier, TabularRegressor
@@ -169,6 +170,52 @@ def test_validation_rows_from_x_are_found_among_rows_that_repeat_by_nature(rng):
     for taken, wanted in ((slice(100), 1000), (slice(1000, None), 1100)):
         run = Training(TabularClassifier(), X[:1000], X[taken], None)
         assert len(run.merge_copies(np.append(y[:1000], y[taken]), None).used) == wanted
+
+
+@pytest.mark.parametrize(("times", "seen", "new"), [(3, 150, 0), (3, 60, 70), (1, 100, 0)])
+def test_replicates_in_x_val_do_not_flatter_the_score_or_the_intervals(times, seen, new, rng):
+    X, y = rng.normal(size=(1300, 12)), rng.normal(size=1300)
+    taken, held = np.arange(200).repeat(times), np.r_[:seen, 200 : 200 + new]
+    y_train, y_val = (y[x] + rng.normal(0, 0.05, len(x)) for x in (taken, held))
+    model = TabularRegressor(2, epochs=60, random_state=0)
+    model.fit(X[taken], y_train, X_val=X[held], y_val=y_val)
+    assert model.held_out_score_ == pytest.approx(r2_score(y_val, model.held_out_predictions_))
+    assert model.held_out_score_ < 0.15
+    assert covered(model, X[300:], y[300:]) > 0.8
+
+
+def test_new_rows_of_x_val_are_scored_by_their_own_targets_when_folds_are_held_out(rng):
+    X = rng.normal(size=(300, 3))
+    y = X[:, 0] + rng.normal(0, 0.1, 300)
+    model = TabularRegressor(**QUICK).fit(X[:200], y[:200], X_val=X[50:], y_val=y[50:])
+    assert model.held_out_score_ == pytest.approx(r2_score(y[50:], model.held_out_predictions_))
+
+
+def test_a_classifier_scores_replicates_in_x_val_by_their_own_labels(rng):
+    X, y = rng.normal(size=(200, 12)).repeat(4, axis=0), rng.normal(size=200).repeat(4)
+    y, is_val = y + rng.normal(0, 0.3, 800) > 0, np.arange(800) % 4 == 0
+    model = TabularClassifier(**QUICK).fit(X[~is_val], y[~is_val], X_val=X[is_val], y_val=y[is_val])
+    is_right = model.held_out_predictions_.argmax(axis=1) == y[is_val]
+    assert model.held_out_score_ == pytest.approx(is_right.mean())
+    assert model.held_out_score_ < 0.68
+
+
+@pytest.mark.parametrize(("seen", "holds_out_val", "used"), [(30, False, 2000), (10, True, 2020)])
+def test_a_few_replicates_that_fill_x_val_count_in_one_table(seen, holds_out_val, used, rng):
+    held = np.r_[:seen, 2000 : 2030 - seen]
+    for X in (rng.normal(size=(2030, 6)), rng.integers(7, size=(2030, 12))):
+        run = Training(TabularRegressor(), X[:2000], X[held], None)
+        rows = run.merge_copies(rng.normal(size=2030), None)
+        assert (rows.holds_out_val, len(rows.used)) == (holds_out_val, used)
+        np.testing.assert_array_equal(rows.place_of[:seen], rows.place_of[2000 : 2000 + seen])
+
+
+def test_x_val_is_held_out_if_its_inputs_recur_by_nature(rng):
+    grid = np.array(list(itertools.product(range(5), repeat=3)))
+    for X in (grid, grid.repeat(4, axis=0)):
+        run = Training(TabularRegressor(), X, grid[::2], None)
+        rows = run.merge_copies(rng.normal(size=len(X) + 63), None)
+        assert (rows.holds_out_val, len(rows.used)) == (True, len(X) + 63)
 
 
 def test_an_error_counts_rows_with_their_copies(rng):

@@ -96,19 +96,19 @@ def _held_out(
 ) -> dict[str, Any]:
     """Returns the held-out attributes. `labels` and `weights` are those of the given rows."""
     places, width = run.rows.place_of[run.reported], run.race.task.width
-    labels, is_right = labels[run.rows.used], np.empty(len(run.rows.used), bool)
-    is_reported = np.bincount(places, minlength=len(labels)) > 0
+    decided = np.empty_like(labels[run.rows.used])
+    is_reported = np.bincount(places, minlength=len(decided)) > 0
     slots = is_reported.cumsum() - 1
     kept = np.empty((slots[-1] + 1, width)) if len(places) * width <= _MOST_HELD_OUT else None
     for rows, found, part in run.held_out_blocks():
         if calibration is not None:
             own = calibration if part is None else _calibration_without(run, part)
             found = calibrated(found, own)
-        matches = _decided(found, labels.ndim == 2) == labels[rows]
-        is_right[rows] = matches.reshape(len(rows), -1).all(axis=1)
+        decided[rows] = _decided(found, labels.ndim == 2)
         if kept is not None:
             kept[slots[rows[is_reported[rows]]]] = found[is_reported[rows]]
-    score = np.average(is_right[places], weights=None if weights is None else weights[run.reported])
+    is_right = (decided[places] == labels[run.reported]).reshape(len(places), -1).all(axis=1)
+    score = np.average(is_right, weights=None if weights is None else weights[run.reported])
     predictions = {} if kept is None else {"held_out_predictions_": kept[slots[places]]}
     return {"held_out_score_": float(score)} | predictions
 

@@ -180,10 +180,11 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
                 blend[block] = found
             fitted = run.fitted(lambda x: transform.inverse(x) / transform.magnitude)
             fitted |= fit_intervals(run, transform, used[kept], blend[kept], fitted["members_"][0])
-        places = rows.place_of[run.reported]
-        found = transform.inverse(blend[places])
-        scaled = [squeeze(x / transform.magnitude) for x in (used[places], found)]
-        weights = None if weights is None else weights[run.reported]
+        found, wanted = transform.inverse(blend[rows.place_of[run.reported]]), values[run.reported]
+        if weights is not None:
+            weights = weights[run.reported]
+            wanted = np.where(weights[:, None] > 0, wanted, found)  # An outlier could overflow.
+        scaled = [squeeze(x / transform.magnitude) for x in (wanted, found)]
         with warnings.catch_warnings(action="ignore"):  # R squared warns if there is one row.
             fitted["held_out_score_"] = _score(scaled[0], scaled[1], loss.levels, weights)
         fitted |= transform.attributes()

@@ -281,10 +281,16 @@ def _number_observations(
     return _row_codes([repeats.of_row, occurrence])
 
 
-def _join_validation(numbers: Array, equal: Array, x_rows: int) -> None:
-    """Makes rows of X_val copies of equal rows of X, if far more have one than X's own rows do."""
+def _val_is_from_x(equal: Array, x_rows: int) -> bool:
+    """Returns whether X_val's rows have an equal in X far more often than X's own rows do."""
     is_in_x = np.isin(equal[x_rows:], equal[:x_rows])
-    if is_in_x.any() and is_in_x.mean() > np.mean(_equal_rows(equal[:x_rows]) > 0) + _EXCESS_SHARED:
+    usual = np.mean(_equal_rows(equal[:x_rows]) > 0)
+    return bool(is_in_x.any() and is_in_x.mean() > usual + _EXCESS_SHARED)
+
+
+def _join_validation(numbers: Array, equal: Array, x_rows: int) -> None:
+    """Makes rows of X_val copies of equal rows of X, if X_val was taken from X."""
+    if _val_is_from_x(equal, x_rows):
         occurrence = np.concatenate([_occurrence(x) for x in np.split(equal, [x_rows])])
         pairs = _row_codes([equal, occurrence])
         partners = _first_rows(pairs)[pairs[x_rows:]]
@@ -366,11 +372,11 @@ def find_repeats(
                 measures = _row_codes([measures, coded[-1].codes])
     else:
         return separate, None
-    are_classes = y.dtype.kind != "f"
+    are_classes, counted_x_rows = y.dtype.kind != "f", int(rows.searchsorted(x_rows))
     numbers = _number_observations(coded, targets, are_classes, [])
     if x_rows < len(y):
         equal = _row_codes([targets, *(x.codes for x in coded)])
-        _join_validation(numbers, equal, int(rows.searchsorted(x_rows)))
+        _join_validation(numbers, equal, counted_x_rows)
         numbers = _row_codes([numbers])
     first = _first_rows(numbers)
     coded = [x.at(first) for x in coded]
@@ -383,6 +389,12 @@ def find_repeats(
         coded, first = [x.at(kept) for x in coded], first[kept]
     if (replicates := _number_replicates(coded, len(first), ids)) is None:
         replicates = _number_joined_rows(coded, targets[first], ids)
+    if replicates is None and coded and x_rows < len(y):
+        # Replicates that are too few to matter in the whole table may still fill X_val.
+        inputs = _row_codes(x.codes for x in coded)
+        is_from_x = _val_is_from_x(inputs, int(first.searchsorted(counted_x_rows)))
+        if is_from_x and not _inputs_recur(coded, inputs, is_noisy=True):
+            replicates = inputs
 
     def of_all_rows(of_counted: Array) -> Array:
         separate[rows] = len(y) + of_counted

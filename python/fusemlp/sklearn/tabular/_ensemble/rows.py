@@ -57,6 +57,19 @@ def rows_of(table: Table, rows: Array) -> Table:
     return Table(table.labels, column, table.width, len(rows), row_numbers=rows)
 
 
+def _can_hold_out(copies: Array, sets: Array, is_val: Array, is_trainable: Array) -> bool:
+    """Returns whether X_val can be held out. Copies and replicates share a number in `sets`.
+
+    It cannot if that would cost X most of its rows. Nor can it if it is mostly replicates of X's
+    rows, as after a random split, since each would take its whole set out of training.
+    """
+    if not is_val.any():
+        return False
+    is_lost = np.isin(np.unique(sets[is_trainable]), sets[is_val])
+    is_in_x, is_copy = (np.isin(x[is_val], x[is_trainable]) for x in (sets, copies))
+    return bool(is_lost.mean() <= 0.5 and np.mean(is_in_x & ~is_copy) <= 0.5)
+
+
 class MergedRows(NamedTuple):
     """The rows that remain of the given rows, which are those of X and then those of X_val."""
 
@@ -68,22 +81,33 @@ class MergedRows(NamedTuple):
 
     @classmethod
     def of(
-        cls, copies: Array, x_rows: int, weights: Array | None, classes: Array | None
+        cls,
+        copies: Array,
+        replicates: Array | None,
+        x_rows: int,
+        weights: Array | None,
+        classes: Array | None,
     ) -> MergedRows:
         """Merges the rows that have the same number in `copies`. The first `x_rows` are from X.
 
-        A row that is in both tables is not trained on. If that would cost X most of its rows, folds
-        are held out instead, and the rest of X_val gets no weight.
+        Copies and replicates that are in both tables count in only one. That is X_val if it is held
+        out. Otherwise it is X, and the rest of X_val gets no weight.
         """
         given = np.arange(len(copies))
         is_val = given >= x_rows
         own = np.ones(len(given)) if weights is None else weights
-        trainable = np.unique(copies[~is_val & (own > 0)])
-        if copies.max() + 1 == len(copies) or len(trainable) < 2:
+        sets = copies if replicates is None else replicates
+        is_trainable = ~is_val & (own > 0)
+        if sets.max() + 1 == len(sets) or np.ptp(sets[is_trainable]) == 0:
             return cls(given, given, np.ones(len(given)), weights, bool(is_val.any()))
-        in_training, in_val = (np.bincount(copies, x) > 0 for x in (~is_val, is_val))
-        holds_out_val = bool(in_val.any() and np.mean(in_val[trainable]) <= 0.5)
-        is_counted = is_val == (in_val if holds_out_val else ~in_training)[copies]
+        holds_out_val = _can_hold_out(copies, sets, is_val, is_trainable)
+        is_preferred = is_val == holds_out_val
+        is_counted = is_preferred | ~np.isin(sets, sets[is_preferred])
+        # A row that does not count is represented by a copy that does, or else by a replicate.
+        of_set = np.zeros_like(copies)
+        of_set[sets[is_counted]] = copies[is_counted]
+        copies = np.where(np.isin(copies, copies[is_counted]), copies, of_set[sets])
+        copies = np.unique(copies, return_inverse=True)[1]
         first = given[is_counted][np.unique(copies[is_counted], return_index=True)[1]]
         used = np.sort(first)
         place_of = used.searchsorted(first)[copies]

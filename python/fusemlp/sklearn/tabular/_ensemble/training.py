@@ -152,7 +152,7 @@ class Training:
         deadline = self._deadline_for(_COPIES_SHARE)
         copies, replicates = find_repeats(columns, y, has_weight, self.x_rows, groups, deadline)
         classes = y if y.ndim == 1 and y.dtype.kind != "f" else None
-        self.rows = MergedRows.of(copies, self.x_rows, weights, classes)
+        self.rows = MergedRows.of(copies, replicates, self.x_rows, weights, classes)
         if self.groups is None and replicates is not None and not self.rows.holds_out_val:
             self.groups = replicates[: self.x_rows]
         return self.rows
