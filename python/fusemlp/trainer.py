@@ -89,7 +89,7 @@ class Trainer:
         self._constants = None if self._updates.schedules else self._settings()
         self._fused = OnlineStepper(self._model, self._updates, self._frozen, is_split=False)
         self._split = OnlineStepper(self._model, self._updates, self._frozen, is_split=True)
-        self._outer_cost = Cost("", self._model.layout.width)
+        self._outer_cost = Cost.external(self._model.layout.width)
         self._own_state: State | None = None  # the last that was made to fit this optimizer
         # A step without Python's checks, which is valid while the model has this state and scaling.
         self._try_step: Callable[..., float | None] | None = None

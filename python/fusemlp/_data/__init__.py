@@ -1,20 +1,22 @@
 """The user's inputs, targets and weights: checked, and in forms that the engine reads."""
 
 from .classes import array_of_labels, as_class, as_classes, as_codes
-from .dataset import Dataset, Gather, as_dataset, as_sample_weight, relative
+from .dataset import Dataset, Gather, TargetReader, as_dataset, as_sample_weight, relative
 from .hashing import row_hashes
 from .labels import ColumnLabels, Label, as_label, in_order
 from .matrix import (
-    BLOCK_BYTES,
     Array,
     DenseMatrix,
     Matrix,
     Scaling,
     SparseMatrix,
+    as_dense,
     as_inputs,
     cast,
     is_sparse,
     real_array,
+    row_blocks,
+    rows_per_block,
 )
 from .outliers import are_set_apart, outlying_rows
 from .repeats import holdout_keys
@@ -33,7 +35,6 @@ from .targets import (
 )
 
 __all__ = [
-    "BLOCK_BYTES",
     "COUNTS",
     "FAR_ABOVE",
     "PROBABILITIES",
@@ -50,12 +51,14 @@ __all__ = [
     "Scaling",
     "SparseMatrix",
     "Support",
+    "TargetReader",
     "are_set_apart",
     "array_of_labels",
     "as_class",
     "as_classes",
     "as_codes",
     "as_dataset",
+    "as_dense",
     "as_inputs",
     "as_label",
     "as_labels",
@@ -69,7 +72,9 @@ __all__ = [
     "outlying_rows",
     "real_array",
     "relative",
+    "row_blocks",
     "row_hashes",
+    "rows_per_block",
     "squeeze",
     "weights_by_class",
 ]

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from .matrix import Array, DenseMatrix, Matrix, as_inputs, cast, real_array, refuse_value
+from .matrix import Array, DenseMatrix, Matrix, cast, real_array, refuse_value
 from .targets import Cost, EncodedTargets
 
 _GOLDEN = (5**0.5 - 1) / 2
@@ -18,15 +18,11 @@ _GOLDEN = (5**0.5 - 1) / 2
 Gather = Callable[[Callable[[], Any]], list[Any]]
 
 
-class Reader(Protocol):
-    """The part of a model's layout that data is checked against."""
-
-    inputs: int
-    dtype: np.dtype[Any]
+class TargetReader(Protocol):
+    """What checks and encodes targets. `Output` implements and documents it."""
 
     def read_targets(self, name: str, y: Any) -> Array: ...
-
-    def encode(self, name: str, y: Array) -> EncodedTargets: ...
+    def encode_targets(self, name: str, y: Array, dtype: np.dtype[Any]) -> EncodedTargets: ...
 
 
 @dataclass
@@ -48,6 +44,10 @@ class Dataset:
     def used(self, values: Array) -> Array:
         """Picks the entries of the rows in use from an array that has one for every row."""
         return values if self.subset is None else values[self.subset]
+
+    def row_numbers(self, places: Array) -> Array:
+        """Converts places among the rows in use to numbers among all the rows."""
+        return places if self.subset is None else self.subset[places]
 
     def total_weight(self) -> float:
         if self.weights is None:
@@ -85,30 +85,33 @@ class Dataset:
         """Returns the data with those row numbers no longer in use."""
         if not len(rows):
             return self
-        used = np.arange(self.rows) if self.subset is None else self.subset
+        used = self.row_numbers(np.arange(self.rows))
         return replace(self, subset=used[np.isin(used, rows, invert=True)])
 
     def split(self, is_held: Array) -> tuple[Dataset, Dataset]:
         """Divides the rows in use into training rows and validation rows."""
-        parts = (np.flatnonzero(x) for x in (~self.used(is_held), self.used(is_held)))
-        training, held = (x if self.subset is None else self.subset[x] for x in parts)
+        is_held = self.used(is_held)
+        training, held = (self.row_numbers(np.flatnonzero(x)) for x in (~is_held, is_held))
         return replace(self, subset=training), replace(self, subset=held)
 
     def sample(self, count: int) -> Dataset:
+        """Returns the data with only the rows of `sample_rows` in use."""
+        return replace(self, subset=self.sample_rows(count))
+
+    def sample_rows(self, count: int) -> Array:
         """Picks at most that many of the rows that have weight, evenly but with no period."""
         rows = self.subset
         if self.weights is not None:
-            has_weight = self.used(self.weights) > 0
-            rows = np.flatnonzero(has_weight) if rows is None else rows[has_weight]
+            rows = self.row_numbers(np.flatnonzero(self.used(self.weights) > 0))
         total = self.rows if rows is None else len(rows)
         places = np.arange(min(count, total))
         if count < total:
             places = ((places + places * _GOLDEN % 1) * (total / count)).astype(np.int64)
-        return replace(self, subset=places if rows is None else rows[places])
+        return places if rows is None else rows[places]
 
     def compact(self) -> Dataset:
         """Copies the rows in use, so that no change of the user's arrays can reach them."""
-        rows = np.arange(self.rows) if self.subset is None else self.subset
+        rows = self.row_numbers(np.arange(self.rows))
         weights = (None if x is None else x[rows] for x in (self.sample_weight, self.weights))
         inputs, targets = self.inputs.copy_of(rows), self.targets.copy_of(rows)
         return Dataset(inputs, self.given[rows], targets, self.cost, next(weights), next(weights))
@@ -117,7 +120,7 @@ class Dataset:
         """Tells data sets apart by a sample of their rows, in whatever form they were given."""
         places = np.linspace(0, self.rows - 1, min(self.rows, 64), dtype=np.int64)
         code = self.rows % 2**32
-        for row in (places if self.subset is None else self.subset[places]).tolist():
+        for row in self.row_numbers(places).tolist():
             code = zlib.crc32(self.inputs.nonzeros(row), code)
             code = zlib.crc32(self.targets.nonzeros(row), code)
         return code
@@ -142,20 +145,13 @@ def as_sample_weight(given: Any, rows: int, name: str = "sample_weight") -> Arra
 
 
 def as_dataset(
-    reader: Reader,
-    X: Any,
-    y: Any,
-    sample_weight: Any = None,
-    *,
-    prefix: str = "",
-    part: bool = False,
+    inputs: Matrix, reader: TargetReader, y: Any, sample_weight: Any, prefix: str, part: bool
 ) -> Dataset:
-    """Checks all but the finiteness of dense inputs.
+    """Checks the targets and the weights, and joins them with the inputs.
 
     Only the ratios of the weights matter, so they are scaled to a mean of 1. A `part` of a larger
     whole may be empty, and keeps its weights as they are, in float64, for the caller to scale.
     """
-    inputs = as_inputs(X, reader.inputs, reader.dtype, f"{prefix}X", may_be_empty=part)
     if y is None:
         raise ValueError(f"{prefix}y is missing.")
     given = reader.read_targets(f"{prefix}y", y)
@@ -163,7 +159,7 @@ def as_dataset(
         raise ValueError(
             f"{prefix}X has {inputs.rows} rows, but {prefix}y has shape {given.shape}."
         )
-    targets, cost, weights = reader.encode(f"{prefix}y", given)
+    targets, cost, weights = reader.encode_targets(f"{prefix}y", given, inputs.dtype)
     if sample_weight is not None:
         sample_weight = as_sample_weight(sample_weight, inputs.rows, f"{prefix}sample_weight")
         sample_weight = sample_weight if part else relative(sample_weight)

@@ -6,7 +6,7 @@ import functools
 
 import numpy as np
 
-from .matrix import BLOCK_BYTES, Array, Matrix, cast
+from .matrix import Array, Matrix, cast, row_blocks, rows_per_block
 
 # 2^64 over the golden ratio. Its multiples spread evenly over the range of a hash.
 GOLDEN_STEP = np.uint64(0x9E3779B97F4A7C15)
@@ -37,9 +37,8 @@ def row_hashes(matrix: Matrix, seed: int, rows: Array | None = None) -> Array:
     """A uint64 for each of the rows, or for all: a mix of the sum of each value times a factor."""
     count = matrix.rows if rows is None else len(rows)
     sums = np.empty(count, np.uint64)
-    size = matrix.block_rows if matrix.is_sparse else max(1, BLOCK_BYTES // 8 // matrix.columns)
-    for first in range(0, count, size):
-        place = slice(first, first + size)
+    size = matrix.block_rows if matrix.is_sparse else rows_per_block(matrix.columns)
+    for place in row_blocks(count, size):
         block = matrix.given(place if rows is None else rows[place])
         if isinstance(block, np.ndarray):
             sums[place] = np.einsum("rc,c->r", _bits(block), _first_factors(matrix.columns))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
+from collections.abc import Iterator
 from typing import Any, Final, NamedTuple, NoReturn, Self, TypeAlias
 
 import numpy as np
@@ -60,6 +61,20 @@ def refuse_value(name: str, value: Any, place: str, dtype: np.dtype[Any]) -> NoR
 def is_sparse(given: object) -> bool:
     sparse = sys.modules.get("scipy.sparse")
     return sparse is not None and sparse.issparse(given)
+
+
+def as_dense(block: Any) -> Array:
+    return block.toarray() if is_sparse(block) else block
+
+
+def rows_per_block(columns: int) -> int:
+    """Returns how many rows of that many float64 values to work on at a time."""
+    return max(1, BLOCK_BYTES // 8 // columns)
+
+
+def row_blocks(rows: int, size: int) -> Iterator[slice]:
+    """Divides that many rows into slices of at most `size`."""
+    return (slice(first, min(first + size, rows)) for first in range(0, rows, size))
 
 
 class _Checked:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .matrix import BLOCK_BYTES, Array, Matrix, Scaling
+from .matrix import Array, Matrix, Scaling, as_dense, row_blocks, rows_per_block
 
 # One pass finds each column's range in this many interleaved groups of rows. Most of the groups
 # have no outlier, since there are at most `_MOST_OUTLIERS`.
@@ -31,12 +31,11 @@ def _group_ranges(matrix: Matrix) -> tuple[Array, Array]:
     """The least and the greatest value of each column in each group of rows."""
     size = matrix.rows
     if matrix.is_sparse:
-        size = max(BLOCK_BYTES // 8 // matrix.columns // _GROUPS, 1) * _GROUPS
+        size = max(rows_per_block(matrix.columns) // _GROUPS, 1) * _GROUPS
     shape = min(matrix.rows, _GROUPS), matrix.columns
     low, high = np.full(shape, np.inf), np.full(shape, -np.inf)
-    for first in range(0, matrix.rows, size):
-        block = matrix.given(slice(first, first + size))
-        block = block.toarray() if matrix.is_sparse else block
+    for place in row_blocks(matrix.rows, size):
+        block = as_dense(matrix.given(place))
         whole = len(block) // _GROUPS * _GROUPS
         rounds, rest = block[:whole].reshape(-1, _GROUPS, matrix.columns), block[whole:]
         for ends, extreme in ((low, np.minimum), (high, np.maximum)):
@@ -103,14 +102,13 @@ def are_set_apart(inputs: Matrix, rows: Array) -> bool:
     """Whether some column has a range of values that holds these rows and few others."""
     values: Any = inputs.exact(rows)
     columns: Any = np.unique(values.indices) if inputs.is_sparse else slice(None)
-    values = values[:, columns].toarray() if inputs.is_sparse else values
+    values = as_dense(values[:, columns])
     low, high = values.min(axis=0), values.max(axis=0)
     if len(rows) < 3 or (low == high).all():
         return False
-    within, size = np.zeros(len(low)), max(BLOCK_BYTES // 8 // len(low), 1)
-    for first in range(0, inputs.rows, size):
-        block: Any = inputs.exact(np.arange(first, min(first + size, inputs.rows)))[:, columns]
-        block = block.toarray() if inputs.is_sparse else block
+    within = np.zeros(len(low))
+    for place in row_blocks(inputs.rows, rows_per_block(len(low))):
+        block = as_dense(inputs.exact(place)[:, columns])
         within += ((low <= block) & (block <= high)).sum(axis=0)
     chance = inputs.columns * len(rows) * (within.min() / inputs.rows) ** (len(rows) - 1)
     return bool(within.min() <= 4 * len(rows) and chance < 0.01)
@@ -136,8 +134,7 @@ def outlying_rows(matrix: Matrix, columns: int, scaling: Scaling | None, share: 
     most = min(max(3, int(share * matrix.rows)), matrix.rows // _LEAST_ROWS, _MOST_OUTLIERS)
     gaps: dict[int, float] = {}
     for column in suspects.tolist():
-        values = matrix.given(slice(None))[:, [column]]
-        values = np.ravel(values.toarray() if matrix.is_sparse else values).astype(np.float64)
+        values = as_dense(matrix.given(slice(None))[:, [column]]).ravel().astype(np.float64)
         if not np.isfinite(values.astype(matrix.dtype)).all():
             return np.zeros(0, np.int64)  # for training to refuse
         gaps |= _outliers_of(values, np.broadcast_to(unit, matrix.columns)[column], most)

@@ -7,13 +7,11 @@ model from ever learning it, so there each row is held out on its own.
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from .dataset import Dataset
 from .hashing import GOLDEN_STEP, mixed, row_hashes
-from .matrix import Array, Matrix
+from .matrix import Array, Matrix, as_dense
 
 # Rows repeat by chance if they occur the first number of times on average, and a row whose columns
 # are drawn independently equals one of them with at least the second probability.
@@ -42,8 +40,7 @@ def _chance_of_a_match(inputs: Matrix, distinct: Array) -> float:
     """The probability that a new row equals a given one, if the columns were independent."""
     if inputs.columns > _MOST_COLUMNS:
         return 0.0
-    sample: Any = inputs.exact(distinct[:_SAMPLE_ROWS])
-    sample = np.sort(_without_one_hot(sample.toarray() if inputs.is_sparse else sample), axis=0)
+    sample = np.sort(_without_one_hot(as_dense(inputs.exact(distinct[:_SAMPLE_ROWS]))), axis=0)
     places = np.arange(len(sample))[:, None]
     is_first = np.diff(sample, axis=0, prepend=np.nan) != 0
     earlier_equals = places - np.maximum.accumulate(np.where(is_first, places, 0), axis=0)
@@ -82,7 +79,7 @@ def holdout_keys(data: Dataset, hashes: Array) -> tuple[Array, bool]:
     if not is_by_chance and (
         chances := [x for least, x in _REPEATS_AND_CHANCES if repeats >= least]
     ):
-        distinct = firsts if data.subset is None else data.subset[firsts]
+        distinct = data.row_numbers(firsts)
         is_by_chance = len(counts) * _chance_of_a_match(data.inputs, distinct) >= min(chances)
     sets = (_places_among_equals(pair_groups, pair_counts) // unit).astype(np.uint64)
     own_keys = pairs + sets * GOLDEN_STEP

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _checks
-from .matrix import BLOCK_BYTES, Array, DenseMatrix, refuse_value
+from .matrix import Array, DenseMatrix, refuse_value, row_blocks, rows_per_block
 
 
 class Support(NamedTuple):
@@ -36,6 +36,11 @@ class Cost(NamedTuple):
     by_target: tuple[float, ...] = ()
     factor: float = 1.0
     offset: float = 0.0
+
+    @classmethod
+    def external(cls, width: int) -> Cost:
+        """Returns the cost whose targets are its gradient by that many linear outputs."""
+        return cls("", width)
 
     @property
     def is_external(self) -> bool:
@@ -86,12 +91,11 @@ def as_table(name: str, y: Array, columns: int, dtype: np.dtype[Any]) -> DenseMa
 def check_support(name: str, y: Array, support: Support) -> None:
     if not support.rule:
         return
-    rows = max(1, BLOCK_BYTES // 8 // y.shape[1])
-    for first in range(0, len(y), rows):
-        block = y[first : first + rows]
+    for rows in row_blocks(len(y), rows_per_block(y.shape[1])):
+        block = y[rows]
         inside = (block >= support.least) & (block <= support.most)
         if not inside.all():
-            row, column = np.argwhere(~inside)[0] + (first, 0)
+            row, column = np.argwhere(~inside)[0] + (rows.start, 0)
             place = f"row {row}" + (f", column {column}" if y.shape[1] > 1 else "")
             raise ValueError(f"{name} is {y[row, column]:g} at {place}, but {support.rule}.")
 

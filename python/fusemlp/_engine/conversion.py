@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .._data import BLOCK_BYTES, Array, Cost, Dataset, DenseMatrix, Matrix, cast
+from .._data import Array, Cost, Dataset, DenseMatrix, Matrix, cast, row_blocks, rows_per_block
 from . import loader
 from .layout import Layout
 from .scaler import Scaler
@@ -74,10 +74,10 @@ class Conversion:
         if not self._targets:
             return data
         (shift, scale), y, name = self._targets, data.targets.array, data.targets.name
-        scaled, rows = np.empty(y.shape, self._dtype), max(1, BLOCK_BYTES // 8 // y.shape[1])
+        scaled = np.empty(y.shape, self._dtype)
         with np.errstate(over="ignore"):
-            for first in range(0, len(y), rows):
-                scaled[first : first + rows] = (y[first : first + rows] - shift) / scale
+            for rows in row_blocks(len(y), rows_per_block(y.shape[1])):
+                scaled[rows] = (y[rows] - shift) / scale
         if not np.isfinite(scaled).all():
             raise ValueError(f"{name} is out of all proportion to the targets of training.")
         targets = DenseMatrix(name, scaled, self._dtype)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 
 from .. import _checks
-from .._data import Array, Cost, EncodedTargets
+from .._data import Array, Cost, TargetReader
 from .specs import Stage, Tensor
 
 MAX_PARAMETERS = 2**32
@@ -25,7 +25,7 @@ class Buildable(Protocol):
     def _build(self, layout: Layout, name: str) -> None: ...
 
 
-class Head(Buildable, Protocol):
+class Head(Buildable, TargetReader, Protocol):
     """What the core needs of an output distribution. `Output` implements and documents it."""
 
     is_classifier: ClassVar[bool]
@@ -42,8 +42,6 @@ class Head(Buildable, Protocol):
     @property
     def location_outputs(self) -> slice | None: ...
     def length_setting(self, scale: Any) -> Any: ...
-    def read_targets(self, name: str, y: Any) -> Array: ...
-    def encode_targets(self, name: str, y: Array, dtype: np.dtype[Any]) -> EncodedTargets: ...
     def evaluate_cost(self, z: Array, y: Array) -> tuple[Array, Array]: ...
     def point_estimate(self, z: Array) -> Array: ...
     def point_slopes(self, z: Array, slopes: Array) -> Array: ...
@@ -106,11 +104,10 @@ class Layout:
         part._build(self, name)
         return len(self.stages)
 
-    def read_targets(self, name: str, y: Any) -> Array:
-        return self.output.read_targets(name, y)
-
-    def encode(self, name: str, y: Array) -> EncodedTargets:
-        return self.output.encode_targets(name, y, self.dtype)
+    @property
+    def numeric_inputs(self) -> int:
+        """The number of inputs that come before the category codes."""
+        return self.inputs - len(self.code_counts)
 
     @property
     def count(self) -> int:
@@ -177,6 +174,9 @@ class Layout:
             tensors += (add(f"{name}.bias", (units,), 0.0 if bias is True else bias),)
             self.affines[-1] = self.parameters[-2], self.parameters[-1]
         self.add_stage(Stage("affine", units, tensors, activation[0], activation[1:]))
+
+    def number_of(self, parameter: Parameter) -> int:
+        return list(self.shapes).index(parameter.name)
 
     def views(self, flat: Array) -> dict[str, Array]:
         return {parameter.name: parameter.view(flat) for parameter in self.parameters}

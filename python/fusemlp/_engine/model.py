@@ -30,9 +30,8 @@ class Model:
         self.runtime = Runtime(layout, self.parameters)
         self.note_change = self.runtime.native_model.note_change
         self._user_view: Callable[[], Array | None] = lambda: None
-        self._initial_checksum: int | None = (
-            None  # a checksum from before the user could write to them
-        )
+        # Of the initial parameters, from before the user could write to them.
+        self._initial_checksum: int | None = None
         self._claims: dict[int, object] = {}  # by process, since a fork leaves a running fit behind
         self.assignments = 0  # of all the parameters at once
         self.known_outliers: dict[bytes, Array] = {}  # of the last large X, by a hash of it

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from .._data import (
-    BLOCK_BYTES,
     Array,
     Cost,
     Dataset,
@@ -20,6 +19,8 @@ from .._data import (
     as_inputs,
     cast,
     in_order,
+    row_blocks,
+    rows_per_block,
 )
 from . import cores, loader
 from .conversion import Conversion
@@ -124,12 +125,11 @@ class Runtime:
 
         `width` is the most columns that the caller makes for a row of a block.
         """
-        size = min(self.call_rows, max(8, BLOCK_BYTES // 8 // width))
+        size = min(self.call_rows, max(8, rows_per_block(width)))
         if inputs.whole is None or subset is not None:
             size = min(size, inputs.block_rows)
         count = inputs.rows if subset is None else len(subset)
-        for first in range(0, count, size):
-            place = slice(first, min(first + size, count))
+        for place in row_blocks(count, size):
             yield place, place if subset is None else subset[place]
 
     def _collect(
@@ -156,8 +156,10 @@ class Runtime:
         self, X: Any, y: Any, sample_weight: Any = None, *, prefix: str = "", part: bool = False
     ) -> Dataset:
         """Returns the data checked, but still in the user's units."""
-        X = in_order(f"{prefix}X", X, self.scaler.columns)
-        return as_dataset(self.layout, X, y, sample_weight, prefix=prefix, part=part)
+        name, layout = f"{prefix}X", self.layout
+        X = in_order(name, X, self.scaler.columns)
+        inputs = as_inputs(X, layout.inputs, layout.dtype, name, may_be_empty=part)
+        return as_dataset(inputs, layout.output, y, sample_weight, prefix, part)
 
     def dataset(self, X: Any, y: Any, sample_weight: Any = None) -> Dataset:
         """Returns the data checked and scaled."""
@@ -209,7 +211,9 @@ class Runtime:
         if not nodes:
             inputs.check_finite()
             return []
-        evaluator = self._native.Evaluator(self.native_model, Cost("", 0), Quantity.NODES, nodes)
+        evaluator = self._native.Evaluator(
+            self.native_model, Cost.external(0), Quantity.NODES, nodes
+        )
         return self._collect(evaluator, [self.layout.stages[x - 1].width for x in nodes], inputs)
 
     def custom_cost(self, data: Dataset) -> tuple[Array, Array]:
@@ -254,18 +258,18 @@ class Runtime:
         evaluator = self._evaluator(
             Quantity.JACOBIAN_BY_INPUTS if by_inputs else Quantity.JACOBIAN_BY_OUTPUTS
         )
-        size = min(self.call_rows // (min(ends) + 1), BLOCK_BYTES // 8 // math.prod(ends))
+        size = min(self.call_rows // (min(ends) + 1), rows_per_block(math.prod(ends)))
         size = min(max(size, 1), inputs.block_rows, inputs.rows)
         z, found = (np.empty((size, x), self.layout.dtype) for x in (ends[1], math.prod(ends)))
-        for first in range(0, inputs.rows, size):
-            count = min(size, inputs.rows - first)
-            self._fill(evaluator, inputs, place := slice(first, first + count), None, [z, found])
+        for place in row_blocks(inputs.rows, size):
+            count = place.stop - place.start
+            self._fill(evaluator, inputs, place, None, [z, found])
             slopes = found[:count].reshape(count, *sorted(ends))
             yield place, z[:count], slopes if by_inputs else slopes.swapaxes(1, 2)
 
     def backpropagate(self, inputs: Matrix, output_gradient: Array) -> Array:
         """Turns a gradient by the linear outputs into one by the inputs."""
-        evaluator = self._evaluator(Quantity.INPUT_GRADIENTS, Cost("", self.layout.width))
+        evaluator = self._evaluator(Quantity.INPUT_GRADIENTS, Cost.external(self.layout.width))
         if self.conversion.scales_targets:
             output_gradient = self.conversion.output_gradient(
                 self.all_outputs(inputs), output_gradient

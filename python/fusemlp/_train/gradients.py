@@ -30,16 +30,16 @@ def _with_gradient_as_targets(model: Model, data: Dataset) -> tuple[Dataset, flo
     if not (np.isfinite(total) and np.isfinite(slopes).all()):
         raise DivergenceError("the cost or its gradient is NaN or infinite")
     targets = DenseMatrix("The gradient", slopes, model.layout.dtype)
-    return dataclasses.replace(data, targets=targets, cost=Cost("", model.layout.width)), total
+    return dataclasses.replace(data, targets=targets, cost=Cost.external(model.layout.width)), total
 
 
 class FullGradient:
     """A call returns the mean cost at the model's weights, and leaves its `gradient` here."""
 
     def __init__(self, model: Model, data: Dataset, frozen: tuple[int, ...] = ()) -> None:
-        self._model, self.data = model, data if data.subset is None else data.compact()
+        self._model, self._data = model, data if data.subset is None else data.compact()
         self.gradient, self._weight = model.zeros(), data.total_weight()
-        cost = Cost("", model.layout.width) if data.cost.is_external else data.cost
+        cost = Cost.external(model.layout.width) if data.cost.is_external else data.cost
         spec = TrainerSpec(
             cost,
             min(data.rows, _BATCH_ROWS),
@@ -53,7 +53,7 @@ class FullGradient:
         self.stepper = Stepper(model, spec, Optimization(gradient=self.gradient), calls_cost=False)
 
     def __call__(self) -> float:
-        data, totals = self.data, np.zeros(2)
+        data, totals = self._data, np.zeros(2)
         if data.cost.is_external:
             data, totals[0] = _with_gradient_as_targets(self._model, data)
         self.gradient[:] = 0

@@ -32,10 +32,8 @@ class OnlineStepper:
     def stepper_for(self, cost: Cost, inputs: Matrix) -> Stepper:
         """Returns a stepper for a batch. A lone small batch uses the others' buffers."""
         stepper, rows, steps = self._stepper, inputs.rows, self._model.state.steps
-        fits = stepper is not None and (stepper.spec.cost, stepper.spec.takes_sparse) == (
-            cost,
-            inputs.is_sparse,
-        )
+        kind = cost, inputs.is_sparse
+        fits = stepper is not None and (stepper.spec.cost, stepper.spec.takes_sparse) == kind
         if stepper is not None and 2 * rows <= stepper.spec.rows:
             fits, self._small_at = fits and self._small_at < steps - 1, steps
         if stepper is None or not fits or rows > stepper.spec.rows:

@@ -10,7 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from ..._data import BLOCK_BYTES, ColumnLabels, Dataset, Label, Matrix, cast, is_sparse
+from ..._data import (
+    ColumnLabels,
+    Dataset,
+    Label,
+    Matrix,
+    as_dense,
+    cast,
+    is_sparse,
+    row_blocks,
+    rows_per_block,
+)
 from ..._engine import Layout, Model
 from .outliers import outliers_in
 from .standardize import DataStatistics, needs_statistics
@@ -32,16 +42,14 @@ def check_codes(layout: Layout, inputs: Matrix) -> None:
     """Refuses a category code that the embedding lacks, which it would turn into zeros."""
     if not layout.code_counts or layout.stages[0].kind != "category_embedding":
         return
-    counts, first = np.array(layout.code_counts), layout.inputs - len(layout.code_counts)
-    size = max(1, BLOCK_BYTES // 8 // len(counts))
-    for start in range(0, inputs.rows, size):
-        codes: Any = inputs.exact(slice(start, start + size), first)
-        codes = codes.toarray() if inputs.is_sparse else codes
+    counts, first = np.array(layout.code_counts), layout.numeric_inputs
+    for rows in row_blocks(inputs.rows, rows_per_block(len(counts))):
+        codes = as_dense(inputs.exact(rows, first))
         if not (is_code := codes == np.clip(np.floor(codes), -1, counts - 1)).all():
             inputs.check_finite()
             row, column = np.argwhere(~is_code)[0]
             raise ValueError(
-                f"{inputs.name} has {codes[row, column]:g} at row {start + row}, column "
+                f"{inputs.name} has {codes[row, column]:g} at row {rows.start + row}, column "
                 f"{first + column}, but CategoryEmbedding's codes for it are the whole numbers "
                 f"from 0 to {counts[column] - 1}, and -1 for an unknown category."
             )
@@ -85,7 +93,9 @@ class Chunks:
             first.append(data.compact())  # the source may fill its arrays again
         statistics = DataStatistics.total(shards)
         reads_all = (
-            counts_rows or isinstance(self._source, Sequence) or statistics.finds_far(self._model)
+            counts_rows
+            or isinstance(self._source, Sequence)
+            or statistics.changes_scaling(self._model)
         )
         if self.is_one_shot or not reads_all:
             self._begun = itertools.chain((first.popleft() for _ in shards), rest)

@@ -29,8 +29,8 @@ _FIRST_RATE = 0.375
 
 def _constant_outputs(model: Model, data: Dataset, start: Array) -> Array:
     """The linear outputs with about the least cost on these rows, by Adam from `start`."""
-    sample = data.sample(_STEPS * _BATCH_ROWS)
-    if sample.subset is None or not sample.rows:
+    rows = data.sample_rows(_STEPS * _BATCH_ROWS)
+    if not len(rows):
         return start
     constant = Model(Layout(1, (), model.layout.output, model.layout.dtype), model.state.seed)
     bias = constant.views()["output.bias"]
@@ -38,7 +38,7 @@ def _constant_outputs(model: Model, data: Dataset, start: Array) -> Array:
     state = constant.state_with_slots(Slots.of(rule))
     zeros = np.broadcast_to(bias.dtype.type(0), (data.inputs.rows, 1))
     data = dataclasses.replace(data, inputs=DenseMatrix("X", zeros, bias.dtype))
-    order = np.random.default_rng(state.seed).permutation(sample.subset)
+    order = np.random.default_rng(state.seed).permutation(rows)
     rates = _FIRST_RATE * np.linspace(1, 0, _STEPS) ** 2
     spec = TrainerSpec(data.cost, _BATCH_ROWS, takes_sparse=False)
     Stepper(constant, spec, Optimization(optimizer_for(state, rule))).run(

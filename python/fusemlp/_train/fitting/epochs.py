@@ -211,7 +211,7 @@ class MinibatchEpochs(Epochs):
         state = self.model.state
         order = special.shuffled(data.rows, self.rank_seed(), state.shuffles)
         self.model.state = state._replace(shuffles=state.shuffles + 1)
-        return order if data.subset is None else data.subset[order]
+        return data.row_numbers(order)
 
     def stepper_for(self, data: Dataset, batch_rows: int) -> Stepper:
         """Returns the last stepper if it fits batches like these, and otherwise a new one."""
@@ -240,11 +240,7 @@ class MinibatchEpochs(Epochs):
                 or self.options.schedules
             ):
                 bounds = batch_bounds(*block, batch_rows)
-                self._cached_block = (
-                    block,
-                    bounds,
-                    self.next_settings(1 / (bounds[1:] - bounds[:-1])),
-                )
+                self._cached_block = block, bounds, self.next_settings(1 / np.diff(bounds))
             _, bounds, settings = self._cached_block
             done = stepper.run(
                 data,

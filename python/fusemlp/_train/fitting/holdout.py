@@ -59,8 +59,7 @@ def remember_rows(
 ) -> None:
     """Records a fit's training rows in the model. Of chunks, only the first is known."""
     data = with_weight(data)
-    state, places = model.state, probe_rows(data.rows)
-    rows = places if data.subset is None else data.subset[places]
+    state, rows = model.state, data.row_numbers(probe_rows(data.rows))
     own = _short(row_hashes(data.inputs, state.seed, rows)).tolist()
     shards, counts = zip(*gather(lambda: (own, data.rows)), strict=True)
     probes = sorted({x for shard in shards for x in shard})[:_PROBES]
@@ -95,8 +94,7 @@ def without_copies(held: Dataset, training: Dataset) -> Dataset:
         row_hashes(x.inputs, 0, x.subset) + row_hashes(x.targets, 1, x.subset)
         for x in (held, with_weight(training))
     )
-    places = np.flatnonzero(np.isin(ours, theirs))
-    return held.without(places if held.subset is None else held.subset[places])
+    return held.without(held.row_numbers(np.flatnonzero(np.isin(ours, theirs))))
 
 
 def repeats_by_chance(data: Dataset) -> bool:

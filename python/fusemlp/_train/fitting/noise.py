@@ -40,7 +40,7 @@ def _optimism(model: Model, rows: int) -> float:
 
 
 def _has_many_copies(data: Dataset) -> bool:
-    hashes = row_hashes(data.inputs, 0, data.sample(_COPY_ROWS).subset)
+    hashes = row_hashes(data.inputs, 0, data.sample_rows(_COPY_ROWS))
     return len(set(hashes.tolist())) < 0.9 * len(hashes)
 
 

@@ -35,9 +35,7 @@ class Options(UpdateSettings):
     progress: bool | None
     start: float  # of the call, before any data is read
     unset: tuple[str, ...] = ()  # the settings that the caller left out
-    auto_schedule: AutoSchedule | None = (
-        None  # when to slow down and to stop, if `epochs` is one of them
-    )
+    auto_schedule: AutoSchedule | None = None  # for a fit without `epochs`
 
     @classmethod
     def of(cls, **given: Any) -> Options:

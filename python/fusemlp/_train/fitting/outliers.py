@@ -22,9 +22,8 @@ def _known(scaling: Scaling | None, is_pending: bool) -> Scaling | None:
 
 
 def _in_inputs(model: Model, inputs: Matrix) -> Array:
-    layout, scaler = model.layout, model.scaler
+    columns, scaler = model.layout.numeric_inputs, model.scaler
     scaling = _known(scaler.inputs, "inputs" in scaler.pending)
-    columns = layout.inputs - len(layout.code_counts)
     if inputs.rows * inputs.columns <= _QUICK_CELLS:
         return outlying_rows(inputs, columns, scaling, _INPUT_SHARE)
     key = row_hashes(inputs, inputs.rows, probe_rows(inputs.rows)).tobytes()

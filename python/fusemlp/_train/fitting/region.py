@@ -28,10 +28,9 @@ def _candidates(layout: Layout, options: Options) -> dict[int, int | None]:
         return {}
     found: dict[int, int | None] = {}
     if layout.stages[0].kind == "category_embedding":
-        columns = range(layout.inputs - len(layout.code_counts), layout.inputs)
-        found |= enumerate(columns)
+        found |= enumerate(range(layout.numeric_inputs, layout.inputs))
     if all(x.kind == "dropout" for x in layout.lead_in):
-        found[list(layout.shapes).index(layout.affines[0][0].name)] = None
+        found[layout.number_of(layout.affines[0][0])] = None
     sizes = {x: np.prod(layout.parameters[x].shape) for x in found}
     return {x: column for x, column in found.items() if sizes[x] >= _LEAST_ITEMS}
 

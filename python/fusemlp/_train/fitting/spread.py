@@ -22,10 +22,10 @@ def _sampled_blocks(
 ) -> Iterator[tuple[Array, Array, Array]]:
     """Yields the linear outputs, the targets and the weights of a sample of each part."""
     for data in parts:
-        sample = data.sample(min(max(_CELLS // model.layout.width, 100), most_rows))
-        for _, rows, z in model.runtime.output_blocks(data.inputs, sample.subset):
+        sample = data.sample_rows(min(max(_CELLS // model.layout.width, 100), most_rows))
+        for _, rows, z in model.runtime.output_blocks(data.inputs, sample):
             weights = np.ones(len(z)) if data.weights is None else data.weights[rows]
-            yield z, data.given[rows], weights * np.float64(data.rows / sample.rows)
+            yield z, data.given[rows], weights * np.float64(data.rows / len(sample))
 
 
 def _conformal_quantile(scores: Array, weights: Array, share: float) -> Array:

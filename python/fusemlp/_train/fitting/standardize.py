@@ -4,11 +4,21 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ..._data import BLOCK_BYTES, FAR_ABOVE, Array, Dataset, Matrix, Moments, Scaling
+from ..._data import (
+    FAR_ABOVE,
+    Array,
+    Dataset,
+    Matrix,
+    Moments,
+    Scaling,
+    as_dense,
+    row_blocks,
+    rows_per_block,
+)
 from ..._engine import Layout, Model, Scaler
 
 # The scaling comes from this many cells of each part of the data, within these numbers of rows.
@@ -49,14 +59,11 @@ def far_unused_inputs(model: Model, data: Dataset) -> list[int]:
     layout, scaler = model.layout, model.scaler
     if not (scaler.standardize and model.state.steps) or layout.inputs > _MOST_RECHECKED_INPUTS:
         return []
-    numbers = layout.inputs - len(layout.code_counts)
-    weights = layout.affines[0][0].view(model.parameters)[:numbers]
+    weights = layout.affines[0][0].view(model.parameters)[: layout.numeric_inputs]
     if weights[:, 0].all() or not data.rows:
         return []
     unused = np.flatnonzero(~weights.any(axis=1) & _with_own_weights(layout)[: len(weights)])
-    rows: Any = data.sample(_RECHECKED_ROWS).subset
-    values: Any = data.inputs.exact(rows)[:, unused]
-    values = values.toarray() if data.inputs.is_sparse else values
+    values = as_dense(data.inputs.exact(data.sample_rows(_RECHECKED_ROWS))[:, unused])
     shift, scale = (x[unused] for x in scaler.inputs) if scaler.inputs else (0, 1)
     return unused[abs(values - shift).sum(axis=0) > FAR_ABOVE * scale * len(values)].tolist()
 
@@ -70,10 +77,9 @@ def mute(model: Model, inputs: list[int]) -> None:
 
 
 def _moments(matrix: Matrix, rows: Array, weights: Array) -> Moments:
-    size = len(rows) if matrix.is_sparse else max(1, BLOCK_BYTES // 8 // matrix.columns)
-    blocks = (slice(first, first + size) for first in range(0, len(rows), size))
+    size = len(rows) if matrix.is_sparse else rows_per_block(matrix.columns)
     with np.errstate(all="ignore"):
-        parts = (Moments.of(matrix.exact(rows[x]), weights[x]) for x in blocks)
+        parts = (Moments.of(matrix.exact(rows[x]), weights[x]) for x in row_blocks(len(rows), size))
         moments = functools.reduce(Moments.plus, parts)
     if not np.isfinite(moments.deviation).all():
         matrix.refuse()
@@ -93,11 +99,7 @@ class DataStatistics(NamedTuple):
         pending, output = model.scaler.pending, model.layout.output
         columns = max(data.inputs.columns, data.targets.columns)
         count = min(max(_CELLS // columns, _LEAST_ROWS), _MOST_ROWS)
-        if (
-            not needs_statistics(model)
-            or (rows := data.sample(count).subset) is None
-            or not len(rows)
-        ):
+        if not (needs_statistics(model) and len(rows := data.sample_rows(count))):
             return cls(data.rows)
         weights = np.ones(len(rows)) if data.sample_weight is None else data.sample_weight[rows]
         weights = weights * (data.rows / len(rows) / 2.0**64)
@@ -110,17 +112,14 @@ class DataStatistics(NamedTuple):
         )
 
     @classmethod
-    def total(cls, surveys: Iterable[DataStatistics]) -> DataStatistics:
+    def total(cls, parts: Iterable[DataStatistics]) -> DataStatistics:
         def plus(a: Moments | None, b: Moments | None) -> Moments | None:
             return a.plus(b) if a and b else a or b
 
         rows, inputs, targets = cls()
-        for more in surveys:
-            rows, inputs, targets = (
-                rows + more.rows,
-                plus(inputs, more.inputs),
-                plus(targets, more.targets),
-            )
+        for part in parts:
+            rows += part.rows
+            inputs, targets = plus(inputs, part.inputs), plus(targets, part.targets)
         return cls(rows, inputs, targets)
 
     def _idle_inputs(self, layout: Layout) -> Array:
@@ -129,7 +128,7 @@ class DataStatistics(NamedTuple):
         A constant input stands in for the bias of a layer that has none.
         """
         assert self.inputs is not None
-        is_number = np.arange(layout.inputs) < layout.inputs - len(layout.code_counts)
+        is_number = np.arange(layout.inputs) < layout.numeric_inputs
         has_bias = layout.affines[0][1] is not None
         return self.inputs.never_vary() & is_number & (has_bias | (abs(self.inputs.mean) < 2**-20))
 
@@ -141,7 +140,7 @@ class DataStatistics(NamedTuple):
             wakes = muted & ~self.inputs.are_constant()
             found = self.inputs.scaling(wakes, has_bias, always=True) or scaler.inputs
             return Scaling(*(np.where(wakes, *x) for x in zip(found, scaler.inputs, strict=True)))
-        is_number = np.arange(layout.inputs) < layout.inputs - len(layout.code_counts)
+        is_number = np.arange(layout.inputs) < layout.numeric_inputs
         scaling = self.inputs.scaling(is_number, has_bias, scaler.standardize is True)
         idle = self._idle_inputs(layout)
         # Zero weights do not suffice for an input that other stages read, nor for rounding errors,
@@ -166,7 +165,7 @@ class DataStatistics(NamedTuple):
             scaler = scaler.replace(targets=self.targets.target_scaling(has_bias, always))
         return scaler.replace(pending=())
 
-    def finds_far(self, model: Model) -> bool:
+    def changes_scaling(self, model: Model) -> bool:
         """Returns whether these statistics would change the model's scaling."""
         return not self.scaler_for(model).scales_as(model.scaler)
 
@@ -177,18 +176,15 @@ class DataStatistics(NamedTuple):
         layout, is_first = model.layout, "inputs" in model.scaler.pending
         model.scaler = self.scaler_for(model)
         first = layout.affines[0][0]
-        is_frozen = list(layout.shapes).index(first.name) in layout.frozen(freeze)
+        is_frozen = layout.number_of(first) in layout.frozen(freeze)
         if is_first and self.inputs and not is_frozen:
             # Training cannot move these weights, so they would stay random.
             rows = np.flatnonzero(self._idle_inputs(layout) & _with_own_weights(layout))
             first.view(model.parameters)[rows] = 0
             model.note_change()
         # A count's logarithm is what the network gives, so its size is a bias.
-        if (
-            self.targets
-            and layout.output.location_outputs is None
-            and (bias := layout.affines[-1][1])
-        ):
+        bias = layout.affines[-1][1]
+        if self.targets and bias and layout.output.location_outputs is None:
             rate = self.targets.mean
             bias.view(model.parameters)[...] = np.log(np.where(rate > FAR_ABOVE, rate, 1))
             model.note_change()
