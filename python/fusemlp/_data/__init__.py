@@ -1,5 +1,8 @@
 """The user's inputs, targets and weights: checked, and in forms that the engine reads."""
 
+# ruff: noqa: F401
+# mypy: implicit-reexport
+
 from .classes import array_of_labels, as_class, as_classes, as_codes
 from .dataset import Dataset, Gather, TargetReader, as_dataset, as_sample_weight, relative
 from .hashing import row_hashes
@@ -33,48 +36,3 @@ from .targets import (
     squeeze,
     weights_by_class,
 )
-
-__all__ = [
-    "COUNTS",
-    "FAR_ABOVE",
-    "PROBABILITIES",
-    "Array",
-    "ColumnLabels",
-    "Cost",
-    "Dataset",
-    "DenseMatrix",
-    "EncodedTargets",
-    "Gather",
-    "Label",
-    "Matrix",
-    "Moments",
-    "Scaling",
-    "SparseMatrix",
-    "Support",
-    "TargetReader",
-    "are_set_apart",
-    "array_of_labels",
-    "as_class",
-    "as_classes",
-    "as_codes",
-    "as_dataset",
-    "as_dense",
-    "as_inputs",
-    "as_label",
-    "as_labels",
-    "as_sample_weight",
-    "as_table",
-    "cast",
-    "check_support",
-    "holdout_keys",
-    "in_order",
-    "is_sparse",
-    "outlying_rows",
-    "real_array",
-    "relative",
-    "row_blocks",
-    "row_hashes",
-    "rows_per_block",
-    "squeeze",
-    "weights_by_class",
-]
