@@ -17,7 +17,7 @@ from ..._data import squeeze
 from ...outputs import Gaussian, Laplace, Poisson, Quantile, Tweedie
 from .._types import Array, Path
 from ._base import SAVED, TabularEstimator, as_targets
-from ._ensemble.imputation import coupled, find_gaps, widen_for_gaps
+from ._ensemble.imputation import coupled, find_missing, widen_for_missing
 from ._ensemble.intervals import ErrorModel, fit_intervals, score_for
 from ._ensemble.rows import stacked_columns
 from ._ensemble.targets import TargetTransform, checked_loss, read_targets
@@ -98,7 +98,7 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
     # A model from version 0.2 has none of these, and only a skewed target gives the first.
     _log_scales: Array | None = None
     _marginals: Array | None = None
-    _new_gaps: Array | None = None
+    _new_gaps: Array | None = None  # 1 for each column whose missing values widen an interval
     _network_attributes = ("members_", "_error_members")
 
     def __init__(
@@ -217,7 +217,7 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
         kinds: list[type] = [Gaussian, Laplace, Quantile]
         if self._most_logarithm is not None:
             kinds += [Poisson, Tweedie]
-        encoder, marginals, gaps = self._encoder, self._marginals, self._new_gaps
+        encoder, marginals, unlearned = self._encoder, self._marginals, self._new_gaps
         if marginals is not None and not (
             marginals.shape == np.shape(vars(self).get("_background", ()))
             and marginals.dtype == np.float32
@@ -229,8 +229,8 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
             self._transform.is_consistent()
             and all(type(x.output) in kinds and x.output.width == width for x in self.members_)
             and self._error_model.is_consistent()
-            and (marginals is None) == (gaps is None)
-            and (gaps is None or gaps.shape == (len(encoder.columns),))
+            and (marginals is None) == (unlearned is None)
+            and (unlearned is None or unlearned.shape == (len(encoder.columns),))
             and scores.dtype.kind == "f"
             and scores.shape == (max(len(scores), 1), *tail)
             and bool(np.isfinite(scores).all())
@@ -286,10 +286,10 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
 
         ends = ends_of(inputs, slice(None))
         if self._marginals is not None and self._new_gaps is not None:
-            gaps = find_gaps(encoder, inputs, np.flatnonzero(self._new_gaps), are_missing)
-            if gaps:
+            unlearned = np.flatnonzero(self._new_gaps)
+            if missing := find_missing(encoder, inputs, unlearned, are_missing):
                 donors = coupled(encoder, self._marginals, self._reference_rows())
-                widen_for_gaps(ends, encoder, inputs, gaps, donors, coverage, ends_of)
+                widen_for_missing(ends, encoder, inputs, missing, donors, coverage, ends_of)
         return np.stack([squeeze(np.clip(x, *self._bounds)) for x in ends], axis=-1)
 
     def to_onnx(self, path: Path) -> None:

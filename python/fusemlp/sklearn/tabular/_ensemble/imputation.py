@@ -1,8 +1,8 @@
 """Widens the intervals of rows that lack a value, where training seldom did.
 
-A gap is a missing value or a category that training never showed. The networks have not learned
-what a rare gap costs. So it is filled with each of the column's usual values in turn, and the
-interval is that of the mixture (multiple imputation).
+The networks have not learned what a rare missing value costs. So it is filled with each of the
+column's usual values in turn, and the interval is that of the mixture (multiple imputation). A
+category that training never showed counts here as a missing value.
 """
 
 from __future__ import annotations
@@ -17,9 +17,9 @@ from .._encoder import Encoder
 from .._reading.cells import Cells
 from .tasks import row_blocks
 
-# A column's gaps have been learned if this many held-out rows have one, and if the interval that
-# holds 90% of all held-out rows holds this share of those.
-_LEAST_GAPS, _LEAST_COVERAGE = 30, 0.85
+# A column's missing values have been learned if this many held-out rows have one, and if the
+# interval that holds 90% of all held-out rows holds this share of those.
+_LEAST_MISSING, _LEAST_COVERAGE = 30, 0.85
 # No column has this among its categories.
 _UNSEEN = "\N{REPLACEMENT CHARACTER} unseen \N{REPLACEMENT CHARACTER}"
 # Predictions vary less over a column's values than the truth does, by about this factor.
@@ -27,11 +27,11 @@ _ALLOWANCE = 1.1
 _BISECTIONS = 20
 
 
-def _has_gap(encoder: Encoder, index: int, inputs: Array) -> Array:
-    """Returns a mask of the rows whose inputs show a gap in that column."""
+def _missing_rows(encoder: Encoder, index: int, inputs: Array) -> Array:
+    """Returns a mask of the rows whose inputs show a missing value in that column."""
     column, span = encoder.columns[index], encoder.spans[index]
     found = np.zeros(len(inputs), bool)
-    if span.ranks and not span.plain:  # Numbers with no flag had no gap in training.
+    if span.ranks and not span.plain:  # Numbers with no flag were never missing in training.
         return found
     for cell in (None, _UNSEEN) if column.kind == "category" else (None,):
         _, plain, codes = column.encode(encoder.title(index), Cells([cell], np.zeros(1, int)))
@@ -42,33 +42,33 @@ def _has_gap(encoder: Encoder, index: int, inputs: Array) -> Array:
     return found
 
 
-def new_gaps(encoder: Encoder, inputs: Array, scores: Array) -> tuple[Array, Array]:
-    """Finds the columns whose gaps the held-out conformal `scores` do not show to be covered.
+def unlearned_columns(encoder: Encoder, inputs: Array, scores: Array) -> tuple[Array, Array]:
+    """Finds the columns whose missing values the held-out `scores` do not show to be covered.
 
-    Returns 1 or 0 for each column, and a mask of the held-out rows that have such a gap.
+    Returns 1 or 0 for each column, and a mask of the held-out rows that lack a value in those.
     """
     is_covered = scores <= np.quantile(scores, 0.9, axis=0)
     found, rows = np.zeros(len(encoder.columns)), np.zeros(len(inputs), bool)
     for index in encoder.used:
-        own = is_covered[has_gap := _has_gap(encoder, index, inputs)]
-        if len(own) < _LEAST_GAPS or own.mean(axis=0).min() < _LEAST_COVERAGE:
-            found[index], rows = 1, rows | has_gap
+        own = is_covered[is_missing := _missing_rows(encoder, index, inputs)]
+        if len(own) < _LEAST_MISSING or own.mean(axis=0).min() < _LEAST_COVERAGE:
+            found[index], rows = 1, rows | is_missing
     return found, rows
 
 
-def find_gaps(
+def find_missing(
     encoder: Encoder, inputs: Array, columns: Iterable[int], are_missing: Mapping[int, Array]
 ) -> dict[int, Array]:
-    """Maps each of the `columns` that has gaps to a mask of their rows.
+    """Maps each of the `columns` that has missing values to a mask of their rows.
 
     `are_missing` maps the number of each numeric feature to a mask of its missing values.
     """
-    gaps = {
-        index: are_missing[span.ranks[0]] if span.ranks else _has_gap(encoder, index, inputs)
+    missing = {
+        index: are_missing[span.ranks[0]] if span.ranks else _missing_rows(encoder, index, inputs)
         for index in columns
         if (span := encoder.spans.get(index)) is not None
     }
-    return {index: rows for index, rows in gaps.items() if rows.any()}
+    return {index: rows for index, rows in missing.items() if rows.any()}
 
 
 def coupled(encoder: Encoder, marginals: Array, background: Array) -> Array:
@@ -101,11 +101,11 @@ def _mixture_ends(ends: Array, coverage: float) -> Array:
     return np.stack([low[0, :, 0], high[1, :, 0]])
 
 
-def widen_for_gaps(
+def widen_for_missing(
     ends: Array,
     encoder: Encoder,
     inputs: Array,
-    gaps: Mapping[int, Array],
+    missing: Mapping[int, Array],
     donors: Array,
     coverage: float,
     ends_of: Callable[[Array, Array], Array],
@@ -114,12 +114,12 @@ def widen_for_gaps(
 
     `ends_of(filled, rows)` gives the intervals of filled inputs, which stand for those rows.
     """
-    rows = np.flatnonzero(np.any(list(gaps.values()), axis=0))
+    rows = np.flatnonzero(np.any(list(missing.values()), axis=0))
     width = len(donors) * max(encoder.width, 16 * ends.shape[2])
     for block in (rows[x] for x in row_blocks(len(rows), width, least=1)):
         is_filled = np.zeros((len(block), 1, encoder.width), bool)
-        for index, has_gap in gaps.items():
-            is_filled[:, 0, encoder.spans[index].inputs] = has_gap[block, None]
+        for index, is_missing in missing.items():
+            is_filled[:, 0, encoder.spans[index].inputs] = is_missing[block, None]
         filled = np.where(is_filled, donors, inputs[block, None]).reshape(-1, encoder.width)
         found = ends_of(encoder.fill_target_encodings(filled), block.repeat(len(donors)))
         with np.errstate(over="ignore", invalid="ignore"):

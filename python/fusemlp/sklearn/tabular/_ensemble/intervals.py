@@ -19,7 +19,7 @@ from ..._types import Array
 from .._encoder import Encoder
 from .background import marginals_of
 from .folds import Folds
-from .imputation import new_gaps
+from .imputation import unlearned_columns
 from .members import TrainingJob, train_networks
 from .recipe import ERROR_RECIPE
 from .simplify import simplified
@@ -266,16 +266,16 @@ def fit_intervals(
         scores = np.maximum((middle - errors) / lower, (errors - middle) / upper)
         # An interval always reaches from the median to a prediction that is not under the floor.
         scores[(errors * (errors - middle) <= 0) & scales.is_above_floor(predictions)] = 0
-    gaps, has_gap = new_gaps(encoder, inputs, scores)
-    if np.count_nonzero(~has_gap) >= max(len(rows) / 2, _ENOUGH_SCORES):
-        # Rows with such gaps get wider intervals anyway, and need not widen the others'.
-        scores, weights = scores[~has_gap], None if weights is None else weights[~has_gap]
+    unlearned, is_missing = unlearned_columns(encoder, inputs, scores)
+    if np.count_nonzero(~is_missing) >= max(len(rows) / 2, _ENOUGH_SCORES):
+        # Rows that lack such a value get wider intervals anyway, and need not widen the others'.
+        scores, weights = scores[~is_missing], None if weights is None else weights[~is_missing]
     return ({} if scales is None else {"_log_scales": np.array(scales)}) | {
         "_error_members": nets,
         "_error_scores": squeeze(_quantiles(scores, weights)),
         "_range_effects": squeeze(_range_effects(run, net)),
         "_marginals": marginals_of(encoder, run.final_inputs, run.rng),
-        "_new_gaps": gaps,
+        "_new_gaps": unlearned,
     }
 
 

@@ -55,10 +55,13 @@ def read_targets(name: str, y: Array, loss: RegressionLoss) -> Array:
 class TargetTransform(NamedTuple):
     """Maps between the user's targets and the standardised ones in which networks are blended.
 
-    This is not the `Scaling` that an `MLP` applies to its own targets, which the networks here turn
-    off. One transform serves the whole ensemble, lets networks with and without a log link be
-    blended, and keeps predictions to the targets' sign. A field is a number, or an array if there
-    are several targets.
+    An `MLP`'s own scaler cannot do this, so the networks here turn it off. It is fitted to each
+    network's rows, and networks of different folds, with and without a log link, must share units
+    to be blended. It also leaves targets near unit size as they are, and does not centre those
+    with many zeros, whereas the race takes the mean to be exactly 0 and the deviation 1.
+
+    The transform also keeps predictions to the targets' sign. A field is a number, or an array if
+    there are several targets.
     """
 
     mean: Any
