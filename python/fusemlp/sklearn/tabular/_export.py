@@ -147,9 +147,9 @@ def _local_date(g: Graph, x: str, column: DateReading) -> str:
     """Moves a time to the column's zone and century, as `DateReading.parse` does."""
     if column.training_zone is not None:
         x = _local_clock(g, x, column.training_zone)
-    for low, high, position_of in column.other_centuries:
+    for low, high, shift in column.other_centuries:
         is_inside = g.And(g.GreaterOrEqual(x, _double(low)), g.LessOrEqual(x, _double(high)))
-        x = g.Where(is_inside, g.Add(x, _double(position_of)), x)
+        x = g.Where(is_inside, g.Add(x, _double(shift)), x)
     return x
 
 

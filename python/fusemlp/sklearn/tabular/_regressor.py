@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -19,15 +19,12 @@ from .._types import Array, Path
 from ._base import SAVED, TabularEstimator, as_targets
 from ._ensemble.imputation import coupled, find_missing, widen_for_missing
 from ._ensemble.intervals import ErrorModel, fit_intervals, score_for
-from ._ensemble.rows import stacked_columns
 from ._ensemble.targets import TargetTransform, checked_loss, read_targets
 from ._ensemble.tasks import LogLink, RegressionLoss
 from ._ensemble.training import Training
 from ._export import export_regressor
-from ._outliers import Columns, outlier_rows, warn_of_outliers
-from ._reading.cells import RawColumn
+from ._outliers import outlier_rows, warn_of_outliers
 from ._reading.features import Feature
-from ._reading.table import read_table
 
 
 def _score(y: Any, found: Array, levels: tuple[float, ...], weights: Any) -> float:
@@ -41,13 +38,13 @@ def _score(y: Any, found: Array, levels: tuple[float, ...], weights: Any) -> flo
     return float(np.mean(scores))
 
 
-def _droppable_outliers(run: Training, values: Array, counted: Array, columns: Columns) -> Array:
+def _droppable_outliers(run: Training, values: Array, counted: Array) -> Array:
     """Returns the used rows with an outlying target, unless X or X_val would have no row left.
 
     `values` has the targets of the given rows, and `counted` lists the used rows with a weight.
     """
     used = run.rows.used
-    outliers = used.searchsorted(outlier_rows(values, used[counted], columns))
+    outliers = used.searchsorted(outlier_rows(values, used[counted], run.columns))
     is_in_x = used < run.x_rows
     others = np.setdiff1d(counted, outliers)
     return outliers if set(is_in_x[others]) == set(is_in_x[counted]) else outliers[:0]
@@ -156,17 +153,11 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
         run, targets = self._begin(X, y, X_val, y_val, groups)
         weights = run.read_weights(sample_weight, sample_weight_val)
         values = np.vstack([read_targets(name, given, loss) for name, given in targets.items()])
-
-        def columns() -> Iterator[list[RawColumn]]:
-            table = read_table(X)
-            validation = None if X_val is None else read_table(X_val, table.labels)
-            return stacked_columns(table, validation, self.column_types)
-
         with run.running():
             rows = run.merge_copies(values, weights)
             used, own = values[rows.used], rows.weights
             counted = np.arange(len(used)) if own is None else np.flatnonzero(own)
-            if len(outliers := _droppable_outliers(run, values, counted, columns)):
+            if len(outliers := _droppable_outliers(run, values, counted)):
                 warn_of_outliers(values, rows.used[outliers], run.x_rows)
                 is_kept = ~np.isin(np.arange(len(used)), outliers)
                 own = np.where(is_kept, 1.0 if own is None else own, 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from scipy.special import chdtri
 from ..._types import Array
 from .._encoder import Encoder, InputSpans
 from .._reading.deadlines import seconds_left
-from .._reading.target_columns import TargetColumns
+from .._reading.target_columns import standardised
 
 # A number gets polynomials up to this degree, and a category this many indicators.
 _DEGREE, _MOST_CODES = 6, 32
@@ -63,7 +64,7 @@ class AdditiveFit(NamedTuple):
         If only some `columns` are tested, the thresholds are still those for all columns.
         """
         columns = encoder.used if columns is None else columns
-        rows = rows[:: -(-len(rows) // _ROWS)]
+        rows = rows[:: math.ceil(len(rows) / _ROWS)]
         sample, wanted = np.asfortranarray(inputs[rows]), targets[rows] - targets[rows].mean(axis=0)
 
         def centred(index: int) -> Array:
@@ -101,4 +102,4 @@ class AdditiveFit(NamedTuple):
         for index, own in fitted.items():
             terms = _terms(inputs, encoder.spans[index], encoder.columns[index].code_count)
             residuals -= terms @ weights[first : (first := first + own.shape[1])]
-        return cls(relevant, TargetColumns.standardised(residuals, None), is_complete)
+        return cls(relevant, standardised(residuals), is_complete)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._types import Array
 from .._encoder import Encoder
-from .._reading.target_columns import TargetColumns
+from .._reading.target_columns import standardised
 from .explain import input_owners
 
 _ROWS = 32
@@ -49,7 +49,7 @@ def _products(encoder: Encoder, inputs: Array, importances: Array) -> Array:
     if len(columns) < 2:
         return inputs[:, :0]
     firsts = inputs[:, [encoder.spans[x].inputs[0] for x in columns]]
-    firsts = TargetColumns.standardised(firsts, None) * importances[columns] ** 0.25
+    firsts = standardised(firsts) * importances[columns] ** 0.25
     left, right = np.triu_indices(len(columns), 1)
     return firsts[:, left] * firsts[:, right]
 

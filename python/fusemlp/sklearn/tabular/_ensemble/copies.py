@@ -60,11 +60,6 @@ _COMMON_INPUTS = 10
 _MOST_REPLICATES = 20
 
 
-def _numbers_among(cells: Array) -> Array:
-    """Returns the numbers among the first thousand cells, which may be written as text."""
-    return np.asarray(pd.to_numeric([str(x) for x in cells[:1000]], errors="coerce"), float)
-
-
 def _are_measurements(distinct: Array) -> bool:
     """Returns whether these numbers or times are too many and too uneven to be set levels."""
     values = distinct.astype(float)
@@ -98,7 +93,8 @@ class _CodedColumn(NamedTuple):
         starts = np.cumsum([0, *(len(x.distinct) for x in cells)])
         codes = np.concatenate([numbers[starts[i] + x.indices] for i, x in enumerate(cells)])
         sample = distinct[:: len(distinct) // 100 + 1].tolist()
-        is_measured = _are_measurements(_numbers_among(distinct))
+        texts = [str(x) for x in distinct[:1000]]
+        is_measured = _are_measurements(pd.to_numeric(texts, errors="coerce"))
         if is_prose(sample) or any(isinstance(x, float) and x % 1 for x in sample):
             return cls(codes.astype(np.int32), False, False, is_measured)
         is_label = all(isinstance(x, str) and any(map(str.isalpha, x)) for x in sample)
@@ -169,7 +165,7 @@ def _fill_combinations(columns: Sequence[Array], rows: int) -> bool:
         factors.append(codes)
         if _FILLED_SHARE * math.prod(map(_levels, factors)) > rows:
             return False
-    return _FILLED_SHARE * math.prod(map(_levels, factors)) <= rows
+    return True
 
 
 def _inputs_recur(coded: Sequence[_CodedColumn], inputs: Array, is_noisy: bool) -> bool:
@@ -180,9 +176,8 @@ def _inputs_recur(coded: Sequence[_CodedColumn], inputs: Array, is_noisy: bool) 
     codes, rows = [x.codes for x in columns], len(first)
     if not columns:
         return True
-    if _levels(codes[0]) <= _DESIGN_LEVELS and rows <= (
-        _DESIGN_RUNS if is_noisy else _DESIGN_LEVELS
-    ):
+    most_runs = _DESIGN_RUNS if is_noisy else _DESIGN_LEVELS
+    if _levels(codes[0]) <= _DESIGN_LEVELS and rows <= most_runs:
         return True
     if any(x.is_measured and _levels(x.codes) > rows / 2 for x in columns):
         # A single column of whole numbers may hold codes, such as those of products.

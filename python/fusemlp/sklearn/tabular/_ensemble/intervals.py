@@ -60,7 +60,7 @@ def median_prediction(blend: Array, targets: int) -> Array:
 def _range_effects(run: Training, net: MLP) -> Array:
     """Returns how far each target would move over each feature's range, at the mean slope."""
     inputs, task, count = run.final_inputs, run.race.task, run.final_encoder.feature_count
-    rows = inputs[:: -(-len(inputs) // _SLOPE_ROWS)]
+    rows = inputs[:: math.ceil(len(inputs) / _SLOPE_ROWS)]
     steps = _SLOPE_STEP * np.ptp(inputs[:, : 2 * count], axis=0)
     effects = np.empty((count, task.targets.shape[1]))
     budget = run.last_budget()

@@ -67,7 +67,7 @@ class Candidate:
 
 def candidates_per_split(n_finalists: int) -> tuple[int, ...]:
     """Returns how many candidates run each split."""
-    return -(-7 * n_finalists // 2), 2 * n_finalists, *[n_finalists] * (FOLDS - 2)
+    return math.ceil(3.5 * n_finalists), 2 * n_finalists, *[n_finalists] * (FOLDS - 2)
 
 
 @dataclass
@@ -103,10 +103,8 @@ class Race:
         """Returns the job of training a new network on the rows that are not held out."""
         output, targets = self.task.output_and_targets(recipe.uses_log_link)
         net = recipe.network(self.encoder, output, int(self.rng.randint(2**31)))
-        settings, work = (
-            recipe.settings(self.n_training_rows),
-            recipe.work(self.encoder, self.n_training_rows),
-        )
+        settings = recipe.settings(self.n_training_rows)
+        work = recipe.work(self.encoder, self.n_training_rows)
         job = TrainingJob(net, settings, targets, self.task.weights, is_held, work, length)
         if self.cross_fit is None or not is_held.any():
             return job
@@ -178,21 +176,14 @@ class Race:
         recipe, rows = self._enter(RECIPES[0]).recipe, slice(_TIMED_ROWS)
         (output, targets), inputs = self.task.output_and_targets(), self.inputs[rows]
         net = recipe.network(self.encoder, output, 0)
-        settings: dict[str, Any] = recipe.settings(self.n_training_rows) | {
-            "epochs": 2,
-            "progress": False,
-        }
+        settings = recipe.settings(self.n_training_rows)
+        all_rows = settings.pop("epochs") * self.n_training_rows
         net.threads = 1
         try:
-            first, second = net.fit(inputs, targets[rows], **settings).seconds
+            history = net.fit(inputs, targets[rows], epochs=2, progress=False, **settings)
         except DivergenceError:
             return math.inf
-        seconds = (
-            (second - first)
-            * recipe.epochs_for(self.n_training_rows)
-            * self.n_training_rows
-            / len(inputs)
-        )
+        seconds = (history.seconds[1] - history.seconds[0]) * all_rows / len(inputs)
         return self.budget.seconds_left * self.budget.workers / max(seconds, 1e-9)
 
     def _plan(self, n_finalists: int) -> tuple[tuple[int, ...], float]:
@@ -209,10 +200,8 @@ class Race:
         candidates = [self._enter(recipe) for recipe in (*RECIPES[: sizes[0]], *more)]
         if epoch_share < 1:
             for candidate in candidates:
-                epochs = max(
-                    round(epoch_share * candidate.recipe.epochs_for(self.n_training_rows)), 1
-                )
-                candidate.recipe = dataclasses.replace(candidate.recipe, epochs=epochs)
+                epochs = round(epoch_share * candidate.recipe.epochs_for(self.n_training_rows))
+                candidate.recipe = dataclasses.replace(candidate.recipe, epochs=max(epochs, 1))
         for splits in _STAGES:
             candidates = candidates[: sizes[splits.start]]
             self._train_on_splits(candidates, splits, sum(sizes[splits.stop :]))
@@ -299,9 +288,8 @@ class Race:
         counts = dict.fromkeys(self.finalists, 0)
         for _ in range(min(count, FOLDS * len(counts))):
             eligible = (x for x in counts if counts[x] < FOLDS)
-            counts[
-                max(eligible, key=lambda x: (x.share + _SHARE_OFFSET) / (2 * counts[x] + 1))
-            ] += 1
+            chosen = max(eligible, key=lambda x: (x.share + _SHARE_OFFSET) / (2 * counts[x] + 1))
+            counts[chosen] += 1
         return counts
 
     def ensemble(self, count: int) -> tuple[list[MLP], list[float], bool]:

@@ -48,9 +48,7 @@ class Recipe:
     epochs: int | None = None  # a fixed number of epochs, which overrides `length`
     batch: float = 1.0  # multiplies the usual batch size
     uses_encodings: bool = False  # whether the network sees the target-encoded inputs
-    uses_log_link: bool = (
-        False  # whether it learns the logarithm of a target that is never negative
-    )
+    uses_log_link: bool = False  # whether it learns the logarithm of a target, if none is negative
 
     def epochs_for(self, rows: int) -> int:
         usual = min(max(32 * (6000 / rows) ** (0.5 if rows < 6000 else 0.6), 6), 200)
@@ -86,9 +84,8 @@ class Recipe:
         net = MLP(encoder.width + extra, layers, output, seed=seed, standardize=False)
         if not self.uses_encodings:
             # With an input's scale and its weights at zero, neither ever has a gradient.
-            net.parameters[scale][encoder.target_encoding_inputs] = net.weights[0][
-                encoder.target_encoding_inputs
-            ] = 0
+            unused = encoder.target_encoding_inputs
+            net.parameters[scale][unused] = net.weights[0][unused] = 0
         return net
 
     def settings(self, rows: int) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ..._types import Array
-from .._encoder import Encoder, declared_kinds
+from .._encoder import declared_kinds
 from .._reading.cells import RawColumn, read_column
 from .._reading.table import Table
 
@@ -25,11 +25,10 @@ def stacked_columns(
     A column that X_val lacks is skipped. The encoder refuses X_val later if it needs that column.
     """
     kinds = declared_kinds(table, column_types)
-    titles = Encoder(table.labels, [])
     places = _places_in(validation, table)
     for index in range(table.width):
         if index in places and kinds.get(index) != "ignore":
-            title = titles.title(index)
+            title = table.title(index)
             parts = [read_column(title, table.column(index))]
             if validation is not None:
                 parts.append(read_column(f"In X_val: {title}", validation.column(places[index])))

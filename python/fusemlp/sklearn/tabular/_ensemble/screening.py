@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from ..._types import Array
 from .._reading.deadlines import partial_deadline
-from .._reading.target_columns import TargetColumns
+from .._reading.target_columns import standardised
 from .additive import AdditiveFit
 from .crossfit import needs_cross_fit
 from .race import Race
@@ -36,8 +37,8 @@ def _residual_targets(predictions: Array, targets: Array, partners: Array) -> Ar
     """Returns the targets' residuals after the predictions, and their products with `partners`."""
     terms = np.column_stack([predictions[:, :_OUTPUTS], np.ones(len(predictions))])
     residuals = targets - terms @ np.linalg.lstsq(terms, targets, rcond=None)[0]
-    factors = TargetColumns.standardised(np.column_stack([predictions[:, 0], partners]), None)
-    return TargetColumns.standardised(np.hstack([residuals, residuals[:, :1] * factors]), None)
+    factors = standardised(np.column_stack([predictions[:, 0], partners]))
+    return standardised(np.hstack([residuals, residuals[:, :1] * factors]))
 
 
 class Screening(NamedTuple):
@@ -57,17 +58,14 @@ def screen(
     has seen that fold, so the columns for this comparison are selected again without it.
     """
     encoder, relevant = race.encoder, additive.relevant
-    if not additive.is_complete or len(encoder.used) - len(relevant) < max(
-        _MANY_USELESS, len(relevant)
-    ):
+    useless = len(encoder.used) - len(relevant)
+    if not additive.is_complete or useless < max(_MANY_USELESS, len(relevant)):
         return None
     rows = np.flatnonzero(~race.folds.is_held(0))
-    rows = rows[:: -(-len(rows) // _ROWS)]
+    rows = rows[:: math.ceil(len(rows) / _ROWS)]
     training = race.inputs[: len(targets)]  # without the rows of X_val
-    columns = AdditiveFit.of(
-        encoder, training, targets, rows, partial_deadline(deadline, 0.3)
-    ).relevant
-    if not columns:
+    first = AdditiveFit.of(encoder, training, targets, rows, partial_deadline(deadline, 0.3))
+    if not (columns := first.relevant):
         return None
     recipe, narrow = dataclasses.replace(RECIPES[0], input_dropout=0), _narrowed(race, columns)
     net, cost = narrow.trial(recipe, later_networks)

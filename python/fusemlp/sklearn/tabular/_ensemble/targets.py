@@ -88,10 +88,9 @@ class TargetTransform(NamedTuple):
             scale = np.where(scale > 0, scale, mean)
             ratios = values / mean if loss.power < 2 else np.maximum(values / mean, 1e-30)
             most = np.log(_HEADROOM * ratios.max(axis=0))
-        parts = [
-            x.item() if len(x) == 1 else x for x in (mean * magnitude, scale * magnitude, *bounds)
-        ]
-        transform = cls(parts[0], parts[1], (parts[2], parts[3]), most)
+        fields = mean * magnitude, scale * magnitude, *bounds
+        centre, spread, least, greatest = (x.item() if len(x) == 1 else x for x in fields)
+        transform = cls(centre, spread, (least, greatest), most)
         targets = (values - mean) / np.where(scale > 0, scale, 1)
         return transform, Regression(targets, weights, transform.log_link, loss=loss, ratios=ratios)
 
@@ -116,11 +115,7 @@ class TargetTransform(NamedTuple):
     def attributes(self) -> dict[str, Any]:
         """Returns the transform as the regressor's fitted attributes."""
         more = {} if self.most_logarithm is None else {"_most_logarithm": self.most_logarithm}
-        return {
-            "target_mean_": self.mean,
-            "target_scale_": self.scale,
-            "_bounds": self.bounds,
-        } | more
+        return dict(target_mean_=self.mean, target_scale_=self.scale, _bounds=self.bounds, **more)
 
     def is_consistent(self) -> bool:
         """Returns whether the fields, which may come from a file, fit together."""

@@ -20,6 +20,7 @@ from ...._train import Progress
 from ..._labels import row_weights
 from ..._types import Array
 from .._encoder import Encoder
+from .._reading.cells import RawColumn
 from .._reading.table import read_table
 from .._reading.target_columns import TargetColumns
 from .._reading.target_encoding import find_target_encodings
@@ -135,6 +136,10 @@ class Training:
             return weights
         return relative(row_weights(self._estimator.class_weight, *labels, weights))
 
+    def columns(self) -> Iterator[list[RawColumn]]:
+        """Yields each column that is not ignored, as its parts in X and in X_val."""
+        return stacked_columns(self._table, self._validation, self._estimator.column_types)
+
     def merge_copies(self, y: Array, weights: Array | None) -> MergedRows:
         """Chooses the rows that the fit uses. `y` holds classes if it is not of floats.
 
@@ -147,8 +152,7 @@ class Training:
             raise ValueError("sample_weight_val or class_weight is zero for every row of X_val.")
         if has_weight.sum() < 2:
             raise ValueError("Training needs at least 2 rows, but there is only 1 sample.")
-        columns = stacked_columns(self._table, self._validation, self._estimator.column_types)
-        groups = None if self.val_rows else self.groups
+        columns, groups = self.columns(), None if self.val_rows else self.groups
         deadline = self._deadline_for(_COPIES_SHARE)
         copies, replicates = find_repeats(columns, y, has_weight, self.x_rows, groups, deadline)
         classes = y if y.ndim == 1 and y.dtype.kind != "f" else None
@@ -216,7 +220,7 @@ class Training:
             # A value's own effect may be small, so it is measured on the residuals.
             targets = targets._replace(values=additive.residuals)
         if found := find_target_encodings(self._inputs[:rows], keys, additive.residuals, targets):
-            self._encoder = encoder.with_target_encodings([effect for effect, _ in found])
+            self._encoder = encoder.with_target_encodings([encoding for encoding, _ in found])
             room = self._encoder.target_encoding_inputs
             self._inputs, self._weightless = (
                 self._encoder.fill_target_encodings(

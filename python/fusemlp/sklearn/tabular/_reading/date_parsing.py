@@ -180,12 +180,12 @@ def _guess_layouts(date: str) -> set[str]:
     pandas guesses only from whole dates with years of four digits, so a shorter one is filled in.
     """
     fields = re.findall(r"\d+|[A-Za-z]+", date)
-    gap = next(iter(re.findall(r"\W+", date)), "")
-    day = f"15{gap}" if len(fields) == 2 and (fields[0].isalpha() or len(fields[1]) == 4) else ""
+    mark = next(iter(re.findall(r"\W+", date)), "")  # what separates the fields
+    day = f"15{mark}" if len(fields) == 2 and (fields[0].isalpha() or len(fields[1]) == 4) else ""
     trials = [(date, "%Y")]
     # A version such as 1.2.10, a range such as 10-12 and a day such as Jan 15 are not dates.
     is_padded = all(len(field) > 1 for field in fields)
-    may_be_date = gap == "-" and day if len(fields) == 2 else gap != "." or is_padded
+    may_be_date = mark == "-" and day if len(fields) == 2 else mark != "." or is_padded
     if max(map(len, fields)) < 4 and may_be_date:
         trials = [(f"{date[:-2]}20{date[-2:]}", "%y"), (f"20{date}", "%y")]
     layouts = set()
@@ -195,7 +195,7 @@ def _guess_layouts(date: str) -> set[str]:
                 layout = guess_datetime_format(day + text, dayfirst=is_day_first) or ""
             has_year_and_month = "%Y" in layout and re.search("%[mbB]", layout)
             if has_year_and_month and not re.match("%Y.*%d.*%[mbB]", layout):
-                layout = layout.removeprefix(f"%d{gap}" if day else "")
+                layout = layout.removeprefix(f"%d{mark}" if day else "")
                 layouts.add(layout.replace("%Y", year).replace("%B", "%b"))
     return layouts
 

@@ -298,9 +298,8 @@ class DateReading(QuantityReading):
             zones[~is_read] = None
             numbers, present = pd.factorize(zones, sort=True)
             for number, zone in enumerate(present):
-                values[numbers == number] = self._in_training_zone(
-                    title, values[numbers == number], zone
-                )
+                is_own = numbers == number
+                values[is_own] = self._in_training_zone(title, values[is_own], zone)
             self._warn_of_zones(title, present.tolist())
         return ParsedColumn(values[cells.indices], cells, words)
 

@@ -143,12 +143,13 @@ class Feature:
 
     def excess(self, values: Array) -> Array:
         """Returns each value's distance from training's values, as a multiple of their range."""
-        ends, gap = [self.low, self.high, *self.outliers], np.full(len(values), np.inf)
+        ends, distance = [self.low, self.high, *self.outliers], np.full(len(values), np.inf)
         with np.errstate(over="ignore", invalid="ignore"):
             for low, high in zip(ends[::2], ends[1::2], strict=True):
                 beyond = np.fmax(low / 2 - values / 2, values / 2 - high / 2)
-                gap = np.minimum(gap, np.fmax(beyond, 0))
-            return np.minimum(gap / max(self.high / 2 - self.low / 2, np.finfo(float).tiny), 1e30)
+                distance = np.minimum(distance, np.fmax(beyond, 0))
+            span = max(self.high / 2 - self.low / 2, np.finfo(float).tiny)
+            return np.minimum(distance / span, 1e30)
 
     def is_nearly_constant(self, values: Array, targets: Array) -> bool:
         """Whether training's values are equal but for a few rows, whose targets are ordinary.

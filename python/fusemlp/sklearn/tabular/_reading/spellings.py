@@ -46,11 +46,8 @@ def canonical_value(text: str) -> object:
 
 def single_precision(text: str) -> object:
     """Returns a decimal fraction rounded to float32, and any other text as it is."""
-    if (
-        "." in text
-        and isinstance(number := canonical_value(text), Decimal)
-        and -(2**16) < number < 2**16
-    ):
+    number = canonical_value(text) if "." in text else None
+    if isinstance(number, Decimal) and -(2**16) < number < 2**16:
         return float(np.float32(float(number)))
     return text
 

@@ -194,12 +194,10 @@ def find_columns(
     """Maps each wanted column of training to its index in the table, by label if possible."""
     if table.labels == known and table.width == width:
         return range(width)
-    has_labels = table.labels is not None and known is not None
-    if (
-        has_labels
-        and (found := ColumnLabels(table.labels or ()).match(known or (), wanted)) is not None
-    ):
-        return found
+    if table.labels is not None and known is not None:
+        found = ColumnLabels(table.labels).match(known, wanted)
+        if found is not None:
+            return found
     if table.width != width:
         raise ValueError(
             f"X has {table.width} features, but {owner} is expecting {width} features as input."

@@ -11,6 +11,13 @@ from ..._types import Array
 _MOST_COLUMNS = 8
 
 
+def standardised(values: Array, weights: Array | None = None) -> Array:
+    """Returns the columns in float32, each with mean 0 and, unless it is constant, variance 1."""
+    values = values - np.average(values, 0, weights)
+    spread = np.sqrt(np.average(values**2, 0, weights))
+    return (values / np.where(spread > 0, spread, 1)).astype(np.float32)
+
+
 class TargetColumns(NamedTuple):
     """The target in the form that target encoding and the regression on text learn from."""
 
@@ -35,13 +42,7 @@ class TargetColumns(NamedTuple):
         weights = np.ones(len(y)) if weights is None else weights / (weights.mean() or 1)
         groups = np.arange(len(y)) if groups is None else groups
         order = rng.permutation(groups.max() + 1)[groups]
-        return cls(cls.standardised(values, weights), weights, order)
-
-    @staticmethod
-    def standardised(values: Array, weights: Array | None) -> Array:
-        values = values - np.average(values, 0, weights)
-        spread = np.sqrt(np.average(values**2, 0, weights))
-        return (values / np.where(spread > 0, spread, 1)).astype(np.float32)
+        return cls(standardised(values, weights), weights, order)
 
     def at(self, rows: Array) -> TargetColumns:
         return TargetColumns(*(part[rows] for part in self))

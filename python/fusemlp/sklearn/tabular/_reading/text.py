@@ -54,8 +54,8 @@ def _excerpt(text: str, size: int) -> str:
     if len(text) <= size:
         return text
     pieces = min(max(size // _LEAST_PIECE, 1), _PIECES)
-    gap = (len(text) - size // pieces) // max(pieces - 1, 1)
-    return " ".join(text[gap * x : gap * x + size // pieces] for x in range(pieces))
+    step = (len(text) - size // pieces) // max(pieces - 1, 1)
+    return " ".join(text[step * x : step * x + size // pieces] for x in range(pieces))
 
 
 def _tidy(text: str, size: int | None) -> str:
