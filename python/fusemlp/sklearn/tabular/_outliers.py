@@ -3,7 +3,8 @@
 `fusemlp._data.outliers` does a similar job for `MLP.fit`. It scans every column of inputs and
 targets cheaply, for a gap of a roughly fixed size. This module looks only at a regressor's targets,
 so it can afford to estimate their tail, and it also knows sentinels and totals. It keeps the far
-targets that an input column explains.
+targets that an input column explains. The core's test for that takes only a numeric matrix, and
+keeps all of the far targets or none. This one reads raw cells, and decides for each target.
 """
 
 from __future__ import annotations
