@@ -51,6 +51,7 @@ file(GLOB layer_sources CONFIGURE_DEPENDS layers/*.cpp)
 foreach(group portable kernel layer)
   set_source_files_properties(${${group}_sources} PROPERTIES UNITY_GROUP ${group})
 endforeach()
+set_source_files_properties(kernels/integer_product.cpp kernels/quantized.cpp PROPERTIES UNITY_GROUP layer)
 set_source_files_properties(layers/head.cpp PROPERTIES UNITY_GROUP kernel)
 
 # What does not depend on the instruction set is compiled once.

@@ -51,6 +51,9 @@ constexpr Index kSmoothVector = 20;
 constexpr Index kRowReduction = 15;
 constexpr Index kLookUp = 10;
 constexpr Index kRowOverhead = 20;
+// This is the cost for each vector of finding a length, rounding to integers and packing them. It
+// chooses between floats and integers, and so decides the bits of a result.
+constexpr float kRoundedVector = 5;
 // This is the cost of fetching a cache line from beyond L2.
 constexpr Index kFarLine = 4;
 

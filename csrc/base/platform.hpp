@@ -35,6 +35,7 @@ extern "C" __declspec(dllimport) int GetProcessAffinityMask(void*, unsigned long
 #endif
 #ifdef __linux__
 #include <link.h>
+#include <sys/auxv.h>
 #include <sys/syscall.h>
 #endif
 
@@ -123,9 +124,11 @@ inline void relax() { _mm_pause(); }
 
 // Returns the registers EAX to EDX. Under clang-cl, <cpuid.h> clashes with <intrin.h>, and
 // __builtin_cpu_supports needs a library that is not linked.
-inline std::array<unsigned, 4> cpuid(unsigned leaf) {
+inline std::array<unsigned, 4> cpuid(unsigned leaf, unsigned subleaf = 0) {
   std::array<unsigned, 4> found{};
-  asm("cpuid" : "=a"(found[0]), "=b"(found[1]), "=c"(found[2]), "=d"(found[3]) : "a"(leaf), "c"(0));
+  asm("cpuid"
+      : "=a"(found[0]), "=b"(found[1]), "=c"(found[2]), "=d"(found[3])
+      : "a"(leaf), "c"(subleaf));
   return found;
 }
 
@@ -144,6 +147,14 @@ inline Vectors widest_vectors() {
   if (!has(saved, kSavesAvx) || !has(features, kAvx2)) return Vectors::kBaseline;
   return has(saved, kSavesAvx512) && has(features, kAvx512) ? Vectors::kAvx512 : Vectors::kAvx2;
 }
+
+// Says whether a processor that has AVX2 or AVX-512 also has VNNI for those vectors.
+inline bool has_fused_dots(std::ptrdiff_t vector_bytes) {
+  constexpr unsigned kAvx512Vnni = 0x800;
+  constexpr unsigned kAvxVnni = 0x10;
+  if (vector_bytes == 64) return (cpuid(7)[2] & kAvx512Vnni) != 0;
+  return vector_bytes == 32 && cpuid(7)[0] >= 1 && (cpuid(7, 1)[0] & kAvxVnni) != 0;
+}
 #elif defined(__aarch64__)
 constexpr std::uint64_t kFlushToZero = 1U << 24U;
 constexpr std::uint64_t kDefaultMode = 0;
@@ -157,6 +168,17 @@ inline void set_float_mode(std::uint64_t mode) {
 }
 inline void relax() { asm volatile("yield"); }
 inline Vectors widest_vectors() { return Vectors::kBaseline; }
+
+// Says whether the processor has the DotProd extension, as all of Apple's do.
+inline bool has_fused_dots(std::ptrdiff_t /*vector_bytes*/) {
+#if defined(__linux__)
+  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#elif defined(__APPLE__)
+  return true;
+#else
+  return false;
+#endif
+}
 #else
 #error "fusemlp runs on x86-64 and 64-bit Arm."
 #endif

@@ -11,7 +11,8 @@ namespace {
 bool evaluate(Evaluator& evaluator, const Source& inputs, const Source& targets,
               std::span<void* const> results) {
   const auto scaling = evaluator.model.scaling;
-  const NoGil no_gil(inputs.rows * evaluator.model.spec.size);
+  const ModelSpec& model = evaluator.model.spec;
+  const NoGil no_gil(inputs.rows * (model.size + model.quantized_bytes() / kBytes<Word>));
   return evaluator.run(scaling->applied_to(inputs), targets, results);
 }
 
@@ -176,13 +177,13 @@ PYBIND11_MODULE(native, module) {
       .def("set_scaling", &set_scaling)
       .def("unscale", &unscale)
       .def("count_views", &Model::count_views)
-      .def("set_threads", [](Model& self, std::int32_t most, bool is_default, bool unbound) {
-        self.threads = Threads{std::max(most, 1), is_default, unbound};
+      .def("set_threads", [](Model& self, std::int32_t most, bool is_default, bool is_unpinned) {
+        self.threads = Threads{std::max(most, 1), is_default, is_unpinned};
       });
 
   py::class_<Evaluator>(module, "Evaluator", py::module_local())
-      .def(py::init([](Model& model, py::handle cost, int answer, py::handle nodes) {
-             return Evaluator::make(model, cost_from(cost), static_cast<Answer>(answer),
+      .def(py::init([](Model& model, py::handle cost, int quantity, py::handle nodes) {
+             return Evaluator::make(model, cost_from(cost), static_cast<Quantity>(quantity),
                                     list_of<Index>(nodes));
            }),
            py::keep_alive<1, 2>())
@@ -225,6 +226,11 @@ PYBIND11_MODULE(native, module) {
   module.def("available_threads", &available_threads);
   module.def("set_thread_policy",
              [](int policy) { thread_policy = static_cast<ThreadPolicy>(policy); });
+  module.def("uses_fused_dots", &uses_fused_dots);
+  module.def("set_integer_policy", [](bool allows_fused, bool rounds_all) {
+    allows_fused_dots = allows_fused;
+    always_rounds = rounds_all;
+  });
   module.def("multiply_add_rate", &multiply_add_rate);
   module.def("permute", [](const py::array& order, std::uint64_t seed, std::uint64_t counter,
                            Index first, Index last) {

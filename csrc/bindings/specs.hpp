@@ -23,15 +23,32 @@ inline CostSpec cost_from(py::handle cost) {
           list_of<double>(cost.attr("settings")), list_of<double>(cost.attr("by_target"))};
 }
 
+inline std::shared_ptr<const QuantizedWeights> quantized_from(py::handle given, Index inputs,
+                                                              Index units) {
+  if (given.is_none()) return nullptr;
+  const py::array_t<std::int16_t, py::array::c_style> integers(given.attr("integers"));
+  const QuantizedSpec spec{items_of<const std::int16_t>(integers, inputs * units),
+                           inputs,
+                           units,
+                           items_of<const float>(given.attr("steps"), units),
+                           items_of<const float>(given.attr("input_factors"), inputs),
+                           field<int>(given, "input_bits"),
+                           field<float>(given, "levels")};
+  require(spec.input_bits == 8 || spec.input_bits == 16, "Inputs are rounded to 8 or 16 bits.");
+  return std::make_shared<QuantizedWeights>(spec);
+}
+
 inline ModelSpec model_from(Index inputs, py::handle stages, const py::array& parameters) {
   ModelSpec model{inputs, {}, nullptr, parameters.size(), parameters.itemsize() == sizeof(double)};
   model.parameters = numbers_of(model, parameters, 0);
   for (const py::handle stage : stages) {
+    const Index fan_in = model.stages.empty() ? inputs : model.outputs();
     StageSpec& spec = model.stages.emplace_back(StageSpec{field<std::string>(stage, "kind"),
                                                           field<Index>(stage, "width"),
                                                           {},
                                                           field<std::string>(stage, "activation"),
                                                           list_of<double>(stage.attr("settings"))});
+    spec.quantized = quantized_from(stage.attr("quantized"), fan_in, spec.width);
     for (const py::handle item : stage.attr("tensors")) {
       const Tensor& tensor = spec.tensors.emplace_back(
           Tensor{field<Index>(item, "offset"), field<Index>(item, "rows"),
@@ -45,7 +62,7 @@ inline ModelSpec model_from(Index inputs, py::handle stages, const py::array& pa
               "A tensor lies outside the parameters.");
     }
   }
-  require(!model.stages.empty() && model.stages.back().kind == "affine",
+  require(!model.stages.empty() && model.stages.back().kind.ends_with("affine"),
           "A model ends in an affine stage.");
   return model;
 }

@@ -21,10 +21,10 @@ class PythonTrainer {
     greatest_target_ = std::min(field<double>(support, "most"), largest);
     targets_are_whole_ = field<bool>(support, "is_whole");
     trainer_ = Trainer::make(
-        model,
-        {cost_from(cost), field<Index>(spec, "rows"), field<bool>(spec, "takes_sparse"),
-         field<bool>(spec, "gives_input_gradient"), list_of<Index>(spec.attr("frozen")),
-         numbers_of(model_, parameters_, model_.size), field<bool>(spec, "updates_sparsely")});
+        model, {cost_from(cost), field<Index>(spec, "rows"), field<bool>(spec, "takes_sparse"),
+                field<bool>(spec, "gives_input_gradient"), list_of<Index>(spec.attr("frozen")),
+                numbers_of(model_, parameters_, model_.size), field<bool>(spec, "updates_sparsely"),
+                field<bool>(spec, "rounds")});
   }
 
   // Sets what the steps do with their gradients. None releases the arrays of the last optimization.

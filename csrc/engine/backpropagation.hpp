@@ -172,7 +172,8 @@ class Backpropagation {
   // the step.
   void propagate(const Step& step, Batch<T>& batch, Range of_step, Rank rank, Worker& worker) {
     const Batches& data = step.batches;
-    const Pass pass = this->pass(of_step, step.counters, step.settings().dropout_factor);
+    Pass pass = this->pass(of_step, step.counters, step.settings().dropout_factor);
+    pass.is_shared = worker.size > shards_;
     const Selection selection{data.order, data.bounds[step.index] + of_step.begin};
     const Range rows = rank.part_of({0, pass.rows});
     Network<T>& network = batch.network;

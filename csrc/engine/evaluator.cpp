@@ -22,28 +22,30 @@ std::mutex spare_mutex;
 template <class T>
 class TypedEvaluator : public Evaluator {
  public:
-  TypedEvaluator(Model& model, const CostSpec& cost, Answer answer, std::vector<Index> nodes)
-      : Evaluator(model, answer >= Answer::kCosts ? cost.target_width : 0),
+  TypedEvaluator(Model& model, const CostSpec& cost, Quantity quantity, std::vector<Index> nodes)
+      : Evaluator(model, quantity >= Quantity::kCosts ? cost.target_width : 0),
         spec_(model.spec),
-        answer_(answer),
-        is_jacobian_(answer == Answer::kJacobianByInputs || answer == Answer::kJacobianByOutputs),
-        differentiates_(is_jacobian_ || answer == Answer::kInputGradients),
-        cost_(answer == Answer::kNodes || is_jacobian_ ? CostSpec{} : cost),
+        weight_bytes_(spec_.bytes() + spec_.quantized_bytes()),
+        quantity_(quantity),
+        is_jacobian_(quantity == Quantity::kJacobianByInputs ||
+                     quantity == Quantity::kJacobianByOutputs),
+        differentiates_(is_jacobian_ || quantity == Quantity::kInputGradients),
+        cost_(quantity == Quantity::kNodes || is_jacobian_ ? CostSpec{} : cost),
         nodes_(std::move(nodes)) {
-    if (answer == Answer::kNodes) {
+    if (quantity == Quantity::kNodes) {
       for (const Index node : nodes_) widths.push_back(spec_.stages.at(node - 1).width);
       spec_.stages.resize(std::max(nodes_.at(0), std::ranges::max(nodes_)));
     } else if (is_jacobian_) {
       widths = {spec_.outputs(), spec_.outputs() * spec_.inputs};
     } else {
-      widths = {answer == Answer::kCosts           ? 1
-                : answer == Answer::kProbabilities ? spec_.outputs()
-                                                   : spec_.inputs};
+      widths = {quantity == Quantity::kCosts           ? 1
+                : quantity == Quantity::kProbabilities ? spec_.outputs()
+                                                       : spec_.inputs};
     }
     const bool lacks_link =
-        answer == Answer::kProbabilities && !Head<T>(cost, spec_.outputs(), 1).has_link();
-    if (lacks_link || (answer == Answer::kCosts && cost.is_external())) {
-      throw std::invalid_argument("This output has no such answer.");
+        quantity == Quantity::kProbabilities && !Head<T>(cost, spec_.outputs(), 1).has_link();
+    if (lacks_link || (quantity == Quantity::kCosts && cost.is_external())) {
+      throw std::invalid_argument("This output has no such quantity.");
     }
     Index widest = spec_.inputs;
     for (StageSpec& stage : spec_.stages) {
@@ -66,8 +68,8 @@ class TypedEvaluator : public Evaluator {
     const Request request{inputs, targets, results, layout, skips_zeros};
     const Index block_rows = request.layout.block_rows;
     const PooledBuffers first(*this, request);
-    const bool is_large = spec_.bytes() > machine::kBeyondL2;
-    const Index fetching = is_large ? spec_.bytes() / kCacheLine * machine::kFarLine : 0;
+    const bool is_large = weight_bytes_ > machine::kBeyondL2;
+    const Index fetching = is_large ? weight_bytes_ / kCacheLine * machine::kFarLine : 0;
     const Threads threads = model.threads;
     const Index team = threads.for_work((rows + 2) * first.buffers->row_cycles + fetching,
                                         machine::kCallCyclesPerThread);
@@ -123,7 +125,7 @@ class TypedEvaluator : public Evaluator {
           sparse_nodes(sparse_nodes),
           batch(owner.spec_, rows, owner.target_width, owner.differentiates_, sparse_nodes),
           scratch(batch.network, owner.cost_, owner.spec_.outputs(), kHeadRows),
-          results(owner.answer_ == Answer::kNodes ? 0 : rows, owner.spec_.outputs()),
+          results(owner.quantity_ == Quantity::kNodes ? 0 : rows, owner.spec_.outputs()),
           row_cycles(
               batch.network.row_cycles() *
               (owner.is_jacobian_ ? std::min(owner.spec_.inputs, owner.spec_.outputs()) + 1 : 1)) {}
@@ -190,7 +192,7 @@ class TypedEvaluator : public Evaluator {
     const Selection selection{nullptr, block.begin};
     const bool finite =
         network.forward(request.inputs, selection, pass, rows, plan, worker, scratch.workspace);
-    if (answer_ == Answer::kNodes) {
+    if (quantity_ == Quantity::kNodes) {
       for (std::size_t i = 0; i < nodes_.size(); ++i) {
         copy_node(network.node(nodes_[i]), rows, request.results[i], block.begin);
       }
@@ -205,21 +207,21 @@ class TypedEvaluator : public Evaluator {
     }
     const HeadBatch<T> batch =
         buffers.batch.for_head(output.has_gradient ? output.gradient : buffers.results, 1);
-    Matrix<T> answer = batch.results;
-    if (answer_ == Answer::kProbabilities) {
+    Matrix<T> found = batch.results;
+    if (quantity_ == Quantity::kProbabilities) {
       scratch.head.link(batch, rows);
     } else if (cost_.is_external()) {
       gather<T>(request.targets, selection, rows, output.gradient);
     } else {
       gather<T>(request.targets, selection, rows, batch.targets);
       scratch.head.cost(batch, rows);
-      answer = {batch.costs, 1};
+      found = {batch.costs, 1};
     }
-    if (answer_ == Answer::kInputGradients) {
+    if (quantity_ == Quantity::kInputGradients) {
       network.backward(pass, rows, {}, worker, scratch.workspace);
-      answer = network.input().gradient;
+      found = network.input().gradient;
     }
-    copy_out(answer, rows, widths[0], request.results[0], block.begin);
+    copy_out(found, rows, widths[0], request.results[0], block.begin);
     return finite;
   }
 
@@ -227,7 +229,7 @@ class TypedEvaluator : public Evaluator {
   // pass for each output.
   void fill_jacobian(Network<T>& network, const Pass& pass, T* to, Worker& worker,
                      Workspace<T>& workspace) const {
-    const bool by_inputs = answer_ == Answer::kJacobianByInputs;
+    const bool by_inputs = quantity_ == Quantity::kJacobianByInputs;
     const Node<T>& from = by_inputs ? network.input() : network.output();
     const Node<T>& into = by_inputs ? network.output() : network.input();
     const Range rows{0, pass.rows};
@@ -252,7 +254,8 @@ class TypedEvaluator : public Evaluator {
   }
 
   ModelSpec spec_;
-  Answer answer_;
+  Index weight_bytes_;
+  Quantity quantity_;
   bool is_jacobian_;
   bool differentiates_;
   CostSpec cost_;
@@ -264,11 +267,11 @@ class TypedEvaluator : public Evaluator {
 
 }  // namespace
 
-std::unique_ptr<Evaluator> Evaluator::make(Model& model, const CostSpec& cost, Answer answer,
+std::unique_ptr<Evaluator> Evaluator::make(Model& model, const CostSpec& cost, Quantity quantity,
                                            std::vector<Index> nodes) {
   if (model.spec.is_double)
-    return std::make_unique<TypedEvaluator<double>>(model, cost, answer, std::move(nodes));
-  return std::make_unique<TypedEvaluator<float>>(model, cost, answer, std::move(nodes));
+    return std::make_unique<TypedEvaluator<double>>(model, cost, quantity, std::move(nodes));
+  return std::make_unique<TypedEvaluator<float>>(model, cost, quantity, std::move(nodes));
 }
 
 }  // namespace fusemlp

@@ -12,7 +12,7 @@ namespace fusemlp {
 
 // What an evaluator computes. Both Jacobians give the linear outputs, and then their derivatives.
 // Within a row, those are ordered input by input, or output by output.
-enum class Answer : std::uint8_t {
+enum class Quantity : std::uint8_t {
   kNodes,
   kProbabilities,
   kJacobianByInputs,
@@ -24,9 +24,9 @@ enum class Answer : std::uint8_t {
 // Runs rows through a model without changing it. Any number of threads may call at once.
 class Evaluator {
  public:
-  // For Answer::kNodes, node i is the output of the first i stages. With an external cost, the
+  // For Quantity::kNodes, node i is the output of the first i stages. With an external cost, the
   // targets are its gradient by the linear outputs.
-  static std::unique_ptr<Evaluator> make(Model& model, const CostSpec& cost, Answer answer,
+  static std::unique_ptr<Evaluator> make(Model& model, const CostSpec& cost, Quantity quantity,
                                          std::vector<Index> nodes);
   virtual ~Evaluator() = default;
 
@@ -151,6 +151,8 @@ struct TrainerSpec {
   // If this is set, a sparse first layer and embedding tables are updated only where a batch
   // touches them. With plain SGD and no penalty or decay, that is the same as updating them whole.
   bool updates_sparsely = false;
+  // If this is set, a float32 model's products run on 16-bit integers where that is faster.
+  bool rounds = false;
 };
 
 // One way to divide a step among threads. All strategies give the same bits.

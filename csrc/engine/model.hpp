@@ -22,7 +22,15 @@ struct ModelSpec {
   Index tensors = 0;
 
   [[nodiscard]] Index outputs() const { return stages.back().width; }
-  [[nodiscard]] Index bytes() const { return size * (is_double ? kBytes<double> : kBytes<float>); }
+  [[nodiscard]] Index item_bytes() const { return is_double ? kBytes<double> : kBytes<float>; }
+  [[nodiscard]] Index bytes() const { return size * item_bytes(); }
+
+  // The bytes of the weights that were rounded for serving, which are not among the parameters.
+  [[nodiscard]] Index quantized_bytes() const {
+    Index total = 0;
+    for (const StageSpec& stage : stages) total += stage.quantized ? stage.quantized->bytes() : 0;
+    return total;
+  }
 };
 
 // Converts between the user's units and the network's. Each list is empty or has a number for each

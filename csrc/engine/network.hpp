@@ -32,7 +32,7 @@ inline Index rows_within_budget(const ModelSpec& model, std::size_t sparse_nodes
        ++node) {
     items += model.stages[node - 1].width;
   }
-  const Index row_bytes = 2 * items * (model.bytes() / model.size);
+  const Index row_bytes = 2 * items * model.item_bytes();
   return std::max<Index>(std::max(machine::kBatchBudget, model.bytes()) / row_bytes, 1);
 }
 
@@ -84,6 +84,8 @@ class Network {
       const StageSpec& product = model_.stages[sparse_nodes_ - 1];
       workspace.sparse.emplace(rows_, product.width, product.tensors[0].transposed);
     }
+    const bool rounds = std::ranges::any_of(model_.stages, &StageSpec::may_round);
+    if (rounds || model_.quantized_bytes() > 0) workspace.integers = {rows_, widest, rounds};
     return workspace;
   }
 
@@ -137,9 +139,11 @@ class Network {
     } else {
       finite = gather<T>(source, selection, rows, input().value);
     }
-    StageBarrier barrier{pass.rows, rows, worker};
+    StageBarrier barrier{pass, rows, worker};
     for (std::size_t i = 0; i < stages_.size(); ++i) {
-      stages_[i]->forward(pass, barrier.next(partition(plan, i)), workspace);
+      const bool has_all_rows = partition(plan, i).gathers_halves && worker.size == 2;
+      const bool reads_others = stages_[i]->reads_all_rows() && !has_all_rows;
+      stages_[i]->forward(pass, barrier.next(partition(plan, i), reads_others), workspace);
       if (partition(plan, i).halves == 2) stages_[i]->join_halves(barrier.next({}).rows);
     }
     barrier.next({});
@@ -148,10 +152,11 @@ class Network {
 
   void backward(const Pass& pass, Range rows, const Plan& plan, Worker& worker,
                 Workspace<T>& workspace) {
-    StageBarrier barrier{pass.rows, rows, worker};
+    StageBarrier barrier{pass, rows, worker};
     for (std::size_t i = stages_.size(); i-- > 0;) {
-      if (stages_[i]->has_backward())
-        stages_[i]->backward(pass, barrier.next(partition(plan, i)), workspace);
+      if (!stages_[i]->has_backward()) continue;
+      const Slice slice = barrier.next(partition(plan, i), stages_[i]->reads_all_rows());
+      stages_[i]->backward(pass, slice, workspace);
     }
   }
 
@@ -199,15 +204,15 @@ class Network {
 
  private:
   // Gives a thread its slice of each stage in turn. It waits for the team between two stages,
-  // unless both are divided by rows alone.
+  // unless both are divided by rows alone and the second reads no other thread's rows.
   struct StageBarrier {
-    Slice next(Partition partition) {
+    Slice next(Partition partition, bool reads_others = false) {
       const bool alone = std::exchange(by_rows, partition.by_rows_alone()) && by_rows;
-      if (!alone && !partition.gathers_halves) worker.wait();
-      return by_rows ? Slice{own_rows} : slice_of(worker, {0, batch_rows}, partition);
+      if ((!alone && !partition.gathers_halves) || (reads_others && pass.is_shared)) worker.wait();
+      return by_rows ? Slice{own_rows} : slice_of(worker, {0, pass.rows}, partition);
     }
 
-    Index batch_rows;
+    const Pass& pass;
     Range own_rows;
     Worker& worker;
     bool by_rows = true;

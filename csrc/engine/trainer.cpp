@@ -32,6 +32,7 @@ ModelSpec as_trained(ModelSpec model, const TrainerSpec& spec) {
     for (Tensor& tensor : stage.tensors)
       tensor.is_frozen = std::ranges::binary_search(spec.frozen, tensor.number);
     learns = learns || stage.learns();
+    stage.may_round = spec.rounds && !model.is_double;
   }
   if (!learns) throw std::invalid_argument("Every parameter is frozen, so nothing can be trained.");
   if (spec.updates_sparsely) choose_sparse_tensors(model, spec);

@@ -50,7 +50,10 @@ class ActivationEpilogues {
   // The epilogue holds a pointer to this object.
   [[nodiscard]] Epilogue<T> forward() const;
   [[nodiscard]] BackwardTarget<T> backward(Matrix<T> gradient) const;
-  [[nodiscard]] bool is_cheap() const { return slope_ <= Slope::kRelu; }
+  // Roughly the cycles that a vector takes in the forward pass.
+  [[nodiscard]] Index cycles() const {
+    return slope_ <= Slope::kRelu ? machine::kCheapVector : machine::kSmoothVector;
+  }
 
  private:
   Slope slope_ = Slope::kStored;

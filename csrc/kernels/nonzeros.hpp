@@ -42,7 +42,7 @@ void mask_rows(Matrix<T> matrix, Range rows, Index columns, Matrix<Mask> masks) 
 // of masks.
 template <class T>
 void mask_columns(Matrix<T> matrix, Index rows, Range columns, Matrix<Mask> masks) {
-  using Lane = xsimd::as_unsigned_integer_t<T>;
+  using Lane = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
   constexpr Index kLaneBits = sizeof(Lane) * 8;
   for (Index first = 0; first < rows; first += kLaneBits) {
     const Index last = std::min(first + kLaneBits, rows);

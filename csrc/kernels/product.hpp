@@ -9,6 +9,9 @@
 
 namespace fusemlp {
 
+// Two 16-bit or four 8-bit integers that are neighbours along the depth of a product.
+using Word = std::int32_t;
+
 // A factor of a product: a stored matrix, or its transpose.
 template <class T>
 struct Operand {

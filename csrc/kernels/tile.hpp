@@ -1,7 +1,8 @@
 // The two micro-kernels of C = A B: a dense register tile, and one row that skips A's zeros.
 //
 // Both add a sum's terms one by one in order of depth. A term whose factor from A is zero changes
-// nothing, so the two kernels, at any tile size, give the same bits.
+// nothing, so the two kernels, at any tile size, give the same bits. Their items are floats,
+// doubles or words of integers.
 #pragma once
 
 #include <bit>
@@ -10,6 +11,36 @@
 #include "kernels/vector.hpp"
 
 namespace fusemlp {
+
+// The type of the results of a product whose items have the type T.
+template <class T>
+using Real = std::conditional_t<std::is_same_v<T, Word>, float, T>;
+
+// The step of a product of floats. kernels/integer_dots.hpp has those of integers.
+struct FloatMultiplyAdd {
+  static constexpr bool kHasZeroPoints = false;
+
+  template <class V>
+  [[gnu::always_inline]] static V add(V left, V right, V sum) {
+    return fma(left, right, sum);
+  }
+};
+
+// What turns sums of integers into floats. The rows count from the panel's first, and the columns
+// from the product's.
+struct Steps {
+  const float* of_rows = nullptr;
+  const float* of_columns = nullptr;
+  // At 8 bits, each row's zero point has been added to all its integers. So each sum is too large
+  // by that times the sum of B's column.
+  const Word* zero_points = nullptr;
+  const Word* column_sums = nullptr;
+};
+
+[[gnu::always_inline]] inline Vec<float> scaled_sums(Vec<Word> sums, float row_step,
+                                                     const float* column_steps) {
+  return xsimd::batch_cast<float>(sums) * row_step * load(column_steps);
+}
 
 // The part of a product that one kernel call covers: some rows, a few vectors, a slice of depth.
 template <class T>
@@ -29,11 +60,12 @@ struct Panel {
   bool finish = false;
   // This is set if the result is too large to stay in this core's cache, or is shared.
   bool is_large = false;
-  Footprint<T> footprint;
+  Footprint<Real<T>> footprint;
+  Steps steps;
 };
 
 // The accumulators of one tile, which stay in registers.
-template <class T, int Rows, int Vectors>
+template <class T, int Rows, int Vectors, class MultiplyAdd>
 class Sums {
  public:
   [[gnu::always_inline]] Sums(const Panel<T>& panel, Index row)
@@ -41,6 +73,13 @@ class Sums {
     if (panel.resume) {
 #pragma GCC unroll 32
       for (int i = 0; i < kCount; ++i) sums_[i] = load(partial_ + i * kLanes<T>);
+    } else if constexpr (MultiplyAdd::kHasZeroPoints) {
+      const Word* zero_points = panel.steps.zero_points + (row - panel.rows.begin);
+      const Word* column_sums = panel.steps.column_sums + panel.column;
+#pragma GCC unroll 32
+      for (int i = 0; i < kCount; ++i) {
+        sums_[i] = load(column_sums + i % Vectors * kLanes<T>) * -zero_points[i / Vectors];
+      }
     } else {
 #pragma GCC unroll 32
       for (int i = 0; i < kCount; ++i) sums_[i] = Vec<T>(0);
@@ -57,14 +96,14 @@ class Sums {
       const Vec<T> left(a[r * row_step]);
 #pragma GCC unroll 16
       for (int v = 0; v < Vectors; ++v) {
-        sums_[r * Vectors + v] = fma(left, right[v], sums_[r * Vectors + v]);
+        sums_[r * Vectors + v] = MultiplyAdd::add(left, right[v], sums_[r * Vectors + v]);
       }
     }
   }
 
   // Prefetches what the epilogue of a later tile reads and writes, while this tile's sums are made.
   [[gnu::always_inline]] void prefetch_for_epilogue(const Panel<T>& panel) const {
-    const Footprint<T>& footprint = panel.footprint;
+    const Footprint<Real<T>>& footprint = panel.footprint;
     if (!panel.finish || !panel.is_large) return;
     const Index row = row_ + std::max<Index>(Rows, 4);
     if (row + Rows > panel.rows.end) return;
@@ -82,8 +121,17 @@ class Sums {
   // registers, or stores the sums at `finished` for an epilogue that runs in L1.
   template <class Operation>
   [[gnu::always_inline]] void store_or_finish(const Panel<T>& panel, const Operation& epilogue,
-                                              T* finished) const {
-    if (!panel.finish || std::is_same_v<Operation, Epilogue<T>>) {
+                                              Real<T>* finished) const {
+    if constexpr (std::is_same_v<T, Word>) {
+      if (!panel.finish) return spill(partial_);
+      const float* row_steps = panel.steps.of_rows + (row_ - panel.rows.begin);
+      const float* column_steps = panel.steps.of_columns + panel.column;
+#pragma GCC unroll 32
+      for (int i = 0; i < kCount; ++i) {
+        store(finished + i * kLanes<T>, scaled_sums(sums_[i], row_steps[i / Vectors],
+                                                    column_steps + i % Vectors * kLanes<T>));
+      }
+    } else if (!panel.finish || std::is_same_v<Operation, Epilogue<T>>) {
       spill(panel.finish ? finished : partial_);
     } else if constexpr (!std::is_same_v<Operation, Epilogue<T>>) {
 #pragma GCC unroll 32
@@ -98,7 +146,7 @@ class Sums {
   static constexpr Index kWidth = Vectors * kLanes<T>;
 
   template <int ToWrite>
-  [[gnu::always_inline]] static void fetch(const T* row) {
+  [[gnu::always_inline]] static void fetch(const Real<T>* row) {
 #pragma GCC unroll 8
     for (Index at = 0; at < kWidth; at += kLineItems<T>) __builtin_prefetch(row + at, ToWrite);
   }
@@ -120,7 +168,7 @@ class FinishedRows {
  public:
   explicit FinishedRows(Index row) : rows_{row, row} {}
 
-  [[nodiscard]] T* free_space() { return sums_.data() + rows_.size() * kWidth; }
+  [[nodiscard]] Real<T>* free_space() { return sums_.data() + rows_.size() * kWidth; }
 
   // Accepts `count` rows that were written to free_space(), and flushes if as many again would not
   // fit.
@@ -133,7 +181,7 @@ class FinishedRows {
   template <class Operation>
   [[gnu::always_inline]] void flush(const Panel<T>& panel, const Operation& epilogue,
                                     Index next_row) {
-    if constexpr (std::is_same_v<Operation, Epilogue<T>>) {
+    if constexpr (std::is_same_v<Operation, Epilogue<Real<T>>>) {
       if (panel.finish && !rows_.empty())
         epilogue({{sums_.data(), kWidth}, rows_, {panel.column, panel.column + kWidth}});
     }
@@ -144,19 +192,19 @@ class FinishedRows {
   static constexpr Index kVectors = 64;  // 4 KB at most
   static constexpr Index kWidth = Vectors * kLanes<T>;
 
-  alignas(kCacheLine) std::array<T, kVectors * kLanes<T>> sums_;
+  alignas(kCacheLine) std::array<Real<T>, kVectors * kLanes<T>> sums_;
   Range rows_;
 };
 
 // Covers the panel's rows from `row` on with tiles of Rows. Returns the first row that is left.
 // The arguments are copied because a vector store may alias anything that has an address.
-template <int Rows, int Vectors, class T, class Operation>
+template <int Rows, int Vectors, class T, class Operation, class MultiplyAdd>
 [[gnu::noinline]] Index dense_tiles(const Panel<T>& shared, Index row, const void* context) {
   const Panel<T> panel = shared;
   const Operation epilogue(*static_cast<const typename Operation::Context*>(context));
   FinishedRows<T, Vectors> finished(row);
   for (; row + Rows <= panel.rows.end; row += Rows) {
-    Sums<T, Rows, Vectors> sums(panel, row);
+    Sums<T, Rows, Vectors, MultiplyAdd> sums(panel, row);
     sums.prefetch_for_epilogue(panel);
     const T* a = panel.a + (row - panel.rows.begin) * panel.row_step;
     const T* b = panel.b.data;
@@ -177,7 +225,7 @@ template <int Rows, int Vectors, class T, class Operation>
 }
 
 // Covers the panel one row at a time, and adds only the terms whose bit is set in `masks`.
-template <int Vectors, class T, class Operation>
+template <int Vectors, class T, class Operation, class MultiplyAdd>
 void skipping_rows(const Panel<T>& shared, Matrix<Mask> masks, const void* context) {
   const Panel<T> panel = shared;
   const Operation epilogue(*static_cast<const typename Operation::Context*>(context));
@@ -192,7 +240,7 @@ void skipping_rows(const Panel<T>& shared, Matrix<Mask> masks, const void* conte
       finished.flush(panel, epilogue, row + 1);
       continue;
     }
-    Sums<T, 1, Vectors> sums(panel, row);
+    Sums<T, 1, Vectors, MultiplyAdd> sums(panel, row);
     sums.prefetch_for_epilogue(panel);
     for (Index first = 0; first < panel.depth; first += kMaskDepth, word += masks.stride) {
       // Clang's code is faster with these out of the loop, and with the mask updated first.
@@ -217,12 +265,15 @@ struct Tiles {
   std::array<void (*)(const Panel<T>&, Matrix<Mask>, const void*), kRowVectors> skipping;
 };
 
-template <class T, class Operation>
+template <class T, class Operation, class MultiplyAdd = FloatMultiplyAdd>
 constexpr Tiles<T> kTiles = []<int... Dense, int... Skipping>(
                                 std::integer_sequence<int, Dense...>,
                                 std::integer_sequence<int, Skipping...>) {
-  return Tiles<T>{{dense_tiles<kTileRows[Dense], Dense + 1, T, Operation>...},
-                  {skipping_rows<Skipping + 1, T, Operation>...}};
+  Tiles<T> tiles{{dense_tiles<kTileRows[Dense], Dense + 1, T, Operation, MultiplyAdd>...}, {}};
+  // With a zero point, an integer of zero is not a term that can be skipped.
+  if constexpr (!MultiplyAdd::kHasZeroPoints)
+    tiles.skipping = {skipping_rows<Skipping + 1, T, Operation, MultiplyAdd>...};
+  return tiles;
 }(std::make_integer_sequence<int, kTileVectors>{}, std::make_integer_sequence<int, kRowVectors>{});
 
 // Makes an Operation from its context, and calls it as operation(row, column, sum) on each vector.

@@ -34,8 +34,7 @@ class Activation : public Stage<T> {
   }
 
   [[nodiscard]] Index cycles() const override {
-    return (activation_.is_cheap() ? machine::kPlainVector : machine::kSmoothVector) *
-           vectors_for<T>(in_.width);
+    return std::max(activation_.cycles(), machine::kPlainVector) * vectors_for<T>(in_.width);
   }
 
  private:

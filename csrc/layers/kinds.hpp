@@ -7,13 +7,15 @@
 namespace fusemlp::kinds {
 
 extern const StageKind kActivation, kActivationSlope, kAffine, kCategoryEmbedding, kClip, kDropout,
-    kFork, kGridEmbedding, kJoin, kLayerNorm, kMaxout, kNumberEmbedding, kPrelu, kScale, kSoftmax;
+    kFork, kGridEmbedding, kJoin, kLayerNorm, kMaxout, kNumberEmbedding, kPrelu, kQuantizedAffine,
+    kScale, kSoftmax;
 
 // Finds a kind by the name that Python gives it.
 inline const StageKind& named(std::string_view name) {
   for (const StageKind* kind :
        {&kActivation, &kAffine, &kCategoryEmbedding, &kClip, &kDropout, &kFork, &kGridEmbedding,
-        &kJoin, &kLayerNorm, &kMaxout, &kNumberEmbedding, &kPrelu, &kScale, &kSoftmax}) {
+        &kJoin, &kLayerNorm, &kMaxout, &kNumberEmbedding, &kPrelu, &kQuantizedAffine, &kScale,
+        &kSoftmax}) {
     if (kind->name == name) return *kind;
   }
   throw_unknown_name(name);

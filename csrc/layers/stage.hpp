@@ -8,6 +8,7 @@
 #include <string>
 
 #include "kernels/instruction_set.hpp"
+#include "kernels/integer_product.hpp"
 #include "layers/node.hpp"
 #include "optim/sparse_updates.hpp"
 
@@ -21,6 +22,10 @@ struct StageSpec {
   std::vector<Tensor> tensors;
   std::string activation;
   std::vector<double> settings;
+  // These are the weights of a layer that has been quantized for serving.
+  std::shared_ptr<const QuantizedWeights> quantized{};
+  // If this is set, the stage trains on 16-bit integers in the products where that is faster.
+  bool may_round = false;
 
   [[nodiscard]] bool learns() const {
     return std::ranges::any_of(tensors, [](const Tensor& tensor) { return !tensor.is_frozen; });
@@ -36,6 +41,8 @@ struct Pass {
   bool is_training = false;
   // If this is set, no row's result may depend on how many other rows there are.
   bool rows_are_independent = false;
+  // This is cleared if each thread of the team has a batch of its own.
+  bool is_shared = true;
   std::uint64_t dropout_key = 0;
   // Every dropout rate is multiplied by this.
   double dropout_factor = 1;
@@ -46,6 +53,7 @@ template <class T>
 struct Workspace {
   Scratch<T> dense;
   std::optional<SparseScratch<T>> sparse;
+  IntegerScratch integers{};
   SparseTerms<T> terms{};
 };
 
@@ -94,6 +102,10 @@ class Stage {
   virtual void tangent(const Pass& pass, Range rows, Workspace<T>& workspace) = 0;
 
   [[nodiscard]] virtual bool has_backward() const { return out_.has_gradient; }
+
+  // Says whether the forward and backward passes read rows beyond their slice. The threads then
+  // wait for each other before both.
+  [[nodiscard]] virtual bool reads_all_rows() const { return false; }
 
   // Sums this thread's part of each tensor's gradient over the rows, and gives it to the updater.
   virtual void update(Index /*rows*/, const Updater<T>& /*updater*/, Rank /*rank*/,

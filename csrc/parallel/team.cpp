@@ -109,7 +109,7 @@ Index Threads::for_work(Index cycles, Index grain) const {
   return useful > 1 && is_default ? std::min(useful, available_threads()) : useful;
 }
 
-void run_team(Index size, [[maybe_unused]] bool unbound, void (*body)(const void*, Worker&),
+void run_team(Index size, [[maybe_unused]] bool is_unpinned, void (*body)(const void*, Worker&),
               const void* context) {
   struct alignas(2 * machine::kCacheLine) {
     std::atomic<Index> count{0};
@@ -121,7 +121,7 @@ void run_team(Index size, [[maybe_unused]] bool unbound, void (*body)(const void
   };
   if (size == 1) return work({});
 #ifdef _OPENMP
-  if (!unbound && !pool_is_stale()) {
+  if (!is_unpinned && !pool_is_stale()) {
 #pragma omp parallel num_threads(region_size.for_team(size))
     if (omp_get_thread_num() < size)
       work({omp_get_thread_num(), std::min<Index>(size, omp_get_num_threads())});

@@ -59,7 +59,7 @@ struct alignas(8) Threads {
   // If the user chose no number, available_threads() may lower `most`.
   bool is_default = false;
   // If this is set, the threads must not be pinned to the cores that OpenMP would pick.
-  bool unbound = false;
+  bool is_unpinned = false;
 
   // Returns how many threads to use for `cycles` of work, so that each gets at least `grain`
   // cycles.
@@ -74,14 +74,15 @@ inline std::atomic<int> thread_limit = std::numeric_limits<int>::max();
 Index available_threads();
 bool has_openmp();
 
-void run_team(Index size, bool unbound, void (*body)(const void*, Worker&), const void* context);
+void run_team(Index size, bool is_unpinned, void (*body)(const void*, Worker&),
+              const void* context);
 
 // Calls body(worker) on each of at most `size` threads, of which the caller's has index 0. The
 // body runs with subnormal numbers flushed to zero, and must not throw.
 template <class Body>
 void run_team(Index size, const Threads& threads, const Body& body) {
   run_team(
-      size, threads.unbound,
+      size, threads.is_unpinned,
       [](const void* context, Worker& worker) { (*static_cast<const Body*>(context))(worker); },
       &body);
 }

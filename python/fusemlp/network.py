@@ -238,6 +238,7 @@ class MLP:
         freeze: Sequence[str] = (),
         dropout_factor: Setting = 1.0,
         average: float | None = None,
+        precision: str | None = None,
         shuffle: bool = True,
         sample_weight: Any = None,
         validation: Any = None,
@@ -283,6 +284,9 @@ class MLP:
         average : float, optional
             The model gets an exponential moving average (EMA) of the weights, with this decay at
             each step, such as 0.999.
+        precision : "int16" or the network's dtype, optional
+            With "int16", products run on 16-bit integers in the layers where that is faster.
+            Weights, state and predictions stay float32.
         shuffle : bool
         sample_weight : array, optional
             Not negative. Only the ratios matter, except in chunks, which are not rescaled.
@@ -312,7 +316,7 @@ class MLP:
                 weight_decay=weight_decay, clip_norm=clip_norm, max_norm=max_norm, freeze=freeze,
                 dropout_factor=dropout_factor, average=average, shuffle=shuffle, metrics=metrics,
                 early_stopping=early_stopping, callbacks=callbacks, time_limit=time_limit,
-                progress=progress,
+                progress=progress, precision=precision,
             )  # fmt: skip
 
         ranks = Ranks()

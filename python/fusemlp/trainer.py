@@ -41,7 +41,7 @@ class Trainer:
     net : MLP
     optimizer : SGD, Adam or SOAP
         A setting may be a number, `Exponential` or a function of `net.steps_trained`.
-    l1, l2, weight_decay, clip_norm, max_norm, freeze
+    l1, l2, weight_decay, clip_norm, max_norm, freeze, precision
         As for `MLP.fit`. With every layer frozen, `backward` gives only the gradient by the input.
     """
 
@@ -63,6 +63,7 @@ class Trainer:
         clip_norm: float | None = None,
         max_norm: float | None = None,
         freeze: Sequence[str] = (),
+        precision: str | None = None,
     ) -> None:
         if not isinstance(net, MLP):
             raise TypeError(f"Trainer needs an MLP, not {type(net).__name__}.")
@@ -77,6 +78,7 @@ class Trainer:
             clip_norm=clip_norm,
             max_norm=max_norm,
             freeze=freeze,
+            precision=precision,
         )
         for setting in self._updates.schedules:
             if isinstance(setting, Schedule) and not setting.depends_on_step_only:

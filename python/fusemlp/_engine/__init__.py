@@ -12,7 +12,16 @@ from .scaler import Scaler, checked_standardize
 from .slots import EXACT_UPDATES, SLOTS, Bases, Slots
 from .snapshot import Region, Snapshot
 from .special import InputEncoder
-from .specs import Optimization, OptimizerSpec, Outcome, Rule, Stage, TrainerSpec, settings_table
+from .specs import (
+    Optimization,
+    OptimizerSpec,
+    Outcome,
+    QuantizedWeights,
+    Rule,
+    Stage,
+    TrainerSpec,
+    settings_table,
+)
 from .state import (
     STEPS,
     UPDATES,

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
 from .. import _checks
 from .._data import Array, Cost, TargetReader
-from .specs import Stage, Tensor
+from .specs import QuantizedWeights, Stage, Tensor
 
 MAX_PARAMETERS = 2**32
 MAX_STAGES = 10_000
@@ -77,7 +77,16 @@ def aligned_zeros(size: int, dtype: np.dtype[Any]) -> Array:
 class Layout:
     """A checked architecture. It allocates nothing, so it may be tried on any size."""
 
-    def __init__(self, inputs: int, hidden: tuple[Any, ...], output: Head, dtype: Any) -> None:
+    def __init__(
+        self,
+        inputs: int,
+        hidden: tuple[Any, ...],
+        output: Head,
+        dtype: Any,
+        quantized: Mapping[str, QuantizedWeights] = {},
+    ) -> None:
+        """A matrix that `quantized` names is not a parameter, if its inputs are rounded too."""
+        self.quantized = quantized
         self.inputs = _checks.whole("inputs", inputs, most=2**31 - 1)
         self.hidden = hidden
         self.output = output
@@ -95,7 +104,7 @@ class Layout:
         self.shapes = {parameter.name: parameter.shape for parameter in self.parameters}
         self.row_bytes = (self.inputs + sum(x.width for x in self.stages)) * self.dtype.itemsize
         # The stages before the first product, through which sparse rows stay sparse if they can.
-        self.lead_in = self.stages[: [x.kind for x in self.stages].index("affine")]
+        self.lead_in = self.stages[: [x.kind.endswith("affine") for x in self.stages].index(True)]
         # A parameter whose rate is zero is always frozen.
         self._fixed = tuple(i for i, x in enumerate(self.parameters) if not x.tensor.rate_factor)
 
@@ -166,6 +175,10 @@ class Layout:
         # they fill them all, at the price of a sum across lanes that is worth 64 inputs.
         narrow = units <= 12 and units * (fan_in + 64) < 15 * fan_in
         add = functools.partial(self.add_parameter, rate_factor=rate_factor)
+        if (rounded := self.quantized.get(f"{name}.weight")) and rounded.input_bits:
+            biases = () if bias is False else (add(f"{name}.bias", (units,), 0.0),)
+            stage = Stage("quantized_affine", units, biases, activation[0], activation[1:], rounded)
+            return self.add_stage(stage)
         tensors: tuple[Tensor, ...] = (
             add(f"{name}.weight", (fan_in, units), init, is_weight=True, transposed=narrow),
         )

@@ -58,7 +58,8 @@ class Runtime:
         self.set_threads(None)
         self.scaler = Scaler()
         self.conversion = Conversion(layout, self.scaler, self.native_model)
-        self.call_rows = max(48, _CALL_WORK // max(layout.size, 2048))
+        integers = sum(x.quantized.integers.size for x in layout.stages if x.quantized)
+        self.call_rows = max(48, _CALL_WORK // max(layout.size + integers // 4, 2048))
         self._evaluators: dict[tuple[Quantity, Cost], loader.native.Evaluator] = {}
         self._trainers: dict[TrainerSpec, loader.native.Trainer] = {}  # at most one
         self._quick_rows = min(self.call_rows, 2**19 // layout.width)

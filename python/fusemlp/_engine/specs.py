@@ -23,6 +23,31 @@ class Tensor(NamedTuple):
     rate_factor: float
 
 
+class QuantizedWeights(NamedTuple):
+    """A matrix that has been rounded for serving. Its factors and steps are float32.
+
+    The weight of input i and unit j is input_factors[i] * integers[i, j] * steps[j].
+    """
+
+    integers: Array  # int8 or int16
+    steps: Array
+    input_factors: Array
+    # Each row of inputs is rounded to 8 or 16 bits. With 0, the weights are multiplied as floats.
+    input_bits: int
+
+    @property
+    def levels(self) -> int:
+        """How many steps a row of inputs may span, so that no 32-bit sum can overflow.
+
+        At 8 bits they reach from its least to its greatest item, and at 16 from zero to either.
+        """
+        largest_sum = int(abs(self.integers.astype(np.int32)).sum(axis=0, dtype=np.int64).max())
+        return min(254 if self.input_bits == 8 else 32767, (2**31 - 1) // max(largest_sum, 1))
+
+    def as_floats(self) -> Array:
+        return self.input_factors[:, None] * self.integers * self.steps
+
+
 class Stage(NamedTuple):
     """One step of the engine's forward pass, such as a dense layer with its activation."""
 
@@ -31,6 +56,7 @@ class Stage(NamedTuple):
     tensors: tuple[Tensor, ...] = ()
     activation: str = ""
     settings: tuple[float, ...] = ()
+    quantized: QuantizedWeights | None = None  # of a "quantized_affine"
 
 
 class Rule(NamedTuple):
@@ -80,6 +106,7 @@ class TrainerSpec(NamedTuple):
     frozen: tuple[int, ...] = ()
     parameters: Array | None = None
     updates_sparsely: bool = False
+    rounds: bool = False
 
 
 def settings_table(
@@ -102,7 +129,7 @@ def settings_table(
 
 
 class Quantity(enum.IntEnum):
-    """What an evaluator computes. The engine calls it `Answer`."""
+    """What an evaluator computes."""
 
     NODES = 0
     PROBABILITIES = 1

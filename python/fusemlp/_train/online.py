@@ -20,6 +20,7 @@ class OnlineStepper:
         self._model, self._updates, self._frozen, self._is_split = model, updates, frozen, is_split
         self._gradient: Array | None = None
         self._touched = model.touched_mask() if updates.updates_sparsely(model.layout) else None
+        self._rounds = updates.rounds(model.layout)
         self._stepper: Stepper | None = None
         self._state: State | None = None
         self._small_at = -2  # the step that last had a batch of half the room or less
@@ -44,6 +45,7 @@ class OnlineStepper:
                 self._is_split and not inputs.is_sparse,
                 self._frozen,
                 updates_sparsely=self._touched is not None,
+                rounds=self._rounds,
             )
             self._stepper = stepper = Stepper(
                 self._model, spec, self._optimization(), calls_cost=not self._is_split

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from .. import _checks
 from .._data import Array
@@ -14,6 +15,17 @@ from .stepper import optimizer_for
 
 # A model remembers when this many schedules began.
 _MOST_STARTS = 32
+
+
+def _precision_name(given: Any) -> str:
+    """Returns "int16", "float32" or "float64", from that name or from NumPy's type."""
+    name = given if isinstance(given, str) else getattr(given, "__name__", str(given))
+    if name not in ("int16", "float32", "float64"):
+        raise ValueError(
+            f"precision must be 'int16' or the network's own dtype, not {given!r}. "
+            "For 8 bits in serving, use net.quantize()."
+        )
+    return name
 
 
 @dataclass(kw_only=True)
@@ -28,6 +40,7 @@ class UpdateSettings:
     max_norm: float | None = None
     freeze: Sequence[str] = ()
     dropout_factor: Setting = 1.0
+    precision: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.optimizer, Optimizer):
@@ -47,6 +60,8 @@ class UpdateSettings:
         self.freeze = _checks.as_list("freeze", self.freeze)
         if not all(isinstance(name, str) for name in self.freeze):
             raise TypeError(f"freeze must list names such as 'hidden.0', not {self.freeze!r}.")
+        if self.precision is not None:
+            self.precision = _precision_name(self.precision)
         self.rule = self.optimizer._rule
         settings = (
             self.optimizer.lr,
@@ -78,6 +93,16 @@ class UpdateSettings:
         moves_all = self.l1 or self.l2 or self.weight_decay or self.max_norm
         is_plain = self.rule.name == "sgd" and not moves_all
         return self.rule.is_lazy or (is_plain and layout.is_large)
+
+    def rounds(self, layout: Layout) -> bool:
+        """Whether products run on 16-bit integers where that is faster."""
+        needed = "float32" if self.precision == "int16" else self.precision or layout.dtype.name
+        if needed != layout.dtype.name:
+            raise ValueError(
+                f"precision={self.precision!r} is for a {needed} network, and this one is "
+                f"{layout.dtype}. Leave precision out, or make the network with dtype={needed!r}."
+            )
+        return self.precision == "int16"
 
     def engine_optimizer(self, model: Model) -> OptimizerSpec:
         state = model.state

@@ -5,7 +5,8 @@
 
 from .activations import ACTIVATIONS
 from .costs import COSTS
+from .integers import product_in_16_bits, quantized_product
 from .network import Network
 from .optimizers import RULES
 
-__all__ = ["ACTIVATIONS", "COSTS", "RULES", "Network"]
+__all__ = ["ACTIVATIONS", "COSTS", "RULES", "Network", "product_in_16_bits", "quantized_product"]

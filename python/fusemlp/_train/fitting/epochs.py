@@ -222,6 +222,7 @@ class MinibatchEpochs(Epochs):
             frozen=self.frozen,
             parameters=self.raw_weights,
             updates_sparsely=self.updates_sparsely,
+            rounds=self.options.rounds(self.model.layout),
         )
         # Only the cost, the rows and the sparsity can differ from those of the last batches.
         if self._stepper is None or self._stepper.spec[:3] != spec[:3]:

@@ -1,0 +1,133 @@
+// The multiply-add of integer products, for each instruction set.
+//
+// Each 32-bit lane holds a word of two 16-bit or four 8-bit integers. A step multiplies the
+// integers of two words in pairs, and adds all the products to the lane of a sum. Every version is
+// exact, so all give the same sums.
+#pragma once
+
+#include "kernels/integer_product.hpp"
+#include "kernels/vector.hpp"
+
+namespace fusemlp {
+
+#if defined(FUSEMLP_EMULATED_BITS)
+#elif defined(__AVX512F__)
+#define FUSEMLP_VNNI
+#elif defined(__AVX2__)
+// Without this prefix, the assembler would take the instruction for AVX-512's.
+#define FUSEMLP_VNNI "%{vex%} "
+#elif defined(__aarch64__)
+#define FUSEMLP_NEON
+#else
+#define FUSEMLP_SSE2
+#endif
+
+// x86 multiplies unsigned bytes of A by signed bytes of B, and Arm signed by signed. So Arm stores
+// A's bytes, and their zero point, less 128.
+#ifdef FUSEMLP_NEON
+constexpr Word kByteOffset = -128;
+#else
+constexpr Word kByteOffset = 0;
+#endif
+
+// Returns the signed integer at one position of each word.
+template <int Bits>
+[[gnu::always_inline]] inline Vec<Word> integers_at(Vec<Word> words, int position) {
+  using Unsigned = std::make_unsigned_t<Word>;
+  const auto raised = xsimd::bitwise_cast<Unsigned>(words) << (32 - Bits * (position + 1));
+  return xsimd::bitwise_cast<Word>(raised) >> (32 - Bits);
+}
+
+// Adds the dot product of each pair of words to a sum. With `Fused`, it uses the one instruction
+// that VNNI or Arm's DotProd extension has for that, which the caller must know to exist. These are
+// written in assembly, so one engine serves processors with and without them, and because GCC 12
+// copies every sum at each step if they are intrinsics.
+//
+// Without VNNI, x86 adds each two 8-bit products in 16 bits. So of two neighbours in B that have
+// the same sign, the magnitudes may add up to at most 128.
+template <int Bits, bool Fused>
+struct IntegerDot {
+  static constexpr bool kHasZeroPoints = Bits == 8;
+
+  [[gnu::always_inline]] static Vec<Word> add(Vec<Word> left, Vec<Word> right, Vec<Word> sums) {
+    auto sum = sums.data;
+#if defined(FUSEMLP_VNNI)
+    decltype(sum) part;
+    if constexpr (Fused && Bits == 16) {
+      asm(FUSEMLP_VNNI "vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(left.data), "v"(right.data));
+    } else if constexpr (Fused) {
+      asm(FUSEMLP_VNNI "vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(left.data), "v"(right.data));
+    } else if constexpr (Bits == 16) {
+      asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
+          : "+v"(sum), "=&v"(part)
+          : "v"(left.data), "v"(right.data));
+    } else {
+      // The ones stay in memory, since a tile leaves AVX2 no register for them.
+      alignas(kCacheLine) static constexpr std::array<Word, kLanes<Word>> kOnes = [] {
+        std::array<Word, kLanes<Word>> ones{};
+        ones.fill(0x0001'0001);
+        return ones;
+      }();
+      asm("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+          : "+v"(sum), "=&v"(part)
+          : "v"(left.data), "v"(right.data), "m"(kOnes));
+    }
+    return sum;
+#elif defined(FUSEMLP_SSE2)
+    if constexpr (Bits == 16) return _mm_add_epi32(sum, _mm_madd_epi16(left, right));
+    const auto even =
+        _mm_madd_epi16(left & 0x00FF'00FF, _mm_srai_epi16(_mm_slli_epi16(right, 8), 8));
+    const auto odd = _mm_madd_epi16(_mm_srli_epi16(left, 8), _mm_srai_epi16(right, 8));
+    return _mm_add_epi32(sum, _mm_add_epi32(even, odd));
+#elif defined(FUSEMLP_NEON)
+    if constexpr (Bits == 16) {
+      sum = vmlal_s16(sum, vmovn_s32(left), vmovn_s32(right));
+      return vmlal_s16(sum, vshrn_n_s32(left, 16), vshrn_n_s32(right, 16));
+    } else if constexpr (Fused) {
+      // The assembler accepts this for processors that lack it only within these directives.
+      asm(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b"
+          : "+w"(sum)
+          : "w"(left.data), "w"(right.data));
+      return sum;
+    } else {
+      const int16x8_t a = vreinterpretq_s16_s32(left);
+      const int16x8_t b = vreinterpretq_s16_s32(right);
+      const int16x8_t even = vmull_s8(vmovn_s16(a), vmovn_s16(b));
+      return vpadalq_s16(sum, vmlal_s8(even, vshrn_n_s16(a, 8), vshrn_n_s16(b, 8)));
+    }
+#else
+    for (int position = 0; position < 32 / Bits; ++position) {
+      const Vec<Word> a = integers_at<Bits>(left, position) & (Bits == 8 ? 0xFF : -1);
+      sum = (Vec<Word>(sum) + a * integers_at<Bits>(right, position)).data;
+    }
+    return sum;
+#endif
+  }
+};
+
+// Says whether IntegerDot has a fused version for so many bits on this instruction set.
+template <int Bits>
+#if defined(FUSEMLP_VNNI)
+constexpr bool kCanFuse = true;
+#elif defined(FUSEMLP_NEON)
+constexpr bool kCanFuse = Bits == 8;
+#else
+constexpr bool kCanFuse = false;
+#endif
+
+// A step of 16 bits takes this many times as long as a float's multiply-add, for twice the terms.
+// Without VNNI, its addition competes with the products for some of the same ports.
+#ifdef FUSEMLP_NEON
+constexpr std::array<float, 2> kStepCost{2, 2};
+#else
+constexpr std::array<float, 2> kStepCost{1.25F, 1};
+#endif
+
+// Calls body(IntegerDot) with the fastest version that the processor has.
+template <int Bits, class Body>
+void with_integer_dot(const Body& body) {
+  if (uses_fused_dots()) return body(IntegerDot<Bits, kCanFuse<Bits>>{});
+  body(IntegerDot<Bits, false>{});
+}
+
+}  // namespace fusemlp

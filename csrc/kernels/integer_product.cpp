@@ -1,0 +1,126 @@
+// The 16-bit product of training, which rounds both operands as it goes.
+#include "base/platform.hpp"
+#include "kernels/panels.hpp"
+#include "kernels/rounding.hpp"
+
+namespace fusemlp {
+namespace {
+
+// A block of A has at most kBlockRows rows, and fewer if it would take more than this many words.
+constexpr Index kBlockWords = 1 << 19;
+
+Index block_rows_for(Index words) {
+  return std::clamp<Index>(kBlockWords / words / 48 * 48, 48, kBlockRows / 48 * 48);
+}
+
+// Rounds some columns of B into a panel whose rows have no padding.
+Matrix<Word> round_panel(const Operand<float>& b, Index depth, Range columns,
+                         IntegerScratch& integers) {
+  const Matrix<Word> panel{integers.b.data, vectors_for<Word>(columns.size()) * kLanes<Word>};
+  float* steps = integers.column_steps.data;
+  if (!b.transposed) {
+    round_columns(b.stored.from(0, columns.begin), depth, columns.size(), panel,
+                  steps + columns.begin);
+    return panel;
+  }
+  const Index words = ceil_div(depth, 2);
+  const Matrix<Word> rows{integers.b_rows.data, padded_stride<Word>(words)};
+  const auto as_floats = [](Matrix<Word> matrix) {
+    return Matrix<float>{reinterpret_cast<float*>(matrix.data), matrix.stride};
+  };
+  for (Index first = columns.begin; first < columns.end; first += kLanes<Word>) {
+    const Index count = columns.block(first, kLanes<Word>).size();
+    round_rows(b.stored.from(first, 0), count, depth, rows, steps + first);
+    transpose(as_floats(rows), count, words, as_floats(panel.from(0, first - columns.begin)));
+  }
+  return panel;
+}
+
+// Rounds some rows of A. The result is indexed by the rows' own numbers.
+Operand<Word> round_block(const Operand<float>& a, Index depth, Range rows,
+                          IntegerScratch& integers) {
+  float* steps = integers.row_steps.data;
+  if (a.transposed) {
+    const Matrix<Word> words{integers.a.data, padded_stride<Word>(rows.size())};
+    round_columns(a.stored.from(0, rows.begin), depth, rows.size(), words, steps);
+    return {words.from(0, -rows.begin), true};
+  }
+  const Index count = ceil_div(depth, 2);
+  const Matrix<Word> words{integers.a.data, padded_stride<Word>(count)};
+  // The masks of nonzeros are made from whole vectors, so the padding must be zero.
+  for (Index row = 0; row < rows.size(); ++row) {
+    store(words.at(row, (vectors_for<Word>(count) - 1) * kLanes<Word>), Vec<Word>(0));
+  }
+  round_rows(a.stored.from(rows.begin, 0), rows.size(), depth, words, steps);
+  return {words.from(-rows.begin, 0)};
+}
+
+}  // namespace
+
+bool uses_fused_dots() {
+  static const bool kHasThem = platform::has_fused_dots(kVectorBytes);
+  return kCanFuse<8> && kHasThem && allows_fused_dots.load(std::memory_order_relaxed);
+}
+
+IntegerScratch::IntegerScratch(Index rows, Index width, bool trains)
+    : row_steps(kBlockRows + kLineItems<float>), zero_points(kBlockRows) {
+  if (!trains) {
+    a = Buffer<Word>(rows, ceil_div(width, 2));
+    return;
+  }
+  const Index words = ceil_div(std::min(std::max(rows, width), kDeepestRounded), 2);
+  const auto padded = [](Index count) { return padded_stride<Word>(count) + kLineItems<Word>; };
+  a = Buffer<Word>(std::min(padded(rows) * padded(width), 2 * kBlockWords));
+  b = Buffer<Word>(words * kPanelLines * kLineItems<Word>);
+  column_steps = Buffer<float>(width);
+  b_rows = Buffer<Word>(kLanes<Word>, words);
+}
+
+float density_of(Matrix<float> batch, Index rows, Range columns) {
+  return rows > 0 ? sampled_density(batch, {0, rows}, columns) : 0;
+}
+
+bool rounding_pays(const ProductSize& size, float density) {
+  using namespace machine;
+  if (size.rows == 0 || size.depth == 0 || size.depth > kDeepestRounded) return false;
+  if (always_rounds) return true;
+  const auto real = RowCycles::real;
+  const Index vectors = vectors_for<float>(size.columns);
+  const RowCycles floats(size.rows, vectors, size.depth, kLanes<float>, false);
+  const RowCycles words(size.rows, vectors, ceil_div(size.depth, 2), kLanes<Word>, false,
+                        kStepCost[uses_fused_dots() ? 1 : 0]);
+  // A word is zero only if both its items are.
+  const float in_words = words.least(density * (2 - density));
+  const float rounding_a = kRoundedVector * real(vectors_for<float>(size.depth)) + kRowReduction;
+  const float rounding_b = (size.transposes_b ? kRoundedVector - 1 : kRoundedVector) *
+                           real(size.depth * vectors) / real(size.rows);
+  return in_words + rounding_a + rounding_b + kPlainVector * real(vectors) < floats.least(density);
+}
+
+void multiply_in_16_bits(const Product<float>& product, const Epilogue<float>& epilogue,
+                         Scratch<float>& scratch, IntegerScratch& integers) {
+  if (product.rows.empty() || product.columns.empty()) return;
+  const Index words = ceil_div(product.depth, 2);
+  const Index blocks = ceil_div(product.rows.size(), block_rows_for(words));
+  for (Index which = 0; which < blocks; ++which) {
+    const Range rows = product.rows.part(which, blocks, 48);
+    const Product<Word> block{
+        round_block(product.a, product.depth, rows, integers), {}, rows, product.columns, words};
+    Matrix<Word> rounded;
+    const auto panel = [&](Range depths, Range columns) {
+      if (depths.begin == 0) rounded = round_panel(product.b, product.depth, columns, integers);
+      return rounded.from(depths.begin, 0);
+    };
+    const bool skips =
+        skipping_pays(block, epilogue.footprint.ignores_zero, kStepCost[uses_fused_dots() ? 1 : 0]);
+    const Steps steps{integers.row_steps.data, integers.column_steps.data};
+    with_integer_dot<16>([&]<class Dot>(Dot) {
+      PanelLoop<Word, Dot> loop(block, epilogue, scratch,
+                                is_large_result(product.rows, product.columns), steps);
+      skips ? loop.run_skipping(panel)
+            : loop.run_dense(dense_depth(block.a.transposed, true), panel);
+    });
+  }
+}
+
+}  // namespace fusemlp

@@ -1,0 +1,111 @@
+// Products of float32 matrices that are computed on integers, at two or four times the rate.
+//
+// Each row of A and each column of B is rounded to whole multiples of a step of its own. The steps
+// are so large that no 32-bit sum can overflow. The sums are exact, so their order does not matter,
+// and a finished sum is multiplied by its two steps before it goes to the epilogue.
+#pragma once
+
+#include <atomic>
+#include <span>
+#include <vector>
+
+#include "kernels/sparse.hpp"
+
+namespace fusemlp {
+
+// Tests clear this, to run the kernels that processors without VNNI or DotProd use.
+inline std::atomic<bool> allows_fused_dots = true;
+// Tests set this, to reach the integer kernels at sizes where they would not pay.
+inline std::atomic<bool> always_rounds = false;
+
+bool uses_fused_dots();
+
+// Training rounds no product that is deeper. The integers shrink with the root of the depth, and
+// here they are typically 256.
+constexpr Index kDeepestRounded = 16384;
+
+// One thread's memory for rounded operands.
+struct IntegerScratch {
+  IntegerScratch() = default;
+  // For products whose A is at most `rows` by `width`. With `trains`, A may also be `width` by
+  // `rows`, and B is rounded too.
+  IntegerScratch(Index rows, Index width, bool trains);
+
+  Buffer<Word> a;
+  Buffer<float> row_steps;
+  Buffer<Word> zero_points;
+  Buffer<Word> b;
+  Buffer<float> column_steps;
+  // A transposed B is rounded into this, a few of its stored rows at a time.
+  Buffer<Word> b_rows;
+};
+
+// The sizes of a whole product, of which each thread may compute a part.
+struct ProductSize {
+  Index rows;
+  Index columns;
+  Index depth;
+  bool transposes_b = false;
+};
+
+// Estimates the share of nonzeros in some columns of a batch, from a few of its rows.
+float density_of(Matrix<float> batch, Index rows, Range columns);
+
+// Says whether multiply_in_16_bits() is expected to be faster than multiply(), if that share of A
+// is not zero. The answer changes the bits of a result, so it depends on the processor but never on
+// the threads.
+bool rounding_pays(const ProductSize& size, float density);
+
+// Computes a product after scaling each row of A and each column of B to a Euclidean length of
+// about 2^15, and rounding. By the Cauchy-Schwarz inequality, no sum then exceeds about 2^30.
+void multiply_in_16_bits(const Product<float>& product, const Epilogue<float>& epilogue,
+                         Scratch<float>& scratch, IntegerScratch& integers);
+
+// Python's description of a matrix of weights that has been rounded for serving.
+struct QuantizedSpec {
+  // This is a packed matrix with a row for each input. A weight is its integer times its unit's
+  // step and its input's factor.
+  const std::int16_t* integers;
+  Index inputs;
+  Index units;
+  const float* steps;
+  const float* input_factors;
+  // Each row of inputs is rounded to 8 or 16 bits, in at most `levels` steps from its least to its
+  // greatest item at 8 bits, and from zero to its largest magnitude at 16.
+  int input_bits;
+  float levels;
+};
+
+// A matrix of weights that has been rounded for serving, in the layout that the tiles read.
+class QuantizedWeights {
+ public:
+  explicit QuantizedWeights(const QuantizedSpec& spec);
+
+  // These compute some rows and columns of X W. Dense and sparse rows give the same bits.
+  void multiply(Matrix<float> x, Range rows, Range columns, const Epilogue<float>& epilogue,
+                Scratch<float>& scratch, IntegerScratch& integers) const;
+  void multiply(std::span<const SparseRow<float>> x, Range rows,
+                const Epilogue<float>& epilogue) const;
+
+  [[nodiscard]] Index depth_in_words() const { return ceil_div(inputs_ * bits_, 32); }
+  [[nodiscard]] Index bytes() const { return depth_in_words() * units_ * kBytes<Word>; }
+
+ private:
+  // Returns the words of some columns, which lie together in memory.
+  [[nodiscard]] Matrix<Word> panel(Range columns) const;
+  template <int Bits>
+  void multiply_sparse_row(const SparseRow<float>& entries, Index row,
+                           const Epilogue<float>& epilogue) const;
+
+  Index inputs_;
+  Index units_;
+  int bits_;
+  float levels_;
+  std::vector<Range> panels_;
+  Buffer<Word> words_;
+  Buffer<Word> column_sums_;
+  Buffer<float> steps_;
+  Buffer<float> input_factors_;
+};
+
+}  // namespace fusemlp
