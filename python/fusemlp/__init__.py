@@ -36,6 +36,7 @@ from .outputs import (
 )
 from .parameters import Gradients
 from .schedules import Cosine, Exponential, OnPlateau, Ramp, StepDecay
+from .serving import QuantizedMLP
 from .trainer import Trainer
 
 __all__ = [
@@ -78,6 +79,7 @@ __all__ = [
     "PiecewiseEmbedding",
     "Poisson",
     "Quantile",
+    "QuantizedMLP",
     "Ramp",
     "Residual",
     "Scale",

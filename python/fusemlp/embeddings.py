@@ -69,7 +69,7 @@ class CategoryEmbedding(Layer):
 
     def _build(self, layout: Layout, name: str) -> None:
         _require_columns(name, len(self.counts), layout)
-        if not layout.affines and layout.width == layout.inputs and not layout.code_counts:
+        if not layout.has_product and layout.width == layout.inputs and not layout.code_counts:
             layout.code_counts = tuple(self.counts)
         tables = tuple(
             layout.add_parameter(

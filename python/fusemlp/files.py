@@ -11,13 +11,16 @@ from . import _io
 from .errors import ModelFileError
 from .network import MLP
 from .outputs import CustomCost
+from .serving import Predictor, QuantizedMLP
 
+_NETWORKS: dict[str, type[Predictor]] = {x._KIND: x for x in (MLP, QuantizedMLP)}
 _ESTIMATORS = ("MLPClassifier", "MLPRegressor", "TabularClassifier", "TabularRegressor")
 
 
 def load(path: _io.Path, *, cost: Callable[..., Any] | None = None) -> Any:
-    """Opens what `save` wrote: an MLP, or an estimator of `fusemlp.sklearn`. It runs no code.
+    """Opens what `save` wrote: an MLP, a QuantizedMLP or an estimator of `fusemlp.sklearn`.
 
+    It runs no code.
     `cost` gives a model with a `CustomCost` output its function back, so that it can train.
     A file that is damaged, foreign or too new raises `ModelFileError`.
     """
@@ -27,8 +30,8 @@ def load(path: _io.Path, *, cost: Callable[..., Any] | None = None) -> Any:
     with _io.errors_naming(path):
         file = _io.ModelFile.read(path)
         kind = file.document["model"]
-        if kind == "MLP":
-            model = MLP._from_file(file, cost)
+        if kind in _NETWORKS:
+            model = _NETWORKS[kind]._from_file(file, cost)
         elif kind in _ESTIMATORS:
             estimator = getattr(importlib.import_module("fusemlp.sklearn"), kind)
             model = estimator._from_file(file)

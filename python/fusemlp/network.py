@@ -2,31 +2,28 @@
 
 from __future__ import annotations
 
-import copy
-import math
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NoReturn, Self, overload
+from typing import Any
 
 import numpy as np
 
 from . import _checks, _io
-from ._data import Array, squeeze
-from ._engine import MAX_THREADS, Model, Scaler, Snapshot, checked_standardize, default_threads
-from ._train import Options, Ranks, fit, gradients_of, jacobian_of, measure
+from ._data import Array
+from ._engine import Model, Scaler, Snapshot, checked_standardize
+from ._train import Options, Ranks, fit, gradients_of, jacobian_of
 from .callbacks import Callback, EarlyStopping
-from .distributions import Distribution
 from .history import History
 from .initializers import initial_values
 from .layers import Layer
 from .metrics import Metric
 from .optimizers import Optimizer
-from .outputs import Categorical, Output, layout_of, output_of
+from .outputs import Output, layout_of
 from .parameters import Gradients, LiveArrays, LiveParameters, assign, assign_by_name
 from .schedules import Setting
+from .serving import Predictor, QuantizedMLP, quantized_model
 
 
-class MLP:
+class MLP(Predictor):
     """A multilayer perceptron: its inputs, its hidden layers and the distribution that it outputs.
 
     Parameters
@@ -51,6 +48,7 @@ class MLP:
     """
 
     __module__ = "fusemlp"  # which is what pickles name
+    _KIND = "MLP"
 
     def __init__(
         self,
@@ -82,32 +80,6 @@ class MLP:
         pending = scalable if standardize and is_drawn else ()
         self._model.scaler = Scaler(standardize=standardize, pending=pending)
 
-    @classmethod
-    def _of(cls, model: Model) -> Self:
-        net = cls.__new__(cls)
-        net._model = model
-        return net
-
-    @property
-    def inputs(self) -> int:
-        """The number of columns of X."""
-        return self._model.layout.inputs
-
-    @property
-    def hidden(self) -> tuple[Layer, ...]:
-        """The hidden layers."""
-        return self._model.layout.hidden
-
-    @property
-    def output(self) -> Output:
-        """The output distribution, which decides the cost."""
-        return output_of(self._model.layout)
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """float32 or float64: the type of the parameters and of the arithmetic."""
-        return self._model.layout.dtype
-
     @property
     def seed(self) -> int:
         """The seed that was given or drawn."""
@@ -119,11 +91,6 @@ class MLP:
         return self._model.scaler.standardize
 
     @property
-    def columns(self) -> tuple[Any, ...] | None:
-        """The labels of the first frame that it was fitted on. Later frames are matched by them."""
-        return self._model.scaler.columns
-
-    @property
     def epochs_trained(self) -> int:
         """The epochs of all fits so far."""
         return self._model.state.epochs_trained
@@ -132,17 +99,6 @@ class MLP:
     def steps_trained(self) -> int:
         """The optimizer's steps so far, in fits and in a `Trainer`."""
         return self._model.state.steps
-
-    @property
-    def threads(self) -> int:
-        """The most threads to use. Set it to None for the default. It is not saved."""
-        return self._model.runtime.threads or default_threads()
-
-    @threads.setter
-    def threads(self, count: int | None) -> None:
-        self._model.runtime.set_threads(
-            None if count is None else _checks.whole("threads", count, most=MAX_THREADS)
-        )
 
     @property
     def parameters(self) -> LiveParameters:
@@ -329,66 +285,6 @@ class MLP:
         model, arrays = self._model, (X, y, sample_weight)
         return model.run_exclusively(fit, self, model, arrays, validation, options, ranks)
 
-    def predict(self, X: Any) -> Array:
-        """The output's point estimate for each row: a label, a mean, a median and so on."""
-        model = self._model
-        return model.runtime.outputs(X, model.layout.output.point_estimate)
-
-    def predict_proba(self, X: Any) -> Array:
-        """Each class's probability for a Categorical output, and each label's for a Bernoulli."""
-        model = self._model
-        output = model.layout.output
-        if isinstance(output, Categorical):
-            return model.runtime.probabilities(X)
-        if not output.is_classifier:
-            raise TypeError(
-                f"predict_proba is for Categorical and Bernoulli outputs, not "
-                f"{type(output).__name__}. Use predict or predict_distribution."
-            )
-        return squeeze(model.runtime.probabilities(X))
-
-    def predict_distribution(self, X: Any) -> Distribution:
-        """p(y | x) for each row: its parameters, mean, std, quantile, log_prob and sample."""
-        runtime, output = self._model.runtime, output_of(self._model.layout)
-        distribution = output.distribution_of(runtime.outputs(X), runtime.scaler)
-        distribution._stretch = runtime.scaler.stretch
-        if runtime.scaler.is_unvalidated:
-            # A learned spread is the model's own prediction, which one may want to draw from.
-            is_fixed = output.has_fixed_scale
-            distribution._refused = ("quantile", "std", "sample") if is_fixed else ("quantile",)
-        return distribution
-
-    def linear_outputs(self, X: Any) -> Array:
-        """The last affine layer's values, (rows, output.width): a classifier's logits."""
-        return self._model.runtime.outputs(X)
-
-    @overload
-    def activations(self, X: Any, layer: None = None) -> list[Array]: ...
-    @overload
-    def activations(self, X: Any, layer: int) -> Array: ...
-    def activations(self, X: Any, layer: int | None = None) -> list[Array] | Array:
-        """The values that each of the `hidden` layers gives, as in prediction.
-
-        With `layer`, an index into `hidden`, it gives that layer's alone and runs no later one.
-        """
-        runtime, nodes = self._model.runtime, self._model.layout.nodes
-        if layer is None:
-            return runtime.nodes(runtime.matrix(X), nodes)
-        if not nodes:
-            raise ValueError("layer must be one of the hidden layers, and this network has none.")
-        node = nodes[_checks.whole("layer", layer, least=-len(nodes), most=len(nodes) - 1)]
-        return runtime.nodes(runtime.matrix(X), [node])[0]
-
-    def loss(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The mean cost, which is the negative log-likelihood, without penalties or dropout."""
-        data = self._model.runtime.dataset(X, y, sample_weight)
-        return data.cost.reported(self._model.runtime.total_cost(data) / data.total_weight())
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The accuracy of a classifier, and R squared otherwise."""
-        data = self._model.runtime.dataset(X, y, sample_weight)
-        return measure(self._model, data, "accuracy" if self.output.is_classifier else "r2")
-
     def gradients(
         self, X: Any, y: Any, sample_weight: Any = None, *, l1: float = 0.0, l2: float = 0.0
     ) -> Gradients:
@@ -418,7 +314,7 @@ class MLP:
         """
         return jacobian_of(self._model, X)
 
-    # The estimators of fusemlp.sklearn use the next five methods.
+    # The estimators of fusemlp.sklearn use the next three methods.
 
     def _snapshot(self) -> Snapshot:
         """Returns a copy of all that training changes, which its `restore` puts back."""
@@ -435,13 +331,13 @@ class MLP:
         if [*ours.layout.shapes.values()] == [*theirs.layout.shapes.values()]:
             ours.copy_from(theirs)
 
-    @classmethod
-    def _from_file(cls, file: _io.ModelFile, cost: Any = None) -> Self:
-        return cls._of(_io.from_record(file.document["network"], file.arrays, cost=cost))
+    def quantize(self, bits: int = 8) -> QuantizedMLP:
+        """A frozen copy for serving, whose weights are integers of 8 or 16 `bits`.
 
-    def _to_file(self, optimizer: bool = True) -> _io.ModelFile:
-        document, arrays = _io.to_record(self._model, _checks.flag("optimizer", optimizer))
-        return _io.ModelFile({"model": "MLP", "network": document}, arrays)
+        It needs no data. With 8, a layer keeps 16 bits if rounding it further would move the
+        outputs too far. Later changes to this network do not reach the copy.
+        """
+        return QuantizedMLP._of(quantized_model(self._model, bits))
 
     def save(self, path: _io.Path, *, optimizer: bool = True) -> None:
         """Writes a safetensors file, atomically, for `fusemlp.load`.
@@ -479,56 +375,5 @@ class MLP:
 
         export_c(self._model, path, name, jacobian, dtype)
 
-    def __sklearn_tags__(self) -> NoReturn:
-        """scikit-learn's searches and pipelines ask this of an estimator, and an MLP is not one."""
-        raise TypeError(
-            "An MLP is not a scikit-learn estimator. For pipelines, searches and cross-validation, "
-            "use MLPClassifier, MLPRegressor or the tabular estimators of fusemlp.sklearn."
-        )
-
-    def __getstate__(self) -> dict[str, Any]:
-        """The file's bytes, and whatever of the user's a file cannot hold."""
-        return {
-            "file": self._to_file().to_bytes(),
-            "parts": _io.unrecorded_parts(self._model.layout),
-            "attributes": {name: x for name, x in vars(self).items() if name != "_model"},
-        }
-
-    def __setstate__(self, state: dict[str, Any] | tuple[Any, ...]) -> None:
-        if isinstance(state, tuple):  # format 1: the record, and a CustomCost's function
-            self._model = _io.from_record(*state[:2], cost=state[2])
-            return
-        document, arrays = _io.ModelFile.from_bytes(state["file"])
-        self._model = _io.from_record(document["network"], arrays, **state["parts"])
-        vars(self).update(state["attributes"])
-
-    def __copy__(self) -> Self:
-        """A model never shares its weights."""
-        twin = self._of(Model(self._model.layout, self.seed))
-        twin._model.copy_from(self._model)
-        vars(twin).update(vars(self), _model=twin._model)
-        return twin
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = memo[id(self)] = copy.copy(self)
-        vars(twin).update(
-            (name, copy.deepcopy(x, memo)) for name, x in vars(self).items() if name != "_model"
-        )
-        return twin
-
     def __repr__(self) -> str:
-        """A line for the whole, and one for each layer."""
-        counts: Counter[int] = Counter()
-        for name, shape in self._model.layout.shapes.items():
-            group, place = name.split(".")[:2]
-            counts[len(self.hidden) if group == "output" else int(place)] += math.prod(shape)
-        parts = [
-            repr(x) if getattr(x, "has_bias", True) else f"{x!r} without bias"
-            for x in (*self.hidden, self.output)
-        ]
-        if self.output.fixed:
-            parts[-1] += ", fixed"
-        room = min(max(map(len, parts)), 72)
-        lines = [f"  {x:{room}}  {counts[place]:>11,} parameters" for place, x in enumerate(parts)]
-        title = f"MLP: {self.inputs:,} inputs, {counts.total():,} parameters, {self.dtype}"
-        return "\n".join([title, *lines])
+        return self._summary(self._model.layout.shapes)

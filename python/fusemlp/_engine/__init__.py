@@ -20,6 +20,7 @@ from .specs import (
     Rule,
     Stage,
     TrainerSpec,
+    pair_sizes,
     settings_table,
 )
 from .state import (

@@ -96,6 +96,7 @@ class Layout:
         self.stages: list[Stage] = []
         self.parameters: list[Parameter] = []
         self.affines: list[tuple[Parameter, Parameter | None]] = []  # each weight, and its bias
+        self.has_product = False  # among the stages so far
         self.code_counts: tuple[int, ...] = ()  # of the last inputs, if those are category codes
         self._part_names = {"hidden"}
         # How many stages come before each hidden layer's values.
@@ -112,6 +113,17 @@ class Layout:
         self._part_names.add(name)
         part._build(self, name)
         return len(self.stages)
+
+    def with_quantized(self, quantized: Mapping[str, QuantizedWeights]) -> Layout:
+        """Returns the same architecture in float32, with these rounded matrices."""
+        return Layout(self.inputs, self.hidden, self.output, np.float32, quantized)
+
+    @property
+    def tables(self) -> list[Parameter]:
+        """The embeddings' matrices in which a row of inputs looks up a few items."""
+        kinds = "category_embedding", "grid_embedding"
+        tensors = {x for stage in self.stages if stage.kind in kinds for x in stage.tensors}
+        return [x for x in self.parameters if x.tensor in tensors]
 
     @property
     def numeric_inputs(self) -> int:
@@ -170,7 +182,7 @@ class Layout:
         rate_factor: float = 1.0,
     ) -> None:
         """Adds activation(x W + b). With a `bias` of False there is no b, and True means zeros."""
-        fan_in = self.width
+        fan_in, self.has_product = self.width, True
         # A few units would leave most lanes of a vector empty. Stored with a row for each unit,
         # they fill them all, at the price of a sum across lanes that is worth 64 inputs.
         narrow = units <= 12 and units * (fan_in + 64) < 15 * fan_in

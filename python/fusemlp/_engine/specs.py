@@ -44,8 +44,21 @@ class QuantizedWeights(NamedTuple):
         largest_sum = int(abs(self.integers.astype(np.int32)).sum(axis=0, dtype=np.int64).max())
         return min(254 if self.input_bits == 8 else 32767, (2**31 - 1) // max(largest_sum, 1))
 
+    @property
+    def has_factors(self) -> bool:
+        return bool((self.input_factors != 1).any())
+
     def as_floats(self) -> Array:
         return self.input_factors[:, None] * self.integers * self.steps
+
+
+def pair_sizes(matrix: Array) -> Array:
+    """Returns each unit's largest |w[2k] + w[2k + 1]|. With 8-bit inputs, the limit is 128.
+
+    Without VNNI, x86 adds the products of such a pair in 16 bits, and saturates beyond that.
+    """
+    wide = np.result_type(matrix.dtype, np.int16)
+    return abs(np.add(matrix[:-1:2], matrix[1::2], dtype=wide)).max(axis=0, initial=0)
 
 
 class Stage(NamedTuple):

@@ -29,6 +29,8 @@ _TYPES: dict[str, np.dtype[Any]] = {
     "I64": np.dtype("<i8"),
     "F64": np.dtype("<f8"),
     "F32": np.dtype("<f4"),
+    "I16": np.dtype("<i2"),
+    "I8": np.dtype("i1"),
 }
 _TRUNCATED = "it is truncated, or is not a safetensors file."
 

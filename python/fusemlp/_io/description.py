@@ -6,19 +6,21 @@ An ONNX graph and a C program are both made by running these functions on a `Bui
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from .. import outputs
 from .._data import Array, Scaling
-from .._engine import Model, Stage
+from .._engine import Model, QuantizedWeights, Stage
 
 # A builder's handle for a tensor whose first axis is the rows.
 Value: TypeAlias = Any
 # An output's value, its type, and its shape after the rows.
 Result: TypeAlias = tuple[Value, Any, tuple[int, ...]]
+# The rounded matrices of a model, by name.
+Quantized: TypeAlias = Mapping[str, QuantizedWeights]
 # The factor of x³ in the tanh approximation of GELU.
 GELU_CUBIC = 0.044715
 
@@ -60,6 +62,10 @@ class Builder:
     def gelu_tanh(self, x: Value) -> Value:
         inner = self.Mul(x, self.Add(self.Mul(self.Mul(x, x), GELU_CUBIC), 1.0))
         return _gelu(self, x, self.Tanh(self.Mul(inner, math.sqrt(2 / math.pi))))
+
+    def quantized_product(self, x: Value, name: str, weights: QuantizedWeights) -> Value:
+        """Multiplies x by the rounded matrix of that name. This default does so in floats."""
+        return self.Gemm(x, NamedConstant(name, weights.as_floats().astype(self.dtype)))
 
     def shaped(self, x: Value, *shape: int, dtype: Any = None) -> Result:
         """Reshapes each row to `shape`, less any last axis of size 1, and describes the result."""
@@ -111,8 +117,28 @@ def _on_grid(g: Builder, numbers: Value, grid: NamedConstant, size: int) -> Valu
     return g.Add(start, g.Mul(g.Unsqueeze(g.Sub(position, piece), [2]), g.Sub(end, start)))
 
 
-def _stage(g: Builder, stage: Stage, x: Value, width: int, tensors: list[NamedConstant]) -> Value:
+def _quantized_affine(
+    g: Builder, stage: Stage, x: Value, tensors: list[NamedConstant], quantized: Quantized
+) -> Value:
+    if stage.quantized:
+        name, biases = next(k for k, v in quantized.items() if v is stage.quantized), tensors
+    else:
+        name, biases = tensors[0].name, tensors[1:]
+    x = g.quantized_product(x, name, quantized[name])
+    return _ACTIVATIONS[stage.activation](g, g.Add(x, *biases) if biases else x, stage.settings[0])
+
+
+def _stage(
+    g: Builder,
+    stage: Stage,
+    x: Value,
+    width: int,
+    tensors: list[NamedConstant],
+    quantized: Quantized,
+) -> Value:
     match stage.kind:
+        case "quantized_affine" | "affine" if stage.quantized or tensors[0].name in quantized:
+            return _quantized_affine(g, stage, x, tensors, quantized)
         case "affine":
             return _ACTIVATIONS[stage.activation](g, g.Gemm(x, *tensors), stage.settings[0])
         case "activation":
@@ -191,7 +217,8 @@ def linear_outputs(g: Builder, model: Model, x: Value) -> Value:
         elif stage.kind == "join":
             x = g.Add(x, forks.pop())
         else:
-            x = _stage(g, stage, x, width, [next(values) for _ in stage.tensors])
+            tensors = [next(values) for _ in stage.tensors]
+            x = _stage(g, stage, x, width, tensors, model.layout.quantized)
         width = stage.width
     return x
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from .. import _checks
 from .._data import Array, Scaling
-from .._engine import Model
+from .._engine import Model, QuantizedWeights
 from ..config import __version__
 from ..outputs import Output, output_of
 from .atomic import Path, write_atomically
@@ -96,6 +96,33 @@ class Graph(Builder):
             return name
 
         return add
+
+    def quantized_product(self, x: str, name: str, weights: QuantizedWeights) -> str:
+        """Rounds each row by its own extremes, with the float32 operations of the engine."""
+        if weights.has_factors:
+            x = self.Mul(x, NamedConstant(f"{name}.input_factors", weights.input_factors))
+        integers = self._operand(NamedConstant(name, weights.integers))
+        steps = NamedConstant(f"{name}.steps", weights.steps)
+        as_float, as_int = self.code(np.float32), self.code(np.int32)
+        if not weights.input_bits:
+            return self.Gemm(x, self.Mul(self.Cast(integers, to=as_float), steps))
+        share, tiny = 1 / np.float32(weights.levels), np.finfo(np.float32).tiny
+        if weights.input_bits == 16:
+            step = self.Max(self.Mul(self.ReduceMax(self.Abs(x), [1]), share), tiny)
+            rounded = self.Round(self.Mul(x, self.Reciprocal(step)))
+            sums = self.Gemm(rounded, self.Cast(integers, to=as_float))
+            return self.Mul(self.Mul(sums, step), steps)
+        above = self.Relu(self.ReduceMax(x, [1]))
+        below = self.Relu(self.Neg(self.ReduceMin(x, [1])))
+        step = self.Max(self.Add(self.Mul(above, share), self.Mul(below, share)), tiny)
+        inverse = self.Reciprocal(step)
+        zero_point = self.Round(self.Mul(below, inverse))
+        raised = self.Add(self.Round(self.Mul(x, inverse)), zero_point)
+        sums = self.MatMulInteger(self.Cast(raised, to=self.code(np.uint8)), integers)
+        # ONNX Runtime's MatMulInteger takes no zero point for each row, so it is subtracted here.
+        column_sums = self.ReduceSum(self.Cast(integers, to=as_int), [0])
+        sums = self.Sub(sums, self.Mul(self.Cast(zero_point, to=as_int), column_sums))
+        return self.Mul(self.Mul(self.Cast(sums, to=as_float), step), steps)
 
     def add_network(self, model: Model, x: str) -> str:
         """Adds a network's layers on the input `x`, and returns its linear outputs."""

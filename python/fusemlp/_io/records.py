@@ -37,6 +37,7 @@ from ..layers import Residual
 from ..outputs import CustomCost, layout_of
 from .codec import PARTS, Codec
 from .container import Document
+from .quantized_records import quantized_arrays, take_quantized
 
 _CODEC = Codec(*PARTS)
 _MATRIX, _CHANGE, _PAIRS = (f"optimizer.curvature.{x}" for x in ("matrix", "change", "pairs"))
@@ -132,7 +133,8 @@ def _describe_optimizer(layout: Layout, state: State) -> Document:
 
 def describe(model: Model, state: State, optimizer: bool, scaler: Scaler | None = None) -> Document:
     layout, scaler = model.layout, scaler or model.scaler
-    return {
+    rounded = [{"name": name, "input_bits": x.input_bits} for name, x in layout.quantized.items()]
+    return ({"quantized": rounded} if rounded else {}) | {
         "inputs": layout.inputs,
         "hidden": _CODEC.encode(list(layout.hidden)),
         "output": _CODEC.encode(layout.output),
@@ -159,7 +161,7 @@ def _record(model: Model, scaler: Scaler, optimizer: bool) -> tuple[Document, di
     state = state._replace(counters=counters, missed=np.minimum(state.missed, counters[UPDATES]))
     state = state if optimizer else state.without_optimizer()
     arrays = {name: view.copy() for name, view in _views(layout, model.parameters, state).items()}
-    arrays |= _curvature_arrays(state.curvature)
+    arrays |= _curvature_arrays(state.curvature) | quantized_arrays(layout)
     if state.iterate is not None and state.lead is not None:
         for parameter in layout.parameters:
             average, iterate, lead = map(
@@ -296,6 +298,10 @@ def from_record(
     layout = layout_of(document["inputs"], hidden, output, document["dtype"])
     optimizer = document["optimizer"]
     scaler, arrays = _read_scaler(document, layout.inputs).with_arrays(layout, arrays)
+    if "quantized" in document:
+        if optimizer is not None:
+            raise ModelFileError("a quantized network has no optimizer.")
+        layout = take_quantized(layout, document["quantized"], arrays)
     extras, kind, curvature = [], Slots(), None
     if optimizer is not None:
         if (slots := tuple(optimizer["slots"])) not in SLOTS.values():
