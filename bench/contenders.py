@@ -6,6 +6,7 @@ An epoch includes shuffling. Imports are local, since each contender has a proce
 from __future__ import annotations
 
 import functools
+import operator
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -31,12 +32,15 @@ def fusemlp_model(job: Workload, dtype: str = "float32") -> tuple[Any, Any]:
     return net, (fm.SGD if job.optimizer == "sgd" else fm.Adam)(job.rate)
 
 
-def fusemlp_epochs(job: Workload, X: np.ndarray, y: np.ndarray, dtype: str = "float32") -> Epochs:
+def fusemlp_epochs(
+    job: Workload, X: np.ndarray, y: np.ndarray, dtype: str = "float32", precision: str = ""
+) -> Epochs:
     """One `fit` call an epoch, so that its checks and fixed costs count every time."""
     net, optimizer = fusemlp_model(job, dtype)
     X = X.astype(dtype, copy=False)
+    settings = {"batch_size": job.batch, "optimizer": optimizer, "precision": precision or dtype}
     while True:
-        yield net.fit(X, y, epochs=1, batch_size=job.batch, optimizer=optimizer).loss[0]
+        yield net.fit(X, y, epochs=1, **settings).loss[0]
 
 
 def jax_step(loss: Callable[..., Any], parameters: Any, adam: bool, rate: float) -> tuple[Any, Any]:
@@ -90,16 +94,19 @@ def jax_trainer(
         yield float(value)
 
 
-def jax_model(job: Workload) -> tuple[Callable[..., Any], Any]:
+def jax_model(job: Workload, bfloat16: bool = False) -> tuple[Callable[..., Any], Any]:
     """The loss, and the first parameters."""
     import jax
 
-    activation = getattr(jax.nn, job.activation)
+    from jax_models import activation_named, bfloat16_product
+
+    activation = activation_named(job.activation)
+    product = bfloat16_product if bfloat16 else operator.matmul
 
     def loss(layers: Any, x: Any, labels: Any, _: Any) -> Any:
         for weight, bias in layers[:-1]:
-            x = activation(x @ weight + bias)
-        z = x @ layers[-1][0] + layers[-1][1]
+            x = activation(product(x, weight) + bias)
+        z = product(x, layers[-1][0]) + layers[-1][1]
         if job.is_regression:
             return ((z - labels) ** 2).sum(axis=1).mean() / 2
         if job.classes == 1:
@@ -109,21 +116,27 @@ def jax_model(job: Workload) -> tuple[Callable[..., Any], Any]:
     return loss, [(weight, np.zeros_like(weight[0])) for weight in initial_weights(job)]
 
 
-def jax_epochs(job: Workload, X: np.ndarray, y: np.ndarray) -> Epochs:
-    return jax_trainer(*jax_model(job), X, y, job.batch, job.optimizer == "adam", job.rate)
+def jax_epochs(job: Workload, X: np.ndarray, y: np.ndarray, bfloat16: bool = False) -> Epochs:
+    return jax_trainer(
+        *jax_model(job, bfloat16), X, y, job.batch, job.optimizer == "adam", job.rate
+    )
 
 
 def torch_step(
-    job: Workload, X: np.ndarray, y: np.ndarray
+    job: Workload, X: np.ndarray, y: np.ndarray, bfloat16: bool = False, compiled: bool = False
 ) -> tuple[Callable[..., float], Any, Any]:
-    """step(inputs, labels), which gives the loss; and the data as tensors."""
+    """step(inputs, labels), which gives the loss; and the data as tensors.
+
+    With `bfloat16`, the rows are converted once, the forward pass runs under autocast, and the
+    weights stay float32. With `compiled`, torch.compile gets the network and its loss.
+    """
     import torch
     from torch import nn
 
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     torch.set_flush_denormal(True)
     activations = {"relu": nn.ReLU, "tanh": nn.Tanh, "sigmoid": nn.Sigmoid, "identity": nn.Identity}
-    activations["silu"] = nn.SiLU
+    activations |= {"silu": nn.SiLU, "gelu": nn.GELU}
     layers: list[nn.Module] = []
     for weight in initial_weights(job):
         linear = nn.Linear(*weight.shape)
@@ -138,9 +151,18 @@ def torch_step(
     elif job.classes == 1:
         labels, cost = labels.float()[:, None], nn.BCEWithLogitsLoss()
 
+    def forward(inputs: Any, labels: Any) -> Any:
+        return cost(model(inputs), labels)
+
+    if bfloat16:
+        inputs, forward = inputs.bfloat16(), torch.autocast("cpu", torch.bfloat16)(forward)
+    if compiled:
+        torch.compiler.reset()  # It stops compiling a function that it has seen with 8 networks.
+        forward = torch.compile(forward, dynamic=False)
+
     def step(inputs: Any, labels: Any) -> float:
         optimizer.zero_grad()
-        loss = cost(model(inputs), labels)
+        loss = forward(inputs, labels)
         loss.backward()
         optimizer.step()
         return loss.item()
@@ -148,10 +170,10 @@ def torch_step(
     return step, inputs, labels
 
 
-def torch_epochs(job: Workload, X: np.ndarray, y: np.ndarray) -> Epochs:
+def torch_epochs(job: Workload, X: np.ndarray, y: np.ndarray, **options: bool) -> Epochs:
     import torch
 
-    step, inputs, labels = torch_step(job, X, y)
+    step, inputs, labels = torch_step(job, X, y, **options)
     while True:
         batches = torch.randperm(len(inputs)).split(job.batch)
         losses = [step(inputs.index_select(0, x), labels.index_select(0, x)) for x in batches]
@@ -159,9 +181,10 @@ def torch_epochs(job: Workload, X: np.ndarray, y: np.ndarray) -> Epochs:
 
 
 def estimator_settings(job: Workload) -> dict[str, Any]:
+    renamed = {"sigmoid": "logistic", "silu": "tanh", "gelu": "tanh"}
     return {
         "hidden_layer_sizes": job.hidden,
-        "activation": job.activation.replace("sigmoid", "logistic").replace("silu", "tanh"),
+        "activation": renamed.get(job.activation, job.activation),
         "solver": job.optimizer,
         "batch_size": job.batch,
         "learning_rate_init": job.rate,
@@ -172,7 +195,7 @@ def estimator_settings(job: Workload) -> dict[str, Any]:
 
 
 def sklearn_epochs(job: Workload, X: np.ndarray, y: np.ndarray) -> Epochs:
-    """It draws its own initial weights, and gives two classes one output. It has tanh for SiLU."""
+    """It draws its own weights, gives two classes one output, and has tanh for SiLU and GELU."""
     from sklearn.neural_network import MLPClassifier, MLPRegressor
 
     warnings.simplefilter("ignore")
@@ -186,7 +209,12 @@ def sklearn_epochs(job: Workload, X: np.ndarray, y: np.ndarray) -> Epochs:
 CONTENDERS: dict[str, Callable[..., Epochs]] = {
     "fusemlp": fusemlp_epochs,
     "fusemlp64": functools.partial(fusemlp_epochs, dtype="float64"),
+    "fusemlp-int16": functools.partial(fusemlp_epochs, precision="int16"),
     "jax": jax_epochs,
+    "jax-bf16": functools.partial(jax_epochs, bfloat16=True),
     "torch": torch_epochs,
+    "torch-bf16": functools.partial(torch_epochs, bfloat16=True),
+    "torch-compiled": functools.partial(torch_epochs, compiled=True),
+    "torch-bf16-compiled": functools.partial(torch_epochs, bfloat16=True, compiled=True),
     "sklearn": sklearn_epochs,
 }

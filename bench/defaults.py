@@ -10,7 +10,7 @@ from __future__ import annotations
 import argparse
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,21 +33,24 @@ class Problem(NamedTuple):
     classes: int  # 0 for a number
     kind: str = "tables"
 
-    def error(self, **settings: Any) -> float:
+    def error(self, hidden: Sequence[Any] = (128, 128), seed: int = 0, **settings: Any) -> float:
         """The log loss or the RMSE of the last quarter of the rows, after a fit on the others."""
         X, y, cut = self.X, self.y, len(self.y) * 3 // 4
         output = fm.Categorical(self.classes) if self.classes else fm.Gaussian()
-        net = fm.MLP(X.shape[1], [128, 128], output, seed=0)
+        net = fm.MLP(X.shape[1], hidden, output, seed=seed)
         net.fit(X[:cut], y[:cut], **settings)
         loss = net.loss(X[cut:], y[cut:])
         return loss if self.classes else (2 * loss) ** 0.5
 
+    def standardized(self) -> Problem:
+        """Returns the problem with zero mean and unit variance in each input and a real target."""
+        X = (self.X - self.X.mean(axis=0)) / np.where(self.X.std(axis=0), self.X.std(axis=0), 1)
+        y = self.y if self.classes else (self.y - self.y.mean()) / self.y.std()
+        return self._replace(X=X.astype(np.float32), y=y)
+
     def best_of_nine(self) -> float:
         """Picked on the test rows, which flatters it."""
-        unit = 1.0 if self.classes else self.y.std()
-        X = (self.X - self.X.mean(axis=0)) / np.where(self.X.std(axis=0), self.X.std(axis=0), 1)
-        y = self.y if self.classes else (self.y - self.y.mean()) / unit
-        scaled = self._replace(X=X.astype(np.float32), y=y)
+        unit, scaled = 1.0 if self.classes else self.y.std(), self.standardized()
         return unit * min(
             scaled.error(epochs=epochs, optimizer=fm.Adam(fm.Cosine(rate)))
             for rate, epochs in itertools.product((1e-3, 3e-3, 1e-2), (10, 40, 160))

@@ -19,6 +19,7 @@ import numpy as np
 
 import fusemlp as fm
 import serve
+import serving_peers
 from report import publish
 from timing import CORE_COUNTS, CORES, own_process, time_calls
 
@@ -70,7 +71,7 @@ class Case(NamedTuple):
 def predict_proba(case: Case, who: str) -> Call:
     if who == "fusemlp":
         return functools.partial(case.network()[0].predict_proba, case.X)
-    return case.served(serve.PEERS[who])
+    return case.served(serving_peers.RUNTIMES[who])
 
 
 def loss(case: Case, who: str) -> Call:
@@ -231,7 +232,7 @@ def lbfgs(case: Case, who: str) -> Call:
 
 
 JOBS: dict[str, tuple[Callable[[Case, str], Call], tuple[str, ...]]] = {
-    "predict_proba": (predict_proba, tuple(serve.PEERS)),
+    "predict_proba": (predict_proba, tuple(serving_peers.RUNTIMES)),
     **{x.__name__: (x, ("JAX",)) for x in (loss, gradients, input_gradients, jacobian)},
     **{
         name: (functools.partial(metric, name, output), ("scikit-learn",))

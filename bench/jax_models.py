@@ -21,6 +21,24 @@ ACTIVATIONS = {
 }
 
 
+def activation_named(name: str) -> Callable[[Any], Any]:
+    return ACTIVATIONS.get(name) or getattr(nn, name)
+
+
+def _rounded_product(a: Any, b: Any) -> Any:
+    a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
+    return jnp.matmul(a, b, preferred_element_type=jnp.float32)
+
+
+# x @ weight with bfloat16 factors and float32 sums. JAX's own derivative would multiply by the
+# float32 gradient, so the two backward products are spelled out.
+bfloat16_product = jax.custom_vjp(_rounded_product)
+bfloat16_product.defvjp(
+    lambda x, weight: (_rounded_product(x, weight), (x, weight)),
+    lambda saved, g: (_rounded_product(g, saved[1].T), _rounded_product(saved[0].T, g)),
+)
+
+
 def affine(p: Any, name: str, x: Any) -> Any:
     return x @ p[f"{name}.weight"] + p[f"{name}.bias"]
 
@@ -33,7 +51,7 @@ def forward(layers: Any, p: Any, prefix: str, x: Any, step: Any) -> Any:
                 z = affine(p, name, x)
                 x = jnp.where(z > 0, z, p[f"{name}.slope"] * z)
             case fm.Dense(activation=kind):
-                x = (ACTIVATIONS.get(kind) or getattr(nn, kind))(affine(p, name, x))
+                x = activation_named(kind)(affine(p, name, x))
             case fm.Maxout():
                 x = functools.reduce(jnp.maximum, jnp.split(affine(p, name, x), layer.pieces, 1))
             case fm.Dropout(rate=rate):

@@ -16,13 +16,16 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from fusemlp._engine import loader
 from report import OUTPUT_VARIABLE, RESULTS, ROOT, write_page
-from timing import CORES
+from timing import CORES, instructions_in_use
 
 COMMANDS = {
     "race": "race.py --data DATA --chart docs/images/race.png",
-    "sweep": "race.py --sweep 5 --count 25 --rounds 1 --peers jax",
+    "sweep": "race.py --sweep 5 --count 25 --rounds 1 --peers jax jax-bf16 torch-bf16",
+    "wide": "race.py --wide 1 --peers jax jax-bf16 torch torch-bf16 torch-bf16-compiled",
+    "int16_sweep": "race.py --sweep 5 --count 25 --alone",
+    "precision": "precision.py --data DATA",
+    "instructions": "instructions.py",
     "builds": "builds.py --data DATA",
     "features": "features.py --data DATA",
     "sparse_steps": "sparse_steps.py",
@@ -58,7 +61,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--processor", required=True, help="its name, for the captions")
     args = parser.parse_args()
-    machine = f"{CORES} cores of {args.processor} with {loader.instruction_set.upper()}"
+    machine = f"{CORES} cores of {args.processor} with {instructions_in_use()}"
     results = json.loads(RESULTS.read_text())
     for name in args.names or COMMANDS:
         rows = run(COMMANDS[name], args.data.resolve())

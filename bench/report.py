@@ -64,7 +64,18 @@ def lead(table: Frame, peers: Iterable[str], ours: str = "fusemlp") -> pd.Series
     return table[[x for x in peers if x in table]].min(axis=1) / table[ours]
 
 
-PEERS = ("scikit-learn", "PyTorch", "JAX")
+def best_peer(table: Frame, peers: Iterable[str]) -> pd.Series:
+    return table[[x for x in peers if x in table]].idxmin(axis=1)
+
+
+LIBRARIES = ("scikit-learn", "PyTorch", "JAX")
+PEERS = (
+    *LIBRARIES,
+    *("PyTorch compiled", "PyTorch bfloat16", "PyTorch bfloat16 compiled", "JAX bfloat16"),
+)
+INT16, INT8 = "fusemlp int16", "fusemlp int8"
+# The contender that trains at each of fusemlp's precisions.
+OURS = {"float32": "fusemlp", "int16": INT16}
 
 
 def at_defaults(raw: Frame, index: str) -> Frame:
@@ -72,16 +83,47 @@ def at_defaults(raw: Frame, index: str) -> Frame:
     return fastest(raw[raw.contender.isin(PEERS) | (raw.cores == raw.cores.max())], index)
 
 
+def training_leads(table: Frame) -> dict[str, pd.Series]:
+    """Returns the speed of each precision over the fastest peer's, and int16's over float32's."""
+    leads = {f"{x} over the peer": lead(table, PEERS, y) for x, y in OURS.items() if y in table}
+    if INT16 in table:
+        leads["int16 over float32"] = table.fusemlp / table[INT16]
+    return leads
+
+
 def race(raw: Frame) -> str:
     table = at_defaults(raw, "workload")
     facts = raw.groupby("workload", sort=False).first()
-    return markdown(
+    libraries = {x: table.filter(like=x).min(axis=1) for x in LIBRARIES}
+    steps = markdown(
         "Workload",
         ("Network, optimizer, batch", facts["shape"], str),
-        *((x, table[x] * 1e6, number) for x in (*PEERS, "fusemlp") if x in table),
-        ("Ratio", with_mean(lead(table, PEERS)), times),
-        ("Of the dense limit", facts.flops / table.fusemlp / facts.limit, ".0%"),
+        *((x, seconds * 1e6, number) for x, seconds in libraries.items() if seconds.any()),
+        *((f"fusemlp {x}", table[y] * 1e6, number) for x, y in OURS.items() if y in table),
+        ("float32, of the dense limit", facts.flops / table.fusemlp / facts.limit, ".0%"),
         ("float64's speed", table.fusemlp / table.fusemlp64, times),
+    )
+    ratios = markdown(
+        "Workload",
+        ("Fastest peer", best_peer(table, PEERS), str),
+        *((title, with_mean(x), times) for title, x in training_leads(table).items()),
+    )
+    return f"{steps}\n\n{ratios}"
+
+
+def wide(raw: Frame) -> str:
+    table = fastest(raw, "shape")
+    is_relu = raw.groupby("shape", sort=False).activation.first() == "relu"
+    groups = {"**ReLU, geometric mean**": is_relu, "**Smooth, geometric mean**": ~is_relu}
+
+    def with_means(ratios: pd.Series) -> pd.Series:
+        means = {name: geometric_mean(ratios[x]) for name, x in groups.items() if x.any()}
+        return pd.concat([ratios, pd.Series(means | {MEAN: geometric_mean(ratios)})])
+
+    return markdown(
+        "Network, optimizer, batch",
+        ("Fastest peer", best_peer(table, PEERS), str),
+        *((title, with_means(x), times) for title, x in training_leads(table).items()),
     )
 
 
@@ -105,8 +147,43 @@ def spread(title: str, ratios: Mapping[str, pd.Series]) -> str:
 
 def sweep(raw: Frame) -> str:
     table = at_defaults(raw, "shape")
-    ratios = {"Over the fastest peer's": lead(table, PEERS)}
-    return spread("Speed", ratios | {"float64 over float32": table.fusemlp / table.fusemlp64})
+    ratios = training_leads(table) | {"float64 over float32": table.fusemlp / table.fusemlp64}
+    return spread("Speed", ratios)
+
+
+def int16_sweep(raw: Frame) -> str:
+    raw = raw.set_index("shape")
+    least = raw.nsmallest(5, "ratio")
+    slowest = markdown(
+        "The slowest cases",
+        ("int16 over float32", least.ratio, times),
+        ("95% interval, from", least.low, times),
+        ("To", least.high, times),
+    )
+    return f"{spread('Speed', {'int16 over float32': raw.ratio})}\n\n{slowest}"
+
+
+def precision(raw: Frame) -> str:
+    """The spread is the standard deviation of the logarithm of float32's error, over the seeds."""
+    logarithms = np.log(raw.set_index(["problem", "optimizer"])[["float32", "int16"]])
+    groups = logarithms.groupby(["problem", "optimizer"], sort=False)
+    ratios, spreads = np.exp(groups.int16.mean() - groups.float32.mean()), groups.float32.std()
+    is_worse = ratios > 1 + spreads.clip(lower=0.02)
+    cells = ratios.map("{:.3f}".format) + spreads.map(" ({:.1%})".format)
+    cells = cells.mask(is_worse, "**" + cells + "**")
+    means = ratios.groupby("optimizer", sort=False).agg(geometric_mean)
+    return markdown(
+        "int16's test error over float32's (spread between seeds)",
+        *(
+            (x, pd.concat([cells.xs(x, level=1), pd.Series({MEAN: f"{mean:.3f}"})]), "")
+            for x, mean in means.items()
+        ),
+    )
+
+
+def instructions(raw: Frame) -> str:
+    table = raw.pivot_table("ratio", "instructions", "task", geometric_mean, sort=False)
+    return markdown("Speed over float32's", *((x, table[x], times) for x in table))
 
 
 def builds(raw: Frame) -> str:
@@ -185,17 +262,32 @@ def initial_weights(raw: Frame) -> str:
     )
 
 
+def quantized_serving(tables: Mapping[str, Frame]) -> str:
+    """Compares `quantize()` with the fastest peer at any precision, for each size of batch."""
+    columns: list[Any] = []
+    for title, table in tables.items():
+        peers = [x for x in table if not x.startswith("fusemlp")]
+        columns += [
+            (f"{title}: fastest peer", best_peer(table, peers), str),
+            ("8 bits over it", with_mean(lead(table, peers, INT8)), times),
+            ("16 bits", with_mean(lead(table, peers, INT16)), times),
+        ]
+    return markdown("Network", *columns)
+
+
 def serve(raw: Frame) -> str:
-    tables = {rows: fastest(x, "network") for rows, x in raw.groupby("rows")}
-    ratios = [
-        (f"{rows:,} row{'s' * (rows > 1)}", lead(x, ["ONNX Runtime"])) for rows, x in tables.items()
-    ]
-    ratios.append(("The same over OpenVINO", lead(tables[max(tables)], ["OpenVINO"])))
-    return markdown(
+    tables = {
+        f"{rows:,} row{'s' * (rows > 1)}": fastest(x, "network") for rows, x in raw.groupby("rows")
+    }
+    one, *_, most = tables.values()
+    ratios = [(title, lead(x, ["ONNX Runtime"])) for title, x in tables.items()]
+    ratios.append(("The same over OpenVINO", lead(most, ["OpenVINO"])))
+    floats = markdown(
         "Network",
-        ("One row, microseconds", tables[1].fusemlp * 1e6, number),
+        ("One row, microseconds", one.fusemlp * 1e6, number),
         *((title, with_mean(x), times) for title, x in ratios),
     )
+    return f"{floats}\n\n{quantized_serving(tables)}" if INT8 in one else floats
 
 
 def c_code(raw: Frame) -> str:
@@ -269,6 +361,7 @@ TABLES = {
     for x in (
         *(race, sweep, builds, features, sparse_steps, accuracy, steps, defaults, serve, c_code),
         *(initial_weights, entry_points, estimators, tabular, tabular_sizes),
+        *(wide, int16_sweep, precision, instructions),
     )
 }
 

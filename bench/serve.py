@@ -1,20 +1,30 @@
-"""Races `predict_proba` against ONNX Runtime and OpenVINO, and measures start-up and memory."""
+"""Races `predict_proba` against ONNX Runtime and OpenVINO, and measures start-up and memory.
+
+fusemlp runs in float32 and after `quantize`. serving_peers.py lists the peers' precisions.
+"""
 
 from __future__ import annotations
 
+import argparse
+import contextlib
+import functools
 import itertools
 import resource
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import fusemlp as fm
-from report import publish
-from timing import CORE_COUNTS, CORES, own_process, time_calls
+import serving_peers
+from report import INT8, INT16, publish
+from serving_peers import Predictor, Variant
+from timing import CORES, own_process, time_calls
+from workloads import log_uniform, wide_size
 
 SHAPES = (
     (16, 64, 64, 26),
@@ -26,48 +36,103 @@ SHAPES = (
 )
 ROWS = (1, 32, 10_000)
 DISTINCT_ROWS = 4096
+# The most `relative_error` that each precision may have.
+TOLERANCES = {"float32": 1e-3, "int16": 0.01, "bfloat16": 0.05, "int8": 0.15}
 
 
+def drawn_shapes(seed: int, count: int) -> list[tuple[int, ...]]:
+    """Draws networks with two or three hidden layers of 400 to 2,048 units."""
+    rng = np.random.default_rng(seed)
+    return [
+        (
+            wide_size(rng, 100),
+            *(wide_size(rng, 400) for _ in range(rng.integers(2, 4))),
+            log_uniform(rng, 5, 200),
+        )
+        for _ in range(count)
+    ]
+
+
+@functools.lru_cache(1)
 def inputs(rows: int, columns: int) -> list[np.ndarray]:
     """Many batches. A processor would learn the branches of one, and keep its weights in cache."""
     count = max(2, DISTINCT_ROWS // rows)
     return list(np.random.default_rng(0).standard_normal((count, rows, columns), np.float32))
 
 
-def time_fusemlp(path: Path, rows: int) -> float:
+def relative_error(predict: Predictor, net: fm.MLP, batches: list[np.ndarray]) -> float:
+    """Returns the norm of the error in the centred logits of 64 rows, over the norm of `net`'s.
+
+    Probabilities would hide errors, since an untrained network's are all nearly equal.
+    """
+    batches = batches[: max(1, 64 // len(batches[0]))]
+    found, wanted = (
+        np.log(np.concatenate([np.array(f(X)[:64]) for X in batches]))
+        for f in (predict, lambda X: net.predict_proba(X[:64]))
+    )
+    found, wanted = (x - x.mean(axis=1, keepdims=True) for x in (found, wanted))
+    return float(np.linalg.norm(found - wanted) / np.linalg.norm(wanted))
+
+
+def time_variants(variants: list[Variant], path: Path, rows: int) -> dict[str, Any]:
+    """Returns the seconds a call, the settings and the error of a contender's fastest variant.
+
+    Each variant is checked and timed briefly, and the two fastest are timed again for longer.
+    """
     net = fm.load(path)
-    batches = itertools.cycle(inputs(rows, net.inputs))
-    return time_calls(lambda: net.predict_proba(next(batches)))
+    net.threads, batches = 1, inputs(rows, net.inputs)
+    stream = itertools.cycle(batches)
+
+    def screen(variant: Variant) -> tuple[float, float]:
+        predict = variant.build()
+        error, calls = relative_error(predict, net, batches), 0
+        start = time.perf_counter()
+        while (seconds := time.perf_counter() - start) < 0.02:
+            predict(next(stream))
+            calls += 1
+        return seconds / calls, error
+
+    def timed(variant: Variant) -> float:
+        predict = variant.build()
+        return time_calls(lambda: predict(next(stream)), 0.12)
+
+    right = []
+    for variant in variants:
+        seconds, error = screen(variant)
+        if error <= TOLERANCES[variant.precision]:
+            right.append((seconds, error, variant))
+        else:
+            print(f"Left out for an error of {error:.2g}: {variant.contender}, {variant.settings}")
+    if not right:
+        raise RuntimeError(f"{variants[0].contender} gives wrong answers in every variant.")
+    # A contender with one variant gets two timings too.
+    finalists = (sorted(right, key=lambda x: x[0]) * 2)[:2]
+    results = [{"seconds": timed(x), "settings": x.settings, "error": e} for _, e, x in finalists]
+    return min(results, key=lambda x: x["seconds"])
 
 
-def onnx_runtime(path: Path, threads: int) -> Callable[[np.ndarray], np.ndarray]:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(path, options)
-    return lambda X: session.run(None, {"X": X})[0]
-
-
-def openvino(path: Path, threads: int) -> Callable[[np.ndarray], np.ndarray]:
-    """In float32, which is not its default on every processor."""
-    sys.modules["openvino_telemetry"] = None  # Without it, the import reports to no one.
-    from openvino import Core
-
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
-    request = Core().compile_model(path, "CPU", settings).create_infer_request()
-    return lambda X: request.infer(X, share_inputs=True, share_outputs=True)[0]
+def fusemlp_variants(path: Path, rows: int) -> list[Variant]:
+    net = fm.load(path)
+    return [
+        Variant("fusemlp", "float32", "", lambda: net.predict_proba),
+        Variant(INT8, "int8", "", lambda: net.quantize().predict_proba),
+        Variant(INT16, "int16", "", lambda: net.quantize(bits=16).predict_proba),
+    ]
 
 
-PEERS = {"ONNX Runtime": onnx_runtime, "OpenVINO": openvino}
+LIBRARIES = {
+    "fusemlp": fusemlp_variants,
+    "ONNX Runtime": serving_peers.onnx_runtime_variants,
+    "OpenVINO": serving_peers.openvino_variants,
+}
 
 
-def time_peer(peer: str, path: Path, rows: int, threads: int) -> float:
-    net, predict = fm.load(path), PEERS[peer](path.with_suffix(".onnx"), threads)
-    net.threads, batches = 1, itertools.cycle(inputs(rows, net.inputs))
-    X = next(batches)
-    np.testing.assert_allclose(predict(X), net.predict_proba(X), atol=1e-4)
-    return time_calls(lambda: predict(next(batches)))
+def time_library(library: str, path: Path, rows: int) -> list[dict[str, Any]]:
+    """Returns a result for each of the library's precisions."""
+    contenders: dict[str, list[Variant]] = {}
+    for variant in LIBRARIES[library](path, rows):
+        contenders.setdefault(variant.contender, []).append(variant)
+    return [{"contender": name} | time_variants(x, path, rows) for name, x in contenders.items()]
 
 
 def save_for_serving(shape: tuple[int, ...], path: Path) -> None:
@@ -98,22 +163,22 @@ def process_seconds(code: str) -> float:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=1, help="of the drawn networks")
+    parser.add_argument("--count", type=int, default=4, help="networks to draw")
+    args = parser.parse_args()
+    shapes = [*SHAPES, *drawn_shapes(args.seed, args.count)]
     with tempfile.TemporaryDirectory() as folder:
-        paths = [Path(folder, f"{index}.safetensors") for index in range(len(SHAPES))]
-        for shape, path in zip(SHAPES, paths, strict=True):
-            save_for_serving(shape, path)
+        paths = [Path(folder, f"{index}.safetensors") for index in range(len(shapes))]
         results = []
-        for rows, contender in itertools.product(ROWS, ["fusemlp", *PEERS]):
-            with own_process(CORES) as call:
-                for shape, path in zip(SHAPES, paths, strict=True):
-                    if contender == "fusemlp":
-                        seconds = call(time_fusemlp, path, rows)
-                    else:
-                        seconds = min(
-                            call(time_peer, contender, path, rows, x) for x in CORE_COUNTS
-                        )
-                    row = {"network": "-".join(map(str, shape)), "rows": rows}
-                    results.append(row | {"contender": contender, "seconds": seconds})
+        with contextlib.ExitStack() as stack:
+            calls = {x: stack.enter_context(own_process(CORES)) for x in LIBRARIES}
+            for shape, path in zip(shapes, paths, strict=True):
+                save_for_serving(shape, path)
+                # The libraries take turns, so that a slow spell of the machine meets them all.
+                for rows, library in itertools.product(ROWS, LIBRARIES):
+                    case = {"network": "-".join(map(str, shape)), "rows": rows}
+                    results += [case | x for x in calls[library](time_library, library, path, rows)]
         publish("serve", results)
         with own_process(CORES) as call:
             print(f"Peak memory grew {call(memory_growth, paths[0])} KB in a million calls")

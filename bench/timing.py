@@ -55,6 +55,37 @@ def time_calls(call: Callable[[], object], seconds: float = 0.3) -> float:
     return statistics.median(times)
 
 
+def interleaved_ratios(
+    first: Callable[[], object], second: Callable[[], object], pairs: int
+) -> list[float]:
+    """Returns the time of `first` over that of `second`, for each of `pairs` pairs of calls.
+
+    The two take turns to go first, so that a drift in the machine's speed favours neither.
+    """
+    ratios = []
+    for pair in range(pairs + 1):
+        seconds = [0.0, 0.0]
+        for index in (pair % 2, 1 - pair % 2):
+            start = time.perf_counter()
+            (first, second)[index]()
+            seconds[index] = time.perf_counter() - start
+        ratios.append(seconds[0] / seconds[1])
+    return ratios[1:]  # The first pair warms up.
+
+
+def instructions_in_use() -> str:
+    """Names this process's engine, and whether its integer products use fused dot products."""
+    from fusemlp._engine import loader
+
+    is_fused = loader.native.uses_fused_dots()
+    names = {
+        "avx512": ("AVX-512 without VNNI", "AVX-512 VNNI"),
+        "avx2": ("AVX2 without VNNI", "AVX2 and AVX-VNNI"),
+    }
+    engine = f"the {loader.instruction_set} engine"
+    return names.get(loader.instruction_set, (engine, f"{engine} and DotProd"))[is_fused]
+
+
 def multiply_add_limit(cores: int) -> float:
     """In float32 operations a second: the best of several tries."""
     from fusemlp._engine.loader import native

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import gzip
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -61,10 +62,7 @@ def drawn(seed: int, count: int) -> list[Workload]:
     The last fifth are regressions by small, smooth networks.
     """
     rng = np.random.default_rng(seed)
-
-    def size(least: int, most: int) -> int:
-        return round(np.exp(rng.uniform(np.log(least), np.log(most))))
-
+    size = functools.partial(log_uniform, rng)
     workloads = []
     for index in range(count):
         settings = {
@@ -93,6 +91,41 @@ def drawn(seed: int, count: int) -> list[Workload]:
         workloads.append(
             Workload(f"{seed}.{index}", "normal", **settings, rows=steps * shape.batch)
         )
+    return workloads
+
+
+def log_uniform(rng: np.random.Generator, least: int, most: int) -> int:
+    return round(np.exp(rng.uniform(np.log(least), np.log(most))))
+
+
+def wide_size(rng: np.random.Generator, least: int = 256) -> int:
+    """Draws a log-uniform size of up to 2,048 that is not a power of two."""
+    while (size := log_uniform(rng, least, 2048)).bit_count() == 1:
+        pass
+    return size
+
+
+def drawn_wide(seed: int, count: int) -> list[Workload]:
+    """Draws networks of 256 to 2,048 units a layer, at batches of 128 to 2,048.
+
+    Every other one is ReLU and the rest are smooth. Both halves take SGD and Adam in turn.
+    """
+    rng = np.random.default_rng(seed)
+    workloads = []
+    for index in range(count):
+        job = Workload(
+            f"{seed}.{index}",
+            "normal",
+            hidden=tuple(wide_size(rng) for _ in range(rng.integers(1, 5))),
+            activation=("tanh", "silu", "gelu")[index // 2 % 3] if index % 2 else "relu",
+            optimizer=("sgd", "adam")[index // 2 % 2],
+            batch=wide_size(rng, 128),
+            inputs=wide_size(rng),
+            classes=log_uniform(rng, 2, 100),
+        )
+        # Enough steps for an epoch of some 60 ms.
+        steps = max(4, int(2e10 / (job.batch * job.row_flops)))
+        workloads.append(replace(job, rows=steps * job.batch))
     return workloads
 
 
