@@ -64,8 +64,10 @@ def main() -> None:
     )
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--seeds", type=int, default=4, help="at least 2")
+    parser.add_argument("--without", nargs="+", choices=SETTINGS, default=[], help="optimizers")
     args = parser.parse_args()
-    cases = itertools.product(problems(args.data), SETTINGS, range(args.seeds))
+    optimizers = [x for x in SETTINGS if x not in args.without]
+    cases = itertools.product(problems(args.data), optimizers, range(args.seeds))
     rows = [
         {"problem": problem.name, "optimizer": optimizer, "seed": seed}
         | errors(problem, optimizer, seed)
