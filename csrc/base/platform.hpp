@@ -155,6 +155,12 @@ inline bool has_fused_dots(std::ptrdiff_t vector_bytes) {
   if (vector_bytes == 64) return (cpuid(7)[2] & kAvx512Vnni) != 0;
   return vector_bytes == 32 && cpuid(7)[0] >= 1 && (cpuid(7, 1)[0] & kAvxVnni) != 0;
 }
+
+// Says whether a processor with AVX-512 can add two vectors while it multiplies two. AMD's can.
+inline bool adds_beside_multiplies() {
+  constexpr unsigned kAuth = 0x6874'7541;  // the start of "AuthenticAMD"
+  return cpuid(0)[1] == kAuth;
+}
 #elif defined(__aarch64__)
 constexpr std::uint64_t kFlushToZero = 1U << 24U;
 constexpr std::uint64_t kDefaultMode = 0;
@@ -168,6 +174,8 @@ inline void set_float_mode(std::uint64_t mode) {
 }
 inline void relax() { asm volatile("yield"); }
 inline Vectors widest_vectors() { return Vectors::kBaseline; }
+
+inline bool adds_beside_multiplies() { return false; }
 
 // Says whether the processor has the DotProd extension, as all of Apple's do.
 inline bool has_fused_dots(std::ptrdiff_t /*vector_bytes*/) {

@@ -227,8 +227,8 @@ PYBIND11_MODULE(native, module) {
   module.def("set_thread_policy",
              [](int policy) { thread_policy = static_cast<ThreadPolicy>(policy); });
   module.def("uses_fused_dots", &uses_fused_dots);
-  module.def("set_integer_policy", [](bool allows_fused, bool rounds_all) {
-    allows_fused_dots = allows_fused;
+  module.def("set_integer_policy", [](int policy, bool rounds_all) {
+    dot_policy = static_cast<DotPolicy>(policy);
     always_rounds = rounds_all;
   });
   module.def("multiply_add_rate", &multiply_add_rate);

@@ -47,7 +47,15 @@ template <int Bits>
 // the same sign, the magnitudes may add up to at most 128.
 template <int Bits, bool Fused>
 struct IntegerDot {
-  static constexpr bool kHasZeroPoints = Bits == 8;
+  static constexpr std::array kRows = kTileRows;
+  static constexpr int kVectors = kTileVectors;
+  static constexpr bool kHasExcess = Bits == 8;
+
+  // At 8 bits, each row's zero point has been added to all its integers.
+  [[gnu::always_inline]] static Vec<Word> minus_excess(Word zero_point, Vec<Word> column_sums,
+                                                       int /*vector*/) {
+    return column_sums * -zero_point;
+  }
 
   [[gnu::always_inline]] static Vec<Word> add(Vec<Word> left, Vec<Word> right, Vec<Word> sums) {
     auto sum = sums.data;
@@ -115,13 +123,44 @@ constexpr bool kCanFuse = Bits == 8;
 constexpr bool kCanFuse = false;
 #endif
 
-// A step of 16 bits takes this many times as long as a float's multiply-add, for twice the terms.
-// Without VNNI, its addition competes with the products for some of the same ports.
-#ifdef FUSEMLP_NEON
-constexpr std::array<float, 2> kStepCost{2, 2};
+// Winograd's inner product (1968) trades half the multiplications for additions:
+//
+//   a0 b0 + a1 b1 = (a0 + b1) (a1 + b0) - a0 a1 - b0 b1
+//
+// The last two terms are summed once for each row and each column. On integers that is exact. It
+// pays where two more vector units can add while the two that multiply are busy, as with AMD's
+// AVX-512. All four have work if a tile takes one vector in the plain way, and two in this.
+struct WinogradDot : IntegerDot<16, kCanFuse<16>> {
+  // 7 x 3 sums, 6 vectors of B, 2 of A and 2 sums of those fill 31 of 32 registers.
+  static constexpr std::array kRows{8, 8, 7};
+  static constexpr int kVectors = 3;
+  static constexpr bool kHasExcess = true;
+
+  [[gnu::always_inline]] static Vec<Word> minus_excess(Word row_term, Vec<Word> column_terms,
+                                                       int vector) {
+    return vector == 0 ? Vec<Word>(0) : -row_term - column_terms;
+  }
+
+  using Two = std::array<Vec<Word>, 2>;
+  [[gnu::always_inline]] static Vec<Word> add_two(const Two& a, const Two& b, Vec<Word> sums,
+                                                  int vector) {
+    if (vector == 0) return add(a[1], b[1], add(a[0], b[0], sums));
+#ifdef FUSEMLP_VNNI
+    // As separate statements, GCC would put all of a tile's additions first, and run out of
+    // registers.
+    Two parts;
+    asm("vpaddw %3, %6, %1; vpaddw %4, %5, %2; " FUSEMLP_VNNI "vpdpwssd %1, %2, %0"
+        : "+v"(sums.data), "=&v"(parts[0].data), "=&v"(parts[1].data)
+        : "v"(a[0].data), "v"(a[1].data), "v"(b[0].data), "v"(b[1].data));
+    return sums;
 #else
-constexpr std::array<float, 2> kStepCost{1.25F, 1};
+    const auto plus = [](Vec<Word> x, Vec<Word> y) {
+      return ((x + y) & 0xFFFF) | ((x & -0x10000) + (y & -0x10000));
+    };
+    return add(plus(a[0], b[1]), plus(a[1], b[0]), sums);
 #endif
+  }
+};
 
 // Calls body(IntegerDot) with the fastest version that the processor has.
 template <int Bits, class Body>

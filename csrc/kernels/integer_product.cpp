@@ -1,5 +1,6 @@
 // The 16-bit product of training, which rounds both operands as it goes.
 #include "base/platform.hpp"
+#include "base/sums.hpp"
 #include "kernels/panels.hpp"
 #include "kernels/rounding.hpp"
 
@@ -55,15 +56,58 @@ Operand<Word> round_block(const Operand<float>& a, Index depth, Range rows,
   return {words.from(-rows.begin, 0)};
 }
 
+// Sums the products of the words in each even row and the next, for each column.
+void sum_pairs_in_columns(Matrix<Word> words, Index depth, Index columns, Word* terms) {
+  for (Index at = 0; at < columns; at += kLanes<Word>) {
+    store(terms + at, sum_terms<Vec<Word>>(depth / 2, [&](Index pair) {
+            return WinogradDot::add(load(words.at(2 * pair, at)), load(words.at(2 * pair + 1, at)),
+                                    0);
+          }));
+  }
+}
+
+// Sums the products of each even word and the next, for each row of A. A last word that has no
+// partner is followed by a zero.
+void sum_pairs_in_rows(const Product<Word>& product, Word* terms) {
+  const auto [a, is_transposed] = product.a;
+  const Range rows = product.rows;
+  if (is_transposed)
+    return sum_pairs_in_columns(a.from(0, rows.begin), product.depth, rows.size(), terms);
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    *terms++ = reduce_add(sum_terms<Vec<Word>>(vectors_for<Word>(product.depth), [&](Index i) {
+      const Vec<Word> words = load(a.at(row, i * kLanes<Word>));
+      return WinogradDot::add(
+          words, xsimd::bitwise_cast<Word>(xsimd::bitwise_cast<std::uint64_t>(words) >> 32), 0);
+    }));
+  }
+}
+
+// Says whether the dense tiles of a product use WinogradDot. Its terms take a pass over each
+// operand.
+bool uses_winograd(Index rows, Index columns, Index words) {
+  static const bool kPays = platform::adds_beside_multiplies();
+  if (kVectorBytes != 64 || (kCanFuse<16> && !uses_fused_dots())) return false;
+  if (dot_policy != DotPolicy::kFastest) return dot_policy == DotPolicy::kWinograd;
+  return kCanFuse<16> && kPays && rows >= 14 && columns > 2 * kLanes<Word> && words >= 16;
+}
+
+// A step has twice the terms of a float's. Without VNNI, its addition competes with the products
+// for some of the same units, and on Arm it is two instructions.
+StepCosts step_costs(bool is_winograd) {
+  if (std::is_base_of_v<xsimd::neon64, Arch>) return {2, 2};
+  if (is_winograd) return {0.75F, 1};
+  return uses_fused_dots() ? StepCosts{} : StepCosts{1.25F, 1.15F};
+}
+
 }  // namespace
 
 bool uses_fused_dots() {
   static const bool kHasThem = platform::has_fused_dots(kVectorBytes);
-  return kCanFuse<8> && kHasThem && allows_fused_dots.load(std::memory_order_relaxed);
+  return kCanFuse<8> && kHasThem && dot_policy != DotPolicy::kPlain;
 }
 
 IntegerScratch::IntegerScratch(Index rows, Index width, bool trains)
-    : row_steps(kBlockRows + kLineItems<float>), zero_points(kBlockRows) {
+    : row_steps(kBlockRows + kLineItems<float>), row_terms(kBlockRows + kLineItems<float>) {
   if (!trains) {
     a = Buffer<Word>(rows, ceil_div(width, 2));
     return;
@@ -73,6 +117,7 @@ IntegerScratch::IntegerScratch(Index rows, Index width, bool trains)
   a = Buffer<Word>(std::min(padded(rows) * padded(width), 2 * kBlockWords));
   b = Buffer<Word>(words * kPanelLines * kLineItems<Word>);
   column_steps = Buffer<float>(width);
+  column_terms = Buffer<Word>(width);
   b_rows = Buffer<Word>(kLanes<Word>, words);
 }
 
@@ -87,8 +132,9 @@ bool rounding_pays(const ProductSize& size, float density) {
   const auto real = RowCycles::real;
   const Index vectors = vectors_for<float>(size.columns);
   const RowCycles floats(size.rows, vectors, size.depth, kLanes<float>, false);
-  const RowCycles words(size.rows, vectors, ceil_div(size.depth, 2), kLanes<Word>, false,
-                        kStepCost[uses_fused_dots() ? 1 : 0]);
+  const Index depth = ceil_div(size.depth, 2);
+  const RowCycles words(size.rows, vectors, depth, kLanes<Word>, false,
+                        step_costs(uses_winograd(size.rows, size.columns, depth)));
   // A word is zero only if both its items are.
   const float in_words = words.least(density * (2 - density));
   const float rounding_a = kRoundedVector * real(vectors_for<float>(size.depth)) + kRowReduction;
@@ -106,20 +152,32 @@ void multiply_in_16_bits(const Product<float>& product, const Epilogue<float>& e
     const Range rows = product.rows.part(which, blocks, 48);
     const Product<Word> block{
         round_block(product.a, product.depth, rows, integers), {}, rows, product.columns, words};
+    const bool may_pair = uses_winograd(rows.size(), product.columns.size(), words);
+    const bool skips = skipping_pays(block, epilogue.footprint.ignores_zero, step_costs(may_pair));
+    const bool pairs = may_pair && !skips;
     Matrix<Word> rounded;
     const auto panel = [&](Range depths, Range columns) {
-      if (depths.begin == 0) rounded = round_panel(product.b, product.depth, columns, integers);
-      return rounded.from(depths.begin, 0);
+      if (depths.begin > 0) return rounded.from(depths.begin, 0);
+      rounded = round_panel(product.b, product.depth, columns, integers);
+      if (pairs)
+        sum_pairs_in_columns(rounded, words, columns.size(),
+                             integers.column_terms.data + columns.begin);
+      return rounded;
     };
-    const bool skips =
-        skipping_pays(block, epilogue.footprint.ignores_zero, kStepCost[uses_fused_dots() ? 1 : 0]);
-    const Steps steps{integers.row_steps.data, integers.column_steps.data};
-    with_integer_dot<16>([&]<class Dot>(Dot) {
+    const Steps steps{integers.row_steps.data, integers.column_steps.data, integers.row_terms.data,
+                      integers.column_terms.data};
+    const auto run = [&]<class Dot>(Dot) {
       PanelLoop<Word, Dot> loop(block, epilogue, scratch,
                                 is_large_result(product.rows, product.columns), steps);
       skips ? loop.run_skipping(panel)
             : loop.run_dense(dense_depth(block.a.transposed, true), panel);
-    });
+    };
+    if (!pairs) {
+      with_integer_dot<16>(run);
+    } else if constexpr (kVectorBytes == 64) {
+      sum_pairs_in_rows(block, integers.row_terms.data);
+      run(WinogradDot{});
+    }
   }
 }
 

@@ -13,8 +13,10 @@
 
 namespace fusemlp {
 
-// Tests clear this, to run the kernels that processors without VNNI or DotProd use.
-inline std::atomic<bool> allows_fused_dots = true;
+// Says which integer kernels run. All give the same bits, and tests use this to reach each. Any but
+// the first is replaced by it on a processor without VNNI or DotProd.
+enum class DotPolicy : std::uint8_t { kPlain, kFastest, kFused, kWinograd };
+inline std::atomic<DotPolicy> dot_policy = DotPolicy::kFastest;
 // Tests set this, to reach the integer kernels at sizes where they would not pay.
 inline std::atomic<bool> always_rounds = false;
 
@@ -33,9 +35,10 @@ struct IntegerScratch {
 
   Buffer<Word> a;
   Buffer<float> row_steps;
-  Buffer<Word> zero_points;
+  Buffer<Word> row_terms;
   Buffer<Word> b;
   Buffer<float> column_steps;
+  Buffer<Word> column_terms;
   // A transposed B is rounded into this, a few of its stored rows at a time.
   Buffer<Word> b_rows;
 };

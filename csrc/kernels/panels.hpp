@@ -7,20 +7,25 @@
 
 namespace fusemlp {
 
+// The times of the two kernels' multiply-adds, over that of a float's.
+struct StepCosts {
+  float dense = 1;
+  float skipping = 1;
+};
+
 // Estimates of the cycles that one row of A takes in each of the two kernels.
 struct RowCycles {
-  // `step_cost` is the time of the kernel's multiply-add over that of a float's.
   RowCycles(Index rows, Index vectors, Index depth, Index lanes, bool ignores_zero,
-            float step_cost = 1)
+            StepCosts costs = {})
       : depth(real(depth)), epilogue(ignores_zero ? real(machine::kCheapVector * vectors) : 0) {
     using namespace machine;
     const float panels = real(ceil_div(vectors, kRowVectors));
-    const float steps = step_cost * real(vectors);
     const float latency = kMultiplyAddLatency * real(ceil_div(vectors, kTileVectors)) / real(rows);
-    dense = real(depth) * std::max(kDenseTerm * steps, latency) + epilogue;
+    dense = real(depth) * std::max(kDenseTerm * costs.dense * real(vectors), latency) + epilogue;
     // Skipping loads a vector for each multiply-add, and the processor overlaps its rows only a
     // little.
-    terms = real(depth) * std::max(steps / kMultiplyAddsPerCycle + kSkippingOverhead * panels,
+    terms = real(depth) * std::max(costs.skipping * real(vectors) / kMultiplyAddsPerCycle +
+                                       kSkippingOverhead * panels,
                                    kSkippingLatency * panels);
     fixed = real(ceil_div(depth, kMaskDepth)) * panels * kSkippingSlice +
             kCheapVector * real(depth) / real(lanes);
@@ -43,11 +48,11 @@ struct RowCycles {
 
 // Says whether skipping A's zeros is the faster way.
 template <class T>
-bool skipping_pays(const Product<T>& product, bool ignores_zero, float step_cost = 1) {
+bool skipping_pays(const Product<T>& product, bool ignores_zero, StepCosts costs = {}) {
   const Index vectors = vectors_for<T>(product.columns.size());
   if (product.rows.size() * product.depth * vectors < 256) return false;
   const RowCycles cycles(product.rows.size(), vectors, product.depth, kLanes<T>, ignores_zero,
-                         step_cost);
+                         costs);
   if (cycles.fixed >= cycles.dense) return false;
   const Range depths{0, product.depth};
   const float density = product.a.transposed
@@ -84,12 +89,12 @@ class PanelLoop {
   // called for all the depths of some columns in turn.
   template <class PanelOfB>
   void run_dense(Index slice_depth, const PanelOfB& panel_of_b) {
-    for_each_panel(kTileVectors, slice_depth, panel_of_b, [&](Index vectors, Index) {
+    for_each_panel(MultiplyAdd::kVectors, slice_depth, panel_of_b, [&](Index vectors, Index) {
       const Range rows = panel_.rows;
-      const bool is_short = rows.size() < kTileRows[vectors - 1];
+      const bool is_short = rows.size() < MultiplyAdd::kRows[vectors - 1];
       const Index row =
           is_short ? rows.begin : tiles_->dense[vectors - 1](panel_, rows.begin, context_);
-      with_constant<kTileVectors>(vectors, [&](auto width) { short_tile<width()>(row); });
+      with_constant<MultiplyAdd::kVectors>(vectors, [&](auto width) { short_tile<width()>(row); });
     });
   }
 
@@ -135,7 +140,7 @@ class PanelLoop {
   template <int Vectors>
   void short_tile(Index row) const {
     if (row == panel_.rows.end) return;
-    with_constant<kTileRows[Vectors - 1] - 1>(panel_.rows.end - row, [&](auto height) {
+    with_constant<MultiplyAdd::kRows[Vectors - 1] - 1>(panel_.rows.end - row, [&](auto height) {
       dense_tiles<height(), Vectors, T, Epilogue<Real<T>>, MultiplyAdd>(panel_, row, &epilogue_);
     });
   }

@@ -44,7 +44,7 @@ void round_inputs(Matrix<float> x, Index rows, Index inputs, const float* factor
     std::array<float, kLanes<float>> inverses;
     store(inverses.data(), 1 / step);
     store(integers.row_steps.data + first, step + load(checks.data()));
-    Word* zero_points = integers.zero_points.data + first;
+    Word* zero_points = integers.row_terms.data + first;
     const Vec<Word> raised = xsimd::bitwise_cast<Word>(-least * load(inverses.data()) + kRounder);
     store(zero_points, Bits == 8 ? (raised & 0xFF) + kByteOffset : Vec<Word>(0));
     for (Index row = 0; row < count; ++row) {
@@ -99,7 +99,7 @@ void QuantizedWeights::multiply(Matrix<float> x, Range rows, Range columns,
                                 IntegerScratch& integers) const {
   if (rows.empty() || columns.empty()) return;
   const Matrix<Word> a{integers.a.data, padded_stride<Word>(depth_in_words())};
-  const Steps steps{integers.row_steps.data, steps_.data, integers.zero_points.data,
+  const Steps steps{integers.row_steps.data, steps_.data, integers.row_terms.data,
                     column_sums_.data};
   const auto multiply_by = [&]<int Bits, bool Fused>(IntegerDot<Bits, Fused>) {
     round_inputs<Bits>(x.from(rows.begin, 0), rows.size(), inputs_, input_factors_.data, levels_, a,

@@ -4,7 +4,6 @@
 #include <bit>
 #include <limits>
 
-#include "base/sums.hpp"
 #include "kernels/integer_dots.hpp"
 
 namespace fusemlp {
@@ -28,52 +27,58 @@ template <class Integer, class Item>
   }
 }
 
-// For each lane's vector of some depth, a factor that brings its length just below 2^15, and the
-// inverse of that.
-struct LengthFactors {
-  // squares(shrink) returns the sums of the squares of the items, each times `shrink`.
-  template <class Squares>
-  [[gnu::always_inline]] LengthFactors(Index depth, const Squares& squares) {
-    // Each square that was flushed to zero was less than the least normal float.
-    const float flushed = static_cast<float>(depth) * std::numeric_limits<float>::min();
-    const Vec<float> sums = squares(std::integral_constant<int, 1>{}) + flushed;
-    // This leaves room for the rounding of the length, when one item is all of it.
-    constexpr float kLength = 32760;
-    factor = kLength / sqrt(sums);
-    if (any(isinf(sums))) [[unlikely]] {
-      constexpr float kShrink = 0x1p-80F;
-      factor = select(isinf(sums), kLength * kShrink / sqrt(squares(kShrink)), factor);
-    }
-    // With only five bits, a factor almost never depends on the order in which squares were added.
-    factor &= xsimd::bitwise_cast<float>(Vec<Word>(-(1 << 19)));
-    step = 1 / factor;
+// The sum of the squares, and the largest magnitude, of the items that each lane has seen.
+struct Magnitudes {
+  Vec<float> squares{0};
+  Vec<float> largest{0};
+
+  [[gnu::always_inline]] void add(Vec<float> items) {
+    squares = fma(items, items, squares);
+    largest = max(largest, abs(items));
   }
 
-  Vec<float> factor;
-  // This is NaN or infinite if an item is, and then so are all the sums that it multiplies.
-  Vec<float> step;
+  // Returns the factors that bring the length of each lane's `count` items just below 2^15, unless
+  // an item would then reach 2^14, which would leave Winograd's sums no room. A factor is NaN or
+  // zero if an item is not finite, and so no sum that is divided by it is finite.
+  [[nodiscard]] Vec<float> factors(Index count) const {
+    constexpr float kTiny = std::numeric_limits<float>::min();
+    // Each square that was flushed to zero was less than kTiny.
+    Vec<float> length = sqrt(squares + static_cast<float>(count) * kTiny);
+    // This bound serves if the squares have left the range of a float.
+    const Vec<float> bound =
+        max(largest, Vec<float>(0x1p-100F)) * std::sqrt(static_cast<float>(count));
+    length = select(bound < length, bound, length);
+    length = select(length < 2 * largest, 2 * largest, length);
+    // With only five bits, a factor almost never depends on the order in which squares were added.
+    return (32760 / length) & xsimd::bitwise_cast<float>(Vec<Word>(-(1 << 19)));
+  }
 };
 
 // Rounds each row to 16 bits, in words of two neighbouring items.
 inline void round_rows(Matrix<float> from, Index rows, Index depth, Matrix<Word> to, float* steps) {
   for (Index first = 0; first < rows; first += kLanes<float>) {
     const Index count = std::min(kLanes<float>, rows - first);
-    std::array<float, kLanes<float>> lanes{};
-    const LengthFactors found(depth, [&](auto shrink) {
-      for (Index row = 0; row < count; ++row) {
-        const float* items = from.at(first + row);
-        lanes[row] = reduce_add(sum_terms<Vec<float>>(vectors_for<float>(depth), [&](Index i) {
-          const Vec<float> item = load(items + i * kLanes<float>) * static_cast<float>(shrink);
-          return item * item;
-        }));
-      }
-      return load(lanes.data());
-    });
-    store(steps + first, found.step);
-    store(lanes.data(), found.factor);
+    std::array<float, kLanes<float>> squares{};
+    std::array<float, kLanes<float>> largest{};
     for (Index row = 0; row < count; ++row) {
       const float* items = from.at(first + row);
-      const float factor = lanes[row];
+      Magnitudes even;
+      Magnitudes odd;
+      Index at = 0;
+      for (; at + kLanes<float> < depth; at += 2 * kLanes<float>) {
+        even.add(load(items + at));
+        odd.add(load(items + at + kLanes<float>));
+      }
+      if (at < depth) even.add(load(items + at));
+      squares[row] = reduce_add(even.squares + odd.squares);
+      largest[row] = reduce_max(max(even.largest, odd.largest));
+    }
+    std::array<float, kLanes<float>> factors;
+    store(factors.data(), Magnitudes{load(squares.data()), load(largest.data())}.factors(depth));
+    store(steps + first, 1 / load(factors.data()));
+    for (Index row = 0; row < count; ++row) {
+      const float* items = from.at(first + row);
+      const float factor = factors[row];
       round_items<std::int16_t>(depth, 0, to.at(first + row),
                                 [=](Index i) { return items[i] * factor; });
     }
@@ -84,31 +89,20 @@ inline void round_rows(Matrix<float> from, Index rows, Index depth, Matrix<Word>
 template <int Vectors>
 void round_some_columns(Matrix<float> from, Index depth, Matrix<Word> to, float* steps) {
   constexpr Index kWidth = Vectors * kLanes<float>;
-  std::array<Vec<float>, Vectors> sums;
-  sums.fill(Vec<float>(0));
+  std::array<Magnitudes, Vectors> magnitudes;
   for (Index row = 0; row < depth; ++row) {
     // The rows lie too far apart for the processor's own prefetching.
 #pragma GCC unroll 8
     for (Index at = 0; at < kWidth; at += kLineItems<float>)
       __builtin_prefetch(from.at(row + 8, at));
 #pragma GCC unroll 8
-    for (int v = 0; v < Vectors; ++v) {
-      const Vec<float> item = load(from.at(row, v * kLanes<float>));
-      sums[v] = fma(item, item, sums[v]);
-    }
+    for (int v = 0; v < Vectors; ++v) magnitudes[v].add(load(from.at(row, v * kLanes<float>)));
   }
   std::array<Vec<float>, Vectors> factors;
 #pragma GCC unroll 8
   for (int v = 0; v < Vectors; ++v) {
-    const LengthFactors found(depth, [&]<class Shrink>(Shrink shrink) {
-      if constexpr (!std::is_same_v<Shrink, float>) return sums[v];
-      return sum_terms<Vec<float>>(depth, [&](Index row) {
-        const Vec<float> item = load(from.at(row, v * kLanes<float>)) * static_cast<float>(shrink);
-        return item * item;
-      });
-    });
-    factors[v] = found.factor;
-    store(steps + v * kLanes<float>, found.step);
+    factors[v] = magnitudes[v].factors(depth);
+    store(steps + v * kLanes<float>, 1 / factors[v]);
   }
   using Unsigned = std::make_unsigned_t<Word>;
   const auto rounded = [&](Index row, int v) {

@@ -18,7 +18,10 @@ using Real = std::conditional_t<std::is_same_v<T, Word>, float, T>;
 
 // The step of a product of floats. kernels/integer_dots.hpp has those of integers.
 struct FloatMultiplyAdd {
-  static constexpr bool kHasZeroPoints = false;
+  static constexpr std::array kRows = kTileRows;
+  static constexpr int kVectors = kTileVectors;
+  // A multiply-add whose sums are too large by an excess, which it can compute, cannot skip zeros.
+  static constexpr bool kHasExcess = false;
 
   template <class V>
   [[gnu::always_inline]] static V add(V left, V right, V sum) {
@@ -31,10 +34,9 @@ struct FloatMultiplyAdd {
 struct Steps {
   const float* of_rows = nullptr;
   const float* of_columns = nullptr;
-  // At 8 bits, each row's zero point has been added to all its integers. So each sum is too large
-  // by that times the sum of B's column.
-  const Word* zero_points = nullptr;
-  const Word* column_sums = nullptr;
+  // The multiply-add computes a sum's excess from these.
+  const Word* row_terms = nullptr;
+  const Word* column_terms = nullptr;
 };
 
 [[gnu::always_inline]] inline Vec<float> scaled_sums(Vec<Word> sums, float row_step,
@@ -73,12 +75,14 @@ class Sums {
     if (panel.resume) {
 #pragma GCC unroll 32
       for (int i = 0; i < kCount; ++i) sums_[i] = load(partial_ + i * kLanes<T>);
-    } else if constexpr (MultiplyAdd::kHasZeroPoints) {
-      const Word* zero_points = panel.steps.zero_points + (row - panel.rows.begin);
-      const Word* column_sums = panel.steps.column_sums + panel.column;
+    } else if constexpr (MultiplyAdd::kHasExcess) {
+      const Word* row_terms = panel.steps.row_terms + (row - panel.rows.begin);
+      const Word* column_terms = panel.steps.column_terms + panel.column;
 #pragma GCC unroll 32
       for (int i = 0; i < kCount; ++i) {
-        sums_[i] = load(column_sums + i % Vectors * kLanes<T>) * -zero_points[i / Vectors];
+        const int v = i % Vectors;
+        sums_[i] = MultiplyAdd::minus_excess(row_terms[i / Vectors],
+                                             load(column_terms + v * kLanes<T>), v);
       }
     } else {
 #pragma GCC unroll 32
@@ -97,6 +101,23 @@ class Sums {
 #pragma GCC unroll 16
       for (int v = 0; v < Vectors; ++v) {
         sums_[r * Vectors + v] = MultiplyAdd::add(left, right[v], sums_[r * Vectors + v]);
+      }
+    }
+  }
+
+  // Adds two outer products at once, from a panel of B whose rows have no padding.
+  [[gnu::always_inline]] void add_two(const T* a, const Panel<T>& panel, const T* b) {
+    std::array<std::array<Vec<T>, 2>, Vectors> right;
+#pragma GCC unroll 16
+    for (int v = 0; v < Vectors; ++v)
+      right[v] = {load(b + v * kLanes<T>), load(b + (Vectors + v) * kLanes<T>)};
+#pragma GCC unroll 8
+    for (int r = 0; r < Rows; ++r) {
+      const T* items = a + r * panel.row_step;
+      const std::array left{Vec<T>(items[0]), Vec<T>(items[panel.depth_step])};
+#pragma GCC unroll 16
+      for (int v = 0; v < Vectors; ++v) {
+        sums_[r * Vectors + v] = MultiplyAdd::add_two(left, right[v], sums_[r * Vectors + v], v);
       }
     }
   }
@@ -208,8 +229,13 @@ template <int Rows, int Vectors, class T, class Operation, class MultiplyAdd>
     sums.prefetch_for_epilogue(panel);
     const T* a = panel.a + (row - panel.rows.begin) * panel.row_step;
     const T* b = panel.b.data;
+    Index left = panel.depth;
+    if constexpr (requires { MultiplyAdd::add_two; }) {
+      for (; left > 1; left -= 2, a += 2 * panel.depth_step, b += 2 * panel.b.stride)
+        sums.add_two(a, panel, b);
+    }
 #pragma GCC unroll 2
-    for (Index left = panel.depth; left > 0; --left) {
+    for (; left > 0; --left) {
       // A transposed A uses each cache line in only two tiles, and its stride defeats the hardware
       // prefetcher.
       if constexpr (Vectors <= 2) __builtin_prefetch(a + 2 * kLineItems<T>, 0, 2);
@@ -261,20 +287,21 @@ void skipping_rows(const Panel<T>& shared, Matrix<Mask> masks, const void* conte
 // Both kernels with one operation compiled in, for panels that are 1, 2, ... vectors wide.
 template <class T>
 struct Tiles {
-  std::array<Index (*)(const Panel<T>&, Index, const void*), kTileVectors> dense;
+  std::array<Index (*)(const Panel<T>&, Index, const void*), kTileRows.size()> dense;
   std::array<void (*)(const Panel<T>&, Matrix<Mask>, const void*), kRowVectors> skipping;
 };
 
 template <class T, class Operation, class MultiplyAdd = FloatMultiplyAdd>
-constexpr Tiles<T> kTiles = []<int... Dense, int... Skipping>(
-                                std::integer_sequence<int, Dense...>,
-                                std::integer_sequence<int, Skipping...>) {
-  Tiles<T> tiles{{dense_tiles<kTileRows[Dense], Dense + 1, T, Operation, MultiplyAdd>...}, {}};
-  // With a zero point, an integer of zero is not a term that can be skipped.
-  if constexpr (!MultiplyAdd::kHasZeroPoints)
-    tiles.skipping = {skipping_rows<Skipping + 1, T, Operation, MultiplyAdd>...};
-  return tiles;
-}(std::make_integer_sequence<int, kTileVectors>{}, std::make_integer_sequence<int, kRowVectors>{});
+constexpr Tiles<T> kTiles =
+    []<int... Dense, int... Skipping>(std::integer_sequence<int, Dense...>,
+                                      std::integer_sequence<int, Skipping...>) {
+      Tiles<T> tiles{
+          {dense_tiles<MultiplyAdd::kRows[Dense], Dense + 1, T, Operation, MultiplyAdd>...}, {}};
+      if constexpr (!MultiplyAdd::kHasExcess)
+        tiles.skipping = {skipping_rows<Skipping + 1, T, Operation, MultiplyAdd>...};
+      return tiles;
+    }(std::make_integer_sequence<int, MultiplyAdd::kVectors>{},
+      std::make_integer_sequence<int, kRowVectors>{});
 
 // Makes an Operation from its context, and calls it as operation(row, column, sum) on each vector.
 template <class T, class Operation>

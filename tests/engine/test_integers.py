@@ -6,20 +6,19 @@ import scipy.sparse
 
 import fusemlp as fm
 from fusemlp._engine import Layout, Model, QuantizedWeights
+from fusemlp._engine.specs import DotPolicy
 from fusemlp.reference import product_in_16_bits, quantized_product
 
 # Rows, inputs and units. They lie just off the sizes of words, vectors, tiles, masks and panels.
 SHAPES = [(1, 1, 13), (7, 3, 17), (29, 33, 65), (50, 129, 31), (97, 255, 150), (530, 70, 129)]
 
 
-@pytest.fixture(params=["fused", "plain"])
+@pytest.fixture(params=[DotPolicy.PLAIN, DotPolicy.FUSED, DotPolicy.WINOGRAD], ids=lambda x: x.name)
 def integers(request, engine):
-    """Rounds every product, with and without the instructions of VNNI or DotProd."""
-    if request.param == "fused" and not engine.uses_fused_dots():
-        pytest.skip("This engine has no fused dot product on this processor.")
-    engine.set_integer_policy(request.param == "fused", True)
+    """Rounds every product, with each kernel that the engine has for this processor."""
+    engine.set_integer_policy(request.param, True)
     yield
-    engine.set_integer_policy(True, False)
+    engine.set_integer_policy(DotPolicy.FASTEST, False)
 
 
 def drawn(rng, shape, density=1.0):
@@ -59,13 +58,13 @@ def test_sums_reach_their_bound_without_overflow(integers):
             np.testing.assert_allclose(found, exact, atol=1e-3 * max(scale, abs(exact).max()))
 
 
-@pytest.mark.parametrize("size", [1e-15, 1e25])
+@pytest.mark.parametrize("size", [1e-25, 1e25])
 def test_items_whose_squares_leave_the_range_of_floats_are_multiplied(integers, size):
     rng = np.random.default_rng(0)
     X, W, G = (rng.standard_normal((40, 40), np.float32) for _ in range(3))
     forward, _, gradient = three_products(X * np.float32(size), W, G)
-    np.testing.assert_allclose(forward / size, X @ W, atol=0.01)
-    np.testing.assert_allclose(gradient / size, X.T @ G, atol=0.01)
+    np.testing.assert_allclose(forward / size, X @ W, atol=0.02)
+    np.testing.assert_allclose(gradient / size, X.T @ G, atol=0.02)
 
 
 def quantized_layer(integers, input_bits, rng, threads=1):

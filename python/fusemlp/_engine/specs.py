@@ -167,3 +167,12 @@ class ThreadPolicy(enum.IntEnum):
     TUNED = 0
     ALL = 1
     ROTATING = 2
+
+
+class DotPolicy(enum.IntEnum):
+    """Which integer kernels the engine runs. Only tests and benchmarks change it."""
+
+    PLAIN = 0
+    FASTEST = 1
+    FUSED = 2
+    WINOGRAD = 3

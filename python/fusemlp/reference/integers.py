@@ -22,9 +22,12 @@ def _exact_product(a: Array, b: Array) -> Array:
 
 
 def _rounded_by_length(rows: Array) -> tuple[Array, Array]:
-    """Returns each row as whole numbers of a length just below 2**15, and its step."""
-    squares = (rows.astype(np.float64) ** 2).sum(axis=1, keepdims=True)
-    fraction, exponent = np.frexp(32760 / np.sqrt(squares + rows.shape[1] * float(_TINY)))
+    """Returns each row as whole numbers below 2**14, of a length below 2**15, and its step."""
+    exact, count = rows.astype(np.float64), rows.shape[1]
+    largest = abs(exact).max(axis=1, keepdims=True)
+    length = np.sqrt((exact**2).sum(axis=1, keepdims=True) + count * float(_TINY))
+    length = np.minimum(length, np.maximum(largest, 2.0**-100) * np.sqrt(count))
+    fraction, exponent = np.frexp(32760 / np.maximum(length, 2 * largest))
     factor = np.ldexp(np.floor(fraction * 32) / 32, exponent).astype(np.float32)
     return np.rint(rows * factor), 1 / factor
 
