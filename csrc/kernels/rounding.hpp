@@ -89,12 +89,13 @@ inline void round_rows(Matrix<float> from, Index rows, Index depth, Matrix<Word>
 template <int Vectors>
 void round_some_columns(Matrix<float> from, Index depth, Matrix<Word> to, float* steps) {
   constexpr Index kWidth = Vectors * kLanes<float>;
+  constexpr Index kRowsAhead = machine::kReadAhead / (2 * kCacheLine);
   std::array<Magnitudes, Vectors> magnitudes;
   for (Index row = 0; row < depth; ++row) {
     // The rows lie too far apart for the processor's own prefetching.
 #pragma GCC unroll 8
     for (Index at = 0; at < kWidth; at += kLineItems<float>)
-      __builtin_prefetch(from.at(row + 8, at));
+      __builtin_prefetch(from.at(row + kRowsAhead, at));
 #pragma GCC unroll 8
     for (int v = 0; v < Vectors; ++v) magnitudes[v].add(load(from.at(row, v * kLanes<float>)));
   }
