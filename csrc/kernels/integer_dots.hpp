@@ -38,6 +38,38 @@ template <int Bits>
   return xsimd::bitwise_cast<Word>(raised) >> (32 - Bits);
 }
 
+// Stores the low bits of each lane, side by side. Compilers do not find these instructions.
+template <class Integer>
+[[gnu::always_inline]] inline void store_low_bits(Vec<Word> lanes, void* to) {
+  [[maybe_unused]] constexpr bool kIsByte = sizeof(Integer) == 1;
+  const auto narrow = [&] {
+#if defined(FUSEMLP_VNNI) && defined(__AVX512F__)
+    if constexpr (kIsByte) {
+      return _mm512_cvtepi32_epi8(lanes);
+    } else {
+      return _mm512_cvtepi32_epi16(lanes);
+    }
+#elif defined(FUSEMLP_VNNI)
+    const __m256i bytes = _mm256_set1_epi64x(kIsByte ? 0x0C08'0400 : 0x0D0C'0908'0504'0100);
+    const __m256i halves = _mm256_setr_epi32(0, kIsByte ? 4 : 1, 4, 5, 0, 0, 0, 0);
+    return _mm256_permutevar8x32_epi32(_mm256_shuffle_epi8(lanes, bytes), halves);
+#elif defined(FUSEMLP_SSE2)
+    const __m128i shorts =
+        _mm_packs_epi32(kIsByte ? lanes & 0xFF : integers_at<16>(lanes, 0), lanes);
+    return kIsByte ? _mm_packus_epi16(shorts, shorts) : shorts;
+#elif defined(FUSEMLP_NEON)
+    const int16x4_t shorts = vmovn_s32(lanes);
+    return kIsByte ? vreinterpret_s16_s8(vmovn_s16(vcombine_s16(shorts, shorts))) : shorts;
+#else
+    std::array<Integer, kLanes<Word>> items{};
+    for (Index lane = 0; lane < kLanes<Word>; ++lane)
+      items[lane] = static_cast<Integer>(lanes.get(lane));
+    return items;
+#endif
+  }();
+  std::memcpy(to, &narrow, kLanes<Word> * sizeof(Integer));
+}
+
 // Adds the dot product of each pair of words to a sum. With `Fused`, it uses the one instruction
 // that VNNI or Arm's DotProd extension has for that, which the caller must know to exist. These are
 // written in assembly, so one engine serves processors with and without them, and because GCC 12

@@ -14,36 +14,46 @@ Number step_for(Number least, Number most, int bits, float levels) {
   return xsimd::max(step, Number(std::numeric_limits<float>::min()));
 }
 
+// Returns the float of each lane whose bits are the greater, as integers of this type. Beside a
+// negative float, that is the lesser float if they are unsigned. Beside a positive one, it is the
+// greater float if they are signed. Unlike min() and max(), one of the two keeps any NaN.
+template <class Bits>
+constexpr auto kByBits = [](Vec<float> x, Vec<float> y) {
+  return xsimd::bitwise_cast<float>(
+      max(xsimd::bitwise_cast<Bits>(x), xsimd::bitwise_cast<Bits>(y)));
+};
+
 // Rounds each row of x, times the inputs' factors, into the scratch.
 template <int Bits>
 void round_inputs(Matrix<float> x, Index rows, Index inputs, const float* factors, float levels,
                   Matrix<Word> to, IntegerScratch& integers) {
   using Integer = std::conditional_t<Bits == 8, std::uint8_t, std::uint16_t>;
+  const auto lesser = kByBits<std::uint32_t>;
+  const auto greater = kByBits<std::int32_t>;
   for (Index first = 0; first < rows; first += kLanes<float>) {
     const Index count = std::min(kLanes<float>, rows - first);
-    std::array<float, kLanes<float>> leasts{};
-    std::array<float, kLanes<float>> mosts{};
-    std::array<float, kLanes<float>> checks{};
-    for (Index row = 0; row < count; ++row) {
-      const float* items = x.at(first + row);
-      Vec<float> least(0);
+    Square<float> leasts;
+    Square<float> mosts;
+    for (Index row = 0; row < kLanes<float>; ++row) {
+      Vec<float> least(-0.F);
       Vec<float> most(0);
-      Vec<float> check(0);  // x - x has no bit set unless x is NaN or infinite
-      for (Index at = 0; at < inputs; at += kLanes<float>) {
-        const Vec<float> item = load(items + at) * load(factors + at);
-        least = min(least, item);
-        most = max(most, item);
-        check |= item - item;
+      const Index width = row < count ? inputs : 0;
+#pragma GCC unroll 2
+      for (Index at = 0; at < width; at += kLanes<float>) {
+        const Vec<float> items = load(x.at(first + row, at)) * load(factors + at);
+        least = lesser(least, items);
+        most = greater(most, items);
       }
-      leasts[row] = reduce_min(least);
-      mosts[row] = reduce_max(most);
-      if (any(check != 0)) checks[row] = std::numeric_limits<float>::quiet_NaN();
+      leasts[row] = least;
+      mosts[row] = most;
     }
-    const Vec<float> least = load(leasts.data());
-    const Vec<float> step = step_for(least, load(mosts.data()), Bits, levels);
+    const Vec<float> least = reduce_each<float>(leasts, lesser);
+    const Vec<float> most = reduce_each<float>(mosts, greater);
+    const Vec<float> step = step_for(least, most, Bits, levels);
     std::array<float, kLanes<float>> inverses;
     store(inverses.data(), 1 / step);
-    store(integers.row_steps.data + first, step + load(checks.data()));
+    // x - x is zero unless x is NaN or infinite.
+    store(integers.row_steps.data + first, step + (least - least) + (most - most));
     Word* zero_points = integers.row_terms.data + first;
     const Vec<Word> raised = xsimd::bitwise_cast<Word>(-least * load(inverses.data()) + kRounder);
     store(zero_points, Bits == 8 ? (raised & 0xFF) + kByteOffset : Vec<Word>(0));
@@ -51,9 +61,46 @@ void round_inputs(Matrix<float> x, Index rows, Index inputs, const float* factor
       const float* items = x.at(first + row);
       const float inverse = inverses[row];
       round_items<Integer>(inputs, zero_points[row], to.at(first + row),
-                           [=](Index i) { return items[i] * factors[i] * inverse; });
+                           [=](Index i) { return load(items + i) * load(factors + i) * inverse; });
     }
   }
+}
+
+// Multiplies one row by some columns. A tile of one row has too few independent sums to hide their
+// latency, so this splits each sum into parts, which changes nothing in exact arithmetic.
+template <int Vectors, class Dot>
+void multiply_one_row(const Product<Word>& product, const Steps& steps,
+                      const Epilogue<float>& epilogue) {
+  constexpr int kParts = 8 / Vectors;
+  const Index first = product.columns.begin;
+  const Word* a = product.a.stored.at(product.rows.begin);
+  const Matrix<Word> b = product.b.stored;
+  std::array<Vec<Word>, static_cast<std::size_t>(kParts) * Vectors> sums;
+  sums.fill(Vec<Word>(0));
+  const auto add = [&](Index depth, int i) {
+    sums[i] = Dot::add(Vec<Word>(a[depth]), load(b.at(depth, i % Vectors * kLanes<Word>)), sums[i]);
+  };
+  Index depth = 0;
+  for (; depth + kParts <= product.depth; depth += kParts) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kParts * Vectors; ++i) add(depth + i / Vectors, i);
+  }
+  for (; depth < product.depth; ++depth) {
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) add(depth, v);
+  }
+#pragma GCC unroll 8
+  for (int i = Vectors; i < kParts * Vectors; ++i) sums[i % Vectors] += sums[i];
+  alignas(kCacheLine) std::array<float, Vectors * kLanes<float>> finished;
+#pragma GCC unroll 4
+  for (int v = 0; v < Vectors; ++v) {
+    const Index at = v * kLanes<Word>;
+    // At 16 bits the zero point is 0, and so is this.
+    sums[v] += Dot::minus_excess(*steps.row_terms, load(steps.column_terms + first + at), v);
+    store(finished.data() + at,
+          scaled_sums(sums[v], *steps.of_rows, steps.of_columns + first + at));
+  }
+  epilogue({{finished.data(), 0}, product.rows, product.columns});
 }
 
 }  // namespace
@@ -107,11 +154,17 @@ void QuantizedWeights::multiply(Matrix<float> x, Range rows, Range columns,
     for (const Range stored : panels_) {
       const Range wanted{std::max(stored.begin, columns.begin), std::min(stored.end, columns.end)};
       if (wanted.empty()) continue;
-      const Product<Word> product{{a.from(-rows.begin, 0)}, {}, rows, wanted, depth_in_words()};
-      PanelLoop<Word, IntegerDot<Bits, Fused>>(product, epilogue, scratch, false, steps)
-          .run_dense(kDenseDepth, [&](Range depths, Range) {
-            return panel(stored).from(depths.begin, wanted.begin - stored.begin);
-          });
+      const Matrix<Word> b = panel(stored).from(0, wanted.begin - stored.begin);
+      const Product<Word> product{{a.from(-rows.begin, 0)}, {b}, rows, wanted, depth_in_words()};
+      using Dot = IntegerDot<Bits, Fused>;
+      if (rows.size() == 1) {
+        with_constant<kTileVectors>(vectors_for<Word>(wanted.size()), [&](auto vectors) {
+          multiply_one_row<vectors(), Dot>(product, steps, epilogue);
+        });
+        continue;
+      }
+      PanelLoop<Word, Dot>(product, epilogue, scratch, false, steps)
+          .run_dense(kDenseDepth, [&](Range depths, Range) { return b.from(depths.begin, 0); });
     }
   };
   bits_ == 8 ? with_integer_dot<8>(multiply_by) : with_integer_dot<16>(multiply_by);

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <bit>
+#include <functional>
 #include <limits>
 
 #include "kernels/integer_dots.hpp"
+#include "kernels/squares.hpp"
 
 namespace fusemlp {
 
@@ -12,18 +14,14 @@ namespace fusemlp {
 // low 16 bits of the sum are then that number's.
 constexpr float kRounder = 0x1.8p23F;
 
-// Writes round(item(i)) + offset for each of `count` items, and on to the end of their cache line.
-template <class Integer, class Item>
-[[gnu::always_inline]] inline void round_items(Index count, Word offset, Word* to,
-                                               const Item& item) {
-  constexpr Index kLine = kLineItems<float>;
-  for (Index first = 0; first < count; first += kLine) {
-    std::array<Integer, kLine> line;
-#pragma omp simd
-    for (Index i = 0; i < kLine; ++i) {
-      line[i] = static_cast<Integer>(std::bit_cast<unsigned>(item(first + i) + kRounder) + offset);
-    }
-    std::memcpy(to + first * kBytes<Integer> / kBytes<Word>, line.data(), sizeof(line));
+// Writes round(items(i)) + offset, for the vector of items that starts at each i below `count`.
+template <class Integer, class Items>
+[[gnu::always_inline]] inline void round_items(Index count, Word offset, Word* words,
+                                               const Items& items) {
+  auto* to = reinterpret_cast<Integer*>(words);
+#pragma GCC unroll 2
+  for (Index at = 0; at < count; at += kLanes<float>) {
+    store_low_bits<Integer>(xsimd::bitwise_cast<Word>(items(at) + kRounder) + offset, to + at);
   }
 }
 
@@ -58,9 +56,11 @@ struct Magnitudes {
 inline void round_rows(Matrix<float> from, Index rows, Index depth, Matrix<Word> to, float* steps) {
   for (Index first = 0; first < rows; first += kLanes<float>) {
     const Index count = std::min(kLanes<float>, rows - first);
-    std::array<float, kLanes<float>> squares{};
-    std::array<float, kLanes<float>> largest{};
-    for (Index row = 0; row < count; ++row) {
+    Square<float> squares;
+    Square<float> largest;
+    for (Index row = 0; row < kLanes<float>; ++row) {
+      squares[row] = largest[row] = Vec<float>(0);
+      if (row >= count) continue;
       const float* items = from.at(first + row);
       Magnitudes even;
       Magnitudes odd;
@@ -70,17 +70,19 @@ inline void round_rows(Matrix<float> from, Index rows, Index depth, Matrix<Word>
         odd.add(load(items + at + kLanes<float>));
       }
       if (at < depth) even.add(load(items + at));
-      squares[row] = reduce_add(even.squares + odd.squares);
-      largest[row] = reduce_max(max(even.largest, odd.largest));
+      squares[row] = even.squares + odd.squares;
+      largest[row] = max(even.largest, odd.largest);
     }
     std::array<float, kLanes<float>> factors;
-    store(factors.data(), Magnitudes{load(squares.data()), load(largest.data())}.factors(depth));
+    const Magnitudes by_row{reduce_each<float>(squares, std::plus{}),
+                            reduce_each<float>(largest, [](auto x, auto y) { return max(x, y); })};
+    store(factors.data(), by_row.factors(depth));
     store(steps + first, 1 / load(factors.data()));
     for (Index row = 0; row < count; ++row) {
       const float* items = from.at(first + row);
       const float factor = factors[row];
       round_items<std::int16_t>(depth, 0, to.at(first + row),
-                                [=](Index i) { return items[i] * factor; });
+                                [=](Index i) { return load(items + i) * factor; });
     }
   }
 }

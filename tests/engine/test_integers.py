@@ -77,7 +77,7 @@ def quantized_layer(integers, input_bits, rng, threads=1):
 
 
 @pytest.mark.parametrize(("bits", "largest"), [(8, 64), (16, 127), (16, 32767)])
-@pytest.mark.parametrize(("rows", "inputs", "units"), [*SHAPES, (3, 4200, 300)])
+@pytest.mark.parametrize(("rows", "inputs", "units"), [*SHAPES, (1, 301, 150), (3, 4200, 300)])
 def test_a_quantized_layer_is_exact(integers, rows, inputs, units, bits, largest):
     rng = np.random.default_rng(rows)
     values = rng.integers(-largest, largest, (inputs, units), np.int16, endpoint=True)
@@ -104,3 +104,20 @@ def test_the_largest_sum_of_a_16_bit_layer_does_not_overflow(integers):
     )
     X = np.ones((1, 999), np.float32) / weights.input_factors
     np.testing.assert_allclose(predict(X), X @ weights.as_floats(), rtol=1e-5)
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+@pytest.mark.parametrize("second", [1e30, -1e30, 1.0])
+def test_a_row_that_overflows_before_a_quantized_layer_is_not_given_a_finite_answer(
+    engine, bits, second
+):
+    weights = QuantizedWeights(
+        np.ones((20, 16), np.int8), *(np.ones(x, np.float32) for x in (16, 20)), bits
+    )
+    layout = Layout(
+        2, (fm.Dense(20, "identity"),), fm.Gaussian(16), "float32", {"output.weight": weights}
+    )
+    model = Model(layout, 0)
+    model.views()["hidden.0.weight"][:, 7] = 1e30
+    found = model.runtime.outputs(np.array([[1e30, second], [-1e30, second], [0, 0]], np.float32))
+    assert np.isfinite(found).any(axis=1).tolist() == [False, False, True]
