@@ -345,7 +345,7 @@ def test_what_cannot_be_written_is_refused_and_leaves_no_file(tmp_path):
         (ruined, path, "hidden.0.weight.*not finite"),
         (problem()[0], tmp_path / "model.h", "names the source"),
         (fm.MLP(1, [], fm.Categorical(["a", "b\0"])), path, "zero byte"),
-        (fm.MLP(1, [200_000], fm.Gaussian()), path, "stack"),
+        (fm.MLP(1, [300_000], fm.Gaussian()), path, "stack"),
         (fm.MLP(4096, [], fm.Gaussian(4096, init=0.0)), path, "at most 16,777,216"),
     ]:
         with pytest.raises(ValueError, match=cause):

@@ -25,6 +25,7 @@ SKETCH = (
 PROGRAM = """
 #include <avr/pgmspace.h>
 #include <avr/sleep.h>
+#include <math.h>
 #include <string.h>
 #include "model.h"
 
@@ -67,6 +68,7 @@ def build(net, X, folder, body=PREDICT, chip=UNO, command=C, **settings):
     net.to_c(folder / "model.c", **settings)
     real = re.search(r"const (\w+) \*row", (folder / "model.h").read_text())[1]
     rows = ",".join(f"{{{','.join(map(repr, row))}}}" for row in np.asarray(X, float).tolist())
+    rows = rows.replace("nan", "NAN").replace("inf", "INFINITY")
     main = PROGRAM.replace("BODY", body).replace("REAL", real).replace("ROWS", rows)
     (folder / "main.c").write_text(main)
     # The model comes first, so that its tables could push the program's own out of reach.
@@ -156,7 +158,7 @@ def test_what_cannot_be_right_does_not_compile(tmp_path):
         (timing, None, "32 bits.*column 0 of y"),
         (fm.MLP(2, [], fm.Gaussian(init=1e50), dtype="float64"), None, "32 bits.*too large"),
         (fm.MLP(2, [100, 100], fm.Gaussian()), None, "more flash"),
-        (fm.MLP(2, [400], fm.Gaussian()), None, "more RAM"),
+        (fm.MLP(2, [600], fm.Gaussian()), None, "more RAM"),
     ]:
         built = build(net, X[:1], tmp_path, dtype=dtype)
         assert built.returncode != 0

@@ -19,7 +19,7 @@ from ...config import __version__
 from ...outputs import Categorical, output_of
 from ..atomic import Path, destination, write_atomically
 from ..description import is_out_of_range, is_too_coarse, label_array, linear_outputs, results_of
-from . import compilers, tables
+from . import compilers, integers, tables
 from .derivatives import PASS, jacobian_of
 from .function import Stack, needed, statements
 from .loops import (
@@ -201,11 +201,13 @@ class _Files:
         constants = {name: array for name, array in self.g.constants.items() if name in used}
         preamble = PREAMBLE.replace("real", self.g.real)
         yield from self.header()
-        for part in (compilers.INCLUDES, *self._refusals(constants), preamble, tables.ACCESS):
+        includes = filter(None, [compilers.INCLUDES, integers.includes_for(code)])
+        for part in (*includes, *self._refusals(constants), preamble, tables.ACCESS):
             yield f"\n{part}\n"
         yield f"\n{compilers.STRICT_MATH}\n\n"
         yield from tables.definitions(constants)
-        for part in filter(None, [functions_for(self.g.dtype, code), code]):
+        functions = functions_for(self.g.dtype, code), integers.products_for(code)
+        for part in filter(None, [*functions, code]):
             yield f"{part}\n\n"
         yield f"{compilers.END_OF_STRICT_MATH}\n"
 
@@ -235,9 +237,10 @@ def export_c(model: Model, path: Path, name: str, jacobian: bool, dtype: Any) ->
     stem, suffix = os.path.splitext(path := os.fsdecode(path))
     if suffix.lower() == ".h":
         raise ValueError(f"path names the source, such as {stem + '.c'!r}. The header goes beside.")
-    if model.layout.count > MAX_PARAMETERS:
+    rounded = (x.quantized.integers.size for x in model.layout.stages if x.quantized)
+    if (count := model.layout.count + sum(rounded)) > MAX_PARAMETERS:
         raise ValueError(
-            f"The model has {model.layout.count:,} parameters, and a C file takes at most "
+            f"The model has {count:,} parameters, and a C file takes at most "
             f"{MAX_PARAMETERS:,}. Use save or to_onnx."
         )
     files = _Files(model, _program(model, dtype), _checks.flag("jacobian", jacobian))

@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..pruning import pruned
-from .loops import CTensor, Loop, LoopWriter, for_loop
+from .loops import CTensor, Loop, LoopWriter, call_lines, for_loop
 from .program import Program
 
 _VARIABLE = re.compile(r"\bv\d+\b")
+_ASSIGNMENT = re.compile(r"for \([^()]*\)[ {]*v\d+\[(i\d)\] = ([^;]*);[ }]*")
 
 
 def needed(loops: Sequence[Loop], results: Iterable[CTensor]) -> list[Loop]:
@@ -30,12 +31,23 @@ def statements(g: Program, loops: Sequence[Loop]) -> list[list[str]]:
         if is_first and loop.target.size < whole.size:
             zeros, is_first = for_loop("j", whole.size, [f"{whole.array}[j] = 0;"]), False
         written.add(whole.array)
-        found.append(zeros + LoopWriter(loop, is_first).lines())
+        lines = call_lines(loop) if loop.is_call else LoopWriter(loop, is_first).lines()
+        found.append(zeros + lines)
     return found
 
 
+def _may_be_overwritten(statement: Sequence[str]) -> list[str]:
+    """Lists the variables that a loop of one assignment reads only at the place that it writes."""
+    text = " ".join(statement)
+    if not (found := _ASSIGNMENT.fullmatch(text)):
+        return []
+    place, formula = found.groups()
+    elsewhere = _VARIABLE.findall(re.sub(rf"(?<!&)\bv\d+\[{place}\]", "", formula))
+    return [name for name in _VARIABLE.findall(formula) if name not in elsewhere]
+
+
 class Stack:
-    """Lets variables share an array when their lives do not overlap.
+    """Lets variables share an array when their lives do not overlap, or a loop can work in place.
 
     `once` are the statements that run once, and `repeated` those of a loop that comes after them.
     """
@@ -43,7 +55,8 @@ class Stack:
     def __init__(
         self, g: Program, once: Sequence[list[str]], repeated: Sequence[list[str]] = ()
     ) -> None:
-        uses = [dict.fromkeys(_VARIABLE.findall(" ".join(x))) for x in (*once, *repeated)]
+        steps = [*once, *repeated]
+        uses = [dict.fromkeys(_VARIABLE.findall(" ".join(x))) for x in steps]
         ends = {name: place for place, names in enumerate(uses) for name in names}
         for name in (x for names in uses[: len(once)] for x in names):
             ends[name] = len(uses) if ends[name] >= len(once) else ends[name]
@@ -51,10 +64,16 @@ class Stack:
         self._array_names: dict[str, str] = {}
         free: list[CTensor] = []
         for place, names in enumerate(uses):
-            for name in names:
-                if name not in self._array_names:
-                    self._array_names[name] = self._take(g.variables[name], free)
-            free += (self._arrays[self._array_names[x]] for x in names if ends[x] == place)
+            ending = [x for x in names if ends[x] == place]
+            spare = [x for x in _may_be_overwritten(steps[place]) if x in ending]
+            for name in (x for x in names if x not in self._array_names):
+                variable = g.variables[name]
+                alike = (x for x in spare if g.variables[x].type == variable.type)
+                if source := next(alike, None):
+                    ending.remove(source)
+                choices = [self._arrays[self._array_names[source]]] if source else free
+                self._array_names[name] = self._take(variable, choices)
+            free += (self._arrays[self._array_names[x]] for x in ending)
 
     def _take(self, variable: CTensor, free: list[CTensor]) -> str:
         """The smallest free array that is large enough, or else the largest, which then grows."""

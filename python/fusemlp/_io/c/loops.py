@@ -13,7 +13,8 @@ COUNTER = "#"
 # The type of a place in a table, which may be past the range of a 16-bit int.
 INDEX = "int32_t"
 _MOST_SHORT_INT = 2**15 - 1
-ITEM_BYTES = {"float": 4, "double": 8, "int": 4, INDEX: 4, "uint8_t": 1}
+ITEM_BYTES = {"float": 4, "double": 8, "int": 4, INDEX: 4, "uint32_t": 4, "int16_t": 2}
+ITEM_BYTES |= {"int8_t": 1, "uint8_t": 1}
 AVR_ITEM_BYTES = ITEM_BYTES | {"double": 4, "int": 2}
 VECTOR_BYTES, WIDE_BYTES = 32, 64
 # 8 vectors of sums hide the latency of the additions, and 13 leave registers for the operands.
@@ -24,6 +25,9 @@ PREAMBLE = """\
 #if defined(__GNUC__) && (defined(__SSE2__) || defined(__ARM_NEON))
 #define $ALIGNED __attribute__((aligned(64)))
 #define $OF_BYTES(count) __attribute__((vector_size(count), aligned(4), may_alias))
+#elif defined(__GNUC__) && defined(__arm__)
+#define $ALIGNED __attribute__((aligned(8)))
+#define $OF_BYTES(count)
 #else
 #define $ALIGNED
 #define $OF_BYTES(count)
@@ -81,6 +85,7 @@ class Loop(NamedTuple):
     operands: tuple[CTensor, ...]
     slopes: tuple[str, ...] = ()
     skips_zeros: bool = False  # a product of a vector and a matrix skips the vector's zeros
+    is_call: bool = False  # the formula is one statement on whole arrays, which fills {y}
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -89,7 +94,7 @@ class Loop(NamedTuple):
 
 def scratch_bytes(loop: Loop, item_bytes: Mapping[str, int]) -> int:
     """The most stack that a loop's accumulators and any list of nonzeros take."""
-    if loop.target.size == math.prod(loop.shape):
+    if loop.is_call or loop.target.size == math.prod(loop.shape):
         return 0
     kind, listed = loop.target.type, loop.operands[0].size if loop.skips_zeros else 0
     last = next(size for size in reversed(loop.shape) if size > 1)
@@ -110,6 +115,14 @@ def for_loop(index: str, end: int | str, body: Sequence[str], step: int = 1) -> 
 
 def _each(count: str, statement: str) -> list[str]:
     return ["$UNROLLED", *for_loop("j", count, [statement])]
+
+
+def call_lines(loop: Loop) -> list[str]:
+    """Returns C for a loop that `is_call`. Each array stands for the address of its first item."""
+    target, *operands = (
+        f"({x.array} + {x.offset})" if x.offset else x.array for x in (loop.target, *loop.operands)
+    )
+    return [f"{loop.formula.format(*operands, y=target)};"]
 
 
 class LoopWriter:

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from ..._data import Array, Scaling
+from ..._engine import QuantizedWeights
 from ..description import Builder, NamedConstant
 from ..spelled_out import SELU_ALPHA, SELU_SCALE, SPELLED_OUT
+from .integers import packed
 from .loops import COUNTER, INDEX, VECTOR_BYTES, WIDE_BYTES, CTensor, Loop
 
 # Each operator's formula, and then its derivative by each operand. Settings follow the operands.
@@ -42,10 +44,14 @@ _ELEMENTWISE = {
 _ELEMENTWISE["PRelu"] = _ELEMENTWISE["LeakyRelu"]
 # A product looks for zeros in a row that is not too long to list, if it has enough work to spare.
 _MOST_LISTED, _LEAST_SKIPPED_BYTES = 2**13, 128
+# Inputs that the engine does not round are rounded to at least this many levels.
+_LEAST_LEVELS = 2**13
 
 
 def c_type(dtype: np.dtype[Any]) -> str:
-    return {"float32": "float", "float64": "double", "uint8": "uint8_t"}.get(dtype.name, INDEX)
+    if dtype.name in ("int8", "uint8", "int16", "uint32"):
+        return f"{dtype.name}_t"
+    return {"float32": "float", "float64": "double"}.get(dtype.name, INDEX)
 
 
 def literal(number: np.floating[Any]) -> str:
@@ -67,6 +73,7 @@ class Program(Builder):
         self.constants: dict[str, Array] = {}
         self.variables: dict[str, CTensor] = {}  # each array, whole
         self._has_zeros = {"row"}
+        self._unscaled: dict[CTensor, tuple[CTensor, CTensor]] = {}  # integer sums, and steps
 
     def boundary_dtype(self, scaling: Scaling | None) -> np.dtype[Any]:
         return self.row_dtype
@@ -107,6 +114,12 @@ class Program(Builder):
             return self.apply(_ELEMENTWISE[operator], *operands, *settings.values(), kind=kind)
 
         return apply
+
+    def Add(self, x: Any, other: Any) -> CTensor:
+        """Adds. The bias of a quantized layer is added in the loop that scales its sums."""
+        if isinstance(x, CTensor) and x in self._unscaled:
+            return self.apply(["{0} * {1} + {2}"], *self._unscaled[x], other)
+        return self.apply(_ELEMENTWISE["Add"], x, other, kind=getattr(x, "type", ""))
 
     def Relu(self, x: CTensor) -> CTensor:
         self._has_zeros.add((y := self.apply(_ELEMENTWISE["Relu"], x)).array)
@@ -243,3 +256,44 @@ class Program(Builder):
         operands = factors[0], self.tensor(weight.with_array(factors[1]))
         self.loops.append(Loop(y, "{0} * {1}", operands, ("{1}",), skips))
         return y.shaped(1, units)
+
+    def _call(self, target: CTensor, statement: str, *operands: CTensor) -> CTensor:
+        self.loops.append(Loop(target, statement, operands, is_call=True))
+        return target
+
+    def _as(self, x: CTensor, dtype: Any) -> CTensor:
+        return x if x.type == c_type(dtype := np.dtype(dtype)) else self.Cast(x, to=dtype)
+
+    def _rounded(self, x: CTensor, weights: QuantizedWeights) -> tuple[CTensor, CTensor]:
+        """Returns a row as 16-bit integers, padded to a multiple of four, and their step."""
+        settings = f"{x.size}, {weights.levels}, {int(weights.input_bits == 8)}"
+        step = self.apply([f"$step_of(&{{0}}, {settings})"], x._replace(shape=(1,)), kind="float")
+        rounded = self.variable([1, x.size + -x.size % 4], "int16_t")
+        return self._call(rounded, f"$round_row({{0}}, {x.size}, *{{1}}, {{y}})", x, step), step
+
+    def quantized_product(self, x: CTensor, name: str, weights: QuantizedWeights) -> CTensor:
+        """Appends x @ weights, with the engine's rounding of x and with integer multiply-adds.
+
+        Where the engine does not round x, and the sums have room for only a few levels, what
+        rounding leaves of x is rounded and multiplied in turn.
+        """
+        if not weights.levels:  # even inputs of 1 and -1 could overflow a sum
+            return super().quantized_product(x, name, weights)
+        words, bits, inputs = packed(weights.integers)
+        table, units = self.tensor(NamedConstant(name, words)), len(weights.steps)
+        product = f"$product_{bits}({{0}}, {inputs}, *{{1}}, $TABLE({{2}}), {units}, {{y}})"
+        x = self._as(x, np.float32)
+        if weights.has_factors:
+            x = self.Mul(x, NamedConstant(f"{name}.input_factors", weights.input_factors))
+        passes = 1 if weights.input_bits else math.log(2 * _LEAST_LEVELS, 2 * weights.levels)
+        parts = []
+        for _ in range(math.ceil(passes)):
+            rounded, step = self._rounded(x, weights)
+            sums = self.variable([1, units], "float")
+            parts.append(self._call(sums, product, rounded, step, table))
+            whole = rounded.shaped(*x.shape)
+            x = self.apply(["{0} - (float){1} * {2}"], x, whole, step, kind="float")
+        steps = NamedConstant(f"{name}.steps", weights.steps.astype(self.dtype))
+        factors = self._as(self.Sum(*parts), self.dtype), self.tensor(steps)
+        self._unscaled[y := self.Mul(*factors)] = factors
+        return y

@@ -48,6 +48,10 @@ def _lines(items: Iterable[str], in_line: int) -> Iterator[str]:
         yield f"  {line},\n"
 
 
+def _integer(number: Any) -> str:
+    return f"0x{number:08x}" if number.dtype == np.uint32 else str(number)
+
+
 def _utf8(label: Any) -> bytes:
     data = str(label).encode(errors="replace")
     if 0 in data or len(data) > 4095:
@@ -73,9 +77,8 @@ class Strings:
         return "{\n" + "".join(_lines((f'"{x.decode()}"' for x in texts), 1)) + "}"
 
     def packed(self) -> Array:
-        """Each string and its zero byte. The size is even, as AVR's code after it must be."""
-        data = b"\0".join(self.items) + b"\0"
-        return np.frombuffer(data + bytes(len(data) % 2), np.uint8)
+        """Each string and its zero byte."""
+        return np.frombuffer(b"\0".join(self.items) + b"\0", np.uint8)
 
     def starts(self) -> Array:
         return np.cumsum(self.sizes) - self.sizes
@@ -96,14 +99,15 @@ def _reader(kind: str, parts: list[str], part_size: int) -> list[str]:
 
 
 def _table(name: str, array: Array, part_size: int) -> Iterator[str]:
-    kind, items = c_type(array.dtype), array.ravel()
+    # On AVR, code may follow a table, and must start at an even address.
+    kind, items = c_type(array.dtype), np.pad(array.ravel(), (0, array.nbytes % 2))
     starts = range(0, array.size, part_size)
     parts = [f"{name}_part{start // part_size}" if start else name for start in starts]
     for part, start in zip(parts, starts, strict=True):
         head = f"static const {kind} {part}[] $CONSTANT = {{\n"
         yield f"#ifdef __AVR__\n}};\n{head}#endif\n" if start else head
-        numbers = items[start : start + part_size]
-        texts = map(literal, numbers) if array.dtype.kind == "f" else map(str, numbers)
+        numbers = items[start:] if part == parts[-1] else items[start : start + part_size]
+        texts = map(literal if array.dtype.kind == "f" else _integer, numbers)
         yield from _lines(texts, min(24 // array.itemsize, 16))
     yield "\n".join(["};", "#ifdef __AVR__", *_reader(kind, parts, part_size), "#endif\n\n"])
 
