@@ -110,6 +110,14 @@ def assert_agrees(found, quantized, net, X):
     assert errors.max() < least + 2 * abs(wanted - answers(net, X)).max()
 
 
+def fitted_classifier(inputs, *hidden):
+    """Returns a network that has learned enough to keep 8 bits in each layer, and three rows."""
+    X = np.random.default_rng(0).normal(5, 3, (600, inputs)).astype(np.float32)
+    net = fm.MLP(inputs, hidden, fm.Categorical(6), seed=0, threads=1)
+    net.fit(X, X[:, :6].argmax(axis=1), epochs=5)
+    return net, X[:3]
+
+
 @pytest.mark.parametrize("name", HOST)
 def test_products_are_exact_on_this_processor(name, tmp_path):
     assert_exact(lambda net, X: on_host(net, X, tmp_path, f"{HOST[name]} -ffp-contract=off"))
@@ -171,7 +179,7 @@ def test_compilers_give_no_warning(name, tmp_path):
     ("widths", "command"), [((100, 128, 54), avr.C), ((16, 200, 82), avr.SKETCH)], ids=["c", "ino"]
 )
 def test_an_uno_holds_twenty_thousand_weights(widths, command, tmp_path):
-    net, X, _ = problem(widths[1:], fm.Categorical(6), 3, widths[0])
+    net, X = fitted_classifier(*widths)
     assert sum(x.size for x in net.weights) >= 20_000
     found = on_avr(quantized := net.quantize(), X, tmp_path, command=command)
     assert_agrees(found, quantized, net, X)
@@ -190,7 +198,7 @@ def flash_bytes(tool, path):
 
 
 def test_a_cortex_m4_needs_a_third_of_the_flash(tmp_path):
-    net, X, _ = problem([96, 96], inputs=40)
+    net, X = fitted_classifier(40, 96, 96)
     quantized, sizes = net.quantize(), []
     for model in (net, quantized):
         found = on_arm(model, X, tmp_path, *ARM["m4"])
