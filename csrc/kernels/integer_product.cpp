@@ -125,6 +125,32 @@ float density_of(Matrix<float> batch, Index rows, Range columns) {
   return rows > 0 ? sampled_density(batch, {0, rows}, columns) : 0;
 }
 
+bool rounding_is_precise(Matrix<float> batch, Index rows, Matrix<float> weights, Index inputs) {
+  if (always_rounds || rows == 0) return true;
+  Vec<float> input_squares(0);
+  std::array<Vec<float>, 2> weight_squares{0, 0};
+  std::array<Vec<float>, 2> variances{0, 0};
+  for (Index first = 0; first < inputs; first += kLanes<float>) {
+    const auto sample = [&](Index which) { return load(batch.at(rows * which / 4, first)); };
+    const auto square = [](Vec<float> x) { return x * x; };
+    // Over four rows, these are each about four times the mean square and the variance.
+    input_squares += square(sample(0)) + square(sample(1)) + square(sample(2)) + square(sample(3));
+    std::array<float, kLanes<float>> spreads;
+    store(spreads.data(), square(sample(0) - sample(2)) + square(sample(1) - sample(3)));
+#pragma GCC unroll 16
+    for (Index lane = 0; lane < kLanes<float>; ++lane) {
+      if (first + lane == inputs) break;
+      const Vec<float> squares = square(load(weights.at(first + lane)));
+      weight_squares[lane % 2] += squares;
+      variances[lane % 2] = fma(squares, Vec<float>(spreads[lane]), variances[lane % 2]);
+    }
+  }
+  // Each operand's error has the variance 1/12 of a step squared, and a step is 2^-15 of a length.
+  const float error = reduce_add(input_squares) *
+                      reduce_add(weight_squares[0] + weight_squares[1]) * (0x1p-30F / 6);
+  return error <= reduce_add(variances[0] + variances[1]) * 0x1p-16F && std::isfinite(error);
+}
+
 bool rounding_pays(const ProductSize& size, float density) {
   using namespace machine;
   if (size.rows == 0 || size.depth == 0 || size.depth > kDeepestRounded) return false;

@@ -54,6 +54,11 @@ struct ProductSize {
 // Estimates the share of nonzeros in some columns of a batch, from a few of its rows.
 float density_of(Matrix<float> batch, Index rows, Range columns);
 
+// Estimates, from a few rows and units, whether rounding would change a layer's sums by under 1/256
+// of how much they differ between rows. It would not if the inputs had very different units, or a
+// large offset, for which the weights make up.
+bool rounding_is_precise(Matrix<float> batch, Index rows, Matrix<float> weights, Index inputs);
+
 // Says whether multiply_in_16_bits() is expected to be faster than multiply(), if that share of A
 // is not zero. The answer changes the bits of a result, so it depends on the processor but never on
 // the threads.

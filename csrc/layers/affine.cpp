@@ -1,6 +1,7 @@
 // The dense layer, out = activation(in W + b). Its tensors are W and, if it has a bias, b. Its one
 // setting is the activation's parameter.
 #include "layers/kinds.hpp"
+#include "layers/rounding_choice.hpp"
 #include "layers/vector_update.hpp"
 
 namespace fusemlp {
@@ -20,10 +21,8 @@ class Affine : public Stage<T> {
         bias_{spec_.tensors.size() > 1 ? context.tensor(1).data : zeros_.data, 0},
         halved_(out_.has_gradient && !weights_.transposed && in_.width >= kLeastHalved),
         is_first_(context.index == 0),
-        may_round_(spec_.may_round && !weights_.transposed && !in_.is_sparse &&
-                   (rounding_pays({context.rows, out_.width, in_.width}, 1) ||
-                    rounding_pays({context.rows, in_.width, out_.width, true}, 1) ||
-                    rounding_pays({in_.width, out_.width, context.rows}, 1))),
+        rounding_(spec_.may_round && !weights_.transposed && !in_.is_sparse, context.rows,
+                  in_.width, out_.width, halved_ ? 2 : 1),
         halves_{Half(halved_ ? context.rows : 0, out_.width, bias_),
                 Half(halved_ ? context.rows : 0, out_.width, {zeros_.data, 0})},
         activation_(spec_.activation, static_cast<T>(spec_.settings.at(0)),
@@ -67,7 +66,7 @@ class Affine : public Stage<T> {
   }
 
   [[nodiscard]] bool has_backward() const override { return in_.has_gradient; }
-  [[nodiscard]] bool reads_all_rows() const override { return may_round_; }
+  [[nodiscard]] bool reads_all_rows() const override { return rounding_.is_possible(); }
 
   // The weights' gradient is the transposed input (fan_in x rows) times the gradient (rows x
   // units).
@@ -89,10 +88,8 @@ class Affine : public Stage<T> {
     const Matrix<T> left = weights_.transposed ? out_.gradient : in_.values_for(slice);
     const Matrix<T> right = weights_.transposed ? in_.value : out_.gradient;
     const Range columns = slice.part_of<T>({0, tensor.columns});
-    const float density =
-        halved_ ? (input_densities_[0] + input_densities_[1]) / 2 : +input_densities_[0];
-    const bool rounds = may_round_ && rounding_pays({in_.width, out_.width, rows}, density);
-    run({{left, true}, {right}, slice.rows, columns, rows}, rounds, target.epilogue(), workspace);
+    rounding_.multiply({{left, true}, {right}, slice.rows, columns, rows}, rounding_.update(rows),
+                       target.epilogue(), workspace);
   }
 
   [[nodiscard]] std::optional<ProductShape> shape() const override {
@@ -120,22 +117,6 @@ class Affine : public Stage<T> {
     ActivationEpilogues<T> keep;
   };
 
-  // Computes a product in floats or, if it `rounds`, in 16-bit integers.
-  static void run(const Product<T>& product, bool rounds, const Epilogue<T>& epilogue,
-                  Workspace<T>& workspace) {
-    if constexpr (std::is_same_v<T, float>) {
-      if (rounds)
-        return multiply_in_16_bits(product, epilogue, workspace.dense, workspace.integers);
-    }
-    multiply<T>(product, epilogue, workspace.dense);
-  }
-
-  // Samples the whole batch, and not a thread's rows, so that all threads choose the same kernel.
-  static float density(Matrix<T> batch, Index rows, Range columns) {
-    if constexpr (std::is_same_v<T, float>) return density_of(batch, rows, columns);
-    return 1;
-  }
-
   // Computes the forward product over some of the inputs.
   void sum(const Pass& pass, const Slice& slice, Range inputs, const Epilogue<T>& epilogue,
            Workspace<T>& workspace) {
@@ -147,13 +128,10 @@ class Affine : public Stage<T> {
     } else {
       const Operand<T> left{in_.values_for(slice).from(0, inputs.begin)};
       const Operand<T> right{weights_.stored.from(inputs.begin, 0)};
-      bool rounds = false;
-      if (may_round_) {
-        const float found = density(in_.values_for(slice), pass.rows, inputs);
-        input_densities_[inputs.begin > 0 ? 1 : 0].store(found, std::memory_order_relaxed);
-        rounds = rounding_pays({pass.rows, out_.width, inputs.size()}, found);
-      }
-      run({left, right, slice.rows, units, inputs.size()}, rounds, epilogue, workspace);
+      const bool rounds =
+          rounding_.forward(in_.values_for(slice), pass.rows, weights_.stored, inputs);
+      rounding_.multiply({left, right, slice.rows, units, inputs.size()}, rounds, epilogue,
+                         workspace);
     }
   }
 
@@ -168,10 +146,8 @@ class Affine : public Stage<T> {
       multiply_by_dots<T>(out_.gradient, weights.stored, rows, inputs, out_.width, epilogue);
     } else {
       const Operand<T> transposed{weights.stored, !weights.transposed};
-      const bool rounds =
-          may_round_ && rounding_pays({pass.rows, in_.width, out_.width, true},
-                                      density(out_.gradient, pass.rows, {0, out_.width}));
-      run({{out_.gradient}, transposed, rows, inputs, out_.width}, rounds, epilogue, workspace);
+      rounding_.multiply({{out_.gradient}, transposed, rows, inputs, out_.width},
+                         rounding_.backward(out_.gradient, pass.rows), epilogue, workspace);
     }
   }
 
@@ -243,13 +219,10 @@ class Affine : public Stage<T> {
   Matrix<T> bias_;
   bool halved_;
   bool is_first_;
-  // This is set if, for a full batch without zeros, some product is faster in 16 bits.
-  bool may_round_;
+  RoundingChoice<T> rounding_;
   // The sums of the first half include the bias.
   std::array<Half, 2> halves_;
   ActivationEpilogues<T> activation_;
-  // The last forward pass found these shares of nonzeros in the two halves of the inputs.
-  std::array<std::atomic<float>, 2> input_densities_{};
 };
 
 }  // namespace

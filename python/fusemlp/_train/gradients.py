@@ -36,7 +36,9 @@ def _with_gradient_as_targets(model: Model, data: Dataset) -> tuple[Dataset, flo
 class FullGradient:
     """A call returns the mean cost at the model's weights, and leaves its `gradient` here."""
 
-    def __init__(self, model: Model, data: Dataset, frozen: tuple[int, ...] = ()) -> None:
+    def __init__(
+        self, model: Model, data: Dataset, frozen: tuple[int, ...] = (), rounds: bool = False
+    ) -> None:
         self._model, self._data = model, data if data.subset is None else data.compact()
         self.gradient, self._weight = model.zeros(), data.total_weight()
         cost = Cost.external(model.layout.width) if data.cost.is_external else data.cost
@@ -47,6 +49,7 @@ class FullGradient:
             False,
             frozen,
             updates_sparsely=model.layout.is_large,
+            rounds=rounds,
         )
         self._bounds = batch_bounds(0, data.rows, spec.rows)
         self._settings = settings_table(len(self._bounds) - 1, gradient_scale=1 / self._weight)

@@ -35,10 +35,15 @@ class Objective:
     """The mean cost plus l2 times the squared weights. Evaluating it sets the model's weights."""
 
     def __init__(
-        self, model: Model, data: Dataset, l2: float, frozen: tuple[int, ...] = ()
+        self,
+        model: Model,
+        data: Dataset,
+        l2: float,
+        frozen: tuple[int, ...] = (),
+        rounds: bool = False,
     ) -> None:
         self.model, self._l2, self.evaluations = model, l2, 0
-        self._full = FullGradient(model, data, frozen)
+        self._full = FullGradient(model, data, frozen, rounds)
         trained = [x for number, x in enumerate(model.layout.parameters) if number not in frozen]
         # The flat array is padded. A point has the weights first, and then the other parameters.
         trained.sort(key=lambda x: not x.tensor.is_weight)
@@ -183,11 +188,15 @@ class QuasiNewtonSolver:
         return None if best[0] is start else best
 
     @np.errstate(all="ignore")
-    def step(self) -> bool:
-        """Takes a step. Returns False, with nothing changed, if even steepest descent fails."""
+    def step(self, may_restart: bool = True) -> bool:
+        """Takes a step. Returns False, with nothing changed, if it finds no lower point.
+
+        If it `may_restart`, it first forgets the curvature and tries steepest descent.
+        """
         curvature, direction = self.curvature, self._direction
         is_steepest = not curvature.pairs and curvature.matrix is None
-        if (found := self._search_along(direction, is_steepest)) is None and not is_steepest:
+        found = self._search_along(direction, is_steepest)
+        if found is None and may_restart and not is_steepest:
             curvature, direction = Curvature(curvature.frozen), -self.point.gradient
             found = self._search_along(direction, is_steepest=True)
         if found is None:

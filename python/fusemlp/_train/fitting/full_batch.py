@@ -51,8 +51,12 @@ class FullBatchEpochs(Epochs):
 
     def begin_fit(self) -> None:
         self._twin = Model(self.model.layout, 0)
+        self._start_with(self.options.rounds(self.model.layout))
+
+    def _start_with(self, rounds: bool) -> None:
         data = dataclasses.replace(self.data, cost=self.data.cost.as_trained())
-        self._objective = Objective(self._twin, data, self.options.l2, self.frozen)
+        self._objective = Objective(self._twin, data, self.options.l2, self.frozen, rounds)
+        self._rounds = rounds
         self._start_here()
 
     def _start_here(self) -> None:
@@ -77,8 +81,13 @@ class FullBatchEpochs(Epochs):
         before_first_step(self.data)
         if not np.array_equal(model.parameters, self._accepted):  # a callback has changed them
             self._start_here()
-        if not (solver := self._solver).step():
+        has_moved = self._solver.step(may_restart=not self._rounds)
+        if self._rounds and not has_moved:  # A step now gains less than rounding changes the cost.
+            self._start_with(rounds=False)
+            has_moved = self._solver.step()
+        if not has_moved:
             return None
+        solver = self._solver
         state = model.state
         if state.curvature is None:
             state = state.without_optimizer()
