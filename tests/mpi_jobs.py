@@ -13,7 +13,8 @@ from mpi4py import MPI
 
 import fusemlp as fm
 from cases import assert_all_close, bits, problem, quartic
-from fusemlp._engine import cores
+from fusemlp._engine import cores, loader
+from fusemlp._engine.specs import DotPolicy
 from fusemlp._train.mpi import communicator
 from fusemlp._train.mpi.epochs import own_bounds
 
@@ -59,6 +60,17 @@ def matches_one_process():
     for name in ("loss", "accuracy"):
         np.testing.assert_allclose(found.curves(name), wanted.curves(name), rtol=1e-10)
     assert_same_everywhere(bits(net))
+
+
+def rounds_to_integers():
+    loader.native.set_integer_policy(DotPolicy.FASTEST, True)
+    weights = {}
+    for precision in ("float32", "int16"):
+        net, X, y = problem([fm.Dense(40, "tanh")], rows=101)
+        net.fit(*shard(X, y), epochs=3, optimizer=fm.SGD(0.1), precision=precision, comm=comm)
+        assert_same_everywhere(bits(net))
+        weights[precision] = net.weights[0]
+    assert 0 < abs(weights["int16"] - weights["float32"]).max() < 1e-4
 
 
 def uses_every_row_once():
