@@ -48,6 +48,7 @@ nav:
   - Convert and serve:
       - importing.md
       - saving-and-serving.md
+      - quantizing.md
       - c.md
   - Reference:
       - api.md

@@ -20,9 +20,8 @@ _ESTIMATORS = ("MLPClassifier", "MLPRegressor", "TabularClassifier", "TabularReg
 def load(path: _io.Path, *, cost: Callable[..., Any] | None = None) -> Any:
     """Opens what `save` wrote: an MLP, a QuantizedMLP or an estimator of `fusemlp.sklearn`.
 
-    It runs no code.
-    `cost` gives a model with a `CustomCost` output its function back, so that it can train.
-    A file that is damaged, foreign or too new raises `ModelFileError`.
+    It runs no code. `cost` gives a model with a `CustomCost` output its function back, so that it
+    can train. A file that is damaged, foreign or too new raises `ModelFileError`.
     """
     if cost is not None and not callable(cost):
         raise TypeError(f"cost must be a function, not {cost!r}.")

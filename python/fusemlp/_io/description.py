@@ -96,15 +96,31 @@ _ACTIVATIONS: dict[str, Callable[[Builder, Value, float], Value]] = {
 }
 
 
-def _look_up(g: Builder, codes: Value, table: NamedConstant) -> Value:
+def _stored(table: NamedConstant, quantized: Quantized) -> tuple[NamedConstant, Array | None]:
+    """Returns a table as it is stored, and the step of each column if that is as integers."""
+    if weights := quantized.get(table.name):
+        return table.with_array(weights.integers), weights.steps
+    return table, None
+
+
+def _gather(g: Builder, table: Value, places: Value, steps: Array | None) -> Value:
+    found = g.Gather(table, places)
+    return found if steps is None else g.Mul(g.Cast(found, to=g.code(g.dtype)), steps)
+
+
+def _look_up(g: Builder, codes: Value, table: NamedConstant, steps: Array | None) -> Value:
     """Looks up each code's row of the table. A value that is no code gets zeros."""
     count = len(table.array)
     is_code = g.Equal(codes, g.Clip(g.Floor(codes), 0.0, count - 1.0))
     rows = g.Cast(g.Where(is_code, codes, float(count)), to=g.code(np.int64))
-    return g.Flatten(g.Gather(table.with_array(np.pad(table.array, [(0, 1), (0, 0)])), rows))
+    return g.Flatten(
+        _gather(g, table.with_array(np.pad(table.array, [(0, 1), (0, 0)])), rows, steps)
+    )
 
 
-def _on_grid(g: Builder, numbers: Value, grid: NamedConstant, size: int) -> Value:
+def _on_grid(
+    g: Builder, numbers: Value, size: int, grid: NamedConstant, steps: Array | None
+) -> Value:
     """Interpolates each number on its column's grid, giving (rows, columns, size)."""
     count, columns = len(grid.array) // size, grid.array.shape[1]
     position = g.Mul(g.Add(g.Clip(numbers, -1.0, 1.0), 1.0), (count - 1) / 2)
@@ -113,7 +129,8 @@ def _on_grid(g: Builder, numbers: Value, grid: NamedConstant, size: int) -> Valu
     below = g.Clip(g.Cast(piece, to=g.code(np.int64)), 0, count - 2)
     places = g.Add(below, np.arange(columns) * count)
     table = g.Identity(grid.with_array(grid.array.T.reshape(-1, size)))
-    start, end = g.Gather(table, places), g.Gather(table, g.Add(places, 1))
+    steps = None if steps is None else steps[:, None]
+    start, end = _gather(g, table, places, steps), _gather(g, table, g.Add(places, 1), steps)
     return g.Add(start, g.Mul(g.Unsqueeze(g.Sub(position, piece), [2]), g.Sub(end, start)))
 
 
@@ -161,7 +178,10 @@ def _stage(
             return g.Mul(x, *tensors)
         case "category_embedding":
             kept = width - len(tensors)
-            parts = [_look_up(g, g.columns(x, i, i + 1), t) for i, t in enumerate(tensors, kept)]
+            parts = [
+                _look_up(g, g.columns(x, i, i + 1), *_stored(t, quantized))
+                for i, t in enumerate(tensors, kept)
+            ]
             return g.Concat(*([g.columns(x, 0, kept)] if kept else []), *parts, axis=1)
         case "number_embedding":
             rate, offset, maps = tensors
@@ -172,7 +192,8 @@ def _stage(
             return g.Concat(x, g.Flatten(appended), axis=1)
         case "grid_embedding":
             numbers = g.columns(x, 0, count := tensors[0].array.shape[1])
-            parts = [_on_grid(g, numbers, grid, (stage.width - width) // count) for grid in tensors]
+            size = (stage.width - width) // count
+            parts = [_on_grid(g, numbers, size, *_stored(grid, quantized)) for grid in tensors]
             return g.Concat(x, g.Flatten(g.Sum(*parts)), axis=1)
         case "dropout":
             dropped, rescales = stage.settings

@@ -40,7 +40,7 @@ def is_faster_in_integers(shape: tuple[int, ...], input_bits: int) -> bool:
     floats = fan_in * vectors / 2
     integers = floats * input_bits / 32 + 30 + 3 * fan_in / 16 + vectors
     # Skipping the zeros after a ReLU takes floats 0.7 of their time, and a tie goes to them.
-    return units > 12 and integers < 0.65 * floats
+    return units > 12 and fan_in >= 32 and integers < 0.65 * floats
 
 
 def rounded(matrix: Array, factors: Array, weight_bits: int, input_bits: int) -> QuantizedWeights:

@@ -20,7 +20,7 @@ from ..pruning import pruned
 from .assembly import Imported, assemble
 from .decisions import decision_in, is_policy, labels_of, scores_of
 from .onnx_nodes import OnnxTracer, in_float64
-from .onnx_own import fixed_weight, own_model
+from .onnx_own import fixed_weight, is_quantized, own_model
 from .recognition import recognise
 from .trace import MAX_STEPS, OTHER_ROWS, ROWS, Step, StepSpan, refuse
 
@@ -220,6 +220,12 @@ def read_onnx(given: Any, output: Output | None, dtype: Any, seed: int) -> Model
         model, size = _read(onnx, path := os.fsdecode(given))
     if len(model.graph.node) > MAX_STEPS:
         refuse("the graph", f"it has over {MAX_STEPS:,} nodes")
+    if is_quantized(model):
+        refuse(
+            "a quantized network",
+            "it cannot be trained. Write it with save and open it with fusemlp.load, or import the "
+            "MLP that it was made from",
+        )
     with contextlib.suppress(ValueError, *_MALFORMED):
         return own_model(onnx, model, output).model(dtype, seed)
     try:

@@ -25,6 +25,13 @@ def _note(model: Any) -> Any:
     return json.loads({x.key: x.value for x in model.metadata_props}[MODEL_NOTE])
 
 
+def is_quantized(model: Any) -> bool:
+    """Whether the note says that a `QuantizedMLP` wrote the file."""
+    with contextlib.suppress(ValueError, TypeError, LookupError, RecursionError):
+        return "quantized" in _note(model)["network"]
+    return False
+
+
 def fixed_weight(model: Any) -> str | None:
     """The name of the output's weights, if the note says that they are never trained."""
     with contextlib.suppress(ValueError, TypeError, LookupError, RecursionError):
