@@ -67,6 +67,10 @@ def test_large_layers_of_ordinary_networks_get_8_bits(widths, standardize):
     assert "8-bit weights, 8-bit inputs" in repr(net.quantize())
 
 
+def test_a_first_layer_that_is_wide_enough_to_be_sparse_multiplies_floats():
+    assert bits_of(fm.MLP(9000, [64], fm.Bernoulli(), seed=0).quantize())[0] == (8, 0)
+
+
 def raw_table(rows=3000):
     """Returns heavy-tailed columns of very different sizes and centres, and a smooth target."""
     rng = np.random.default_rng(0)

@@ -59,14 +59,14 @@ def _error_variance(matrix: Array, weights: QuantizedWeights, inputs: Array) -> 
     return float(variance)
 
 
-def _roundings(matrix: Array, bits: int) -> Iterator[QuantizedWeights]:
+def _roundings(matrix: Array, bits: int, rounds_inputs: bool) -> Iterator[QuantizedWeights]:
     """More bits go to the inputs before the weights, since that adds nothing to a file."""
     factors, ones = equalising_factors(matrix), np.ones(len(matrix), np.float32)
-    wide_inputs = 16 if is_faster_in_integers(matrix.shape, 16) else 0
+    wide_inputs = 16 if rounds_inputs and is_faster_in_integers(matrix.shape, 16) else 0
     settings = [(factors, 8, wide_inputs), (factors, 16, wide_inputs)]
     if wide_inputs:
         settings.append((factors, 16, 0))
-    if is_faster_in_integers(matrix.shape, 8):
+    if rounds_inputs and is_faster_in_integers(matrix.shape, 8):
         settings.insert(0, (factors, 8, 8))
     elif (units := matrix.shape[1]) < _FEW_UNITS and (factors != 1).any():
         settings += [(ones, 8, 0), (ones, 16, 0)]
@@ -74,10 +74,12 @@ def _roundings(matrix: Array, bits: int) -> Iterator[QuantizedWeights]:
     return (rounded(matrix, *setting) for setting in settings if setting[1] >= bits)
 
 
-def product_candidates(matrix: Array, inputs: Array, bits: int) -> Iterator[Rounding]:
+def product_candidates(
+    matrix: Array, inputs: Array, bits: int, rounds_inputs: bool
+) -> Iterator[Rounding]:
     """Yields the roundings of an affine layer's matrix, judged on those rows of its inputs."""
     signal = _squares((inputs - inputs.mean(axis=0)) @ matrix).mean()
-    for weights in _roundings(matrix, bits):
+    for weights in _roundings(matrix, bits, rounds_inputs):
         variance = _error_variance(matrix, weights, inputs)
         yield Rounding(weights, float(np.sqrt(variance / signal)) if variance else 0.0)
 

@@ -23,6 +23,8 @@ _NOISE_SHARE = 0.14
 # A layer's own error is held to this where more bits cost little speed.
 _LAYER_ERROR = 0.02
 _SMALL_LAYER_SHARE = 0.1
+# More inputs than this are usually sparse, and floats multiply sparse rows faster than integers do.
+_MOST_DENSE_INPUTS = 8192
 # A smaller table stays in floats, since its steps and its entry in a file would undo the saving.
 _LEAST_TABLE_ITEMS = 512
 # A network has learned to read the synthetic rows if its outputs on them vary by this many logits
@@ -111,7 +113,12 @@ class _Search:
             if not weight.tensor.rate_factor and np.isin(matrix, (0, 1)).all():
                 found[weight.name] = Candidates([exact_candidate(matrix)])
             else:
-                found[weight.name] = Candidates(product_candidates(matrix, inputs, bits))
+                is_sparse = (
+                    weight is self._layout.affines[0][0] and len(matrix) > _MOST_DENSE_INPUTS
+                )
+                found[weight.name] = Candidates(
+                    product_candidates(matrix, inputs, bits, not is_sparse)
+                )
         return found
 
     def _first_choices(self, bits: int) -> dict[str, Candidates]:

@@ -13,6 +13,7 @@ from .rounding import row_sizes
 # A network with more inputs is taken to read pixels, signals or counts, which share a unit.
 MOST_TABLE_COLUMNS = 256
 _MOST_ROWS, _LEAST_ROWS, _ROWS_BYTES = 256, 4, 2**24
+_MOST_EQUATIONS = 1024  # beyond which solving for a layer's centre would take long
 _DEGREES_OF_FREEDOM = 4  # of Student's t
 # The kurtosis of uniform draws, of normal ones cut at two deviations, and of normal ones, each with
 # its standard error times the root of their number.
@@ -50,9 +51,12 @@ def _centre(matrix: Array, bias: Array) -> Array:
 
     If a standardisation has been folded into the layer, this is near the columns' means.
     """
-    gram = matrix @ matrix.T
+    is_tall = len(matrix) > len(bias)
+    gram = matrix.T @ matrix if is_tall else matrix @ matrix.T
     gram += 1e-2 * (gram.trace() / len(gram) or 1) * np.eye(len(gram))
-    return np.linalg.solve(gram, -matrix @ bias)
+    return (
+        matrix @ np.linalg.solve(gram, -bias) if is_tall else np.linalg.solve(gram, -matrix @ bias)
+    )
 
 
 def synthetic_rows(layout: Layout, arrays: Mapping[str, Array], infers_units: bool) -> Array:
@@ -69,7 +73,7 @@ def synthetic_rows(layout: Layout, arrays: Mapping[str, Array], infers_units: bo
         weight, bias = layout.affines[0]
         sizes = row_sizes(matrix := arrays[weight.name])
         units = np.divide(layout.inputs**-0.5, sizes, np.zeros_like(sizes), where=sizes > 1e-30)
-        if bias and layout.inputs <= MOST_TABLE_COLUMNS:
+        if bias and min(matrix.shape) <= _MOST_EQUATIONS:
             rows += _centre(matrix * units[:, None], arrays[bias.name])
         rows *= units
     if codes := layout.code_counts:
