@@ -242,7 +242,7 @@ class MLP(Predictor):
             each step, such as 0.999.
         precision : "int16" or the network's dtype, optional
             With "int16", products run on 16-bit integers in the layers where that is faster.
-            Weights, state and predictions stay float32.
+            Weights, state and predictions stay float32. A fit that chooses its optimizer uses it.
         shuffle : bool
         sample_weight : array, optional
             Not negative. Only the ratios matter, except in chunks, which are not rescaled.

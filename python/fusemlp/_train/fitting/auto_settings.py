@@ -58,6 +58,8 @@ def complete(options: Options, layout: Layout, rows: int | None) -> Options:
     auto_schedule = AutoSchedule(peak, patience if chooses else 2 * patience, is_relative)
     if chooses:
         chosen["optimizer"] = Adam(auto_schedule if rows else peak / 3, beta2=0.99)
+        if options.precision is None and layout.dtype == "float32":
+            chosen["precision"] = "int16"
         chosen["average"] = options.average or 1 - 1 / max(100, min(steps, 1000))
         if "weight_decay" in options.unset and not (options.l1 or options.l2):
             chosen["weight_decay"] = _SHRINK / peak * min(_SHRINK_STEPS / steps, 1) if rows else 0.0

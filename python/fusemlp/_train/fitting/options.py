@@ -82,11 +82,12 @@ class Options(UpdateSettings):
 
     def described(self, validation_rows: int, outliers: Sequence[int]) -> dict[str, Any]:
         """Returns the `settings` of a `History`."""
-        names = ("epochs", "batch_size", "optimizer", "weight_decay", "average")
+        names = ("epochs", "batch_size", "optimizer", "weight_decay", "average", "precision")
         settings = {name: getattr(self, name) for name in names}
         # As text, so that a history can be pickled whatever functions the settings hold.
         plain = {
-            x: y if isinstance(y, int | float | None) else repr(y) for x, y in settings.items()
+            x: y if isinstance(y, int | float | str | None) else repr(y)
+            for x, y in settings.items()
         }
         return plain | {"validation_rows": validation_rows, "outliers": list(outliers)}
 
