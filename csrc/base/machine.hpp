@@ -68,8 +68,14 @@ constexpr Index kTransposition = 6;
 // a call.
 constexpr Index kStepCyclesPerThread = 8000;
 constexpr Index kCallCyclesPerThread = 16000;
+// A thread's speed is worth measuring, which reads the clock at each barrier, with this many.
+constexpr Index kCyclesToMeasureSpeed = 100000;
 // This many items could move between two cores in the time of a barrier.
 constexpr Index kBarrierItems = 1024;
+// Transposing an item takes this share of the time in which one moves between cores.
+constexpr double kTransposedItem = 0.3;
+// A cache line that another core wrote takes this many cycles to read, and to write again.
+constexpr Index kCrossingLine = 12;
 // A waiting thread pauses this many times, for a few microseconds, before it yields its core.
 constexpr Index kSpins = 300;
 // Reading the clock takes 30 ns, so training does it once in this many cycles.

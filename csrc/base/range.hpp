@@ -17,18 +17,25 @@ struct Range {
 
   [[nodiscard]] Index size() const { return end - begin; }
   [[nodiscard]] bool empty() const { return end <= begin; }
+  bool operator==(const Range&) const = default;
 
   // Returns at most `most` of the indices, starting at `first`.
   [[nodiscard]] Range block(Index first, Index most) const {
     return {first, std::min(first + most, end)};
   }
 
-  // Returns one of `parts` nearly equal pieces, which are cut at multiples of `grain`.
-  [[nodiscard, gnu::always_inline]] Range part(Index which, Index parts, Index grain = 1) const {
-    if (parts == 1) return *this;
+  // Returns the piece that lies in this range as `share` does in [0, whole). It is cut at multiples
+  // of `grain`.
+  [[nodiscard, gnu::always_inline]] Range scaled(Range share, Index whole, Index grain = 1) const {
+    if (share.size() == whole) return *this;
     const Index grains = ceil_div(size(), grain);
-    const auto cut = [&](Index at) { return std::min(begin + grains * at / parts * grain, end); };
-    return {cut(which), cut(which + 1)};
+    const auto cut = [&](Index at) { return std::min(begin + grains * at / whole * grain, end); };
+    return {cut(share.begin), cut(share.end)};
+  }
+
+  // Returns one of `parts` nearly equal pieces.
+  [[nodiscard, gnu::always_inline]] Range part(Index which, Index parts, Index grain = 1) const {
+    return scaled({which, which + 1}, parts, grain);
   }
 };
 

@@ -2,6 +2,7 @@
 #include "base/random.hpp"
 #include "bindings/columns.hpp"
 #include "bindings/curvature.hpp"
+#include "bindings/instruments.hpp"
 #include "bindings/training.hpp"
 #include "kernels/packed.hpp"
 
@@ -140,18 +141,6 @@ void log_softmax(const py::array& values) {
              [&](auto* items) { log_softmax_in_place(items, values.shape(0), values.shape(1)); });
 }
 
-// Measures the peak number of float32 operations a second, over all the threads.
-double multiply_add_rate(Index threads, Index rounds) {
-  const NoGil no_gil;
-  const double start = seconds_now();
-  double operations = 0;
-  run_team(threads, Threads{}, [&](Worker& worker) {
-    const double own = spin_multiply_adds(rounds);
-    if (worker.index == 0) operations = own * static_cast<double>(worker.size);
-  });
-  return operations / (seconds_now() - start);
-}
-
 py::list list_from(const std::vector<std::string_view>& names) {
   py::list list;
   for (const std::string_view name : names) list.append(py::str(name.data(), name.size()));
@@ -224,14 +213,7 @@ PYBIND11_MODULE(native, module) {
 
   module.def("limit_threads", &fusemlp_limit_threads);
   module.def("available_threads", &available_threads);
-  module.def("set_thread_policy",
-             [](int policy) { thread_policy = static_cast<ThreadPolicy>(policy); });
-  module.def("uses_fused_dots", &uses_fused_dots);
-  module.def("set_integer_policy", [](int policy, bool rounds_all) {
-    dot_policy = static_cast<DotPolicy>(policy);
-    always_rounds = rounds_all;
-  });
-  module.def("multiply_add_rate", &multiply_add_rate);
+  define_instruments(module);
   module.def("permute", [](const py::array& order, std::uint64_t seed, std::uint64_t counter,
                            Index first, Index last) {
     const std::span items(items_of<std::int64_t>(order, last), last);

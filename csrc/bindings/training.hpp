@@ -124,15 +124,17 @@ class PythonTrainer {
     return static_cast<int>(call(model_.size, [&] { return trainer_->update(row, is_guarded); }));
   }
 
-  // Returns, for tests, each strategy's team and the (halves, parts, gathers_halves) of each stage,
-  // and how often training has changed strategy.
+  // Returns, for tests and benchmarks, how often training has changed strategy, and for each
+  // strategy its team, the (halves, parts, gathers_halves, owner) of each stage, the bytes that
+  // cross to a thread in a step, and whether it follows the threads' speeds.
   [[nodiscard]] py::tuple tuning() const {
     py::list strategies;
     for (const Strategy& strategy : trainer_->strategies()) {
       py::list plan;
-      for (const Partition& x : strategy.plan)
-        plan.append(py::make_tuple(x.halves, x.parts, x.gathers_halves));
-      strategies.append(py::make_tuple(strategy.team, plan));
+      for (const Partition& x : strategy.plan.partitions)
+        plan.append(py::make_tuple(x.halves, x.parts, x.gathers_halves, x.owner));
+      strategies.append(py::make_tuple(strategy.team, plan, strategy.plan.crossing_bytes,
+                                       strategy.follows_speeds));
     }
     return py::make_tuple(strategies, trainer_->strategy_changes());
   }

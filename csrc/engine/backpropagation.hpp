@@ -68,8 +68,18 @@ class Backpropagation {
     reserve_terms();
   }
 
-  Plan plan(Index team, double row_penalty) {
-    return sums_shards_ ? Plan{} : network().plan(spec_.rows, team, row_penalty);
+  Plan plan(Index team, double row_penalty, bool may_halve) {
+    if (!sums_shards_) return network().plan(spec_.rows, team, row_penalty, may_halve);
+    // A thread reads its part of each other shard's gradient, and then the others' parts of the
+    // weights.
+    return {.partitions = {},
+            .crossing_bytes = (shards_ + team) * model_.bytes() * (team - 1) / team / team};
+  }
+
+  // A cost that the caller computes needs the whole batch at once, and so rules out a pipeline.
+  Plan pipeline(bool shares) {
+    if (spec_.cost.is_external() || sums_shards_ || spec_.rows < 2 * kSampledRows) return {};
+    return network().pipeline(spec_.rows, shares);
   }
 
   // Describes a pass over some rows of a batch, with the dropout of the step that has these
@@ -85,6 +95,7 @@ class Backpropagation {
 
   // Runs the forward and backward passes. After a barrier, `failures` says whether they went wrong.
   void differentiate(const Step& step, Worker& worker) {
+    if (step.plan.is_pipeline()) return run_pipeline(step, worker);
     if (!sums_shards_) return propagate(step, batches_.front(), {0, step.rows()}, worker, worker);
     // The team splits into groups. Each group has its own buffers, and takes its shards through
     // them one after another.
@@ -93,7 +104,8 @@ class Backpropagation {
     const Index first_thread = ceil_div(group * worker.size, groups);
     const Rank rank{worker.index - first_thread,
                     ceil_div((group + 1) * worker.size, groups) - first_thread};
-    const Range shards = Range{0, shards_}.part(group, groups);
+    const Range shards =
+        worker.size < shards_ ? worker.part_of({0, shards_}) : Range{group, group + 1};
     Batch<T>& batch = batches_[group];
     for (Index shard = shards.begin; shard < shards.end; ++shard) {
       const Range rows = Range{0, step.rows()}.part(shard, shards_, kShardAlignment);
@@ -168,48 +180,103 @@ class Backpropagation {
     return std::min(spec_.rows, rows_within_budget(model_, 0));
   }
 
+  // Some rows of a step, as they go through a batch's buffers.
+  struct Flow {
+    Batch<T>& batch;
+    Pass pass;
+    Selection selection;
+  };
+
+  [[nodiscard]] Flow flow(const Step& step, Batch<T>& batch, Range of_step) const {
+    return {batch,
+            pass(of_step, step.counters, step.settings().dropout_factor),
+            {step.batches.order, step.batches.bounds[step.index] + of_step.begin}};
+  }
+
   // Runs the forward pass, the cost and the backward pass on this thread's share of some rows of
   // the step.
   void propagate(const Step& step, Batch<T>& batch, Range of_step, Rank rank, Worker& worker) {
-    const Batches& data = step.batches;
-    Pass pass = this->pass(of_step, step.counters, step.settings().dropout_factor);
-    pass.is_shared = worker.size > shards_;
-    const Selection selection{data.order, data.bounds[step.index] + of_step.begin};
-    const Range rows = rank.part_of({0, pass.rows});
-    Network<T>& network = batch.network;
-    const HeadBatch<T> head =
-        batch.for_head(network.output().gradient, step.settings().gradient_scale);
-    const bool targets_are_gradient = spec_.cost.is_external() && !update_.optimization.cost;
-
-    gather<T>(data.targets, selection, rows, targets_are_gradient ? head.results : head.targets);
-    const T* weights = static_cast<const T*>(data.weights);
-    for (Index row = rows.begin; row < rows.end; ++row) {
-      batch.weights.data[row] = weights != nullptr ? weights[selection[row]] : 1;
-    }
-    if (!network.forward(data.inputs, selection, pass, rows, step.plan, worker, workspace(worker)))
+    Flow flow = this->flow(step, batch, of_step);
+    flow.pass.is_shared = worker.size > shards_;
+    const Range rows = rank.part_of({0, flow.pass.rows});
+    gather_targets(step, flow, rows);
+    if (!batch.network.forward(step.batches.inputs, flow.selection, flow.pass, rows, step.plan,
+                               worker, workspace(worker)))
       failures.bad_input = true;
+    if (!apply_cost(step, flow, rows, worker)) return;
+    batch.network.backward(flow.pass, rows, step.plan, worker, workspace(worker));
+    if (!step.batches.is_guarded) return;
+    // Under a plan, other threads have written parts of these rows.
+    if (!step.plan.empty()) worker.wait();
+    guard(step, batch.network.gradient_bound(rows, step.plan, 0), rows.size(), step.rows());
+  }
+
+  // Does this thread's tasks of a pipeline. Each waits until its slice has made the moves before
+  // it.
+  void run_pipeline(const Step& step, Worker& worker) {
+    const Flow flow = this->flow(step, batches_.front(), {0, step.rows()});
+    const Index moves = 2 * std::ssize(step.plan.partitions) + 1;
+    const Index cut = std::min(std::max(step.rows() / 2, kSampledRows), step.rows());
+    for (const PipelineTask& task : step.plan.tasks) {
+      if (task.thread != worker.index) continue;
+      const Range rows = task.slice == 0 ? Range{0, cut} : Range{cut, step.rows()};
+      if (task.moves.begin > 0) {
+        worker.wait_for(moves_made_[task.slice], task.moves.begin);
+      } else if (!network().gather_rows(step.batches.inputs, flow.selection, rows)) {
+        failures.bad_input = true;
+      }
+      for (Index move = task.moves.begin; move < task.moves.end; ++move) {
+        if (network().make_move(move, flow.pass, rows, workspace(worker))) continue;
+        gather_targets(step, flow, rows);
+        apply_cost(step, flow, rows, worker);
+      }
+      worker.publish(moves_made_[task.slice], task.moves.end % moves);
+    }
+    if (!step.batches.is_guarded) return;
+    worker.wait();
+    guard(step, network().gradient_bound({0, step.rows()}, step.plan, worker.index), 1, 2);
+  }
+
+  [[nodiscard]] bool targets_are_gradient() const {
+    return spec_.cost.is_external() && !update_.optimization.cost;
+  }
+
+  void gather_targets(const Step& step, const Flow& flow, Range rows) const {
+    Batch<T>& batch = flow.batch;
+    gather<T>(step.batches.targets, flow.selection, rows,
+              targets_are_gradient() ? batch.network.output().gradient : batch.targets);
+    const T* weights = static_cast<const T*>(step.batches.weights);
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      batch.weights.data[row] = weights != nullptr ? weights[flow.selection[row]] : 1;
+    }
+  }
+
+  // Computes the rows' costs and their gradient. Returns false if the caller's cost threw.
+  bool apply_cost(const Step& step, const Flow& flow, Range rows, Worker& worker) {
+    const HeadBatch<T> head =
+        flow.batch.for_head(flow.batch.network.output().gradient, step.settings().gradient_scale);
     if (update_.optimization.cost) {
       const auto erased = [](Matrix<T> matrix) { return Matrix<void>{matrix.data, matrix.stride}; };
-      const CostCall call{pass.rows,    erased(head.outputs), erased(head.targets),
-                          head.weights, head.gradient_scale,  erased(head.results),
+      const CostCall call{flow.pass.rows, erased(head.outputs), erased(head.targets),
+                          head.weights,   head.gradient_scale,  erased(head.results),
                           head.costs};
       const auto cost = [&] {
         if (!failures.bad_input) update_.optimization.cost(call);
       };
-      if (!failures.run_callback(cost, worker)) return;
-    } else if (!targets_are_gradient) {
+      if (!failures.run_callback(cost, worker)) return false;
+    } else if (!targets_are_gradient()) {
       scratches_[worker.index].head.cost(head, rows);
     }
     const auto cost_of = [&](Index i) { return head.costs[rows.begin + i]; };
     if (!std::isfinite(sum_terms<double>(rows.size(), cost_of))) failures.diverged = true;
-    network.backward(pass, rows, step.plan, worker, workspace(worker));
-    if (!data.is_guarded) return;
-    // Under a plan, other threads have written parts of these rows.
-    if (!step.plan.empty()) worker.wait();
-    // Each thread's rows may take their share of the safe norm. A NaN fails the comparison.
-    const bool is_safe =
-        network.gradient_bound(rows, step.plan) * static_cast<double>(step.rows()) <=
-        update_.safe_gradient_norm(step.settings()) * static_cast<double>(rows.size());
+    return true;
+  }
+
+  // A thread's part of the gradient may take its share of the safe norm. A NaN fails the
+  // comparison.
+  void guard(const Step& step, double bound, Index share, Index whole) {
+    const bool is_safe = bound * static_cast<double>(whole) <=
+                         update_.safe_gradient_norm(step.settings()) * static_cast<double>(share);
     if (!is_safe) failures.risky = true;
   }
 
@@ -239,6 +306,8 @@ class Backpropagation {
   std::vector<Mask> touched_;
   std::deque<Batch<T>> batches_;
   std::deque<ThreadScratch<T>> scratches_;
+  // These count the moves of each slice of a pipeline, and are 0 between steps.
+  std::array<Counter, 2> moves_made_;
 };
 
 }  // namespace fusemlp

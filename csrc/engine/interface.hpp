@@ -6,6 +6,7 @@
 #include <span>
 
 #include "engine/model.hpp"
+#include "engine/plan.hpp"
 #include "layers/head.hpp"
 
 namespace fusemlp {
@@ -153,15 +154,6 @@ struct TrainerSpec {
   bool updates_sparsely = false;
   // If this is set, a float32 model's products run on 16-bit integers where that is faster.
   bool rounds = false;
-};
-
-// One way to divide a step among threads. All strategies give the same bits.
-struct Strategy {
-  Index team = 1;
-  // The plan has a partition for each stage, or is empty if all are divided by rows.
-  std::vector<Partition> plan;
-
-  bool operator==(const Strategy&) const = default;
 };
 
 // Changes a model. One thread may call it at a time.

@@ -7,13 +7,11 @@
 
 #include "base/sums.hpp"
 #include "engine/model.hpp"
+#include "engine/plan.hpp"
 #include "kernels/gather.hpp"
 #include "layers/kinds.hpp"
 
 namespace fusemlp {
-
-// A plan has a partition for each stage, and holds for a team of one size.
-using Plan = std::vector<Partition>;
 
 // How many nodes, from the input on, can keep a sparse batch sparse until a product takes it.
 inline std::size_t count_sparse_nodes(const ModelSpec& model) {
@@ -110,19 +108,79 @@ class Network {
                              : rows_ * kLineItems<T>;
   }
 
-  // Chooses a partition for each stage. The plan is empty if all would be divided by rows alone.
-  [[nodiscard]] Plan plan(Index rows, Index team, double row_penalty) {
+  // Chooses a partition for each stage. Only with `may_halve` is any divided by its inputs.
+  [[nodiscard]] Plan plan(Index rows, Index team, double row_penalty, bool may_halve = true) {
     Plan plan;
     for (const auto& stage : stages_) {
-      const std::optional<ProductShape> shape = stage->shape();
-      plan.push_back(shape ? best_partition(*shape, rows, team, row_penalty) : Partition{});
+      std::optional<ProductShape> shape = stage->shape();
+      plan.partitions.emplace_back();
+      if (!shape) continue;
+      shape->can_halve = shape->can_halve && may_halve;
+      plan.partitions.back() = best_partition(*shape, rows, team, row_penalty);
+      const Traffic traffic(*shape, rows, team, plan.partitions.back());
+      plan.crossing_bytes +=
+          static_cast<Index>(traffic.between_groups + traffic.within_group) * kBytes<T>;
     }
     for (Buffer<T>& half : input().halves) {
-      if (plan.front().gathers_halves && half.data == nullptr) {
+      if (plan[0].gathers_halves && half.data == nullptr) {
         half = Buffer<T>(rows_, input().width / 2 + kLineItems<T>);
       }
     }
-    return std::ranges::all_of(plan, &Partition::by_rows_alone) ? Plan{} : plan;
+    if (std::ranges::all_of(plan.partitions, &Partition::by_rows_alone)) plan.partitions.clear();
+    return plan;
+  }
+
+  // Gives each stage to one of two threads. The result is no pipeline if the network is too
+  // shallow.
+  [[nodiscard]] Plan pipeline(Index rows, bool shares) const {
+    using namespace machine;
+    const auto crossing = [](Index items) { return items / kLineItems<T> * kCrossingLine; };
+    std::vector<StageCycles> cycles;
+    for (const auto& stage : stages_) {
+      const std::optional<ProductShape> shape = stage->shape();
+      const Index pass = rows * stage->cycles();
+      const Index weights = shape ? shape->inputs * shape->units : 0;
+      const Index vectors = weights * kBytes<T> / vector_bytes();
+      cycles.push_back(
+          {.forward = pass,
+           .backward = stage->has_backward() ? pass + kTransposition * vectors : 0,
+           .update = stage->spec().learns() ? pass + 2 * kPlainVector * vectors : 0,
+           .crossing = crossing(rows * stage->input().width),
+           .may_start_run = stage->spec().kind == kinds::kAffine.name && !stage->input().is_sparse,
+           .may_share = !stage->reads_all_rows(),
+           .sharing =
+               shape ? crossing(static_cast<Index>(Traffic(*shape, rows, 2, {}).between_groups))
+                     : 0});
+    }
+    cycles.front().forward += rows * kRowOverhead;
+    Pipeline best = best_pipeline(cycles, shares);
+    Plan plan{{},
+              std::move(best.tasks),
+              std::vector<Index>(model_.tensors),
+              best.crossing / kCrossingLine * kCacheLine};
+    for (std::size_t i = 0; i < best.owners.size(); ++i) {
+      plan.partitions.push_back({.owner = best.owners[i]});
+      for (const Tensor& tensor : stages_[i]->spec().tensors)
+        plan.tensor_owners[tensor.number] = best.owners[i];
+    }
+    return plan;
+  }
+
+  // Copies some rows of the batch to the input, and returns whether they were finite.
+  bool gather_rows(const Source& source, Selection selection, Range rows) {
+    if (!input().is_sparse) return gather<T>(source, selection, rows, input().value);
+    point_at_rows(source, selection, rows);
+    return true;
+  }
+
+  // Takes some rows through one stage, as a move of a pipeline. The move in the middle is the cost,
+  // for which this does nothing and returns false.
+  bool make_move(Index move, const Pass& pass, Range rows, Workspace<T>& workspace) {
+    const Index count = std::ssize(stages_);
+    if (move < count) stages_[move]->forward(pass, {rows}, workspace);
+    if (move > count && stages_[2 * count - move]->has_backward())
+      stages_[2 * count - move]->backward(pass, {rows}, workspace);
+    return move != count;
   }
 
   // Gathers the input and runs every stage. It ends with each thread holding its own `rows`, and
@@ -130,21 +188,19 @@ class Network {
   bool forward(const Source& source, Selection selection, const Pass& pass, Range rows,
                const Plan& plan, Worker& worker, Workspace<T>& workspace) {
     bool finite = true;
-    if (partition(plan, 0).gathers_halves) {
-      const Slice slice = slice_of(worker, {0, pass.rows}, plan.front());
+    if (plan[0].gathers_halves) {
+      const Slice slice = slice_of(worker, {0, pass.rows}, plan[0]);
       const Source half = source.slice(slice.half_of<T>(input().width));
       finite = gather<T>(half, selection, slice.rows, input().halves[slice.half]);
-    } else if (input().is_sparse) {
-      point_at_rows(source, selection, rows);
     } else {
-      finite = gather<T>(source, selection, rows, input().value);
+      finite = gather_rows(source, selection, rows);
     }
     StageBarrier barrier{pass, rows, worker};
     for (std::size_t i = 0; i < stages_.size(); ++i) {
-      const bool has_all_rows = partition(plan, i).gathers_halves && worker.size == 2;
+      const bool has_all_rows = plan[i].gathers_halves && worker.size == 2;
       const bool reads_others = stages_[i]->reads_all_rows() && !has_all_rows;
-      stages_[i]->forward(pass, barrier.next(partition(plan, i), reads_others), workspace);
-      if (partition(plan, i).halves == 2) stages_[i]->join_halves(barrier.next({}).rows);
+      stages_[i]->forward(pass, barrier.next(plan[i], reads_others), workspace);
+      if (plan[i].halves == 2) stages_[i]->join_halves(barrier.next({}).rows);
     }
     barrier.next({});
     return finite;
@@ -155,15 +211,15 @@ class Network {
     StageBarrier barrier{pass, rows, worker};
     for (std::size_t i = stages_.size(); i-- > 0;) {
       if (!stages_[i]->has_backward()) continue;
-      const Slice slice = barrier.next(partition(plan, i), stages_[i]->reads_all_rows());
+      const Slice slice = barrier.next(plan[i], stages_[i]->reads_all_rows());
       stages_[i]->backward(pass, slice, workspace);
     }
   }
 
   // Bounds the norm of what these rows add to the gradient, after backward(). Each entry of the
   // gradient is a sum of products of a node's value, or 1, and a node's gradient, so the
-  // Cauchy-Schwarz inequality applies.
-  [[nodiscard]] double gradient_bound(Range rows, const Plan& plan) const {
+  // Cauchy-Schwarz inequality applies. In a pipeline, it covers the stages that `thread` has run.
+  [[nodiscard]] double gradient_bound(Range rows, const Plan& plan, Index thread) const {
     const auto of_dense = [rows](Matrix<T> matrix) {
       return squared_norm(matrix.at(rows.begin), rows.size() * matrix.stride);
     };
@@ -172,7 +228,13 @@ class Network {
     };
     auto values = static_cast<double>(rows.size());
     double gradients = 0;
-    for (const Node<T>& node : nodes_) {
+    const auto is_own = [&](std::size_t stage) {
+      return stage < stages_.size() && plan[stage].owner != 1 - thread;
+    };
+    for (std::size_t i = 0; i <= stages_.size(); ++i) {
+      const Node<T>& node = i < stages_.size() ? stages_[i]->input() : nodes_.back();
+      const bool is_repeated = i > 0 && &node == &stages_[i - 1]->input();
+      if (is_repeated || (plan.is_pipeline() && !is_own(i) && !is_own(i - 1))) continue;
       for (Index row = rows.begin; node.is_sparse && row < rows.end; ++row) {
         const SparseRow<T>& entries = node.sparse.rows[row];
         values += of_entries(entries.values, entries.count);
@@ -180,7 +242,7 @@ class Network {
           gradients += of_entries(node.sparse.gradients_of(row), entries.count);
       }
       if (node.is_sparse) continue;
-      const bool is_halved = &node == &nodes_.front() && partition(plan, 0).gathers_halves;
+      const bool is_halved = &node == &nodes_.front() && plan[0].gathers_halves;
       values +=
           is_halved ? of_dense(node.halves[0]) + of_dense(node.halves[1]) : of_dense(node.value);
       if (node.has_gradient) gradients += of_dense(node.gradient);
@@ -198,7 +260,11 @@ class Network {
   void update(Index rows, const Updater<T>& updater, const Plan& plan, Rank rank,
               Workspace<T>& workspace) {
     for (std::size_t i = stages_.size(); i-- > 0;) {
-      stages_[i]->update(rows, updater, rank, partition(plan, i), workspace);
+      // A sparse update divides the inputs among all the threads, whichever has run the stage.
+      const bool is_sparse = std::ranges::any_of(stages_[i]->spec().tensors, &Tensor::updates_sparsely);
+      const Index owner = is_sparse ? kAllThreads : plan[i].owner;
+      if (owner != kAllThreads && owner != rank.index) continue;
+      stages_[i]->update(rows, updater, owner == kAllThreads ? rank : Rank{}, plan[i], workspace);
     }
   }
 
@@ -218,10 +284,6 @@ class Network {
     bool by_rows = true;
   };
 
-  static Partition partition(const Plan& plan, std::size_t stage) {
-    return plan.empty() ? Partition{} : plan[stage];
-  }
-
   void add_stage(std::size_t index, Node<T>* other_end) {
     const StageSpec& spec = model_.stages[index];
     const StageKind& kind = kinds::named(spec.kind);
@@ -229,8 +291,9 @@ class Network {
     T* parameters = static_cast<T*>(model_.parameters);
     const auto number = static_cast<Index>(index);
     if (in.activation.slope != Slope::kOne && &kind != &kinds::kAffine) {
+      static const StageSpec kNoSpec;
       stages_.push_back(
-          kinds::kActivationSlope.make<T>({spec, in, in, nullptr, parameters, rows_, number}));
+          kinds::kActivationSlope.make<T>({kNoSpec, in, in, nullptr, parameters, rows_, number}));
     }
     stages_.push_back(
         kind.make<T>({spec, in, nodes_[index + 1], other_end, parameters, rows_, number}));

@@ -1,5 +1,6 @@
 // Runs many training steps in one parallel region. Nothing is allocated in a step.
 #include "engine/backpropagation.hpp"
+#include "parallel/shares.hpp"
 #include "parallel/tuner.hpp"
 
 namespace fusemlp {
@@ -66,14 +67,27 @@ class TypedTrainer : public Trainer {
     do {
       const Index first = done;
       const double start = now;
-      const double until = std::min(deadline, now + tuner_.seconds_left());
+      const Index forced = std::min<Index>(forced_strategy, std::ssize(strategies_) - 1);
+      const Strategy& strategy = strategies_[forced < 0 ? tuner_.strategy() : forced];
+      const double until = std::min(deadline, forced < 0 ? now + tuner_.seconds_left() : deadline);
       const Counters counters = this->counters();
+      // A thread's speed shows only where all threads do the same kind of work.
+      const bool measures = strategies_.back().follows_speeds &&
+                            strategy.team == strategies_.back().team &&
+                            !strategy.plan.is_pipeline();
       is_out_of_time_ = false;
-      run_as(strategies_[tuner_.strategy()], threads, [&](const Plan& plan, Worker& worker) {
+      run_as(strategy, threads, [&](const Plan& plan, Worker& worker) {
+        double waited = 0;
+        if (measures) worker.waited_seconds = &waited;
+        const double began = measures ? seconds_now() : 0;
         const Step last = run_steps({batches, plan, first, counters}, until, worker);
         if (worker.index == 0) done = last.index;
+        if (measures)
+          shares_.report(worker, batches.bounds[last.index] - batches.bounds[first],
+                         seconds_now() - began - waited);
       });
       now = seconds_now();
+      if (measures) shares_.update(now - start);
       tuner_.report(now - start, batches.bounds[done] - batches.bounds[first]);
     } while (done < batches.steps && now < deadline && !backprop_.failures.any());
     const bool finite = check_updates(batches.is_guarded);
@@ -161,18 +175,28 @@ class TypedTrainer : public Trainer {
     backprop_.grow(team);
     update_.reserve(team);
     std::vector<Strategy> strategies;
-    const auto add_strategy = [&](Index size, double row_penalty) {
-      const Strategy strategy{size, backprop_.plan(size, row_penalty)};
+    const auto add = [&](const Strategy& strategy) {
       if (std::ranges::find(strategies, strategy) == strategies.end())
         strategies.push_back(strategy);
     };
-    add_strategy(team, 1);
-    if (policy != ThreadPolicy::kAll) {
-      for (Index size = team / 2; size > 1; size /= 2) add_strategy(size, 1);
-      add_strategy(1, 0);
-      add_strategy(team, 2);
-      add_strategy(team, 0.5);
+    const auto add_plan = [&](Index size, double row_penalty) {
+      add({size, backprop_.plan(size, row_penalty, true)});
+    };
+    add_plan(team, 1);
+    if (policy != ThreadPolicy::kAll && team > 1) {
+      for (const bool shares : {false, true}) {
+        if (Plan plan = backprop_.pipeline(shares); plan.is_pipeline()) add({2, std::move(plan)});
+      }
+      // An odd team has few divisors.
+      if (team % 2 != 0) add_plan(team - 1, 1);
+      for (Index size = team / 2; size > 0; size /= 2) add_plan(size, 1);
+      add_plan(team, 2);
+      add_plan(team, 0.5);
+      // The halves of the inputs are equal, whatever the speeds of their threads.
+      if (policy != ThreadPolicy::kTuned || step_cycles_ > team * machine::kCyclesToMeasureSpeed)
+        add({team, backprop_.plan(team, 1, team > 2), true});
     }
+    shares_ = Shares(team);
     tuner_ = Tuner(strategies.size(), policy == ThreadPolicy::kRotating);
     strategies_ = std::move(strategies);
     policy_ = policy;
@@ -180,10 +204,13 @@ class TypedTrainer : public Trainer {
 
   // A plan holds only for the team that it was made for, and the runtime may grant fewer threads.
   template <class Body>
-  static void run_as(const Strategy& strategy, const Threads& threads, const Body& body) {
+  void run_as(const Strategy& strategy, const Threads& threads, const Body& body) const {
     const Plan by_rows;
     run_team(strategy.team, threads, [&](Worker& worker) {
-      body(worker.size == strategy.team ? strategy.plan : by_rows, worker);
+      if (worker.size != strategy.team) return body(by_rows, worker);
+      if (strategy.follows_speeds) worker.edges = shares_.edges();
+      if (strategy.plan.is_pipeline()) worker.tensor_owners = strategy.plan.tensor_owners.data();
+      body(strategy.plan, worker);
     });
   }
 
@@ -281,6 +308,7 @@ class TypedTrainer : public Trainer {
       31 + (update_.stored.has_sparse_tensors() ? trained_.bytes() / 256 : 0);
   std::vector<Strategy> strategies_;
   Tuner tuner_;
+  Shares shares_;
   ThreadPolicy policy_ = ThreadPolicy::kTuned;
   // This describes the last forward(), until its backward() has run.
   Pass pass_;

@@ -122,7 +122,7 @@ IntegerScratch::IntegerScratch(Index rows, Index width, bool trains)
 }
 
 float density_of(Matrix<float> batch, Index rows, Range columns) {
-  return rows > 0 ? sampled_density(batch, {0, rows}, columns) : 0;
+  return rows > 0 ? sampled_density(batch, {0, std::min(rows, kSampledRows)}, columns) : 0;
 }
 
 bool rounding_is_precise(Matrix<float> batch, Index rows, Matrix<float> weights, Index inputs) {
@@ -131,7 +131,9 @@ bool rounding_is_precise(Matrix<float> batch, Index rows, Matrix<float> weights,
   std::array<Vec<float>, 2> weight_squares{0, 0};
   std::array<Vec<float>, 2> variances{0, 0};
   for (Index first = 0; first < inputs; first += kLanes<float>) {
-    const auto sample = [&](Index which) { return load(batch.at(rows * which / 4, first)); };
+    const auto sample = [&](Index which) {
+      return load(batch.at(std::min(which, rows - 1), first));
+    };
     const auto square = [](Vec<float> x) { return x * x; };
     // Over four rows, these are each about four times the mean square and the variance.
     input_squares += square(sample(0)) + square(sample(1)) + square(sample(2)) + square(sample(3));

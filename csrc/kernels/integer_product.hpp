@@ -51,10 +51,13 @@ struct ProductSize {
   bool transposes_b = false;
 };
 
-// Estimates the share of nonzeros in some columns of a batch, from a few of its rows.
+// The choice between floats and integers rests on this many rows at the start of the batch.
+constexpr Index kSampledRows = 4;
+
+// Estimates the share of nonzeros in some columns of a batch.
 float density_of(Matrix<float> batch, Index rows, Range columns);
 
-// Estimates, from a few rows and units, whether rounding would change a layer's sums by under 1/256
+// Estimates, from a few units, whether rounding would change a layer's sums by under 1/256
 // of how much they differ between rows. It would not if the inputs had very different units, or a
 // large offset, for which the weights make up.
 bool rounding_is_precise(Matrix<float> batch, Index rows, Matrix<float> weights, Index inputs);

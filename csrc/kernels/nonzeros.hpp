@@ -12,7 +12,7 @@ float sampled_density(Matrix<T> matrix, Range rows, Range columns) {
   const Index samples = std::min<Index>(rows.size(), 4);
   Vec<T> count(0);
   for (Index sample = 0; sample < samples; ++sample) {
-    const T* row = matrix.at(rows.begin + rows.size() * sample / 4);
+    const T* row = matrix.at(rows.begin + rows.size() * sample / samples);
     for (Index column = columns.begin; column < columns.end; column += kLanes<T>) {
       count += select(load(row + column) != 0, Vec<T>(1), Vec<T>(0));
     }

@@ -87,6 +87,9 @@ class Stage {
   Stage(const Stage&) = delete;
   Stage& operator=(const Stage&) = delete;
 
+  [[nodiscard]] const StageSpec& spec() const { return spec_; }
+  [[nodiscard]] const Node<T>& input() const { return in_; }
+
   // Computes out.value from in.value.
   virtual void forward(const Pass& pass, const Slice& slice, Workspace<T>& workspace) = 0;
 

@@ -12,10 +12,18 @@ namespace {
 
 constexpr Index kChunkItems = 1024;
 
-template <class Chunks>
-auto own_chunks(Chunks& chunks, Rank rank) {
-  const Range mine = rank.part_of({0, std::ssize(chunks)});
-  return std::span(chunks).subspan(mine.begin, mine.size());
+// Calls body(chunk) for this thread's chunks. Where a tensor has an owner, that thread takes it
+// whole.
+template <class Chunks, class Body>
+void for_own_chunks(Chunks& chunks, Rank rank, const Body& body) {
+  const Range mine = rank.tensor_owners != nullptr ? Range{0, std::ssize(chunks)}
+                                                   : rank.part_of({0, std::ssize(chunks)});
+  for (auto& chunk : std::span(chunks).subspan(mine.begin, mine.size())) {
+    Index owner =
+        rank.tensor_owners != nullptr ? rank.tensor_owners[chunk.tensor->number] : rank.index;
+    if (owner == kAllThreads) owner = chunk.rows.begin * rank.size / chunk.tensor->rows;
+    if (owner == rank.index) body(chunk);
+  }
 }
 
 // Bounds the norm of items that lie `step` apart. It is slow, but no square overflows.
@@ -92,13 +100,13 @@ ParameterPasses<T>::ParameterPasses(std::vector<Tensor> tensors) : tensors_(std:
 
 template <class T>
 void ParameterPasses<T>::measure(const T* flat, bool weights_only, Rank rank) {
-  for (Chunk& chunk : own_chunks(chunks_, rank)) {
+  for_own_chunks(chunks_, rank, [&](Chunk& chunk) {
     const T* items = flat + chunk.items.begin;
     const Index count = weights_only && !chunk.tensor->is_weight ? 0 : chunk.items.size();
     chunk.squares = sum_of_squares(items, count);
     chunk.norm =
         std::isfinite(chunk.squares) ? std::sqrt(chunk.squares) : careful_norm(items, count, 1);
-  }
+  });
 }
 
 template <class T>
@@ -122,8 +130,8 @@ void ParameterPasses<T>::apply(Matrix<T> gradients, Index count, T factor,
                                const std::vector<bool>* skipped) const {
   // The sum overwrites a gradient that this thread wrote, and so has in its cache.
   T* sum = gradients.at(rank.index * count / rank.size);
-  for (const Chunk& chunk : own_chunks(chunks_, rank)) {
-    if (skipped != nullptr && (*skipped)[chunk.tensor->number]) continue;
+  for_own_chunks(chunks_, rank, [&](const Chunk& chunk) {
+    if (skipped != nullptr && (*skipped)[chunk.tensor->number]) return;
     const Index end = count == 1 && factor == 1 ? 0 : chunk.items.end;
     for (Index at = chunk.items.begin; at < end; at += kLanes<T>) {
       Vec<T> total = load(gradients.at(0, at));
@@ -133,18 +141,18 @@ void ParameterPasses<T>::apply(Matrix<T> gradients, Index count, T factor,
     const Tensor& tensor = *chunk.tensor;
     updater.for_tensor(tensor).epilogue()(
         {{sum + chunk.items.begin, tensor.stride}, chunk.rows, {0, tensor.columns}});
-  }
+  });
 }
 
 template <class T>
 void ParameterPasses<T>::update_average(const T* parameters, T* average, T share, Rank rank) const {
-  for (const Chunk& chunk : own_chunks(chunks_, rank)) {
+  for_own_chunks(chunks_, rank, [&](const Chunk& chunk) {
     const Range items = chunk.items;
     for (Index at = items.begin; at < items.end; at += kLanes<T>) {
       const Vec<T> old = load(average + at);
       store(average + at, fma(Vec<T>(share), load(parameters + at) - old, old));
     }
-  }
+  });
 }
 
 template <class T>

@@ -15,6 +15,8 @@ struct Partition {
   // separate matrices, or each core's prefetcher would run on into the other half and evict it from
   // the other core.
   bool gathers_halves = false;
+  // In a pipeline, one thread may run a stage for all the rows, and update all its weights.
+  Index owner = kAllThreads;
 
   [[nodiscard]] bool by_rows_alone() const { return halves * parts == 1; }
   bool operator==(const Partition&) const = default;
@@ -25,7 +27,9 @@ struct Slice {
   Range rows;
   Partition partition{};
   Index half = 0;
-  Index part = 0;
+  // The slice has this share, out of `whole`, of the units.
+  Range part{0, 1};
+  Index whole = 1;
 
   // Halves and parts end on cache lines, so that no two threads write to one line.
   template <class T>
@@ -34,7 +38,7 @@ struct Slice {
   }
   template <class T>
   [[nodiscard]] Range part_of(Range columns) const {
-    return columns.part(part, partition.parts, kLineItems<T>);
+    return columns.scaled(part, whole, kLineItems<T>);
   }
 };
 
@@ -42,9 +46,18 @@ struct Slice {
 inline Slice slice_of(Rank rank, Range rows, Partition partition = {}) {
   if (rank.size == 1) return {rows};
   const Index in_half = rank.size / partition.halves;
-  const Index index = rank.index % in_half;
-  return {rows.part(index / partition.parts, in_half / partition.parts), partition,
-          rank.index / in_half, index % partition.parts};
+  const Index half = rank.index / in_half;
+  // The threads of a group have the same rows. Each cut follows the shares of the threads beside
+  // it.
+  const Index first = rank.index - rank.index % partition.parts;
+  const Range of_half{rank.edge(half * in_half), rank.edge((half + 1) * in_half)};
+  const Range of_group{rank.edge(first), rank.edge(first + partition.parts)};
+  return {
+      rows.scaled({of_group.begin - of_half.begin, of_group.end - of_half.begin}, of_half.size()),
+      partition,
+      half,
+      {rank.edge(rank.index) - of_group.begin, rank.edge(rank.index + 1) - of_group.begin},
+      of_group.size()};
 }
 
 // What best_partition() must know of a stage that multiplies by a matrix.
@@ -58,41 +71,83 @@ struct ProductShape {
   bool reads_input;
 };
 
-// The largest divisor of the team that leaves each thread two cache lines of a row.
-inline Index most_parts(Index width, Index line_items, Index team) {
-  Index parts = std::clamp<Index>(ceil_div(width, line_items) / 2, 1, team);
-  while (team % parts != 0) --parts;
-  return parts;
+// Calls body(parts) for each divisor of the team that leaves a part two cache lines of a row.
+template <class Body>
+void for_each_count_of_parts(Index width, Index line_items, Index team, const Body& body) {
+  const Index most = std::clamp<Index>(ceil_div(width, line_items) / 2, 1, team);
+  for (Index parts = 1; parts <= most; ++parts) {
+    if (team % parts == 0) body(parts);
+  }
 }
 
+// Estimates what dividing a stage costs each thread in a step.
+struct Traffic {
+  Traffic(const ProductShape& shape, Index rows, Index team, Partition partition) {
+    const auto real = [](Index count) { return static_cast<double>(count); };
+    const double halves = real(partition.halves);
+    const double parts = real(partition.parts);
+    const double pieces = halves * parts;
+    const double groups = real(team) / pieces;
+    const double weights = real(shape.inputs * shape.units);
+    const double in = real(rows * shape.inputs);
+    const double out = real(rows * shape.units);
+    // The groups share the update of the weights that each reads, and that needs all their rows.
+    between_groups = (1 - 1 / groups) * (weights / pieces + in / halves / groups + out / parts);
+    // A thread reads its group's whole input. A halved sum crosses, and then its gradient does.
+    within_group = (1 - 1 / parts) * (in / halves + out / parts) + (halves - 1) * 2 * out / pieces;
+    barriers = parts > 1 ? 2 : halves - 1;
+    if (shape.has_backward && pieces > 1) {
+      within_group += (1 - 1 / parts) * (weights * groups / pieces + out / 2) +
+                      in * halves / pieces / parts / 2;
+      barriers += halves;
+    }
+    within_group /= groups;
+    if (shape.has_backward) transposed = weights / pieces;
+  }
+
+  // These count the items that a thread reads after another has written them.
+  double between_groups;
+  double within_group;
+  double barriers;
+  // The backward pass transposes this many weights.
+  double transposed = 0;
+};
+
 // Chooses the partition that moves the least data between cores, since what one core wrote is slow
-// for another to read. `row_penalty` multiplies the estimate for dividing by rows alone, so 0
-// always chooses that.
+// for another to read. `row_penalty` multiplies the estimate for dividing the rows, so 0 always
+// chooses to divide them alone.
 inline Partition best_partition(const ProductShape& shape, Index rows, Index team,
                                 double row_penalty) {
-  constexpr Index kBarrier = machine::kBarrierItems;
-  const Index weights = shape.inputs * shape.units;
-  const Index in = rows * shape.inputs;
-  const Index out = rows * shape.units;
-  // These estimate the items that each of two threads reads from the other in a step.
-  const Index by_rows = weights / 2 + in / 4 + out / 2;
-  const Index by_units = in / 2 + out / 2 + 2 * kBarrier +
-                         (shape.has_backward ? (weights + in + out) / 4 + kBarrier : 0);
-  const Index by_halves = out + kBarrier + (shape.has_backward ? in / 2 + 2 * kBarrier : 0);
-  const bool halve = shape.can_halve && team % 2 == 0 && by_halves < by_units;
-  const auto least = static_cast<double>(halve ? by_halves : by_units);
-  if (row_penalty * static_cast<double>(by_rows) <= least) return {};
-  const Index halves = halve ? 2 : 1;
-  const Index parts = most_parts(shape.units, shape.line_items, team / halves);
-  return {halves, parts, halve && parts == 1 && shape.reads_input};
+  Partition best;
+  double least = std::numeric_limits<double>::infinity();
+  for (Index halves = 1; halves <= (shape.can_halve && team % 2 == 0 ? 2 : 1); ++halves) {
+    for_each_count_of_parts(shape.units, shape.line_items, team / halves, [&](Index parts) {
+      const Partition partition{halves, parts, halves == 2 && parts == 1 && shape.reads_input};
+      const Traffic traffic(shape, rows, team, partition);
+      const double items =
+          row_penalty * (traffic.between_groups + machine::kTransposedItem * traffic.transposed) +
+          traffic.within_group +
+          traffic.barriers * static_cast<double>(machine::kBarrierItems * team) / 2;
+      if (items >= least) return;
+      least = items;
+      best = partition;
+    });
+  }
+  return best;
 }
 
 // A thread's slice of the update of a matrix. It updates the weights that it reads in the forward
-// pass. If it reads them all, it cuts the longer side, to need less of what other threads wrote.
+// pass. If it reads them all, it takes the block that needs least of what other threads wrote. Rows
+// count twice, since their operand is read down its columns.
 template <class T>
 Slice slice_of_weights(Rank rank, Partition partition, Index rows, Index columns) {
-  if (partition.by_rows_alone() && rank.size > 1 && columns > 2 * rows) {
-    partition.parts = most_parts(columns, kLineItems<T>, rank.size);
+  if (partition.by_rows_alone() && rank.size > 1) {
+    const auto items = [&](Index parts) {
+      return 2 * rows * parts + columns * (rank.size / parts);
+    };
+    for_each_count_of_parts(columns, kLineItems<T>, rank.size, [&](Index parts) {
+      if (items(parts) < items(partition.parts)) partition.parts = parts;
+    });
   }
   return slice_of(rank, slice_of(rank, {}, partition).half_of<T>(rows), partition);
 }

@@ -6,6 +6,7 @@
 
 #include "base/machine.hpp"
 #include "base/platform.hpp"
+#include "parallel/simulation.hpp"
 #include "parallel/thread_pool.hpp"
 
 #ifdef _OPENMP
@@ -89,8 +90,21 @@ void sleep_until_exit() {
 
 void Worker::wait_for_others() {
   awaited_ += size;
-  if (arrivals_->fetch_add(1, std::memory_order_acq_rel) + 1 == awaited_) return;
-  spin_until([&] { return arrivals_->load(std::memory_order_acquire) >= awaited_; });
+  if (simulation_ != nullptr) simulation_->note_arrival(index, *arrivals_, awaited_);
+  const bool is_last = arrivals_->count.fetch_add(1, std::memory_order_acq_rel) + 1 == awaited_;
+  if (!is_last || simulation_ != nullptr) wait_for(*arrivals_, awaited_);
+}
+
+void Worker::publish(Counter& counter, Index count) {
+  if (simulation_ != nullptr) simulation_->note_arrival(index, counter, count);
+  counter.count.store(count, std::memory_order_release);
+}
+
+void Worker::wait_for(const Counter& counter, Index count) {
+  if (simulation_ != nullptr) return simulation_->wait_for(index, counter, count);
+  const double start = waited_seconds != nullptr ? seconds_now() : 0;
+  spin_until([&] { return counter.count.load(std::memory_order_acquire) >= count; });
+  if (waited_seconds != nullptr) *waited_seconds += seconds_now() - start;
 }
 
 #ifdef _OPENMP
@@ -111,12 +125,11 @@ Index Threads::for_work(Index cycles, Index grain) const {
 
 void run_team(Index size, [[maybe_unused]] bool is_unpinned, void (*body)(const void*, Worker&),
               const void* context) {
-  struct alignas(2 * machine::kCacheLine) {
-    std::atomic<Index> count{0};
-  } arrivals;
+  if (thread_policy == ThreadPolicy::kSimulated) return Simulation::run(size, body, context);
+  Counter arrivals;
   const auto work = [&](Rank rank) {
     const FloatMode mode;
-    Worker worker(rank, arrivals.count);
+    Worker worker(rank, arrivals);
     body(context, worker);
   };
   if (size == 1) return work({});

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <limits>
 
-#include "base/range.hpp"
+#include "base/machine.hpp"
 
 namespace fusemlp {
 
@@ -17,41 +17,72 @@ double seconds_now();
 struct Rank {
   Index index = 0;
   Index size = 1;
+  // If this is set, the threads' shares of any work are unequal: thread i's is edges[i + 1] -
+  // edges[i], and edges[0] is 0.
+  const Index* edges = nullptr;
+  // If this is set, each tensor, by its number, is updated by one thread alone, or by kAllThreads.
+  const Index* tensor_owners = nullptr;
+
+  [[nodiscard, gnu::always_inline]] Index edge(Index thread) const {
+    return edges != nullptr ? edges[thread] : thread;
+  }
 
   // This thread's part of a range, cut at multiples of `grain`.
   [[nodiscard, gnu::always_inline]] Range part_of(Range whole, Index grain = 1) const {
-    return whole.part(index, size, grain);
+    return whole.scaled({edge(index), edge(index + 1)}, edge(size), grain);
   }
 };
+
+constexpr Index kAllThreads = -1;
+
+// A count on which threads wait for each other. It has a pair of cache lines to itself, since some
+// processors fetch lines in pairs.
+struct alignas(2 * machine::kCacheLine) Counter {
+  std::atomic<Index> count{0};
+};
+
+class Simulation;
 
 // A thread of a running team.
 class Worker : public Rank {
  public:
   // A default worker is a team of one.
   Worker() = default;
-  Worker(Rank rank, std::atomic<Index>& arrivals) : Rank(rank), arrivals_(&arrivals) {}
+  Worker(Rank rank, Counter& arrivals, Simulation* simulation = nullptr)
+      : Rank(rank), arrivals_(&arrivals), simulation_(simulation) {}
 
-  // Waits at a barrier. It spins for a few microseconds, and then yields in case the cores are
-  // shared.
+  // Waits at a barrier.
   void wait() {
     if (size > 1) wait_for_others();
   }
 
+  // Sets a counter, for a thread that waits for it to reach that count.
+  void publish(Counter& counter, Index count);
+  // Spins for a few microseconds, and then yields in case the cores are shared.
+  void wait_for(const Counter& counter, Index count);
+
+  // If this is set, waiting adds its time to it.
+  double* waited_seconds = nullptr;
+
  private:
   void wait_for_others();
 
-  std::atomic<Index>* arrivals_ = nullptr;
+  Counter* arrivals_ = nullptr;
+  Simulation* simulation_ = nullptr;
   Index awaited_ = 0;
 };
 
 // Says how the number of threads and the strategy are chosen. Tests use kAll and kRotating to
 // reach, on any machine, what the tuner picks only on some.
 enum class ThreadPolicy : std::uint8_t {
-  kTuned,     // as many threads as pay, and the fastest strategy
-  kAll,       // every thread, however small the work
-  kRotating,  // every thread, and another strategy at each step
+  kTuned,      // as many threads as pay, and the fastest strategy
+  kAll,        // every thread, however small the work
+  kRotating,   // every thread, and another strategy at each step
+  kSimulated,  // every thread, but one at a time, as parallel/simulation.hpp explains
 };
 inline std::atomic<ThreadPolicy> thread_policy = ThreadPolicy::kTuned;
+// Unless this is negative, training takes the strategy of this number, and does not tune.
+inline std::atomic<Index> forced_strategy = -1;
 
 // How many threads a call may use.
 struct alignas(8) Threads {

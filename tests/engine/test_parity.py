@@ -229,15 +229,15 @@ def test_every_change_of_strategy_within_a_fit_keeps_the_bits(engine, threads, b
     results = []
     for count in (1, threads):
         engine.set_thread_policy(ThreadPolicy.ROTATING)
-        net, X, y = problem(hidden, None, 26 * batch_size, inputs, 0.5, dtype=dtype, threads=count)
+        net, X, y = problem(hidden, None, 90 * batch_size, inputs, 0.5, dtype=dtype, threads=count)
         results.append((net.fit(X, y, epochs=2, batch_size=batch_size).loss, bits(net)))
     assert results[0] == results[1]
     (trainer,) = net._model.runtime._trainers.values()
     strategies, changes = trainer.tuning()
     assert 2 * len(strategies) ** 2 <= net.steps_trained
     assert changes >= len(strategies) * (len(strategies) - 1)
-    assert {team for team, _ in strategies} == {1, 2, threads}
-    partitions = {partition for _, plan in strategies for partition in plan}
+    assert {team for team, *_ in strategies} == {1, 2, threads}
+    partitions = {partition[:3] for _, plan, *_ in strategies for partition in plan}
     if batch_size < 100:
         assert {(halves, parts > 1) for halves, parts, _ in partitions} >= {
             (1, False),

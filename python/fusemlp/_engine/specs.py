@@ -162,11 +162,12 @@ class Outcome(enum.IntEnum):
 
 
 class ThreadPolicy(enum.IntEnum):
-    """How the engine chooses its threads. Only tests change it."""
+    """How the engine chooses its threads. Only tests and benchmarks change it."""
 
     TUNED = 0
     ALL = 1
     ROTATING = 2
+    SIMULATED = 3
 
 
 class DotPolicy(enum.IntEnum):
