@@ -26,6 +26,8 @@ COMMANDS = {
     "int16_sweep": "race.py --sweep 5 --count 25 --alone",
     "precision": "precision.py --data DATA",
     "instructions": "instructions.py",
+    "quantized_accuracy": "quantized_accuracy.py --data DATA",
+    "microcontrollers": "microcontrollers.py",
     "builds": "builds.py --data DATA",
     "features": "features.py --data DATA",
     "sparse_steps": "sparse_steps.py",

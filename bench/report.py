@@ -186,6 +186,35 @@ def instructions(raw: Frame) -> str:
     return markdown("Speed over float32's", *((x, table[x], times) for x in table))
 
 
+def quantized_accuracy(raw: Frame) -> str:
+    """The rise is in points of error for a classifier, and in percent of the RMSE otherwise."""
+    units = raw.is_class.map({True: ", points of error", False: ", percent of RMSE"})
+    groups = raw.assign(problems=raw.kind.str.capitalize() + units).groupby("scaling", sort=False)
+    return markdown(
+        "Rise after `quantize()`: the mean, and the worst",
+        *((x, y.groupby("problems", sort=False).rise.agg(mean_and_worst), "") for x, y in groups),
+    )
+
+
+def mean_and_worst(values: pd.Series) -> str:
+    return f"{values.mean():z.2f}, {values.max():z.2f}"
+
+
+def microcontrollers(raw: Frame) -> str:
+    """Takes the optimisation level that is best for each figure."""
+    best = raw.groupby(["contender", "network"], sort=False).min(numeric_only=True)
+    floats, integers = best.loc["float"], best.loc["quantized"]
+    work = floats.multiply_adds
+    return markdown(
+        "Network, on Cortex-M4",
+        ("Flash in floats, bytes", floats.flash_bytes, ","),
+        ("Quantized", integers.flash_bytes, ","),
+        ("Share", integers.flash_bytes / floats.flash_bytes, ".2f"),
+        ("Instructions a multiply-add in floats", floats.instructions / work, ".2f"),
+        ("Quantized", integers.instructions / work, ".2f"),
+    )
+
+
 def builds(raw: Frame) -> str:
     table = raw.pivot_table("seconds", "workload", "contender", "median", sort=False)
     first, *others = table
@@ -361,7 +390,7 @@ TABLES = {
     for x in (
         *(race, sweep, builds, features, sparse_steps, accuracy, steps, defaults, serve, c_code),
         *(initial_weights, entry_points, estimators, tabular, tabular_sizes),
-        *(wide, int16_sweep, precision, instructions),
+        *(wide, int16_sweep, precision, instructions, quantized_accuracy, microcontrollers),
     )
 }
 
