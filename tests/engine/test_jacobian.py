@@ -1,5 +1,7 @@
 """`MLP.jacobian`, from either end, against the reference's gradients and finite differences."""
 
+import tracemalloc
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -53,3 +55,16 @@ def test_bad_rows_are_refused():
     X[5, 2] = np.nan
     with pytest.raises(ValueError, match="NaN at row 5, column 2"):
         net.jacobian(X)
+
+
+@pytest.mark.parametrize("output", [fm.Gaussian(100), fm.Categorical(100), fm.Poisson(100)])
+def test_one_block_needs_no_second_array_of_its_size(output):
+    net, X, _ = problem([16], output, 1000, 4, dtype="float64")
+    tracemalloc.start()
+    try:
+        whole, peak = net.jacobian(X), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 1.7 * whole.nbytes
+    net.jacobian(-X)
+    assert_close(whole[-3:], net.jacobian(X[-3:]), "float64")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._data import Array, Cost, Dataset, DenseMatrix, cast
+from .._data import Array, Cost, Dataset, DenseMatrix, cast, row_blocks
 from .._engine import Model, Optimization, TrainerSpec, settings_table
 from .._engine.runtime import weighted_sum
 from ..errors import DivergenceError
@@ -16,6 +16,10 @@ from .stepper import Stepper, batch_bounds
 
 # Enough rows that adding to the stored gradient costs little beside the products.
 _BATCH_ROWS = 512
+
+# Derivatives are converted in pieces of this size. Larger temporary arrays would go back to the
+# system after each call, and their page faults would take longer than the derivatives do.
+_JACOBIAN_PIECE_BYTES = 2**17
 
 
 def _with_gradient_as_targets(model: Model, data: Dataset) -> tuple[Dataset, float]:
@@ -94,15 +98,19 @@ def jacobian_of(model: Model, X: Any) -> Array:
     """Returns the (rows, outputs, inputs) derivatives of the predictions, in the user's units."""
     runtime, output = model.runtime, model.layout.output
     inputs, result, factor = runtime.matrix(X), np.empty(0), None
+    dtype = np.float64 if runtime.conversion.scales_targets else model.layout.dtype
     for place, z, slopes in runtime.jacobian_blocks(inputs):
-        block = output.point_slopes(z[:, None], slopes)
-        if place.start == 0:
-            dtype = np.float64 if runtime.conversion.scales_targets else model.layout.dtype
-            # In the order in which the engine wrote it, so that no block is transposed.
-            result = np.empty_like(block, dtype, shape=(inputs.rows, *block.shape[1:]))
-            factor = runtime.conversion.jacobian_factor(block.shape[2])
-        if factor is None:
-            result[place] = block
-        else:
-            np.multiply(block, factor, out=result[place], casting="same_kind")
+        for rows in row_blocks(len(z), max(1, _JACOBIAN_PIECE_BYTES * len(z) // slopes.nbytes)):
+            piece = output.point_slopes(z[rows, None], slopes[rows])
+            if place.start == rows.start == 0:
+                shape = (inputs.rows, *piece.shape[1:])
+                factor = runtime.conversion.jacobian_factor(piece.shape[2])
+                # The engine's own array becomes the result if it can. Any other has the same order
+                # in memory, so that no piece is transposed.
+                is_whole = slopes.shape == shape and slopes.dtype == dtype
+                result = slopes if is_whole else np.empty_like(piece, dtype, shape=shape)
+            if factor is None:
+                result[place][rows] = piece
+            else:
+                np.multiply(piece, factor, out=result[place][rows], casting="same_kind")
     return result.swapaxes(1, 2)
