@@ -342,7 +342,7 @@ def test_pinning_by_openmp_leaves_an_ensemble_all_the_cores(first):
     script = """
         import fusemlp as fm
         from fusemlp.sklearn import TabularRegressor
-        allowed = min(len(cores), fm._engine.cores.quota().cores)
+        allowed = min(fm._engine.cores.count_physical(cores), fm._engine.cores.quota().cores)
         assert fm.MLP(1, [], fm.Gaussian()).threads == allowed
         masks, fit = [], fm.MLP.fit
         fm.MLP.fit = lambda *x, **y: masks.append(os.sched_getaffinity(0)) or fit(*x, **y)

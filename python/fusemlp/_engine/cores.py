@@ -1,12 +1,13 @@
-"""The cores that this process may use: its affinity mask and its CPU quota."""
+"""The cores that this process may use: its affinity mask, its CPU quota and its physical cores."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import os
+import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 
@@ -69,6 +70,52 @@ def process_cores() -> set[int]:
                 runtime.dynlib.omp_get_place_proc_ids(place, numbers)
                 cores.update(numbers)
     return cores
+
+
+def physical_cores() -> int:
+    """Returns how many physical cores this process may use. Hyperthreads of one count once."""
+    mask = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+    return _physical_cores_under(frozenset(mask))
+
+
+@functools.lru_cache(maxsize=64)
+def _physical_cores_under(mask: frozenset[int]) -> int:
+    """Counts the cores once for each affinity mask, since that reads a file for each."""
+    return count_physical(process_cores())
+
+
+def count_physical(processors: Iterable[int], root: str = "/sys/devices/system/cpu") -> int:
+    """Counts the cores that hold the process's logical `processors`, or those if it cannot tell."""
+    if ask_system := {"darwin": _macos_cores, "win32": _windows_cores}.get(sys.platform):
+        return ask_system() or len(set(processors))
+    siblings = {number: str(number) for number in processors}
+    for number in siblings:
+        with contextlib.suppress(OSError, ValueError):
+            (siblings[number],) = _read(f"{root}/cpu{number}/topology/thread_siblings_list")
+    return len(set(siblings.values()))
+
+
+def _macos_cores() -> int:
+    import ctypes
+
+    count, size = ctypes.c_int(), ctypes.c_size_t(4)
+    ctypes.CDLL(None).sysctlbyname(
+        b"hw.physicalcpu", ctypes.byref(count), ctypes.byref(size), None, ctypes.c_size_t(0)
+    )
+    return count.value
+
+
+def _windows_cores() -> int:
+    import ctypes
+
+    kernel = ctypes.CDLL("kernel32")
+    # Each core has a record of 48 bytes, with the mask of its logical processors at byte 32.
+    records, size = ctypes.create_string_buffer(48 * 4096), ctypes.c_uint32(48 * 4096)
+    kernel.GetLogicalProcessorInformationEx(0, records, ctypes.byref(size))
+    masks = [mask for (mask,) in struct.iter_unpack("32xQ8x", records.raw[: size.value]) if mask]
+    own, every = ctypes.c_size_t(), ctypes.c_size_t()
+    kernel.GetProcessAffinityMask(ctypes.c_void_p(-1), ctypes.byref(own), ctypes.byref(every))
+    return sum(own.value == every.value or bool(mask & own.value) for mask in masks)
 
 
 @contextlib.contextmanager

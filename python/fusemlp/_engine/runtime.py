@@ -38,14 +38,12 @@ Rows = slice | Array
 
 
 def default_threads() -> int:
-    """Returns the number of cores that this process may use now."""
+    """Returns the number of physical cores that this process may use now."""
     return min(_most_default_threads(), loader.native.available_threads())
 
 
 def _most_default_threads() -> int:
-    """Returns the CPU quota, and applies Linux's affinity mask if OpenMP is not there to."""
-    quota = cores.quota().cores
-    return quota if loader.native.has_openmp else min(quota, len(cores.process_cores()))
+    return min(cores.quota().cores, cores.physical_cores())
 
 
 class Runtime:
@@ -78,7 +76,8 @@ class Runtime:
     def set_threads(self, count: int | None, is_unpinned: bool = False) -> None:
         """Sets the most threads. None is the default, which threadpoolctl may lower at any call."""
         self.threads = count
-        self.native_model.set_threads(count or _most_default_threads(), count is None, is_unpinned)
+        self.native_threads = count or _most_default_threads(), count is None, is_unpinned
+        self.native_model.set_threads(*self.native_threads)
 
     @contextlib.contextmanager
     def using_threads(self, count: int, is_unpinned: bool = False) -> Iterator[None]:
