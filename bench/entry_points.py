@@ -134,22 +134,27 @@ def distribution(method: str, kind: str, case: Case, who: str) -> Call:
     count = case.widths[-1]
     output = {
         "Gaussian": functools.partial(fm.Gaussian, learn_scale=True),
-        "Categorical": fm.Categorical,
         "Mixture": functools.partial(fm.Mixture, 3),
-    }[kind]
+    }.get(kind, getattr(fm, kind))
     net, y = case.network(output)
+    if kind in ("Bernoulli", "Poisson"):
+        y = (y > 0 if kind == "Bernoulli" else np.floor(3 * abs(y))).astype(np.float32)
     z, rng = net.linear_outputs(case.X), np.random.default_rng(0)
     if who == "fusemlp":
-        argument = {"log_prob": {"y": y}, "sample": {"seed": rng}, "quantile": {"levels": 0.9}}[
-            method
-        ]
-        units = net._model.scaler
-        return lambda: getattr(net.output.distribution_of(z, units), method)(**argument)
+        arguments = {"log_prob": [y], "sample": [None, rng], "quantile": [0.9]}.get(method, [])
+        units, threads = net._model.scaler, net._model.runtime.native_threads
+
+        def call() -> object:
+            predicted = net.output.distribution_of(z, units)
+            predicted._threads = threads
+            return getattr(predicted, method)(*arguments)
+
+        return call
     import torch
     from torch import distributions as laws
 
     laws.Distribution.set_default_validate_args(False)
-    z, y = torch.tensor(z), torch.tensor(y)
+    z, y, level = torch.tensor(z), torch.tensor(y), torch.tensor(0.9)
 
     def normal(z: Any, *shape: int) -> Any:
         mean, raw = (x.reshape(len(z), *shape) for x in z.chunk(2, 1))
@@ -157,13 +162,21 @@ def distribution(method: str, kind: str, case: Case, who: str) -> Call:
 
     law = {
         "Gaussian": lambda: normal(z, count),
+        "Laplace": lambda: laws.Laplace(z, 1.0),
+        "Bernoulli": lambda: laws.Bernoulli(logits=z),
+        "Poisson": lambda: laws.Poisson(z.exp()),
         "Categorical": lambda: laws.Categorical(logits=z),
         "Mixture": lambda: laws.MixtureSameFamily(
             laws.Categorical(logits=z[:, :3]), laws.Independent(normal(z[:, 3:], 3, count), 1)
         ),
     }[kind]
-    argument = {"log_prob": [y], "sample": [], "quantile": [torch.tensor(0.9)]}[method]
-    return lambda: getattr(law(), method.replace("quantile", "icdf"))(*argument)
+    return {
+        "log_prob": lambda: law().log_prob(y),
+        "sample": lambda: law().sample(),
+        "quantile": lambda: law().icdf(level),
+        "mean": lambda: law().mean,
+        "std": lambda: law().stddev,
+    }[method]
 
 
 def save(case: Case, who: str) -> Call:
@@ -244,8 +257,13 @@ JOBS: dict[str, tuple[Callable[[Case, str], Call], tuple[str, ...]]] = {
     },
     **{
         f"{kind}.{method}": (functools.partial(distribution, method, kind), ("PyTorch",))
-        for kind in ("Categorical", "Gaussian", "Mixture")
-        for method in ("log_prob", "sample", *["quantile"] * (kind == "Gaussian"))
+        for kinds, methods in (
+            (("Categorical",), ()),
+            (("Gaussian", "Laplace"), ("quantile", "mean", "std")),
+            (("Mixture", "Bernoulli", "Poisson"), ("mean", "std")),
+        )
+        for kind in kinds
+        for method in ("log_prob", "sample", *methods)
     },
     **{x.__name__: (x, ("PyTorch",)) for x in (save, load, to_onnx)},
     "Trainer.step": (trainer_step, ("JAX",)),

@@ -2,6 +2,7 @@
 #include "base/random.hpp"
 #include "bindings/columns.hpp"
 #include "bindings/curvature.hpp"
+#include "bindings/distributions.hpp"
 #include "bindings/instruments.hpp"
 #include "bindings/training.hpp"
 #include "kernels/packed.hpp"
@@ -91,8 +92,8 @@ py::object try_evaluator(Evaluator& evaluator, py::handle given, Index most_rows
   return unscale(evaluator.model, std::move(result));
 }
 
-// Samples classes from the softmax of each row of logits, by inverting its distribution function at
-// `uniforms` (draws x rows). Returns None if a logit is NaN or infinitely large.
+// Samples classes from the softmax of each row of logits, by inverting its distribution function
+// at `uniforms` (draws x rows). Returns None if a logit is NaN or infinitely large.
 template <class T>
 py::object choose_classes(const py::array& logits, const py::array& uniforms) {
   require(logits.ndim() == 2 && uniforms.ndim() == 2 && uniforms.shape(1) == logits.shape(0),
@@ -126,19 +127,10 @@ double complementary_error(double x) { return std::erfc(x); }
 // NOLINTNEXTLINE(concurrency-mt-unsafe): the GIL is held
 double log_gamma(double x) { return std::lgamma(x); }
 
-// Calls body(items) on a packed array of either type.
-template <class Body>
-void with_items(const py::array& values, const Body& body) {
-  values.itemsize() == sizeof(double) ? body(items_of<double>(values, 0))
-                                      : body(items_of<float>(values, 0));
-}
 void softplus(const py::array& values) {
-  with_items(values, [&](auto* items) { softplus_in_place(items, values.size()); });
-}
-void log_softmax(const py::array& values) {
-  require(values.ndim() == 2, "Logits are a matrix.");
-  with_items(values,
-             [&](auto* items) { log_softmax_in_place(items, values.shape(0), values.shape(1)); });
+  values.itemsize() == sizeof(double)
+      ? softplus_in_place(items_of<double>(values, 0), values.size())
+      : softplus_in_place(items_of<float>(values, 0), values.size());
 }
 
 py::list list_from(const std::vector<std::string_view>& names) {
@@ -197,13 +189,17 @@ PYBIND11_MODULE(native, module) {
 
   // NumPy lacks these, and the predicted distributions need them.
   module.def("softplus_in_place", &softplus);
-  module.def("log_softmax_in_place", &log_softmax);
+  module.def("log_softmax", &log_softmax);
   module.def("erfc_in_place", &transform<complementary_error>);
   module.def("lgamma_in_place", &transform<log_gamma>);
   module.def("choose_classes", [](const py::array& logits, const py::array& uniforms) {
     return logits.itemsize() == sizeof(double) ? choose_classes<double>(logits, uniforms)
                                                : choose_classes<float>(logits, uniforms);
   });
+  module.def("log_density", &log_density);
+  module.def("sample", &sample);
+  module.def("shifted", &shifted);
+  module.def("bernoulli_moment", &bernoulli_moment);
 
   module.def("place_columns", &place_columns);
   module.def("look_up_tables", &look_up_tables);

@@ -16,8 +16,33 @@ void softplus_in_place(T* items, Index count) {
   std::copy_n(last.begin(), count - first, items + first);
 }
 
+// Rows of up to this many logits would leave most lanes idle, so each lane takes another row.
+constexpr Index kFewLogits = 8;
+
+template <class T>
+static void log_softmax_across(T* items, Index rows, Index width) {
+  std::array<std::array<T, kLanes<T>>, kFewLogits> columns{};
+  for (Index first = 0; first < rows; first += kLanes<T>) {
+    const Index count = std::min(kLanes<T>, rows - first);
+    T* block = items + first * width;
+    for (Index j = 0; j < width; ++j) {
+      for (Index i = 0; i < count; ++i) columns[j][i] = block[i * width + j];
+    }
+    Vec<T> top = load(columns[0].data());
+    for (Index j = 1; j < width; ++j) top = max(top, load(columns[j].data()));
+    Vec<T> total(0);
+    for (Index j = 0; j < width; ++j) total += bounded_exp(load(columns[j].data()) - top);
+    const Vec<T> rest = log(total);
+    for (Index j = 0; j < width; ++j) {
+      store(columns[j].data(), load(columns[j].data()) - top - rest);
+      for (Index i = 0; i < count; ++i) block[i * width + j] = columns[j][i];
+    }
+  }
+}
+
 template <class T>
 void log_softmax_in_place(T* items, Index rows, Index width) {
+  if (width <= kFewLogits) return log_softmax_across(items, rows, width);
   constexpr T kNothing = -std::numeric_limits<T>::infinity();
   const Index whole = width / kLanes<T> * kLanes<T>;
   const T* end = items + rows * width;

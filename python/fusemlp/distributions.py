@@ -8,8 +8,9 @@ from __future__ import annotations
 import functools
 import math
 import os
+import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from ._data import (
     COUNTS,
     PROBABILITIES,
     Array,
+    Support,
     as_codes,
     as_labels,
     as_table,
@@ -25,14 +27,15 @@ from ._data import (
     real_array,
     squeeze,
 )
+from ._engine import loader
 from ._engine.special import (
+    ONE_THREAD,
     bisect,
     choose,
     log_gamma,
     log_softmax,
     normal_cdf,
     normal_quantile,
-    softplus,
 )
 
 if TYPE_CHECKING:
@@ -53,9 +56,14 @@ def _generator(seed: Any) -> Generator:
     return seed if type(seed) is np.random.Generator else np.random.default_rng(seed)
 
 
-def _row_sums(terms: Array) -> Array:
-    """Sums along the last axis, several times faster than `sum` does if that axis is short."""
-    return np.einsum("...i->...", terms)
+class _Density(NamedTuple):
+    """The density exp(-cost - log_normalizer), for one of the engine's costs."""
+
+    cost: str
+    setting: float = 0.0
+    log_normalizer: float = 0.0
+    least: float = -sys.float_info.max  # These bound the targets.
+    most: float = sys.float_info.max
 
 
 class Distribution:
@@ -68,6 +76,10 @@ class Distribution:
     _stretch: Array | None = None
     # The levels of a lower, a central and an upper quantile, which validation rows check.
     _checked_levels = (0.05, 0.5, 0.95)
+    # The threads that the engine may use, as `Runtime.native_threads` gives them.
+    _threads = ONE_THREAD
+    _density: _Density
+    _support = Support()
 
     @property
     def parameters(self) -> dict[str, Array]:
@@ -102,7 +114,7 @@ class Distribution:
         y = self._as_numbers(y)
         if y.shape[:1] != self._shape[:1]:
             raise ValueError(f"The distribution has {self._shape[0]} rows; y has shape {y.shape}.")
-        return _row_sums(self._log_prob(self._checked_targets(y)))
+        return self._log_prob(y)
 
     def sample(self, count: int | None = None, seed: Any = None) -> Array:
         """Returns one draw for each row, or `count` draws along a new first axis.
@@ -139,9 +151,31 @@ class Distribution:
     def _as_numbers(self, y: Any) -> Array:
         return real_array("y", y)
 
-    def _checked_targets(self, y: Array) -> Array:
-        table = as_table("y", y, self._shape[1], np.dtype(np.float64)).array
-        return table.astype(np.float64, copy=False)
+    def _log_density(
+        self, y: Array, locations: Array, scales: Array | None = None, logits: Array | None = None
+    ) -> Array:
+        """Returns each row's log-density in float64. The engine checks y as it reads it."""
+        table = y if y.dtype.kind == "f" else y.astype(np.float64)
+        rest = locations, scales, logits, self._threads
+        found = loader.native.log_density(
+            self._density, table[:, None] if y.ndim == 1 else table, *rest
+        )
+        if found is None:
+            table = as_table("y", y, self._shape[1], np.dtype(np.float64)).array.astype(np.float64)
+            check_support("y", table, self._support)
+            found = loader.native.log_density(self._density, table, *rest)
+            assert found is not None
+        return found[:, 0]
+
+    def _sample_from(
+        self, rng: Generator, shape: tuple[int, ...], locations: Array, scales: Array
+    ) -> Array:
+        """Draws location + scale * noise in the engine, from a seed that `rng` gives."""
+        seed, rows = int(rng.random() * 2**53), shape[0] * shape[1]
+        noise = self._density.cost
+        return loader.native.sample(noise, seed, rows, locations, scales, self._threads).reshape(
+            shape
+        )
 
     def _mean(self) -> Array:
         self._raise_undefined("mean")
@@ -168,7 +202,7 @@ class CategoricalDistribution(Distribution):
 
     @functools.cached_property
     def _log(self) -> Array:
-        return log_softmax(self._logits)
+        return log_softmax(self._logits, self._threads)
 
     @property
     def parameters(self) -> dict[str, Array]:
@@ -177,14 +211,12 @@ class CategoricalDistribution(Distribution):
     def _as_numbers(self, y: Any) -> Array:
         return as_codes("y", y, self._labels)
 
-    def _checked_targets(self, y: Array) -> Array:
-        classes = self._logits.shape[1]
-        if y.shape[1:] == (classes,) and classes > 1:
-            return as_table("y", y, classes, np.dtype(np.float64)).array
-        return as_labels("y", y, classes)
-
     def _log_prob(self, y: Array) -> Array:
-        return y * self._log if y.ndim == 2 else np.take_along_axis(self._log, y[:, None], 1)
+        rows, classes = self._logits.shape
+        if y.shape[1:] == (classes,) and classes > 1:
+            shares = as_table("y", y, classes, np.dtype(np.float64)).array
+            return np.einsum("ij,ij->i", shares, self._log)
+        return self._log[np.arange(rows), as_labels("y", y, classes)]
 
     def _draw(self, rng: Generator, draws: int) -> Array:
         codes = choose(self._logits, rng.random((draws, self._shape[0])))
@@ -194,9 +226,11 @@ class CategoricalDistribution(Distribution):
 class BernoulliDistribution(Distribution):
     """Independent outcomes of 0 or 1, with the parameters `logits` and `probabilities`."""
 
+    _density = _Density("bernoulli", least=PROBABILITIES.least, most=PROBABILITIES.most)
+    _support = PROBABILITIES
+
     def __init__(self, logits: Array) -> None:
         self._logits = logits
-        self._log_yes, self._log_no = -softplus(-logits), -softplus(logits)
         self._shape = logits.shape
 
     @property
@@ -204,17 +238,16 @@ class BernoulliDistribution(Distribution):
         return {"logits": squeeze(self._logits), "probabilities": self.mean()}
 
     def _mean(self) -> Array:
-        return np.exp(self._log_yes)
+        return loader.native.bernoulli_moment(self._logits, False, self._threads)
 
     def _std(self) -> Array:
-        return np.exp((self._log_yes + self._log_no) / 2)
+        return loader.native.bernoulli_moment(self._logits, True, self._threads)
 
     def _quantile(self, level: float) -> Array:
-        return (np.exp(self._log_no) < level).astype(np.int64)
+        return (self._logits > math.log1p(-level) - math.log(level)).astype(np.int64)
 
     def _log_prob(self, y: Array) -> Array:
-        check_support("y", y, PROBABILITIES)
-        return y * self._log_yes + (1 - y) * self._log_no
+        return self._log_density(y, self._logits)
 
     def _sample(self, rng: Generator, shape: tuple[int, ...]) -> Array:
         return (rng.random(shape) < self._mean()).astype(np.int64)
@@ -234,14 +267,7 @@ class _LocationScale(Distribution):
     def parameters(self) -> dict[str, Array]:
         return {"location": squeeze(self._location), "scale": squeeze(self._scale)}
 
-    def _noise_cost(self, noise: Array) -> Array:
-        """Returns the noise's negative log-density, summed over the last axis."""
-        raise NotImplementedError
-
     def _noise_quantile(self, level: Any) -> Array:
-        raise NotImplementedError
-
-    def _noise(self, rng: Generator, shape: tuple[int, ...]) -> Array:
         raise NotImplementedError
 
     def _mean(self) -> Array:
@@ -251,49 +277,35 @@ class _LocationScale(Distribution):
         return self._scale * self._noise_std
 
     def _quantile(self, level: float) -> Array:
-        return self._location + self._scale * float(self._noise_quantile(level))
+        return loader.native.shifted(
+            self._location, self._scale, float(self._noise_quantile(level)), self._threads
+        )
 
     def _log_prob(self, y: Array) -> Array:
-        noise = y - self._location
-        noise /= self._scale
-        return -(self._noise_cost(noise) + _row_sums(np.log(self._scale)))[..., None]
+        return self._log_density(y, self._location, self._scale)
 
     def _sample(self, rng: Generator, shape: tuple[int, ...]) -> Array:
-        values = self._noise(rng, shape)
-        values *= self._scale
-        values += self._location
-        return values
+        return self._sample_from(rng, shape, self._location, self._scale)
 
 
 class GaussianDistribution(_LocationScale):
     """A normal distribution with a `location` and a `scale`, learned or fitted to the residuals."""
 
     _noise_std = 1.0
-
-    def _noise_cost(self, noise: Array) -> Array:
-        squares = np.einsum("...i,...i->...", noise, noise)
-        return squares / 2 + noise.shape[-1] * math.log(_ROOT_TWO_PI)
+    _density = _Density("gaussian", log_normalizer=math.log(_ROOT_TWO_PI))
 
     def _noise_quantile(self, level: Any) -> Array:
         return normal_quantile(level)
-
-    def _noise(self, rng: Generator, shape: tuple[int, ...]) -> Array:
-        return rng.standard_normal(shape)
 
 
 class LaplaceDistribution(_LocationScale):
     """A Laplace distribution with a `location` and a `scale` that is fitted to the residuals."""
 
     _noise_std = math.sqrt(2)
-
-    def _noise_cost(self, noise: Array) -> Array:
-        return _row_sums(abs(noise) + math.log(2))
+    _density = _Density("laplace", log_normalizer=math.log(2))
 
     def _noise_quantile(self, level: Any) -> Array:
         return np.sign(0.5 - level) * np.log(2 * min(level, 1 - level))
-
-    def _noise(self, rng: Generator, shape: tuple[int, ...]) -> Array:
-        return rng.laplace(size=shape)
 
 
 class HuberDistribution(_LocationScale):
@@ -310,10 +322,7 @@ class HuberDistribution(_LocationScale):
         self._tail = edge / delta  # the area under one tail, before normalising
         self._total = middle + 2 * self._tail
         self._noise_std = math.sqrt((middle + 4 * self._tail * (1 + delta**-2)) / self._total)
-
-    def _noise_cost(self, noise: Array) -> Array:
-        slope = np.clip(noise, -self._delta, self._delta)
-        return _row_sums(slope * (noise - slope / 2) + math.log(self._total))
+        self._density = _Density("huber", delta, math.log(self._total))
 
     def _noise_quantile(self, level: Any) -> Array:
         area = np.minimum(level, 1 - level) * self._total
@@ -321,12 +330,23 @@ class HuberDistribution(_LocationScale):
         in_middle = normal_quantile((area - self._tail) / _ROOT_TWO_PI + normal_cdf(-self._delta))
         return np.sign(0.5 - level) * np.where(area < self._tail, in_tail, in_middle)
 
-    def _noise(self, rng: Generator, shape: tuple[int, ...]) -> Array:
-        return self._noise_quantile(rng.uniform(np.finfo(float).tiny, 1, shape))
+    def _sample(self, rng: Generator, shape: tuple[int, ...]) -> Array:
+        """Draws by rejection from a Laplace distribution, which keeps at least 76% of its draws."""
+        rate, count = min(self._delta, 1), math.prod(shape)
+        noise = np.empty(0)
+        while len(noise) < count:
+            tried = rng.laplace(0, 1 / rate, (count - len(noise)) * 4 // 3 + 16)
+            slope = np.minimum(size := abs(tried), self._delta)
+            excess = slope * (size - slope / 2) - rate * (size - rate / 2)
+            noise = np.append(noise, tried[rng.standard_exponential(len(tried)) >= excess])
+        return self._location + self._scale * noise[:count].reshape(shape)
 
 
 class PoissonDistribution(Distribution):
     """A Poisson distribution, with the parameter `rate`."""
+
+    _density = _Density("poisson", least=COUNTS.least)
+    _support = COUNTS
 
     def __init__(self, log_rate: Array) -> None:
         self._log_rate = log_rate
@@ -362,9 +382,7 @@ class PoissonDistribution(Distribution):
         return np.where(large, expansion, count)
 
     def _log_prob(self, y: Array) -> Array:
-        check_support("y", y, COUNTS)
-        log_rate = self._log_rate.astype(np.float64)
-        return y * log_rate - np.exp(log_rate) - log_gamma(y + 1)
+        return self._log_density(y, self._log_rate)
 
     def _sample(self, rng: Generator, shape: tuple[int, ...]) -> Array:
         return rng.poisson(self._mean(), shape)
@@ -388,43 +406,51 @@ class TweedieDistribution(Distribution):
 class MixtureDistribution(Distribution):
     """A Gaussian mixture, with (rows, components) `weights` and each one's `location`, `scale`."""
 
+    _density = GaussianDistribution._density
+
     def __init__(self, logits: Array, locations: Array, scales: Array) -> None:
-        self._log_weights = log_softmax(logits)
-        self._parts = GaussianDistribution(locations, scales)  # (rows, components, outputs)
+        self._logits = logits
+        self._locations, self._scales = locations, scales  # (rows, components, outputs)
         self._shape = (len(logits), locations.shape[2])
+
+    @functools.cached_property
+    def _weights(self) -> Array:
+        return np.exp(log_softmax(self._logits, self._threads))
 
     @property
     def parameters(self) -> dict[str, Array]:
-        return {"weights": np.exp(self._log_weights), **self._parts.parameters}
+        location, scale = squeeze(self._locations), squeeze(self._scales)
+        return {"weights": self._weights.copy(), "location": location, "scale": scale}
 
     def _weighted_mean(self, values: Array) -> Array:
-        return (np.exp(self._log_weights)[..., None] * values).sum(axis=1)
+        return np.einsum("ik,ikj->ij", self._weights, values)
 
     def _mean(self) -> Array:
-        return self._weighted_mean(self._parts._mean())
+        return self._weighted_mean(self._locations)
 
     def _std(self) -> Array:
-        offsets = self._parts._mean() - self._mean()[:, None]
-        return np.sqrt(self._weighted_mean(offsets**2 + self._parts._std() ** 2))
+        offsets = self._locations - self._mean()[:, None]
+        return np.sqrt(self._weighted_mean(offsets**2 + self._scales**2))
 
     def _quantile(self, level: float) -> Array:
         def cdf(y: Array) -> Array:
-            return self._weighted_mean(
-                normal_cdf((y[:, None] - self._parts._mean()) / self._parts._std())
-            )
+            return self._weighted_mean(normal_cdf((y[:, None] - self._locations) / self._scales))
 
-        each = self._parts._quantile(level).astype(np.float64)
+        each = (self._locations + self._scales * float(normal_quantile(level))).astype(np.float64)
         return bisect(cdf, level, each.min(axis=1), each.max(axis=1))
 
     def _log_prob(self, y: Array) -> Array:
-        joint = self._log_weights + self._parts._log_prob(y[:, None])[..., 0]
-        return np.logaddexp.reduce(np.asfortranarray(joint), axis=1, keepdims=True)
+        rows, components, outputs = self._locations.shape
+        flat = rows, components * outputs
+        return self._log_density(
+            y, self._locations.reshape(flat), self._scales.reshape(flat), self._logits
+        )
 
     def _sample(self, rng: Generator, shape: tuple[int, ...]) -> Array:
-        components = choose(np.ascontiguousarray(self._log_weights), rng.random(shape[:2]))
-        chosen = np.arange(shape[1]), components
-        location, scale = self._parts._location[chosen], self._parts._scale[chosen]
-        return GaussianDistribution(location, scale)._sample(rng, shape)
+        components = choose(np.ascontiguousarray(self._logits), rng.random(shape[:2]))
+        chosen, flat = (np.arange(shape[1]), components), (-1, shape[2])
+        locations, scales = self._locations[chosen], self._scales[chosen]
+        return self._sample_from(rng, shape, locations.reshape(flat), scales.reshape(flat))
 
 
 class QuantileDistribution(Distribution):

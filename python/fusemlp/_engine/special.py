@@ -13,6 +13,8 @@ from . import loader
 
 # Shuffling this many rows takes a few hundredths of a second.
 _SHUFFLE_ROWS = 2**20
+# This is one thread, in the form of `Runtime.native_threads`.
+ONE_THREAD = (1, False, False)
 
 
 def shuffled(rows: int, seed: int, counter: int) -> Array:
@@ -73,9 +75,8 @@ def softplus(x: Array) -> Array:
     return values
 
 
-def log_softmax(logits: Array) -> Array:
-    loader.native.log_softmax_in_place(values := np.array(logits, order="C"))
-    return values
+def log_softmax(logits: Array, threads: tuple[int, bool, bool] = ONE_THREAD) -> Array:
+    return loader.native.log_softmax(np.ascontiguousarray(logits), threads)
 
 
 def refuse_nan_outputs() -> NoReturn:

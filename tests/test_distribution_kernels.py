@@ -1,0 +1,132 @@
+"""The engine's densities and samples, at sizes on both sides of a tile's edges."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import special, stats
+
+import fusemlp as fm
+from fusemlp import distributions as laws
+
+SHAPES = [(1, 1), (1031, 1), (347, 3), (70, 8), (59, 21), (3, 513), (2, 1100)]
+
+
+def numbers(shape, dtype):
+    """Returns locations that are a strided view, scales, and targets."""
+    rng = np.random.default_rng(0)
+    wide = rng.normal(size=(shape[0], 2 * shape[1])).astype(dtype)
+    return wide[:, : shape[1]], np.exp(wide[:, shape[1] :]), rng.normal(size=shape)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_densities_match_scipy(shape, engine, dtype):
+    z, scale, y = numbers(shape, dtype)
+    exact, counts = z.astype(np.float64), np.floor(20 * y**2)
+    for law, given, terms in [
+        (laws.GaussianDistribution(z, scale), y, stats.norm.logpdf(y, exact, scale)),
+        (laws.LaplaceDistribution(z, scale), y, stats.laplace.logpdf(y, exact, scale)),
+        (laws.PoissonDistribution(z), counts, stats.poisson.logpmf(counts, np.exp(exact))),
+        (laws.BernoulliDistribution(z), y > 0, special.log_expit(np.where(y > 0, exact, -exact))),
+    ]:
+        close = 100 * np.finfo(dtype).eps + 1e-12
+        assert_allclose(law.log_prob(given), terms.sum(axis=1), close, close)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_mixture_matches_scipy_even_with_impossible_components(shape, engine):
+    rng = np.random.default_rng(0)
+    means, y = rng.normal(size=(shape[0], 4, shape[1])), rng.normal(size=shape)
+    logits, scales = rng.normal(size=(shape[0], 4)), np.exp(rng.normal(size=means.shape))
+    logits[0, :2] = -np.inf
+    parts = stats.norm.logpdf(y[:, None], means, scales).sum(axis=2)
+    wanted = special.logsumexp(parts + special.log_softmax(logits, axis=1), axis=1)
+    assert_allclose(laws.MixtureDistribution(logits, means, scales).log_prob(y), wanted, 1e-12)
+
+
+def test_far_tails_and_large_offsets_keep_their_digits(engine):
+    one = np.ones((1, 1), np.float32)
+    assert_allclose(laws.GaussianDistribution(one, one).log_prob([1e100]), -5e199)
+    far = laws.GaussianDistribution(one * 2**40, one)
+    assert_allclose(far.log_prob([2**40 + 0.5]), stats.norm.logpdf(0.5))
+    assert far.sample(4000, seed=0).std() == pytest.approx(1, abs=0.06)
+    sure = laws.BernoulliDistribution(one * -60)
+    assert_allclose([sure.mean(), sure.std()], np.exp([[-60], [-30]]), 1e-6)
+    assert_allclose(sure.log_prob([0]), -np.exp(-60), 1e-6)
+
+
+def test_targets_in_any_form_give_the_same_density():
+    z, scale, y = numbers((40, 9), np.float32)
+    law, y = laws.GaussianDistribution(z, scale), np.round(abs(y) * 5)
+    forms = [y.astype(x) for x in ("f2", "f4", ">f8", "g", "u1", "i8", object)]
+    for given in (*forms, y.tolist(), np.asfortranarray(y), y[::-1, ::-1].copy()[::-1, ::-1]):
+        assert_array_equal(law.log_prob(given), law.log_prob(y))
+
+
+@pytest.mark.parametrize(
+    ("value", "match"), [(np.nan, "NaN"), (np.inf, "infinit"), (-1, "negative")]
+)
+def test_a_bad_target_is_named_wherever_it_lies(value, match, engine):
+    y = np.ones((301, 3))
+    y[-1, -1] = value
+    with pytest.raises(ValueError, match=match) as error:
+        laws.PoissonDistribution(np.zeros((301, 3))).log_prob(y)
+    assert "row 300, column 2" in str(error.value)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (7, 3), (2, 600)])
+@pytest.mark.parametrize(
+    ("kind", "truth"),
+    [(laws.GaussianDistribution, stats.norm), (laws.LaplaceDistribution, stats.laplace)],
+)
+def test_samples_are_independent_and_follow_their_distribution(kind, truth, shape, engine):
+    z, scale, _ = numbers(shape, np.float64)
+    draws = kind(z, scale).sample(60_000 // z.size, seed=0).reshape(-1, *shape)
+    noise = ((draws - z) / scale).ravel()
+    assert len(np.unique(noise)) == len(noise)
+    assert stats.ks_1samp(noise, truth.cdf, method="asymp").pvalue > 1e-5
+    assert 20 < (abs(noise) > truth.isf(5e-4)).sum() < 110
+    for values in (noise, abs(noise)):
+        power = abs(np.fft.rfft(stats.zscore(values))) ** 2
+        correlations = np.fft.irfft(power)[1:] / len(values)
+        assert abs(correlations).max() < 7 / np.sqrt(len(values))
+
+
+def test_a_seed_repeats_its_samples_and_a_generator_moves_on():
+    law, rng = (
+        laws.GaussianDistribution(*numbers((50, 3), np.float32)[:2]),
+        np.random.default_rng(1),
+    )
+    assert_array_equal(law.sample(seed=rng), law.sample(seed=1))
+    for other in (rng, 2, None):
+        assert not np.isin(law.sample(seed=other), law.sample(seed=1)).any()
+
+
+@pytest.mark.parametrize(
+    "output", [fm.Gaussian(3, True), fm.Laplace(), fm.Mixture(3, 2), fm.Bernoulli(5), fm.Poisson(2)]
+)
+def test_results_do_not_depend_on_the_threads(output):
+    X = np.random.default_rng(0).normal(size=(30_001, 5))
+    law, y = fm.MLP(5, [], output, seed=0).predict_distribution(X), X[:, : output.outputs] > 0
+    found = []
+    for count in (1, 2, 3):
+        law._threads = (count, False, False)
+        found.append([law.log_prob(y), law.sample(2, seed=0), law.mean(), law.std()])
+    np.testing.assert_equal(found[1:], found[:1] * 2)
+
+
+@pytest.mark.parametrize("classes", [3, 21])
+def test_class_probabilities_do_not_depend_on_the_threads(classes):
+    logits = np.random.default_rng(0).normal(size=(30_001, classes))
+    alone, shared = (laws.CategoricalDistribution(logits) for _ in range(2))
+    shared._threads = (3, False, False)
+    assert_array_equal(alone.log_prob(logits.argmax(1)), shared.log_prob(logits.argmax(1)))
+
+
+@pytest.mark.parametrize("delta", [0.05, 1, 5])
+def test_huber_samples_fill_its_quantiles(delta):
+    law, levels = (
+        laws.HuberDistribution(np.ones((1, 1)), np.ones((1, 1)), delta),
+        np.arange(1, 20) / 20,
+    )
+    below = (law.sample(40_000, seed=0) < law.quantile(levels)).mean(axis=0)
+    assert_allclose(below, levels, atol=0.012)
