@@ -28,6 +28,7 @@ COMMANDS = {
     "instructions": "instructions.py",
     "quantized_accuracy": "quantized_accuracy.py --data DATA",
     "microcontrollers": "microcontrollers.py",
+    "cores": "cores.py",
     "builds": "builds.py --data DATA",
     "features": "features.py --data DATA",
     "sparse_steps": "sparse_steps.py",

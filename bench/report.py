@@ -215,6 +215,20 @@ def microcontrollers(raw: Frame) -> str:
     )
 
 
+def cores(raw: Frame) -> str:
+    columns = [
+        (f"{count} cores, {kind}", rows.set_index("network")[kind], times)
+        for count, rows in raw.groupby("cores")
+        for kind in ("measured", "simulated")
+        if kind in rows and rows[kind].notna().any()
+    ]
+    costs = (
+        f"A barrier between two cores took {raw.barrier.median() * 1e9:.0f} ns, and a cache line "
+        f"{raw.byte.median() * 64e9:.1f} ns to cross."
+    )
+    return f"{markdown('Speed over one core', *columns)}\n\n{costs}"
+
+
 def builds(raw: Frame) -> str:
     table = raw.pivot_table("seconds", "workload", "contender", "median", sort=False)
     first, *others = table
@@ -390,7 +404,7 @@ TABLES = {
     for x in (
         *(race, sweep, builds, features, sparse_steps, accuracy, steps, defaults, serve, c_code),
         *(initial_weights, entry_points, estimators, tabular, tabular_sizes),
-        *(wide, int16_sweep, precision, instructions, quantized_accuracy, microcontrollers),
+        *(wide, int16_sweep, precision, instructions, quantized_accuracy, microcontrollers, cores),
     )
 }
 

@@ -93,42 +93,16 @@ class Backpropagation {
             .dropout_factor = dropout_factor};
   }
 
-  // Runs the forward and backward passes. After a barrier, `failures` says whether they went wrong.
+  // Runs the forward and backward passes. `failures` then tells every thread whether they went
+  // wrong.
   void differentiate(const Step& step, Worker& worker) {
     if (step.plan.is_pipeline()) return run_pipeline(step, worker);
-    if (!sums_shards_) return propagate(step, batches_.front(), {0, step.rows()}, worker, worker);
-    // The team splits into groups. Each group has its own buffers, and takes its shards through
-    // them one after another.
-    const Index groups = std::min(worker.size, shards_);
-    const Index group = worker.index * groups / worker.size;
-    const Index first_thread = ceil_div(group * worker.size, groups);
-    const Rank rank{worker.index - first_thread,
-                    ceil_div((group + 1) * worker.size, groups) - first_thread};
-    const Range shards =
-        worker.size < shards_ ? worker.part_of({0, shards_}) : Range{group, group + 1};
-    Batch<T>& batch = batches_[group];
-    for (Index shard = shards.begin; shard < shards.end; ++shard) {
-      const Range rows = Range{0, step.rows()}.part(shard, shards_, kShardAlignment);
-      for (Index first = rows.begin; first == rows.begin || first < rows.end;
-           first += micro_batch_rows_) {
-        const Range micro_batch = rows.block(first, micro_batch_rows_);
-        const bool adds = first > rows.begin;
-        if (adds) worker.wait();
-        propagate(step, batch, micro_batch, rank, worker);
-        if (worker.size > shards_) worker.wait();
-        const Updater<T> sums = sparse_sum_ ? sparse_sum_->accumulator(adds, rank)
-                                            : Updater<T>(shard_gradients_.at(shard), adds);
-        batch.network.update(micro_batch.size(), sums, {}, rank, workspace(worker));
-        if (rank.index > 0) continue;
-        const Totals totals = totals_of(step, batch, micro_batch.size());
-        *shard_totals_.at(shard, 0) = totals.cost + (adds ? *shard_totals_.at(shard, 0) : 0);
-        *shard_totals_.at(shard, 1) = totals.weight + (adds ? *shard_totals_.at(shard, 1) : 0);
-      }
-    }
+    sums_shards_ ? propagate_shards(step, worker)
+                 : propagate(step, batches_.front(), {0, step.rows()}, worker, worker);
+    worker.wait();
   }
 
-  // Sums the step's costs and sample weights. One thread calls it, after the barrier that follows
-  // differentiate().
+  // Sums the step's costs and sample weights. One thread calls it, after differentiate().
   [[nodiscard]] Totals totals(const Step& step) const {
     if (!sums_shards_) return totals_of(step, batches_.front(), step.rows());
     return {sum_terms<double>(shards_, [&](Index shard) { return *shard_totals_.at(shard, 0); }),
@@ -140,6 +114,9 @@ class Backpropagation {
     if (sparse_sum_)
       return sparse_sum_->apply(0, updater, nullptr, worker, workspace(worker).terms);
     if (sums_shards_) return update_.passes.apply(shard_gradients_, shards_, 1, updater, worker);
+    if (step.plan.is_pipeline())
+      return network().update_in_pipeline(step.rows(), updater, step.plan, worker,
+                                          workspace(worker));
     network().update(step.rows(), updater, step.plan, worker, workspace(worker));
   }
 
@@ -211,6 +188,37 @@ class Backpropagation {
     guard(step, batch.network.gradient_bound(rows, step.plan, 0), rows.size(), step.rows());
   }
 
+  void propagate_shards(const Step& step, Worker& worker) {
+    // The team splits into groups. Each group has its own buffers, and takes its shards through
+    // them one after another.
+    const Index groups = std::min(worker.size, shards_);
+    const Index group = worker.index * groups / worker.size;
+    const Index first_thread = ceil_div(group * worker.size, groups);
+    const Rank rank{worker.index - first_thread,
+                    ceil_div((group + 1) * worker.size, groups) - first_thread};
+    const Range shards =
+        worker.size < shards_ ? worker.part_of({0, shards_}) : Range{group, group + 1};
+    Batch<T>& batch = batches_[group];
+    for (Index shard = shards.begin; shard < shards.end; ++shard) {
+      const Range rows = Range{0, step.rows()}.part(shard, shards_, kShardAlignment);
+      for (Index first = rows.begin; first == rows.begin || first < rows.end;
+           first += micro_batch_rows_) {
+        const Range micro_batch = rows.block(first, micro_batch_rows_);
+        const bool adds = first > rows.begin;
+        if (adds) worker.wait();
+        propagate(step, batch, micro_batch, rank, worker);
+        if (worker.size > shards_) worker.wait();
+        const Updater<T> sums = sparse_sum_ ? sparse_sum_->accumulator(adds, rank)
+                                            : Updater<T>(shard_gradients_.at(shard), adds);
+        batch.network.update(micro_batch.size(), sums, {}, rank, workspace(worker));
+        if (rank.index > 0) continue;
+        const Totals totals = totals_of(step, batch, micro_batch.size());
+        *shard_totals_.at(shard, 0) = totals.cost + (adds ? *shard_totals_.at(shard, 0) : 0);
+        *shard_totals_.at(shard, 1) = totals.weight + (adds ? *shard_totals_.at(shard, 1) : 0);
+      }
+    }
+  }
+
   // Does this thread's tasks of a pipeline. Each waits until its slice has made the moves before
   // it.
   void run_pipeline(const Step& step, Worker& worker) {
@@ -232,9 +240,11 @@ class Backpropagation {
       }
       worker.publish(moves_made_[task.slice], task.moves.end % moves);
     }
+    // Both slices have passed their costs by now, so only the guard needs a barrier.
     if (!step.batches.is_guarded) return;
     worker.wait();
     guard(step, network().gradient_bound({0, step.rows()}, step.plan, worker.index), 1, 2);
+    worker.wait();
   }
 
   [[nodiscard]] bool targets_are_gradient() const {

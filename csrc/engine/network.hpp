@@ -260,15 +260,35 @@ class Network {
   void update(Index rows, const Updater<T>& updater, const Plan& plan, Rank rank,
               Workspace<T>& workspace) {
     for (std::size_t i = stages_.size(); i-- > 0;) {
-      // A sparse update divides the inputs among all the threads, whichever has run the stage.
-      const bool is_sparse = std::ranges::any_of(stages_[i]->spec().tensors, &Tensor::updates_sparsely);
-      const Index owner = is_sparse ? kAllThreads : plan[i].owner;
-      if (owner != kAllThreads && owner != rank.index) continue;
-      stages_[i]->update(rows, updater, owner == kAllThreads ? rank : Rank{}, plan[i], workspace);
+      if (updater_of(i, plan) == kAllThreads)
+        stages_[i]->update(rows, updater, rank, plan[i], workspace);
     }
   }
 
+  // Does the same in a pipeline. A thread updates the stages that it owns without waiting for the
+  // other, which may still be in its backward pass.
+  void update_in_pipeline(Index rows, const Updater<T>& updater, const Plan& plan, Worker& worker,
+                          Workspace<T>& workspace) {
+    bool shares_some = false;
+    for (std::size_t i = 0; i < stages_.size(); ++i) {
+      if (updater_of(i, plan) == worker.index) stages_[i]->update(rows, updater, {}, {}, workspace);
+      shares_some = shares_some || updater_of(i, plan) == kAllThreads;
+    }
+    if (!shares_some) return;
+    worker.wait();
+    update(rows, updater, plan, worker, workspace);
+  }
+
  private:
+  // A sparse update divides the inputs among all the threads, whichever has run the stage.
+  [[nodiscard]] Index updater_of(std::size_t stage, const Plan& plan) const {
+    const Index owner = plan[stage].owner;
+    const auto& tensors = stages_[stage]->spec().tensors;
+    return owner == kAllThreads || std::ranges::any_of(tensors, &Tensor::updates_sparsely)
+               ? kAllThreads
+               : owner;
+  }
+
   // Gives a thread its slice of each stage in turn. It waits for the team between two stages,
   // unless both are divided by rows alone and the second reads no other thread's rows.
   struct StageBarrier {

@@ -237,7 +237,6 @@ class TypedTrainer : public Trainer {
     for (Index to_clock = between_clocks;;) {
       if (reports_squares) update_.passes.measure(update_.parameters(), true, worker);
       backprop_.differentiate(step, worker);
-      worker.wait();
       if (backprop_.failures.any()) break;
       Totals totals{};
       if (is_reporter) {

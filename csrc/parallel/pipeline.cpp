@@ -56,17 +56,16 @@ Pipeline timetable(std::span<const StageCycles> stages, std::vector<Index> owner
         start(slice) + waiting[slice][next[slice]].second;
     ++next[slice];
   }
-  std::array<Index, 2> updates{};
+  Index shared = 0;
   for (std::size_t stage = 0; stage < stages.size(); ++stage) {
-    const Index owner = pipeline.owners[stage];
-    if (owner != kAllThreads) {
-      updates[owner] += stages[stage].update;
-      continue;
+    if (const Index owner = pipeline.owners[stage]; owner != kAllThreads) {
+      thread_free[owner] += stages[stage].update;
+    } else {
+      shared += stages[stage].update / 2 + stages[stage].sharing;
+      pipeline.crossing += stages[stage].sharing;
     }
-    for (Index& cycles : updates) cycles += stages[stage].update / 2 + stages[stage].sharing;
-    pipeline.crossing += stages[stage].sharing;
   }
-  pipeline.cycles = std::ranges::max(thread_free) + std::ranges::max(updates);
+  pipeline.cycles = std::ranges::max(thread_free) + shared;
   return pipeline;
 }
 
