@@ -30,6 +30,15 @@ constexpr Word kByteOffset = -128;
 constexpr Word kByteOffset = 0;
 #endif
 
+// These are rounded correctly. On Arm, xsimd's own only refine an estimate.
+#ifdef FUSEMLP_NEON
+inline Vec<float> exact_quotient(float x, Vec<float> y) { return vdivq_f32(Vec<float>(x), y); }
+inline Vec<float> exact_root(Vec<float> x) { return vsqrtq_f32(x); }
+#else
+inline Vec<float> exact_quotient(float x, Vec<float> y) { return x / y; }
+inline Vec<float> exact_root(Vec<float> x) { return sqrt(x); }
+#endif
+
 // Returns the signed integer at one position of each word.
 template <int Bits>
 [[gnu::always_inline]] inline Vec<Word> integers_at(Vec<Word> words, int position) {

@@ -51,7 +51,7 @@ void round_inputs(Matrix<float> x, Index rows, Index inputs, const float* factor
     const Vec<float> most = reduce_each<float>(mosts, greater);
     const Vec<float> step = step_for(least, most, Bits, levels);
     std::array<float, kLanes<float>> inverses;
-    store(inverses.data(), 1 / step);
+    store(inverses.data(), exact_quotient(1, step));
     // x - x is zero unless x is NaN or infinite.
     store(integers.row_steps.data + first, step + (least - least) + (most - most));
     Word* zero_points = integers.row_terms.data + first;

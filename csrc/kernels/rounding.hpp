@@ -41,14 +41,14 @@ struct Magnitudes {
   [[nodiscard]] Vec<float> factors(Index count) const {
     constexpr float kTiny = std::numeric_limits<float>::min();
     // Each square that was flushed to zero was less than kTiny.
-    Vec<float> length = sqrt(squares + static_cast<float>(count) * kTiny);
+    Vec<float> length = exact_root(squares + static_cast<float>(count) * kTiny);
     // This bound serves if the squares have left the range of a float.
     const Vec<float> bound =
         max(largest, Vec<float>(0x1p-100F)) * std::sqrt(static_cast<float>(count));
     length = select(bound < length, bound, length);
     length = select(length < 2 * largest, 2 * largest, length);
     // With only five bits, a factor almost never depends on the order in which squares were added.
-    return (32760 / length) & xsimd::bitwise_cast<float>(Vec<Word>(-(1 << 19)));
+    return exact_quotient(32760, length) & xsimd::bitwise_cast<float>(Vec<Word>(-(1 << 19)));
   }
 };
 
@@ -77,7 +77,7 @@ inline void round_rows(Matrix<float> from, Index rows, Index depth, Matrix<Word>
     const Magnitudes by_row{reduce_each<float>(squares, std::plus{}),
                             reduce_each<float>(largest, [](auto x, auto y) { return max(x, y); })};
     store(factors.data(), by_row.factors(depth));
-    store(steps + first, 1 / load(factors.data()));
+    store(steps + first, exact_quotient(1, load(factors.data())));
     for (Index row = 0; row < count; ++row) {
       const float* items = from.at(first + row);
       const float factor = factors[row];
@@ -105,7 +105,7 @@ void round_some_columns(Matrix<float> from, Index depth, Matrix<Word> to, float*
 #pragma GCC unroll 8
   for (int v = 0; v < Vectors; ++v) {
     factors[v] = magnitudes[v].factors(depth);
-    store(steps + v * kLanes<float>, 1 / factors[v]);
+    store(steps + v * kLanes<float>, exact_quotient(1, factors[v]));
   }
   using Unsigned = std::make_unsigned_t<Word>;
   const auto rounded = [&](Index row, int v) {
