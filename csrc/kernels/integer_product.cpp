@@ -121,8 +121,8 @@ IntegerScratch::IntegerScratch(Index rows, Index width, bool trains)
   b_rows = Buffer<Word>(kLanes<Word>, words);
 }
 
-float density_of(Matrix<float> batch, Index rows, Range columns) {
-  return rows > 0 ? sampled_density(batch, {0, std::min(rows, kSampledRows)}, columns) : 0;
+float density_of(Matrix<float> batch, Index rows, Index columns) {
+  return rows > 0 ? sampled_density(batch, {0, std::min(rows, kSampledRows)}, {0, columns}) : 0;
 }
 
 bool rounding_is_precise(Matrix<float> batch, Index rows, Matrix<float> weights, Index inputs) {
@@ -153,6 +153,18 @@ bool rounding_is_precise(Matrix<float> batch, Index rows, Matrix<float> weights,
   return error <= reduce_add(variances[0] + variances[1]) * 0x1p-16F && std::isfinite(error);
 }
 
+bool rows_are_alike(std::span<const float> steps) {
+  constexpr float kStepOfZeros = 0x1p-100F;
+  float least = std::numeric_limits<float>::max();
+  float most = 0;
+#pragma omp simd reduction(min : least) reduction(max : most)
+  for (std::size_t row = 0; row < steps.size(); ++row) {
+    least = steps[row] > kStepOfZeros && steps[row] < least ? steps[row] : least;
+    most = steps[row] > most ? steps[row] : most;
+  }
+  return always_rounds || most / 256 <= least;
+}
+
 bool rounding_pays(const ProductSize& size, float density) {
   using namespace machine;
   if (size.rows == 0 || size.depth == 0 || size.depth > kDeepestRounded) return false;
@@ -172,7 +184,7 @@ bool rounding_pays(const ProductSize& size, float density) {
 }
 
 void multiply_in_16_bits(const Product<float>& product, const Epilogue<float>& epilogue,
-                         Scratch<float>& scratch, IntegerScratch& integers) {
+                         Scratch<float>& scratch, IntegerScratch& integers, float* row_steps) {
   if (product.rows.empty() || product.columns.empty()) return;
   const Index words = ceil_div(product.depth, 2);
   const Index blocks = ceil_div(product.rows.size(), block_rows_for(words));
@@ -180,6 +192,8 @@ void multiply_in_16_bits(const Product<float>& product, const Epilogue<float>& e
     const Range rows = product.rows.part(which, blocks, 48);
     const Product<Word> block{
         round_block(product.a, product.depth, rows, integers), {}, rows, product.columns, words};
+    if (row_steps != nullptr)
+      std::copy_n(integers.row_steps.data, rows.size(), row_steps + rows.begin);
     const bool may_pair = uses_winograd(rows.size(), product.columns.size(), words);
     const bool skips = skipping_pays(block, epilogue.footprint.ignores_zero, step_costs(may_pair));
     const bool pairs = may_pair && !skips;

@@ -54,13 +54,18 @@ struct ProductSize {
 // The choice between floats and integers rests on this many rows at the start of the batch.
 constexpr Index kSampledRows = 4;
 
-// Estimates the share of nonzeros in some columns of a batch.
-float density_of(Matrix<float> batch, Index rows, Range columns);
+// Estimates the share of nonzeros in a batch.
+float density_of(Matrix<float> batch, Index rows, Index columns);
 
 // Estimates, from a few units, whether rounding would change a layer's sums by under 1/256
 // of how much they differ between rows. It would not if the inputs had very different units, or a
 // large offset, for which the weights make up.
 bool rounding_is_precise(Matrix<float> batch, Index rows, Matrix<float> weights, Index inputs);
+
+// Says whether rows that were rounded with these steps are within a factor of 256 in size, leaving
+// out rows of zeros. In the weights' gradient a huge row would round the others away, although it
+// might have no gradient itself, as with a sample weight of 0.
+bool rows_are_alike(std::span<const float> steps);
 
 // Says whether multiply_in_16_bits() is expected to be faster than multiply(), if that share of A
 // is not zero. The answer changes the bits of a result, so it depends on the processor but never on
@@ -68,9 +73,11 @@ bool rounding_is_precise(Matrix<float> batch, Index rows, Matrix<float> weights,
 bool rounding_pays(const ProductSize& size, float density);
 
 // Computes a product after scaling each row of A and each column of B to a Euclidean length of
-// about 2^15, and rounding. By the Cauchy-Schwarz inequality, no sum then exceeds about 2^30.
+// about 2^15, and rounding. By the Cauchy-Schwarz inequality, no sum then exceeds about 2^30. The
+// step of each row of A is written to `row_steps`, if that is given.
 void multiply_in_16_bits(const Product<float>& product, const Epilogue<float>& epilogue,
-                         Scratch<float>& scratch, IntegerScratch& integers);
+                         Scratch<float>& scratch, IntegerScratch& integers,
+                         float* row_steps = nullptr);
 
 // Python's description of a matrix of weights that has been rounded for serving.
 struct QuantizedSpec {

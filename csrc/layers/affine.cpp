@@ -1,7 +1,7 @@
 // The dense layer, out = activation(in W + b). Its tensors are W and, if it has a bias, b. Its one
 // setting is the activation's parameter.
+#include "layers/dense_products.hpp"
 #include "layers/kinds.hpp"
-#include "layers/rounding_choice.hpp"
 #include "layers/vector_update.hpp"
 
 namespace fusemlp {
@@ -21,7 +21,7 @@ class Affine : public Stage<T> {
         bias_{spec_.tensors.size() > 1 ? context.tensor(1).data : zeros_.data, 0},
         halved_(out_.has_gradient && !weights_.transposed && in_.width >= kLeastHalved),
         is_first_(context.index == 0),
-        rounding_(spec_.may_round && !weights_.transposed && !in_.is_sparse, context.rows,
+        products_(spec_.may_round && !weights_.transposed && !in_.is_sparse, context.rows,
                   in_.width, out_.width, halved_ ? 2 : 1),
         halves_{Half(halved_ ? context.rows : 0, out_.width, bias_),
                 Half(halved_ ? context.rows : 0, out_.width, {zeros_.data, 0})},
@@ -66,7 +66,7 @@ class Affine : public Stage<T> {
   }
 
   [[nodiscard]] bool has_backward() const override { return in_.has_gradient; }
-  [[nodiscard]] bool reads_all_rows() const override { return rounding_.is_possible(); }
+  [[nodiscard]] bool reads_all_rows() const override { return products_.may_round(); }
 
   // The weights' gradient is the transposed input (fan_in x rows) times the gradient (rows x
   // units).
@@ -88,8 +88,8 @@ class Affine : public Stage<T> {
     const Matrix<T> left = weights_.transposed ? out_.gradient : in_.values_for(slice);
     const Matrix<T> right = weights_.transposed ? in_.value : out_.gradient;
     const Range columns = slice.part_of<T>({0, tensor.columns});
-    rounding_.multiply({{left, true}, {right}, slice.rows, columns, rows}, rounding_.update(rows),
-                       target.epilogue(), workspace);
+    products_.update({{left, true}, {right}, slice.rows, columns, rows}, rows, target.epilogue(),
+                     workspace);
   }
 
   [[nodiscard]] std::optional<ProductShape> shape() const override {
@@ -128,10 +128,8 @@ class Affine : public Stage<T> {
     } else {
       const Operand<T> left{in_.values_for(slice).from(0, inputs.begin)};
       const Operand<T> right{weights_.stored.from(inputs.begin, 0)};
-      const bool rounds =
-          rounding_.forward(in_.values_for(slice), pass.rows, weights_.stored, inputs);
-      rounding_.multiply({left, right, slice.rows, units, inputs.size()}, rounds, epilogue,
-                         workspace);
+      products_.forward({left, right, slice.rows, units, inputs.size()}, pass.rows,
+                        inputs.begin > 0 ? 1 : 0, epilogue, workspace);
     }
   }
 
@@ -146,8 +144,8 @@ class Affine : public Stage<T> {
       multiply_by_dots<T>(out_.gradient, weights.stored, rows, inputs, out_.width, epilogue);
     } else {
       const Operand<T> transposed{weights.stored, !weights.transposed};
-      rounding_.multiply({{out_.gradient}, transposed, rows, inputs, out_.width},
-                         rounding_.backward(out_.gradient, pass.rows), epilogue, workspace);
+      products_.backward({{out_.gradient}, transposed, rows, inputs, out_.width}, pass.rows,
+                         epilogue, workspace);
     }
   }
 
@@ -219,7 +217,7 @@ class Affine : public Stage<T> {
   Matrix<T> bias_;
   bool halved_;
   bool is_first_;
-  RoundingChoice<T> rounding_;
+  DenseProducts<T> products_;
   // The sums of the first half include the bias.
   std::array<Half, 2> halves_;
   ActivationEpilogues<T> activation_;

@@ -42,7 +42,7 @@ def test_what_is_given_is_kept():
     history = net.fit(X, y, optimizer=fm.SGD(0.05), validation=0.3)
     assert set(history.learning_rate) == {0.05}
     wanted = {"batch_size": 128, "weight_decay": 0, "average": None, "validation_rows": 60}
-    wanted["precision"] = None
+    wanted["precision"] = "float32"
     assert wanted.items() <= history.settings.items()
     history = net.fit(
         X, y, batch_size=7, weight_decay=0, early_stopping=fm.EarlyStopping(patience=2)

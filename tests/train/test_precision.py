@@ -90,6 +90,17 @@ def test_a_layer_whose_weights_make_up_for_raw_units_is_not_rounded(engine, scal
     np.testing.assert_array_equal(outputs("int16"), outputs(None))
 
 
+@pytest.mark.parametrize("column", [slice(None), 290])
+def test_a_huge_row_of_weight_zero_does_not_round_the_others_away(engine, column):
+    def change(precision):
+        net, X, y = problem([256], rows=256, inputs=300, standardize=False)
+        X[100, column], before = 1e7, net.weights[0].copy()
+        fm.Trainer(net, fm.SGD(1.0), precision=precision).step(X, y, np.arange(256) != 100)
+        return net.weights[0] - before
+
+    assert distance(change("int16")[290], change(None)[290]) < 0.1
+
+
 def test_a_quasi_newton_fit_ends_in_float32_and_so_reaches_its_error(engine):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(400, 60)).astype(np.float32)

@@ -6,6 +6,8 @@ import dataclasses
 import math
 from typing import Any
 
+import numpy as np
+
 from ..._data import Dataset
 from ..._engine import Layout, State
 from ...optimizers import Adam, QuasiNewton
@@ -39,10 +41,13 @@ def own_holdout(data: Dataset, state: State, all_rows: int | None) -> Holdout | 
 
 def complete(options: Options, layout: Layout, rows: int | None) -> Options:
     """Fills in what a fit without `epochs` chooses. `rows` is None if it cannot be counted."""
+    chooses = "optimizer" in options.unset and "epochs" in options.unset
+    if options.precision is None:
+        rounds = chooses and layout.dtype == np.float32
+        options.precision = "int16" if rounds else layout.dtype.name
     if "epochs" not in options.unset:
         return options
     chosen: dict[str, Any] = {}
-    chooses = "optimizer" in options.unset
     is_full_batch = isinstance(options.optimizer, QuasiNewton)
     batch = rows if is_full_batch and rows else options.batch_size
     if chooses and rows and "batch_size" in options.unset:
@@ -58,8 +63,6 @@ def complete(options: Options, layout: Layout, rows: int | None) -> Options:
     auto_schedule = AutoSchedule(peak, patience if chooses else 2 * patience, is_relative)
     if chooses:
         chosen["optimizer"] = Adam(auto_schedule if rows else peak / 3, beta2=0.99)
-        if options.precision is None and layout.dtype == "float32":
-            chosen["precision"] = "int16"
         chosen["average"] = options.average or 1 - 1 / max(100, min(steps, 1000))
         if "weight_decay" in options.unset and not (options.l1 or options.l2):
             chosen["weight_decay"] = _SHRINK / peak * min(_SHRINK_STEPS / steps, 1) if rows else 0.0
