@@ -130,3 +130,13 @@ def test_huber_samples_fill_its_quantiles(delta):
     )
     below = (law.sample(40_000, seed=0) < law.quantile(levels)).mean(axis=0)
     assert_allclose(below, levels, atol=0.012)
+
+
+def test_poisson_samples_follow_small_and_large_rates(engine):
+    rates = np.array([1e-30, 0.02, 0.7, 5, 31.9, 32.1, 900, 1e9])
+    draws = laws.PoissonDistribution(np.log(rates).reshape(2, 4)).sample(40_000, seed=0)
+    assert draws.dtype == np.int64
+    edges = stats.poisson.ppf([[0.001], [0.1], [0.5], [0.8], [0.999]], rates)
+    wanted = stats.poisson.cdf(edges, rates)
+    found = (draws.reshape(-1, 1, 8) <= edges).mean(axis=0)
+    assert (abs(found - wanted) <= 5 * np.sqrt(wanted * (1 - wanted) / 40_000)).all()

@@ -134,6 +134,15 @@ inline py::array sample(const std::string& noise, std::uint64_t seed, Index rows
                                });
 }
 
+inline py::array sample_counts(std::uint64_t seed, Index rows, py::handle given,
+                               const py::tuple& threads) {
+  const Source log_rates = parameter_matrix(given);
+  require(log_rates.rows > 0 || rows == 0, "There are no rows to draw from.");
+  return filled_matrix<std::int64_t>(
+      rows, log_rates.columns, kSmoothItem, threads,
+      [&](Range part, std::int64_t* items) { draw_counts(seed, log_rates, part, items); });
+}
+
 inline py::array shifted(py::handle given_locations, py::handle given_scales, double factor,
                          const py::tuple& threads) {
   const Source locations = parameter_matrix(given_locations);

@@ -198,6 +198,7 @@ PYBIND11_MODULE(native, module) {
   });
   module.def("log_density", &log_density);
   module.def("sample", &sample);
+  module.def("sample_counts", &sample_counts);
   module.def("shifted", &shifted);
   module.def("bernoulli_moment", &bernoulli_moment);
 

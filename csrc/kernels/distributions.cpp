@@ -208,8 +208,10 @@ auto cost_subtractor(std::string_view name) {
   return found;
 }
 
-// Fills a buffer with numbers that are uniform between 0 and 1, and never either of those.
-void draw_uniforms(std::uint64_t key, Index count, double* to) {
+// Fills a tile of a matrix of that width with uniform numbers between 0 and 1, and never either.
+void draw_uniforms(std::uint64_t seed, const Patch& patch, Index width, double* to) {
+  const std::uint64_t key = draw(seed, patch.rows.begin * width + patch.columns.begin);
+  const Index count = patch.padded_size();
 #pragma omp simd
   for (Index i = 0; i < count; ++i) {
     // These are the bits of a number from 1 up to 2.
@@ -238,6 +240,25 @@ void draw_uniforms(std::uint64_t key, Index count, double* to) {
 Doubles laplace_quantile(Doubles level) {
   const Doubles tail = log(2.0 * min(level, 1.0 - level));
   return select(level < 0.5, tail, -tail);
+}
+
+// Sums the probabilities of the counts up to `level`, or returns -1 if that would take too long.
+Doubles poisson_quantile(Doubles log_rate, Doubles level) {
+  // Above this rate, rejection sampling is quicker.
+  constexpr double kMostRate = 32;
+  const Doubles rate = exp(log_rate);
+  const auto is_small = rate <= kMostRate;
+  Doubles term = bounded_exp(-rate);
+  Doubles total = term;
+  Doubles count = select(is_small, Doubles(0), Doubles(-1));
+  auto is_below = is_small & (total < level);
+  for (int next = 1; any(is_below); ++next) {
+    count = select(is_below, count + 1, count);
+    term *= rate * (1.0 / next);
+    const Doubles before = std::exchange(total, total + term);
+    is_below = is_below & (total < level) & (total > before);
+  }
+  return count;
 }
 
 // Replaces each factor with location + scale * factor.
@@ -295,13 +316,24 @@ void draw_samples(std::string_view noise, std::uint64_t seed, const Source& loca
   const bool is_normal = noise == Gaussian::name;
   const Index width = locations.columns;
   const auto fill = [&](const Patch& patch, PatchBuffer<double>& values) {
-    const std::uint64_t key = draw(seed, patch.rows.begin * width + patch.columns.begin);
-    draw_uniforms(key, patch.padded_size(), values.data());
+    draw_uniforms(seed, patch, width, values.data());
     is_normal ? make_normal(values.data(), patch.padded_size())
               : patch.map(values, laplace_quantile, values);
     locate(patch, locations, scales, values);
   };
   fill_patches(rows, width, results, fill);
+}
+
+void draw_counts(std::uint64_t seed, const Source& log_rates, Range rows, std::int64_t* results) {
+  const auto fill = [&](const Patch& patch, PatchBuffer<std::int64_t>& counts) {
+    PatchBuffer<double> levels;
+    PatchBuffer<double> values;
+    draw_uniforms(seed, patch, log_rates.columns, levels.data());
+    patch.read(log_rates, values);
+    patch.map(values, poisson_quantile, values, levels);
+    Patch::convert(values.data(), patch.size(), counts.data());
+  };
+  fill_patches(rows, log_rates.columns, results, fill);
 }
 
 template <class T>

@@ -42,6 +42,8 @@ if TYPE_CHECKING:
     from numpy.random import Generator
 
 _ROOT_TWO_PI = math.sqrt(2 * math.pi)
+# Fewer Poisson counts than this are drawn sooner by NumPy alone.
+_LEAST_ENGINE_COUNTS = 1024
 
 
 @functools.cache
@@ -54,6 +56,11 @@ def _generator(seed: Any) -> Generator:
     if seed is None:
         return _process_generator(os.getpid())
     return seed if type(seed) is np.random.Generator else np.random.default_rng(seed)
+
+
+def _engine_seed(rng: Generator) -> int:
+    """Draws a seed of 53 bits, more quickly than `rng.integers` would."""
+    return int(rng.random() * 2**53)
 
 
 class _Density(NamedTuple):
@@ -171,7 +178,7 @@ class Distribution:
         self, rng: Generator, shape: tuple[int, ...], locations: Array, scales: Array
     ) -> Array:
         """Draws location + scale * noise in the engine, from a seed that `rng` gives."""
-        seed, rows = int(rng.random() * 2**53), shape[0] * shape[1]
+        seed, rows = _engine_seed(rng), shape[0] * shape[1]
         noise = self._density.cost
         return loader.native.sample(noise, seed, rows, locations, scales, self._threads).reshape(
             shape
@@ -385,7 +392,16 @@ class PoissonDistribution(Distribution):
         return self._log_density(y, self._log_rate)
 
     def _sample(self, rng: Generator, shape: tuple[int, ...]) -> Array:
-        return rng.poisson(self._mean(), shape)
+        """The engine draws at small rates, and leaves -1 at the others for NumPy to fill."""
+        if math.prod(shape) < _LEAST_ENGINE_COUNTS:
+            return rng.poisson(self._mean(), shape)
+        seed, rows = _engine_seed(rng), shape[0] * shape[1]
+        counts = loader.native.sample_counts(seed, rows, self._log_rate, self._threads).reshape(
+            shape
+        )
+        if (is_left := counts < 0).any():
+            counts[is_left] = rng.poisson(np.broadcast_to(self._mean(), shape)[is_left])
+        return counts
 
 
 class TweedieDistribution(Distribution):

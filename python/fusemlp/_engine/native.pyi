@@ -45,6 +45,9 @@ def sample(
     threads: tuple[int, bool, bool],
     /,
 ) -> Array: ...
+def sample_counts(
+    seed: int, rows: int, log_rates: Array, threads: tuple[int, bool, bool], /
+) -> Array: ...
 def shifted(
     locations: Array, scales: Array, factor: float, threads: tuple[int, bool, bool], /
 ) -> Array: ...
