@@ -133,10 +133,10 @@ def test_huber_samples_fill_its_quantiles(delta):
 
 
 def test_poisson_samples_follow_small_and_large_rates(engine):
-    rates = np.array([1e-30, 0.02, 0.7, 5, 31.9, 32.1, 900, 1e9])
-    draws = laws.PoissonDistribution(np.log(rates).reshape(2, 4)).sample(40_000, seed=0)
+    rates = np.array([1e-30, 0.02, 0.7, 5, 31.9, 32.1, 900, 1e9, 60, 1e14])
+    draws = laws.PoissonDistribution(np.log(rates).reshape(2, 5)).sample(40_000, seed=0)
     assert draws.dtype == np.int64
-    edges = stats.poisson.ppf([[0.001], [0.1], [0.5], [0.8], [0.999]], rates)
+    edges = np.floor(rates + np.sqrt(rates) * np.c_[[-3, -1, 0, 1, 3]])
     wanted = stats.poisson.cdf(edges, rates)
-    found = (draws.reshape(-1, 1, 8) <= edges).mean(axis=0)
+    found = (draws.reshape(-1, 1, 10) <= edges).mean(axis=0)
     assert (abs(found - wanted) <= 5 * np.sqrt(wanted * (1 - wanted) / 40_000)).all()

@@ -208,10 +208,13 @@ auto cost_subtractor(std::string_view name) {
   return found;
 }
 
-// Fills a tile of a matrix of that width with uniform numbers between 0 and 1, and never either.
-void draw_uniforms(std::uint64_t seed, const Patch& patch, Index width, double* to) {
-  const std::uint64_t key = draw(seed, patch.rows.begin * width + patch.columns.begin);
-  const Index count = patch.padded_size();
+// Returns the key of the random numbers for a tile of a matrix of that width.
+std::uint64_t key_of(std::uint64_t seed, const Patch& patch, Index width) {
+  return draw(seed, patch.rows.begin * width + patch.columns.begin);
+}
+
+// Fills a buffer with numbers that are uniform between 0 and 1, and never either of those.
+void draw_uniforms(std::uint64_t key, Index count, double* to) {
 #pragma omp simd
   for (Index i = 0; i < count; ++i) {
     // These are the bits of a number from 1 up to 2.
@@ -242,12 +245,13 @@ Doubles laplace_quantile(Doubles level) {
   return select(level < 0.5, tail, -tail);
 }
 
+// Above this rate, rejection is quicker than summing probabilities.
+constexpr double kMostSummedRate = 32;
+
 // Sums the probabilities of the counts up to `level`, or returns -1 if that would take too long.
 Doubles poisson_quantile(Doubles log_rate, Doubles level) {
-  // Above this rate, rejection sampling is quicker.
-  constexpr double kMostRate = 32;
   const Doubles rate = exp(log_rate);
-  const auto is_small = rate <= kMostRate;
+  const auto is_small = rate <= kMostSummedRate;
   Doubles term = bounded_exp(-rate);
   Doubles total = term;
   Doubles count = select(is_small, Doubles(0), Doubles(-1));
@@ -259,6 +263,46 @@ Doubles poisson_quantile(Doubles log_rate, Doubles level) {
     is_below = is_below & (total < level) & (total > before);
   }
   return count;
+}
+
+// Tries once to draw at a large rate, by transformed rejection (Hoermann, 1993, algorithm PTRS).
+// Returns -1 for a rejected draw.
+Doubles try_poisson(Doubles log_rate, Doubles first, Doubles second) {
+  const Doubles rate = exp(log_rate);
+  const Doubles b = 0.931 + 2.53 * sqrt(rate);
+  const Doubles a = 0.02483 * b - 0.059;
+  const Doubles centred = first - 0.5;
+  const Doubles edge = 0.5 - abs(centred);
+  const Doubles count = floor((2.0 * a / edge + b) * centred + rate + 0.43);
+  const Doubles height = second * (1.1239 + 1.1328 / (b - 3.4)) / (a / (edge * edge) + b);
+  const Doubles cost =
+      Poisson::of(log_rate, max(count, Doubles(0)), b, std::span<const double>()).value;
+  return select((count >= 0) & (log(height) <= -cost), count, Doubles(-1));
+}
+
+// Replaces each count of -1 with a draw by rejection, unless its rate is NaN or too large to count.
+void draw_large_counts(std::uint64_t key, Index size, const PatchBuffer<double>& log_rates,
+                       PatchBuffer<double>& counts) {
+  constexpr double kMostLogRate = 15 * std::numbers::ln10;
+  for (std::uint64_t round = 0;; ++round) {
+    PatchBuffer<Index> places;
+    PatchBuffer<double> tried;
+    Index left = 0;
+    for (Index at = 0; at < size; ++at) {
+      places[left] = at;
+      tried[left] = log_rates[at];
+      left += static_cast<Index>(counts[at] < 0 && log_rates[at] <= kMostLogRate);
+    }
+    if (left == 0) return;
+    const Patch pending{{0, 1}, {0, left}};
+    std::fill(tried.data() + left, tried.data() + pending.padded_size(), tried[0]);
+    PatchBuffer<double> first;
+    PatchBuffer<double> second;
+    draw_uniforms(draw(key, 2 * round), pending.padded_size(), first.data());
+    draw_uniforms(draw(key, 2 * round + 1), pending.padded_size(), second.data());
+    pending.map(tried, try_poisson, tried, first, second);
+    for (Index i = 0; i < left; ++i) counts[places[i]] = tried[i];
+  }
 }
 
 // Replaces each factor with location + scale * factor.
@@ -316,7 +360,7 @@ void draw_samples(std::string_view noise, std::uint64_t seed, const Source& loca
   const bool is_normal = noise == Gaussian::name;
   const Index width = locations.columns;
   const auto fill = [&](const Patch& patch, PatchBuffer<double>& values) {
-    draw_uniforms(seed, patch, width, values.data());
+    draw_uniforms(key_of(seed, patch, width), patch.padded_size(), values.data());
     is_normal ? make_normal(values.data(), patch.padded_size())
               : patch.map(values, laplace_quantile, values);
     locate(patch, locations, scales, values);
@@ -326,11 +370,13 @@ void draw_samples(std::string_view noise, std::uint64_t seed, const Source& loca
 
 void draw_counts(std::uint64_t seed, const Source& log_rates, Range rows, std::int64_t* results) {
   const auto fill = [&](const Patch& patch, PatchBuffer<std::int64_t>& counts) {
-    PatchBuffer<double> levels;
+    const std::uint64_t key = key_of(seed, patch, log_rates.columns);
+    PatchBuffer<double> logs;
     PatchBuffer<double> values;
-    draw_uniforms(seed, patch, log_rates.columns, levels.data());
-    patch.read(log_rates, values);
-    patch.map(values, poisson_quantile, values, levels);
+    draw_uniforms(draw(key, 0), patch.padded_size(), values.data());
+    patch.read(log_rates, logs);
+    patch.map(values, poisson_quantile, logs, values);
+    draw_large_counts(draw(key, 1), patch.size(), logs, values);
     Patch::convert(values.data(), patch.size(), counts.data());
   };
   fill_patches(rows, log_rates.columns, results, fill);

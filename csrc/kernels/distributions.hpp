@@ -43,7 +43,7 @@ bool log_densities(const Density& density, const Source& targets, Range rows, do
 void draw_samples(std::string_view noise, std::uint64_t seed, const Source& locations,
                   const Source& scales, Range rows, double* results);
 
-// Does the same with Poisson counts. It leaves -1 where a rate is NaN or too large for its method.
+// Does the same with Poisson counts. It leaves -1 where a rate is NaN or above 1e15.
 void draw_counts(std::uint64_t seed, const Source& log_rates, Range rows, std::int64_t* results);
 
 // Sets the results to location + scale * factor.
