@@ -23,6 +23,7 @@ import fusemlp as fm
 from cases import onnx_session
 from fusemlp._io import container
 from fusemlp.sklearn import MLPClassifier, TabularClassifier, TabularRegressor
+from fusemlp.sklearn.tabular._ensemble.jobs import scheduler
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "tabular"
 QUICK = {"n_members": 2, "epochs": 15, "random_state": 0}
@@ -274,7 +275,7 @@ def test_ensembles_and_searches_give_the_same_results_on_dask():
         distributed.get_task_stream(client) as stream,
     ):
         assert results() == local
-    assert any("_train" in str(task["key"]) for task in stream.data)
+    assert any("train_network" in str(task["key"]) for task in stream.data)
 
 
 def test_save_and_load_keep_everything(regressor, classifier, tmp_path):
@@ -350,14 +351,14 @@ def test_the_example_finds_the_column_that_matters(tmp_path):
 
 
 def test_members_train_on_every_core_unless_joblib_is_told_otherwise(monkeypatch):
-    jobs, parallel = [], joblib.Parallel
-    monkeypatch.setattr(joblib, "Parallel", lambda n, **x: jobs.append(n) or parallel(n, **x))
-    monkeypatch.setattr("fusemlp.sklearn.tabular._ensemble.members.default_threads", lambda: 5)
+    jobs, pool = [], scheduler.ThreadPoolExecutor
+    monkeypatch.setattr(scheduler, "ThreadPoolExecutor", lambda n: jobs.append(n) or pool(n))
+    monkeypatch.setattr(scheduler, "default_threads", lambda: 5)
     X, y = np.arange(20.0)[:, None], np.arange(20) % 2
     TabularClassifier(**QUICK).fit(X, y)
     with joblib.parallel_config(n_jobs=3):
         TabularClassifier(**QUICK).fit(X, y)
-    assert jobs == [5] * 4 + [3] * 4
+    assert jobs == [5, 3]
 
 
 def test_the_recipe_can_be_written_with_public_names():

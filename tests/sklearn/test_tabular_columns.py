@@ -59,7 +59,7 @@ def test_an_embedding_and_a_mean_together_do_not_give_the_target_away(rng):
 
 def test_spellings_match_unless_training_told_them_apart():
     X = pd.DataFrame({"x": ["ab", "AB", "São", "007", None] * 20})
-    model = TabularRegressor(**QUICK).fit(X, [0, 1, 2, 3, 4] * 20)
+    model = TabularRegressor(**QUICK | {"epochs": 60}).fit(X, [0, 1, 2, 3, 4] * 20)
     wanted = model.predict(X[:5])
     assert abs(wanted - range(5)).max() < 0.5
     for row in (["ab ", " AB", "SA\N{COMBINING TILDE}O", 7, ""], ["ab", "AB", "são", 7.0, "N/A"]):

@@ -166,7 +166,7 @@ def test_the_members_learn_from_every_row_that_is_not_for_validation(rng, monkey
 
     monkeypatch.setattr(fm.MLP, "fit", watched)
     X = rng.normal(size=(500, 3))
-    model = TabularClassifier(3, epochs=10, random_state=0).fit(X, X[:, 0] > 0)
+    model = TabularClassifier(3, epochs=10, n_jobs=1, random_state=0).fit(X, X[:, 0] > 0)
     assert rows == [400] * 9 + [500] * 3
     rows.clear()
     model.fit(X[:450], X[:450, 0] > 0, X_val=X[450:], y_val=X[450:, 0] > 0)

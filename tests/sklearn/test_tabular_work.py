@@ -106,7 +106,8 @@ def test_held_out_predictions_know_nothing_of_their_own_rows(rng):
     X, y = rng.normal(size=(400, 20)), rng.normal(size=400)
     weights = np.arange(400) % 10 > 0
     model = TabularRegressor(random_state=0).fit(X, y, weights)
-    assert abs(np.corrcoef(model.held_out_predictions_, y)[0, 1]) < 0.2
+    found = model.held_out_predictions_  # They may be constant, and then have no correlation.
+    assert abs(np.cov(found, y, ddof=0)[0, 1]) <= 0.2 * found.std() * y.std() + 1e-12
     assert model.held_out_score_ == pytest.approx(
         r2_score(y, model.held_out_predictions_, sample_weight=weights)
     )

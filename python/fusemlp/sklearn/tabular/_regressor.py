@@ -169,8 +169,8 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
             blend, kept = np.zeros((len(used), task.width)), run.has_weight
             for block, found, _ in run.held_out_blocks():
                 blend[block] = found
-            fitted = run.fitted(lambda x: transform.inverse(x) / transform.magnitude)
-            fitted |= fit_intervals(run, transform, used[kept], blend[kept], fitted["members_"][0])
+            fitted = fit_intervals(run, transform, used[kept], blend[kept])
+            fitted |= run.fitted(lambda x: transform.inverse(x) / transform.magnitude)
         found, wanted = transform.inverse(blend[rows.place_of[run.reported]]), values[run.reported]
         if weights is not None:
             weights = weights[run.reported]

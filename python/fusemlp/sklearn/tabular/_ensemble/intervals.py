@@ -7,6 +7,7 @@ logarithm instead.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from .._encoder import Encoder
 from .background import marginals_of
 from .folds import Folds
 from .imputation import unlearned_columns
-from .members import TrainingJob, train_networks
+from .jobs.members import TrainingJob
 from .recipe import ERROR_RECIPE
 from .simplify import simplified
 from .targets import TargetTransform
@@ -218,9 +219,12 @@ def _train_pair(
     recipe = dataclasses.replace(ERROR_RECIPE, epochs=run.epochs and math.ceil(run.epochs / 2))
     encoder, extra = run.final_encoder, inputs.shape[1] - run.final_encoder.width
     halves, settings = [folds.is_held(0), folds.is_held(1)], recipe.settings(len(rows))
-    nets = [recipe.network(encoder, output, int(run.rng.randint(2**31)), extra) for _ in halves]
-    jobs = [TrainingJob(nets[x], settings, targets, weights, halves[x]) for x in range(2)]
-    nets = [simplified(x.net) for x in train_networks(jobs, inputs, run.last_budget())]
+    build = functools.partial(recipe.network, encoder, output, extra=extra)
+    builds = [functools.partial(build, int(run.rng.randint(2**31))) for _ in halves]
+    jobs = [TrainingJob(builds[x], settings, inputs, targets, weights, halves[x]) for x in range(2)]
+    started = run.scheduler.start(jobs, run.last_budget())
+    run.measure_importances()  # This thread would otherwise only wait.
+    nets = [simplified(run.scheduler.result(x).net) for x in started]
     predictions = np.empty((len(rows), output.width))
     for net, is_held in zip(nets, halves, strict=True):
         predictions[is_held] = network_predictions(net, inputs[is_held])
@@ -228,13 +232,12 @@ def _train_pair(
 
 
 def fit_intervals(
-    run: Training, transform: TargetTransform, values: Array, blend: Array, net: MLP
+    run: Training, transform: TargetTransform, values: Array, blend: Array
 ) -> dict[str, Any]:
     """Returns the regressor's fitted attributes for intervals.
 
     Small networks learn the held-out errors, and each error over its expected size is a conformal
-    score. `values` has the targets of the race's rows, `blend` their held-out predictions, and
-    `net` is the member whose slopes are measured.
+    score. `values` has the targets of the race's rows, and `blend` their held-out predictions.
     """
     task, rows, encoder = run.race.task, run.race.folds.held_rows, run.final_encoder
     if len(rows) > _MOST_ROWS:
@@ -273,7 +276,7 @@ def fit_intervals(
     return ({} if scales is None else {"_log_scales": np.array(scales)}) | {
         "_error_members": nets,
         "_error_scores": squeeze(_quantiles(scores, weights)),
-        "_range_effects": squeeze(_range_effects(run, net)),
+        "_range_effects": squeeze(_range_effects(run, run.ensemble[0][0])),
         "_marginals": marginals_of(encoder, run.final_inputs, run.rng),
         "_new_gaps": unlearned,
     }

@@ -68,7 +68,9 @@ def screen(
     if not (columns := first.relevant):
         return None
     recipe, narrow = dataclasses.replace(RECIPES[0], input_dropout=0), _narrowed(race, columns)
-    net, cost = narrow.trial(recipe, later_networks)
+    trial = narrow.start_trial(recipe, later_networks, at_once=2)
+    with_all = race.start_trial(RECIPES[0], later_networks, at_once=2)
+    cost, net = narrow.trial_cost(trial), trial.nets[0]
     # A network leaves less noise than the additive model does, so weaker columns now stand out.
     predictions = np.nan_to_num(network_predictions(net, narrow.inputs[rows], race.task.log_link))
     partners = race.inputs[rows[:, None], [encoder.spans[x].inputs[0] for x in columns[:_PARTNERS]]]
@@ -77,8 +79,9 @@ def screen(
     second = AdditiveFit.of(encoder, inputs, residuals, np.arange(len(rows)), deadline)
     if more := [x for x in second.relevant if x not in columns]:
         columns += more
-        cost = min(cost, _narrowed(race, columns).trial(recipe, later_networks)[1])
-    if cost >= race.trial(RECIPES[0], later_networks)[1]:
+        wider = _narrowed(race, columns)
+        cost = min(cost, wider.trial_cost(wider.start_trial(recipe, later_networks)))
+    if cost >= race.trial_cost(with_all):
         return None
     kept = sorted({*columns, *relevant})
 

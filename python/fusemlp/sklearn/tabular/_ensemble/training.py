@@ -17,6 +17,7 @@ from threadpoolctl import ThreadpoolController
 from .... import _checks
 from ...._data import as_sample_weight, relative
 from ...._train import Progress
+from ....network import MLP
 from ..._labels import row_weights
 from ..._types import Array
 from .._encoder import Encoder
@@ -30,7 +31,8 @@ from .copies import find_repeats
 from .crossfit import CrossFit, needs_cross_fit
 from .explain import importances_of, inputs_of
 from .folds import FOLDS, Folds, group_numbers
-from .members import Budget, count_jobs
+from .jobs.members import Budget
+from .jobs.scheduler import Scheduler, count_jobs
 from .race import MEMBERS_PER_FINALIST, Race, candidates_per_split
 from .rows import MergedRows, rows_of, stacked_columns
 from .screening import screen
@@ -79,6 +81,7 @@ class Training:
 
     rows: MergedRows
     race: Race
+    _importances: Array | None = None
 
     def __init__(self, estimator: Any, X: Any, X_val: Any, groups: Any) -> None:
         self._estimator, self._overrides, start = estimator, _overrides(estimator), time.time()
@@ -97,7 +100,8 @@ class Training:
             limit = _checks.number("time_limit", limit, above=0)
             self.deadline, race_ends = start + limit, start + (1 - _RESERVE) * limit
             self._progress = Progress(shows_bar, limit, "second")
-        self._budget = Budget(count_jobs(estimator.n_jobs), race_ends, self._progress, start)
+        self.scheduler = Scheduler(count_jobs(estimator.n_jobs))
+        self._budget = Budget(race_ends, self._progress, start)
         self.epochs: int | None = self._overrides.get("epochs")
         self.rng = check_random_state(estimator.random_state)
         self._table, self._X_val = read_table(X), X_val
@@ -110,9 +114,13 @@ class Training:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Limits BLAS to one thread, since more would change its sums, and closes the bar."""
+        """Limits BLAS to one thread, since more would change its sums. Ends all jobs after."""
         blas = ThreadpoolController().select(user_api="blas")
-        with contextlib.closing(self._progress), blas.limit(limits=1):
+        with (
+            contextlib.closing(self._progress),
+            contextlib.closing(self.scheduler),
+            blas.limit(limits=1),
+        ):
             yield
 
     def read_weights(
@@ -204,9 +212,8 @@ class Training:
             raise
 
     def _race_on(self, task: Task, folds: Folds) -> Race:
-        return Race(
-            self._encoder, self._inputs, task, folds, self._budget, self.rng, self._overrides
-        )
+        data = self._encoder, self._inputs, task, folds
+        return Race(*data, self.scheduler, self._budget, self.rng, self._overrides)
 
     def _add_target_encodings(
         self, additive: AdditiveFit, targets: TargetColumns, task: Task
@@ -241,7 +248,10 @@ class Training:
         return inputs
 
     def train(self, task: Task) -> None:
-        """Encodes the table, chooses its inputs, and runs the race. The task has the used rows."""
+        """Encodes the table, chooses its inputs, and runs the race. The task has the used rows.
+
+        The refits may still be training when this returns. Only `ensemble` waits for them.
+        """
         targets = self._encode(task)
         task, values, rows = task.at(self.has_weight), targets.values, len(targets.values)
         if self.rows.holds_out_val:
@@ -269,10 +279,38 @@ class Training:
         self.race.find_finalists(self._n_finalists, self._members)
         if self.deadline is not None:
             self.race.search_variants()
+        self.race.share_idle_cores()
         # X_val may differ from X on purpose, so it gives the constant a share only under a limit.
         if self.deadline is not None or (self.race.cross_fit is not None and folds.number > 1):
             self.race.weigh_constant()
         self.race.drop_lucky_cross_fit()
+        self._plan_ensemble()
+
+    def _plan_ensemble(self) -> None:
+        """Sets the number of members, and drops the target encodings if no member uses them."""
+        race = self.race
+        if self._estimator.n_members is None and self.deadline is not None:
+            blended = sum(x.share > 0 for x in race.finalists)
+            self._members = min(max(FOLDS * blended, self._members), _MOST_SEARCHED_MEMBERS)
+        encoder, unused = race.encoder, slice(0, 0)
+        if not any(x.recipe.uses_encodings for x in race.members_by_finalist(self._members)):
+            encoder, unused = encoder.with_target_encodings([]), encoder.target_encoding_inputs
+        self.final_encoder, self.final_inputs, self._unused = encoder, race.inputs, unused
+        if unused.stop > unused.start:
+            self.final_inputs = np.delete(race.inputs, unused, 1)
+
+    def measure_importances(self) -> Array:
+        """Returns each column's importance, which is computed once and needs no refit."""
+        if self._importances is None:
+            deadline = self._deadline_for(0.5)
+            self._importances = importances_of(self.race, self._relevant, self.rng, deadline)
+        return self._importances
+
+    @functools.cached_property
+    def ensemble(self) -> tuple[list[MLP], list[float]]:
+        """The members and their weights."""
+        nets, weights = self.race.ensemble(self._members)
+        return [simplified(net, self._unused) for net in nets], weights
 
     def last_budget(self) -> Budget:
         """Returns the budget for the networks that are trained after the race."""
@@ -301,26 +339,14 @@ class Training:
     def fitted(self, finish: Callable[[Array], Array]) -> dict[str, Any]:
         """Returns the fitted attributes that both estimators have.
 
-        Target encodings that no member uses are dropped. `finish` turns the blended predictions
-        into what `explain` accounts for.
+        `finish` turns the blended predictions into what `explain` accounts for.
         """
-        race, count = self.race, self._members
-        if self._estimator.n_members is None and self.deadline is not None:
-            blended = sum(x.share > 0 for x in race.finalists)
-            count = min(max(FOLDS * blended, count), _MOST_SEARCHED_MEMBERS)
-        nets, weights, uses_encodings = race.ensemble(count)
-        encoder, unused = race.encoder, slice(0, 0)
-        if not uses_encodings:
-            encoder, unused = encoder.with_target_encodings([]), encoder.target_encoding_inputs
-        self.final_encoder, self.final_inputs = encoder, race.inputs
-        if unused.stop > unused.start:
-            self.final_inputs = np.delete(race.inputs, unused, 1)
-        members = [simplified(net, unused) for net in nets]
+        race, encoder, importances = self.race, self.final_encoder, self.measure_importances()
+        members, weights = self.ensemble
 
         def predict(inputs: Array) -> Array:
             return finish(blended_predictions(members, weights, inputs, race.task.log_link))
 
-        importances = importances_of(race, self._relevant, self.rng, self._deadline_for(0.5))
         background = background_of(
             encoder, self.final_inputs, self.counts, importances, predict, self.rng
         )

@@ -1,23 +1,22 @@
-"""Trains several networks in parallel, within a shared time limit."""
+"""Trains one network of a fit, within its share of the time limit."""
 
 from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import joblib
 import numpy as np
 
-from ...._engine import default_threads, unpinned
-from ...._train import Progress
-from ....callbacks import EarlyStopping
-from ....errors import DivergenceError
-from ....network import MLP
-from ..._types import Array
-from .crossfit import PredictionTrace
+from ....._engine import default_threads
+from ....._train import Progress
+from .....callbacks import EarlyStopping
+from .....errors import DivergenceError
+from .....network import MLP
+from ...._types import Array
+from ..crossfit import PredictionTrace
 
 # Python's work between epochs takes as long as training on a thousand rows. A small table is
 # therefore repeated within an epoch, up to this many rows, as long as this many epochs remain.
@@ -27,10 +26,11 @@ _BRIEF_ROWS = 2**20
 
 
 class TrainingJob(NamedTuple):
-    """All that a worker needs to train one network, apart from the inputs."""
+    """All that a worker needs to train one network."""
 
-    net: MLP
+    build: Callable[[], MLP]  # returns the new network
     settings: dict[str, Any]  # arguments of `MLP.fit`
+    inputs: Array
     targets: Array
     weights: Array | None
     is_held: Array  # a mask of the rows that are held out for early stopping
@@ -48,14 +48,12 @@ class TrainedNetwork(NamedTuple):
 
 @dataclass
 class Budget:
-    """The workers, the deadline and the progress bar of a fit. Other processes get a copy."""
+    """The deadline and the progress bar of a fit. Other processes get a copy."""
 
-    workers: int
     deadline: float | None  # a `time.time()`, because other processes share that clock
     progress: Progress | None  # counts networks, or seconds if there is a deadline
     start: float
     done: float = 0.0
-    is_cancelled: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "progress": None}
@@ -70,21 +68,26 @@ class Budget:
             self.progress.show(self.done if self.deadline is None else time.time() - self.start)
 
 
-def count_jobs(n_jobs: int | None) -> int:
-    """Returns the number of workers: by default one for each core, or as joblib is configured."""
-    backend, _ = joblib.parallel.get_active_backend(prefer="threads")
-    if n_jobs is None:
-        # Asked with a preference for threads, joblib reports one job whatever the user has set.
-        _, configured = joblib.parallel.get_active_backend(prefer=None)
-        is_local = getattr(backend, "uses_threads", False)
-        n_jobs = configured or (default_threads() if is_local else -1)
-    return int(backend.effective_n_jobs(n_jobs))
+@dataclass
+class JobStatus:
+    """What a job's worker and the thread that started the job tell each other."""
+
+    budget: Budget
+    is_needed: bool = True  # False while the job is speculative
+    is_cancelled: bool = False
+    reported: float = 0.0  # the share of the job that the progress bar has counted
+
+    def report(self, share: float) -> None:
+        """Tells the progress bar that this share of the job is done, if the job is needed."""
+        if self.is_needed and not self.is_cancelled:
+            self.budget.advance(share - self.reported)
+            self.reported = share
 
 
-def _data_for(job: TrainingJob, inputs: Array) -> dict[str, Any]:
+def _data_for(job: TrainingJob) -> dict[str, Any]:
     """Returns the job's rows and its number of epochs, as arguments of `MLP.fit`."""
     epochs, own = job.settings["epochs"], np.flatnonzero(~job.is_held)
-    arrays = [inputs, job.targets, job.weights]
+    arrays = [job.inputs, job.targets, job.weights]
     validation: Any = job.is_held
     if (repeats := min(_EPOCH_ROWS // len(own), epochs // _LEAST_EPOCHS)) > 1:
         epochs, own = round(epochs / repeats), np.tile(own, repeats)
@@ -96,19 +99,20 @@ def _data_for(job: TrainingJob, inputs: Array) -> dict[str, Any]:
     return dict(zip(names, arrays, strict=True), validation=validation, epochs=epochs)
 
 
-def _train(
-    job: TrainingJob, inputs: Array, budget: Budget, time_share: float, threads: int
+def train_network(
+    job: TrainingJob, status: JobStatus, time_share: float, threads: int
 ) -> TrainedNetwork:
     """Trains one network, for at most `time_share` of the time that is left."""
-    net, settings = job.net, job.settings | _data_for(job, inputs)
-    epochs, is_brief = settings["epochs"], job.settings["epochs"] * len(inputs) < _BRIEF_ROWS
+    net, settings, budget = job.build(), job.settings | _data_for(job), status.budget
+    is_brief = status.is_needed and job.settings["epochs"] * len(job.inputs) < _BRIEF_ROWS
+    epochs = settings["epochs"]
     last, trace = math.ceil(job.length * epochs), PredictionTrace()
 
     def after_epoch(*_: object) -> bool:
         if job.predict_held_out is not None and net.epochs_trained % trace.step == 0:
             trace.add(net.epochs_trained / epochs, job.predict_held_out(net))
-        budget.advance(1 / epochs)
-        return budget.is_cancelled or net.epochs_trained >= last
+        status.report(net.epochs_trained / epochs)
+        return status.is_cancelled or net.epochs_trained >= last
 
     has_callback = not is_brief or last < epochs or job.predict_held_out is not None
     stopping = EarlyStopping(patience=max(epochs // 4, 3))
@@ -127,32 +131,7 @@ def _train(
         kept, was_cut = 0, False
     if job.predict_held_out is not None and not trace.predictions:
         trace.add(0.0, job.predict_held_out(net))
-    net.threads = min(budget.workers, default_threads())  # The race predicts with it from here on.
-    budget.advance(1 - net.epochs_trained / epochs if has_callback else 1)
+    net.threads = 1  # The race predicts with it while other networks train.
+    status.report(1)
     net.reset_optimizer()  # The optimizer's state would triple the network's size.
     return TrainedNetwork(net, kept / epochs, was_cut, trace)
-
-
-def train_networks(
-    jobs: Sequence[TrainingJob], inputs: Array, budget: Budget, later_work: float = 0.0
-) -> list[TrainedNetwork]:
-    """Runs the jobs, the longest first, and returns their results in the order of `jobs`.
-
-    Under a deadline each job gets time in proportion to its work, and some is saved for
-    `later_work`.
-    """
-    order = sorted(range(len(jobs)), key=lambda index: -jobs[index].work)
-    threads = max(budget.workers // len(jobs), 1)
-    calls, left = [], later_work + sum(job.work for job in jobs)
-    for job in (jobs[index] for index in order):
-        # Most networks stop early, so each may take more than its proportion of the time.
-        share = min(1.5 * budget.workers * job.work / left, 1 if later_work == 0 else 0.5)
-        calls.append(joblib.delayed(_train)(job, inputs, budget, share, threads))
-        left -= job.work
-    try:
-        with unpinned():
-            nets = joblib.Parallel(budget.workers, prefer="threads", batch_size=1)(calls)
-    except BaseException:
-        budget.is_cancelled = True
-        raise
-    return [nets[place] for place in np.argsort(order)]

@@ -1,0 +1,1 @@
+"""Trains the networks of a fit in parallel. No result depends on when or where a job runs."""
