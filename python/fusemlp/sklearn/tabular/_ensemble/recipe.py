@@ -99,6 +99,7 @@ class Recipe:
             "l1": self.l1,
             "average": self.average,
             "dropout_factor": Cosine(1.0) if self.dropout_fades else 1.0,
+            "precision": "int16",  # The engine uses it only in the layers where it is faster.
         }
 
     def varied(self, rng: np.random.RandomState, effort: float = 1.0) -> Recipe:
