@@ -42,6 +42,7 @@ COMMANDS = {
     "estimators": "estimators.py --data DATA",
     "tabular": "tabular.py --data DATA",
     "tabular_sizes": "tabular_sizes.py",
+    "tabular_cores": "tabular_cores.py --data DATA",
 }
 
 

@@ -399,11 +399,24 @@ def tabular_sizes(raw: Frame) -> str:
     )
 
 
+def tabular_cores(raw: Frame) -> str:
+    raw = raw.set_index("table")
+    counts, real_cores = [x for x in raw if x.isdigit() and x != "1"], raw.real_cores.iloc[0]
+    return markdown(
+        "Table",
+        ("Seconds on one core", raw["1"], ".1f"),
+        ("Holding the GIL", raw.python, ".0%"),
+        *((f"{x} cores, simulated", with_mean(raw["1"] / raw[x]), times) for x in counts),
+        (f"{real_cores} cores, measured", with_mean(raw["1"] / raw.real), times),
+        ("Simulated time over measured", with_mean(raw[str(real_cores)] / raw.real), ".2f"),
+    )
+
+
 TABLES = {
     x.__name__: x
     for x in (
         *(race, sweep, builds, features, sparse_steps, accuracy, steps, defaults, serve, c_code),
-        *(initial_weights, entry_points, estimators, tabular, tabular_sizes),
+        *(initial_weights, entry_points, estimators, tabular, tabular_sizes, tabular_cores),
         *(wide, int16_sweep, precision, instructions, quantized_accuracy, microcontrollers, cores),
     )
 }
