@@ -47,7 +47,8 @@ inline ModelSpec model_from(Index inputs, py::handle stages, const py::array& pa
                                                           field<Index>(stage, "width"),
                                                           {},
                                                           field<std::string>(stage, "activation"),
-                                                          list_of<double>(stage.attr("settings"))});
+                                                          list_of<double>(stage.attr("settings")),
+                                                          nullptr});
     spec.quantized = quantized_from(stage.attr("quantized"), fan_in, spec.width);
     for (const py::handle item : stage.attr("tensors")) {
       const Tensor& tensor = spec.tensors.emplace_back(

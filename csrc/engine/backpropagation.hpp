@@ -72,8 +72,7 @@ class Backpropagation {
     if (!sums_shards_) return network().plan(spec_.rows, team, row_penalty, may_halve);
     // A thread reads its part of each other shard's gradient, and then the others' parts of the
     // weights.
-    return {.partitions = {},
-            .crossing_bytes = (shards_ + team) * model_.bytes() * (team - 1) / team / team};
+    return {{}, {}, {}, (shards_ + team) * model_.bytes() * (team - 1) / team / team};
   }
 
   // A cost that the caller computes needs the whole batch at once, and so rules out a pipeline.

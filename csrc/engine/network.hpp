@@ -77,7 +77,7 @@ class Network {
     for (const Node<T>& node : nodes_) {
       if (!node.is_sparse) widest = std::max(widest, node.width);
     }
-    Workspace<T> workspace{{rows_, widest, nodes_.back().has_gradient}, std::nullopt};
+    Workspace<T> workspace{{rows_, widest, nodes_.back().has_gradient}, std::nullopt, {}};
     if (sparse_nodes_ > 0 && nodes_[sparse_nodes_].has_gradient) {
       const StageSpec& product = model_.stages[sparse_nodes_ - 1];
       workspace.sparse.emplace(rows_, product.width, product.tensors[0].transposed);

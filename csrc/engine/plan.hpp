@@ -12,8 +12,8 @@ namespace fusemlp {
 struct Plan {
   std::vector<Partition> partitions;
   // In a pipeline, these are the tasks, and the thread that owns each tensor.
-  std::vector<PipelineTask> tasks{};
-  std::vector<Index> tensor_owners{};
+  std::vector<PipelineTask> tasks;
+  std::vector<Index> tensor_owners;
   // Each thread reads about this many bytes in a step that another has written.
   Index crossing_bytes = 0;
 

@@ -68,7 +68,7 @@ void sum_pairs_in_columns(Matrix<Word> words, Index depth, Index columns, Word* 
 
 // Sums the products of each even word and the next, for each row of A. A last word that has no
 // partner is followed by a zero.
-void sum_pairs_in_rows(const Product<Word>& product, Word* terms) {
+[[maybe_unused]] void sum_pairs_in_rows(const Product<Word>& product, Word* terms) {
   const auto [a, is_transposed] = product.a;
   const Range rows = product.rows;
   if (is_transposed)

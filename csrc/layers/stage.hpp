@@ -23,7 +23,7 @@ struct StageSpec {
   std::string activation;
   std::vector<double> settings;
   // These are the weights of a layer that has been quantized for serving.
-  std::shared_ptr<const QuantizedWeights> quantized{};
+  std::shared_ptr<const QuantizedWeights> quantized;
   // If this is set, the stage trains on 16-bit integers in the products where that is faster.
   bool may_round = false;
 
@@ -53,7 +53,7 @@ template <class T>
 struct Workspace {
   Scratch<T> dense;
   std::optional<SparseScratch<T>> sparse;
-  IntegerScratch integers{};
+  IntegerScratch integers;
   SparseTerms<T> terms{};
 };
 
