@@ -145,7 +145,7 @@ def shares_the_cores():
     net, X, y = model()
     alone, seen = net.threads, []
     net.fit(*shard(X, y), epochs=1, callbacks=[lambda net, _: seen.append(net.threads)], comm=comm)
-    assert seen == [max(1, min(alone, len(cores.process_cores()) // comm.size))]
+    assert seen == [max(1, min(alone, cores.count_physical(cores.process_cores()) // comm.size))]
     assert net.threads == alone
 
 

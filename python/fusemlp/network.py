@@ -43,8 +43,8 @@ class MLP(Predictor):
         "auto" does so if some are far from it. Neither changes a model whose weights were set.
         Unless it is False, every fit also leaves out the few rows with an extreme outlier.
     threads : int, optional
-        The most threads to use. Results do not depend on it. The default is the cores that the
-        process may use, capped by OMP_NUM_THREADS and threadpoolctl.
+        The most threads to use. Results do not depend on it. The default is the physical cores
+        that the process may use, capped by OMP_NUM_THREADS and threadpoolctl.
     """
 
     __module__ = "fusemlp"  # which is what pickles name

@@ -34,6 +34,12 @@ def _least_scale(min_scale: float, scale: Any) -> Any:
     return min_scale * scale if min_scale == Gaussian.min_scale else min_scale
 
 
+def _learned_scale(output: Output, raw: Array, scaler: Scaler) -> Array:
+    scale = softplus(raw)
+    scale += output.length_setting(scaler.target_scale)
+    return scale
+
+
 def _fixed_scale(z: Array, scaler: Scaler) -> Array:
     return np.full_like(z, scaler.target_scale if scaler.noise is None else scaler.noise)
 
@@ -107,9 +113,7 @@ class Gaussian(_Real):
         mean, raw = z[:, : self.outputs], z[:, self.outputs :]
         if not self.learn_scale:
             return distributions.GaussianDistribution(mean, _fixed_scale(mean, scaler))
-        return distributions.GaussianDistribution(
-            mean, self.length_setting(scaler.target_scale) + softplus(raw)
-        )
+        return distributions.GaussianDistribution(mean, _learned_scale(self, raw, scaler))
 
 
 @dataclass(frozen=True)
@@ -237,7 +241,7 @@ class Mixture(Output):
 
     def distribution_of(self, z: Array, scaler: Scaler) -> distributions.Distribution:
         rest = z[:, self.components :].reshape(len(z), 2, self.components, self.outputs)
-        scales = self.length_setting(scaler.target_scale) + softplus(rest[:, 1])
+        scales = _learned_scale(self, rest[:, 1], scaler)
         return distributions.MixtureDistribution(z[:, : self.components], rest[:, 0], scales)
 
     def point_estimate(self, z: Array) -> Array:

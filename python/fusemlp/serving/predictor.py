@@ -91,6 +91,7 @@ class Predictor:
         runtime, output = self._model.runtime, output_of(self._model.layout)
         distribution = output.distribution_of(runtime.outputs(X), runtime.scaler)
         distribution._stretch = runtime.scaler.stretch
+        distribution._threads = runtime.native_threads
         if runtime.scaler.is_unvalidated:
             # A learned spread is the model's own prediction, which one may want to draw from.
             is_fixed = output.has_fixed_scale

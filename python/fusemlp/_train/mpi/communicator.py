@@ -74,7 +74,7 @@ class Communicator(Ranks):
         host, mine, quota = self._mpi.Get_processor_name(), cores.process_cores(), cores.quota()
         places = self.gather(lambda: (host, mine, quota))
         neighbours = [(theirs, limit) for name, theirs, limit in places if name == host]
-        share = len(mine) // sum(bool(mine & theirs) for theirs, _ in neighbours)
+        share = cores.count_physical(mine) // sum(bool(mine & theirs) for theirs, _ in neighbours)
         if quota.group is not None:
             share = min(share, quota.cores // sum(limit == quota for _, limit in neighbours))
         return max(1, min(default_threads(), share))
