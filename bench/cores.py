@@ -3,8 +3,8 @@
 python bench/cores.py
 
 A simulation runs a team's threads one at a time on one core, and takes the longest time between
-barriers. It adds the cost of the barriers, and of the bytes that the engine's plan says cross between
-cores, both as measured between two cores here. It knows nothing of memory bandwidth or of heat.
+barriers. It adds the cost of the barriers, and of the bytes that the engine's plan says cross
+between cores, both as measured between two cores here. It knows nothing of memory bandwidth.
 """
 
 from __future__ import annotations

@@ -23,7 +23,7 @@ MIXED = [
 
 @pytest.fixture
 def each_strategy(engine):
-    """Returns a function that yields the strategies of a fitted network, and forces each in turn."""
+    """Returns a function that forces and yields each strategy of a fitted network."""
 
     def forced(net):
         (trainer,) = net._model.runtime._trainers.values()
