@@ -55,13 +55,13 @@ def trained(X: np.ndarray, y: np.ndarray, classes: int, scaling: str) -> fm.MLP:
     return folded
 
 
-def measure(problem: Problem, scaling: str) -> dict[str, Any]:
+def measure(problem: Problem, scaling: str, passes_rows: bool) -> dict[str, Any]:
     """`rise` is in points of the error rate for a classifier, and in percent of RMSE otherwise."""
     X, y, cut = problem.X, problem.y, len(problem.y) * 3 // 4
     net = trained(X[:cut], y[:cut], problem.classes, scaling)
-    quantized = net.quantize()
+    quantized = net.quantize(X=X[:cut], y=y[:cut]) if passes_rows else net.quantize()
     before, after = (1 - x.score(X[cut:], y[cut:]) for x in (net, quantized))
-    matrices = [x.integers for x in quantized._model.layout.quantized.values()]
+    matrices = [x.integers for x in quantized._model.layout.quantized.values()] or net.weights
     return {
         "problem": problem.name,
         "kind": problem.kind,
@@ -78,9 +78,12 @@ def main() -> None:
     )
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--tuned", action="store_true")
+    parser.add_argument("--rows", action="store_true", help="pass the training rows to quantize")
     args = parser.parse_args()
     chosen = [*problems(args.data, args.tuned), *([] if args.tuned else image_problems(args.data))]
-    publish("quantized_accuracy", [measure(*x) for x in itertools.product(chosen, SCALINGS)])
+    publish(
+        "quantized_accuracy", [measure(*x, args.rows) for x in itertools.product(chosen, SCALINGS)]
+    )
 
 
 if __name__ == "__main__":

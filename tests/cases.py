@@ -116,6 +116,12 @@ def problem(hidden=(9,), output=None, rows=37, inputs=11, density=1.0, seed=0, *
     return net, X.astype(np.float32), targets_for(net.output, rows, rng)
 
 
+def with_unit_inputs(net):
+    """Marks a network with edited weights as `fit` would, so that `quantize` may use 8 bits."""
+    net._model.scaler = net._model.scaler.replace(has_unit_inputs=True)
+    return net
+
+
 def assert_close(found, wanted, dtype, slack=1):
     """Allows an error of a few hundred roundings of the largest entry."""
     tolerance = slack * {"float32": 2e-5, "float64": 1e-11}[str(dtype)]

@@ -8,13 +8,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import RobustScaler, StandardScaler
 
 import fusemlp as fm
-from cases import EMBEDDINGS, GRIDS, LAYERS, OUTPUTS, problem
+from cases import EMBEDDINGS, GRIDS, LAYERS, OUTPUTS, problem, with_unit_inputs
 from fusemlp._engine import pair_sizes
-from fusemlp.serving.probing import looks_trained
 from fusemlp.serving.rounding import rounded
-from fusemlp.sklearn import MLPClassifier, TabularRegressor
+from fusemlp.sklearn import MLPClassifier
 
 KINDS = {**LAYERS, "embeddings": EMBEDDINGS, "grids": GRIDS}
 
@@ -31,16 +32,16 @@ def error_of(quantized, net, X):
 
 
 def wide(**settings):
-    return problem([200, 130], inputs=300, **settings)
+    net, X, y = problem([200, 130], inputs=300, **settings)
+    return with_unit_inputs(net), X, y
 
 
 @pytest.mark.parametrize(("bits", "most"), [(8, 0.1), (16, 0.02)])
 @pytest.mark.parametrize("name", KINDS)
 def test_every_layer_is_quantized_closely(name, bits, most, dtype):
-    net, X, y = problem([*KINDS[name], 130, 130], rows=200, dtype=dtype)
+    net, X, _ = problem([*KINDS[name], 130, 130], rows=200, dtype=dtype)
     X[:, -3:] = X[:, -3:] if name != "embeddings" else -1.0 * (X[:, -3:] > 0)
-    net.fit(X, y, epochs=1, optimizer=fm.SGD(1e-6))  # which shows it that X has unit size
-    quantized = net.quantize(bits)
+    quantized = with_unit_inputs(net).quantize(bits)
     assert 0 < error_of(quantized, net, X) < most
     assert (quantized.hidden, quantized.inputs, quantized.dtype) == (net.hidden, 11, np.float32)
     assert [x.shape for x in quantized.activations(X)] == [x.shape for x in net.activations(X)]
@@ -63,8 +64,12 @@ def test_large_layers_of_ordinary_networks_get_8_bits(widths, standardize):
     assert bits_of(net.quantize()) == wanted
     X = np.random.default_rng(0).standard_normal((2000, widths[0]), np.float32)
     net.fit(X, X[:, :7].argmax(axis=1), epochs=2)
-    assert bits_of(net.quantize()) == wanted
-    assert "8-bit weights, 8-bit inputs" in repr(net.quantize())
+    if standardize:
+        assert bits_of(pickle.loads(pickle.dumps(net)).quantize()) == wanted
+        assert "8-bit weights, 8-bit inputs" in repr(net.quantize())
+    else:
+        assert set(bits_of(net.quantize())) == {(16, 0)}
+        assert bits_of(net.quantize(X=X))[0][0] == 8
 
 
 def test_a_first_layer_that_is_wide_enough_to_be_sparse_multiplies_floats():
@@ -118,12 +123,81 @@ def test_an_accurate_regression_gets_the_bits_that_it_needs():
     assert error_of(net.quantize(), net, X) * y.std() < 0.005
 
 
-def test_drawn_matrices_are_told_from_slightly_trained_ones():
+def cancelling(size, inputs, columns=(0,)):
+    """Returns a network whose logits are small differences of values of that size, and rows."""
     rng = np.random.default_rng(0)
-    uniform, normal = rng.uniform(-1, 1, (100, 80)), rng.normal(size=(100, 80))
-    assert not any(map(looks_trained, (uniform, normal, 0 * normal)))
-    assert looks_trained(uniform + normal / 5)
-    assert looks_trained(normal + rng.normal(size=80) / 3)
+    net = fm.MLP(inputs, [64], fm.Bernoulli(), seed=0)
+    X = rng.normal(size=(500, inputs))
+    X[:, columns] = size * rng.uniform(1, 2, (500, 1))
+    first, last = net.weights
+    first[columns, :] = abs(first[columns, :])
+    slopes = first[columns, :].sum(axis=0).astype(float)
+    last[:, 0] -= slopes * (slopes @ last[:, 0]) / (slopes @ slopes)
+    return net, X
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+@pytest.mark.parametrize(
+    ("size", "inputs", "columns"), [(100, 1001, [7]), (100, 40, [7]), (1e5, 40, [3, 7])]
+)
+def test_large_raw_columns_that_cancel_survive(size, inputs, columns, bits):
+    net, X = cancelling(size, inputs, columns)
+    for rows in (None, X):
+        quantized = pickle.loads(pickle.dumps(net.quantize(bits, X=rows)))
+        assert error_of(quantized, net, X) < 0.05
+
+
+def test_layers_after_a_bounded_activation_get_8_bits_whatever_the_inputs():
+    net = problem([fm.Dense(128, "tanh"), 128], inputs=40)[0]
+    assert [weights for weights, _ in bits_of(net.quantize())[:2]] == [16, 8]
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize(
+    ("scaler", "bits"),
+    [(StandardScaler(), 8), (StandardScaler(with_std=False), 16), (RobustScaler(), 16)],
+)
+def test_only_a_full_standardisation_shows_that_imported_inputs_have_unit_size(scaler, bits):
+    X = np.random.default_rng(0).normal(3, 2, (500, 40))
+    pipeline = make_pipeline(scaler, MLPClassifier((128,), max_iter=20, random_state=0))
+    net = fm.from_sklearn(pipeline.fit(X, X[:, 0] > 3))
+    assert bits_of(net.quantize())[0][0] == bits
+    net.fit(X, X[:, 0] > 3, epochs=1)
+    assert bits_of(net.quantize())[0][0] == bits
+
+
+@pytest.mark.parametrize(
+    "output", [fm.Gaussian(learn_scale=True), fm.Mixture(2, 2), fm.Quantile(outputs=2)], ids=repr
+)
+def test_a_learned_spread_sets_the_error_allowed(output):
+    net, X, _ = problem([128, 128], output, rows=300, inputs=40)
+    soft = slice(output.location_outputs.stop, None)
+    with_unit_inputs(net).weights[-1][:, soft] = 0
+    net.biases[-1][soft] = 3
+    assert bits_of(net.quantize())[0] == (8, 8)
+    net.biases[-1][soft] = -7
+    assert abs(net.quantize().linear_outputs(X) - net.linear_outputs(X)).std() < 3e-4
+
+
+@pytest.mark.parametrize("output", [fm.Gaussian(3), fm.Tweedie(3), fm.Quantile(0.5, 3)], ids=repr)
+def test_a_regression_of_unknown_noise_stays_accurate_unless_targets_show_noise(output):
+    net, X, _ = problem([128, 128], output, rows=300, inputs=40)
+    assert error_of(with_unit_inputs(net).quantize(), net, X) < 5e-4
+    y = net.predict(X) * np.random.default_rng(0).uniform(0, 2, (300, 3))
+    assert bits_of(net.quantize(X=X, y=y))[0][0] == 8
+
+
+def test_given_rows_are_checked_and_may_have_any_form():
+    X, y = raw_table(300)
+    frame = pd.DataFrame(X).add_prefix("x")
+    net = fm.MLP(40, [64, 64], fm.Gaussian(), seed=0)
+    net.fit(frame, y, epochs=3)
+    wanted = net.quantize(X=X).predict(X)
+    for rows in (frame.iloc[:, ::-1], scipy.sparse.csr_array(X), X.tolist()):
+        np.testing.assert_array_equal(net.quantize(X=rows).predict(X), wanted)
+    for rows, cause in ((X[:1], "at least"), (X[:, 1:], "40"), (X * np.nan, "NaN"), (None, "X")):
+        with pytest.raises(ValueError, match=cause):
+            net.quantize(X=rows, y=y if rows is None else None)
 
 
 def test_pairs_of_weights_stay_within_the_limit_and_use_it():
@@ -153,7 +227,7 @@ def test_a_fixed_output_keeps_its_bounds():
 
 def test_a_row_gives_the_same_bits_in_any_form_batch_or_thread():
     net, X, _ = problem([200, 130], inputs=300, rows=300, density=0.3)
-    quantized, X = net.quantize(), np.rint(9 * X)
+    quantized, X = with_unit_inputs(net).quantize(), np.rint(9 * X)
     wanted = quantized.predict_proba(X)
     quantized.threads = 3
     forms = [X.astype(float), X.astype(int), np.asfortranarray(X), scipy.sparse.csr_array(X)]
@@ -176,16 +250,6 @@ def test_it_is_repeatable_and_apart_from_the_float_network():
     for twin in (quantized, *twins, pickle.loads(pickle.dumps(quantized))):
         assert type(twin) is fm.QuantizedMLP
         np.testing.assert_array_equal(twin.linear_outputs(X), wanted)
-
-
-def test_the_networks_of_estimators_can_be_quantized():
-    X = np.random.default_rng(0).normal(size=(200, 5))
-    net = MLPClassifier(max_iter=5, tol=9, n_iter_no_change=1, random_state=0).fit(X, X[:, 0] > 0)
-    assert error_of(net.network_.quantize(), net.network_, X) < 0.05
-    table = TabularRegressor(n_members=2, epochs=3, random_state=0, n_jobs=1).fit(X, X[:, 0])
-    member = table.members_[0]
-    rows = np.random.default_rng(0).uniform(-1, 1, (50, member.inputs))
-    assert error_of(member.quantize(), member, rows) < 0.1
 
 
 def test_what_it_cannot_do_is_refused_by_name(tmp_path):

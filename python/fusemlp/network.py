@@ -166,7 +166,10 @@ class MLP(Predictor):
         net._model.note_change()
         pending = tuple(x for x in own.pending if x == "targets" or x in scaler.pending)
         net._model.scaler = own.replace(
-            columns=scaler.columns, inputs=scaler.inputs, pending=pending
+            columns=scaler.columns,
+            inputs=scaler.inputs,
+            pending=pending,
+            has_unit_inputs=scaler.has_unit_inputs,
         )
         return net
 
@@ -331,13 +334,33 @@ class MLP(Predictor):
         if [*ours.layout.shapes.values()] == [*theirs.layout.shapes.values()]:
             ours.copy_from(theirs)
 
-    def quantize(self, bits: int = 8) -> QuantizedMLP:
+    def _is_untrained(self) -> bool:
+        """Returns whether the weights are still those that the seed drew."""
+        if self.steps_trained:
+            return False
+        if "inputs" in self._model.scaler.pending:
+            return True
+        fresh = MLP(self.inputs, self.hidden, self.output, seed=self.seed, dtype=self.dtype)._model
+        ours, drawn = self._model.views(), fresh.views()
+        return bool(fresh.scaler.pending) and all(
+            np.array_equal(ours[x.name], drawn[x.name]) for x, _ in fresh.layout.affines
+        )
+
+    def quantize(self, bits: int = 8, *, X: Any = None, y: Any = None) -> QuantizedMLP:
         """A frozen copy for serving, whose weights are integers of 8 or 16 `bits`.
 
-        It needs no data. With 8, a layer keeps 16 bits if rounding it further would move the
-        outputs too far. Later changes to this network do not reach the copy.
+        A layer gets more bits if fewer could move the outputs too far. Later changes to this
+        network do not reach the copy.
+
+        Parameters
+        ----------
+        X : array, frame or sparse matrix, optional
+            Typical rows, on which the errors are measured. Without them, a network whose inputs
+            may be of any size, such as an imported one, keeps 16 bits in most layers.
+        y : array, optional
+            Their targets, which show how much error a regression can bear.
         """
-        return QuantizedMLP._of(quantized_model(self._model, bits))
+        return QuantizedMLP._of(quantized_model(self._model, bits, X, y, self._is_untrained()))
 
     def save(self, path: _io.Path, *, optimizer: bool = True) -> None:
         """Writes a safetensors file, atomically, for `fusemlp.load`.

@@ -10,7 +10,16 @@ import test_c_avr as avr
 from test_c import COMPILERS, FAST_MATH, WARNINGS, Compiled, pytestmark  # noqa: F401
 
 import fusemlp as fm
-from cases import EMBEDDINGS, GRIDS, LAYERS, OUTPUTS, answers, assert_close, problem
+from cases import (
+    EMBEDDINGS,
+    GRIDS,
+    LAYERS,
+    OUTPUTS,
+    answers,
+    assert_close,
+    problem,
+    with_unit_inputs,
+)
 from fusemlp._engine import Layout, Model, QuantizedWeights
 from fusemlp._io.c import export_c
 
@@ -147,13 +156,20 @@ def test_layers_of_every_kind_agree(name, bits, tmp_path):
     hidden = (LAYERS | {"embeddings": EMBEDDINGS, "grids": GRIDS})[name]
     net, X, _ = problem([*hidden, 70, 70], OUTPUTS["mixture"])
     X[:, -3:] = np.random.default_rng(0).integers(-1, 5, (len(X), 3))
-    assert_agrees(on_host(quantized := net.quantize(bits=bits), X, tmp_path), quantized, net, X)
+    assert_agrees(
+        on_host(quantized := with_unit_inputs(net).quantize(bits), X, tmp_path), quantized, net, X
+    )
 
 
 @pytest.mark.parametrize("command", FAST_MATH)
 def test_fast_math_agrees(command, tmp_path):
     net, X, _ = problem([70, fm.Dense(70, "gelu")], inputs=40)
-    assert_agrees(on_host(quantized := net.quantize(), X, tmp_path, command), quantized, net, X)
+    assert_agrees(
+        on_host(quantized := with_unit_inputs(net).quantize(), X, tmp_path, command),
+        quantized,
+        net,
+        X,
+    )
 
 
 @pytest.mark.parametrize("dtype", [None, "float64"])
@@ -162,6 +178,18 @@ def test_a_timestamp_is_scaled_in_doubles(dtype, tmp_path):
     net, X = fm.MLP(20, [70, 70], fm.Gaussian(), seed=0), X + 1.7e9 * np.eye(20)[3]
     net.fit(X, y, epochs=2)
     assert_agrees(on_host(quantized := net.quantize(), X, tmp_path, dtype=dtype), quantized, net, X)
+
+
+def test_a_large_raw_column_does_not_round_the_others_away(tmp_path):
+    net, X, _ = problem([40], fm.Categorical(3), inputs=6)
+    net.weights[0][0] = 0.3 * np.sign(net.weights[0][0])
+    net.weights[0][0, ::2], net.weights[1][1::2], X[:, 0] = 0, 0, 3e3
+    found = on_host(net.quantize(), X, tmp_path)
+    np.testing.assert_allclose(
+        found,
+        net.predict_proba(X),
+        atol=1e-3,
+    )
 
 
 @pytest.mark.parametrize("name", [*COMPILERS, "native"])
@@ -189,7 +217,12 @@ def test_an_uno_holds_twenty_thousand_weights(widths, command, tmp_path):
 def test_a_mega_reads_a_table_of_an_odd_size(tmp_path):
     net, X, _ = problem([fm.CategoryEmbedding([2000], size=9), 20], rows=5, inputs=3)
     X[:, -1] = [0, 1820, 1821, 1999, -1]
-    assert_agrees(on_avr(quantized := net.quantize(), X, tmp_path, avr.MEGA), quantized, net, X)
+    assert_agrees(
+        on_avr(quantized := with_unit_inputs(net).quantize(), X, tmp_path, avr.MEGA),
+        quantized,
+        net,
+        X,
+    )
 
 
 def flash_bytes(tool, path):

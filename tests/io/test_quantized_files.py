@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fusemlp as fm
-from cases import onnx_session, problem
+from cases import onnx_session, problem, with_unit_inputs
 from fusemlp import _io
 
 TABLES = [fm.CategoryEmbedding([3, 90]), fm.GridEmbedding(9, pieces=(2, 40))]
@@ -22,7 +22,7 @@ def quantized_and_rows(bits=8):
     net, X, _ = problem(HIDDEN, fm.Categorical(3), rows=200, inputs=40)
     X[:, -2:] = np.random.default_rng(0).integers(-1, [4, 91], (200, 2))
     net.parameters[NAME][::2] /= 10
-    return net.quantize(bits), X
+    return with_unit_inputs(net).quantize(bits), X
 
 
 @pytest.mark.parametrize("bits", [8, 16])

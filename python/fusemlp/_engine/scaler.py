@@ -36,6 +36,7 @@ class Scaler:
     is_unvalidated: bool = False  # the spread comes from rows that training may have memorised
     standardize: bool | str = False
     pending: tuple[str, ...] = ()  # which of "inputs" and "targets" the first fit may scale
+    has_unit_inputs: bool = False  # the scaled columns are known to be of about unit size
 
     def replace(self, **changes: Any) -> Scaler:
         return dataclasses.replace(self, **changes)
@@ -84,7 +85,8 @@ class Scaler:
         inputs, targets = scaling("input", layout.inputs), scaling("target", width)
         is_unvalidated = PREFIX + "unvalidated" in rest and take("unvalidated", 1).any()
         scaler = self.replace(inputs=inputs, targets=targets, noise=noise, stretch=stretch)
-        return scaler.replace(is_unvalidated=bool(is_unvalidated)), rest
+        is_unit = self.has_unit_inputs and scaler.scales_as(self)
+        return scaler.replace(is_unvalidated=bool(is_unvalidated), has_unit_inputs=is_unit), rest
 
     def scales_as(self, other: Scaler) -> bool:
         """Returns whether the two have equal shifts and scales."""

@@ -51,8 +51,8 @@ def take_quantized(layout: Layout, entries: Any, arrays: dict[str, Array]) -> La
 
     Their tensors leave `arrays`, which gains the floats of those that the engine takes as floats.
     """
-    if layout.dtype != np.float32 or not entries:
-        raise ModelFileError("a quantized network must be float32, and have a rounded matrix.")
+    if layout.dtype != np.float32 or not isinstance(entries, list):
+        raise ModelFileError("a quantized network must be float32, and list its rounded matrices.")
     products, tables = {x.name for x, _ in layout.affines}, {x.name for x in layout.tables}
     quantized = {}
     for entry in entries:

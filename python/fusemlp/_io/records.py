@@ -134,7 +134,8 @@ def _describe_optimizer(layout: Layout, state: State) -> Document:
 def describe(model: Model, state: State, optimizer: bool, scaler: Scaler | None = None) -> Document:
     layout, scaler = model.layout, scaler or model.scaler
     rounded = [{"name": name, "input_bits": x.input_bits} for name, x in layout.quantized.items()]
-    return ({"quantized": rounded} if rounded else {}) | {
+    optional = {"quantized": rounded} if rounded else {}
+    return (optional | {"unit_inputs": True} if scaler.has_unit_inputs else optional) | {
         "inputs": layout.inputs,
         "hidden": _CODEC.encode(list(layout.hidden)),
         "output": _CODEC.encode(layout.output),
@@ -320,7 +321,7 @@ def from_record(
         shuffles=_read_count(progress, "shuffles"),
         starts=_read_starts(document, model.state),
     )
-    model.scaler = scaler
+    model.scaler = scaler.replace(has_unit_inputs=document.get("unit_inputs") is True)
     state = model.state if optimizer is None else _read_optimizer(model, kind, optimizer)
     for name, view in _views(layout, model.parameters, state).items():
         view[...] = arrays[name]

@@ -52,7 +52,9 @@ class QuantizedMLP(Predictor):
         self._to_file().write(path)
 
     def _to_file(self, optimizer: bool = False) -> _io.ModelFile:
-        return super()._to_file(optimizer=False)
+        file = super()._to_file(optimizer=False)
+        file.document["network"].setdefault("quantized", [])  # if every matrix stayed in float32
+        return file
 
     def to_onnx(self, path: _io.Path, *, dtype: Any = "float32") -> None:
         """Writes an ONNX model with integer weights, and the inputs and outputs of an `MLP`'s."""

@@ -54,6 +54,7 @@ class _Files:
     def __init__(self, model: Model, g: Program, jacobian: bool) -> None:
         self.g, self.row_type, self.coarse_column = g, c_type(g.row_dtype), _coarse_column(model)
         output, scaler = output_of(model.layout), model.scaler
+        g.has_unit_inputs = scaler.has_unit_inputs
         self.row = CTensor("row", self.row_type, (1, model.layout.inputs))
         found = results_of(g, output, linear_outputs(g, model, self.row), scaler.targets)
         results = {name: value for name, (value, _, _) in found.items()}

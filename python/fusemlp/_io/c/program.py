@@ -44,8 +44,9 @@ _ELEMENTWISE = {
 _ELEMENTWISE["PRelu"] = _ELEMENTWISE["LeakyRelu"]
 # A product looks for zeros in a row that is not too long to list, if it has enough work to spare.
 _MOST_LISTED, _LEAST_SKIPPED_BYTES = 2**13, 128
-# Inputs that the engine does not round are rounded to at least this many levels.
-_LEAST_LEVELS = 2**13
+# Inputs that the engine does not round are rounded to at least this many levels. Those that may
+# differ greatly in size get about the precision of a float.
+_LEAST_LEVELS, _LEAST_RAW_LEVELS = 2**13, 2**23
 
 
 def c_type(dtype: np.dtype[Any]) -> str:
@@ -68,6 +69,7 @@ class Program(Builder):
 
     def __init__(self, dtype: Any, row_dtype: Any) -> None:
         super().__init__(dtype)
+        self.has_unit_inputs = False  # whether the scaled columns are of about unit size
         self.real, self.row_dtype = c_type(self.dtype), np.dtype(row_dtype)
         self.loops: list[Loop] = []
         self.constants: dict[str, Array] = {}
@@ -285,7 +287,8 @@ class Program(Builder):
         x = self._as(x, np.float32)
         if weights.has_factors:
             x = self.Mul(x, NamedConstant(f"{name}.input_factors", weights.input_factors))
-        passes = 1 if weights.input_bits else math.log(2 * _LEAST_LEVELS, 2 * weights.levels)
+        least_levels = _LEAST_LEVELS if self.has_unit_inputs else _LEAST_RAW_LEVELS
+        passes = 1 if weights.input_bits else math.log(2 * least_levels, 2 * weights.levels)
         parts = []
         for _ in range(math.ceil(passes)):
             rounded, step = self._rounded(x, weights)

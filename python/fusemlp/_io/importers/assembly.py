@@ -62,12 +62,14 @@ class Imported:
     rounding: float = 0.0  # the source's epsilon, if that is larger than that of `dtype`
     exact: Callable[[Array], Array] | None = None  # the source in float64
     result_dtype: Any = "float32"  # the most precise type in which the source gives its results
+    has_unit_inputs: bool = False  # the source standardises every column
 
     def model(self, dtype: Any, seed: int) -> Model:
         layout = layout_of(self.inputs, self.hidden, self.output, dtype or self.dtype)
         model = Model(layout, seed)
         columns = None if self.columns is None else tuple(map(as_label, self.columns))
-        model.scaler, arrays = Scaler(columns, standardize="auto").with_arrays(layout, self.arrays)
+        scaler, arrays = Scaler(columns, standardize="auto").with_arrays(layout, self.arrays)
+        model.scaler = scaler.replace(has_unit_inputs=self.has_unit_inputs)
         for name, view in model.views().items():
             with np.errstate(over="ignore"):
                 view[...] = arrays[name]

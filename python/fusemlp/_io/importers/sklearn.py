@@ -102,6 +102,11 @@ def _input_scaling(estimator: Any, inputs: int) -> Scaling | None:
     return None if features.is_identity else Scaling(0 - shift / scale, 1 / scale)
 
 
+def _standardises(scaler: Any) -> bool:
+    """Returns whether a scaler centres each column and divides it by its standard deviation."""
+    return bool(getattr(scaler, "with_mean", False) and getattr(scaler, "with_std", False))
+
+
 def read_sklearn(estimator: Any, output: Output | None) -> Imported:
     _checks.optional_module("sklearn", "sklearn")
     from sklearn.base import BaseEstimator
@@ -137,5 +142,6 @@ def read_sklearn(estimator: Any, output: Output | None) -> Imported:
         labels,
         source=source,
         dtype="float32" if np.asarray(mlp.coefs_[0]).dtype == np.float32 else "float64",
+        has_unit_inputs=len(steps) > 1 and _standardises(steps[-2]),
         columns=getattr(first, "feature_names_in_", None),
     )

@@ -159,7 +159,10 @@ class DataStatistics(NamedTuple):
         """Returns the model's scaler, with the scaling that these statistics call for."""
         layout, scaler = model.layout, model.scaler
         if self.inputs:
-            scaler = scaler.replace(inputs=self._input_scaling(layout, scaler))
+            scaler = scaler.replace(
+                inputs=self._input_scaling(layout, scaler),
+                has_unit_inputs=scaler.has_unit_inputs or "inputs" in scaler.pending,
+            )
         if self.targets and layout.output.location_outputs is not None:
             has_bias, always = layout.affines[-1][1] is not None, scaler.standardize is True
             scaler = scaler.replace(targets=self.targets.target_scaling(has_bias, always))
