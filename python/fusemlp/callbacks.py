@@ -13,6 +13,7 @@ from .history import History
 from .metrics import Metric
 
 # A callback is called with the network and the history. Training stops if it returns True.
+# One whose attribute `needs_noise` is False spares `fit` an estimate of the noise in each epoch.
 Callback: TypeAlias = Callable[[Any, History], object]
 
 

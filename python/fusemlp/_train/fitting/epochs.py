@@ -20,7 +20,7 @@ from ..._engine import (
     special,
     unaveraged,
 )
-from ...schedules import StepPositions
+from ...schedules import Cosine, StepPositions
 from ..stepper import CALL_SECONDS, Stepper, batch_bounds
 from .chunks import Chunks
 from .options import Options
@@ -83,8 +83,10 @@ class MinibatchEpochs(Epochs):
         self.steps_per_epoch = self._count_steps()
         self.totals = np.zeros(2)
         self._stepper: Stepper | None = None
-        # The range of rows of the last block of steps, its batch bounds and its settings.
-        self._cached_block: tuple[tuple[int, int], Array, Array] | None = None
+        # The range of rows of the last block of steps, and its batch bounds.
+        self._cached_block: tuple[tuple[int, int], Array] | None = None
+        # The settings for that block's next passes, the soonest last.
+        self._cached_settings: list[Array] = []
 
     def _count_steps(self) -> int | None:
         """Returns the steps of an epoch. Chunks are counted only if a schedule needs that."""
@@ -235,14 +237,7 @@ class MinibatchEpochs(Epochs):
         stepper = self.stepper_for(data, batch_rows)
         for first in range(to_skip * batch_rows, data.rows, _BLOCK_STEPS * batch_rows):
             block = (first, min(first + _BLOCK_STEPS * batch_rows, data.rows))
-            if (
-                self._cached_block is None
-                or self._cached_block[0] != block
-                or self.options.schedules
-            ):
-                bounds = batch_bounds(*block, batch_rows)
-                self._cached_block = block, bounds, self.next_settings(1 / np.diff(bounds))
-            _, bounds, settings = self._cached_block
+            bounds, settings = self._steps_of(block, batch_rows)
             done = stepper.run(
                 data,
                 order,
@@ -256,6 +251,24 @@ class MinibatchEpochs(Epochs):
             if self.is_out_of_time:
                 break
         return max(to_skip - math.ceil(data.rows / batch_rows), 0)
+
+    def _steps_of(self, block: tuple[int, int], batch_rows: int) -> tuple[Array, Array]:
+        """Returns the batch bounds and the settings for the next pass over a range of rows."""
+        schedules = self.options.schedules
+        if self._cached_block is None or self._cached_block[0] != block:
+            self._cached_block = block, batch_bounds(*block, batch_rows)
+            self._cached_settings = []
+        bounds = self._cached_block[1]
+        if not self._cached_settings:
+            steps, passes = len(bounds) - 1, 1
+            is_epoch = isinstance(self.data, Dataset) and steps == self.steps_per_epoch
+            # A cosine depends only on the fit's progress, so later epochs' values are known now.
+            if is_epoch and schedules and all(type(x) is Cosine for x in schedules):
+                epochs_left = self.options.epochs - self.steps_done // steps
+                passes = max(min(epochs_left, _BLOCK_STEPS // steps), 1)
+            table = self.next_settings(np.tile(1 / np.diff(bounds), passes))
+            self._cached_settings = list(table.reshape(passes, steps, -1)[::-1])
+        return bounds, self._cached_settings.pop() if schedules else self._cached_settings[0]
 
     def next_settings(self, gradient_scale: Array) -> Array:
         """Returns a row of settings for each of the next steps."""

@@ -38,17 +38,16 @@ class Fit:
         self._model, self._options = model, options = epochs.model, epochs.options
         if options.stopping is not None and parts.held is None and options.auto_schedule is None:
             raise ValueError("early_stopping needs validation: (X, y), or a fraction such as 0.1.")
-        shards = ranks.gather(
-            lambda: (parts.held.rows if parts.held else 0, bool(options.callbacks))
-        )
-        held_rows, have_callbacks = zip(*shards, strict=True)
+        needs_noise = any(getattr(x, "needs_noise", True) for x in options.callbacks)
+        shards = ranks.gather(lambda: (parts.held.rows if parts.held else 0, needs_noise))
+        held_rows, need_noise = zip(*shards, strict=True)
         self._history = History(settings=options.described(sum(held_rows), parts.outliers))
         if epochs.has_exact_loss:
             self._history.settings["batch_size"] = parts.training.rows
         self._evaluation = Evaluation(epochs, parts.held, ranks)
         self._stopper = EarlyStopper(model, options, self._history, region)
         self._noise = NoiseEstimator(epochs, parts, ranks)
-        self._needs_noise_each_epoch = any(have_callbacks) or "log_loss" in self._evaluation.metrics
+        self._needs_noise_each_epoch = any(need_noise) or "log_loss" in self._evaluation.metrics
         self._progress = Progress(options.progress, options.epochs)
         epochs.after_steps = self._show_progress
 

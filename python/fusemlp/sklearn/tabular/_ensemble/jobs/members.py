@@ -114,6 +114,7 @@ def train_network(
         status.report(net.epochs_trained / epochs)
         return status.is_cancelled or net.epochs_trained >= last
 
+    after_epoch.needs_noise = False  # type: ignore[attr-defined]
     has_callback = not is_brief or last < epochs or job.predict_held_out is not None
     stopping = EarlyStopping(patience=max(epochs // 4, 3))
     net.threads = min(threads, default_threads())
