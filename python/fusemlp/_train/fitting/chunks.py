@@ -44,8 +44,9 @@ def check_codes(layout: Layout, inputs: Matrix) -> None:
         return
     counts, first = np.array(layout.code_counts), layout.numeric_inputs
     for rows in row_blocks(inputs.rows, rows_per_block(len(counts))):
-        codes = as_dense(inputs.exact(rows, first))
-        if not (is_code := codes == np.clip(np.floor(codes), -1, counts - 1)).all():
+        # NumPy is slow on short rows, so the codes are laid out column by column.
+        codes = np.asfortranarray(as_dense(inputs.exact(rows, first)))
+        if not (is_code := (codes == np.floor(codes)) & (codes >= -1) & (codes < counts)).all():
             inputs.check_finite()
             row, column = np.argwhere(~is_code)[0]
             raise ValueError(

@@ -94,7 +94,9 @@ def without_copies(held: Dataset, training: Dataset) -> Dataset:
         row_hashes(x.inputs, 0, x.subset) + row_hashes(x.targets, 1, x.subset)
         for x in (held, with_weight(training))
     )
-    return held.without(held.row_numbers(np.flatnonzero(np.isin(ours, theirs))))
+    theirs.sort()  # This takes a fraction of the time of `np.isin`.
+    is_copy = theirs.searchsorted(ours, "right") > theirs.searchsorted(ours)
+    return held.without(held.row_numbers(np.flatnonzero(is_copy)))
 
 
 def repeats_by_chance(data: Dataset) -> bool:
