@@ -69,9 +69,9 @@ void sum_pairs_in_columns(Matrix<Word> words, Index depth, Index columns, Word* 
 // Sums the products of each even word and the next, for each row of A. A last word that has no
 // partner is followed by a zero.
 [[maybe_unused]] void sum_pairs_in_rows(const Product<Word>& product, Word* terms) {
-  const auto [a, is_transposed] = product.a;
+  const Matrix<Word> a = product.a.stored;
   const Range rows = product.rows;
-  if (is_transposed)
+  if (product.a.transposed)
     return sum_pairs_in_columns(a.from(0, rows.begin), product.depth, rows.size(), terms);
   for (Index row = rows.begin; row < rows.end; ++row) {
     *terms++ = reduce_add(sum_terms<Vec<Word>>(vectors_for<Word>(product.depth), [&](Index i) {
