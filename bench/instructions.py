@@ -16,6 +16,7 @@ from unittest import mock
 
 import numpy as np
 
+import fusemlp as fm
 from contenders import CONTENDERS, fusemlp_model
 from fusemlp._engine import loader
 from report import publish
@@ -35,7 +36,9 @@ def ratios(job: Workload) -> dict[str, float]:
     """Returns the speed of integers over float32's, for each task."""
     X, y = load(job, Path())
     pairs = {"Training": [CONTENDERS[x](job, X, y).__next__ for x in ("fusemlp", "fusemlp-int16")]}
-    net = fusemlp_model(job)[0]
+    given = fusemlp_model(job)[0]
+    # A network whose weights were set would not be given 8 bits without typical rows.
+    net = fm.MLP(given.inputs, given.hidden, given.output, seed=0)
     batches = {"one row": X[:200, None], "2,000 rows": np.resize(X, (1, 2000, job.inputs))}
     for bits, (size, rows) in itertools.product((8, 16), batches.items()):
         models = (net, net.quantize(bits=bits))

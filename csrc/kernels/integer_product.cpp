@@ -155,14 +155,15 @@ bool rounding_is_precise(Matrix<float> batch, Index rows, Matrix<float> weights,
 
 bool rows_are_alike(std::span<const float> steps) {
   constexpr float kStepOfZeros = 0x1p-100F;
-  float least = std::numeric_limits<float>::max();
-  float most = 0;
-#pragma omp simd reduction(min : least) reduction(max : most)
-  for (std::size_t row = 0; row < steps.size(); ++row) {
-    least = steps[row] > kStepOfZeros && steps[row] < least ? steps[row] : least;
-    most = steps[row] > most ? steps[row] : most;
+  constexpr float kLargest = std::numeric_limits<float>::max();
+  Vec<float> leasts(kLargest);
+  Vec<float> mosts(0);
+  for (Index row = 0; row < std::ssize(steps); row += kLanes<float>) {
+    const Vec<float> some = first_lanes(load(steps.data() + row), std::ssize(steps) - row);
+    leasts = min(leasts, select(some > kStepOfZeros, some, Vec<float>(kLargest)));
+    mosts = max(mosts, some);
   }
-  return always_rounds || most / 256 <= least;
+  return always_rounds || reduce_max(mosts) / 256 <= reduce_min(leasts);
 }
 
 bool rounding_pays(const ProductSize& size, float density) {
