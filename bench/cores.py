@@ -10,7 +10,10 @@ between cores, both as measured between two cores here. It knows nothing of memo
 from __future__ import annotations
 
 import argparse
+import os
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -27,8 +30,8 @@ COUNTS = (2, 4, 8, 16)
 
 
 def job(depth: int, width: int, batch: int, activation: str, inputs: int = 32) -> Workload:
-    """Returns a workload whose epoch takes some 20 ms on one core."""
-    steps = max(4, round(3e8 / (depth * width**2 * batch)))
+    """Returns a workload whose epoch takes some 25 ms on one core."""
+    steps = max(4, round(1.2e9 / (depth * width**2 * batch)))
     name = f"{depth} x {width:,} {activation}, batch {batch:,}"
     hidden = (width,) * depth
     return Workload(name, "normal", hidden, activation, "adam", batch, inputs, 10, steps * batch)
@@ -77,6 +80,16 @@ def measured_gain(work: Workload, threads: int) -> float:
     return statistics.median(interleaved_ratios(one, many, 40)[10:])
 
 
+def crowded_gain(work: Workload) -> float:
+    """Returns the gain from all cores while a busy process is pinned to the last of them."""
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            os.sched_setaffinity(busy.pid, [max(os.sched_getaffinity(0))])
+            return measured_gain(work, CORES)
+        finally:
+            busy.kill()
+
+
 def simulated_gain(work: Workload, threads: int, exchange: Exchange) -> float:
     """Returns the gain of the best strategy, which the engine would find by timing them."""
     native.set_thread_policy(ThreadPolicy.SIMULATED)
@@ -116,6 +129,8 @@ def main() -> None:
                 row = {"network": work.name, "cores": count} | exchange._asdict()
                 if count <= CORES:
                     row["measured"] = on_all(measured_gain, work, count)
+                if count == CORES:
+                    row["crowded"] = on_all(crowded_gain, work)
                 if count == 2 or count > CORES:
                     row["simulated"] = on_one(simulated_gain, work, count, exchange)
                 rows.append(row)

@@ -219,14 +219,11 @@ def cores(raw: Frame) -> str:
     columns = [
         (f"{count} cores, {kind}", rows.set_index("network")[kind], times)
         for count, rows in raw.groupby("cores")
-        for kind in ("measured", "simulated")
+        for kind in ("measured", "crowded", "simulated")
         if kind in rows and rows[kind].notna().any()
     ]
-    costs = (
-        f"A barrier between two cores took {raw.barrier.median() * 1e9:.0f} ns, and a cache line "
-        f"{raw.byte.median() * 64e9:.1f} ns to cross."
-    )
-    return f"{markdown('Speed over one core', *columns)}\n\n{costs}"
+    barriers = raw.groupby("network", sort=False).barrier.first() * 1e9
+    return markdown("Speed over one core", ("Barrier, ns", barriers, number), *columns)
 
 
 def builds(raw: Frame) -> str:

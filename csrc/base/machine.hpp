@@ -75,7 +75,7 @@ constexpr Index kBarrierItems = 1024;
 // Transposing an item takes this share of the time in which one moves between cores.
 constexpr double kTransposedItem = 0.3;
 // A cache line that another core wrote takes this many cycles to read, and to write again.
-constexpr Index kCrossingLine = 12;
+constexpr Index kCrossingLine = 20;
 // A waiting thread pauses this many times, for a few microseconds, before it yields its core.
 constexpr Index kSpins = 300;
 // Reading the clock takes 30 ns, so training does it once in this many cycles.

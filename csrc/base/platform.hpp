@@ -122,6 +122,10 @@ inline std::uint64_t float_mode() { return _mm_getcsr(); }
 inline void set_float_mode(std::uint64_t mode) { _mm_setcsr(mode); }
 inline void relax() { _mm_pause(); }
 
+// __builtin_prefetch would prefetch only to read in code that is compiled for any x86-64, although
+// all of those processors accept PREFETCHW.
+inline void prefetch_to_write(const void* line) { asm volatile("prefetchw (%0)" : : "r"(line)); }
+
 // Returns the registers EAX to EDX. Under clang-cl, <cpuid.h> clashes with <intrin.h>, and
 // __builtin_cpu_supports needs a library that is not linked.
 inline std::array<unsigned, 4> cpuid(unsigned leaf, unsigned subleaf = 0) {
@@ -173,6 +177,7 @@ inline void set_float_mode(std::uint64_t mode) {
   asm volatile("msr fpcr, %0" : : "r"(mode) : "memory");
 }
 inline void relax() { asm volatile("yield"); }
+inline void prefetch_to_write(const void* line) { __builtin_prefetch(line, 1); }
 inline Vectors widest_vectors() { return Vectors::kBaseline; }
 
 inline bool adds_beside_multiplies() { return false; }

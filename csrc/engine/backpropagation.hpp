@@ -76,9 +76,10 @@ class Backpropagation {
   }
 
   // A cost that the caller computes needs the whole batch at once, and so rules out a pipeline.
-  Plan pipeline(bool shares) {
-    if (spec_.cost.is_external() || sums_shards_ || spec_.rows < 2 * kSampledRows) return {};
-    return network().pipeline(spec_.rows, shares);
+  Plan pipeline(Index slices) {
+    if (spec_.cost.is_external() || sums_shards_ || (slices > 1 && spec_.rows < 2 * kSampledRows))
+      return {};
+    return network().pipeline(spec_.rows, slices);
   }
 
   // Describes a pass over some rows of a batch, with the dropout of the step that has these
@@ -114,8 +115,8 @@ class Backpropagation {
       return sparse_sum_->apply(0, updater, nullptr, worker, workspace(worker).terms);
     if (sums_shards_) return update_.passes.apply(shard_gradients_, shards_, 1, updater, worker);
     if (step.plan.is_pipeline())
-      return network().update_in_pipeline(step.rows(), updater, step.plan, worker,
-                                          workspace(worker));
+      return network().update_in_pipeline(step.rows(), updater, step.plan, update_.is_one_pass(),
+                                          worker, workspace(worker));
     network().update(step.rows(), updater, step.plan, worker, workspace(worker));
   }
 
@@ -223,10 +224,12 @@ class Backpropagation {
   void run_pipeline(const Step& step, Worker& worker) {
     const Flow flow = this->flow(step, batches_.front(), {0, step.rows()});
     const Index moves = 2 * std::ssize(step.plan.partitions) + 1;
-    const Index cut = std::min(std::max(step.rows() / 2, kSampledRows), step.rows());
+    const Index slices = step.plan.tasks.back().slice + 1;
+    const Index cut = std::min(std::max(step.rows() / slices, kSampledRows), step.rows());
     for (const PipelineTask& task : step.plan.tasks) {
       if (task.thread != worker.index) continue;
       const Range rows = task.slice == 0 ? Range{0, cut} : Range{cut, step.rows()};
+      network().prefetch_to_hand_over(task.moves.end, rows);
       if (task.moves.begin > 0) {
         worker.wait_for(moves_made_[task.slice], task.moves.begin);
       } else if (!network().gather_rows(step.batches.inputs, flow.selection, rows)) {
@@ -239,7 +242,7 @@ class Backpropagation {
       }
       worker.publish(moves_made_[task.slice], task.moves.end % moves);
     }
-    // Both slices have passed their costs by now, so only the guard needs a barrier.
+    // All the slices have passed their costs by now, so only the guard needs a barrier.
     if (!step.batches.is_guarded) return;
     worker.wait();
     guard(step, network().gradient_bound({0, step.rows()}, step.plan, worker.index), 1, 2);

@@ -5,6 +5,7 @@
 #include <deque>
 #include <utility>
 
+#include "base/platform.hpp"
 #include "base/sums.hpp"
 #include "engine/model.hpp"
 #include "engine/plan.hpp"
@@ -132,7 +133,7 @@ class Network {
 
   // Gives each stage to one of two threads. The result is no pipeline if the network is too
   // shallow.
-  [[nodiscard]] Plan pipeline(Index rows, bool shares) const {
+  [[nodiscard]] Plan pipeline(Index rows, Index slices) const {
     using namespace machine;
     const auto crossing = [](Index items) { return items / kLineItems<T> * kCrossingLine; };
     std::vector<StageCycles> cycles;
@@ -141,19 +142,16 @@ class Network {
       const Index pass = rows * stage->cycles();
       const Index weights = shape ? shape->inputs * shape->units : 0;
       const Index vectors = weights * kBytes<T> / vector_bytes();
-      cycles.push_back(
-          {.forward = pass,
-           .backward = stage->has_backward() ? pass + kTransposition * vectors : 0,
-           .update = stage->spec().learns() ? pass + 2 * kPlainVector * vectors : 0,
-           .crossing = crossing(rows * stage->input().width),
-           .may_start_run = stage->spec().kind == kinds::kAffine.name && !stage->input().is_sparse,
-           .may_share = !stage->reads_all_rows(),
-           .sharing =
-               shape ? crossing(static_cast<Index>(Traffic(*shape, rows, 2, {}).between_groups))
-                     : 0});
+      const Index backward = pass / slices + kTransposition * vectors;
+      cycles.push_back({.forward = pass / slices,
+                        .backward = stage->has_backward() ? backward : 0,
+                        .update = stage->spec().learns() ? pass + 2 * kPlainVector * vectors : 0,
+                        .crossing = crossing(rows * stage->input().width) / slices,
+                        .may_start_run = stage->spec().kind == kinds::kAffine.name &&
+                                         !stage->input().is_sparse});
     }
-    cycles.front().forward += rows * kRowOverhead;
-    Pipeline best = best_pipeline(cycles, shares);
+    cycles.front().forward += rows * kRowOverhead / slices;
+    Pipeline best = best_pipeline(cycles, slices);
     Plan plan{{},
               std::move(best.tasks),
               std::vector<Index>(model_.tensors),
@@ -171,6 +169,18 @@ class Network {
     if (!input().is_sparse) return gather<T>(source, selection, rows, input().value);
     point_at_rows(source, selection, rows);
     return true;
+  }
+
+  // Takes the rows that a move of a pipeline will read back from the other core's cache, so that
+  // this thread can write them without waiting.
+  void prefetch_to_hand_over(Index move, Range rows) const {
+    const Index count = std::ssize(stages_);
+    if (move == 0 || move > 2 * count) return;
+    const Node<T>& node = stages_[move < count ? move : 2 * count - move + 1]->input();
+    if (move > count && !node.has_gradient) return;
+    const Matrix<T> matrix = move < count ? node.value : node.gradient;
+    for (const T* line = matrix.at(rows.begin); line < matrix.at(rows.end); line += kLineItems<T>)
+      platform::prefetch_to_write(line);
   }
 
   // Takes some rows through one stage, as a move of a pipeline. The move in the middle is the cost,
@@ -266,13 +276,18 @@ class Network {
   }
 
   // Does the same in a pipeline. A thread updates the stages that it owns without waiting for the
-  // other, which may still be in its backward pass.
-  void update_in_pipeline(Index rows, const Updater<T>& updater, const Plan& plan, Worker& worker,
-                          Workspace<T>& workspace) {
+  // other, which may still be in its backward pass. The second thread's first stage is its only one
+  // that reads what the first thread writes at the start of a step. So if this update `ends_step`,
+  // the first thread may begin the next step as soon as that stage is done.
+  void update_in_pipeline(Index rows, const Updater<T>& updater, const Plan& plan, bool ends_step,
+                          Worker& worker, Workspace<T>& workspace) {
     bool shares_some = false;
-    for (std::size_t i = 0; i < stages_.size(); ++i) {
-      if (updater_of(i, plan) == worker.index) stages_[i]->update(rows, updater, {}, {}, workspace);
+    for (std::size_t i = 0; i < stages_.size(); ++i)
       shares_some = shares_some || updater_of(i, plan) == kAllThreads;
+    for (std::size_t i = 0; i < stages_.size(); ++i) {
+      if (updater_of(i, plan) != worker.index) continue;
+      stages_[i]->update(rows, updater, {}, {}, workspace);
+      if (ends_step && !shares_some && worker.index == 1) worker.arrive();
     }
     if (!shares_some) return;
     worker.wait();

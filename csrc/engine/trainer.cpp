@@ -184,8 +184,8 @@ class TypedTrainer : public Trainer {
     };
     add_plan(team, 1);
     if (policy != ThreadPolicy::kAll && team > 1) {
-      for (const bool shares : {false, true}) {
-        if (Plan plan = backprop_.pipeline(shares); plan.is_pipeline()) add({2, std::move(plan)});
+      for (const Index slices : {2, 1}) {
+        if (Plan plan = backprop_.pipeline(slices); plan.is_pipeline()) add({2, std::move(plan)});
       }
       // An odd team has few divisors.
       if (team % 2 != 0) add_plan(team - 1, 1);

@@ -80,6 +80,11 @@ class WeightUpdate {
     finish(counters, worker);
   }
 
+  // Says whether the optimizer takes each gradient as it is summed, and no other pass follows.
+  [[nodiscard]] bool is_one_pass() const {
+    return !stored.exists() && optimizer().max_norm == 0 && optimization.average.values == nullptr;
+  }
+
   // Ends an update: applies the max-norm bound, and updates the moving average of the weights.
   void finish(const Counters& counters, Worker& worker) {
     if (const double limit = optimizer().max_norm; limit > 0) {

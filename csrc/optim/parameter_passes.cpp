@@ -19,10 +19,8 @@ void for_own_chunks(Chunks& chunks, Rank rank, const Body& body) {
   const Range mine = rank.tensor_owners != nullptr ? Range{0, std::ssize(chunks)}
                                                    : rank.part_of({0, std::ssize(chunks)});
   for (auto& chunk : std::span(chunks).subspan(mine.begin, mine.size())) {
-    Index owner =
-        rank.tensor_owners != nullptr ? rank.tensor_owners[chunk.tensor->number] : rank.index;
-    if (owner == kAllThreads) owner = chunk.rows.begin * rank.size / chunk.tensor->rows;
-    if (owner == rank.index) body(chunk);
+    if (rank.tensor_owners == nullptr || rank.tensor_owners[chunk.tensor->number] == rank.index)
+      body(chunk);
   }
 }
 

@@ -1,9 +1,9 @@
 // Divides the stages of a network between two threads, so that no weights move between their cores.
 //
 // The first thread owns the first and the last stages, and the second owns those between. The batch
-// is cut into two slices of rows, which follow each other forwards and backwards through the
-// stages. With the stages in that order, a thread waits for little more than one slice's first few
-// stages.
+// goes through them whole, or as two slices of rows that follow each other. Two slices leave the
+// threads less idle, but each transposes the weights again. The first thread starts the next step
+// while the second still updates its weights.
 #pragma once
 
 #include <array>
@@ -14,7 +14,7 @@
 
 namespace fusemlp {
 
-// The estimated cycles of a stage for a whole batch.
+// The estimated cycles of a stage. The update is for the whole batch, and the rest for one slice.
 struct StageCycles {
   Index forward;
   Index backward;
@@ -23,10 +23,6 @@ struct StageCycles {
   Index crossing;
   // The second thread's stages begin and end only at a stage that has this set.
   bool may_start_run;
-  // If this is set, each thread may take one slice through the stage, and update half its weights,
-  // which then take this time to move.
-  bool may_share;
-  Index sharing;
 };
 
 // A slice takes 2 n + 1 moves through n stages: each stage forwards, the cost, and each backwards.
@@ -40,7 +36,7 @@ struct PipelineTask {
 };
 
 struct Pipeline {
-  // Each stage belongs to a thread, or to kAllThreads.
+  // Each stage belongs to thread 0 or 1.
   std::vector<Index> owners;
   // Each thread does its tasks in this order. In a stage that one thread owns, the first slice
   // comes before the second.
@@ -50,8 +46,7 @@ struct Pipeline {
   Index crossing = 0;
 };
 
-// Returns the fastest pipeline by the estimates, which has no tasks if there is none. If it
-// `shares`, one stage belongs to both threads, which evens out an odd number of large stages.
-Pipeline best_pipeline(std::span<const StageCycles> stages, bool shares);
+// Returns the fastest pipeline by the estimates, which has no tasks if there is none.
+Pipeline best_pipeline(std::span<const StageCycles> stages, Index slices);
 
 }  // namespace fusemlp

@@ -88,11 +88,16 @@ void sleep_until_exit() {
   for (;;) std::this_thread::sleep_for(std::chrono::hours(1));
 }
 
-void Worker::wait_for_others() {
+bool Worker::arrive() {
+  if (std::exchange(has_arrived_, true)) return false;
   awaited_ += size;
   if (simulation_ != nullptr) simulation_->note_arrival(index, *arrivals_, awaited_);
-  const bool is_last = arrivals_->count.fetch_add(1, std::memory_order_acq_rel) + 1 == awaited_;
-  if (!is_last || simulation_ != nullptr) wait_for(*arrivals_, awaited_);
+  return arrivals_->count.fetch_add(1, std::memory_order_acq_rel) + 1 == awaited_;
+}
+
+void Worker::wait_for_others() {
+  if (!arrive() || simulation_ != nullptr) wait_for(*arrivals_, awaited_);
+  has_arrived_ = false;
 }
 
 void Worker::publish(Counter& counter, Index count) {

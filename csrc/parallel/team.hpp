@@ -20,7 +20,7 @@ struct Rank {
   // If this is set, the threads' shares of any work are unequal: thread i's is edges[i + 1] -
   // edges[i], and edges[0] is 0.
   const Index* edges = nullptr;
-  // If this is set, each tensor, by its number, is updated by one thread alone, or by kAllThreads.
+  // If this is set, each tensor, by its number, is updated by one thread alone.
   const Index* tensor_owners = nullptr;
 
   [[nodiscard, gnu::always_inline]] Index edge(Index thread) const {
@@ -56,6 +56,10 @@ class Worker : public Rank {
     if (size > 1) wait_for_others();
   }
 
+  // Lets the others pass the next barrier before this thread waits at it. Returns whether this call
+  // was the last arrival there.
+  bool arrive();
+
   // Sets a counter, for a thread that waits for it to reach that count.
   void publish(Counter& counter, Index count);
   // Spins for a few microseconds, and then yields in case the cores are shared.
@@ -70,6 +74,7 @@ class Worker : public Rank {
   Counter* arrivals_ = nullptr;
   Simulation* simulation_ = nullptr;
   Index awaited_ = 0;
+  bool has_arrived_ = false;
 };
 
 // Says how the number of threads and the strategy are chosen. Tests use kAll and kRotating to

@@ -57,7 +57,8 @@ class Tuner {
   static constexpr double kAveragingTime = 10e-3;
   // A strategy becomes the best if it takes less than this share of the best one's time.
   static constexpr double kMargin = 0.97;
-  // Training goes on for this many times what a trial lost before that strategy is tried again.
+  // Training goes on for this many times what a trial lost, and that again for each other strategy
+  // on trial, before the same one is tried again.
   static constexpr double kTrialSpacing = 100;
   static constexpr double kFirstTrialSpacing = 8;
 
@@ -83,8 +84,8 @@ class Tuner {
     timing.rows = timing.rows * kept + interval.rows;
     if (running_ != best_) {
       if (timing.row_seconds() < kMargin * best.row_seconds()) std::swap(best_, running_);
-      timings_[running_].next_trial =
-          clock_ + kTrialSpacing * std::max(lost_, kTrial) + clock_ / 16;
+      const double spacing = kTrialSpacing * static_cast<double>(timings_.size() - 1);
+      timings_[running_].next_trial = clock_ + spacing * std::max(lost_, kTrial) + clock_ / 16;
       warm_ = &timing == &timings_[best_];
       running_ = best_;
       return;

@@ -45,6 +45,7 @@ def owners_of(strategy):
     ("hidden", "settings"),
     [
         (DEEP, {}),
+        (MIXED, {}),
         (DEEP, {"precision": "int16", "freeze": ["hidden.0"]}),
         (DEEP, {"optimizer": fm.SOAP(1e-3)}),
         (MIXED, {"clip_norm": 0.1, "average": 0.9, "max_norm": 1.0}),
@@ -68,7 +69,6 @@ def test_each_strategy_gives_the_same_bits(engine, each_strategy, hidden, settin
         assert trained(threads)[1] == wanted, strategy
         strategies.append(strategy)
     assert {0, 1} in map(owners_of, strategies)
-    assert "precision" in settings or {-1, 0, 1} in map(owners_of, strategies)
     assert any(follows_speeds for *_, follows_speeds in strategies)
 
 
