@@ -38,6 +38,8 @@ def assert_gradients_match_differences(net, X, y):
         return pytest.approx((losses[0] - losses[1]) / 2e-7, rel=1e-5, abs=1e-7)
 
     for name, gradient in model.gradients(X, y, weights).items():
+        if name.endswith((".mean", ".variance")):  # no optimizer moves these
+            continue
         direction = rng.normal(size=gradient.shape)
         assert (gradient * direction).sum() == slope(model.parameters[name], direction, weights)
     if getattr(net.output, "class_weight", None) is None:

@@ -21,6 +21,7 @@ from fusemlp._train.mpi.epochs import own_bounds
 comm = MPI.COMM_WORLD
 rank, last = comm.rank, comm.size - 1
 folder = Path(sys.argv[2])
+HIDDEN = (fm.Dense(9, "tanh"), fm.LayerNorm())
 
 
 def shard(*arrays, sizes=(70, 0, 31)):
@@ -29,7 +30,7 @@ def shard(*arrays, sizes=(70, 0, 31)):
     return [array[ends[rank] : ends[rank + 1]] for array in arrays]
 
 
-def model(seed=0, hidden=(fm.Dense(9, "tanh"), fm.LayerNorm()), output=None):
+def model(seed=0, hidden=HIDDEN, output=None):
     return problem(hidden, output, rows=101, seed=seed, dtype="float64")
 
 
@@ -37,18 +38,36 @@ def assert_same_everywhere(value):
     assert all(other == value for other in comm.allgather(value))
 
 
-def matches_one_process():
-    alone, X, y = model()
-    net = model(seed=rank)[0]
-    weights = np.arange(101) % 4
+def normalises_the_global_batch():
+    hidden = [fm.BatchNorm(), fm.Dense(9, "tanh"), fm.BatchNorm()]
+    for average in (None, 0.5):
+        matches_one_process(hidden, batch=20, average=average)
+    net, X, y = model(hidden=hidden)
+    net.fit(*shard(X, y), epochs=1, batch_size=20, comm=comm, sync_every=2)
+    np.testing.assert_allclose(net.parameters["hidden.0.variance"], X.var(axis=0, ddof=1), 1e-6)
+
+    def fails(z, y):
+        if rank == last:
+            raise OSError("The cost failed.")
+        return quartic(z, y)
+
+    net, X, y = model(hidden=hidden, output=fm.CustomCost(fails, 2))
+    with pytest.raises(OSError, match="The cost failed"):
+        net.fit(*shard(X, y), epochs=1, batch_size=20, comm=comm)
+
+
+def matches_one_process(hidden=HIDDEN, batch=16, average=0.5):
+    alone, X, y = model(hidden=hidden)
+    net = model(seed=rank, hidden=hidden)[0]
+    weights = np.arange(101) % 4 + (hidden is not HIDDEN)
     rows = shard(np.arange(101))[0]
     sizes = comm.allgather(len(rows))
-    bounds = own_bounds(np.array([*range(0, 101, 16), 101]), sizes, rank)
+    bounds = own_bounds(np.array([*range(0, 100, batch), 101]), sizes, rank)
     batches = comm.allgather(np.split(rows, bounds[1:-1]))
     order = np.concatenate([part for step in zip(*batches, strict=True) for part in step])
     assert sorted(order) == list(range(101))
-    settings = {"epochs": 3, "batch_size": 16, "shuffle": False, "l2": 0.01, "clip_norm": 0.5}
-    settings |= {"optimizer": fm.Adam(fm.Cosine(0.01)), "metrics": ["accuracy"], "average": 0.5}
+    settings = {"epochs": 3, "batch_size": batch, "shuffle": False, "l2": 0.01, "clip_norm": 0.5}
+    settings |= {"optimizer": fm.Adam(fm.Cosine(0.01)), "metrics": ["accuracy"], "average": average}
     wanted = alone.fit(
         X[order], y[order], sample_weight=weights[order], validation=(-X, y), **settings
     )

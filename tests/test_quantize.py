@@ -14,6 +14,7 @@ from sklearn.preprocessing import RobustScaler, StandardScaler
 import fusemlp as fm
 from cases import EMBEDDINGS, GRIDS, LAYERS, OUTPUTS, problem, with_unit_inputs
 from fusemlp._engine import pair_sizes
+from fusemlp._io import folded
 from fusemlp.serving.rounding import rounded
 from fusemlp.sklearn import MLPClassifier
 
@@ -43,6 +44,7 @@ def test_every_layer_is_quantized_closely(name, bits, most, dtype):
     X[:, -3:] = X[:, -3:] if name != "embeddings" else -1.0 * (X[:, -3:] > 0)
     quantized = with_unit_inputs(net).quantize(bits)
     assert 0 < error_of(quantized, net, X) < most
+    net = fm.MLP._of(folded(net._model))
     assert (quantized.hidden, quantized.inputs, quantized.dtype) == (net.hidden, 11, np.float32)
     assert [x.shape for x in quantized.activations(X)] == [x.shape for x in net.activations(X)]
 

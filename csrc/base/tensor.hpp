@@ -19,6 +19,11 @@ struct Tensor {
   // Penalties, weight decay and the max-norm bound apply only to weights.
   bool is_weight = false;
   double rate_factor = 1;
+  // A trainer's own factor on the rate, which is part of `rate_factor`, also scales weight decay.
+  double decay_factor = 1;
+  // A statistic follows the data. Its stage gives a change in place of a gradient, which no
+  // optimizer or clipping alters.
+  bool is_statistic = false;
   // A frozen tensor gets no gradient, and nothing changes it.
   bool is_frozen = false;
   // This is the tensor's position among all those of the model.

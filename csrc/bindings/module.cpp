@@ -178,6 +178,7 @@ PYBIND11_MODULE(native, module) {
       .def("try_step", &PythonTrainer::try_step)
       .def("forward", &PythonTrainer::forward)
       .def("backward", &PythonTrainer::backward)
+      .def("measure_gradient", &PythonTrainer::measure_gradient)
       .def("update", &PythonTrainer::update)
       .def("tuning", &PythonTrainer::tuning);
 

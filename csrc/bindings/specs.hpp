@@ -51,11 +51,11 @@ inline ModelSpec model_from(Index inputs, py::handle stages, const py::array& pa
                                                           nullptr});
     spec.quantized = quantized_from(stage.attr("quantized"), fan_in, spec.width);
     for (const py::handle item : stage.attr("tensors")) {
-      const Tensor& tensor = spec.tensors.emplace_back(
-          Tensor{field<Index>(item, "offset"), field<Index>(item, "rows"),
-                 field<Index>(item, "columns"), field<Index>(item, "stride"),
-                 field<bool>(item, "transposed"), field<bool>(item, "is_weight"),
-                 field<double>(item, "rate_factor"), false, model.tensors++});
+      const Tensor& tensor = spec.tensors.emplace_back(Tensor{
+          field<Index>(item, "offset"), field<Index>(item, "rows"), field<Index>(item, "columns"),
+          field<Index>(item, "stride"), field<bool>(item, "transposed"),
+          field<bool>(item, "is_weight"), field<double>(item, "rate_factor"), 1,
+          field<bool>(item, "is_statistic"), false, model.tensors++});
       const Index stride = model.is_double ? padded_stride<double>(tensor.columns)
                                            : padded_stride<float>(tensor.columns);
       require(tensor.stride == stride && tensor.offset >= 0 &&
@@ -134,6 +134,7 @@ inline Optimization optimization_from(const Trainer& trainer, py::handle given) 
   optimization.average = {numbers_of(model, given.attr("average"), model.size),
                           field<double>(given, "average_decay")};
   optimization.reports_squares = field<bool>(given, "reports_squares");
+  optimization.defers_update = field<bool>(given, "defers_update");
   if (const py::handle cost = given.attr("cost").ptr(); !cost.is_none()) {
     optimization.cost = [cost, &trainer](const CostCall& call) { call_cost(cost, trainer, call); };
   }
@@ -141,6 +142,16 @@ inline Optimization optimization_from(const Trainer& trainer, py::handle given) 
     optimization.share_gradient = [share] {
       const py::gil_scoped_acquire gil;
       share();
+    };
+  }
+  if (const py::handle share = given.attr("share_moments").ptr(); !share.is_none()) {
+    optimization.share_moments = [share, &model](const Moments& moments) {
+      const py::gil_scoped_acquire gil;
+      const py::dtype dtype = dtype_of(model);
+      const py::array means(dtype, {Index{2}, moments.width},
+                            {moments.means.stride * dtype.itemsize(), dtype.itemsize()},
+                            moments.means.data, share);
+      return share(means, moments.rows, moments.has_variance).cast<Index>();
     };
   }
   return optimization;

@@ -24,7 +24,7 @@ class PythonTrainer {
         model, {cost_from(cost), field<Index>(spec, "rows"), field<bool>(spec, "takes_sparse"),
                 field<bool>(spec, "gives_input_gradient"), list_of<Index>(spec.attr("frozen")),
                 numbers_of(model_, parameters_, model_.size), field<bool>(spec, "updates_sparsely"),
-                field<bool>(spec, "rounds")});
+                field<bool>(spec, "rounds"), list_of<double>(spec.attr("rate_factors"))});
   }
 
   // Sets what the steps do with their gradients. None releases the arrays of the last optimization.
@@ -119,9 +119,16 @@ class PythonTrainer {
     return py::make_tuple(static_cast<int>(outcome), result);
   }
 
-  int update(py::handle settings, bool is_guarded) {
+  py::tuple measure_gradient(py::handle settings) {
     const StepSettings row = *settings_of(settings, 1);
-    return static_cast<int>(call(model_.size, [&] { return trainer_->update(row, is_guarded); }));
+    const auto [norm, safe] = call(model_.size, [&] { return trainer_->measure_gradient(row); });
+    return py::make_tuple(norm, safe);
+  }
+
+  int update(py::handle settings, double factor, bool is_guarded) {
+    const StepSettings row = *settings_of(settings, 1);
+    return static_cast<int>(
+        call(model_.size, [&] { return trainer_->update(row, factor, is_guarded); }));
   }
 
   // Returns, for tests and benchmarks, how often training has changed strategy, and for each

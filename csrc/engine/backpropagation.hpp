@@ -27,6 +27,8 @@ class Backpropagation {
         spec_(spec),
         update_(update),
         sparse_nodes_(spec.takes_sparse ? count_sparse_nodes(model) : 0),
+        needs_whole_batch_(spec.cost.is_external() ||
+                           std::ranges::any_of(model.stages, &StageSpec::couples_rows)),
         shards_(count_shards()),
         micro_batch_rows_(count_micro_batch_rows()),
         sums_shards_(shards_ > 1 || micro_batch_rows_ < spec.rows),
@@ -75,9 +77,8 @@ class Backpropagation {
     return {{}, {}, {}, (shards_ + team) * model_.bytes() * (team - 1) / team / team};
   }
 
-  // A cost that the caller computes needs the whole batch at once, and so rules out a pipeline.
   Plan pipeline(Index slices) {
-    if (spec_.cost.is_external() || sums_shards_ || (slices > 1 && spec_.rows < 2 * kSampledRows))
+    if (needs_whole_batch_ || sums_shards_ || (slices > 1 && spec_.rows < 2 * kSampledRows))
       return {};
     return network().pipeline(spec_.rows, slices);
   }
@@ -90,7 +91,8 @@ class Backpropagation {
             .first_row = rows.begin,
             .is_training = optimizer.has_value(),
             .dropout_key = optimizer ? draw(optimizer->dropout_seed, counters.steps) : 0,
-            .dropout_factor = dropout_factor};
+            .dropout_factor = dropout_factor,
+            .share_moments = update_.optimization.share_moments ? &share_moments_ : nullptr};
   }
 
   // Runs the forward and backward passes. `failures` then tells every thread whether they went
@@ -112,7 +114,7 @@ class Backpropagation {
   // Gives the gradient that differentiate() found to an updater.
   void send_gradient(const Step& step, const Updater<T>& updater, Worker& worker) {
     if (sparse_sum_)
-      return sparse_sum_->apply(0, updater, nullptr, worker, workspace(worker).terms);
+      return sparse_sum_->apply(1, 0, updater, nullptr, worker, workspace(worker).terms);
     if (sums_shards_) return update_.passes.apply(shard_gradients_, shards_, 1, updater, worker);
     if (step.plan.is_pipeline())
       return network().update_in_pipeline(step.rows(), updater, step.plan, update_.is_one_pass(),
@@ -136,7 +138,7 @@ class Backpropagation {
   [[nodiscard]] Index count_shards() const {
     constexpr Index kMostShards = 16;
     const Index rows = spec_.rows;
-    if (spec_.cost.is_external() || rows < 32 || update_.stored.has_sparse_tensors() ||
+    if (needs_whole_batch_ || rows < 32 || update_.stored.has_sparse_tensors() ||
         model_.bytes() > machine::kMostShardedModel)
       return 1;
     Index batch_items = rows * model_.inputs;
@@ -148,12 +150,11 @@ class Backpropagation {
   }
 
   // Returns the most rows that go through the network at once. Very wide sparse rows that a first
-  // layer makes dense go a few at a time, unless the cost is the caller's, which must see the whole
-  // batch.
+  // layer makes dense go a few at a time, unless the whole batch is needed at once.
   [[nodiscard]] Index count_micro_batch_rows() const {
     if (shards_ > 1)
       return ceil_div(ceil_div(spec_.rows, kShardAlignment), shards_) * kShardAlignment;
-    if (!spec_.takes_sparse || sparse_nodes_ > 0 || spec_.cost.is_external()) return spec_.rows;
+    if (!spec_.takes_sparse || sparse_nodes_ > 0 || needs_whole_batch_) return spec_.rows;
     return std::min(spec_.rows, rows_within_budget(model_, 0));
   }
 
@@ -307,6 +308,16 @@ class Backpropagation {
   // These two are the most units, and the most terms in a batch, of a tensor that updates sparsely.
   Index sparse_units_ = 0;
   Index most_terms_ = 0;
+  // A cost that the caller computes, or a stage that couples rows, takes all the rows at once.
+  bool needs_whole_batch_;
+  Index shared_rows_ = 0;
+  const MomentSharing share_moments_ = [this](const Moments& moments, Worker& worker) {
+    const auto share = [&] {
+      if (!failures.error) shared_rows_ = update_.optimization.share_moments(moments);
+    };
+    failures.run_callback(share, worker);
+    return shared_rows_;
+  };
   Index shards_;
   Index micro_batch_rows_;
   bool sums_shards_;

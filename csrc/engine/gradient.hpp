@@ -58,10 +58,11 @@ class StoredGradient {
   // Finds the touched inputs again, after other code has changed the gradient.
   void find_touched(Rank rank) const { sparse().touch_nonzeros(rank); }
 
-  // Clips the gradient's norm to `limit`, unless that is 0, and gives the gradient to the updater.
-  void apply(double limit, const Updater<T>& updater, MatrixRule<T>* matrix_rule, Worker& worker,
-             SparseTerms<T>& terms) {
-    T factor = 1;
+  // Gives the gradient to the updater. It is multiplied by `scale` or, if `limit` is not 0, clipped
+  // to that norm.
+  void apply(double scale, double limit, const Updater<T>& updater, MatrixRule<T>* matrix_rule,
+             Worker& worker, SparseTerms<T>& terms) {
+    auto factor = static_cast<T>(scale);
     if (limit > 0) {
       measure(worker);
       worker.wait();

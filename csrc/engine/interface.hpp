@@ -96,10 +96,14 @@ struct Optimization {
   Mask* touched = nullptr;
   Average average;
   bool reports_squares = false;
+  // If this is set, a step only stores its gradient, for Trainer::update().
+  bool defers_update = false;
   // These callbacks run on one thread while the others wait, and may throw. If the cost is external
   // and `cost` is empty, the targets are taken as the gradient by the linear outputs.
   std::function<void(const CostCall&)> cost;
   std::function<void()> share_gradient;
+  // This replaces the moments by those of all processes' rows, and returns how many those are.
+  std::function<Index(const Moments&)> share_moments;
 };
 
 // What one step reports to Python.
@@ -154,6 +158,8 @@ struct TrainerSpec {
   bool updates_sparsely = false;
   // If this is set, a float32 model's products run on 16-bit integers where that is faster.
   bool rounds = false;
+  // This is empty, or has a factor on the rate of each tensor.
+  std::vector<double> rate_factors;
 };
 
 // Changes a model. One thread may call it at a time.
@@ -173,7 +179,13 @@ class Trainer {
   // masks. The matrices that they fill have no padding.
   virtual Outcome forward(const Source& inputs, Index first_row, void* outputs) = 0;
   virtual Outcome backward(const Source& output_gradient, bool adds, void* input_gradient) = 0;
-  virtual Outcome update(const StepSettings& settings, bool is_guarded) = 0;
+  // This applies the stored gradient times a factor. It `is_guarded` if the caller has found that
+  // product's norm to be safe.
+  virtual Outcome update(const StepSettings& settings, double factor, bool is_guarded) = 0;
+
+  // Returns the stored gradient's norm, and the largest with which an update cannot ruin the
+  // weights. The first is NaN if they are not finite now.
+  virtual std::pair<double, double> measure_gradient(const StepSettings& settings) = 0;
 
   [[nodiscard]] virtual const std::vector<Strategy>& strategies() const = 0;
   [[nodiscard]] virtual Index strategy_changes() const = 0;

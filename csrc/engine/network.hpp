@@ -43,23 +43,28 @@ class Network {
   Network(const ModelSpec& model, Index rows, bool input_gradient, std::size_t sparse_nodes)
       : model_(model), rows_(rows), sparse_nodes_(sparse_nodes) {
     nodes_.emplace_back(rows, model.inputs, input_gradient, sparse_nodes > 0);
-    std::vector<Node<T>*> other_ends(model.stages.size());
-    std::vector<std::size_t> forks;
+    std::vector<SkipEnds<T>> skips(model.stages.size());
+    std::vector<std::size_t> senders;
     for (const StageSpec& spec : model.stages) {
       const std::size_t index = nodes_.size() - 1;
-      nodes_.emplace_back(rows, spec.width, nodes_.back().has_gradient || spec.learns(),
-                          index + 1 < sparse_nodes);
-      if (spec.kind == kinds::kFork.name) forks.push_back(index);
-      if (spec.kind == kinds::kJoin.name) {
-        const std::size_t fork = forks.at(forks.size() - 1);
-        other_ends[fork] = &nodes_.back();
-        other_ends[index] = &nodes_[fork];
-        forks.pop_back();
+      const bool is_branch = spec.kind == kinds::kBranch.name;
+      const bool receives =
+          is_branch || spec.kind == kinds::kJoin.name || spec.kind == kinds::kConcatenation.name;
+      bool has_gradient = !is_branch && (nodes_.back().has_gradient || spec.learns());
+      if (receives) {
+        skips[index].start = &nodes_[senders.at(senders.size() - 1)];
+        has_gradient = has_gradient || skips[index].start->has_gradient;
       }
+      nodes_.emplace_back(rows, spec.width, has_gradient, index + 1 < sparse_nodes);
+      if (receives) {
+        skips[senders.back()].end = &nodes_.back();
+        senders.pop_back();
+      }
+      if (is_branch || spec.kind == kinds::kFork.name) senders.push_back(index);
     }
-    if (!forks.empty()) throw std::invalid_argument("A skip connection has no end.");
+    if (!senders.empty()) throw std::invalid_argument("A skip connection has no end.");
     for (std::size_t index = 0; index < model.stages.size(); ++index)
-      add_stage(index, other_ends[index]);
+      add_stage(index, skips[index]);
   }
 
   Node<T>& node(Index index) { return nodes_[index]; }
@@ -209,7 +214,9 @@ class Network {
     for (std::size_t i = 0; i < stages_.size(); ++i) {
       const bool has_all_rows = plan[i].gathers_halves && worker.size == 2;
       const bool reads_others = stages_[i]->reads_all_rows() && !has_all_rows;
-      stages_[i]->forward(pass, barrier.next(plan[i], reads_others), workspace);
+      const Slice slice = barrier.next(plan[i], reads_others);
+      stages_[i]->summarize_values(pass, worker);
+      stages_[i]->forward(pass, slice, workspace);
       if (plan[i].halves == 2) stages_[i]->join_halves(barrier.next({}).rows);
     }
     barrier.next({});
@@ -222,6 +229,7 @@ class Network {
     for (std::size_t i = stages_.size(); i-- > 0;) {
       if (!stages_[i]->has_backward()) continue;
       const Slice slice = barrier.next(plan[i], stages_[i]->reads_all_rows());
+      stages_[i]->summarize_gradient(pass, worker);
       stages_[i]->backward(pass, slice, workspace);
     }
   }
@@ -319,7 +327,7 @@ class Network {
     bool by_rows = true;
   };
 
-  void add_stage(std::size_t index, Node<T>* other_end) {
+  void add_stage(std::size_t index, SkipEnds<T> skip) {
     const StageSpec& spec = model_.stages[index];
     const StageKind& kind = kinds::named(spec.kind);
     Node<T>& in = nodes_[index];
@@ -328,10 +336,9 @@ class Network {
     if (in.activation.slope != Slope::kOne && &kind != &kinds::kAffine) {
       static const StageSpec kNoSpec;
       stages_.push_back(
-          kinds::kActivationSlope.make<T>({kNoSpec, in, in, nullptr, parameters, rows_, number}));
+          kinds::kActivationSlope.make<T>({kNoSpec, in, in, {}, parameters, rows_, number}));
     }
-    stages_.push_back(
-        kind.make<T>({spec, in, nodes_[index + 1], other_end, parameters, rows_, number}));
+    stages_.push_back(kind.make<T>({spec, in, nodes_[index + 1], skip, parameters, rows_, number}));
   }
 
   // Points the input node at the source's sparse rows. Their offsets depend on all earlier rows, so

@@ -7,7 +7,7 @@ namespace fusemlp {
 namespace {
 
 // Chooses the tensors that update sparsely: the embedding tables, and the first weights that a
-// sparse batch meets. After a LayerNorm, the batch has no zeros left.
+// sparse batch meets. After a normalisation, the batch counts as dense.
 void choose_sparse_tensors(ModelSpec& model, const TrainerSpec& spec) {
   bool has_zeros = spec.takes_sparse;
   for (StageSpec& stage : model.stages) {
@@ -17,8 +17,7 @@ void choose_sparse_tensors(ModelSpec& model, const TrainerSpec& spec) {
       tensor.updates_sparsely = is_sparse && !tensor.is_frozen &&
                                 (!tensor.transposed || tensor.rows <= kMostTransposedUnits);
     }
-    if (stage.kind == kinds::kAffine.name || stage.kind == kinds::kLayerNorm.name)
-      has_zeros = false;
+    if (stage.kind == kinds::kAffine.name || stage.kind.ends_with("_norm")) has_zeros = false;
   }
 }
 
@@ -30,8 +29,11 @@ ModelSpec as_trained(ModelSpec model, const TrainerSpec& spec) {
   }
   bool learns = spec.gives_input_gradient;
   for (StageSpec& stage : model.stages) {
-    for (Tensor& tensor : stage.tensors)
+    for (Tensor& tensor : stage.tensors) {
       tensor.is_frozen = std::ranges::binary_search(spec.frozen, tensor.number);
+      if (!spec.rate_factors.empty()) tensor.decay_factor = spec.rate_factors.at(tensor.number);
+      tensor.rate_factor *= tensor.decay_factor;
+    }
     learns = learns || stage.learns();
     stage.may_round = spec.rounds && !model.is_double;
   }
@@ -90,7 +92,7 @@ class TypedTrainer : public Trainer {
       if (measures) shares_.update(now - start);
       tuner_.report(now - start, batches.bounds[done] - batches.bounds[first]);
     } while (done < batches.steps && now < deadline && !backprop_.failures.any());
-    const bool finite = check_updates(batches.is_guarded);
+    const bool finite = update_.optimization.defers_update || check_updates(batches.is_guarded);
     const Outcome outcome = backprop_.failures.take_outcome();
     return {done, outcome == Outcome::kFine && !finite ? Outcome::kDiverged : outcome};
   }
@@ -132,16 +134,18 @@ class TypedTrainer : public Trainer {
     return Outcome::kFine;
   }
 
-  Outcome update(const StepSettings& settings, bool is_guarded) override {
-    const double norm = update_.stored.norm();
-    if (!std::isfinite(norm) || !starts_finite()) return Outcome::kDiverged;
-    if (is_guarded && norm > update_.safe_gradient_norm(settings)) return Outcome::kRisky;
+  std::pair<double, double> measure_gradient(const StepSettings& settings) override {
+    return {starts_finite() ? update_.stored.norm() : std::numeric_limits<double>::quiet_NaN(),
+            update_.safe_gradient_norm(settings)};
+  }
+
+  Outcome update(const StepSettings& settings, double factor, bool is_guarded) override {
     Counters now = counters();
     update_.copy_missed_updates();
-    run_part(machine::kPlainVector * trained_.bytes() / vector_bytes(),
-             [&](const Plan& /*plan*/, Worker& worker) {
-               update_.apply_stored(settings, now, worker, backprop_.workspace(worker).terms);
-             });
+    run_part(machine::kPlainVector * trained_.bytes() / vector_bytes(), [&](const Plan& /*plan*/,
+                                                                            Worker& worker) {
+      update_.apply_stored(settings, factor, now, worker, backprop_.workspace(worker).terms);
+    });
     count_step(now, true);
     return check_updates(is_guarded) ? Outcome::kFine : Outcome::kDiverged;
   }
@@ -250,7 +254,7 @@ class TypedTrainer : public Trainer {
         }
       }
       if (!update_weights(step, worker)) break;
-      count_step(step.counters, is_reporter);
+      if (!update_.optimization.defers_update) count_step(step.counters, is_reporter);
       if (is_reporter && batches.totals != nullptr) {
         batches.totals->cost += totals.cost;
         batches.totals->weight += totals.weight;
@@ -268,7 +272,7 @@ class TypedTrainer : public Trainer {
     StoredGradient<T>& stored = update_.stored;
     if (stored.exists())
       backprop_.send_gradient(step, stored.accumulator(!update_.has_optimizer(), worker), worker);
-    if (!update_.has_optimizer()) return true;
+    if (!update_.has_optimizer() || update_.optimization.defers_update) return true;
     if (!stored.exists()) {
       backprop_.send_gradient(step, update_.updater(step.settings(), step.counters), worker);
       update_.finish(step.counters, worker);
@@ -279,7 +283,8 @@ class TypedTrainer : public Trainer {
       stored.find_touched(worker);
     }
     worker.wait();
-    update_.apply_stored(step.settings(), step.counters, worker, backprop_.workspace(worker).terms);
+    update_.apply_stored(step.settings(), 1, step.counters, worker,
+                         backprop_.workspace(worker).terms);
     return true;
   }
 

@@ -72,11 +72,11 @@ class WeightUpdate {
     return updater;
   }
 
-  // Applies the stored gradient, and finishes the update.
-  void apply_stored(const StepSettings& settings, const Counters& counters, Worker& worker,
-                    SparseTerms<T>& terms) {
-    stored.apply(optimizer().clip_norm, updater(settings, counters), matrix_rule_.get(), worker,
-                 terms);
+  // Applies the stored gradient times a factor, and finishes the update.
+  void apply_stored(const StepSettings& settings, double factor, const Counters& counters,
+                    Worker& worker, SparseTerms<T>& terms) {
+    stored.apply(factor, optimizer().clip_norm, updater(settings, counters), matrix_rule_.get(),
+                 worker, terms);
     finish(counters, worker);
   }
 

@@ -1,6 +1,7 @@
 // Maxout and softmax, the hidden activations in which a unit depends on other units.
 #include "kernels/outputs.hpp"
 #include "layers/kinds.hpp"
+#include "layers/pieces.hpp"
 
 namespace fusemlp {
 namespace {
@@ -22,7 +23,7 @@ class Maxout : public Stage<T> {
       Vec<T> best = load(in_.value.at(row, column));
       Vec<T> winner(0);
       for (Index piece = 1; piece < pieces_; ++piece) {
-        const Vec<T> x = load_piece(row, piece * units + column);
+        const Vec<T> x = load_piece<T>(in_.value, row, piece * units + column);
         const auto wins = (x > best) | isnan(x);
         best = select(wins, x, best);
         winner = select(wins, Vec<T>(static_cast<T>(piece)), winner);
@@ -32,15 +33,14 @@ class Maxout : public Stage<T> {
     });
   }
 
-  // A piece's last vector spills zeros into the next piece, which is written after it.
   void backward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
     const Index units = out_.width;
     for (Index row = slice.rows.begin; row < slice.rows.end; ++row) {
       for (Index piece = 0; piece < pieces_; ++piece) {
         for (Index column = 0; column < units; column += kLanes<T>) {
           const auto won = load(winners_.at(row, column)) == static_cast<T>(piece);
-          store_piece(in_.gradient.at(row, piece * units + column), piece * units + column,
-                      select(won, load(out_.gradient.at(row, column)), Vec<T>(0)));
+          store_piece<T>(in_.gradient, row, piece * units + column,
+                         select(won, load(out_.gradient.at(row, column)), Vec<T>(0)));
         }
       }
     }
@@ -57,23 +57,6 @@ class Maxout : public Stage<T> {
   }
 
  private:
-  // Loads and stores stop at the end of the row, since the next row may be another thread's.
-  [[nodiscard]] Vec<T> load_piece(Index row, Index column) const {
-    const Index remaining = in_.value.stride - column;
-    if (remaining >= kLanes<T>) return load(in_.value.at(row, column));
-    std::array<T, kLanes<T>> lanes{};
-    std::copy_n(in_.value.at(row, column), remaining, lanes.begin());
-    return load(lanes.data());
-  }
-
-  void store_piece(T* to, Index column, Vec<T> value) const {
-    const Index remaining = in_.gradient.stride - column;
-    if (remaining >= kLanes<T>) return store(to, value);
-    std::array<T, kLanes<T>> lanes;
-    store(lanes.data(), value);
-    std::copy_n(lanes.begin(), remaining, to);
-  }
-
   Index pieces_;
   Buffer<T> winners_;
 };

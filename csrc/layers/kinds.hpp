@@ -6,16 +6,32 @@
 
 namespace fusemlp::kinds {
 
-extern const StageKind kActivation, kActivationSlope, kAffine, kCategoryEmbedding, kClip, kDropout,
-    kFork, kGridEmbedding, kJoin, kLayerNorm, kMaxout, kNumberEmbedding, kPrelu, kQuantizedAffine,
-    kScale, kSoftmax;
+extern const StageKind kActivation, kActivationSlope, kAffine, kBatchNorm, kBranch,
+    kCategoryEmbedding, kClip, kConcatenation, kDropout, kFork, kGate, kGridEmbedding, kJoin,
+    kLayerNorm, kMaxout, kNumberEmbedding, kPrelu, kQuantizedAffine, kRmsNorm, kScale, kSoftmax;
 
 // Finds a kind by the name that Python gives it.
 inline const StageKind& named(std::string_view name) {
-  for (const StageKind* kind :
-       {&kActivation, &kAffine, &kCategoryEmbedding, &kClip, &kDropout, &kFork, &kGridEmbedding,
-        &kJoin, &kLayerNorm, &kMaxout, &kNumberEmbedding, &kPrelu, &kQuantizedAffine, &kScale,
-        &kSoftmax}) {
+  for (const StageKind* kind : {&kActivation,
+                                &kAffine,
+                                &kBatchNorm,
+                                &kBranch,
+                                &kCategoryEmbedding,
+                                &kClip,
+                                &kConcatenation,
+                                &kDropout,
+                                &kFork,
+                                &kGate,
+                                &kGridEmbedding,
+                                &kJoin,
+                                &kLayerNorm,
+                                &kMaxout,
+                                &kNumberEmbedding,
+                                &kPrelu,
+                                &kQuantizedAffine,
+                                &kRmsNorm,
+                                &kScale,
+                                &kSoftmax}) {
     if (kind->name == name) return *kind;
   }
   throw_unknown_name(name);

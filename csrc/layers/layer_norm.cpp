@@ -1,4 +1,6 @@
 // Layer normalisation (Ba, Kiros and Hinton, 2016). Tensors: gain, shift. Settings: epsilon.
+//
+// Without a shift it is RMSNorm (Zhang and Sennrich, 2019), which takes each row's mean to be zero.
 #include "layers/kinds.hpp"
 #include "layers/vector_update.hpp"
 
@@ -14,7 +16,9 @@ class LayerNorm : public Stage<T> {
   explicit LayerNorm(const StageContext<T>& context)
       : Stage<T>(context),
         gain_(context.tensor(0).data),
-        shift_(context.tensor(1).data),
+        centres_(context.spec.tensors.size() > 1),
+        zeros_(centres_ ? 0 : in_.width),
+        shift_(centres_ ? context.tensor(1).data : zeros_.data),
         epsilon_(static_cast<T>(context.spec.settings.at(0))),
         standard_(context.rows, in_.width),
         inverse_(context.rows, 2) {}
@@ -23,7 +27,7 @@ class LayerNorm : public Stage<T> {
   void forward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
     const Index width = in_.width;
     for (Index row = slice.rows.begin; row < slice.rows.end; ++row) {
-      *inverse_.at(row) = mean([&](Index column) { return load(in_.value.at(row, column)); });
+      *inverse_.at(row) = offset_of([&](Index column) { return load(in_.value.at(row, column)); });
     }
     for (Index row = slice.rows.begin; row < slice.rows.end; ++row) {
       const T variance = centre(row, in_.value.at(row), *inverse_.at(row));
@@ -67,7 +71,7 @@ class LayerNorm : public Stage<T> {
   void update(Index rows, const Updater<T>& updater, Rank rank, Partition /*partition*/,
               Workspace<T>& /*workspace*/) override {
     update_vector<T>(this->spec_.tensors[0], standard_, rows, updater, rank);
-    update_vector<T>(this->spec_.tensors[1], out_.gradient, rows, updater, rank);
+    if (centres_) update_vector<T>(this->spec_.tensors[1], out_.gradient, rows, updater, rank);
   }
 
   [[nodiscard]] Index cycles() const override {
@@ -82,12 +86,17 @@ class LayerNorm : public Stage<T> {
            static_cast<T>(in_.width);
   }
 
+  template <class Term>
+  [[nodiscard]] T offset_of(const Term& term) const {
+    return centres_ ? mean(term) : 0;
+  }
+
   // Computes (g - mean(g) - s mean(g s)) / deviation, where s is the standardised input. The
   // Jacobian is symmetric, so this serves both directions.
   template <class Term>
   void multiply_by_jacobian(Index row, const Term& g, T* to) const {
     const T* standard = standard_.at(row);
-    const Vec<T> offset(mean(g));
+    const Vec<T> offset(offset_of(g));
     const Vec<T> projection(mean([&](Index at) { return g(at) * load(standard + at); }));
     const Vec<T> inverse(*inverse_.at(row, 1));
     for (Index at = 0; at < in_.width; at += kLanes<T>) {
@@ -109,16 +118,17 @@ class LayerNorm : public Stage<T> {
   [[gnu::noinline]] void centre_huge(Index row) {
     const T scale = std::ldexp(T{1}, -std::numeric_limits<T>::max_exponent * 5 / 8);
     T* scaled = standard_.at(row);
-    const T average = mean([&](Index column) {
+    for (Index column = 0; column < in_.width; column += kLanes<T>)
       store(scaled + column, load(in_.value.at(row, column)) * scale);
-      return load(scaled + column);
-    });
+    const T average = offset_of([&](Index column) { return load(scaled + column); });
     const T variance = centre(row, scaled, average);
     *inverse_.at(row, 0) = 1 / std::sqrt(variance + std::numeric_limits<T>::min());
     *inverse_.at(row, 1) = *inverse_.at(row, 0) * scale;
   }
 
   const T* gain_;
+  bool centres_;
+  Buffer<T> zeros_;
   const T* shift_;
   T epsilon_;
   Buffer<T> standard_;
@@ -130,5 +140,6 @@ class LayerNorm : public Stage<T> {
 }  // namespace
 
 constinit const StageKind kinds::kLayerNorm = StageKind::of<LayerNorm>("layer_norm");
+constinit const StageKind kinds::kRmsNorm = StageKind::of<LayerNorm>("rms_norm");
 
 }  // namespace fusemlp

@@ -4,6 +4,7 @@
 // earlier batch, such as a NaN, can reach a later one.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -30,7 +31,26 @@ struct StageSpec {
   [[nodiscard]] bool learns() const {
     return std::ranges::any_of(tensors, [](const Tensor& tensor) { return !tensor.is_frozen; });
   }
+
+  // Says whether, in training, each row's result depends on the whole batch.
+  [[nodiscard]] bool couples_rows() const {
+    return std::ranges::any_of(
+        tensors, [](const Tensor& tensor) { return tensor.is_statistic && !tensor.is_frozen; });
+  }
 };
+
+// Two means for each column, over some rows. With `has_variance`, the second is the mean squared
+// distance from the first.
+struct Moments {
+  Matrix<void> means;
+  Index width;
+  Index rows;
+  bool has_variance;
+};
+
+// Makes moments those of all the processes that share a batch, and returns the number of its rows.
+// Every thread of a team calls it.
+using MomentSharing = std::function<Index(const Moments&, Worker&)>;
 
 // What a pass knows of its batch.
 struct Pass {
@@ -46,6 +66,8 @@ struct Pass {
   std::uint64_t dropout_key = 0;
   // Every dropout rate is multiplied by this.
   double dropout_factor = 1;
+  // This is null unless other processes have rows of the batch.
+  const MomentSharing* share_moments = nullptr;
 };
 
 // One thread's working memory.
@@ -57,14 +79,22 @@ struct Workspace {
   SparseTerms<T> terms{};
 };
 
+// The far ends of the skip connections that a stage receives and sends. Either may be null.
+template <class T>
+struct SkipEnds {
+  // The stage receives the values of this node.
+  Node<T>* start = nullptr;
+  // This is the output of the stage that receives this stage's input.
+  Node<T>* end = nullptr;
+};
+
 // All that a stage is built from.
 template <class T>
 struct StageContext {
   const StageSpec& spec;
   Node<T>& in;
   Node<T>& out;
-  // If a skip connection starts or ends here, this is the node at its other end.
-  Node<T>* other_end;
+  SkipEnds<T> skip;
   T* parameters;
   // No batch has more rows than this.
   Index rows;
@@ -92,6 +122,11 @@ class Stage {
 
   // Computes out.value from in.value.
   virtual void forward(const Pass& pass, const Slice& slice, Workspace<T>& workspace) = 0;
+
+  // Before forward() and backward(), a stage that couples rows finds here what it needs of the
+  // whole batch. It waits for the team itself.
+  virtual void summarize_values(const Pass& /*pass*/, Worker& /*worker*/) {}
+  virtual void summarize_gradient(const Pass& /*pass*/, Worker& /*worker*/) {}
 
   // Ends a forward pass that was cut into halves, after a barrier.
   virtual void join_halves(Range /*rows*/) {}

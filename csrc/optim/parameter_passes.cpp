@@ -100,7 +100,8 @@ template <class T>
 void ParameterPasses<T>::measure(const T* flat, bool weights_only, Rank rank) {
   for_own_chunks(chunks_, rank, [&](Chunk& chunk) {
     const T* items = flat + chunk.items.begin;
-    const Index count = weights_only && !chunk.tensor->is_weight ? 0 : chunk.items.size();
+    const bool counts = weights_only ? chunk.tensor->is_weight : !chunk.tensor->is_statistic;
+    const Index count = counts ? chunk.items.size() : 0;
     chunk.squares = sum_of_squares(items, count);
     chunk.norm =
         std::isfinite(chunk.squares) ? std::sqrt(chunk.squares) : careful_norm(items, count, 1);
@@ -134,7 +135,7 @@ void ParameterPasses<T>::apply(Matrix<T> gradients, Index count, T factor,
     for (Index at = chunk.items.begin; at < end; at += kLanes<T>) {
       Vec<T> total = load(gradients.at(0, at));
       for (Index row = 1; row < count; ++row) total += load(gradients.at(row, at));
-      store(sum + at, total * factor);
+      store(sum + at, chunk.tensor->is_statistic ? total : total * factor);
     }
     const Tensor& tensor = *chunk.tensor;
     updater.for_tensor(tensor).epilogue()(

@@ -153,7 +153,8 @@ Updater<T>::Updater(const Rule<T>& rule, const StepSettings& settings, std::int6
 
 template <class T>
 Updater<T>::Updater(T* gradient, bool add)
-    : whole_{.values = {gradient},
+    : adds_(add),
+      whole_{.values = {gradient},
              .functions =
                  add ? kFunctions<T, KeepGradient<T, true>> : kFunctions<T, KeepGradient<T, false>>,
              .ignores_zero = add} {}

@@ -160,17 +160,23 @@ class Updater {
   // Writes gradients to an array that is laid out like the parameters, or adds them to it.
   Updater(T* gradient, bool add);
 
+  // A statistic's change is added to it as it is.
   [[nodiscard]] TensorUpdate<T> for_tensor(const Tensor& tensor) const {
-    TensorUpdate<T> update = whole_;
+    const bool is_change = tensor.is_statistic && rule_ != nullptr;
+    TensorUpdate<T> update = is_change ? Updater(whole_.values.data, true).whole_ : whole_;
     update.values = tensor.in(whole_.values.data);
     if (update.slot_count > 0) update.slots += tensor.offset;
     Coefficients<T>& c = update.coefficients;
     if (missed_ != nullptr && missed_[tensor.number] > 0)
       c = coefficients(updates_ - missed_[tensor.number]);
     c.rate *= static_cast<T>(tensor.rate_factor);
+    c.decay *= static_cast<T>(tensor.decay_factor);
     if (!tensor.is_weight) c.l1 = c.twice_l2 = c.decay = 0;
     return update;
   }
+
+  // Returns the array to which this adds gradients, or null if it does not add them.
+  [[nodiscard]] const T* earlier_sums() const { return adds_ ? whole_.values.data : nullptr; }
 
   // Only an updater that applies a rule has a number, a rate and penalties.
   [[nodiscard]] std::int64_t number() const { return updates_; }
@@ -186,6 +192,7 @@ class Updater {
   const StepSettings* settings_ = nullptr;
   std::int64_t updates_ = 0;
   const std::int64_t* missed_ = nullptr;
+  bool adds_ = false;
   TensorUpdate<T> whole_;
 };
 

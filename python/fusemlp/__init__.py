@@ -18,8 +18,20 @@ from .errors import DivergenceError, ModelFileError
 from .files import load
 from .history import History
 from .importing import from_onnx, from_sklearn, from_torch
-from .initializers import Normal, Uniform
-from .layers import Activation, Clip, Dense, Dropout, LayerNorm, Maxout, Residual
+from .initializers import Normal, Orthogonal, Uniform
+from .layers import (
+    Activation,
+    BatchNorm,
+    Clip,
+    Concat,
+    Dense,
+    Dropout,
+    Gated,
+    LayerNorm,
+    Maxout,
+    Residual,
+    RMSNorm,
+)
 from .network import MLP
 from .optimizers import BFGS, LBFGS, SGD, SOAP, Adam
 from .outputs import (
@@ -48,11 +60,13 @@ __all__ = [
     "SOAP",
     "Activation",
     "Adam",
+    "BatchNorm",
     "Bernoulli",
     "Categorical",
     "CategoryEmbedding",
     "Checkpoint",
     "Clip",
+    "Concat",
     "Cosine",
     "CustomCost",
     "Dense",
@@ -61,6 +75,7 @@ __all__ = [
     "Dropout",
     "EarlyStopping",
     "Exponential",
+    "Gated",
     "Gaussian",
     "Gradients",
     "GridEmbedding",
@@ -74,12 +89,14 @@ __all__ = [
     "ModelFileError",
     "Normal",
     "OnPlateau",
+    "Orthogonal",
     "PReLU",
     "PeriodicEmbedding",
     "PiecewiseEmbedding",
     "Poisson",
     "Quantile",
     "QuantizedMLP",
+    "RMSNorm",
     "Ramp",
     "Residual",
     "Scale",

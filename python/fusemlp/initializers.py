@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from . import _checks
 from ._data import Array
@@ -45,6 +46,28 @@ class Normal:
 
     def __call__(self, rng: Generator, shape: Shape) -> Array:
         return rng.normal(0, self.std, shape)
+
+
+@dataclass(frozen=True)
+class Orthogonal:
+    """Draws a random matrix with orthonormal rows or columns, times `gain` (Saxe and others, 2014).
+
+    Whichever of its rows and its columns are fewer are the orthonormal ones.
+    """
+
+    gain: float = 1.0
+
+    def __post_init__(self) -> None:
+        _checks.number("gain", self.gain, least=0)
+
+    def __call__(self, rng: Generator, shape: Shape) -> Array:
+        if len(shape) != 2:
+            raise ValueError(f"Orthogonal initialises a matrix, and not an array of shape {shape}.")
+        with threadpool_limits(1):  # so that the bits do not depend on the number of threads
+            q, r = np.linalg.qr(rng.normal(size=(max(shape), min(shape))))
+        # These signs make every such matrix equally likely.
+        q *= np.copysign(self.gain, r.diagonal())
+        return q if q.shape == shape else q.T
 
 
 _SHRINKING_LAYERS = 10
@@ -88,11 +111,11 @@ def _depth_gain(layout: Layout) -> float:
 
     A ReLU layer with such weights keeps a sixth of its input's variance, and one with He's keeps it
     all. Small weights train better unless the signal vanishes, so the factor limits the total loss
-    of variance to that of `_SHRINKING_LAYERS` layers. Layers within a `Residual` do not count.
+    of variance to that of `_SHRINKING_LAYERS` layers. Layers within a skip do not count.
     """
     nesting = depth = 0
     for stage in layout.stages[:-1]:
-        nesting += {"fork": 1, "join": -1}.get(stage.kind, 0)
+        nesting += {"fork": 1, "join": -1, "concatenation": -1}.get(stage.kind, 0)
         if stage.kind == "affine" and nesting == 0:
             depth += 1
     return math.sqrt(6) ** max(1 - _SHRINKING_LAYERS / max(depth - 1, 1), 0)

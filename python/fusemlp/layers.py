@@ -30,6 +30,15 @@ class Layer:
     def _build(self, layout: Layout, name: str) -> None:
         raise NotImplementedError
 
+    def _inner(self) -> dict[str, tuple[Layer, ...]]:
+        """Returns each field that holds layers, by its name."""
+        return {}
+
+
+def _initial_bias(bias: Initializer, init: Initializer, fan_in: int) -> Initializer:
+    is_random = bias is True and isinstance(init, str) and init == "fan_in"
+    return Uniform(fan_in**-0.5) if is_random else bias
+
 
 @dataclass(frozen=True)
 class Dense(Layer):
@@ -62,11 +71,10 @@ class Dense(Layer):
 
     def _build(self, layout: Layout, name: str) -> None:
         kind, setting = name_and_setting(self.activation)
-        with_weights = (x for x in layout.hidden if isinstance(x, Dense | Maxout | Residual))
+        with_weights = (x for x in layout.hidden if isinstance(x, Dense | Maxout | Gated | _Skip))
         is_shallow = len(list(itertools.islice(with_weights, 3))) <= 2
         init = default_initializer(kind, is_shallow) if self.init is None else self.init
-        is_bias_random = self.bias is True and isinstance(init, str) and init == "fan_in"
-        bias = Uniform(layout.width**-0.5) if is_bias_random else self.bias
+        bias = _initial_bias(self.bias, init, layout.width)
         if kind in _OWN_STAGES:
             layout.add_affine(name, self.units, init, bias)
             Activation(self.activation)._build(layout, name)
@@ -121,6 +129,35 @@ class Maxout(Layer):
 
 
 @dataclass(frozen=True)
+class Gated(Layer):
+    """activation(x W + b) * (x V + c), a gated linear unit (Shazeer, 2020).
+
+    "silu" gives SwiGLU, "gelu" GEGLU and "sigmoid" GLU. The weights are (fan_in, 2 * units), with
+    the columns of W first. `init` and `bias` are as for `Dense`.
+    """
+
+    units: int
+    activation: ActivationLike = "silu"
+    _: KW_ONLY
+    init: Initializer = field(default="fan_in", repr=False, compare=False)
+    bias: Initializer = field(default=True, repr=False, compare=False, metadata=BIAS_METADATA)
+    has_bias: bool = field(default=True, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        _checks.set_fields(self, units=_checks.width("units", self.units))
+        _checks.width("2 * units", 2 * self.units)
+        if (kind := name_and_setting(self.activation)[0]) in _OWN_STAGES:
+            raise ValueError(f"Gated needs a fixed function of one number, and {kind} is not one.")
+        set_has_bias(self)
+
+    def _build(self, layout: Layout, name: str) -> None:
+        kind, setting = name_and_setting(self.activation)
+        bias = _initial_bias(self.bias, self.init, layout.width)
+        layout.add_affine(name, 2 * self.units, self.init, bias)
+        layout.add_stage(Stage("gate", self.units, (), kind, (setting,)))
+
+
+@dataclass(frozen=True)
 class Dropout(Layer):
     """Sets each value to zero with probability `rate` in training (Srivastava and others, 2014).
 
@@ -152,6 +189,55 @@ class LayerNorm(Layer):
         gain = layout.add_parameter(f"{name}.gain", (layout.width,), 1.0)
         shift = layout.add_parameter(f"{name}.shift", (layout.width,), 0.0)
         layout.add_stage(Stage("layer_norm", layout.width, (gain, shift), "", (self.epsilon,)))
+
+
+@dataclass(frozen=True)
+class RMSNorm(Layer):
+    """gain * x / sqrt(mean(x ** 2) + epsilon), over each row (Zhang and Sennrich, 2019).
+
+    As in PyTorch, `epsilon` is by default the machine epsilon of the network's dtype.
+    """
+
+    epsilon: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.epsilon is not None:
+            _checks.set_fields(self, epsilon=_checks.number("epsilon", self.epsilon, least=1e-30))
+
+    def _build(self, layout: Layout, name: str) -> None:
+        gain = layout.add_parameter(f"{name}.gain", (layout.width,), 1.0)
+        epsilon = self.epsilon or float(np.finfo(layout.dtype).eps)
+        layout.add_stage(Stage("rms_norm", layout.width, (gain,), "", (epsilon,)))
+
+
+@dataclass(frozen=True)
+class BatchNorm(Layer):
+    """gain * (x - mean) / sqrt(variance + epsilon) + shift, by column (Ioffe and Szegedy, 2015).
+
+    Training takes the mean and the variance from each batch, and moves the layer's own `mean` and
+    `variance` the share `momentum` of the way to them, as PyTorch does. All else uses the layer's.
+    """
+
+    momentum: float = 0.1
+    epsilon: float = 1e-5
+
+    def __post_init__(self) -> None:
+        _checks.set_fields(
+            self,
+            momentum=_checks.number("momentum", self.momentum, least=0, most=1),
+            epsilon=_checks.number("epsilon", self.epsilon, least=1e-30),
+        )
+
+    def _build(self, layout: Layout, name: str) -> None:
+        parts = {"gain": 1.0, "shift": 0.0, "mean": 0.0, "variance": 1.0}
+        tensors = tuple(
+            layout.add_parameter(
+                f"{name}.{part}", (layout.width,), init, is_statistic=part in ("mean", "variance")
+            )
+            for part, init in parts.items()
+        )
+        settings = self.momentum, self.epsilon
+        layout.add_stage(Stage("batch_norm", layout.width, tensors, "", settings))
 
 
 def _bounds(name: str, given: Any) -> float | tuple[float, ...]:
@@ -191,32 +277,102 @@ class Clip(Layer):
 
 
 @dataclass(frozen=True)
-class Residual(Layer):
-    """x + f(x), where f is the given layers, which must end at the width of x."""
+class _Skip(Layer):
+    """Layers with a skip connection round them."""
 
     layers: Sequence[Layer | int]
 
     def __post_init__(self) -> None:
         _checks.set_fields(self, layers=as_layers(self.layers))
         if not self.layers:
-            raise ValueError("Residual needs at least one layer.")
+            raise ValueError(f"{type(self).__name__} needs at least one layer.")
         if self._nesting() > MAX_NESTING:
-            raise ValueError(f"Residual layers are nested more than {MAX_NESTING} deep.")
+            raise ValueError(f"Residual or Concat layers are nested more than {MAX_NESTING} deep.")
+
+    def _inner(self) -> dict[str, tuple[Layer, ...]]:
+        return {"layers": as_layers(self.layers)}
 
     def _nesting(self) -> int:
-        return 1 + max((x._nesting() for x in self.layers if isinstance(x, Residual)), default=0)
+        inner = itertools.chain(*self._inner().values())
+        return 1 + max((x._nesting() for x in inner if isinstance(x, _Skip)), default=0)
 
     def _build(self, layout: Layout, name: str) -> None:
-        width = layout.width
-        layout.add_stage(Stage("fork", width))
+        layout.add_stage(Stage("fork", layout.width))
         for index, layer in enumerate(as_layers(self.layers)):
             layout.add_part(layer, f"{name}.{index}")
-        if layout.width != width:
+
+
+@dataclass(frozen=True)
+class Residual(_Skip):
+    """x + f(x), where f is the given layers (He and others, 2016).
+
+    Parameters
+    ----------
+    layers : list of layers
+        Without a `shortcut`, they must end at the width of x.
+    shortcut : "linear" or list of layers, optional
+        Makes the result g(x) + f(x), so that f may change the width. "linear" is a projection: a
+        `Dense` layer of f's width, with no activation.
+    """
+
+    shortcut: Sequence[Layer | int] | str | None = field(
+        default=None, kw_only=True, metadata={"saved_unless": None}
+    )
+
+    def __post_init__(self) -> None:
+        if isinstance(given := self.shortcut, str) and given != "linear":
+            raise ValueError(f"shortcut must be 'linear' or a list of layers, not {given!r}.")
+        if not isinstance(given, str | None):
+            layers = as_layers([given] if isinstance(given, Layer) else given)
+            _checks.set_fields(self, shortcut=layers or None)
+        super().__post_init__()
+
+    def __repr__(self) -> str:
+        shortcut = "" if self.shortcut is None else f", shortcut={self.shortcut!r}"
+        return f"{type(self).__name__}(layers={self.layers!r}{shortcut})"
+
+    def _inner(self) -> dict[str, tuple[Layer, ...]]:
+        listed = {"shortcut": self.shortcut} if isinstance(self.shortcut, tuple) else {}
+        return super()._inner() | listed
+
+    def _shortcut_layers(self, width: int) -> tuple[Layer, ...]:
+        """Returns the layers of g, given the width of f."""
+        if isinstance(self.shortcut, str):
+            return (Dense(width, "identity", init="fan_in"),)
+        return as_layers(self.shortcut or ())
+
+    def _build(self, layout: Layout, name: str) -> None:
+        given = layout.width
+        super()._build(layout, name)
+        width, skipped = layout.width, given
+        if shortcut := self._shortcut_layers(width):
+            layout.add_stage(Stage("branch", given))
+            layout.add_name(f"{name}.shortcut")
+            for index, layer in enumerate(shortcut):
+                layout.add_part(layer, f"{name}.shortcut.{index}")
+            skipped = layout.width
+        if skipped != width and shortcut:
             raise ValueError(
-                f"The Residual at {name} takes {width} values but its layers give {layout.width}. "
-                f"End it with a layer of {width} units."
+                f"The layers of the Residual at {name} give {width} values, but its shortcut gives "
+                f"{skipped}."
+            )
+        if skipped != width:
+            raise ValueError(
+                f"The Residual at {name} takes {given} values but its layers give {width}. "
+                f"End it with a layer of {given} units, or pass shortcut='linear'."
             )
         layout.add_stage(Stage("join", width))
+
+
+@dataclass(frozen=True)
+class Concat(_Skip):
+    """The columns of x, followed by those of f(x), where f is the given layers."""
+
+    def _build(self, layout: Layout, name: str) -> None:
+        given = layout.width
+        super()._build(layout, name)
+        width = _checks.width(f"The width of the Concat at {name}", given + layout.width)
+        layout.add_stage(Stage("concatenation", width))
 
 
 def as_layers(layers: Iterable[Layer | int]) -> tuple[Layer, ...]:

@@ -195,6 +195,7 @@ class MLP(Predictor):
         clip_norm: float | None = None,
         max_norm: float | None = None,
         freeze: Sequence[str] = (),
+        rate_factors: Mapping[str, float] = {},
         dropout_factor: Setting = 1.0,
         average: float | None = None,
         precision: str | None = None,
@@ -238,6 +239,9 @@ class MLP(Predictor):
             After each step, scales each unit's incoming weights down to this norm.
         freeze : list of str
             Layers or parameters that do not change, such as "hidden", "hidden.0" or "output.bias".
+        rate_factors : dict
+            Multiplies the learning rate of the layers or parameters that it names, as in
+            {"hidden": 0.1}. Where several names cover a parameter, the longest counts.
         dropout_factor : float or schedule
             From 0 to 1. It multiplies every dropout rate, so a schedule can fade dropout out.
         average : float, optional
@@ -275,7 +279,7 @@ class MLP(Predictor):
                 weight_decay=weight_decay, clip_norm=clip_norm, max_norm=max_norm, freeze=freeze,
                 dropout_factor=dropout_factor, average=average, shuffle=shuffle, metrics=metrics,
                 early_stopping=early_stopping, callbacks=callbacks, time_limit=time_limit,
-                progress=progress, precision=precision,
+                progress=progress, precision=precision, rate_factors=rate_factors,
             )  # fmt: skip
 
         ranks = Ranks()
@@ -360,7 +364,8 @@ class MLP(Predictor):
         y : array, optional
             Their targets, which show how much error a regression can bear.
         """
-        return QuantizedMLP._of(quantized_model(self._model, bits, X, y, self._is_untrained()))
+        model = _io.folded(self._model)
+        return QuantizedMLP._of(quantized_model(model, bits, X, y, self._is_untrained()))
 
     def save(self, path: _io.Path, *, optimizer: bool = True) -> None:
         """Writes a safetensors file, atomically, for `fusemlp.load`.
@@ -374,7 +379,7 @@ class MLP(Predictor):
 
         Its output `prediction` matches `predict`. A classifier's first is `probabilities`.
         """
-        _io.export_onnx(self._model, path, dtype)
+        _io.export_onnx(_io.folded(self._model), path, dtype)
 
     def to_c(
         self, path: _io.Path, name: str = "model", *, jacobian: bool = False, dtype: Any = None
@@ -396,7 +401,8 @@ class MLP(Predictor):
         """
         from ._io.c import export_c
 
-        export_c(self._model, path, name, jacobian, dtype)
+        export_c(_io.folded(self._model), path, name, jacobian, dtype)
 
     def __repr__(self) -> str:
-        return self._summary(self._model.layout.shapes)
+        parameters = self._model.layout.parameters
+        return self._summary({x.name: x.shape for x in parameters if not x.tensor.is_statistic})

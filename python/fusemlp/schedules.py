@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import astuple, dataclass, is_dataclass
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -31,10 +31,15 @@ class StepPositions(NamedTuple):
 class Schedule:
     """The base of the built-in schedules."""
 
-    # A schedule that spans one call of `fit` must know that call's number of steps.
-    needs_total_steps: ClassVar[bool] = False
-    # A schedule that needs no epochs also works in a `Trainer`.
-    depends_on_step_only: ClassVar[bool] = False
+    @property
+    def needs_total_steps(self) -> bool:
+        """Whether it spans one call of `fit`, and so must know that call's number of steps."""
+        return False
+
+    @property
+    def depends_on_step_only(self) -> bool:
+        """Whether it needs no epochs, and so also works in a `Trainer`."""
+        return False
 
     def values(self, positions: StepPositions) -> Array | float:
         raise NotImplementedError
@@ -43,7 +48,7 @@ class Schedule:
     def key(self) -> str:
         """A text that identifies the schedule's class and settings, in any process."""
         settings: tuple[Any, ...] = astuple(self) if is_dataclass(self) else ()
-        values = (x if isinstance(x, str) else float(x) for x in settings)
+        values = (x if isinstance(x, str | None) else float(x) for x in settings)
         return repr((type(self).__name__, *values))
 
     def _check(self, **bounds: dict[str, float]) -> None:
@@ -58,21 +63,34 @@ Setting: TypeAlias = float | Schedule | Callable[[int], float]
 class Cosine(Schedule):
     """Rises linearly to `peak`, then falls along half a cosine to `final`, over one `fit` call.
 
-    `warmup` is the fraction of the steps that the rise takes.
+    `warmup` is the fraction of the steps that the rise takes. With `steps`, it spans that many
+    steps in any number of calls, and then stays at `final`. A `Trainer` needs that.
     """
 
     peak: float
     warmup: float = 0.0
     final: float = 0.0
-
-    needs_total_steps: ClassVar[bool] = True
+    steps: int | None = None
 
     def __post_init__(self) -> None:
         self._check(peak={"least": 0}, warmup={"least": 0, "below": 1}, final={"least": 0})
+        if self.steps is not None:
+            _checks.whole("steps", self.steps)
+
+    @property
+    def needs_total_steps(self) -> bool:
+        return self.steps is None
+
+    @property
+    def depends_on_step_only(self) -> bool:
+        return self.steps is not None
 
     def values(self, positions: StepPositions) -> Array:
-        fall = np.maximum(positions.progress - self.warmup, 0) / (1 - self.warmup)
-        rise = np.minimum((positions.progress + positions.step_share) / (self.warmup or 1e-300), 1)
+        progress, share = positions.progress, positions.step_share
+        if self.steps is not None:
+            progress, share = np.minimum(positions.step / self.steps, 1), 1 / self.steps
+        fall = np.maximum(progress - self.warmup, 0) / (1 - self.warmup)
+        rise = np.minimum((progress + share) / (self.warmup or 1e-300), 1)
         return rise * (self.final + (self.peak - self.final) * (1 + np.cos(np.pi * fall)) / 2)
 
 
@@ -100,7 +118,9 @@ class Exponential(Schedule):
     factor: float
     steps: int = 1
 
-    depends_on_step_only: ClassVar[bool] = True
+    @property
+    def depends_on_step_only(self) -> bool:
+        return True
 
     def __post_init__(self) -> None:
         self._check(initial={"least": 0}, factor={"above": 0, "most": 1})

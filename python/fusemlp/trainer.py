@@ -2,31 +2,35 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from ._data import Array, Cost, Dataset, DenseMatrix, Matrix, real_array
-from ._engine import STEPS, Outcome, Slots, Snapshot, State
-from ._train import (
-    OnlineStepper,
-    RiskyStepError,
-    Stepper,
-    UpdateSettings,
-    check_codes,
-    check_outcome,
-)
-from .errors import DivergenceError
+from ._train import Learner, UpdateSettings, step_together, update_together
 from .network import MLP
 from .optimizers import Adam, Optimizer, QuasiNewton
-from .schedules import Schedule, Setting, StepPositions
+from .schedules import Setting
 
-_Result = TypeVar("_Result")
-_ONE_STEP = np.zeros(1, np.int64)
-# A step that moves the weights very far is undone if a typical row's cost rises by this factor.
-_MOST_RISE = 10
+
+def _checked_networks(given: Any) -> tuple[MLP, ...]:
+    nets = tuple(given) if isinstance(given, list | tuple) else (given,)
+    for net in nets or (given,):
+        if not isinstance(net, MLP):
+            raise TypeError(f"Trainer needs an MLP or a list of them, not {type(net).__name__}.")
+    if len({id(net) for net in nets}) < len(nets):
+        raise ValueError("Trainer was given the same network twice.")
+    return nets
+
+
+def _own_names(name: str, place: int, count: int) -> list[str]:
+    """Returns what a name such as "output", "1" or "1.hidden.0" means for one of the networks."""
+    number, _, rest = name.partition(".")
+    if not (number.isascii() and number.isdigit()):
+        return [name]
+    if int(number) >= count:
+        raise ValueError(f"{name!r} names network {number}, and the last is number {count - 1}.")
+    return [] if int(number) != place else [rest] if rest else ["hidden", "output"]
 
 
 class Trainer:
@@ -34,28 +38,29 @@ class Trainer:
 
     `step` trains on the output's own cost. `forward`, `backward` and `update` train on a gradient
     from anywhere, so that networks can be chained. The optimizer's state lives with the network,
-    and is saved with it. A step either succeeds, or raises and leaves the network as it was.
+    and is saved with it. A step either succeeds, or raises and leaves every network as it was.
 
     Parameters
     ----------
-    net : MLP
-    optimizer : SGD, Adam or SOAP
-        A setting may be a number, `Exponential` or a function of `net.steps_trained`.
-    l1, l2, weight_decay, clip_norm, max_norm, freeze, precision
+    net : MLP or list of MLP
+        With a list, the methods take and return lists, with an item for each network. One update
+        changes them all, and `clip_norm` bounds the norm of all their gradients together.
+    optimizer : SGD, Adam or SOAP, or a list with one for each network
+        A setting may be a number, `Cosine(steps=)`, `Exponential` or a function of
+        `net.steps_trained`.
+    l1, l2, weight_decay, clip_norm, max_norm, freeze, rate_factors, precision
         As for `MLP.fit`. With every layer frozen, `backward` gives only the gradient by the input.
+        A name that starts with a network's place in the list, as "1" or "1.output" does, is for
+        that network alone.
     """
 
     # An assignment to any other name, such as `lr`, raises AttributeError.
-    __slots__ = (
-        "__weakref__", "_constants", "_forward", "_frozen", "_fused", "_has_gradient", "_inputs",
-        "_learns", "_model", "_net", "_outer_cost", "_outputs", "_own_state", "_split",
-        "_try_conversion", "_try_state", "_try_step", "_updates",
-    )  # fmt: skip
+    __slots__ = ("__weakref__", "_learners", "_nets", "_only", "_optimizer")
 
     def __init__(
         self,
-        net: MLP,
-        optimizer: Optimizer = Adam(),
+        net: MLP | Sequence[MLP],
+        optimizer: Optimizer | Sequence[Optimizer] = Adam(),
         *,
         l1: float = 0.0,
         l2: float = 0.0,
@@ -63,54 +68,41 @@ class Trainer:
         clip_norm: float | None = None,
         max_norm: float | None = None,
         freeze: Sequence[str] = (),
+        rate_factors: Mapping[str, float] = {},
         precision: str | None = None,
     ) -> None:
-        if not isinstance(net, MLP):
-            raise TypeError(f"Trainer needs an MLP, not {type(net).__name__}.")
-        if isinstance(optimizer, QuasiNewton):
-            raise TypeError(f"{type(optimizer).__name__} needs all the rows at each step. Use fit.")
-        self._net, self._model = net, net._model
-        self._updates = UpdateSettings(
-            optimizer=optimizer,
-            l1=l1,
-            l2=l2,
-            weight_decay=weight_decay,
-            clip_norm=clip_norm,
-            max_norm=max_norm,
-            freeze=freeze,
-            precision=precision,
+        self._nets, self._optimizer = _checked_networks(net), optimizer
+        count, is_alone, self._learners = len(self._nets), isinstance(net, MLP), list[Learner]()
+        is_listed = isinstance(optimizer, list | tuple) and not is_alone
+        optimizers: Any = (
+            self._for_each("optimizer", optimizer) if is_listed else [optimizer] * count
         )
-        for setting in self._updates.schedules:
-            if isinstance(setting, Schedule) and not setting.depends_on_step_only:
-                raise ValueError(
-                    f"{type(setting).__name__} follows the epochs of fit, and a Trainer has none. "
-                    "Pass a function of the step instead."
-                )
-        self._frozen = self._model.layout.frozen(self._updates.freeze)
-        self._learns = len(self._frozen) < len(self._model.layout.parameters)
-        self._constants = None if self._updates.schedules else self._settings()
-        self._fused = OnlineStepper(self._model, self._updates, self._frozen, is_split=False)
-        self._split = OnlineStepper(self._model, self._updates, self._frozen, is_split=True)
-        self._outer_cost = Cost.external(self._model.layout.width)
-        self._own_state: State | None = None  # the last that was made to fit this optimizer
-        # A step without Python's checks, which is valid while the model has this state and scaling.
-        self._try_step: Callable[..., float | None] | None = None
-        self._try_state: State | None = None
-        self._try_conversion: object = None
-        self._outputs: Array | None = None  # of the last forward, if the targets are scaled
-        self._forward: tuple[int, int] | None = None  # its rows, and the weights' version
-        self._inputs: Matrix | None = None  # of the last forward
-        self._has_gradient = False  # from a backward since the last update
+        for place, (own, rule) in enumerate(zip(self._nets, optimizers, strict=True)):
+            if isinstance(rule, QuasiNewton):
+                raise TypeError(f"{type(rule).__name__} needs all the rows at each step. Use fit.")
+            updates = UpdateSettings(
+                optimizer=rule, l1=l1, l2=l2, weight_decay=weight_decay, clip_norm=clip_norm,
+                max_norm=max_norm, freeze=freeze, rate_factors=rate_factors, precision=precision,
+            )  # fmt: skip
+            if not is_alone:
+                updates.freeze = [x for y in updates.freeze for x in _own_names(y, place, count)]
+                # A network's own names come last, so that they prevail.
+                factors = sorted(updates.rate_factors.items(), key=lambda x: x[0][:1].isdigit())
+                updates.rate_factors = {
+                    x: factor for y, factor in factors for x in _own_names(y, place, count)
+                }
+            self._learners.append(Learner(own._model, updates, is_alone))
+        self._only = self._learners[0] if is_alone else None
 
     @property
-    def net(self) -> MLP:
-        """The network that it trains."""
-        return self._net
+    def net(self) -> Any:
+        """The network that it trains, or the tuple of them."""
+        return self._nets[0] if self._only else self._nets
 
     @property
-    def optimizer(self) -> Optimizer:
+    def optimizer(self) -> Any:
         """The optimizer that it was given. For other settings, make a new Trainer."""
-        return self._updates.optimizer
+        return self._optimizer
 
     @optimizer.setter
     def optimizer(self, _: Optimizer) -> None:
@@ -119,199 +111,87 @@ class Trainer:
             "new Trainer, which goes on from the optimizer's state in the network."
         )
 
-    def step(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """One update on a batch's mean cost, which it returns: with dropout, without penalties."""
-        return self._model.run_exclusively(self._step, X, y, sample_weight)
+    def _for_each(self, name: str, given: Any) -> Sequence[Any]:
+        if not isinstance(given, list | tuple) or len(given) != len(self._nets):
+            raise ValueError(
+                f"{name} must be a list with an item for each of the {len(self._nets)} networks."
+            )
+        return given
 
-    def _step(self, X: Any, y: Any, sample_weight: Any) -> float:
-        runtime = self._model.runtime
-        is_usual = (
-            self._model.state is self._try_state and runtime.conversion is self._try_conversion
+    def _shared_or_each(self, name: str, given: Any, dimensions: int) -> Sequence[Any]:
+        """Returns an array for each network, from one for all of them or from a list of arrays."""
+        is_list = isinstance(given, list | tuple) and any(
+            x is None or np.ndim(x) >= dimensions for x in given[:1]
         )
-        if is_usual and sample_weight is None and self._try_step:
-            constants = self._constants
-            cost = self._try_step(X, y, self._settings() if constants is None else constants)
-            if cost is not None:
-                return cost
-        data = runtime.dataset(X, y, sample_weight)
-        check_codes(self._model.layout, data.inputs)
-        if not self._learns:
-            raise ValueError("There is no parameter to train: each is in freeze, or is fixed.")
-        totals = np.zeros(2)
+        return self._for_each(name, given) if is_list else [given] * len(self._nets)
 
-        def take() -> Stepper:
-            stepper = self._fused.stepper_for(data.cost, data.inputs)
-            bounds, settings = np.array([0, data.rows], np.int64), self._settings(1 / data.rows)
-            try:
-                stepper.run(data, None, bounds, settings, totals=totals, is_guarded=True)
-            except RiskyStepError:
-                with self._undone_on_failure(data.inputs):
-                    before = self._median_cost(data)
-                    stepper.run(data, None, bounds, settings, totals=totals)
-                    if not self._median_cost(data) <= _MOST_RISE * max(abs(before), 1):
-                        raise DivergenceError("the batch's loss would explode") from None
-            return stepper
+    def _learner_of(self, net: MLP) -> Learner:
+        for own, learner in zip(self._nets, self._learners, strict=True):
+            if own is net:
+                return learner
+        raise ValueError("net must be one of the networks that this Trainer was given.")
 
-        stepper = self._with_own_state("step", take)
-        self._try_step = self._quick_step(stepper)
-        self._try_state, self._try_conversion = self._model.state, runtime.conversion
-        return data.cost.reported(float(totals[0] / totals[1]))
+    def step(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
+        """One update on a batch's mean cost, which it returns: with dropout, without penalties.
 
-    def _median_cost(self, data: Dataset) -> float:
-        """Returns the rows' median cost, or NaN if one is not finite. A `CustomCost` gives 0."""
-        if data.cost.is_external:
-            return 0
-        costs = self._model.runtime.row_costs(data)
-        costs = costs if data.weights is None else costs[data.weights > 0]
-        return float(np.median(costs)) if np.isfinite(costs).all() else np.nan
+        For a list of networks, `y` is a list, in which None leaves a network out. `X` and
+        `sample_weight` are each one array for all, or a list.
+        """
+        if only := self._only:
+            return only.model.run_exclusively(only.step, X, y, sample_weight)
+        inputs, targets = self._shared_or_each("X", X, 2), self._for_each("y", y)
+        weights = self._shared_or_each("sample_weight", sample_weight, 1)
+        given = zip(self._learners, inputs, targets, weights, strict=True)
+        batches = [(x, x.checked(*batch)) for x, *batch in given if batch[1] is not None]
+        if not batches:
+            raise ValueError("y is missing for every network.")
+        costs = iter(step_together(batches))
+        return [None if x is None else next(costs) for x in targets]
 
-    def _quick_step(self, stepper: Stepper) -> Callable[..., float | None] | None:
-        """Returns a step that leaves all checks to the engine, unless the data needs Python's."""
-        layout, output = self._model.layout, self._model.layout.output
-        has_names = any(
-            getattr(output, x, None) is not None for x in ("class_weight", "class_labels")
-        )
-        if has_names or layout.code_counts or stepper.spec.cost.name != output.engine_cost.name:
-            return None
-        return self._model.runtime.conversion.unchecked_step(stepper.try_step)
-
-    def forward(self, X: Any) -> Array:
+    def forward(self, X: Any, net: MLP | None = None) -> Any:
         """The linear outputs, (rows, output.width), with new dropout masks at each call.
 
-        It changes nothing of the network. `backward` may follow.
+        It changes nothing of the network. `backward` may follow. For a list of networks, `X` is one
+        array for all or a list, and the result is a list. With `net`, only that network runs.
         """
-        self._forward = None
-        inputs = self._model.runtime.matrix(X)
-        if self._learns:
-            check_codes(self._model.layout, inputs)
-        if inputs.is_sparse and not self._learns:
-            raise ValueError("With sparse X and every layer frozen, there is no gradient to find.")
+        if learner := self._only if net is None else self._learner_of(net):
+            return learner.forward(X)
+        inputs = zip(self._learners, self._shared_or_each("X", X, 2), strict=True)
+        return [None if rows is None else learner.forward(rows) for learner, rows in inputs]
 
-        runtime, version = self._model.runtime, self._version()
-        stepper = self._split.stepper_for(self._outer_cost, inputs)
-        first_row = self._model.next_dropout_row(inputs.rows)
-        outcome, outputs = stepper.native_trainer.forward(inputs.all_rows(), first_row)
-        if outcome == Outcome.DIVERGED:
-            raise DivergenceError("A weight, or the optimizer's state, is NaN or infinite.")
-        if outcome:
-            check_outcome(outcome, inputs)
-        outputs = runtime.conversion.outputs(outputs)
-        self._outputs = outputs.copy() if runtime.conversion.scales_targets else None
-        self._forward, self._inputs = (inputs.rows, version), inputs
-        return outputs
-
-    def backward(self, d_outputs: Any) -> Array | None:
-        """Takes a gradient by the last `forward`'s outputs, and returns the one by its X.
+    def backward(self, d_outputs: Any, net: MLP | None = None, *, of: Any = None) -> Any:
+        """Takes a gradient by `forward`'s outputs, and returns the one by its X.
 
         It adds to the parameters' gradients the sum over the rows, not their mean. For a sparse X
-        it returns None.
+        it returns None. For a list of networks it takes and returns lists, in which None leaves a
+        network out, unless `net` or `of` picks one.
+
+        Parameters
+        ----------
+        of : array, or list of arrays, optional
+            What that call of `forward` returned. It is needed if there have been several calls with
+            as many rows since the last update.
         """
-        if self._forward is None:
-            raise RuntimeError("backward needs a forward first, and each forward allows one.")
-        (rows, version), layout = self._forward, self._model.layout
-        if version != self._version():
-            raise RuntimeError("The network has been updated since forward. Call forward again.")
-        given = real_array("d_outputs", d_outputs)
-        if given.shape != (rows, layout.width) and (given.shape, layout.width) != ((rows,), 1):
-            raise ValueError(
-                f"d_outputs must have the shape of forward's outputs, {(rows, layout.width)}, not "
-                f"{given.shape}."
-            )
-        conversion, given = self._model.runtime.conversion, given.reshape(rows, -1)
-        # The optimizer's state and its rate are in the units of the scaled cost.
-        unit = conversion.gradient_unit
-        if self._outputs is not None:
-            given = conversion.output_gradient(self._outputs, given, unit)
-        matrix = DenseMatrix("d_outputs", given, layout.dtype)
-        outcome, by_input = self._split.native_trainer.backward(
-            matrix.all_rows(), self._has_gradient
-        )
-        if outcome:
-            check_outcome(outcome, matrix)
-        self._forward, self._has_gradient = None, True
-        return None if by_input is None else conversion.input_gradient(by_input, unit)
+        learner = self._only if net is None else self._learner_of(net)
+        if learner is None and not isinstance(of, list | tuple | None):
+            learner = next((x for x in self._learners if x.passes.has(of)), self._learners[0])
+        if learner:
+            return learner.backward(*learner.checked_gradient(d_outputs, of))
+        passes = [None] * len(self._nets) if of is None else self._for_each("of", of)
+        given = zip(self._learners, self._for_each("d_outputs", d_outputs), passes, strict=True)
+        checked = {x: x.checked_gradient(*rest) for x, *rest in given if rest[0] is not None}
+        for _, gradient in checked.values():
+            gradient.check_finite()
+        return [x.backward(*checked[x]) if x in checked else None for x in self._learners]
 
     def update(self) -> None:
         """Applies the gradients that `backward` has added up, and the penalties. It clears them."""
-        if self._has_gradient and self._learns:
-            self._model.run_exclusively(self._with_own_state, "update", self._apply)
-        self.clear()
-
-    def _apply(self) -> None:
-        settings = self._settings() if self._constants is None else self._constants
-        self._split.follow_state()
-        self._split.prepare()
-        outcome = self._split.native_trainer.update(settings, True)
-        self.clear()
-        if outcome == Outcome.RISKY and self._inputs is not None:
-            with self._undone_on_failure(self._inputs):
-                if self._split.native_trainer.update(settings, False):
-                    raise DivergenceError("a weight would become NaN or infinite")
-        elif outcome:
-            raise DivergenceError("a gradient or a weight is NaN or infinite")
-
-    @contextlib.contextmanager
-    def _undone_on_failure(self, inputs: Matrix) -> Iterator[None]:
-        """Encloses a step that the engine cannot prove safe, and checks its predictions."""
-        model, before = self._model, Snapshot(self._model)
-        try:
-            yield
-            outputs, output = model.runtime.all_outputs(inputs), model.layout.output
-            with np.errstate(all="ignore"):
-                is_real = not output.is_classifier
-                if not np.isfinite(output.point_estimate(outputs) if is_real else outputs).all():
-                    raise DivergenceError("the batch's predictions would overflow")
-        except BaseException:
-            before.restore()
-            raise
+        update_together(self._learners)
 
     def clear(self) -> None:
         """Drops the gradients that `backward` has added up, and applies nothing."""
-        self._has_gradient = False
-
-    def _version(self) -> int:
-        """Returns a number that grows whenever a step or a copy replaces the weights."""
-        return self._model.state.steps + self._model.assignments
-
-    def _settings(self, gradient_scale: float = 1.0) -> Array:
-        state = self._model.state
-        positions = StepPositions(_ONE_STEP + state.steps, 0, _ONE_STEP, 0.0, 0, state.starts or {})
-        return self._updates.table(positions, gradient_scale)
-
-    def _with_own_slots(self) -> State:
-        """Returns the state for this optimizer. A trainer of some layers gets its own back."""
-        state, own = self._model.state, self._own_state
-        is_displaced = (
-            own is not None and state.slots is not None and state.slot_kind != own.slot_kind
-        )
-        if own is None or not (is_displaced and self._updates.freeze):
-            return self._model.state_with_slots(Slots.of(self._updates.rule))
-        counters = own.counters.copy()
-        counters[STEPS] = state.steps
-        return state._replace(
-            slot_kind=own.slot_kind, slots=own.slots, counters=counters, missed=own.missed
-        )
-
-    def _with_own_state(self, call: str, work: Callable[[], _Result]) -> _Result:
-        """Gives the model this optimizer's state, and takes that back if no step was taken."""
-        model = self._model
-        before, steps = model.state, model.state.steps
-        try:
-            if before is not self._own_state:
-                state = self._with_own_slots()
-                state = self._updates.started(state.without_epoch().without_average())
-                model.state = self._own_state = state
-            return work()
-        except BaseException as error:
-            if model.state.steps == steps:
-                model.state = before
-            if isinstance(error, DivergenceError):
-                raise DivergenceError(
-                    f"Training diverged: {error}, so this {call} changed nothing. Lower the "
-                    "learning rate, scale the inputs and targets, or set clip_norm. If ordinary "
-                    "batches fail too, earlier steps have done the harm: go back to a copy."
-                ) from None
-            raise
+        for learner in self._learners:
+            learner.pending = None
 
     def __reduce__(self) -> Any:
         raise TypeError(

@@ -35,7 +35,11 @@ def three_products(X, W, G, threads=1):
     # Momentum keeps the first step, which is minus the gradient, apart from the weights.
     trainer = fm.Trainer(net, fm.SGD(1.0, momentum=0.5), precision="int16")
     forward, backward = trainer.forward(X), trainer.backward(G)
-    return forward, backward, net._model.layout.weights_in(trainer._split._gradient)[0]
+    return (
+        forward,
+        backward,
+        net._model.layout.weights_in(trainer._only.pending.stepper._gradient)[0],
+    )
 
 
 @pytest.mark.parametrize("density", [1.0, 0.05])

@@ -19,6 +19,7 @@ from cases import (
     bits,
     problem,
 )
+from fusemlp._io import folded
 
 onnx = pytest.importorskip("onnx")
 
@@ -63,7 +64,7 @@ OWN |= {f"output_{name}": ([4], output) for name, output in OUTPUTS.items() if n
 def test_our_own_file_gives_the_very_same_model(name, dtype, tmp_path):
     net, _, _ = problem(*OWN[name], dtype=dtype)
     net.to_onnx(tmp_path / "net.onnx", dtype=dtype)
-    twin = fm.from_onnx(tmp_path / "net.onnx")
+    twin, net = fm.from_onnx(tmp_path / "net.onnx"), fm.MLP._of(folded(net._model))
     assert (twin.hidden, twin.output, bits(twin)) == (net.hidden, net.output, bits(net))
 
 

@@ -9,13 +9,17 @@ from cases import LAYERS, OUTPUTS, problem
 from checks import assert_gradients_match_differences
 from fusemlp import layers, reference
 from fusemlp._engine import SLOTS, loader
+from fusemlp._io import PARTS
 
 
 def test_everything_in_the_engine_has_a_reference():
     assert set(reference.ACTIVATIONS) == set(loader.native.activations)
     assert set(reference.COSTS) == set(loader.native.costs)
     assert set(reference.RULES) == set(loader.native.optimizers) == set(SLOTS)
-    assert set(layers.Layer.__subclasses__()) <= set(reference.layers.apply.registry)
+    kinds = [kind for kind in PARTS if issubclass(kind, layers.Layer)]
+    assert reference.layers.apply.dispatch(object) not in map(
+        reference.layers.apply.dispatch, kinds
+    )
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -42,3 +46,17 @@ def test_dropout_masks_have_the_rate_and_no_pattern():
     assert abs(between_columns).max() < 5.5 / np.sqrt(2000)
     between_rows = np.corrcoef(keeps[:300]) - np.eye(300)
     assert abs(between_rows).max() < 5.5 / np.sqrt(300)
+
+
+def test_batch_norm_gradients_in_training_match_finite_differences():
+    rng, layer = np.random.default_rng(0), fm.BatchNorm()
+    x, direction, d_output = rng.normal(size=(3, 7, 4))
+    parameters = {f"n.{key}": rng.random(4) for key in ("gain", "shift", "mean", "variance")}
+
+    def apply(values):
+        run = reference.layers.PassState(parameters, live_means=["n.mean"])
+        return reference.layers.apply(layer, values, "n", run)
+
+    change = apply(x + 1e-6 * direction)[0] - apply(x - 1e-6 * direction)[0]
+    found = (apply(x)[1](d_output) * direction).sum()
+    assert found == pytest.approx((change * d_output).sum() / 2e-6)

@@ -183,7 +183,7 @@ def test_each_forward_draws_new_dropout_masks(freeze):
     net, X, _ = problem([64, fm.Dropout(0.3)], fm.Gaussian())
     trainer = fm.Trainer(net, freeze=freeze)
     draws = [trainer.forward(X), fm.Trainer(net).forward(X), trainer.forward(X)]
-    trainer.backward(draws[-1]), trainer.clear()
+    trainer.backward(draws[-1], of=draws[-1]), trainer.clear()
     draws += [trainer.forward(X) for _ in range(300)]
     assert len({x.tobytes() for x in draws}) == len(draws)
     assert abs(np.mean(draws, axis=0)[:, 0] - net.predict(X)).max() < 0.3 * np.std(draws, 0).max()

@@ -34,6 +34,7 @@ def launch(ranks, name, folder):
     "name",
     [
         "matches_one_process",
+        "normalises_the_global_batch",
         "rounds_to_integers",
         "uses_every_row_once",
         "averages_weights",

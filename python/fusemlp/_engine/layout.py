@@ -109,8 +109,12 @@ class Layout:
         # A parameter whose rate is zero is always frozen.
         self._fixed = tuple(i for i, x in enumerate(self.parameters) if not x.tensor.rate_factor)
 
-    def add_part(self, part: Buildable, name: str) -> int:
+    def add_name(self, name: str) -> None:
+        """Records a group of parameters that `freeze` may name."""
         self._part_names.add(name)
+
+    def add_part(self, part: Buildable, name: str) -> int:
+        self.add_name(name)
         part._build(self, name)
         return len(self.stages)
 
@@ -159,10 +163,13 @@ class Layout:
         is_weight: bool = False,
         transposed: bool = False,
         rate_factor: float = 1.0,
+        is_statistic: bool = False,
     ) -> Tensor:
         rows, columns = (1, *shape)[-2:][:: -1 if transposed else 1]
         stride = self.stride_for(columns)
-        tensor = Tensor(self.size, rows, columns, stride, transposed, is_weight, rate_factor)
+        tensor = Tensor(
+            self.size, rows, columns, stride, transposed, is_weight, rate_factor, is_statistic
+        )
         self.size += rows * stride
         if self.size > MAX_PARAMETERS:
             raise ValueError(
@@ -200,6 +207,12 @@ class Layout:
             self.affines[-1] = self.parameters[-2], self.parameters[-1]
         self.add_stage(Stage("affine", units, tensors, activation[0], activation[1:]))
 
+    def live_batch_norms(self, frozen: Iterable[int]) -> list[int]:
+        """Returns the places of the BatchNorm stages whose statistics are not frozen."""
+        kept = {self.parameters[number].tensor for number in frozen}
+        stages = enumerate(self.stages)
+        return [i for i, x in stages if x.kind == "batch_norm" and x.tensors[2] not in kept]
+
     def number_of(self, parameter: Parameter) -> int:
         return list(self.shapes).index(parameter.name)
 
@@ -224,14 +237,21 @@ class Layout:
         for theirs, ours in zip(other.parameters, self.parameters, strict=True):
             ours.view(to)[...] = theirs.view(source)
 
+    def numbers_of(self, setting: str, name: str) -> list[int]:
+        """Returns the numbers of the parameters that a name in that setting stands for."""
+        if name not in self._part_names and name not in self.shapes:
+            raise ValueError(
+                f"{setting} names {name!r}, which is not a layer or a parameter of this network. "
+                f"It takes names such as 'hidden', 'output' and {self.parameters[0].name!r}."
+            )
+        return [i for i, x in enumerate(self.shapes) if f"{x}.".startswith(f"{name}.")]
+
     def frozen(self, names: Iterable[str]) -> tuple[int, ...]:
         """Returns the numbers of the parameters that do not train, given the names in `freeze`."""
-        numbers = set(self._fixed)
-        for name in names:
-            if name not in self._part_names and name not in self.shapes:
-                raise ValueError(
-                    f"freeze names {name!r}, which is not a layer or a parameter of this network. "
-                    f"It takes names such as 'hidden', 'output' and {self.parameters[0].name!r}."
-                )
-            numbers.update(i for i, x in enumerate(self.shapes) if f"{x}.".startswith(f"{name}."))
+        numbers = set(self._fixed).union(*(self.numbers_of("freeze", name) for name in names))
+        statistics = [i for i, x in enumerate(self.parameters) if x.tensor.is_statistic]
+        for mean, variance in zip(statistics[::2], statistics[1::2], strict=True):
+            if (mean in numbers) != (variance in numbers):
+                pair = f"{self.parameters[mean].name!r} and {self.parameters[variance].name!r}"
+                raise ValueError(f"freeze must name both of {pair}, or neither.")
         return tuple(sorted(numbers))

@@ -21,6 +21,7 @@ class Tensor(NamedTuple):
     transposed: bool
     is_weight: bool
     rate_factor: float
+    is_statistic: bool = False
 
 
 class QuantizedWeights(NamedTuple):
@@ -107,6 +108,8 @@ class Optimization(NamedTuple):
     cost: Callable[..., None] | None = None
     share_gradient: Callable[[], None] | None = None
     touched: Array | None = None
+    share_moments: Callable[[Array, int, bool], int] | None = None
+    defers_update: bool = False
 
 
 class TrainerSpec(NamedTuple):
@@ -120,6 +123,7 @@ class TrainerSpec(NamedTuple):
     parameters: Array | None = None
     updates_sparsely: bool = False
     rounds: bool = False
+    rate_factors: tuple[float, ...] = ()
 
 
 def settings_table(

@@ -6,6 +6,7 @@
 from .atomic import Path, destination
 from .codec import PARTS, Codec
 from .container import Document, ModelFile, errors_naming
+from .folding import folded
 from .onnx import Graph, export_onnx
 from .records import from_record, to_record, unrecorded_parts
 
@@ -19,6 +20,7 @@ __all__ = [
     "destination",
     "errors_naming",
     "export_onnx",
+    "folded",
     "from_record",
     "to_record",
     "unrecorded_parts",

@@ -54,9 +54,10 @@ class Codec:
     """Encodes a dataclass, or a subclass of it, as {"type": its name, field: value, ...}.
 
     The class must check its fields. A field with compare=False is left out. A field whose metadata
-    has `saved_as` is written only when it has that value. One with `loaded_as` is never written,
-    and is loaded as that value. A field that a file lacks has its default, so a class may gain
-    fields. Any other type that JSON lacks becomes an object whose one key names the type.
+    has `saved_as` is written only when it has that value, and one with `saved_unless` only when it
+    has another. One with `loaded_as` is never written, and is loaded as that value. A field that a
+    file lacks has its default, so a class may gain fields. Any other type that JSON lacks becomes
+    an object whose one key names the type.
     """
 
     def __init__(self, *kinds: type, tensors: dict[str, Array] | None = None) -> None:
@@ -117,6 +118,8 @@ class Codec:
         plain = {"type": _name_in_files(kind)}
         for field in dataclasses.fields(kind):
             item, key = getattr(value, field.name), field.metadata.get("name_in_files", field.name)
+            if "saved_unless" in field.metadata and item is field.metadata["saved_unless"]:
+                continue
             if "saved_as" in field.metadata:
                 if item is field.metadata["saved_as"]:
                     plain[key] = item

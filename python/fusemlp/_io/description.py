@@ -63,6 +63,15 @@ class Builder:
         inner = self.Mul(x, self.Add(self.Mul(self.Mul(x, x), GELU_CUBIC), 1.0))
         return _gelu(self, x, self.Tanh(self.Mul(inner, math.sqrt(2 / math.pi))))
 
+    def unit_rms(self, x: Value, width: int, epsilon: float) -> Value:
+        """Divides each row of that width by sqrt(its mean square + epsilon)."""
+        mean_square = self.Mul(self.ReduceSum(self.Mul(x, x), [1]), 1 / width)
+        return self.Mul(x, self.Div(1.0, self.Sqrt(self.Add(mean_square, epsilon))))
+
+    def column_factors(self, gain: NamedConstant, variance: NamedConstant, epsilon: float) -> Value:
+        """Returns gain / sqrt(variance + epsilon), which is a constant."""
+        return self.Div(gain, self.Sqrt(self.Add(self.Abs(variance), epsilon)))
+
     def quantized_product(self, x: Value, name: str, weights: QuantizedWeights) -> Value:
         """Multiplies x by the rounded matrix of that name. This default does so in floats."""
         return self.Gemm(x, NamedConstant(name, weights.as_floats().astype(self.dtype)))
@@ -169,6 +178,15 @@ def _stage(
             return g.ReduceMax(pieces, [1], keepdims=0)
         case "layer_norm":
             return g.LayerNormalization(x, *tensors, epsilon=stage.settings[0])
+        case "rms_norm":
+            return g.Mul(g.unit_rms(x, width, stage.settings[0]), *tensors)
+        case "batch_norm":
+            gain, shift, mean, variance = tensors
+            factor = g.column_factors(gain, variance, stage.settings[1])
+            return g.Add(g.Mul(g.Sub(x, mean), factor), shift)
+        case "gate":
+            a, b = g.columns(x, 0, stage.width), g.columns(x, stage.width, width)
+            return g.Mul(_ACTIVATIONS[stage.activation](g, a, stage.settings[0]), b)
         case "clip":
             largest = np.finfo(g.dtype).max
             bounds = np.reshape(stage.settings, (2, -1)).clip(-largest, largest).astype(g.dtype)
@@ -230,13 +248,17 @@ def linear_outputs(g: Builder, model: Model, x: Value) -> Value:
     values = (
         NamedConstant(name, _finite(name, view, g.dtype)) for name, view in model.views().items()
     )
-    forks = []
+    skipped = []
     width = model.layout.inputs
     for stage in model.layout.stages:
         if stage.kind == "fork":
-            forks.append(x)
+            skipped.append(x)
+        elif stage.kind == "branch":
+            x, skipped[-1] = skipped[-1], x
         elif stage.kind == "join":
-            x = g.Add(x, forks.pop())
+            x = g.Add(x, skipped.pop())
+        elif stage.kind == "concatenation":
+            x = g.Concat(skipped.pop(), x, axis=1)
         else:
             tensors = [next(values) for _ in stage.tensors]
             x = _stage(g, stage, x, width, tensors, model.layout.quantized)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -33,7 +34,7 @@ from .._engine import (
     unaveraged,
 )
 from ..errors import ModelFileError
-from ..layers import Residual
+from ..layers import Layer
 from ..outputs import CustomCost, layout_of
 from .codec import PARTS, Codec
 from .container import Document
@@ -259,15 +260,16 @@ def _read_starts(document: Document, state: State) -> dict[str, tuple[int, int]]
 def _for_pickle(part: Any) -> Any:
     """Copies a layer or an output without its initial values, which may be large or unpicklable."""
     part = copy.copy(part)
-    if isinstance(part, Residual):
-        _checks.set_fields(part, layers=tuple(map(_for_pickle, part.layers)))
+    if isinstance(part, Layer):
+        inner = {name: tuple(map(_for_pickle, x)) for name, x in part._inner().items()}
+        _checks.set_fields(part, **inner)
     if hasattr(part, "has_bias"):
         _checks.set_fields(part, init=0.0, bias=0.0 if part.has_bias else False)
     return part
 
 
 def _has_user_class(part: Any) -> bool:
-    inner = part.layers if isinstance(part, Residual) else ()
+    inner = itertools.chain(*part._inner().values()) if isinstance(part, Layer) else ()
     return type(part) not in PARTS or any(map(_has_user_class, inner))
 
 

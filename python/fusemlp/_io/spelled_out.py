@@ -56,12 +56,9 @@ def _softplus(g: Builder, x: Value) -> Value:
 def _layer_norm(
     g: Builder, x: Value, gain: NamedConstant, shift: NamedConstant, epsilon: float
 ) -> Value:
-    def mean(x: Value) -> Value:
-        return g.Mul(g.ReduceSum(x, [1]), 1 / len(gain.array))
-
-    x = g.Sub(x, mean(x))
-    x = g.Mul(x, g.Div(1.0, g.Sqrt(g.Add(mean(g.Mul(x, x)), epsilon))))
-    return g.Add(g.Mul(x, gain), shift)
+    width = len(gain.array)
+    x = g.Sub(x, g.Mul(g.ReduceSum(x, [1]), 1 / width))
+    return g.Add(g.Mul(g.unit_rms(x, width, epsilon), gain), shift)
 
 
 def _conv(g: Builder, x: Value, kernels: NamedConstant, group: int) -> Value:

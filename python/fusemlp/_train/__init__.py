@@ -3,11 +3,11 @@
 # ruff: noqa: F401
 # mypy: implicit-reexport
 
-from .fitting import Options, Ranks, check_codes, fit
+from .fitting import Options, Ranks, fit
 from .gradients import gradients_of, jacobian_of
-from .online import OnlineStepper
+from .learner import Learner, step_together, update_together
 from .problem import BatchTrainer, Problem
 from .progress import Progress
 from .scoring import measure
-from .stepper import DROPOUT_STREAM, RiskyStepError, Stepper, check_outcome
+from .stepper import DROPOUT_STREAM, Stepper
 from .updates import UpdateSettings

@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import copy
+import enum
+
 from .._data import Array, Cost, Matrix
 from .._engine import Model, Optimization, Rule, Slots, State, TrainerSpec, loader
 from .stepper import Stepper, optimizer_for
 from .updates import UpdateSettings
 
 
-class OnlineStepper:
-    """Keeps a `Stepper` that fits the size of the batches and the state of the model.
+class StepKind(enum.Enum):
+    """Which parts of a step are separate calls. A separate update is clipped by its caller."""
 
-    If it `is_split`, it is for a forward pass, a backward pass and an update that are called apart.
-    """
+    FUSED = enum.auto()  # none
+    DEFERRED = enum.auto()  # the update
+    IN_PARTS = enum.auto()  # the forward pass, the backward pass and the update
+
+
+class OnlineStepper:
+    """Keeps a `Stepper` that fits the size of the batches and the state of the model."""
 
     def __init__(
-        self, model: Model, updates: UpdateSettings, frozen: tuple[int, ...], is_split: bool
+        self, model: Model, updates: UpdateSettings, frozen: tuple[int, ...], kind: StepKind
     ) -> None:
-        self._model, self._updates, self._frozen, self._is_split = model, updates, frozen, is_split
+        self._model, self._updates, self._frozen, self._kind = model, updates, frozen, kind
+        self._is_split = kind is StepKind.IN_PARTS
+        self._rate_factors = updates.factors_for(model.layout)
         self._gradient: Array | None = None
         self._touched = model.touched_mask() if updates.updates_sparsely(model.layout) else None
         self._rounds = updates.rounds(model.layout)
@@ -29,6 +39,12 @@ class OnlineStepper:
     def native_trainer(self) -> loader.native.Trainer:
         assert self._stepper is not None
         return self._stepper.native_trainer
+
+    def twin(self) -> OnlineStepper:
+        """Returns one with buffers of its own, which adds to the same gradient."""
+        twin = copy.copy(self)
+        twin._stepper = None
+        return twin
 
     def stepper_for(self, cost: Cost, inputs: Matrix) -> Stepper:
         """Returns a stepper for a batch. A lone small batch uses the others' buffers."""
@@ -46,32 +62,37 @@ class OnlineStepper:
                 self._frozen,
                 updates_sparsely=self._touched is not None,
                 rounds=self._rounds,
+                rate_factors=self._rate_factors,
             )
             self._stepper = stepper = Stepper(
                 self._model, spec, self._optimization(), calls_cost=not self._is_split
             )
             self._state = self._model.state
-        self.follow_state()
+        self._follow_state()
         return stepper
 
-    def prepare(self) -> None:
+    def prepared_trainer(self) -> loader.native.Trainer:
+        """Returns the trainer, ready for a separate update."""
         assert self._stepper is not None
+        self._follow_state()
         self._stepper.prepare()
+        return self._stepper.native_trainer
 
-    def follow_state(self) -> None:
+    def _follow_state(self) -> None:
         if self._state is not self._model.state and self._stepper is not None:
             self._stepper.configure(self._optimization())
             self._state = self._model.state
 
     def _optimization(self) -> Optimization:
-        if (self._is_split or self._updates.stores_gradient) and self._gradient is None:
+        defers = self._kind is not StepKind.FUSED
+        if (defers or self._updates.stores_gradient) and self._gradient is None:
             self._gradient = self._model.zeros()
         state = self._model.state
         learns = len(self._frozen) < len(self._model.layout.parameters)
         if learns and state.slots is not None and state.slot_kind == Slots.of(self._updates.rule):
-            return Optimization(
-                self._updates.engine_optimizer(self._model), self._gradient, touched=self._touched
-            )
-        # Until there is an update, it needs only the count of steps, for dropout, and no slots.
-        stateless = optimizer_for(state._replace(slots=self._model.parameters[:0]), Rule("sgd"))
-        return Optimization(stateless, self._gradient, touched=self._touched)
+            optimizer = self._updates.engine_optimizer(self._model)
+            optimizer = optimizer._replace(clip_norm=0.0) if defers else optimizer
+        else:
+            # Until there is an update, it needs only the count of steps, for dropout, and no slots.
+            optimizer = optimizer_for(state._replace(slots=self._model.parameters[:0]), Rule("sgd"))
+        return Optimization(optimizer, self._gradient, touched=self._touched, defers_update=defers)

@@ -23,8 +23,10 @@ class RiskyStepError(Exception):
     """The engine has not taken a guarded step, since it cannot rule out divergence."""
 
 
-def batch_bounds(first: int, last: int, batch_rows: int) -> Array:
-    bounds = np.arange(first, last + batch_rows, batch_rows, dtype=np.int64)
+def batch_bounds(first: int, last: int, batch_rows: int, joins_lone_row: bool = False) -> Array:
+    """With `joins_lone_row`, a last batch of one row becomes part of the one before."""
+    end = max(last - joins_lone_row, min(first + 1, last))
+    bounds = np.arange(first, end + batch_rows, batch_rows, dtype=np.int64)
     bounds[-1] = last
     return bounds
 

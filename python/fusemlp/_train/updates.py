@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from .. import _checks
@@ -39,6 +39,7 @@ class UpdateSettings:
     clip_norm: float | None = None
     max_norm: float | None = None
     freeze: Sequence[str] = ()
+    rate_factors: Mapping[str, float] = field(default_factory=dict)
     dropout_factor: Setting = 1.0
     precision: str | None = None
 
@@ -60,6 +61,13 @@ class UpdateSettings:
         self.freeze = _checks.as_list("freeze", self.freeze)
         if not all(isinstance(name, str) for name in self.freeze):
             raise TypeError(f"freeze must list names such as 'hidden.0', not {self.freeze!r}.")
+        factors = self.rate_factors
+        if not isinstance(factors, Mapping) or not all(isinstance(x, str) for x in factors):
+            raise TypeError(f"rate_factors must be a dict such as {{'hidden': 0.1}}: {factors!r}.")
+        self.rate_factors = {
+            name: _checks.number(f"rate_factors[{name!r}]", factor, least=0)
+            for name, factor in factors.items()
+        }
         if self.precision is not None:
             self.precision = _precision_name(self.precision)
         self.rule = self.optimizer._rule
@@ -82,6 +90,22 @@ class UpdateSettings:
                 if is_new and isinstance(schedule, OnPlateau):
                     state = state._replace(plateau=Plateau())
         return state._replace(starts=dict(list(starts.items())[-_MOST_STARTS:]))
+
+    def factors_for(self, layout: Layout) -> tuple[float, ...]:
+        """Returns the factor on each parameter's rate, or none if all are 1."""
+        if not self.rate_factors:
+            return ()
+        factors = [1.0] * len(layout.parameters)
+        for name in sorted(self.rate_factors, key=len):  # so that the closest name comes last
+            for number in layout.numbers_of("rate_factors", name):
+                factors[number] = self.rate_factors[name]
+        for weight, bias in layout.affines if self.rule.longest_side else ():
+            if bias and factors[layout.number_of(weight)] != factors[layout.number_of(bias)]:
+                raise ValueError(
+                    f"SOAP updates {weight.name} and {bias.name} as one matrix, so rate_factors "
+                    "must give them the same factor."
+                )
+        return tuple(factors)
 
     @property
     def stores_gradient(self) -> bool:

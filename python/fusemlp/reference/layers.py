@@ -5,7 +5,7 @@ A name such as `d_input` is the gradient of the cost with respect to the input.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import singledispatch
 
@@ -20,7 +20,21 @@ from ..embeddings import (
     Scale,
     _NumberEmbedding,
 )
-from ..layers import Activation, Clip, Dense, Dropout, Layer, LayerNorm, Maxout, Residual, as_layers
+from ..layers import (
+    Activation,
+    BatchNorm,
+    Clip,
+    Concat,
+    Dense,
+    Dropout,
+    Gated,
+    Layer,
+    LayerNorm,
+    Maxout,
+    Residual,
+    RMSNorm,
+    as_layers,
+)
 from .activations import ACTIVATIONS, log_softmax, rectifier
 from .random import draw, dropout_keeps
 
@@ -34,10 +48,16 @@ class PassState:
     parameters: dict[str, Array]
     dropout_key: int | None = None  # None in prediction
     gradients: dict[str, Array] = field(default_factory=dict)
+    machine_epsilon: float = 2.0**-52  # of the model's dtype
     # These masks mark the rows of each parameter that the batch touches, for lazy Adam to update.
     touched: dict[str, Array] = field(default_factory=dict)
-    is_sparse: bool = False  # a sparse batch stays so until the first product or LayerNorm
+    is_sparse: bool = False  # a sparse batch stays so until the first product or normalisation
     stages: int = 0  # the number of stages begun, on which the engine's dropout masks depend
+    # These are the names of the means that follow the batch. Each other BatchNorm uses its own.
+    live_means: Collection[str] = ()
+    # If this is set, such a layer first takes the batch's mean and variance for its own.
+    measures: bool = False
+    statistics: dict[str, Array] = field(default_factory=dict)  # their values after the step
 
 
 def affine(x: Array, name: str, run: PassState) -> LayerResult:
@@ -117,6 +137,15 @@ def maxout(layer: Maxout, x: Array, name: str, run: PassState) -> LayerResult:
 
 
 @apply.register
+def gated(layer: Gated, x: Array, name: str, run: PassState) -> LayerResult:
+    z, affine_backward = affine(x, name, run)
+    run.stages += 1  # the product is a second stage
+    a, b = np.split(z, 2, axis=1)
+    gate, gate_backward = activation(Activation(layer.activation), a, name, run)
+    return gate * b, lambda g: affine_backward(np.hstack([gate_backward(g * b), g * gate]))
+
+
+@apply.register
 def dropout(layer: Dropout, x: Array, name: str, run: PassState) -> LayerResult:
     factor: Array | float = 1 if layer.rescale else 1 - layer.rate
     if run.dropout_key is not None:
@@ -143,10 +172,61 @@ def layer_norm(layer: LayerNorm, x: Array, name: str, run: PassState) -> LayerRe
 
 
 @apply.register
+def rms_norm(layer: RMSNorm, x: Array, name: str, run: PassState) -> LayerResult:
+    run.is_sparse = False
+    gain = run.parameters[f"{name}.gain"]
+    size = np.sqrt((x**2).mean(axis=1, keepdims=True) + (layer.epsilon or run.machine_epsilon))
+    unit = x / size
+
+    def backward(gradient: Array) -> Array:
+        run.gradients[f"{name}.gain"] = (gradient * unit).sum(axis=0)
+        scaled = gradient * gain
+        return (scaled - unit * (scaled * unit).mean(axis=1, keepdims=True)) / size
+
+    return gain * unit, backward
+
+
+@apply.register
+def batch_norm(layer: BatchNorm, x: Array, name: str, run: PassState) -> LayerResult:
+    run.is_sparse = False
+    names = f"{name}.mean", f"{name}.variance"
+    mean, variance = (run.parameters[key] for key in names)
+    if is_live := names[0] in run.live_means and len(x) > 1:
+        share = 1 if run.measures else layer.momentum
+        for key, found in zip(names, (x.mean(axis=0), x.var(axis=0, ddof=1)), strict=True):
+            run.statistics[key] = (1 - share) * run.parameters[key] + share * found
+        mean, variance = x.mean(axis=0), x.var(axis=0, ddof=int(run.measures))
+    gain, deviation = run.parameters[f"{name}.gain"], np.sqrt(variance + layer.epsilon)
+    standard = (x - mean) / deviation
+
+    def backward(gradient: Array) -> Array:
+        run.gradients[f"{name}.gain"] = (gradient * standard).sum(axis=0)
+        run.gradients[f"{name}.shift"] = gradient.sum(axis=0)
+        run.gradients |= dict.fromkeys(names, np.zeros_like(mean))
+        if is_live:
+            projection = (gradient * standard).mean(axis=0)
+            gradient = gradient - gradient.mean(axis=0) - standard * projection
+        return gradient * gain / deviation
+
+    return gain * standard + run.parameters[f"{name}.shift"], backward
+
+
+@apply.register
 def residual(layer: Residual, x: Array, name: str, run: PassState) -> LayerResult:
     value, backward = chain(layer.layers, x, name, run)
-    run.stages += 1  # the sum is a second stage
-    return x + value, lambda gradient: gradient + backward(gradient)
+    shortcut = layer._shortcut_layers(value.shape[1])
+    run.stages += bool(shortcut)  # going back to x is a stage
+    skipped, skipped_backward = chain(shortcut, x, f"{name}.shortcut", run)
+    run.stages += 1  # the sum is another
+    return skipped + value, lambda gradient: skipped_backward(gradient) + backward(gradient)
+
+
+@apply.register
+def concat(layer: Concat, x: Array, name: str, run: PassState) -> LayerResult:
+    value, backward = chain(layer.layers, x, name, run)
+    run.stages += 1  # joining the two is a second stage
+    width = x.shape[1]
+    return np.hstack([x, value]), lambda g: g[:, :width] + backward(g[:, width:])
 
 
 @apply.register

@@ -43,6 +43,7 @@ class Network:
         self.target_scaling = scaler.targets
 
     def _forward(self, X: Any, run: PassState) -> LayerResult:
+        run.machine_epsilon = float(np.finfo(self._layout.dtype).eps)
         scaled = (np.asarray(X, np.float64) - self.input_shift) / self.input_scale
         hidden, hidden_backward = chain(self.hidden, scaled, "hidden", run)
         z, output_backward = affine(hidden, "output", run)
@@ -145,15 +146,22 @@ class Network:
             for name, factor in self.rate_factors.items()
             if factor and not any(f"{name}.".startswith(f"{x}.") for x in freeze)
         ]
+        statistics = {x.name for x in self._layout.parameters if x.tensor.is_statistic}
+        live, trained = (
+            statistics.intersection(trained),
+            [x for x in trained if x not in statistics],
+        )
+        # With BatchNorm, a last batch of one row joins the one before.
+        cuts = range(batch_size, len(X) - bool(live), batch_size)
         for _ in range(epochs):
             order = np.arange(len(X))
             if shuffle:
                 order = permutation(len(X), self.seed, self.shuffles)
                 self.shuffles += 1
             losses.append(0.0)
-            for rows in np.split(order, range(batch_size, len(X), batch_size)):
+            for rows in np.split(order, cuts):
                 key = draw(self.seed ^ DROPOUT_STREAM, self.steps)
-                run = PassState(self.parameters, key, is_sparse=was_sparse)
+                run = PassState(self.parameters, key, is_sparse=was_sparse, live_means=live)
                 loss, gradients, _ = self._batch(X[rows], y[rows], weights[rows], cost, run)
                 losses[-1] += loss * len(rows) / len(X)
                 gradients = {name: gradients[name] for name in trained}
@@ -164,11 +172,14 @@ class Network:
                 for name in set(self.weight_names) & set(trained):
                     norms = np.linalg.norm(self.parameters[name], axis=0)
                     self.parameters[name] /= np.maximum(norms / max_norm, 1)
+                self.parameters |= run.statistics
                 self.steps += 1
                 for name, value in self.parameters.items():
                     averages[name] = average * averages[name] + (1 - average) * value
         if average:
             self.parameters = {name: x / (1 - average**self.steps) for name, x in averages.items()}
+            self._forward(X, run := PassState(self.parameters, live_means=live, measures=True))
+            self.parameters |= run.statistics
         return losses
 
     def _update(

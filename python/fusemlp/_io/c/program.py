@@ -207,18 +207,17 @@ class Program(Builder):
         powers = self.Exp(self.Sub(x, largest))
         return self.Div(powers, self.ReduceSum(powers, [1]))
 
-    def LayerNormalization(
-        self, x: CTensor, gain: NamedConstant, shift: NamedConstant, epsilon: float
-    ) -> CTensor:
+    def unit_rms(self, x: CTensor, width: int, epsilon: float) -> CTensor:
         """Normalises a row, even one whose squares overflow."""
-        x = self.Sub(x, self._mean(x))
-        variance = self.Add(self._mean(self.Mul(x, x)), epsilon)
+        variance = self.Add(self.Mul(self.ReduceSum(self.Mul(x, x), [1]), 1 / width), epsilon)
         formulas = f"$deviation({{0}}, &{{1}}, {x.size})", "1 / (2 * {y})"
         deviation = self.apply(formulas, variance, x._replace(shape=(1,)))
-        return self.Add(self.Mul(self.Mul(x, self.Div(1.0, deviation)), gain), shift)
+        return self.Mul(x, self.Div(1.0, deviation))
 
-    def _mean(self, x: CTensor) -> CTensor:
-        return self.Mul(self.ReduceSum(x, [1]), 1 / x.size)
+    def column_factors(
+        self, gain: NamedConstant, variance: NamedConstant, epsilon: float
+    ) -> NamedConstant:
+        return gain.with_array(gain.array / np.sqrt(abs(variance.array) + epsilon))
 
     def ReduceSum(self, x: CTensor, axes: Sequence[int], keepdims: int = 1) -> CTensor:
         before, after = x.shape[: axes[0]], x.shape[axes[0] + 1 :]

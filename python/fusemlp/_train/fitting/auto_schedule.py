@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import ClassVar
 
 import numpy as np
 
@@ -23,7 +22,9 @@ class AutoSchedule(Schedule):
     a loss that never stalls, as that of a smooth function does not, still ends at a low rate.
     """
 
-    needs_total_steps: ClassVar[bool] = True
+    @property
+    def needs_total_steps(self) -> bool:
+        return True
 
     def __init__(self, peak: float, patience: int, is_relative: bool) -> None:
         """A gain `is_relative` to the loss, unless that may be negative, as a log-density may."""

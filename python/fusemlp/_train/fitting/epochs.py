@@ -42,6 +42,7 @@ class Epochs:
         self.frozen = model.layout.frozen(options.freeze)
         if len(self.frozen) == len(model.layout.parameters):
             raise ValueError("There is no parameter to train: each is in freeze, or is fixed.")
+        self.batch_norms = model.layout.live_batch_norms(self.frozen)
         self.steps_per_epoch: int | None = 1
         self.steps_done = 0
         self.rate = math.nan  # of the last step
@@ -61,6 +62,11 @@ class Epochs:
         """Trains for an epoch. Returns its total cost and weight, or None if no step lowers it."""
         raise NotImplementedError
 
+    @property
+    def averages_weights(self) -> bool:
+        """Whether the model's weights are a mean of those that took the steps."""
+        return bool(self.options.average)
+
     def end_epoch(self, plateau: Plateau) -> None:
         """Counts the epoch as ended, and stores `plateau` for an `OnPlateau` schedule."""
 
@@ -77,9 +83,14 @@ class MinibatchEpochs(Epochs):
 
     def __init__(self, model: Model, data: Dataset | Chunks, options: Options) -> None:
         super().__init__(model, data, options)
+        if self.batch_norms and options.batch_size == 1:
+            raise ValueError(
+                "BatchNorm needs batches of at least 2 rows. Raise batch_size, or freeze the layer."
+            )
         # With weight averaging, the average goes to the parameters and this is what trains.
         self.raw_weights = model.zeros() if options.average else None
         self.updates_sparsely = options.updates_sparsely(model.layout)
+        self.rate_factors = options.factors_for(model.layout)
         self.steps_per_epoch = self._count_steps()
         self.totals = np.zeros(2)
         self._stepper: Stepper | None = None
@@ -88,21 +99,21 @@ class MinibatchEpochs(Epochs):
         # The settings for that block's next passes, the soonest last.
         self._cached_settings: list[Array] = []
 
+    def steps_for(self, rows: int) -> int:
+        """Returns the steps of one pass. BatchNorm cannot use a last batch of one row."""
+        return -(-max(rows - bool(self.batch_norms), min(rows, 1)) // self.options.batch_size)
+
     def _count_steps(self) -> int | None:
         """Returns the steps of an epoch. Chunks are counted only if a schedule needs that."""
         options, data = self.options, self.data
         if isinstance(data, Dataset):
-            return -(-data.rows // options.batch_size)
+            return self.steps_for(data.rows)
         if data.is_one_shot and (options.epochs > 1 or options.needs_total_steps):
             raise ValueError(
                 "An iterator of chunks can be read only once, which allows epochs=1 and no Cosine "
                 "schedule. Pass a list, or a function that returns a new iterator."
             )
-        return (
-            sum(-(-x.rows // options.batch_size) for x in data)
-            if options.needs_total_steps
-            else None
-        )
+        return sum(self.steps_for(x.rows) for x in data) if options.needs_total_steps else None
 
     def begin_fit(self) -> None:
         model, options = self.model, self.options
@@ -225,6 +236,7 @@ class MinibatchEpochs(Epochs):
             parameters=self.raw_weights,
             updates_sparsely=self.updates_sparsely,
             rounds=self.options.rounds(self.model.layout),
+            rate_factors=self.rate_factors,
         )
         # Only the cost, the rows and the sparsity can differ from those of the last batches.
         if self._stepper is None or self._stepper.spec[:3] != spec[:3]:
@@ -233,10 +245,11 @@ class MinibatchEpochs(Epochs):
 
     def train_on(self, data: Dataset, order: Array | None, to_skip: int) -> int:
         """Makes one pass, less its first steps. Returns how many steps are left to skip."""
-        batch_rows = min(self.options.batch_size, data.rows)
-        stepper = self.stepper_for(data, batch_rows)
-        for first in range(to_skip * batch_rows, data.rows, _BLOCK_STEPS * batch_rows):
-            block = (first, min(first + _BLOCK_STEPS * batch_rows, data.rows))
+        batch_rows, steps = min(self.options.batch_size, data.rows), self.steps_for(data.rows)
+        stepper = self.stepper_for(data, max(batch_rows, data.rows - (steps - 1) * batch_rows))
+        for first in range(to_skip, steps, _BLOCK_STEPS):
+            end = first + _BLOCK_STEPS
+            block = (first * batch_rows, end * batch_rows if end < steps else data.rows)
             bounds, settings = self._steps_of(block, batch_rows)
             done = stepper.run(
                 data,
@@ -250,13 +263,13 @@ class MinibatchEpochs(Epochs):
             self.rate = float(settings[done - 1, 0])  # column 0 is the learning rate
             if self.is_out_of_time:
                 break
-        return max(to_skip - math.ceil(data.rows / batch_rows), 0)
+        return max(to_skip - steps, 0)
 
     def _steps_of(self, block: tuple[int, int], batch_rows: int) -> tuple[Array, Array]:
         """Returns the batch bounds and the settings for the next pass over a range of rows."""
         schedules = self.options.schedules
         if self._cached_block is None or self._cached_block[0] != block:
-            self._cached_block = block, batch_bounds(*block, batch_rows)
+            self._cached_block = block, batch_bounds(*block, batch_rows, bool(self.batch_norms))
             self._cached_settings = []
         bounds = self._cached_block[1]
         if not self._cached_settings:

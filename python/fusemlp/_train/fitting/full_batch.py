@@ -25,7 +25,7 @@ def check_full_batch(model: Model, options: Options, has_arrays: bool) -> None:
     layout, name = model.layout, type(options.optimizer).__name__
     if not has_arrays:
         raise ValueError(f"{name} needs all the rows at once. Pass X and y, and not chunks.")
-    for setting in ("l1", "weight_decay", "clip_norm", "max_norm", "average"):
+    for setting in ("l1", "weight_decay", "clip_norm", "max_norm", "average", "rate_factors"):
         if getattr(options, setting):
             raise ValueError(f"{name} cannot take {setting}. To keep the weights small, use l2.")
     if options.dropout_factor != 0 and any(
@@ -35,6 +35,10 @@ def check_full_batch(model: Model, options: Options, has_arrays: bool) -> None:
             f"{name} cannot train with dropout. Pass dropout_factor=0 to switch it off."
         )
     frozen = layout.frozen(options.freeze)
+    if layout.live_batch_norms(frozen):
+        raise ValueError(
+            f"{name} cannot train a BatchNorm's statistics. Use SOAP or Adam, or freeze the layer."
+        )
     count = layout.count - sum(math.prod(layout.parameters[number].shape) for number in frozen)
     if not isinstance(options.optimizer, LBFGS) and count > _MOST_DENSE:
         raise ValueError(

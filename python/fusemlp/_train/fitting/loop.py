@@ -13,6 +13,7 @@ from ..._engine import Patience, Plateau, Region, Snapshot
 from ...errors import DivergenceError
 from ...history import History
 from ...metrics import as_loss
+from ..batch_norms import measure_statistics
 from ..progress import Progress
 from .constant import fall_back_on_a_constant
 from .early_stopper import EarlyStopper
@@ -80,6 +81,7 @@ class Fit:
                     self._begin(before.was_untrained)
                 if (totals := self._epochs.run(self._remember_rows)) is None:
                     return "converged"
+                self._measure_batch_norms()
                 record, loss = self._evaluation.losses(totals)
                 if self._epochs.is_out_of_time or epoch == self._options.epochs - 1:
                     self._check_last_step(loss)
@@ -113,10 +115,18 @@ class Fit:
                 self._model, first_chunk, is_whole, self._parts.floors, self._ranks.gather
             )
 
+    def _measure_batch_norms(self) -> None:
+        """Replaces running statistics, which suit neither averaged weights nor a few steps."""
+        epochs = self._epochs
+        is_due = epochs.averages_weights or self._options.auto_schedule is not None
+        if is_due and isinstance(epochs.data, Dataset):
+            measure_statistics(self._model, epochs.data, epochs.batch_norms, self._ranks.gather)
+
     def _check_last_step(self, loss: float) -> None:
         """Raises if the last step left finite weights whose outputs overflow."""
         is_known = self._evaluation.is_exact and math.isfinite(loss)
-        is_bounded = self._options.rule.beta2 > 0 and self._epochs.rate <= _SAFE_RATE
+        rate = self._epochs.rate * max((1, *self._options.rate_factors.values()))
+        is_bounded = self._options.rule.beta2 > 0 and rate <= _SAFE_RATE
         if is_known or is_bounded or self._model.layout.output.engine_cost.is_external:
             return
         if not math.isfinite(self._evaluation.sampled_loss(_CHECKED_ROWS, on_training=True)):

@@ -53,6 +53,12 @@ def _read_arrays(
     parts = ranks.run(lambda: split(model, data, validation, chooses, all_rows))
     decides_end = "epochs" in options.unset or options.stopping is not None
     parts = ranks.run(lambda: checked_validation(model, parts, decides_end))
+    weights, layout = parts.training.weights, model.layout
+    if weights is not None and layout.live_batch_norms(layout.frozen(options.freeze)):
+        # A row without weight would still count in the statistics of its batch.
+        kept = parts.training.without(np.flatnonzero(weights == 0))
+        kept = kept if ranks.is_shared else kept.with_normalized_weights("", ranks.gather)
+        parts = parts._replace(training=kept)
     if ranks.is_shared:
         parts = _joined(ranks, parts)
     found = ranks.gather(lambda: far_unused_inputs(model, parts.training))

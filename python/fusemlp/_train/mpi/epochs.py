@@ -43,13 +43,19 @@ class SharedEpochs(MinibatchEpochs):
         shard_rows = ranks.gather(lambda: data.rows)
         if (rows := sum(shard_rows)) > _MOST_ROWS:
             raise ValueError(f"The ranks have more than {_MOST_ROWS:,} training rows in all.")
-        self.steps_per_epoch = -(-rows // options.batch_size)
+        self.steps_per_epoch = self.steps_for(rows)
         self.updates_sparsely = options.rule.is_lazy  # all the weights are exchanged anyway
         self._share = data.rows / rows
-        self._global_bounds = batch_bounds(0, rows, min(options.batch_size, rows))
+        self._global_bounds = batch_bounds(
+            0, rows, min(options.batch_size, rows), bool(self.batch_norms)
+        )
         self._bounds = own_bounds(self._global_bounds, shard_rows, ranks.rank)
         self._batch_rows = max(1, int(np.diff(self._bounds).max()))
         self._span_steps = sync_every  # between two checks that no rank has failed
+        # Each BatchNorm exchanges moments in both passes, before the step exchanges its gradient.
+        widths = [model.layout.stages[x].width for x in self.batch_norms if sync_every == 1]
+        self._moments = np.zeros(1 + 2 * max(widths, default=0))
+        self._exchanges_in_step = 1 + 2 * len(widths)
         self._exchanges_due = 0
         self._trained = model.parameters if self.raw_weights is None else self.raw_weights
         self._exchanged = model.zeros() if sync_every == 1 else self._trained
@@ -76,7 +82,15 @@ class SharedEpochs(MinibatchEpochs):
         )
         if self._sync_every > 1:
             return optimization
-        return optimization._replace(gradient=self._exchanged, share_gradient=self._exchange)
+        return optimization._replace(
+            gradient=self._exchanged,
+            share_gradient=self._exchange,
+            share_moments=self._share_moments,
+        )
+
+    @property
+    def averages_weights(self) -> bool:
+        return super().averages_weights or self._sync_every > 1
 
     def is_sound(self) -> bool:
         """The steps after one rank's failure are worthless on all."""
@@ -98,8 +112,25 @@ class SharedEpochs(MinibatchEpochs):
         return 0
 
     def _exchange(self) -> None:
+        """Sums the next array that is due over all the ranks."""
         self._exchanges_due -= 1
-        self._ranks.sum(self._exchanged)
+        is_moments = self._exchanges_due % self._exchanges_in_step
+        self._ranks.sum(self._moments if is_moments else self._exchanged)
+
+    @np.errstate(all="ignore")
+    def _share_moments(self, means: Array, rows: int, has_variance: bool) -> int:
+        """Replaces two rows of means by those of the global batch, and returns its rows."""
+        sums = self._moments[1 : 1 + means.size].reshape(means.shape)
+        self._moments[:], self._moments[0], sums[:] = 0, rows, means
+        if has_variance:
+            sums[1] += sums[0] ** 2
+        sums *= rows
+        self._exchange()
+        sums /= max(self._moments[0], 1)
+        if has_variance:
+            sums[1] = np.maximum(sums[1] - sums[0] ** 2, 0)
+        means[:] = sums
+        return int(self._moments[0])
 
     def _restore_frozen(self, flat: Array) -> None:
         """Undoes the rounding that averaging gave the frozen parameters."""
@@ -111,7 +142,7 @@ class SharedEpochs(MinibatchEpochs):
     ) -> tuple[float, bool]:
         """Takes those steps. Returns their seconds, and whether the time limit has passed."""
         start = time.monotonic()
-        self._exchanges_due = -((first - last) // self._sync_every)
+        self._exchanges_due = -((first - last) // self._sync_every) * self._exchanges_in_step
         try:
             self._run_steps(data, order, first, last)
         finally:

@@ -1,0 +1,294 @@
+"""One network's part in a `Trainer`, and the update that several networks take together."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from .._data import Array, Cost, Dataset, DenseMatrix, Matrix, real_array
+from .._engine import STEPS, Model, Outcome, Slots, Snapshot, State
+from ..errors import DivergenceError
+from ..schedules import Schedule, StepPositions
+from .fitting import check_codes
+from .forward_passes import ForwardPass, ForwardPasses
+from .online import OnlineStepper, StepKind
+from .stepper import RiskyStepError, Stepper, check_outcome
+from .updates import UpdateSettings
+
+_Result = TypeVar("_Result")
+_ONE_STEP = np.zeros(1, np.int64)
+# A step that moves the weights very far is undone if a typical row's cost rises by this factor.
+_MOST_RISE = 10
+
+
+class PendingUpdate(NamedTuple):
+    """A learner's gradient, which a stepper holds, and the last rows that added to it."""
+
+    learner: Learner
+    stepper: OnlineStepper
+    inputs: Matrix
+
+
+class Learner:
+    """Takes single steps on one model. With `is_alone`, no other model shares its updates."""
+
+    def __init__(self, model: Model, updates: UpdateSettings, is_alone: bool) -> None:
+        for setting in updates.schedules:
+            if isinstance(setting, Schedule) and not setting.depends_on_step_only:
+                raise ValueError(
+                    f"{type(setting).__name__} follows the epochs of fit, and a Trainer has none. "
+                    "Pass Cosine(peak, steps=...), Exponential or a function of the step instead."
+                )
+        self.model, self.updates = model, updates
+        frozen = model.layout.frozen(updates.freeze)
+        self.learns = len(frozen) < len(model.layout.parameters)
+        self._constants = None if updates.schedules else self._table()
+        kind = StepKind.FUSED if is_alone else StepKind.DEFERRED
+        self._whole = OnlineStepper(model, updates, frozen, kind)
+        self.passes = ForwardPasses(OnlineStepper(model, updates, frozen, StepKind.IN_PARTS))
+        self.pending: PendingUpdate | None = None  # from a backward since the last update
+        self._outer_cost = Cost.external(model.layout.width)
+        self._own_state: State | None = None  # the last that was made to fit this optimizer
+        # A step without Python's checks, which is valid while the model has this state and scaling.
+        self._try_step: Callable[..., float | None] | None = None
+        self._try_state: State | None = None
+        self._try_conversion: object = None
+
+    def step(self, X: Any, y: Any, sample_weight: Any) -> float:
+        """Takes a fused step, and returns its cost. The caller has claimed the model."""
+        runtime = self.model.runtime
+        is_usual = (
+            self.model.state is self._try_state and runtime.conversion is self._try_conversion
+        )
+        if is_usual and sample_weight is None and self._try_step:
+            constants = self._constants
+            cost = self._try_step(X, y, self._table() if constants is None else constants)
+            if cost is not None:
+                return cost
+        data, totals = self.checked(X, y, sample_weight), np.zeros(2)
+
+        def take() -> Stepper:
+            try:
+                return self._run(data, totals, is_guarded=True)
+            except RiskyStepError:
+                with self.undone_on_failure(data.inputs):
+                    before = self._median_cost(data)
+                    stepper = self._run(data, totals)
+                    if not self._median_cost(data) <= _MOST_RISE * max(abs(before), 1):
+                        raise DivergenceError("the batch's loss would explode") from None
+                return stepper
+
+        stepper = _explaining_divergence("step", functools.partial(self.with_own_state, take))
+        self._try_step = self._quick_step(stepper)
+        self._try_state, self._try_conversion = self.model.state, runtime.conversion
+        return data.cost.reported(float(totals[0] / totals[1]))
+
+    def checked(self, X: Any, y: Any, sample_weight: Any) -> Dataset:
+        """Returns a batch for a step on the output's own cost."""
+        data = self.model.runtime.dataset(X, y, sample_weight)
+        check_codes(self.model.layout, data.inputs)
+        if not self.learns:
+            raise ValueError("There is no parameter to train: each is in freeze, or is fixed.")
+        return data
+
+    def _run(self, data: Dataset, totals: Array, is_guarded: bool = False) -> Stepper:
+        stepper = self._whole.stepper_for(data.cost, data.inputs)
+        bounds, settings = np.array([0, data.rows], np.int64), self._table(1 / data.rows)
+        stepper.run(data, None, bounds, settings, totals=totals, is_guarded=is_guarded)
+        return stepper
+
+    def differentiate(self, data: Dataset) -> tuple[float, PendingUpdate]:
+        """Returns the batch's mean cost and its gradient, for an update with other models."""
+        self._run(data, totals := np.zeros(2))
+        cost = data.cost.reported(float(totals[0] / totals[1]))
+        return cost, PendingUpdate(self, self._whole, data.inputs)
+
+    def _median_cost(self, data: Dataset) -> float:
+        """Returns the rows' median cost, or NaN if one is not finite. A `CustomCost` gives 0."""
+        if data.cost.is_external:
+            return 0
+        costs = self.model.runtime.row_costs(data)
+        costs = costs if data.weights is None else costs[data.weights > 0]
+        return float(np.median(costs)) if np.isfinite(costs).all() else np.nan
+
+    def _quick_step(self, stepper: Stepper) -> Callable[..., float | None] | None:
+        """Returns a step that leaves all checks to the engine, unless the data needs Python's."""
+        layout, output = self.model.layout, self.model.layout.output
+        has_names = any(
+            getattr(output, x, None) is not None for x in ("class_weight", "class_labels")
+        )
+        if has_names or layout.code_counts or stepper.spec.cost.name != output.engine_cost.name:
+            return None
+        return self.model.runtime.conversion.unchecked_step(stepper.try_step)
+
+    def forward(self, X: Any) -> Array:
+        model, runtime = self.model, self.model.runtime
+        inputs = runtime.matrix(X)
+        if self.learns:
+            check_codes(model.layout, inputs)
+        if inputs.is_sparse and not self.learns:
+            raise ValueError("With sparse X and every layer frozen, there is no gradient to find.")
+        stepper = self.passes.spare_stepper(self._version()).stepper_for(self._outer_cost, inputs)
+        first_row = model.next_dropout_row(inputs.rows)
+        outcome, outputs = stepper.native_trainer.forward(inputs.all_rows(), first_row)
+        if outcome == Outcome.DIVERGED:
+            raise DivergenceError("A weight, or the optimizer's state, is NaN or infinite.")
+        if outcome:
+            check_outcome(outcome, inputs)
+        outputs = runtime.conversion.outputs(outputs)
+        kept = outputs.copy() if runtime.conversion.scales_targets else None
+        self.passes.add(inputs, outputs, kept)
+        return outputs
+
+    def checked_gradient(self, d_outputs: Any, of: object) -> tuple[ForwardPass, DenseMatrix]:
+        """Returns the pass that a gradient is for, and the gradient as the engine takes it."""
+        layout, given = self.model.layout, real_array("d_outputs", d_outputs)
+        forward = self.passes.find(self._version(), len(given) if given.ndim else 0, of)
+        rows = forward.inputs.rows
+        if given.shape != (rows, layout.width) and (given.shape, layout.width) != ((rows,), 1):
+            raise ValueError(
+                f"d_outputs must have the shape of forward's outputs, {(rows, layout.width)}, not "
+                f"{given.shape}."
+            )
+        conversion, given = self.model.runtime.conversion, given.reshape(rows, -1)
+        if forward.kept_outputs is not None:
+            # The optimizer's state and its rate are in the units of the scaled cost.
+            unit = conversion.gradient_unit
+            given = conversion.output_gradient(forward.kept_outputs, given, unit)
+        return forward, DenseMatrix("d_outputs", given, layout.dtype)
+
+    def backward(self, forward: ForwardPass, gradient: DenseMatrix) -> Array | None:
+        outcome, by_input = forward.stepper.native_trainer.backward(
+            gradient.all_rows(), self.pending is not None
+        )
+        if outcome:
+            check_outcome(outcome, gradient)
+        self.passes.release(forward)
+        self.pending = PendingUpdate(self, forward.stepper, forward.inputs)
+        if by_input is None:
+            return None
+        conversion = self.model.runtime.conversion
+        return conversion.input_gradient(by_input, conversion.gradient_unit)
+
+    @contextlib.contextmanager
+    def undone_on_failure(self, inputs: Matrix) -> Iterator[None]:
+        """Encloses a step that the engine cannot prove safe, and checks its predictions."""
+        model, before = self.model, Snapshot(self.model)
+        try:
+            yield
+            outputs, output = model.runtime.all_outputs(inputs), model.layout.output
+            with np.errstate(all="ignore"):
+                is_real = not output.is_classifier
+                if not np.isfinite(output.point_estimate(outputs) if is_real else outputs).all():
+                    raise DivergenceError("the batch's predictions would overflow")
+        except BaseException:
+            before.restore()
+            raise
+
+    def _version(self) -> int:
+        """Returns a number that grows whenever a step or a copy replaces the weights."""
+        return self.model.state.steps + self.model.assignments
+
+    def settings(self) -> Array:
+        """Returns the row of settings for the next update."""
+        return self._table() if self._constants is None else self._constants
+
+    def _table(self, gradient_scale: float = 1.0) -> Array:
+        state = self.model.state
+        positions = StepPositions(_ONE_STEP + state.steps, 0, _ONE_STEP, 0.0, 0, state.starts or {})
+        return self.updates.table(positions, gradient_scale)
+
+    def _with_own_slots(self) -> State:
+        """Returns the state for this optimizer. A trainer of some layers gets its own back."""
+        state, own = self.model.state, self._own_state
+        is_displaced = (
+            own is not None and state.slots is not None and state.slot_kind != own.slot_kind
+        )
+        if own is None or not (is_displaced and self.updates.freeze):
+            return self.model.state_with_slots(Slots.of(self.updates.rule))
+        counters = own.counters.copy()
+        counters[STEPS] = state.steps
+        return state._replace(
+            slot_kind=own.slot_kind, slots=own.slots, counters=counters, missed=own.missed
+        )
+
+    def with_own_state(self, work: Callable[[], _Result]) -> _Result:
+        """Gives the model this optimizer's state, and takes that back if no step was taken."""
+        model = self.model
+        before, steps = model.state, model.state.steps
+        try:
+            if before is not self._own_state:
+                state = self._with_own_slots()
+                state = self.updates.started(state.without_epoch().without_average())
+                model.state = self._own_state = state
+            return work()
+        except BaseException:
+            if model.state.steps == steps:
+                model.state = before
+            raise
+
+
+def _explaining_divergence(call: str, work: Callable[[], _Result]) -> _Result:
+    try:
+        return work()
+    except DivergenceError as error:
+        raise DivergenceError(
+            f"Training diverged: {error}, so this {call} changed nothing. Lower the learning "
+            "rate, scale the inputs and targets, or set clip_norm. If ordinary batches fail too, "
+            "earlier steps have done the harm: go back to a copy."
+        ) from None
+
+
+def _while_training(learners: Sequence[Learner], call: str, work: Callable[[], _Result]) -> _Result:
+    """Calls `work` with every model claimed, and in the state of its learner's optimizer."""
+    for learner in learners:
+        work = functools.partial(learner.model.run_exclusively, learner.with_own_state, work)
+    return _explaining_divergence(call, work)
+
+
+def _apply(pending: Sequence[PendingUpdate]) -> None:
+    """Clips the gradients by their joint norm, and applies all of them or none."""
+    steps = [(x.stepper.prepared_trainer(), x.learner.settings()) for x in pending]
+    sizes = [trainer.measure_gradient(settings) for trainer, settings in steps]
+    if not math.isfinite(total := math.hypot(*[norm for norm, _ in sizes])):
+        raise DivergenceError("a gradient or a weight is NaN or infinite")
+    limit = pending[0].learner.updates.clip_norm
+    factor = limit / total if limit and total > limit else 1.0
+    if all(norm * factor <= safe_norm for norm, safe_norm in sizes):
+        for trainer, settings in steps:
+            trainer.update(settings, factor, True)
+        return
+    with contextlib.ExitStack() as stack:
+        for learner, _, inputs in pending:
+            stack.enter_context(learner.undone_on_failure(inputs))
+        if any(trainer.update(settings, factor, False) for trainer, settings in steps):
+            raise DivergenceError("a weight would become NaN or infinite")
+
+
+def update_together(learners: Sequence[Learner]) -> None:
+    """Applies the gradients that the learners' backward passes have added up, and clears them."""
+    pending = [x.pending for x in learners if x.pending and x.learns]
+
+    def apply() -> None:
+        for learner in learners:
+            learner.pending = None
+        if pending:
+            _apply(pending)
+
+    _while_training([x.learner for x in pending], "update", apply)
+
+
+def step_together(batches: Sequence[tuple[Learner, Dataset]]) -> list[float]:
+    """Takes one step on each learner's own cost, and returns those costs."""
+
+    def take() -> list[float]:
+        costs, pending = zip(*(x.differentiate(data) for x, data in batches), strict=True)
+        _apply(pending)
+        return list(costs)
+
+    return _while_training([learner for learner, _ in batches], "step", take)
