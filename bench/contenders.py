@@ -43,22 +43,31 @@ def fusemlp_epochs(
         yield net.fit(X, y, epochs=1, **settings).loss[0]
 
 
-def jax_step(loss: Callable[..., Any], parameters: Any, adam: bool, rate: float) -> tuple[Any, Any]:
+def jax_step(
+    loss: Callable[..., Any], parameters: Any, adam: bool, rate: float, statistics: Any = None
+) -> tuple[Any, Any]:
     """step(state, X, y), which gives the next state and the loss; and the first state.
 
-    loss(parameters, X, y, step) is a batch's mean.
+    loss(parameters, X, y, step) is a batch's mean. If there are running `statistics`, it takes them
+    as a last argument, and returns the mean and their next values.
     """
     import jax
     import jax.numpy as jnp
 
     tree_map = jax.tree.map
 
+    def stateless(*arguments: Any) -> Any:
+        return loss(*arguments[:-1]), None
+
+    differentiate = jax.value_and_grad(stateless if statistics is None else loss, has_aux=True)
+
     def step(state: Any, X: Any, y: Any) -> Any:
-        parameters, mean, square, count = state
-        value, slopes = jax.value_and_grad(loss)(parameters, X, y, count)
+        parameters, mean, square, count, running = state
+        (value, running), slopes = differentiate(parameters, X, y, count, running)
         count += 1
         if not adam:
-            return (tree_map(lambda p, g: p - rate * g, parameters, slopes), (), (), count), value
+            parameters = tree_map(lambda p, g: p - rate * g, parameters, slopes)
+            return (parameters, (), (), count, running), value
         mean = tree_map(lambda m, g: 0.9 * m + 0.1 * g, mean, slopes)
         square = tree_map(lambda v, g: 0.999 * v + 0.001 * g * g, square, slopes)
         root = jnp.sqrt(1 - 0.999**count)
@@ -66,24 +75,34 @@ def jax_step(loss: Callable[..., Any], parameters: Any, adam: bool, rate: float)
         parameters = tree_map(
             lambda p, m, v: p - size * m / (jnp.sqrt(v) + 1e-8 * root), parameters, mean, square
         )
-        return (parameters, mean, square, count), value
+        return (parameters, mean, square, count, running), value
 
     parameters = tree_map(jnp.array, parameters)
     moments = [tree_map(jnp.zeros_like, parameters) if adam else () for _ in range(2)]
-    return step, (parameters, *moments, jnp.float32(0))
+    return step, (parameters, *moments, jnp.float32(0), tree_map(jnp.array, statistics))
 
 
 def jax_trainer(
-    loss: Callable[..., Any], parameters: Any, X: Any, y: Any, batch: int, adam: bool, rate: float
+    loss: Callable[..., Any],
+    parameters: Any,
+    X: Any,
+    y: Any,
+    batch: int,
+    adam: bool,
+    rate: float,
+    statistics: Any = None,
 ) -> Epochs:
     """A whole epoch is one jitted scan."""
     import jax
 
-    step, state = jax_step(loss, parameters, adam, rate)
+    step, state = jax_step(loss, parameters, adam, rate, statistics)
 
     @functools.partial(jax.jit, donate_argnums=0)
     def epoch(state: Any, X: Any, y: Any, order: Any) -> Any:
-        state, losses = jax.lax.scan(lambda now, rows: step(now, X[rows], y[rows]), state, order)
+        def step_on(state: Any, rows: Any) -> Any:
+            return step(state, *jax.tree.map(lambda x: x[rows], (X, y)))
+
+        state, losses = jax.lax.scan(step_on, state, order)
         return state, losses.mean()
 
     X, y = jax.tree.map(jax.numpy.array, (X, y))
@@ -125,16 +144,10 @@ def jax_epochs(job: Workload, X: np.ndarray, y: np.ndarray, bfloat16: bool = Fal
 def torch_step(
     job: Workload, X: np.ndarray, y: np.ndarray, bfloat16: bool = False, compiled: bool = False
 ) -> tuple[Callable[..., float], Any, Any]:
-    """step(inputs, labels), which gives the loss; and the data as tensors.
-
-    With `bfloat16`, the rows are converted once, the forward pass runs under autocast, and the
-    weights stay float32. With `compiled`, torch.compile gets the network and its loss.
-    """
+    """step(inputs, labels), which gives the loss; and the data as tensors."""
     import torch
     from torch import nn
 
-    torch.set_num_threads(len(os.sched_getaffinity(0)))
-    torch.set_flush_denormal(True)
     activations = {"relu": nn.ReLU, "tanh": nn.Tanh, "sigmoid": nn.Sigmoid, "identity": nn.Identity}
     activations |= {"silu": nn.SiLU, "gelu": nn.GELU}
     layers: list[nn.Module] = []
@@ -143,8 +156,6 @@ def torch_step(
         linear.load_state_dict({"weight": torch.tensor(weight.T), "bias": 0 * linear.bias})
         layers += [linear, activations[job.activation]()]
     model = nn.Sequential(*layers[:-1])
-    kind = torch.optim.SGD if job.optimizer == "sgd" else torch.optim.Adam
-    optimizer = kind(model.parameters(), lr=job.rate, fused=True)
     inputs, labels, cost = torch.tensor(X), torch.tensor(y), nn.CrossEntropyLoss()
     if job.is_regression:
         cost = nn.MSELoss()
@@ -154,30 +165,50 @@ def torch_step(
     def forward(inputs: Any, labels: Any) -> Any:
         return cost(model(inputs), labels)
 
+    step = torch_update(forward, model, job.optimizer == "adam", job.rate, bfloat16, compiled)
+    return step, inputs.bfloat16() if bfloat16 else inputs, labels
+
+
+def torch_update(
+    forward: Callable[..., Any], model: Any, adam: bool, rate: float, bfloat16: bool, compiled: bool
+) -> Callable[..., float]:
+    """Returns a function that takes a step on the loss `forward(*batch)`, and returns that loss.
+
+    With `bfloat16`, the forward pass runs under autocast, and the weights stay float32. With
+    `compiled`, torch.compile gets the network and its loss.
+    """
+    import torch
+
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
+    torch.set_flush_denormal(True)
+    kind = torch.optim.Adam if adam else torch.optim.SGD
+    optimizer = kind(model.parameters(), lr=rate, fused=True)
     if bfloat16:
-        inputs, forward = inputs.bfloat16(), torch.autocast("cpu", torch.bfloat16)(forward)
+        forward = torch.autocast("cpu", torch.bfloat16)(forward)
     if compiled:
         torch.compiler.reset()  # It stops compiling a function that it has seen with 8 networks.
         forward = torch.compile(forward, dynamic=False)
 
-    def step(inputs: Any, labels: Any) -> float:
+    def step(*batch: Any) -> float:
         optimizer.zero_grad()
-        loss = forward(inputs, labels)
+        loss = forward(*batch)
         loss.backward()
         optimizer.step()
         return loss.item()
 
-    return step, inputs, labels
+    return step
+
+
+def torch_trainer(step: Callable[..., float], *tensors: Any, batch: int) -> Epochs:
+    import torch
+
+    while True:
+        batches = torch.randperm(len(tensors[0])).split(batch)
+        yield float(np.mean([step(*[x.index_select(0, y) for x in tensors]) for y in batches]))
 
 
 def torch_epochs(job: Workload, X: np.ndarray, y: np.ndarray, **options: bool) -> Epochs:
-    import torch
-
-    step, inputs, labels = torch_step(job, X, y, **options)
-    while True:
-        batches = torch.randperm(len(inputs)).split(job.batch)
-        losses = [step(inputs.index_select(0, x), labels.index_select(0, x)) for x in batches]
-        yield float(np.mean(losses))
+    return torch_trainer(*torch_step(job, X, y, **options), batch=job.batch)
 
 
 def estimator_settings(job: Workload) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -39,28 +40,64 @@ bfloat16_product.defvjp(
 )
 
 
-def affine(p: Any, name: str, x: Any) -> Any:
-    return x @ p[f"{name}.weight"] + p[f"{name}.bias"]
+def affine(p: Any, name: str, x: Any, product: Any = operator.matmul) -> Any:
+    z = product(x, p[f"{name}.weight"])
+    return z + p[f"{name}.bias"] if f"{name}.bias" in p else z
 
 
-def forward(layers: Any, p: Any, prefix: str, x: Any, step: Any) -> Any:
+def batch_norm(layer: fm.BatchNorm, name: str, x: Any, running: dict[str, Any]) -> Any:
+    """Standardises the columns, and puts the layer's next statistics in `running`."""
+    mean = x.mean(axis=0)
+    variance = (x * x).mean(axis=0) - mean * mean  # in one pass, as Flax does
+    for key, value in (("mean", mean), ("variance", variance * len(x) / (len(x) - 1))):
+        running[f"{name}.{key}"] += layer.momentum * (value - running[f"{name}.{key}"])
+    return (x - mean) * jax.lax.rsqrt(variance + layer.epsilon)
+
+
+def forward(
+    layers: Any,
+    p: Any,
+    prefix: str,
+    x: Any,
+    step: Any,
+    product: Any = operator.matmul,
+    running: Any = None,
+) -> Any:
+    inner = functools.partial(forward, step=step, product=product, running=running)
     for index, layer in enumerate(layers):
         name = f"{prefix}.{index}"
         match layer:
             case fm.Dense(activation="prelu"):
-                z = affine(p, name, x)
+                z = affine(p, name, x, product)
                 x = jnp.where(z > 0, z, p[f"{name}.slope"] * z)
             case fm.Dense(activation=kind):
-                x = activation_named(kind)(affine(p, name, x))
+                x = activation_named(kind)(affine(p, name, x, product))
             case fm.Maxout():
-                x = functools.reduce(jnp.maximum, jnp.split(affine(p, name, x), layer.pieces, 1))
+                x = functools.reduce(
+                    jnp.maximum, jnp.split(affine(p, name, x, product), layer.pieces, 1)
+                )
             case fm.Dropout(rate=rate):
                 key = jax.random.fold_in(jax.random.key(index), step.astype(jnp.uint32))
                 x = jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
             case fm.LayerNorm():
                 x = nn.standardize(x) * p[f"{name}.gain"] + p[f"{name}.shift"]
+            case fm.RMSNorm():
+                epsilon = layer.epsilon or jnp.finfo(x.dtype).eps
+                x *= jax.lax.rsqrt((x * x).mean(axis=1, keepdims=True) + epsilon)
+                x *= p[f"{name}.gain"]
+            case fm.BatchNorm():
+                x = batch_norm(layer, name, x, running) * p[f"{name}.gain"] + p[f"{name}.shift"]
+            case fm.Activation(activation=kind):
+                x = activation_named(kind)(x)
+            case fm.Gated(activation=kind):
+                gate, value = jnp.split(affine(p, name, x, product), 2, axis=1)
+                x = activation_named(kind)(gate) * value
+            case fm.Residual(shortcut="linear"):
+                x = affine(p, f"{name}.shortcut.0", x, product) + inner(layer.layers, p, name, x)
             case fm.Residual():
-                x = x + forward(layer.layers, p, name, x, step)
+                x = x + inner(layer.layers, p, name, x)
+            case fm.Concat():
+                x = jnp.hstack([x, inner(layer.layers, p, name, x)])
             case fm.Scale():
                 x = x * p[f"{name}.scale"]
             case fm.CategoryEmbedding(counts=counts):
@@ -121,3 +158,19 @@ def loss_of(net: fm.MLP) -> Callable[..., Any]:
         return costs(net.output, z, y).sum() / len(x)
 
     return loss
+
+
+def model_of(net: fm.MLP, bfloat16: bool) -> tuple[Callable[..., Any], Any, Any]:
+    """Returns a loss that also updates running statistics, the parameters, and the statistics."""
+    product = bfloat16_product if bfloat16 else operator.matmul
+
+    def loss(p: Any, x: Any, y: Any, step: Any, running: Any) -> Any:
+        running = dict(running)
+        z = affine(
+            p, "output", forward(net.hidden, p, "hidden", x, step, product, running), product
+        )
+        return costs(net.output, z, y).sum() / len(x), running
+
+    parameters = dict(net.parameters)
+    names = [x for x in parameters if x.endswith((".mean", ".variance"))]
+    return loss, parameters, {x: parameters.pop(x) for x in names}

@@ -10,10 +10,12 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import math
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -70,22 +72,23 @@ def without_slow_bfloat16(peers: list[str]) -> list[str]:
 
 
 def race(
-    jobs: list[Workload], entries: list[tuple[str, int]], folder: Path, rounds: int
+    jobs: list[Any], entries: list[tuple[str, int]], timer: Callable[..., Any], rounds: int
 ) -> Results:
     """Contenders take turns on each workload, so that a slow spell of the machine meets them all.
 
     Each entry is a contender and its number of cores. A peer that took over 1.5 times the fastest
-    peer's time in the first round sits out the rest.
+    peer's time in the first round sits out the rest. timer(contender, job) gives the seconds of a
+    step and the final loss.
     """
     results: Results = defaultdict(lambda: defaultdict(dict))
     with contextlib.ExitStack() as stack:
         calls = {entry: stack.enter_context(own_process(entry[1])) for entry in entries}
         for job in jobs:
-            runs = {entry: [calls[entry](measure, entry[0], job, folder)] for entry in entries}
+            runs = {entry: [calls[entry](timer, entry[0], job)] for entry in entries}
             bar = 1.5 * min(runs[entry][0][0] for entry in entries if entry[0] in PEERS)
             for entry in entries * (rounds - 1):
                 if entry[0] not in PEERS or runs[entry][0][0] < bar:
-                    runs[entry].append(calls[entry](measure, entry[0], job, folder))
+                    runs[entry].append(calls[entry](timer, entry[0], job))
             for (contender, cores), values in runs.items():
                 results[job.name][contender][cores] = statistics.median_high(values)
     return results
@@ -177,7 +180,8 @@ def main() -> None:
         for x in (*ours, *without_slow_bfloat16(args.peers))
         for cores in ([CORES] if name == "wide" or x in ON_ALL_CORES else CORE_COUNTS)
     ]
-    rows = raw_rows(jobs, race(jobs, entries, args.data, args.rounds or 3), limit)
+    timer = functools.partial(measure, folder=args.data)
+    rows = raw_rows(jobs, race(jobs, entries, timer, args.rounds or 3), limit)
     report.publish(name, rows)
     if args.chart:
         draw_chart(rows, args.chart)

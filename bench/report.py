@@ -245,6 +245,25 @@ def features(raw: Frame) -> str:
     return leads_by_group("Training speed", raw)
 
 
+def modern_layers(raw: Frame) -> str:
+    """Makes a table for each size. The losses are compared with fusemlp's in float32."""
+    tables = []
+    for size, rows in raw.groupby("size", sort=False):
+        table = at_defaults(rows, "case")
+        ours = rows[rows.contender == "fusemlp"].groupby("case").loss.first()
+        gaps = abs(rows.loss / rows.case.map(ours) - 1).groupby(rows.case, sort=False).max()
+        tables.append(
+            markdown(
+                str(size),
+                ("fusemlp float32, microseconds", table.fusemlp * 1e6, number),
+                ("Fastest peer", best_peer(table, PEERS), str),
+                *((title, with_mean(x), times) for title, x in training_leads(table).items()),
+                ("Largest difference in loss", gaps, ".1%"),
+            )
+        )
+    return "\n\n".join(tables)
+
+
 def sparse_steps(raw: Frame) -> str:
     table = fastest(raw, "case", "columns") * 1e6
     pairs = (
@@ -275,6 +294,20 @@ def steps(raw: Frame) -> str:
         "Network, batch",
         *((title, table[x] * 1e6, number) for x, title in ours.items()),
         *((f"Speed over {x}'s", table[x] / table.step, times) for x in ("JAX", "PyTorch")),
+    )
+
+
+def reinforcement(raw: Frame) -> str:
+    """Times and returns are means over the seeds, and the returns' range is in brackets."""
+    groups = raw.groupby(["contender", "task"], sort=False)
+    seconds = groups.seconds.mean()
+    returns = groups.mean_return.agg(lambda x: f"{x.mean():.0f} ({x.min():.0f} to {x.max():.0f})")
+    ours, peer = "fusemlp", "stable-baselines3"
+    return markdown(
+        "Algorithm, environment, steps",
+        *((f"{x}, seconds", seconds[x], number) for x in (peer, ours)),
+        ("Speed over it", seconds[peer] / seconds[ours], times),
+        *((f"{x}, return", returns[x], "") for x in (peer, ours)),
     )
 
 
@@ -415,6 +448,7 @@ TABLES = {
         *(race, sweep, builds, features, sparse_steps, accuracy, steps, defaults, serve, c_code),
         *(initial_weights, entry_points, estimators, tabular, tabular_sizes, tabular_cores),
         *(wide, int16_sweep, precision, instructions, quantized_accuracy, microcontrollers, cores),
+        *(modern_layers, reinforcement),
     )
 }
 
