@@ -109,6 +109,7 @@ OUTPUTS = {
     "gamma": fm.Tweedie(power=2),
     "mixture": fm.Mixture(3, 2, min_scale=0.3),
     "quantile": fm.Quantile([0.1, 0.5, 0.8], 2),
+    "bounded": fm.Bounded(2),
     "no_bias": fm.Gaussian(2, bias=False),
     "custom": fm.CustomCost(quartic, 2),
 }
@@ -118,6 +119,15 @@ MORE_OUTPUTS = {
     "one_level": fm.Quantile(0.5),
     "one_level_of_two": fm.Quantile(0.5, 2),
     "three_levels": fm.Quantile(),
+    "stretched": fm.Bounded(1, "sigmoid", -3, 40),
+}
+HEADS = {
+    "classes": fm.Categorical(3, class_weight=[0.5, 0, 3], weight=2),
+    "soft": fm.Categorical(19, label_smoothing=0.1),
+    "laplace": fm.Laplace(2, weight=0.5, shared_scaling=True),
+    "stretched": MORE_OUTPUTS["stretched"],
+    **{x: OUTPUTS[x] for x in ("bernoulli", "gaussian", "learned_scale", "huber", "poisson")},
+    **{x: OUTPUTS[x] for x in ("gamma", "mixture", "quantile", "bounded")},
 }
 
 
@@ -127,6 +137,8 @@ def targets_for(output, rows, rng):
     shape = (rows, output.outputs)
     if isinstance(output, fm.Bernoulli):
         return rng.integers(2, size=shape)
+    if isinstance(output, fm.Bounded):
+        return rng.uniform(output.low, output.high, shape)
     if isinstance(output, fm.Poisson):
         return rng.poisson(2, shape) * rng.integers(1, 4, shape)
     if isinstance(output, fm.Tweedie):

@@ -19,8 +19,15 @@ std::vector<Value> list_of(py::handle items) {
 }
 
 inline CostSpec cost_from(py::handle cost) {
-  return {field<std::string>(cost, "name"), field<Index>(cost, "target_width"),
-          list_of<double>(cost.attr("settings")), list_of<double>(cost.attr("by_target"))};
+  std::vector<CostSpec> heads;
+  for (const py::handle head : cost.attr("heads")) heads.push_back(cost_from(head));
+  return {field<std::string>(cost, "name"),
+          field<Index>(cost, "target_width"),
+          list_of<double>(cost.attr("settings")),
+          list_of<double>(cost.attr("by_target")),
+          std::move(heads),
+          field<Index>(cost, "outputs"),
+          field<double>(cost, "weight")};
 }
 
 inline std::shared_ptr<const QuantizedWeights> quantized_from(py::handle given, Index inputs,

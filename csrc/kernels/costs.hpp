@@ -89,6 +89,18 @@ struct Gaussian : Independent<Gaussian> {
   }
 };
 
+// Half the squared error of an activation of z.
+template <class Activation>
+struct Bounded : Independent<Bounded<Activation>> {
+  static constexpr std::string_view name =
+      std::is_same_v<Activation, Tanh> ? "bounded_tanh" : "bounded_sigmoid";
+  template <class V>
+  static ValueAndSlope<V> of(V z, V y, V /*length*/, auto /*settings*/) {
+    const auto [value, slope] = Activation::apply(z, V(0));
+    return {(value - y) * (value - y) * V(0.5), (value - y) * slope};
+  }
+};
+
 struct Laplace : Independent<Laplace> {
   static constexpr std::string_view name = "laplace";
   template <class V>
@@ -269,7 +281,8 @@ struct Quantile {
   }
 };
 
-using Costs = Registry<Categorical<false>, Categorical<true>, Bernoulli, Gaussian, Laplace, Huber,
-                       Poisson, Tweedie, ScaledGaussian, Mixture, Quantile>;
+using Costs =
+    Registry<Categorical<false>, Categorical<true>, Bernoulli, Gaussian, Laplace, Huber, Poisson,
+             Tweedie, ScaledGaussian, Mixture, Quantile, Bounded<Tanh>, Bounded<Sigmoid>>;
 
 }  // namespace fusemlp

@@ -1,17 +1,20 @@
 // Compiles each cost along a row and across rows, and chooses between the two.
 #include "layers/head.hpp"
 
+#include <stdexcept>
+
 #include "kernels/costs.hpp"
 #include "kernels/product.hpp"
 
 namespace fusemlp {
 
 template <class T>
-Head<T>::Head(const CostSpec& spec, Index width, Index batch_rows)
+Head<T>::Head(const CostSpec& spec, Index width, Index batch_rows, bool is_part)
     : settings_(spec.settings.begin(), spec.settings.end()),
       by_target_(spec.is_external() ? 0 : kTargetRows, spec.target_width),
       width_(width),
-      target_width_(spec.target_width) {
+      target_width_(spec.target_width),
+      weight_(static_cast<T>(spec.weight)) {
   if (spec.is_external()) return;
   for (Index row = 0; row < kTargetRows; ++row) {
     const double usual = row == kLength && !spec.settings.empty() ? spec.settings[0] : 1;
@@ -24,12 +27,47 @@ Head<T>::Head(const CostSpec& spec, Index width, Index batch_rows)
   // and each row pays for sums across lanes.
   const bool few = width <= std::max<Index>(2 * kLanes<T>, 32) && width * 2 < batch_rows * 5;
   bool across = true;
-  Costs::find(spec.name, [&]<class Cost>(Cost) {
-    across = few || Cost::across_only;
-    if constexpr (!Cost::across_only) choose<Cost, false>();
-    if (across) choose<Cost, true>();
-  });
-  if (across) transposed_ = Buffer<T>((2 * width_ + target_width_) * kLanes<T>);
+  if (spec.heads.empty()) {
+    Costs::find(spec.name, [&]<class Cost>(Cost) {
+      across = few || is_part || Cost::across_only;
+      if constexpr (!Cost::across_only) choose<Cost, false>();
+      if (across) choose<Cost, true>();
+    });
+  } else {
+    Index outputs = 0;
+    Index targets = 0;
+    for (const CostSpec& head : spec.heads) {
+      heads_.emplace_back(head, head.outputs, batch_rows, true);
+      outputs += head.outputs;
+      targets += head.target_width + 1;
+    }
+    if (outputs != width_ || targets != target_width_) {
+      throw std::invalid_argument("The heads do not fit the outputs and the targets.");
+    }
+    cost_ = sum_of_heads;
+  }
+  if (across && !is_part) transposed_ = Buffer<T>((2 * width_ + target_width_) * kLanes<T>);
+}
+
+// Across rows, a head's columns are whole vectors, so one transposition serves all the heads.
+template <class T>
+void Head<T>::sum_of_heads(const Head& whole, const HeadBatch<T>& batch) {
+  std::array<T, kLanes<T>> weights;
+  std::array<T, kLanes<T>> costs;
+  HeadBatch<T> own = batch;
+  own.weights = weights.data();
+  own.costs = costs.data();
+  Index factors = whole.target_width_ - std::ssize(whole.heads_);
+  Vec<T> total(0);
+  for (const Head& head : whole.heads_) {
+    store(weights.data(), load(batch.weights) * load(batch.targets.at(factors++)) * head.weight_);
+    head.cost_(head, own);
+    total += load(costs.data());
+    own.outputs = own.outputs.from(head.width_, 0);
+    own.results = own.results.from(head.width_, 0);
+    own.targets = own.targets.from(head.target_width_, 0);
+  }
+  store(batch.costs, total);
 }
 
 template <class T>

@@ -17,6 +17,12 @@ struct CostSpec {
   std::vector<double> settings;
   // These are the rows of Outputs::by_target, or empty for their defaults.
   std::vector<double> by_target;
+  // If there are heads, the cost is their sum. Their linear outputs lie side by side, and so do
+  // their targets, after which each head has a column of factors on the rows' weights.
+  std::vector<CostSpec> heads;
+  // A head has this many linear outputs, and this factor on its cost.
+  Index outputs = 0;
+  double weight = 1;
 
   [[nodiscard]] bool is_external() const { return name.empty(); }
 };
@@ -38,7 +44,8 @@ template <class T>
 class Head {
  public:
   // `batch_rows` chooses the kernel, which affects rounding, so prediction passes a constant.
-  Head(const CostSpec& spec, Index width, Index batch_rows);
+  // One that `is_part` of a sum gets its rows already transposed.
+  Head(const CostSpec& spec, Index width, Index batch_rows, bool is_part = false);
 
   void cost(const HeadBatch<T>& batch, Range rows) const { run(cost_, batch, rows); }
 
@@ -51,6 +58,7 @@ class Head {
 
   template <class Cost, bool Across, bool Link>
   static void kernel(const Head& head, const HeadBatch<T>& batch);
+  static void sum_of_heads(const Head& whole, const HeadBatch<T>& batch);
   template <class Cost, bool Across>
   void choose();
   void run(Kernel kernel, const HeadBatch<T>& batch, Range rows) const;
@@ -61,6 +69,8 @@ class Head {
   Buffer<T> by_target_;
   Index width_;
   Index target_width_;
+  T weight_;
+  std::vector<Head> heads_;
   // This is empty unless the kernels work across rows.
   Buffer<T> transposed_;
 };

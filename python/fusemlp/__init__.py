@@ -36,6 +36,7 @@ from .network import MLP
 from .optimizers import BFGS, LBFGS, SGD, SOAP, Adam
 from .outputs import (
     Bernoulli,
+    Bounded,
     Categorical,
     CustomCost,
     Gaussian,
@@ -62,6 +63,7 @@ __all__ = [
     "Adam",
     "BatchNorm",
     "Bernoulli",
+    "Bounded",
     "Categorical",
     "CategoryEmbedding",
     "Checkpoint",

@@ -125,12 +125,13 @@ def initial_values(layout: Layout, rng: Generator) -> Iterator[tuple[str, Array]
     """Yields each parameter's name and its initial values."""
     gain, inner = _depth_gain(layout), {weight.name for weight, _ in layout.affines[1:-1]}
     for name, shape, init, _ in layout.parameters:
-        values = _draw(name, init, shape, rng, layout.dtype)
+        values = draw_values(name, init, shape, rng, layout.dtype)
         is_widened = gain > 1 and name in inner and isinstance(init, str) and init == "fan_in"
         yield name, values * gain if is_widened else values
 
 
-def _draw(name: str, init: Initializer, shape: Shape, rng: Generator, dtype: Any) -> Array:
+def draw_values(name: str, init: Initializer, shape: Shape, rng: Generator, dtype: Any) -> Array:
+    """Returns an array of that shape, or one number for all its items."""
     if isinstance(init, str):
         if init not in _NAMED:
             raise ValueError(f"Unknown init {init!r} for {name}. Choose from {', '.join(_NAMED)}.")

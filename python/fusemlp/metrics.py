@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Collection, Iterable
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from ._data import Array
-from ._engine import Scaler
-from .outputs import Categorical, CustomCost, Huber, Output, Quantile, Tweedie
+from ._engine import HeadSlice, Layout, Scaler
+from .outputs import Bounded, Categorical, CustomCost, Huber, Output, Quantile, Tweedie
 
 Metric: TypeAlias = str | Callable[[Array, Array], float]
 
@@ -62,11 +62,17 @@ def ranking_score(name: str, labels: Array, scores: Array, weights: Array) -> fl
     return float(np.mean(values)) if values else math.nan
 
 
-def checked_metrics(metrics: Iterable[Metric], output: Output) -> dict[str, Metric]:
-    """Returns the metrics by name, after checking that each suits the output."""
+def _known_metrics(output: Output) -> list[str]:
     known = [*(_LABEL_METRICS + RANKING_METRICS if output.is_classifier else _REGRESSION_METRICS)]
-    if not isinstance(output, Quantile | CustomCost | Huber | Tweedie):
+    if not isinstance(output, Quantile | CustomCost | Huber | Tweedie | Bounded):
         known.append("log_loss")
+    return known
+
+
+def _checked_metrics(metrics: Iterable[Metric], head: HeadSlice) -> dict[str, Metric]:
+    """Returns the metrics by name, after checking that each suits the output."""
+    output, is_head = head.output, head.number is not None
+    known = _known_metrics(output) + ["loss"] * is_head
     widths_differ = isinstance(output, CustomCost) and output.targets != output.outputs
     named: dict[str, Metric] = {}
     for metric in metrics:
@@ -79,15 +85,42 @@ def checked_metrics(metrics: Iterable[Metric], output: Output) -> dict[str, Metr
         if not callable(metric) and widths_differ:
             raise ValueError(f"The metric {metric!r} needs as many outputs as y has columns.")
         name = name_of(metric)
-        if name == "loss" or named.setdefault(name, metric) != metric:
+        if (name == "loss" and (callable(metric) or not is_head)) or named.setdefault(
+            name, metric
+        ) != metric:
             raise ValueError(f"Two metrics are called {name!r}. Give each function its own name.")
     return named
+
+
+def _heads_of(metric: Any, layout: Layout) -> tuple[Sequence[HeadSlice], Metric]:
+    """Returns the heads that a metric is for, and the metric without a head's name."""
+    if layout.has_heads and isinstance(metric, str) and "." in metric:
+        metric = tuple(metric.rsplit(".", 1))
+    if isinstance(metric, tuple):
+        return [layout.head_named("A metric", metric[0])], metric[1]
+    heads = [x for x in layout.heads if metric in ("loss", *_known_metrics(x.output))]
+    if callable(metric) and takes_scores(metric):
+        heads = [x for x in layout.heads if x.output.is_classifier]
+    return heads or layout.heads, metric
+
+
+def checked_metrics(metrics: Iterable[Any], layout: Layout) -> list[dict[str, Metric]]:
+    """Returns each head's metrics by name. One that names no head is for all that it suits."""
+    found = [_heads_of(metric, layout) for metric in metrics]
+    return [
+        _checked_metrics([x for heads, x in found if head in heads], head) for head in layout.heads
+    ]
+
+
+def full_name(head: HeadSlice, name: str) -> str:
+    """Returns the name of a head's metric in a `History`."""
+    return name if head.number is None else f"{head.name}.{name}"
 
 
 def as_loss(metric: Metric, value: float, higher_is_better: bool | None = None) -> float:
     """Returns a metric's value, negated if necessary so that lower is better. NaN is the worst."""
     if higher_is_better is None:
-        higher_is_better = isinstance(metric, str) and metric in HIGHER_IS_BETTER
+        higher_is_better = isinstance(metric, str) and metric.rpartition(".")[2] in HIGHER_IS_BETTER
     return math.inf if math.isnan(value) else -value if higher_is_better else value
 
 

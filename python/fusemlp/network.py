@@ -10,7 +10,7 @@ import numpy as np
 from . import _checks, _io
 from ._data import Array
 from ._engine import Model, Scaler, Snapshot, checked_standardize
-from ._train import Options, Ranks, fit, gradients_of, jacobian_of
+from ._train import Options, Ranks, fit, gradients_of, jacobians_of
 from .callbacks import Callback, EarlyStopping
 from .history import History
 from .initializers import initial_values
@@ -32,9 +32,10 @@ class MLP(Predictor):
         The number of columns of X.
     hidden : list of layers
         A whole number stands for a ReLU layer. An empty list gives a linear model.
-    output : Output
-        Categorical, Bernoulli, Gaussian, Mixture, Poisson, Tweedie, Laplace, Huber, Quantile or
-        CustomCost.
+    output : Output, or a dict of them
+        Categorical, Bernoulli, Gaussian, Mixture, Poisson, Tweedie, Laplace, Huber, Quantile,
+        Bounded or CustomCost. A dict makes several heads, whose targets and predictions are dicts
+        with the same keys.
     seed : int, optional
         Fixes the initial weights, the shuffling and dropout.
     dtype : "float32" or "float64"
@@ -54,7 +55,7 @@ class MLP(Predictor):
         self,
         inputs: int,
         hidden: Iterable[Layer | int],
-        output: Output,
+        output: Output | Mapping[str, Output],
         *,
         seed: int | None = None,
         dtype: Any = "float32",
@@ -68,15 +69,18 @@ class MLP(Predictor):
         views, rng = self._model.views(), np.random.default_rng(self.seed)
         for name, values in initial_values(layout, rng):
             views[name][...] = values
-        if isinstance(output.init, str) and not output.fixed:
-            # Random scales are tiny for some rows, whose huge gradients would stall Adam.
-            views["output.weight"][:, output.scale_outputs] = 0
+        for head in layout.heads:
+            if isinstance(head.output.init, str) and not head.output.fixed:
+                # Random scales are tiny for some rows, whose huge gradients would stall Adam.
+                views["output.weight"][:, head.columns][:, head.output.scale_outputs] = 0
         # Weights that were given, and an output's bias, are meant for the data as it is.
-        is_drawn = not any(np.ndim(x.init) for x in layout.parameters)
+        inits = [x.init for x in layout.parameters]
+        inits += [x for _, head in self.output.named_heads for x in (head.init, head.bias)]
+        is_drawn = not any(map(np.ndim, inits))
         is_drawn = is_drawn and not np.any(views.get("output.bias", 0))
         standardize = checked_standardize(standardize)
         # A scaling of the targets would move the bounds of a fixed output.
-        scalable = ("inputs",) if output.fixed else ("inputs", "targets")
+        scalable = ("inputs",) if self.output.fixed else ("inputs", "targets")
         pending = scalable if standardize and is_drawn else ()
         self._model.scaler = Scaler(standardize=standardize, pending=pending)
 
@@ -147,7 +151,7 @@ class MLP(Predictor):
             raise TypeError(f"copy_from needs an MLP, not {type(other).__name__}.")
         self._model.move_towards(other._model, share)
 
-    def with_output(self, output: Output) -> MLP:
+    def with_output(self, output: Output | Mapping[str, Output]) -> MLP:
         """A new model with copies of the hidden layers, a fresh output and no optimizer state."""
         model = self._model
         net = MLP(
@@ -202,7 +206,7 @@ class MLP(Predictor):
         shuffle: bool = True,
         sample_weight: Any = None,
         validation: Any = None,
-        metrics: Sequence[Metric] = (),
+        metrics: Sequence[Metric] | Mapping[str, Any] = (),
         early_stopping: EarlyStopping | bool = False,
         callbacks: Sequence[Callback] = (),
         time_limit: float | None = None,
@@ -223,7 +227,8 @@ class MLP(Predictor):
         X : array, SciPy sparse matrix, or chunks
             (rows, inputs). With `y` left out: an iterable of (X, y) or (X, y, sample_weight)
             chunks, or a function that returns one for each epoch.
-        y : array
+        y : array, or a dict or DataFrame for several heads
+            A row may lack a head's target, as NaN or None.
         epochs, batch_size : int, optional
             A batch has 128 rows, unless it is chosen. A short last one is kept.
         optimizer : SGD, Adam, SOAP, BFGS or LBFGS, optional
@@ -259,7 +264,7 @@ class MLP(Predictor):
         metrics : list of str or function
             Measured on the training and the validation rows after each epoch: "accuracy", "error",
             "auc", "average_precision", "log_loss", "mse", "rmse", "mae", "r2", or a function of
-            (y, predictions).
+            (y, predictions). With heads, "price.rmse" and {"price": ["rmse"]} are for one of them.
         early_stopping : bool or EarlyStopping
         callbacks : list of function
             callback(net, history) runs after each epoch, and stops training by returning True.
@@ -299,14 +304,26 @@ class MLP(Predictor):
         l1, l2 = _checks.number("l1", l1, least=0), _checks.number("l2", l2, least=0)
         return gradients_of(self._model, self._model.runtime.dataset(X, y, sample_weight), l1, l2)
 
-    def input_gradients(self, X: Any, y: Any = None, *, output: int | None = None) -> Array:
+    def input_gradients(
+        self, X: Any, y: Any = None, *, output: int | str | tuple[str, int] | None = None
+    ) -> Array:
         """(rows, inputs): the gradient, with respect to each row of X, of that row's cost.
 
         Without `y`, it is that of the linear output numbered `output`, such as a class's logit.
+        With heads, `output` may be a head's name and a number, or the name of one with one output.
         """
         runtime, layout = self._model.runtime, self._model.layout
         if y is not None and output is None:
             return runtime.input_gradients(runtime.dataset(X, y))
+        if y is None and isinstance(output, str | tuple):
+            name, *place = (output,) if isinstance(output, str) else output
+            head = layout.head_named("output", name)
+            if len(place) > 1 or (not place and head.output.width > 1):
+                raise ValueError(
+                    f"output must pick one of that head's outputs, as {(name, 0)} does."
+                )
+            last = head.output.width - 1
+            output = head.columns.start + _checks.whole("output", [*place, 0][0], 0, last)
         if y is not None or (output is None and layout.width > 1):
             raise ValueError("Pass either y, for the cost's gradient, or the number of an output.")
         chosen = np.zeros(layout.width, layout.dtype)
@@ -314,12 +331,13 @@ class MLP(Predictor):
         inputs = runtime.matrix(X)
         return runtime.backpropagate(inputs, np.broadcast_to(chosen, (inputs.rows, layout.width)))
 
-    def jacobian(self, X: Any) -> Array:
+    def jacobian(self, X: Any) -> Any:
         """(rows, outputs, inputs): the derivatives of `predict`, or of `predict_proba`.
 
         They are in the units of X and y. Several quantiles count as outputs, level after level.
+        With heads, it gives a dict of such arrays.
         """
-        return jacobian_of(self._model, X)
+        return self._by_head(jacobians_of(self._model, X))
 
     # The estimators of fusemlp.sklearn use the next three methods.
 
@@ -377,7 +395,8 @@ class MLP(Predictor):
     def to_onnx(self, path: _io.Path, *, dtype: Any = "float32") -> None:
         """Writes an ONNX model with the input `X`, of any number of rows, in that `dtype`.
 
-        Its output `prediction` matches `predict`. A classifier's first is `probabilities`.
+        Its output `prediction` matches `predict`. A classifier's first is `probabilities`. With
+        heads, each prediction has its head's name, and other results are named as "size.scale" is.
         """
         _io.export_onnx(_io.folded(self._model), path, dtype)
 

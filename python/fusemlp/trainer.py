@@ -153,6 +153,7 @@ class Trainer:
 
         It changes nothing of the network. `backward` may follow. For a list of networks, `X` is one
         array for all or a list, and the result is a list. With `net`, only that network runs.
+        A network with several heads gives a dict, and `backward` takes one.
         """
         if learner := self._only if net is None else self._learner_of(net):
             return learner.forward(X)

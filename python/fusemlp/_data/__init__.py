@@ -21,17 +21,20 @@ from .matrix import (
     row_blocks,
     rows_per_block,
 )
+from .missing import find_missing
 from .outliers import are_set_apart, outlying_rows
 from .repeats import holdout_keys
-from .scaling import FAR_ABOVE, Moments
+from .scaling import FAR_ABOVE, Moments, is_one_quantity
 from .targets import (
     COUNTS,
     PROBABILITIES,
     Cost,
     EncodedTargets,
     Support,
+    TargetTable,
     as_labels,
     as_table,
+    check_rows,
     check_support,
     squeeze,
     weights_by_class,

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from .matrix import Array, DenseMatrix, Matrix, cast, real_array, refuse_value
-from .targets import Cost, EncodedTargets
+from .targets import Cost, TargetTable, squeeze
 
 _GOLDEN = (5**0.5 - 1) / 2
 # Calls a function in each of the processes that share a data set, and returns all the results.
@@ -21,8 +21,7 @@ Gather = Callable[[Callable[[], Any]], list[Any]]
 class TargetReader(Protocol):
     """What checks and encodes targets. `Output` implements and documents it."""
 
-    def read_targets(self, name: str, y: Any) -> Array: ...
-    def encode_targets(self, name: str, y: Array, dtype: np.dtype[Any]) -> EncodedTargets: ...
+    def target_table(self, prefix: str, y: Any, rows: int, dtype: np.dtype[Any]) -> TargetTable: ...
 
 
 @dataclass
@@ -30,7 +29,7 @@ class Dataset:
     """Checked inputs, targets and weights, of which `subset` may pick some rows."""
 
     inputs: Matrix
-    given: Array  # the targets as metrics see them
+    given: Array  # the targets as metrics see them, with NaN where a head has none
     targets: DenseMatrix
     cost: Cost
     sample_weight: Array | None  # the user's, scaled to at most 1, for metrics
@@ -54,6 +53,36 @@ class Dataset:
             return self.rows
         return float(self.used(self.weights).sum(dtype=np.float64))
 
+    def of_head(self, head: int | None) -> Dataset:
+        """Returns one head's targets, with only the rows that have them in use. None is all."""
+        if head is None:
+            return self
+        cost, (columns, column) = self.cost.heads[head], self.cost.columns_of(head)
+        given, subset, weights = self.given[:, columns], self.subset, self.weights
+        if (is_missing := np.isnan(given[:, 0])).any():
+            subset = self.row_numbers(np.flatnonzero(~self.used(is_missing)))
+        if cost.name == "categorical":
+            given = np.nan_to_num(given).astype(np.int64)
+        if cost.has_class_weight:
+            weights = self.targets.array[:, column] * (1 if weights is None else weights)
+        targets = DenseMatrix(self.targets.name, self.targets.array[:, columns], self.targets.dtype)
+        return Dataset(
+            self.inputs, squeeze(given), targets, cost, self.sample_weight, weights, subset
+        )
+
+    def _with_normalized_class_weights(self, gather: Gather) -> Dataset:
+        """Scales each head's class weights to a mean of 1 over the rows that have its target."""
+        if not (heads := [i for i, x in enumerate(self.cost.heads) if x.has_class_weight]):
+            return self
+        table, places = self.targets.array.copy(), [self.cost.columns_of(x) for x in heads]
+        weights = self.used(np.ones(len(table)) if self.weights is None else self.weights)
+        for columns, column in places:
+            shares = self.used(~np.isnan(self.given[:, columns.start])), self.used(table[:, column])
+            own = [(weights * x).sum(dtype=np.float64) for x in shares]
+            present, total = np.sum(gather(own.copy), axis=0)
+            table[:, column] *= present / total if total else 1
+        return replace(self, targets=DenseMatrix(self.targets.name, table, self.targets.dtype))
+
     def with_normalized_weights(self, prefix: str, gather: Gather) -> Dataset:
         """Scales the weights of the rows in use to a mean of 1, since only their ratios matter.
 
@@ -62,7 +91,7 @@ class Dataset:
         own = [None if x is None else x.max(initial=0) for x in (self.sample_weight, self.weights)]
         tops = list(zip(*gather(lambda: own), strict=True))
         if all(x is None for x in tops[1]):
-            return self
+            return self._with_normalized_class_weights(gather)
         given, largest = (max(1.0 if x is None else x for x in kind) for kind in tops)
         if np.isinf(largest):
             raise ValueError(
@@ -79,7 +108,8 @@ class Dataset:
                 ones if self.sample_weight is None else self.sample_weight, given
             )
         weights = cast(weights / weights.dtype.type(total / rows), self.targets.dtype)
-        return replace(self, sample_weight=sample_weight, weights=weights)
+        data = replace(self, sample_weight=sample_weight, weights=weights)
+        return data._with_normalized_class_weights(gather)
 
     def without(self, rows: Array) -> Dataset:
         """Returns the data with those row numbers no longer in use."""
@@ -154,18 +184,13 @@ def as_dataset(
     """
     if y is None:
         raise ValueError(f"{prefix}y is missing.")
-    given = reader.read_targets(f"{prefix}y", y)
-    if given.ndim == 0 or len(given) != inputs.rows:
-        raise ValueError(
-            f"{prefix}X has {inputs.rows} rows, but {prefix}y has shape {given.shape}."
-        )
-    targets, cost, weights = reader.encode_targets(f"{prefix}y", given, inputs.dtype)
+    given, (targets, cost, weights) = reader.target_table(prefix, y, inputs.rows, inputs.dtype)
     if sample_weight is not None:
         sample_weight = as_sample_weight(sample_weight, inputs.rows, f"{prefix}sample_weight")
         sample_weight = sample_weight if part else relative(sample_weight)
         with np.errstate(over="ignore"):
             weights = sample_weight if weights is None else weights * sample_weight
     data = Dataset(inputs, given, targets, cost, sample_weight, weights)
-    if weights is None or part:
+    if part or (weights is None and not any(x.has_class_weight for x in cost.heads)):
         return data
     return data.with_normalized_weights(prefix, lambda work: [work()])

@@ -18,6 +18,13 @@ _FEW_ENTRIES = 30
 _LEAST_ROWS = 10
 # Targets that vary by less than this are smaller than the noise of the first steps.
 _LEAST_TARGET_DEVIATION = 0.25
+# Targets are one quantity only if there are this many, and this many of them vary strongly: by at
+# least that share of the greatest deviation.
+_LEAST_COLUMNS, _LEAST_STRONG, _STRONG_SHARE = 8, 4, 0.1
+# Neighbours among those must typically have this correlation, and deviations within this ratio.
+_LEAST_CORRELATION, _USUAL_RATIO = 0.7, 1.5
+# A deviation that jumps by this factor from one column to the next shows a change of unit.
+_JUMP = 4
 
 
 def _rounded(values: Array, unit: Array) -> Array:
@@ -164,16 +171,53 @@ class Moments(NamedTuple):
         moves = free & ~is_near
         return Scaling(np.where(moves, shift, 0), np.where(moves, scale, 1))
 
-    def target_scaling(self, may_shift: bool, always: bool) -> Scaling | None:
-        """Returns the scaling of real targets. Several that vary little share one scale."""
-        is_constant = self.are_constant()
-        if scaling := self.scaling(np.ones(len(self.mean), bool), may_shift, always):
-            is_shifted = is_constant & may_shift  # the shift alone gives the constant
-            scaling.shift[is_shifted], scaling.scale[is_shifted] = self.low[is_shifted], 1
-            return scaling
-        deviation = np.sqrt(np.mean(self.deviation**2, keepdims=True))
+    def shared_scaling(self, may_shift: bool) -> Scaling:
+        """Returns a shift for each column, and for all the root mean square of what is left."""
+        sizes = self.deviation if may_shift else np.hypot(self.mean, self.deviation)
+        size = np.hypot.reduce(sizes, keepdims=True, initial=0) / len(sizes) ** 0.5
+        size = _rounded(size, size) if size > 1e-300 else np.ones(1)
+        scale = size.repeat(len(sizes))
+        return Scaling(_rounded(self.mean, scale) * may_shift, scale)
+
+    def target_scaling(self, may_shift: bool, always: bool, shares: bool | None) -> Scaling | None:
+        """Returns the scaling of real targets, with one scale for all if it `shares`.
+
+        If that is None, they share one only if they all vary little.
+        """
+        is_constant, free = self.are_constant(), np.ones(len(self.mean), bool)
+        deviation = np.hypot.reduce(self.deviation, initial=0) / len(free) ** 0.5
         is_dense = self.share.mean() > 0.5 and self.rows >= _LEAST_ROWS
-        if may_shift and is_dense and not is_constant.all() and deviation < _LEAST_TARGET_DEVIATION:
-            scale = _rounded(deviation, deviation).repeat(len(self.mean))
-            return Scaling(_rounded(self.mean, scale), scale)
-        return None
+        varies = may_shift and is_dense and not is_constant.all()
+        is_faint = bool(varies and deviation < _LEAST_TARGET_DEVIATION)
+        scaling = self.scaling(free, may_shift, always or (is_faint and shares is False))
+        if scaling is None:
+            return self.shared_scaling(may_shift) if is_faint else None
+        if shares and not is_constant.all():
+            return self.shared_scaling(may_shift)
+        is_shifted = is_constant & may_shift  # the shift alone gives the constant
+        scaling.shift[is_shifted], scaling.scale[is_shifted] = self.low[is_shifted], 1
+        return scaling
+
+
+@np.errstate(all="ignore")
+def is_one_quantity(columns: Moments, differences: Moments) -> bool:
+    """Whether the columns look like one quantity at many places, as the bins of a spectrum do.
+
+    `differences` are those of neighbouring columns, from which their correlations follow.
+    """
+    varies = ~columns.are_constant()
+    if varies.sum() < _LEAST_COLUMNS or columns.rows < _LEAST_ROWS:
+        return False
+    top = columns.deviation.max()
+    sizes, gaps = columns.deviation / top, differences.deviation / top
+    left, right = sizes[:-1], sizes[1:]
+    if (is_strong := np.minimum(left, right) >= _STRONG_SHARE).sum() < _LEAST_STRONG - 1:
+        return False
+    correlation = np.median(((left**2 + right**2 - gaps**2) / (2 * left * right))[is_strong])
+    ratio = np.median(np.maximum(left / right, right / left)[is_strong])
+    # The tail of a peak may fall steeply too, but does so over several columns in a row.
+    steps = np.pad(np.diff(np.log(sizes[varies])), 1)
+    own, signs = abs(steps[1:-1]), np.sign(steps[1:-1])
+    beside = np.maximum(np.maximum(signs * steps[:-2], signs * steps[2:]), 0)
+    has_jump = (own > np.log(_JUMP) + 2 * beside).any()
+    return bool(correlation >= _LEAST_CORRELATION and ratio <= _USUAL_RATIO and not has_jump)

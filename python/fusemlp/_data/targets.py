@@ -36,6 +36,23 @@ class Cost(NamedTuple):
     by_target: tuple[float, ...] = ()
     factor: float = 1.0
     offset: float = 0.0
+    # The cost of several heads is the sum of theirs. Their targets lie side by side, and then each
+    # has a column of factors on the rows' weights, which is 0 where it has no target.
+    heads: tuple[Cost, ...] = ()
+    # A head has this many linear outputs, and this factor on its cost.
+    outputs: int = 0
+    weight: float = 1.0
+    has_class_weight: bool = False
+
+    @classmethod
+    def sum_of(cls, heads: Sequence[Cost]) -> Cost:
+        return cls("heads", sum(x.target_width + 1 for x in heads), heads=tuple(heads))
+
+    def columns_of(self, head: int) -> tuple[slice, int]:
+        """Returns the columns of a head's targets, and the column of its factors."""
+        first = sum(x.target_width for x in self.heads[:head])
+        factors = self.target_width - len(self.heads) + head
+        return slice(first, first + self.heads[head].target_width), factors
 
     @classmethod
     def external(cls, width: int) -> Cost:
@@ -72,6 +89,18 @@ class EncodedTargets(NamedTuple):
     targets: DenseMatrix
     cost: Cost
     weights: Array | None = None
+
+
+class TargetTable(NamedTuple):
+    """All of y: as metrics see it, and as the engine takes it."""
+
+    given: Array
+    encoded: EncodedTargets
+
+
+def check_rows(prefix: str, rows: int, name: str, y: Array) -> None:
+    if y.ndim == 0 or len(y) != rows:
+        raise ValueError(f"{prefix}X has {rows} rows, but {name} has shape {y.shape}.")
 
 
 def squeeze(values: Array) -> Array:

@@ -5,7 +5,7 @@
 
 from . import cores, loader, special
 from .cores import unpinned
-from .layout import MAX_NESTING, Layout
+from .layout import MAX_NESTING, HeadSlice, Layout, head_slices
 from .model import Model
 from .runtime import MAX_THREADS, Runtime, default_threads
 from .scaler import Scaler, checked_standardize

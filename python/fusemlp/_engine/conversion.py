@@ -14,15 +14,15 @@ import numpy as np
 
 from .._data import Array, Cost, Dataset, DenseMatrix, Matrix, cast, row_blocks, rows_per_block
 from . import loader
-from .layout import Layout
+from .layout import Head, HeadSlice, Layout
 from .scaler import Scaler
 from .special import softplus
 
 
 @np.errstate(all="ignore")
-def _scaled_cost(layout: Layout, scale: Array) -> Cost:
+def _scaled_cost(output: Head, scale: Array) -> Cost:
     """Returns the output's cost for targets that have been divided by `scale`."""
-    output, degree = layout.output, layout.output.cost_degree
+    degree = output.cost_degree
     lengths = np.clip(output.length_setting(scale) / scale, 1e-12, 1e30)
     # Huber's slope is at most its length, which must not be lost beside Adam's epsilon.
     slopes = 1 / np.minimum(lengths, 1) if degree == 2 else np.ones(len(scale))
@@ -39,29 +39,33 @@ class Conversion:
 
     A linear output that is a location is stretched and shifted. One that goes through a softplus,
     to give a scale or a step between quantiles, becomes the number whose softplus is stretched.
+    The cost of several heads stays in the network's units, since the user's cannot be added up.
     """
 
     def __init__(self, layout: Layout, scaler: Scaler, native_model: loader.native.Model) -> None:
         """Also gives the scaling to `native_model`."""
-        self._inputs, self._targets = inputs, targets = scaler.inputs, scaler.targets
-        self._dtype, self._native_model, self.scales_targets = (
-            layout.dtype,
-            native_model,
-            targets is not None,
-        )
-        self._cost, self._soft_scale = layout.output.engine_cost, np.zeros(0)
-        shift = factor = None
-        if targets and (locations := layout.output.location_outputs):
-            width, count = layout.width, len(targets.scale)
-            shift, factor = np.zeros(width), np.ones(width)
-            repeats = (locations.stop - locations.start) // count
-            shift[locations], factor[locations] = (np.tile(x, repeats) for x in targets)
-            self._factor, self._soft = factor, slice(locations.stop, None)
-            self._soft_scale = np.tile(targets.scale, (width - locations.stop) // count)
-            self._cost = _scaled_cost(layout, targets.scale)
-        self.has_soft_outputs = bool(len(self._soft_scale))
+        self._inputs, self._targets = inputs, _ = scaler.inputs, scaler.targets
+        self._dtype, self._native_model, self._scaler = layout.dtype, native_model, scaler
+        self._heads, self.scales_targets = layout.heads, bool(scaler.target_scalings)
+        self._scaled_costs: dict[int | None, Cost] = {}
+        self._trained_costs: dict[Cost, Cost] = {}  # of several heads, by their unscaled cost
+        shift, self._factor, soft_scale = np.zeros((3, layout.width))
+        self._factor += 1
+        for head in layout.heads:
+            if (targets := scaler.of_head(head).targets) and (own := head.output.location_outputs):
+                columns = np.arange(layout.width)[head.columns]
+                locations, soft = columns[own], columns[own.stop :]
+                shift[locations] = np.resize(targets.shift, len(locations))
+                self._factor[locations] = np.resize(targets.scale, len(locations))
+                soft_scale[soft] = np.resize(targets.scale, len(soft))
+                self._scaled_costs[head.number] = _scaled_cost(head.output, targets.scale)
+        self._cost = self._scaled_costs.get(None) or layout.output.engine_cost
+        soft = np.flatnonzero(soft_scale)
+        self._soft = soft if layout.has_heads else slice(layout.width - len(soft), None)
+        self._soft_scale, self.has_soft_outputs = soft_scale[soft], bool(len(soft))
+        by_output = (shift, self._factor) if self.scales_targets else (None, None)
         by_input = (inputs.shift, 1 / inputs.scale) if inputs else (None, None)
-        native_model.set_scaling(*by_input, shift, factor)
+        native_model.set_scaling(*by_input, *by_output)
 
     def inputs(self, inputs: Matrix) -> Matrix:
         """Returns the rows in the form that the engine takes."""
@@ -71,9 +75,12 @@ class Conversion:
         """Returns the data with scaled inputs and targets, and with the cost of those."""
         if self._inputs:
             data = dataclasses.replace(data, inputs=self.inputs(data.inputs))
-        if not self._targets:
+        if data.cost.heads and (cost := self._trained_cost(data.cost)) != data.cost:
+            data = dataclasses.replace(data, cost=cost)
+        if not self.scales_targets:
             return data
-        (shift, scale), y, name = self._targets, data.targets.array, data.targets.name
+        y, name = data.targets.array, data.targets.name
+        shift, scale = self._targets or self._scaling_of_heads(data.cost)
         scaled = np.empty(y.shape, self._dtype)
         with np.errstate(over="ignore"):
             for rows in row_blocks(len(y), rows_per_block(y.shape[1])):
@@ -81,7 +88,39 @@ class Conversion:
         if not np.isfinite(scaled).all():
             raise ValueError(f"{name} is out of all proportion to the targets of training.")
         targets = DenseMatrix(name, scaled, self._dtype)
-        return dataclasses.replace(data, targets=targets, cost=self._cost)
+        return dataclasses.replace(
+            data, targets=targets, cost=self._cost if self._targets else data.cost
+        )
+
+    def _scaling_of_heads(self, cost: Cost) -> tuple[Array, Array]:
+        """Returns a shift and a scale for each column of that cost's targets."""
+        shift, scale = np.zeros(cost.target_width), np.ones(cost.target_width)
+        for number, own in self._scaler.heads.items():
+            if own.targets:
+                columns, _ = cost.columns_of(number)
+                shift[columns], scale[columns] = own.targets
+        return shift, scale
+
+    def _trained_cost(self, cost: Cost) -> Cost:
+        """Returns the sum of the heads' costs on their scaled targets."""
+        if cost not in self._trained_costs:
+            heads = [
+                own._replace(
+                    by_target=self._scaled_costs.get(head.number, own).as_trained().by_target,
+                    weight=own.weight / self._scaler.of_head(head).cost_unit,
+                )
+                for head, own in zip(self._heads, cost.heads, strict=True)
+            ]
+            self._trained_costs[cost] = Cost.sum_of(heads)
+        return self._trained_costs[cost]
+
+    def cost_of_head(self, cost: Cost, head: HeadSlice) -> Cost:
+        """Returns the cost of only one of several heads, which it reports in the user's units."""
+        assert head.number is not None
+        heads = [x._replace(weight=0.0) for x in cost.heads]
+        own = self._scaled_costs.get(head.number, heads[head.number])
+        heads[head.number] = heads[head.number]._replace(by_target=own.by_target, weight=1.0)
+        return Cost.sum_of(heads)._replace(factor=own.factor, offset=own.offset)
 
     def datasets(self, data: Dataset, held: Dataset | None) -> tuple[Dataset, Dataset | None]:
         """Converts training and validation rows. Two parts of one array go on sharing it."""
@@ -107,11 +146,11 @@ class Conversion:
 
     def cost(self, cost: float) -> float:
         """Returns a mean of the engine's costs in the user's units."""
-        return self._cost.reported(cost) if self._targets else cost
+        return self._cost.reported(cost)
 
     def outputs(self, z: Array) -> Array:
         """Returns the network's linear outputs in the user's units."""
-        return self.soft_outputs(self._native_model.unscale(z)) if self._targets else z
+        return self.soft_outputs(self._native_model.unscale(z)) if self.scales_targets else z
 
     def soft_outputs(self, z: Array) -> Array:
         """Converts the rest, in place, of linear outputs whose locations have been converted."""
@@ -142,10 +181,10 @@ class Conversion:
                 gradient *= unit / (self._inputs.scale if self._inputs else np.ones(1))
         return gradient
 
-    def jacobian_factor(self, outputs: int) -> Array | None:
+    def jacobian_factor(self, head: HeadSlice, outputs: int) -> Array | None:
         """Returns the factors, if any, from the network's Jacobian to the user's."""
         factor = 1 / self._inputs.scale[:, None] if self._inputs else None
-        if not self._targets:
+        if not (targets := self._scaler.of_head(head).targets):
             return factor
-        scale = np.resize(self._targets.scale, outputs)
+        scale = np.resize(targets.scale, outputs)
         return scale if factor is None else factor * scale

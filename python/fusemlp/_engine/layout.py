@@ -41,10 +41,28 @@ class Head(Buildable, TargetReader, Protocol):
     def has_fixed_scale(self) -> bool: ...
     @property
     def location_outputs(self) -> slice | None: ...
+    @property
+    def named_heads(self) -> tuple[tuple[str, Any], ...]: ...
     def length_setting(self, scale: Any) -> Any: ...
     def evaluate_cost(self, z: Array, y: Array) -> tuple[Array, Array]: ...
     def point_estimate(self, z: Array) -> Array: ...
     def point_slopes(self, z: Array, slopes: Array) -> Array: ...
+
+
+class HeadSlice(NamedTuple):
+    """One head and its linear outputs. A network's only output has no number and no name."""
+
+    number: int | None
+    name: str
+    output: Any
+    columns: slice
+
+
+def head_slices(output: Head) -> tuple[HeadSlice, ...]:
+    slices, end = [], 0
+    for number, (name, head) in enumerate(output.named_heads):
+        slices.append(HeadSlice(number, name, head, slice(end, end := end + head.width)))
+    return tuple(slices) or (HeadSlice(None, "", output, slice(0, output.width)),)
 
 
 class Parameter(NamedTuple):
@@ -102,12 +120,21 @@ class Layout:
         # How many stages come before each hidden layer's values.
         self.nodes = [self.add_part(x, f"hidden.{index}") for index, x in enumerate(hidden)]
         self.add_part(output, "output")
+        self.heads, self.has_heads = head_slices(output), bool(output.named_heads)
         self.shapes = {parameter.name: parameter.shape for parameter in self.parameters}
         self.row_bytes = (self.inputs + sum(x.width for x in self.stages)) * self.dtype.itemsize
         # The stages before the first product, through which sparse rows stay sparse if they can.
         self.lead_in = self.stages[: [x.kind.endswith("affine") for x in self.stages].index(True)]
         # A parameter whose rate is zero is always frozen.
         self._fixed = tuple(i for i, x in enumerate(self.parameters) if not x.tensor.rate_factor)
+
+    def head_named(self, setting: str, name: object) -> HeadSlice:
+        """Returns the head that a setting names."""
+        names = [x.name for x in self.heads if x.name]
+        if name not in names:
+            found = f"the heads are {names}" if names else "this network has no named heads"
+            raise ValueError(f"{setting} names the head {name!r}, but {found}.")
+        return self.heads[names.index(name)]
 
     def add_name(self, name: str) -> None:
         """Records a group of parameters that `freeze` may name."""
@@ -240,6 +267,11 @@ class Layout:
     def numbers_of(self, setting: str, name: str) -> list[int]:
         """Returns the numbers of the parameters that a name in that setting stands for."""
         if name not in self._part_names and name not in self.shapes:
+            if self.has_heads and any(name in (x.name, f"output.{x.name}") for x in self.heads):
+                raise ValueError(
+                    f"{setting} cannot name one head, as {name!r} does, since all the heads are "
+                    "one layer, 'output'. Change that head's weight, or give None as its targets."
+                )
             raise ValueError(
                 f"{setting} names {name!r}, which is not a layer or a parameter of this network. "
                 f"It takes names such as 'hidden', 'output' and {self.parameters[0].name!r}."

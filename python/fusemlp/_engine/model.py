@@ -125,9 +125,12 @@ class Model:
                 f"The networks differ in {name}: this one has {ours.get(name, 'none')}, and the "
                 f"other has {theirs.get(name, 'none')}."
             )
+        heads = [[(x.name, x.output.width) for x in model.layout.heads] for model in (self, other)]
+        if heads[0] != heads[1]:
+            raise ValueError(f"The networks' heads and widths differ: {heads[0]} and {heads[1]}.")
         # A target network that starts as a copy may meet the scaling only after the first fit.
         own, scaler = self.scaler, other.scaler
-        has_scaling_of_its_own = own.inputs or own.targets or self.state.steps
+        has_scaling_of_its_own = own.inputs or own.target_scalings or self.state.steps
         if 0 < share < 1 and has_scaling_of_its_own and not own.scales_as(scaler):
             raise ValueError(
                 "The networks scale their data differently, so their weights cannot be blended. "

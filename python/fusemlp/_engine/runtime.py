@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -24,7 +25,7 @@ from .._data import (
 )
 from . import cores, loader
 from .conversion import Conversion
-from .layout import Layout
+from .layout import HeadSlice, Layout
 from .scaler import Scaler
 from .specs import Quantity, TrainerSpec
 
@@ -235,6 +236,13 @@ class Runtime:
             self._fill(evaluator, data.inputs, rows, data.targets.take(rows), [costs])
             total += weighted_sum(costs, None if data.weights is None else data.weights[rows])
         return total
+
+    def head_totals(self, data: Dataset, head: HeadSlice) -> tuple[float, float]:
+        """Returns the sum of one head's costs in the user's units, and the weight of its rows."""
+        cost = self.conversion.cost_of_head(data.cost, head)
+        total = self.total_cost(dataclasses.replace(data, cost=cost))
+        weight = data.of_head(head.number).total_weight()
+        return total * cost.factor + weight * cost.offset, weight
 
     def row_costs(self, data: Dataset) -> Array:
         """Returns each row's unweighted cost, which must be one of the engine's own."""

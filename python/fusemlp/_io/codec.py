@@ -25,7 +25,8 @@ PARTS: tuple[type, ...] = tuple(
     kind
     for module in (activations, embeddings, layers, outputs)
     for name, kind in vars(module).items()
-    if dataclasses.is_dataclass(kind) and isinstance(kind, type) and kind is not outputs.Output
+    if dataclasses.is_dataclass(kind) and isinstance(kind, type)
+    if kind not in (outputs.Output, outputs.Heads)
     if kind.__module__ == module.__name__ and not name.startswith("_")
 )
 
@@ -118,7 +119,7 @@ class Codec:
         plain = {"type": _name_in_files(kind)}
         for field in dataclasses.fields(kind):
             item, key = getattr(value, field.name), field.metadata.get("name_in_files", field.name)
-            if "saved_unless" in field.metadata and item is field.metadata["saved_unless"]:
+            if "saved_unless" in field.metadata and item == field.metadata["saved_unless"]:
                 continue
             if "saved_as" in field.metadata:
                 if item is field.metadata["saved_as"]:

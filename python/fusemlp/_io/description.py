@@ -342,9 +342,21 @@ def results_of(
             return _mixture(g, z, output, units)
         case outputs.Quantile():
             return {"prediction": _quantiles(g, z, output, units)}
+        case outputs.Bounded():
+            z, (gain, offset) = _ACTIVATIONS[output.activation](g, z, 0), output.stretch
+            z = z if output.takes_plain_targets else g.Add(g.Mul(z, gain), offset)
         case outputs.Poisson() | outputs.Tweedie():
             z = g.Exp(z)
     return {"prediction": units.location(z, output.width)}
+
+
+def results_by_head(g: Builder, model: Model, x: Value) -> list[dict[str, Result]]:
+    """Appends the whole network, and returns the results of each head or of the only output."""
+    z, layout, found = linear_outputs(g, model, x), model.layout, []
+    for head in layout.heads:
+        own = g.columns(z, head.columns.start, head.columns.stop) if layout.has_heads else z
+        found.append(results_of(g, head.output, own, model.scaler.of_head(head).targets))
+    return found
 
 
 def label_array(classes: Array) -> Array:

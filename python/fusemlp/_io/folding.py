@@ -42,7 +42,10 @@ def _factors(norm: _Part) -> Array:
 
 
 def _with_weights(part: _Part, weight: Array, bias: Array) -> _Part:
-    layer = dataclasses.replace(part.layer, init=0.0, bias=0.0)
+    replace = (
+        type(part.layer).with_settings if isinstance(part.layer, Output) else dataclasses.replace
+    )
+    layer = replace(part.layer, init=0.0, bias=0.0)
     return _Part(layer, part.arrays | {"weight": weight, "bias": bias})
 
 

@@ -13,7 +13,7 @@ from .. import _checks
 from .._data import Array, Scaling
 from .._engine import Model, QuantizedWeights
 from ..config import __version__
-from ..outputs import Output, output_of
+from ..outputs import Output
 from .atomic import Path, write_atomically
 from .description import (
     Builder,
@@ -23,6 +23,7 @@ from .description import (
     is_too_coarse,
     label_array,
     linear_outputs,
+    results_by_head,
     results_of,
 )
 from .records import describe
@@ -172,7 +173,19 @@ class Graph(Builder):
 def add_model(g: Graph, model: Model) -> dict[str, Result]:
     """Adds a network with its input to an empty graph, and returns its results."""
     x = g.input("X", g.boundary_dtype(model.scaler.inputs), [model.layout.inputs])
-    return results_of(g, output_of(model.layout), linear_outputs(g, model, x), model.scaler.targets)
+    found, results = results_by_head(g, model, x), {}
+    if not model.layout.has_heads:
+        return found[0]
+    for head, own in zip(model.layout.heads, found, strict=True):
+        for key in sorted(own, key=lambda x: x != "prediction"):
+            name = head.name if key == "prediction" else f"{head.name}.{key}"
+            if g._name(name) != name:
+                raise ValueError(
+                    f"The head {head.name!r} needs the name {name!r} in ONNX, which another value "
+                    "of the graph has. Give the head another name."
+                )
+            results[name] = own[key]
+    return results
 
 
 def export_onnx(model: Model, path: Path, dtype: Any) -> None:

@@ -35,7 +35,7 @@ from .._engine import (
 )
 from ..errors import ModelFileError
 from ..layers import Layer
-from ..outputs import CustomCost, layout_of
+from ..outputs import CustomCost, Heads, layout_of
 from .codec import PARTS, Codec
 from .container import Document
 from .quantized_records import quantized_arrays, take_quantized
@@ -259,6 +259,8 @@ def _read_starts(document: Document, state: State) -> dict[str, tuple[int, int]]
 
 def _for_pickle(part: Any) -> Any:
     """Copies a layer or an output without its initial values, which may be large or unpicklable."""
+    if isinstance(part, Heads):
+        return {name: _for_pickle(head) for name, head in part.items()}
     part = copy.copy(part)
     if isinstance(part, Layer):
         inner = {name: tuple(map(_for_pickle, x)) for name, x in part._inner().items()}
@@ -269,6 +271,8 @@ def _for_pickle(part: Any) -> Any:
 
 
 def _has_user_class(part: Any) -> bool:
+    if isinstance(part, Heads):
+        return any(map(_has_user_class, part.values()))
     inner = itertools.chain(*part._inner().values()) if isinstance(part, Layer) else ()
     return type(part) not in PARTS or any(map(_has_user_class, inner))
 

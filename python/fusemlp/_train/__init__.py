@@ -4,7 +4,7 @@
 # mypy: implicit-reexport
 
 from .fitting import Options, Ranks, fit
-from .gradients import gradients_of, jacobian_of
+from .gradients import gradients_of, jacobians_of
 from .learner import Learner, step_together, update_together
 from .problem import BatchTrainer, Problem
 from .progress import Progress

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from .._data import Array, Matrix
@@ -21,7 +22,9 @@ class ForwardPass(NamedTuple):
     kept_outputs: Array | None  # a copy, if the targets are scaled
 
     def gave(self, array: object) -> bool:
-        """Returns whether the array is this pass's outputs, or a view of them."""
+        """Returns whether the array is this pass's outputs, a view of them or a dict of views."""
+        if isinstance(array, Mapping):
+            return any(map(self.gave, array.values()))
         outputs = self.outputs()
         return outputs is not None and (array is outputs or getattr(array, "base", None) is outputs)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from typing import Any
 
 import numpy as np
@@ -94,23 +95,28 @@ def gradients_of(model: Model, data: Dataset, l1: float, l2: float) -> Gradients
     return Gradients(weights, biases, views, objective)
 
 
-def jacobian_of(model: Model, X: Any) -> Array:
-    """Returns the (rows, outputs, inputs) derivatives of the predictions, in the user's units."""
-    runtime, output = model.runtime, model.layout.output
-    inputs, result, factor = runtime.matrix(X), np.empty(0), None
+def jacobians_of(model: Model, X: Any) -> list[Array]:
+    """Returns each head's (rows, outputs, inputs) derivatives, in the user's units."""
+    runtime, heads, inputs = model.runtime, model.layout.heads, model.runtime.matrix(X)
+    results: dict[int | None, tuple[Array, Array | None]] = {}  # each with its factors
     dtype = np.float64 if runtime.conversion.scales_targets else model.layout.dtype
     for place, z, slopes in runtime.jacobian_blocks(inputs):
-        for rows in row_blocks(len(z), max(1, _JACOBIAN_PIECE_BYTES * len(z) // slopes.nbytes)):
-            piece = output.point_slopes(z[rows, None], slopes[rows])
-            if place.start == rows.start == 0:
+        pieces = row_blocks(len(z), max(1, _JACOBIAN_PIECE_BYTES * len(z) // slopes.nbytes))
+        for rows, head in itertools.product(pieces, heads):
+            own = head.columns
+            piece = head.output.point_slopes(z[rows, None, own], slopes[rows, :, own])
+            if head.number not in results:
                 shape = (inputs.rows, *piece.shape[1:])
-                factor = runtime.conversion.jacobian_factor(piece.shape[2])
                 # The engine's own array becomes the result if it can. Any other has the same order
                 # in memory, so that no piece is transposed.
                 is_whole = slopes.shape == shape and slopes.dtype == dtype
-                result = slopes if is_whole else np.empty_like(piece, dtype, shape=shape)
+                results[head.number] = (
+                    slopes if is_whole else np.empty_like(piece, dtype, shape=shape),
+                    runtime.conversion.jacobian_factor(head, piece.shape[2]),
+                )
+            result, factor = results[head.number]
             if factor is None:
                 result[place][rows] = piece
             else:
                 np.multiply(piece, factor, out=result[place][rows], casting="same_kind")
-    return result.swapaxes(1, 2)
+    return [result.swapaxes(1, 2) for result, _ in results.values()]

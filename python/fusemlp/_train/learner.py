@@ -13,6 +13,7 @@ import numpy as np
 from .._data import Array, Cost, Dataset, DenseMatrix, Matrix, real_array
 from .._engine import STEPS, Model, Outcome, Slots, Snapshot, State
 from ..errors import DivergenceError
+from ..outputs import Heads, output_of
 from ..schedules import Schedule, StepPositions
 from .fitting import check_codes
 from .forward_passes import ForwardPass, ForwardPasses
@@ -118,15 +119,13 @@ class Learner:
 
     def _quick_step(self, stepper: Stepper) -> Callable[..., float | None] | None:
         """Returns a step that leaves all checks to the engine, unless the data needs Python's."""
-        layout, output = self.model.layout, self.model.layout.output
-        has_names = any(
-            getattr(output, x, None) is not None for x in ("class_weight", "class_labels")
-        )
-        if has_names or layout.code_counts or stepper.spec.cost.name != output.engine_cost.name:
+        layout, output = self.model.layout, output_of(self.model.layout)
+        is_plain = output.takes_plain_targets and not layout.code_counts
+        if not is_plain or stepper.spec.cost.name != output.engine_cost.name:
             return None
         return self.model.runtime.conversion.unchecked_step(stepper.try_step)
 
-    def forward(self, X: Any) -> Array:
+    def forward(self, X: Any) -> Any:
         model, runtime = self.model, self.model.runtime
         inputs = runtime.matrix(X)
         if self.learns:
@@ -143,11 +142,15 @@ class Learner:
         outputs = runtime.conversion.outputs(outputs)
         kept = outputs.copy() if runtime.conversion.scales_targets else None
         self.passes.add(inputs, outputs, kept)
-        return outputs
+        output = model.layout.output
+        return output.split(outputs) if isinstance(output, Heads) else outputs
 
     def checked_gradient(self, d_outputs: Any, of: object) -> tuple[ForwardPass, DenseMatrix]:
         """Returns the pass that a gradient is for, and the gradient as the engine takes it."""
-        layout, given = self.model.layout, real_array("d_outputs", d_outputs)
+        layout = self.model.layout
+        if isinstance(layout.output, Heads):
+            d_outputs = layout.output.joined("d_outputs", d_outputs)
+        given = real_array("d_outputs", d_outputs)
         forward = self.passes.find(self._version(), len(given) if given.ndim else 0, of)
         rows = forward.inputs.rows
         if given.shape != (rows, layout.width) and (given.shape, layout.width) != ((rows,), 1):
@@ -181,11 +184,14 @@ class Learner:
         model, before = self.model, Snapshot(self.model)
         try:
             yield
-            outputs, output = model.runtime.all_outputs(inputs), model.layout.output
-            with np.errstate(all="ignore"):
-                is_real = not output.is_classifier
-                if not np.isfinite(output.point_estimate(outputs) if is_real else outputs).all():
-                    raise DivergenceError("the batch's predictions would overflow")
+            outputs = model.runtime.all_outputs(inputs)
+            for _, _, output, columns in model.layout.heads:
+                with np.errstate(all="ignore"):
+                    z = outputs[:, columns]
+                    if not np.isfinite(
+                        z if output.is_classifier else output.point_estimate(z)
+                    ).all():
+                        raise DivergenceError("the batch's predictions would overflow")
         except BaseException:
             before.restore()
             raise

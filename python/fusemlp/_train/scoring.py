@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._data import Array, Dataset
-from .._engine import Model
+from .._engine import HeadSlice, Model
 from ..metrics import (
     RANKING_METRICS,
     Metric,
@@ -19,7 +20,7 @@ from ..metrics import (
     ranking_score,
     takes_scores,
 )
-from ..outputs import Categorical, Output, output_of
+from ..outputs import Categorical, Output
 
 
 class Scores(NamedTuple):
@@ -27,17 +28,25 @@ class Scores(NamedTuple):
 
     sums: MetricSums
     rows: dict[str, list[Array]]  # the blocks of "y", "weights", "predictions" and "scores"
+    cost: Array = np.zeros(2)  # one head's total cost, and the weight of its rows
 
     @classmethod
-    def of(cls, model: Model, data: Dataset, metrics: Mapping[str, Metric]) -> Scores:
-        output, sums, kept = output_of(model.layout), MetricSums(), defaultdict(list)
-        names = [x for x in metrics.values() if isinstance(x, str) and x not in RANKING_METRICS]
-        needs = {_wants_scores(output, x) for x in metrics.values() if x not in names}
-        for _, rows, z in model.runtime.output_blocks(data.inputs, data.subset):
+    def of(
+        cls, model: Model, head: HeadSlice, data: Dataset, metrics: Mapping[str, Metric]
+    ) -> Scores:
+        output, sums, kept = head.output, MetricSums(), defaultdict(list)
+        cost = np.array(model.runtime.head_totals(data, head)) if "loss" in metrics else np.zeros(2)
+        if not (wanted := [x for x in metrics.values() if x != "loss"]):
+            return cls(sums, {}, cost)
+        names = [x for x in wanted if isinstance(x, str) and x not in RANKING_METRICS]
+        needs = {_wants_scores(output, x) for x in wanted if x not in names}
+        data, scaler = data.of_head(head.number), model.scaler.of_head(head)
+        for _, rows, outputs in model.runtime.output_blocks(data.inputs, data.subset):
+            z = np.ascontiguousarray(outputs[:, head.columns])
             y = data.given[rows]
             weights = np.ones(len(z)) if data.sample_weight is None else data.sample_weight[rows]
             if names:
-                sums = sums.plus(MetricSums.of(output, model.scaler, names, z, y, weights))
+                sums = sums.plus(MetricSums.of(output, scaler, names, z, y, weights))
             if needs:
                 kept["y"].append(y)
                 kept["weights"].append(weights)
@@ -45,19 +54,23 @@ class Scores(NamedTuple):
                 kept["predictions"].append(output.point_estimate(z))
             if True in needs:
                 # In float64, so that confident rows keep their order.
-                law = output.distribution_of(z.astype(np.float64), model.scaler)
+                law = output.distribution_of(z.astype(np.float64), scaler)
                 kept["scores"].append(law.parameters["probabilities"])
-        return cls(sums, dict(kept))
+        return cls(sums, dict(kept), cost)
 
     def plus(self, other: Scores) -> Scores:
         rows = {x: self.rows.get(x, []) + other.rows.get(x, []) for x in self.rows | other.rows}
-        return Scores(self.sums.plus(other.sums), rows)
+        return Scores(self.sums.plus(other.sums), rows, self.cost + other.cost)
 
     def values(self, output: Output, metrics: Mapping[str, Metric]) -> dict[str, float]:
         rows = {name: np.concatenate(blocks) for name, blocks in self.rows.items()}
         return {name: self._value(output, metric, rows) for name, metric in metrics.items()}
 
     def _value(self, output: Output, metric: Metric, rows: Mapping[str, Array]) -> float:
+        if metric == "loss":
+            return float(self.cost[0] / self.cost[1]) if self.cost[1] else math.nan
+        if not (self.sums.weight if isinstance(metric, str) and not takes_scores(metric) else rows):
+            return math.nan  # no row has this head's target
         if not _wants_scores(output, metric):
             if isinstance(metric, str):
                 return self.sums.value(metric)
@@ -88,5 +101,6 @@ def _wants_scores(output: Output, metric: Metric) -> bool:
     return output.is_classifier and takes_scores(metric)
 
 
-def measure(model: Model, data: Dataset, metric: str) -> float:
-    return Scores.of(model, data, {metric: metric}).sums.value(metric)
+def measure(model: Model, data: Dataset, metric: str, head: HeadSlice | None = None) -> float:
+    head, metrics = head or model.layout.heads[0], {metric: metric}
+    return Scores.of(model, head, data, metrics).values(head.output, metrics)[metric]

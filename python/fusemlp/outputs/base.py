@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,7 +13,9 @@ from .._data import (
     Array,
     Cost,
     EncodedTargets,
+    TargetTable,
     as_table,
+    check_rows,
     check_support,
     real_array,
     squeeze,
@@ -21,7 +23,6 @@ from .._data import (
 from .._engine import Layout, Scaler
 from .._engine.special import softplus
 from ..initializers import BIAS_METADATA, Initializer, set_has_bias
-from ..layers import as_layers
 
 
 def sigmoid(z: Array) -> Array:
@@ -49,6 +50,7 @@ class Output:
 
     If it is `fixed`, that layer's weights start as the identity, and training never changes them
     or its biases. The importers use it for a model that has no last linear layer of its own.
+    Among several heads, `weight` multiplies this one's cost. A network's only output ignores it.
     """
 
     _: KW_ONLY
@@ -56,6 +58,7 @@ class Output:
     bias: Initializer = field(default=0.0, repr=False, compare=False, metadata=BIAS_METADATA)
     has_bias: bool = field(default=True, init=False, repr=False)
     fixed: bool = field(default=False, repr=False, compare=False, metadata={"saved_as": True})
+    weight: float = field(default=1.0, repr=False, metadata={"saved_unless": 1.0})
 
     is_classifier: ClassVar[bool] = False
     # The power of a real target's scale that its cost grows by. A log-density has 0.
@@ -65,12 +68,34 @@ class Output:
 
     def __post_init__(self) -> None:
         set_has_bias(self)
-        _checks.set_fields(self, fixed=_checks.flag("fixed", self.fixed))
+        _checks.set_fields(
+            self,
+            fixed=_checks.flag("fixed", self.fixed),
+            weight=_checks.number("weight", self.weight, least=0, most=1e30),
+        )
+
+    @property
+    def named_heads(self) -> tuple[tuple[str, Output], ...]:
+        """The names and outputs of several heads. A single output has none."""
+        return ()
+
+    @property
+    def takes_plain_targets(self) -> bool:
+        """Whether the engine can read the user's targets as they are."""
+        return True
+
+    def with_settings(self, **changes: Any) -> Output:
+        """Returns a copy with other values of `init`, `bias` or `fixed`."""
+        return replace(self, **changes)
 
     def _build(self, layout: Layout, name: str) -> None:
         width = _checks.width("The output's width", self.width)
-        init = _identity if self.fixed else self.init
-        layout.add_affine(name, width, init, self.bias, rate_factor=0.0 if self.fixed else 1.0)
+        init, bias = self._initializers()
+        init = _identity if self.fixed else init
+        layout.add_affine(name, width, init, bias, rate_factor=0.0 if self.fixed else 1.0)
+
+    def _initializers(self) -> tuple[Any, Any]:
+        return self.init, self.bias
 
     @property
     def width(self) -> int:
@@ -118,6 +143,12 @@ class Output:
         check_support(name, targets.array, cost.support)
         return EncodedTargets(targets, cost)
 
+    def target_table(self, prefix: str, y: Any, rows: int, dtype: np.dtype[Any]) -> TargetTable:
+        """Reads, checks and encodes the targets of that many rows."""
+        given = self.read_targets(name := f"{prefix}y", y)
+        check_rows(prefix, rows, name, given)
+        return TargetTable(given, self.encode_targets(name, given, dtype))
+
     def evaluate_cost(self, z: Array, y: Array) -> tuple[Array, Array]:
         """For a cost that the engine lacks, returns each row's, as a column, and its gradient."""
         raise NotImplementedError
@@ -140,14 +171,9 @@ class Output:
 
 def check_output(output: Any) -> None:
     if not isinstance(output, Output):
-        raise TypeError(f"output must be a distribution such as Categorical(10): {output!r}.")
-
-
-def layout_of(inputs: int, hidden: Any, output: Output, dtype: Any) -> Layout:
-    """Checks an architecture and lays it out, without allocating."""
-    layers = as_layers(hidden)
-    check_output(output)
-    return Layout(inputs, layers, output, dtype)
+        raise TypeError(
+            f"output must be a distribution such as Categorical(10), or a dict of them: {output!r}."
+        )
 
 
 def output_of(layout: Layout) -> Output:

@@ -86,6 +86,10 @@ class Categorical(Output):
     def class_labels(self) -> Array | None:
         return array_of_labels(self.classes) if isinstance(self.classes, tuple) else None
 
+    @property
+    def takes_plain_targets(self) -> bool:
+        return self.class_weight is None and self.class_labels is None
+
     def read_targets(self, name: str, y: Any) -> Array:
         return as_codes(name, y, self.class_labels)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, ClassVar
 
@@ -45,7 +45,21 @@ def _fixed_scale(z: Array, scaler: Scaler) -> Array:
 
 
 @dataclass(frozen=True)
-class _Real(Independent):
+class _Scalable(Output):
+    """An output whose targets the first fit may scale: by one scale for all, or each by its own."""
+
+    shared_scaling: bool | None = field(
+        default=None, kw_only=True, repr=False, metadata={"saved_unless": None}
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (shares := self.shared_scaling) is not None:
+            _checks.set_fields(self, shared_scaling=_checks.flag("shared_scaling", shares))
+
+
+@dataclass(frozen=True)
+class _Real(_Scalable, Independent):
     """An output whose first linear outputs are the locations of real targets."""
 
     has_fixed_scale: ClassVar[bool] = True
@@ -201,7 +215,7 @@ class Tweedie(_Positive):
 
 
 @dataclass(frozen=True)
-class Mixture(Output):
+class Mixture(_Scalable):
     """A mixture of diagonal Gaussians (Bishop, 1994). `predict` gives its mean.
 
     Each standard deviation is min_scale + softplus of a linear output, so none can collapse.
@@ -257,7 +271,7 @@ class Mixture(Output):
 
 
 @dataclass(frozen=True)
-class Quantile(Output):
+class Quantile(_Scalable):
     """Quantiles at ascending `levels`, by the pinball loss summed over them. They never cross.
 
     `predict` gives them all, as (rows, levels) or (rows, levels, outputs). With one level, that

@@ -37,6 +37,16 @@ def huber(z: Array, y: Array, settings: Settings) -> ValueAndSlope:
     return costs.sum(axis=1), np.clip(z - y, -delta, delta)
 
 
+def bounded_tanh(z: Array, y: Array, _: Settings) -> ValueAndSlope:
+    errors = np.tanh(z) - y
+    return (errors**2).sum(axis=1) / 2, errors * (1 - np.tanh(z) ** 2)
+
+
+def bounded_sigmoid(z: Array, y: Array, _: Settings) -> ValueAndSlope:
+    errors = sigmoid(z) - y
+    return (errors**2).sum(axis=1) / 2, errors * sigmoid(z) * sigmoid(-z)
+
+
 def poisson(z: Array, y: Array, _: Settings) -> ValueAndSlope:
     log_factorial = np.vectorize(math.lgamma)(y + 1)
     return (np.exp(z) - y * z + log_factorial).sum(axis=1), np.exp(z) - y
@@ -96,6 +106,8 @@ COSTS: dict[str, Callable[[Array, Array, Settings], ValueAndSlope]] = {
     "gaussian": lambda z, y, _: (((z - y) ** 2).sum(axis=1) / 2, z - y),
     "laplace": lambda z, y, _: (abs(z - y).sum(axis=1), np.sign(z - y)),
     "huber": huber,
+    "bounded_tanh": bounded_tanh,
+    "bounded_sigmoid": bounded_sigmoid,
     "poisson": poisson,
     "tweedie": tweedie,
     "scaled_gaussian": scaled_gaussian,

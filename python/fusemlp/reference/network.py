@@ -2,23 +2,56 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from .._data import Array, is_sparse
+from .._data import Array, Cost, Scaling, is_sparse
 from .._engine import Slots
 from .._train import DROPOUT_STREAM
 from ..network import MLP
 from ..optimizers import Optimizer
-from ..outputs import Categorical, CustomCost
+from ..outputs import Categorical, CustomCost, Heads, Output
 from .activations import log_softmax, sigmoid, softplus
 from .costs import COSTS
 from .layers import LayerResult, PassState, affine, chain
 from .optimizers import RULES, RuleState, UpdateStep
 from .random import draw, permutation
+
+
+def _unscaled(output: Output, scaling: Scaling | None, z: Array) -> tuple[Array, Array]:
+    """Returns the linear outputs in the targets' units, and their derivatives by z."""
+    z, slopes = z.copy(), np.ones_like(z)
+    if scaling is not None and (locations := output.location_outputs):
+        for column in range(locations.start, z.shape[1]):
+            shift, scale = (x[(column - locations.start) % len(x)] for x in scaling)
+            own = z[:, column].copy()
+            if column < locations.stop:
+                z[:, column], slopes[:, column] = own * scale + shift, scale
+            else:
+                size = scale * softplus(own)
+                z[:, column] = size + np.log(-np.expm1(-size))
+                slopes[:, column] = scale * sigmoid(own) / sigmoid(z[:, column])
+    return z, slopes
+
+
+def _head_cost(output: Output, scaling: Scaling | None, cost: Cost, z: Array, y: Array) -> Any:
+    """Returns one head's costs and their gradient by z, which is in the network's units."""
+    if scaling is None:
+        return COSTS[cost.name](z, y, cost.settings)
+    y, lengths = (
+        (y - scaling.shift) / scaling.scale,
+        output.length_setting(scaling.scale) / scaling.scale,
+    )
+    if cost.name != "huber":
+        return COSTS[cost.name](z, y, cost.settings if output.cost_degree else (lengths,))
+    # A Huber cost whose delta is below 1 is divided by it, so that its slope reaches 1.
+    parts = [COSTS["huber"](z[:, [i]], y[:, [i]], (x,)) for i, x in enumerate(lengths)]
+    (costs, slopes), unit = zip(*parts, strict=True), np.minimum(lengths, 1)
+    return (np.column_stack(costs) / unit).sum(axis=1), np.hstack(slopes) / unit
 
 
 class Network:
@@ -40,6 +73,7 @@ class Network:
         scaler = net._model.scaler
         self.input_shift = scaler.inputs.shift if scaler.inputs else 0.0
         self.input_scale = scaler.inputs.scale if scaler.inputs else 1.0
+        self._heads = [(head, scaler.of_head(head)) for head in self._layout.heads]
         self.target_scaling = scaler.targets
 
     def _forward(self, X: Any, run: PassState) -> LayerResult:
@@ -47,26 +81,42 @@ class Network:
         scaled = (np.asarray(X, np.float64) - self.input_shift) / self.input_scale
         hidden, hidden_backward = chain(self.hidden, scaled, "hidden", run)
         z, output_backward = affine(hidden, "output", run)
-        z, slopes = self._unscaled(z)
+        # Several heads stay in the network's units, which are those of their cost.
+        z, slopes = _unscaled(self.output, self.target_scaling, z)
         return z, lambda d_z: hidden_backward(output_backward(d_z * slopes)) / self.input_scale
 
-    def _unscaled(self, z: Array) -> tuple[Array, Array]:
-        """Returns the linear outputs in the targets' units, and their derivatives by z."""
-        z, slopes = z.copy(), np.ones_like(z)
-        if self.target_scaling is not None and (locations := self.output.location_outputs):
-            for column in range(locations.start, z.shape[1]):
-                shift, scale = (x[(column - locations.start) % len(x)] for x in self.target_scaling)
-                own = z[:, column].copy()
-                if column < locations.stop:
-                    z[:, column], slopes[:, column] = own * scale + shift, scale
-                else:
-                    size = scale * softplus(own)
-                    z[:, column] = size + np.log(-np.expm1(-size))
-                    slopes[:, column] = scale * sigmoid(own) / sigmoid(z[:, column])
-        return z, slopes
+    def _cost_of_heads(self, cost: Cost, z: Array, y: Array) -> tuple[Array, Array]:
+        costs, gradient = np.zeros(len(z)), np.zeros_like(z)
+        for number, (head, scaler) in enumerate(self._heads):
+            columns, factors = cost.columns_of(number)
+            rows = y[:, factors] > 0
+            weights = y[rows, factors] * head.output.weight / scaler.cost_unit
+            if rows.any():
+                own = cost.heads[number], z[rows, head.columns], y[rows, columns]
+                values, slopes = _head_cost(head.output, scaler.targets, *own)
+                costs[rows] += weights * values
+                gradient[rows, head.columns] = weights[:, None] * slopes
+        return costs, gradient
 
-    def _targets(self, y: Any, sample_weight: Any) -> tuple[Array, Array, Callable[..., Any]]:
+    def _targets_of_heads(
+        self, rows: int, y: Any, sample_weight: Any
+    ) -> tuple[Array, Array, Callable[..., Any]]:
+        given, (targets, cost, _) = self.output.target_table("", y, rows, np.dtype(np.float64))
+        weights, table = (
+            np.ones(rows) * (1 if sample_weight is None else sample_weight),
+            targets.array,
+        )
+        for columns, factors in map(cost.columns_of, range(len(cost.heads))):
+            if total := weights @ table[:, factors]:
+                table[:, factors] *= weights @ ~np.isnan(given[:, columns.start]) / total
+        return table, weights / weights.mean(), functools.partial(self._cost_of_heads, cost)
+
+    def _targets(
+        self, X: Any, y: Any, sample_weight: Any
+    ) -> tuple[Array, Array, Callable[..., Any]]:
         """Returns the targets as a matrix, row weights with a mean of 1, and the cost function."""
+        if isinstance(self.output, Heads):
+            return self._targets_of_heads(len(X), y, sample_weight)
         y = self.output.read_targets("y", y).astype(np.float64)
         targets, cost, weights = self.output.encode_targets("y", y, y.dtype)
         weights = np.ones(len(y)) * (1 if weights is None else weights)
@@ -78,7 +128,7 @@ class Network:
             settings = cost.settings
             if self.target_scaling is not None and not self.output.cost_degree:
                 settings = (self.output.length_setting(self.target_scaling.scale),)
-            return COSTS[cost.name](z, y, settings)
+            return [cost.factor * x for x in COSTS[cost.name](z, y, settings)]
 
         return targets.array, weights / weights.mean(), function
 
@@ -97,23 +147,34 @@ class Network:
         d_input = backward(gradient * weights[:, None] / len(z))
         return float(np.mean(costs.ravel() * weights)), run.gradients, d_input
 
-    def linear_outputs(self, X: Any) -> Array:
-        return self._forward(X, PassState(self.parameters))[0]
+    def _by_head(self, X: Any) -> Iterator[tuple[str, Output, Array]]:
+        z = self._forward(X, PassState(self.parameters))[0]
+        for head, scaler in self._heads:
+            scaling = None if head.number is None else scaler.targets
+            yield head.name, head.output, _unscaled(head.output, scaling, z[:, head.columns])[0]
 
-    def predict_proba(self, X: Any) -> Array:
-        z = self.linear_outputs(X)
-        return np.exp(log_softmax(z)) if isinstance(self.output, Categorical) else sigmoid(z)
+    def linear_outputs(self, X: Any) -> Any:
+        found = {name: z for name, _, z in self._by_head(X)}
+        return found.get("", found)
+
+    def predict_proba(self, X: Any) -> Any:
+        found = {
+            name: np.exp(log_softmax(z)) if isinstance(output, Categorical) else sigmoid(z)
+            for name, output, z in self._by_head(X)
+            if output.is_classifier or not name
+        }
+        return found.get("", found)
 
     def loss(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        return self._batch(X, *self._targets(y, sample_weight))[0]
+        return self._batch(X, *self._targets(X, y, sample_weight))[0]
 
     def gradients(self, X: Any, y: Any, sample_weight: Any = None) -> dict[str, Array]:
         """Returns the gradient of `loss` with respect to each parameter, by name."""
-        return self._batch(X, *self._targets(y, sample_weight))[1]
+        return self._batch(X, *self._targets(X, y, sample_weight))[1]
 
     def input_gradients(self, X: Any, y: Any) -> Array:
         """Returns the gradient of each row's cost with respect to that row of X."""
-        targets, _, cost = self._targets(y, None)
+        targets, _, cost = self._targets(X, y, None)
         return self._batch(X, targets, np.full(len(targets), len(targets)), cost)[2]
 
     def fit(
@@ -135,10 +196,10 @@ class Network:
         sample_weight: Any = None,
     ) -> list[float]:
         """Trains as `MLP.fit` does and returns each epoch's loss. Schedules must be functions."""
-        if self.target_scaling is not None:
+        if self.target_scaling is not None or self.output.engine_cost.factor != 1:
             raise ValueError("The reference trains only on targets that the model does not scale.")
         was_sparse, X = is_sparse(X), X.toarray() if is_sparse(X) else np.asarray(X)
-        y, weights, cost = self._targets(y, sample_weight)
+        y, weights, cost = self._targets(X, y, sample_weight)
         averages: dict[str, Any] = defaultdict(float)
         losses = []
         trained = [

@@ -11,7 +11,6 @@ import numpy as np
 
 from .._data import Array
 from .._engine import Layout, Model, QuantizedWeights, Scaler
-from ..outputs import output_of
 from . import probing, tolerances
 from .candidates import Candidates, exact_candidate, product_candidates, table_candidates
 
@@ -72,7 +71,7 @@ class _Search:
         if "inputs" in scaler.pending:
             check = tolerances.logit_check(outputs)
         else:
-            check = tolerances.trained_check(output_of(layout), scaler, outputs, is_given, targets)
+            check = tolerances.trained_check(layout, scaler, outputs, is_given, targets)
         self._checks = [(rows, check)]
         # The outputs may be small differences of large values, which no synthetic row would show.
         # This marks the affine layers that such values can reach.

@@ -12,12 +12,21 @@ import numpy as np
 
 from .. import _checks, _io
 from .._data import Array, squeeze
-from .._engine import MAX_THREADS, Model, default_threads
+from .._engine import MAX_THREADS, HeadSlice, Model, default_threads
 from .._train import measure
 from ..distributions import Distribution
 from ..errors import ModelFileError
 from ..layers import Layer
-from ..outputs import Categorical, Output, output_of
+from ..outputs import Bounded, Categorical, Output, output_of
+from ..outputs.base import sigmoid, softmax
+
+
+def _described(part: Any) -> str:
+    return repr(part) if getattr(part, "has_bias", True) else f"{part!r} without bias"
+
+
+def _probabilities(output: Output, z: Array) -> Array:
+    return softmax(z) if isinstance(output, Categorical) else squeeze(sigmoid(z))
 
 
 class Predictor:
@@ -44,7 +53,7 @@ class Predictor:
 
     @property
     def output(self) -> Output:
-        """The output distribution, which decides the cost."""
+        """The output distribution, which decides the cost. Several heads act as a dict."""
         return output_of(self._model.layout)
 
     @property
@@ -68,17 +77,38 @@ class Predictor:
             None if count is None else _checks.whole("threads", count, most=MAX_THREADS)
         )
 
-    def predict(self, X: Any) -> Array:
-        """The output's point estimate for each row: a label, a mean, a median and so on."""
-        model = self._model
-        return model.runtime.outputs(X, model.layout.output.point_estimate)
+    def _by_head(self, values: Sequence[Any]) -> Any:
+        """Returns a dict of the heads' values, or the only output's."""
+        layout = self._model.layout
+        if not layout.has_heads:
+            return values[0]
+        return {head.name: x for head, x in zip(layout.heads, values, strict=True)}
 
-    def predict_proba(self, X: Any) -> Array:
-        """Each class's probability for a Categorical output, and each label's for a Bernoulli."""
+    def predict(self, X: Any) -> Any:
+        """The output's point estimate for each row: a label, a mean, a median and so on.
+
+        With several heads, this and the other predictions are dicts.
+        """
+        model = self._model
+        if not model.layout.has_heads:
+            return model.runtime.outputs(X, model.layout.output.point_estimate)
+        z = model.runtime.outputs(X)
+        return {x.name: x.output.point_estimate(z[:, x.columns]) for x in model.layout.heads}
+
+    def predict_proba(self, X: Any) -> Any:
+        """Each class's probability for a Categorical output, and each label's for a Bernoulli.
+
+        With several heads, the dict has only those of these two kinds.
+        """
         model = self._model
         output = model.layout.output
         if isinstance(output, Categorical):
             return model.runtime.probabilities(X)
+        if model.layout.has_heads and (
+            heads := [x for x in model.layout.heads if x.output.is_classifier]
+        ):
+            z = model.runtime.outputs(X).astype(self.dtype, copy=False)
+            return {x.name: _probabilities(x.output, z[:, x.columns]) for x in heads}
         if not output.is_classifier:
             raise TypeError(
                 f"predict_proba is for Categorical and Bernoulli outputs, not "
@@ -86,21 +116,34 @@ class Predictor:
             )
         return squeeze(model.runtime.probabilities(X))
 
-    def predict_distribution(self, X: Any) -> Distribution:
-        """p(y | x) for each row: its parameters, mean, std, quantile, log_prob and sample."""
-        runtime, output = self._model.runtime, output_of(self._model.layout)
-        distribution = output.distribution_of(runtime.outputs(X), runtime.scaler)
-        distribution._stretch = runtime.scaler.stretch
+    def predict_distribution(self, X: Any) -> Any:
+        """p(y | x) for each row: its parameters, mean, std, quantile, log_prob and sample.
+
+        With several heads, the dict leaves out `Bounded` ones, which have no distribution.
+        """
+        layout, z = self._model.layout, self._model.runtime.outputs(X)
+        heads = [x for x in layout.heads if not isinstance(x.output, Bounded)] or layout.heads
+        found = {
+            x.name: self._distribution(x, np.ascontiguousarray(z[:, x.columns])) for x in heads
+        }
+        return found if layout.has_heads else found[""]
+
+    def _distribution(self, head: HeadSlice, z: Array) -> Distribution:
+        runtime = self._model.runtime
+        scaler = runtime.scaler.of_head(head)
+        distribution = head.output.distribution_of(z, scaler)
+        distribution._stretch = scaler.stretch
         distribution._threads = runtime.native_threads
-        if runtime.scaler.is_unvalidated:
+        if scaler.is_unvalidated:
             # A learned spread is the model's own prediction, which one may want to draw from.
-            is_fixed = output.has_fixed_scale
+            is_fixed = head.output.has_fixed_scale
             distribution._refused = ("quantile", "std", "sample") if is_fixed else ("quantile",)
         return distribution
 
-    def linear_outputs(self, X: Any) -> Array:
+    def linear_outputs(self, X: Any) -> Any:
         """The last affine layer's values, (rows, output.width): a classifier's logits."""
-        return self._model.runtime.outputs(X)
+        layout, z = self._model.layout, self._model.runtime.outputs(X)
+        return {x.name: z[:, x.columns] for x in layout.heads} if layout.has_heads else z
 
     @overload
     def activations(self, X: Any, layer: None = None) -> list[Array]: ...
@@ -119,15 +162,28 @@ class Predictor:
         node = nodes[_checks.whole("layer", layer, least=-len(nodes), most=len(nodes) - 1)]
         return runtime.nodes(runtime.matrix(X), [node])[0]
 
-    def loss(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The mean cost, which is the negative log-likelihood, without penalties or dropout."""
-        data = self._model.runtime.dataset(X, y, sample_weight)
-        return data.cost.reported(self._model.runtime.total_cost(data) / data.total_weight())
+    def loss(self, X: Any, y: Any, sample_weight: Any = None, *, head: str | None = None) -> float:
+        """The mean cost, which is the negative log-likelihood, without penalties or dropout.
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The accuracy of a classifier, and R squared otherwise."""
-        data = self._model.runtime.dataset(X, y, sample_weight)
-        return measure(self._model, data, "accuracy" if self.output.is_classifier else "r2")
+        With several heads it is their weighted sum on scaled targets, as in training. With `head`,
+        it is that one's alone, in the units of y, over the rows that have its target.
+        """
+        model = self._model
+        data = model.runtime.dataset(X, y, sample_weight)
+        if head is not None:
+            return measure(model, data, "loss", model.layout.head_named("head", head))
+        return data.cost.reported(model.runtime.total_cost(data) / data.total_weight())
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
+        """The accuracy of a classifier, and R squared otherwise. With heads, a dict of them."""
+        model = self._model
+        data = model.runtime.dataset(X, y, sample_weight)
+        return self._by_head(
+            [
+                measure(model, data, "accuracy" if x.output.is_classifier else "r2", x)
+                for x in model.layout.heads
+            ]
+        )
 
     @classmethod
     def _from_file(cls, file: _io.ModelFile, cost: Any = None) -> Self:
@@ -187,16 +243,17 @@ class Predictor:
         counts: Counter[int] = Counter()
         for name, shape in shapes.items():
             counts[self._place_of(name)] += math.prod(shape)
-        parts = [
-            repr(x) if getattr(x, "has_bias", True) else f"{x!r} without bias"
-            for x in (*self.hidden, self.output)
-        ]
-        if self.output.fixed:
-            parts[-1] += ", fixed"
-        room = min(max(map(len, parts)), 72)
+        rows = [(_described(x), counts[i], notes.get(i, "")) for i, x in enumerate(self.hidden)]
+        last, layout = len(self.hidden), self._model.layout
+        for head in layout.heads:
+            text = f"{head.name!r}: " * layout.has_heads + _described(head.output)
+            text += ", fixed" * head.output.fixed
+            text += f", weight {head.output.weight:g}" * (head.output.weight != 1)
+            count = counts[last] * head.output.width // layout.width
+            rows.append((text, count, notes.get(last, "")))
+        room = min(max(len(text) for text, _, _ in rows), 72)
         lines = [
-            f"  {x:{room}}  {counts[place]:>11,} parameters  {notes.get(place, '')}".rstrip()
-            for place, x in enumerate(parts)
+            f"  {x:{room}}  {count:>11,} parameters  {note}".rstrip() for x, count, note in rows
         ]
         title = f"{self._KIND}: {self.inputs:,} inputs, {counts.total():,} parameters, {self.dtype}"
         return "\n".join([title, *lines])

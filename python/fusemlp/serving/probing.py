@@ -40,8 +40,11 @@ def large_rows(layout: Layout) -> Array:
     return rows
 
 
-def given_rows(model: Model, X: Any, y: Any) -> tuple[Array, Array | None]:
-    """Checks the user's data, and returns a sample of it in the network's scaled units."""
+def given_rows(model: Model, X: Any, y: Any) -> tuple[Array, list[Array] | None]:
+    """Checks the user's data, and returns a sample of it in the network's scaled units.
+
+    Each head has its own targets, with NaN where they are missing.
+    """
     layout, scaler = model.layout, model.scaler
     inputs = as_inputs(in_order("X", X, scaler.columns), layout.inputs, layout.dtype)
     inputs.check_finite()
@@ -51,7 +54,13 @@ def given_rows(model: Model, X: Any, y: Any) -> tuple[Array, Array | None]:
     chosen = np.sort(np.random.default_rng(0).choice(inputs.rows, count, replace=False))
     shift, scale = scaler.inputs or (0.0, 1.0)
     rows = ((as_dense(inputs.exact(chosen)) - shift) / scale).astype(np.float32)
-    return rows, None if y is None else model.runtime.dataset(X, y).targets.array[chosen]
+    if y is None:
+        return rows, None
+    data, targets = model.runtime.dataset(X, y), []
+    for own in (data.of_head(head.number) for head in layout.heads):
+        is_missing = np.isnan(own.given[chosen].reshape(count, -1)[:, :1])
+        targets.append(np.where(is_missing, np.nan, own.targets.array[chosen]))
+    return rows, targets
 
 
 def inputs_of_products(model: Model, rows: Array) -> list[Array]:

@@ -11,9 +11,9 @@ from typing import TypeAlias
 import numpy as np
 
 from .._data import Array
-from .._engine import Scaler
+from .._engine import Layout, Scaler
 from .._engine.special import softplus
-from ..outputs import Categorical, Output, Quantile
+from ..outputs import Bounded, Categorical, Output, Quantile
 from ..outputs.base import sigmoid, softmax
 
 Check: TypeAlias = Callable[[Array], bool]
@@ -85,23 +85,36 @@ def _spread_check(output: Output, scaler: Scaler, exact: Array, are_real: bool) 
     return check
 
 
-def trained_check(
+def _output_check(
     output: Output, scaler: Scaler, exact: Array, are_real: bool, targets: Array | None
 ) -> Check:
-    """Returns the check for a trained network. `are_real` says that the rows are the user's."""
+    """Returns the check for one trained output."""
     if output.is_classifier:
         return _probability_check(output, exact) if are_real else logit_check(exact)
     locations = output.location_outputs
     if locations is not None and locations.stop < output.width:
         return _spread_check(output, scaler, exact, are_real)
-    link = np.exp if output.has_log_link else np.asarray
-    if targets is not None and (locations is not None or output.has_log_link):
+    link: Callable[[Array], Array] = np.exp if output.has_log_link else np.asarray
+    link = output.activated if isinstance(output, Bounded) else link
+    has_targets = targets is not None and not np.isnan(targets).all()
+    if has_targets and not output.engine_cost.is_external:
         # The median is used so that a few outliers do not hide an accurate fit. 0.6745 is that of
         # the magnitude of a standard normal draw.
-        noise = np.median(abs(link(exact) - targets), axis=0) / 0.6745
+        noise = np.nanmedian(abs(link(exact) - targets), axis=0) / 0.6745
         return lambda z: _is_within(link(z) - link(exact), _NOISE_SHARE * noise)
     if scaler.noise is None:
         allowed = _REGRESSION_ERROR * exact.std(axis=0)
     else:
         allowed = _NOISE_SHARE * scaler.noise / scaler.target_scale
     return lambda z: _is_within(z - exact, allowed)
+
+
+def trained_check(
+    layout: Layout, scaler: Scaler, exact: Array, are_real: bool, targets: list[Array] | None
+) -> Check:
+    """Returns the check of each trained head. `are_real` says that the rows are the user's."""
+    checks = []
+    for place, head in enumerate(layout.heads):
+        own, y = exact[:, head.columns], targets[place] if targets else None
+        checks.append((head, _output_check(head.output, scaler.of_head(head), own, are_real, y)))
+    return lambda z: all(check(z[:, head.columns]) for head, check in checks)

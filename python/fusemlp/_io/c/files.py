@@ -16,9 +16,9 @@ from ... import _checks
 from ..._data import Array
 from ..._engine import Model
 from ...config import __version__
-from ...outputs import Categorical, output_of
+from ...outputs import Categorical, Output
 from ..atomic import Path, destination, write_atomically
-from ..description import is_out_of_range, is_too_coarse, label_array, linear_outputs, results_of
+from ..description import is_out_of_range, is_too_coarse, label_array, results_by_head
 from . import compilers, integers, tables
 from .derivatives import PASS, jacobian_of
 from .function import Stack, needed, statements
@@ -42,7 +42,11 @@ MAX_STACK_BYTES = 2**20
 
 def _coarse_column(model: Model) -> str:
     """Names the first column that float32 cannot hold, if there is one."""
-    for what, scaling in (("X", model.scaler.inputs), ("y", model.scaler.targets)):
+    scaler, heads = model.scaler, model.layout.heads
+    targets = [
+        ("y" if x.number is None else f"head {x.number}", scaler.of_head(x).targets) for x in heads
+    ]
+    for what, scaling in (("X", scaler.inputs), *targets):
         if scaling and (is_coarse := is_too_coarse(scaling)).any():
             return f"column {is_coarse.argmax()} of {what}"
     return ""
@@ -53,33 +57,58 @@ class _Files:
 
     def __init__(self, model: Model, g: Program, jacobian: bool) -> None:
         self.g, self.row_type, self.coarse_column = g, c_type(g.row_dtype), _coarse_column(model)
-        output, scaler = output_of(model.layout), model.scaler
+        layout, scaler = model.layout, model.scaler
         g.has_unit_inputs = scaler.has_unit_inputs
         self.row = CTensor("row", self.row_type, (1, model.layout.inputs))
-        found = results_of(g, output, linear_outputs(g, model, self.row), scaler.targets)
-        results = {name: value for name, (value, _, _) in found.items()}
-        main = results.pop("probabilities" if output.is_classifier else "prediction")
+        found = [
+            {name: value for name, (value, _, _) in results.items()}
+            for results in results_by_head(g, model, self.row)
+        ]
+        heads = list(zip(layout.heads, found, strict=True))
+        mains = [
+            x["probabilities" if head.output.is_classifier else "prediction"] for head, x in heads
+        ]
+        main = g.joined_results(mains) if layout.has_heads else mains[0]
         self.sizes = {"INPUTS": self.row.size, "OUTPUTS": main.size}
         self.declarations: list[str] = []
         self.definitions: list[str] = []
         self.stack_bytes = self.avr_stack_bytes = 0
 
-        what = "probabilities" if output.is_classifier else "predictions"
+        what = "probabilities" if layout.output.is_classifier else "predictions"
+        what = "results of all the heads, in order," if layout.has_heads else what
         self._outputs(
             "predict", f"Writes the $OUTPUTS {what} for $INPUTS inputs.", {"result": main}
         )
-        if isinstance(output, Categorical):
-            self._classify(results["prediction"])
-            labels = np.arange(output.width) if output.class_labels is None else output.class_labels
-            self._strings("label", "$OUTPUTS", "Each class's label", label_array(labels))
-        elif not output.is_classifier and results:
-            parts = {"location": main} | results if "location" not in results else results
-            sizes = ", ".join(f"{x.size} for {name}" for name, x in parts.items())
-            self._outputs("distribution", f"Writes the distribution's parameters: {sizes}.", parts)
+        start = 0
+        for (head, results), own in zip(heads, mains, strict=True):
+            # A head goes by its number, since its name need not be a C identifier.
+            prefix = "" if head.number is None else f"head_{head.number}_"
+            if prefix:
+                self.sizes[f"{prefix.upper()}START"] = start
+                self.sizes[f"{prefix.upper()}OUTPUTS"] = own.size
+            self._extras(prefix, head.output, results)
+            start += own.size
+        if layout.has_heads:
+            self.sizes["HEADS"] = len(heads)
+            self._strings("head", "$HEADS", "Each head's name", [x.name for x in layout.heads])
         if jacobian:
             self._jacobian(main)
         if scaler.columns:
             self._strings("column", "$INPUTS", "Each input's name", scaler.columns)
+
+    def _extras(self, prefix: str, output: Output, results: dict[str, CTensor]) -> None:
+        """Defines the functions that only some outputs have, with that prefix on their names."""
+        main = results.pop("prediction")
+        if isinstance(output, Categorical):
+            self._classify(prefix, main)
+            labels = np.arange(output.width) if output.class_labels is None else output.class_labels
+            size = f"${prefix.upper()}OUTPUTS"
+            self._strings(f"{prefix}label", size, "Each class's label", label_array(labels))
+        elif not output.is_classifier and results:
+            parts = {"location": main} | results if "location" not in results else results
+            sizes = ", ".join(f"{x.size} for {name}" for name, x in parts.items())
+            comment = f"Writes the distribution's parameters: {sizes}."
+            self._outputs(f"{prefix}distribution", comment, parts)
 
     def _define(self, comment: str, signature: str, body: list[str]) -> None:
         self.declarations.append(f"/* {comment} */\n{signature};")
@@ -114,10 +143,10 @@ class _Files:
         copies = [line for to, x in results.items() for line in self._copy(x, f"{to}[j]")]
         self._define_from_loops(comment, self._signature(name, results), results.values(), copies)
 
-    def _classify(self, place: CTensor) -> None:
+    def _classify(self, prefix: str, place: CTensor) -> None:
         self._define_from_loops(
-            "Returns the likeliest class's place in $labels, or -1 if an output is NaN.",
-            f"int $classify(const {self.row_type} *row)",
+            f"Returns the likeliest class's place in ${prefix}labels, or -1 if an output is NaN.",
+            f"int ${prefix}classify(const {self.row_type} *row)",
             [place],
             [f"return {place.array}[0];"],
         )
@@ -225,7 +254,9 @@ def _program(model: Model, dtype: Any) -> Program:
     if dtype is not None:
         return Program(dtype := _checks.float_type("dtype", dtype), dtype)
     # The derivatives by a column whose spread is out of range would overflow inside the layers.
-    if any(x and is_out_of_range(x).any() for x in (model.scaler.inputs, model.scaler.targets)):
+    if any(
+        x and is_out_of_range(x).any() for x in (model.scaler.inputs, *model.scaler.target_scalings)
+    ):
         return Program(np.float64, np.float64)
     return Program(model.layout.dtype, np.float64 if _coarse_column(model) else model.layout.dtype)
 

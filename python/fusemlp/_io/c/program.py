@@ -181,8 +181,13 @@ class Program(Builder):
     def columns(self, x: CTensor, first: int, last: int) -> CTensor:
         return x._replace(shape=(1, last - first), offset=x.offset + first)
 
-    def Concat(self, *parts: CTensor, axis: int) -> CTensor:
-        whole, end = self.variable([1, sum(x.size for x in parts)]), 0
+    def joined_results(self, parts: Sequence[CTensor]) -> CTensor:
+        """Returns those results side by side, in the type of a row."""
+        rows = (self._as(self.Flatten(x), self.row_dtype) for x in parts)
+        return self.Concat(*rows, axis=1, kind=c_type(self.row_dtype))
+
+    def Concat(self, *parts: CTensor, axis: int, kind: str = "") -> CTensor:
+        whole, end = self.variable([1, sum(x.size for x in parts)], kind), 0
         for part in parts:
             self.add_to(self.columns(whole, end, end := end + part.size), part)
         return whole

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ..._data import Array
-from ...outputs import Output, layout_of
+from ...outputs import Heads, Output, as_output, layout_of, output_of
 from ..codec import PARTS, Codec
 from ..onnx import MODEL_NOTE, Graph, add_model
 from .assembly import Imported
@@ -97,11 +97,16 @@ def _described(note: Mapping[str, Any], values: _Values) -> Imported:
     hidden, output, columns = codec.decode([network[x] for x in ("hidden", "output", "columns")])
     _, width = values.input.type.tensor_type.shape.dim
     layout = layout_of(width.dim_value, hidden, output, network["dtype"])
+    output = output_of(layout)
     arrays = {name: np.array(x) for name, x in note["arrays"].items()}
     for name, shape in layout.shapes.items():
         items = values.constants[name].ravel()[: math.prod(shape)]
         arrays[name] = items.reshape(shape, order="F" if ".grid" in name else "C")
     return Imported(layout.inputs, hidden, output, arrays, np.asarray, None, layout.dtype, columns)
+
+
+def _outline(output: Output) -> list[tuple[str, type, int]]:
+    return [(name, type(x), x.width) for name, x in output.named_heads or [("", output)]]
 
 
 def own_model(onnx: Any, model: Any, output: Output | None) -> Imported:
@@ -118,12 +123,15 @@ def own_model(onnx: Any, model: Any, output: Output | None) -> Imported:
         {name for name in results if _are_same(given, own, (x.name, name))}
         for x in model.graph.output
     ]
-    if not all(matches) or set.union(*matches).isdisjoint(("prediction", "probabilities")):
+    main = (
+        imported.output if isinstance(imported.output, Heads) else ("prediction", "probabilities")
+    )
+    if not all(matches) or set.union(*matches).isdisjoint(main):
         raise ValueError("The graph has been edited.")
     if output is None:
         return imported
-    if (type(output), output.width) != (type(imported.output), imported.output.width):
+    if _outline(output := as_output(output)) != _outline(imported.output):
         raise ValueError("The output is of another kind.")
     bias = 0.0 if imported.output.has_bias else False
-    output = dataclasses.replace(output, bias=bias, fixed=output.fixed or imported.output.fixed)
+    output = output.with_settings(bias=bias, fixed=output.fixed or imported.output.fixed)
     return dataclasses.replace(imported, output=output)

@@ -58,7 +58,9 @@ def complete(options: Options, layout: Layout, rows: int | None) -> Options:
     # A step moves a unit's sum by more, the more inputs the unit has.
     widest = max(weight.shape[0] for weight, _ in layout.affines)
     peak = _PEAK_RATE * min(max((_USUAL_WIDTH / widest) ** 0.5, 0.2), 1)
-    is_density = layout.output.location_outputs is not None and layout.output.cost_degree == 0
+    is_density = any(
+        x.output.location_outputs is not None and x.output.cost_degree == 0 for x in layout.heads
+    )
     is_relative = not (is_density or layout.output.engine_cost.is_external)
     auto_schedule = AutoSchedule(peak, patience if chooses else 2 * patience, is_relative)
     if chooses:

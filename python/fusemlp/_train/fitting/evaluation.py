@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..._data import Array, Dataset
+from ..._engine import HeadSlice
 from ...history import History
-from ...metrics import Metric, checked_metrics
-from ...outputs import output_of
+from ...metrics import Metric, checked_metrics, full_name, name_of
 from ..scoring import Scores
 from .epochs import Epochs
 from .ranks import Ranks
@@ -25,12 +25,31 @@ class Evaluation:
 
     def __init__(self, epochs: Epochs, held: Dataset | None, ranks: Ranks) -> None:
         self._epochs, self._model, self._ranks, self.held = epochs, epochs.model, ranks, held
-        options, output = epochs.options, output_of(epochs.model.layout)
-        self._reported = checked_metrics(options.metrics, output)
+        options, layout = epochs.options, epochs.model.layout
+        self._reported = checked_metrics(options.metrics, layout)
         # These also have the metrics that early stopping and schedules watch.
-        self.metrics = checked_metrics([*options.metrics, *options.monitored], output)
-        if held is None and self.metrics and not isinstance(epochs.data, Dataset):
+        monitored = self._monitored_heads() if layout.has_heads else options.monitored
+        self.metrics = checked_metrics([*options.metrics, *monitored], layout)
+        if held is None and any(self.metrics) and not isinstance(epochs.data, Dataset):
             raise ValueError("With chunks, metrics need validation=(X, y).")
+
+    def _monitored_heads(self) -> list[Metric]:
+        """Checks that each monitor names a head. Returns those that are built-in metrics."""
+        options, heads = self._epochs.options, self._model.layout.heads
+        own = zip(heads, self._reported, strict=True)
+        functions = {full_name(head, x) for head, named in own for x in named if callable(named[x])}
+        for monitor in options.monitored:
+            if callable(monitor) or "." not in monitor:
+                raise ValueError(
+                    f"With several heads, monitor must be 'loss' or name a head, as "
+                    f"{full_name(heads[0], name_of(monitor))!r} does. List a function in metrics."
+                )
+        stopping, plateau = options.stopping, options.plateau
+        if (plateau and plateau.monitor in functions) or (
+            stopping and stopping.monitor in functions and stopping.higher_is_better is None
+        ):
+            raise ValueError("To monitor a function, use EarlyStopping and set higher_is_better.")
+        return [x for x in options.monitored if x not in functions]
 
     @property
     def is_exact(self) -> bool:
@@ -72,17 +91,30 @@ class Evaluation:
         """Adds the metrics of the present weights to an epoch's record, and returns that."""
         training = self._epochs.data
         on_training = self.metrics if self.held is None else self._reported
-        if on_training and isinstance(training, Dataset):
+        if any(on_training) and isinstance(training, Dataset):
             record.metrics = self._curves(training, on_training)
-        if self.held is not None and self.metrics:
+        if self.held is not None and any(self.metrics):
             record.validation_metrics = self._curves(self.held, self.metrics)
         return record
 
-    def _curves(self, data: Dataset, metrics: Mapping[str, Metric]) -> dict[str, list[float]]:
-        shards = self._ranks.gather_on_first(lambda: Scores.of(self._model, data, metrics))
+    def _curves(
+        self, data: Dataset, metrics: Sequence[Mapping[str, Metric]]
+    ) -> dict[str, list[float]]:
+        return {
+            full_name(head, name): [value]
+            for head, own in zip(self._model.layout.heads, metrics, strict=True)
+            if own
+            for name, value in self._values(head, data, own).items()
+        }
+
+    def _values(
+        self, head: HeadSlice, data: Dataset, metrics: Mapping[str, Metric]
+    ) -> dict[str, float]:
+        shards = self._ranks.gather_on_first(lambda: Scores.of(self._model, head, data, metrics))
 
         def values() -> dict[str, float]:
-            output = output_of(self._model.layout)
-            return functools.reduce(Scores.plus, shards).values(output, metrics) if shards else {}
+            if not shards:
+                return {}
+            return functools.reduce(Scores.plus, shards).values(head.output, metrics)
 
-        return {name: [x] for name, x in self._ranks.gather(values)[0].items()}
+        return self._ranks.gather(values)[0]

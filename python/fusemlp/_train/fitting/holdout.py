@@ -33,9 +33,14 @@ class Holdout(NamedTuple):
 
 
 def labels_of_rows(data: Dataset) -> Array:
-    """The class of each row in use, or zeros if the target is not one label."""
-    if data.cost.name in ("categorical", "bernoulli") and data.cost.target_width == 1:
-        return data.used(data.targets.array[:, 0]).round().astype(np.int64)
+    """The class of each row in use, or zeros if the target is not one label.
+
+    Of several heads, the first with one label counts, and a row that lacks it is of class 0.
+    """
+    for number, cost in enumerate(data.cost.heads or [data.cost]):
+        if cost.name in ("categorical", "bernoulli") and cost.target_width == 1:
+            column = data.cost.columns_of(number)[0].start if data.cost.heads else 0
+            return data.used(data.targets.array[:, column]).round().astype(np.int64)
     return np.zeros(data.rows, np.int64)
 
 

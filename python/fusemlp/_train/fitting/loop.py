@@ -47,8 +47,10 @@ class Fit:
             self._history.settings["batch_size"] = parts.training.rows
         self._evaluation = Evaluation(epochs, parts.held, ranks)
         self._stopper = EarlyStopper(model, options, self._history, region)
-        self._noise = NoiseEstimator(epochs, parts, ranks)
-        self._needs_noise_each_epoch = any(need_noise) or "log_loss" in self._evaluation.metrics
+        real = [x for x in model.layout.heads if x.output.location_outputs is not None]
+        self._noises = [NoiseEstimator(head, epochs, parts, ranks) for head in real]
+        has_log_loss = any("log_loss" in x for x in self._evaluation.metrics)
+        self._needs_noise_each_epoch = any(need_noise) or has_log_loss
         self._progress = Progress(options.progress, options.epochs)
         epochs.after_steps = self._show_progress
 
@@ -70,7 +72,8 @@ class Fit:
         is_unfinished = epochs.is_out_of_time and before.was_untrained
         if is_unfinished and fall_back_on_a_constant(epochs, loss, self._ranks):
             history.best_epoch = None
-        self._noise.estimate(history.epochs, is_final=True)
+        for noise in self._noises:
+            noise.estimate(history.epochs, is_final=True)
         return history
 
     def _run_epochs(self, before: Snapshot) -> str:
@@ -152,8 +155,8 @@ class Fit:
     def _end_epoch(self, record: History, loss: float) -> str:
         """Records and judges an epoch. Returns why training should stop, if it should."""
         options, history = self._options, self._history
-        if self._needs_noise_each_epoch:
-            self._noise.estimate(history.epochs)
+        for noise in self._noises if self._needs_noise_each_epoch else ():
+            noise.estimate(history.epochs)
         self._epochs.end_epoch(self._plateau_after(self._evaluation.add_metrics(record)))
         if not (self._parts.is_unseen or self._parts.is_asked_for or options.stopping):
             # These rows still tell when to stop, but their loss is no measure of the model.

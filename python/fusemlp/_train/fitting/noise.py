@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..._data import Dataset, row_hashes
-from ..._engine import Model
+from ..._engine import HeadSlice, Model
 from .chunks import NOISE_ROWS
 from .epochs import Epochs
 from .holdout import Keys, without_copies
@@ -47,9 +47,12 @@ def _has_many_copies(data: Dataset) -> bool:
 class NoiseEstimator:
     """Sets a fixed scale, widens a learned one, or notes that no unseen rows have checked it."""
 
-    def __init__(self, epochs: Epochs, parts: Split, ranks: Ranks) -> None:
+    def __init__(self, head: HeadSlice, epochs: Epochs, parts: Split, ranks: Ranks) -> None:
         self._epochs, self._model, self._parts, self._ranks = epochs, epochs.model, parts, ranks
-        self._held = parts.held if parts.is_unseen else None
+        self._head, self._training = head, parts.training
+        if isinstance(parts.training, Dataset):
+            self._training = parts.training.of_head(head.number)
+        self._held = parts.held.of_head(head.number) if parts.held and parts.is_unseen else None
         self._distinct: int | None = None
         self._may_have_copies = parts.may_have_copies
 
@@ -57,9 +60,7 @@ class NoiseEstimator:
         """Updates the model, after that many epochs of this call."""
         epochs = max(epochs_ended, 1)
         trained_rows = self._epochs.steps_done * self._epochs.options.batch_size
-        model, training, output = self._model, self._parts.training, self._model.layout.output
-        if output.location_outputs is None:
-            return
+        model, training, head = self._model, self._training, self._head
         is_whole = isinstance(training, Dataset)
         rows = self._total(training.rows) if is_whole else trained_rows // epochs
         copies = 1.0
@@ -73,17 +74,18 @@ class NoiseEstimator:
                 self._held, self._may_have_copies = without_copies(self._held, training), False
         held = [self._held] if self._held else []
         has_held = self._total(sum(x.rows for x in held)) >= _LEAST_HELD_ROWS
-        noise, stretch = model.scaler.noise, None
-        if output.has_fixed_scale:
-            parts = held if has_held else [training] if is_whole else training.recent
+        noise, stretch = model.scaler.of_head(head).noise, None
+        if head.output.has_fixed_scale:
+            recent = [training] if is_whole else (x.of_head(head.number) for x in training.recent)
+            parts = held if has_held else recent
             factor = 1.0 if has_held else _optimism(model, rows)
             # After a short fit the sample is small, so that it adds little to the time.
             most_rows = min(max(trained_rows // 16, NOISE_ROWS // 8), NOISE_ROWS)
-            noise = fixed_scale(model, parts, most_rows, factor, self._ranks)
+            noise = fixed_scale(model, head, parts, most_rows, factor, self._ranks)
         elif is_final and has_held and may_memorise:
-            stretch = needed_stretch(model, held, self._ranks)
-        model.scaler = model.scaler.replace(
-            noise=noise, stretch=stretch, is_unvalidated=may_memorise and not has_held
+            stretch = needed_stretch(model, head, held, self._ranks)
+        model.scaler = model.scaler.with_head(
+            head, noise=noise, stretch=stretch, is_unvalidated=may_memorise and not has_held
         )
 
     def _distinct_rows(self, is_long: bool) -> int:
@@ -91,10 +93,10 @@ class NoiseEstimator:
 
         After a short fit, they are counted only if a sample shows many copies.
         """
-        data, model = self._parts.training, self._model
+        data, model = self._training, self._model
         is_ample = data.rows > 20 * _ROWS_A_PARAMETER * model.layout.count
         may_count = self._distinct is None and not (is_ample or self._held)
-        if may_count and (is_long or _has_many_copies(data)):
+        if may_count and data.rows and (is_long or _has_many_copies(data)):
             self._distinct = Keys(data, model.state).distinct
         return self._distinct or data.rows
 

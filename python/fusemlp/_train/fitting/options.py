@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +28,7 @@ class Options(UpdateSettings):
     batch_size: int
     average: float | None
     shuffle: bool
-    metrics: Sequence[Metric]
+    metrics: Any
     early_stopping: EarlyStopping | bool | None
     callbacks: Sequence[Callback]
     time_limit: float | None
@@ -56,6 +56,9 @@ class Options(UpdateSettings):
         self.shuffle = _checks.flag("shuffle", self.shuffle)
         if self.progress is not None:
             self.progress = _checks.flag("progress", self.progress)
+        if isinstance(self.metrics, Mapping):
+            pairs = self.metrics.items()
+            self.metrics = [(x, y) for x, own in pairs for y in _checks.as_list("metrics", own)]
         self.metrics = _checks.as_list("metrics", self.metrics)
         is_misplaced = isinstance(self.callbacks, EarlyStopping)
         self.callbacks = _checks.as_list(

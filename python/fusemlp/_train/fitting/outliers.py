@@ -7,7 +7,7 @@ import warnings
 import numpy as np
 
 from ..._data import Array, Dataset, Matrix, Scaling, are_set_apart, outlying_rows, row_hashes
-from ..._engine import Model
+from ..._engine import HeadSlice, Model
 from .holdout import labels_of_rows, probe_rows
 
 # Searching more cells than this would add much to a fit of one epoch, so the result is remembered.
@@ -32,15 +32,29 @@ def _in_inputs(model: Model, inputs: Matrix) -> Array:
     return model.known_outliers[key]
 
 
+def _in_targets(model: Model, head: HeadSlice, data: Dataset) -> Array:
+    own, scaler = data.of_head(head.number), model.scaler.of_head(head)
+    is_pending = "targets" in model.scaler.pending or scaler.awaits_targets
+    targets = (
+        own.targets
+        if own.subset is data.subset
+        else own.targets.copy_of(own.row_numbers(np.arange(own.rows)))
+    )
+    rows = outlying_rows(
+        targets, targets.columns, _known(scaler.targets, is_pending), _TARGET_SHARE
+    )
+    return rows if targets is own.targets else own.row_numbers(rows)
+
+
 def outliers_in(model: Model, data: Dataset) -> Array:
     """The numbers of the rows to leave out, of which it warns. `data` is in the user's units."""
-    scaler, output = model.scaler, model.layout.output
-    if not scaler.standardize:
+    if not model.scaler.standardize:
         return np.zeros(0, np.int64)
     rows = _in_inputs(model, data.inputs)
-    if output.location_outputs is not None or output.has_log_link:
-        scaling = _known(scaler.targets, "targets" in scaler.pending)
-        more = outlying_rows(data.targets, data.targets.columns, scaling, _TARGET_SHARE)
+    for head in model.layout.heads:
+        if head.output.location_outputs is None and not head.output.has_log_link:
+            continue
+        more = _in_targets(model, head, data)
         # Extreme targets are real if an input marks their rows.
         if len(more) and not are_set_apart(data.inputs, more):
             rows = np.union1d(rows, more)

@@ -45,6 +45,10 @@ def _read_arrays(
         remember_labels(model, labels)
     data = ranks.run(lambda: model.runtime.read(*arrays, part=ranks.is_shared))
     ranks.run(lambda: check_codes(model.layout, data.inputs))
+    if model.layout.has_heads:
+        blanks = ranks.gather(lambda: (data.rows, np.isnan(data.given).all()))
+        if any(rows for rows, _ in blanks) and all(is_blank for _, is_blank in blanks):
+            raise ValueError("y has no target for any head, so there is nothing to train on.")
     counts, lack_validation = zip(
         *ranks.gather(lambda: (data.rows, validation is None)), strict=True
     )

@@ -82,7 +82,7 @@ def checked_validation(model: Model, parts: Split, decides_end: bool) -> Split:
     if decides_end and model.scaler.standardize:
         parts = _without_copied_rows(parts, parts.held)
     assert parts.held is not None
-    has_spread = model.layout.output.location_outputs is not None
+    has_spread = any(x.output.location_outputs is not None for x in model.layout.heads)
     is_seen = has_spread and was_trained_on(parts.held, parts.training, model.state)
     return parts._replace(is_unseen=not is_seen)
 

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from ..._data import Array, Dataset
-from ..._engine import Model
-from ...outputs import output_of
+from ..._engine import HeadSlice, Model
 from .ranks import Ranks
 
 # The errors come from at most this many cells, and a learned spread is checked on this many rows.
@@ -18,14 +17,18 @@ _LEAST_STRETCH = 1.15
 
 
 def _sampled_blocks(
-    model: Model, parts: Iterable[Dataset], most_rows: int
+    model: Model, head: HeadSlice, parts: Iterable[Dataset], most_rows: int
 ) -> Iterator[tuple[Array, Array, Array]]:
     """Yields the linear outputs, the targets and the weights of a sample of each part."""
     for data in parts:
         sample = data.sample_rows(min(max(_CELLS // model.layout.width, 100), most_rows))
         for _, rows, z in model.runtime.output_blocks(data.inputs, sample):
             weights = np.ones(len(z)) if data.weights is None else data.weights[rows]
-            yield z, data.given[rows], weights * np.float64(data.rows / len(sample))
+            yield (
+                z[:, head.columns],
+                data.given[rows],
+                weights * np.float64(data.rows / len(sample)),
+            )
 
 
 def _conformal_quantile(scores: Array, weights: Array, share: float) -> Array:
@@ -39,30 +42,35 @@ def _conformal_quantile(scores: Array, weights: Array, share: float) -> Array:
 
 
 def fixed_scale(
-    model: Model, parts: Iterable[Dataset], most_rows: int, factor: float, ranks: Ranks
+    model: Model,
+    head: HeadSlice,
+    parts: Iterable[Dataset],
+    most_rows: int,
+    factor: float,
+    ranks: Ranks,
 ) -> Array | None:
     """Returns the output's scale for its errors on all the ranks' parts, times `factor`."""
 
     def measure() -> list[tuple[Array, Array]]:
         return [
             (abs(np.subtract(z, y.reshape(z.shape), dtype=np.float64)), weights)
-            for z, y, weights in _sampled_blocks(model, parts, most_rows)
+            for z, y, weights in _sampled_blocks(model, head, parts, most_rows)
         ]
 
-    scaler = model.scaler
+    scaler = model.scaler.of_head(head)
     if not (blocks := [block for shard in ranks.gather(measure) for block in shard]):
         return scaler.noise
     errors, weights = (np.concatenate(x) for x in zip(*blocks, strict=True))
-    noise = output_of(model.layout).scale_for_errors(
+    noise = head.output.scale_for_errors(
         lambda share: factor * _conformal_quantile(errors, weights, share)
     )
     least = np.finfo(model.layout.dtype).eps * scaler.target_scale
     return np.maximum(noise, least) if np.isfinite(noise).all() else scaler.noise
 
 
-def _row_stretches(model: Model, z: Array, y: Array) -> tuple[Array, float]:
+def _row_stretches(model: Model, head: HeadSlice, z: Array, y: Array) -> tuple[Array, float]:
     """The factor by which each row's interval must grow to hold it, and the share that should."""
-    distribution = output_of(model.layout).distribution_of(z, model.scaler)
+    distribution = head.output.distribution_of(z, model.scaler.of_head(head))
     levels = distribution._checked_levels
     low, centre, high = (distribution._quantile(level) for level in levels)
     errors = y.reshape(centre.shape) - centre
@@ -73,13 +81,15 @@ def _row_stretches(model: Model, z: Array, y: Array) -> tuple[Array, float]:
     return abs(errors) / np.where(errors < 0, below, above), share
 
 
-def needed_stretch(model: Model, parts: Iterable[Dataset], ranks: Ranks) -> Array | None:
+def needed_stretch(
+    model: Model, head: HeadSlice, parts: Iterable[Dataset], ranks: Ranks
+) -> Array | None:
     """Returns the factor for each target's quantiles, or None if they are all wide enough."""
 
     @np.errstate(all="ignore")
     def measure() -> list[tuple[Array, float, Array]]:
-        sampled = _sampled_blocks(model, parts, _STRETCH_ROWS)
-        return [(*_row_stretches(model, z, y), weights) for z, y, weights in sampled]
+        sampled = _sampled_blocks(model, head, parts, _STRETCH_ROWS)
+        return [(*_row_stretches(model, head, z, y), weights) for z, y, weights in sampled]
 
     if not (blocks := [block for shard in ranks.gather(measure) for block in shard]):
         return None

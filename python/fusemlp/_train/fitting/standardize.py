@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,14 +12,16 @@ from ..._data import (
     FAR_ABOVE,
     Array,
     Dataset,
+    DenseMatrix,
     Matrix,
     Moments,
     Scaling,
     as_dense,
+    is_one_quantity,
     row_blocks,
     rows_per_block,
 )
-from ..._engine import Layout, Model, Scaler
+from ..._engine import HeadSlice, Layout, Model, Scaler
 
 # The scaling comes from this many cells of each part of the data, within these numbers of rows.
 _CELLS, _LEAST_ROWS, _MOST_ROWS = 2**21, 2**11, 2**16
@@ -27,6 +29,8 @@ _CELLS, _LEAST_ROWS, _MOST_ROWS = 2**21, 2**11, 2**16
 _MUTING_SCALE = 1e30
 # A later fit looks at this many rows for unused inputs that have grown large, unless it is wider.
 _RECHECKED_ROWS, _MOST_RECHECKED_INPUTS = 256, 2**12
+# Among several heads, targets or a cost further than this factor from unit size are scaled.
+_UNEVEN = 2
 
 
 def _muted(scaler: Scaler) -> Array | None:
@@ -38,7 +42,19 @@ def _muted(scaler: Scaler) -> Array | None:
 def needs_statistics(model: Model) -> bool:
     """Whether the model has anything to learn of the data before it trains."""
     scaler = model.scaler
-    return bool(scaler.pending) or _muted(scaler) is not None
+    awaits = any(x.awaits_targets for x in scaler.heads.values())
+    return bool(scaler.pending) or awaits or _muted(scaler) is not None
+
+
+def _unsized_heads(model: Model) -> list[HeadSlice]:
+    """The heads, or the only output, that have yet to learn the size of their targets."""
+    scaler = model.scaler
+    return [
+        x
+        for x in model.layout.heads
+        if x.output.location_outputs is not None or x.output.has_log_link
+        if "targets" in scaler.pending or scaler.of_head(x).awaits_targets
+    ]
 
 
 def _with_own_weights(layout: Layout) -> Array:
@@ -86,40 +102,88 @@ def _moments(matrix: Matrix, rows: Array, weights: Array) -> Moments:
     return moments
 
 
+def _sample(data: Dataset) -> tuple[Array, Array]:
+    """The numbers and the weights of the rows from which moments are taken."""
+    columns = max(data.inputs.columns, data.targets.columns)
+    rows = data.sample_rows(min(max(_CELLS // columns, _LEAST_ROWS), _MOST_ROWS))
+    weights = np.ones(len(rows)) if data.sample_weight is None else data.sample_weight[rows]
+    return rows, weights * (data.rows / max(len(rows), 1) / 2.0**64)
+
+
+def _plus(a: Moments | None, b: Moments | None) -> Moments | None:
+    return a.plus(b) if a and b else a or b
+
+
+class TargetStatistics(NamedTuple):
+    """The moments of one head's targets, and of the differences of neighbouring columns."""
+
+    columns: Moments
+    differences: Moments | None
+
+    @classmethod
+    def of(cls, targets: DenseMatrix, rows: Array, weights: Array) -> TargetStatistics:
+        columns, differences = _moments(targets, rows, weights), None
+        if targets.columns > 1:
+            with np.errstate(all="ignore"):
+                differences = Moments.of(np.diff(targets.exact(rows)), weights)
+        return cls(columns, differences)
+
+    def plus(self, other: TargetStatistics) -> TargetStatistics:
+        differences = _plus(self.differences, other.differences)
+        return TargetStatistics(self.columns.plus(other.columns), differences)
+
+    def scaling(self, layout: Layout, head: HeadSlice, always: bool) -> Scaling | None:
+        """Chooses the scaling of real targets."""
+        output, columns = head.output, self.columns
+        shares = getattr(output, "shared_scaling", None)
+        # A learned spread already weighs each column by its own errors.
+        if shares is None and output.cost_degree and self.differences:
+            shares = is_one_quantity(columns, self.differences) or None
+        if len(layout.heads) > 1 and not columns.are_constant().all():
+            size = np.hypot.reduce(columns.deviation, initial=0) / len(columns.mean) ** 0.5
+            always = always or not 1 / _UNEVEN <= size <= _UNEVEN
+        return columns.target_scaling(layout.affines[-1][1] is not None, always, shares)
+
+    @np.errstate(all="ignore")
+    def cost_unit(self, head: HeadSlice) -> float:
+        """About the deviance of a constant count or amount, if that would outweigh other heads."""
+        mean, deviation = self.columns.mean, self.columns.deviation
+        power = getattr(head.output, "power", 1)
+        unit = float(np.nan_to_num((deviation / mean) ** 2 * mean ** (2 - power)).mean())
+        return unit if unit > _UNEVEN else 1.0
+
+
 class DataStatistics(NamedTuple):
     """The moments of the inputs and targets of some data, and its number of rows."""
 
     rows: int = 0
     inputs: Moments | None = None
-    targets: Moments | None = None
+    targets: Mapping[int | None, TargetStatistics] = {}  # by the head's number
 
     @classmethod
     def of(cls, model: Model, data: Dataset) -> DataStatistics:
         """Measures a sample of the data, for only the moments that the model still needs."""
-        pending, output = model.scaler.pending, model.layout.output
-        columns = max(data.inputs.columns, data.targets.columns)
-        count = min(max(_CELLS // columns, _LEAST_ROWS), _MOST_ROWS)
-        if not (needs_statistics(model) and len(rows := data.sample_rows(count))):
+        if not needs_statistics(model):
             return cls(data.rows)
-        weights = np.ones(len(rows)) if data.sample_weight is None else data.sample_weight[rows]
-        weights = weights * (data.rows / len(rows) / 2.0**64)
-        is_sized = output.location_outputs is not None or output.has_log_link
-        needs_inputs = "inputs" in pending or _muted(model.scaler) is not None
-        return cls(
-            data.rows,
-            _moments(data.inputs, rows, weights) if needs_inputs else None,
-            _moments(data.targets, rows, weights) if "targets" in pending and is_sized else None,
-        )
+        sample, inputs, targets = _sample(data), None, {}
+        if len(sample[0]) and (
+            "inputs" in model.scaler.pending or _muted(model.scaler) is not None
+        ):
+            inputs = _moments(data.inputs, *sample)
+        for head in _unsized_heads(model):
+            own = data.of_head(head.number)
+            rows, weights = sample if own is data else _sample(own)
+            if len(rows):
+                targets[head.number] = TargetStatistics.of(own.targets, rows, weights)
+        return cls(data.rows, inputs, targets)
 
     @classmethod
     def total(cls, parts: Iterable[DataStatistics]) -> DataStatistics:
-        def plus(a: Moments | None, b: Moments | None) -> Moments | None:
-            return a.plus(b) if a and b else a or b
-
-        rows, inputs, targets = cls()
+        rows, inputs, targets = 0, None, dict[int | None, TargetStatistics]()
         for part in parts:
-            rows += part.rows
-            inputs, targets = plus(inputs, part.inputs), plus(targets, part.targets)
+            rows, inputs = rows + part.rows, _plus(inputs, part.inputs)
+            for number, own in part.targets.items():
+                targets[number] = targets[number].plus(own) if number in targets else own
         return cls(rows, inputs, targets)
 
     def _idle_inputs(self, layout: Layout) -> Array:
@@ -163,14 +227,21 @@ class DataStatistics(NamedTuple):
                 inputs=self._input_scaling(layout, scaler),
                 has_unit_inputs=scaler.has_unit_inputs or "inputs" in scaler.pending,
             )
-        if self.targets and layout.output.location_outputs is not None:
-            has_bias, always = layout.affines[-1][1] is not None, scaler.standardize is True
-            scaler = scaler.replace(targets=self.targets.target_scaling(has_bias, always))
+        for head in _unsized_heads(model):
+            own = self.targets.get(head.number)
+            scaler = scaler.with_head(head, awaits_targets=layout.has_heads and own is None)
+            if own and head.output.location_outputs is not None:
+                scaling = own.scaling(layout, head, scaler.standardize is True)
+                scaler = scaler.with_head(head, targets=scaling)
+            elif own and len(layout.heads) > 1:
+                scaler = scaler.with_head(head, cost_unit=own.cost_unit(head))
         return scaler.replace(pending=())
 
     def changes_scaling(self, model: Model) -> bool:
-        """Returns whether these statistics would change the model's scaling."""
-        return not self.scaler_for(model).scales_as(model.scaler)
+        """Returns whether these statistics would change the model's scaling, or cannot tell."""
+        scaler = self.scaler_for(model)
+        awaits = any(x.awaits_targets for x in scaler.heads.values())
+        return awaits or not scaler.scales_as(model.scaler)
 
     def apply_to(self, model: Model, freeze: Sequence[str]) -> None:
         """Gives the model its scaling, and the initial values that depend on the data."""
@@ -187,7 +258,8 @@ class DataStatistics(NamedTuple):
             model.note_change()
         # A count's logarithm is what the network gives, so its size is a bias.
         bias = layout.affines[-1][1]
-        if self.targets and bias and layout.output.location_outputs is None:
-            rate = self.targets.mean
-            bias.view(model.parameters)[...] = np.log(np.where(rate > FAR_ABOVE, rate, 1))
-            model.note_change()
+        for head in layout.heads:
+            if (own := self.targets.get(head.number)) and bias and head.output.has_log_link:
+                rate = np.where(own.columns.mean > FAR_ABOVE, own.columns.mean, 1)
+                bias.view(model.parameters)[head.columns] = np.log(rate)
+                model.note_change()
