@@ -15,11 +15,11 @@ from cases import (
     OUTPUTS,
     answers,
     assert_close,
-    assert_imported,
     bits,
     problem,
 )
 from fusemlp._io import folded
+from imported import assert_imported
 
 onnx = pytest.importorskip("onnx")
 
@@ -34,7 +34,7 @@ def test_what_exporters_write_predicts_the_same_and_goes_on_training(name):
         assert_imported(fm.from_onnx(EXPORTED / f"{name}.onnx"), wanted["X"], wanted["outputs"])
 
 
-@pytest.mark.parametrize("name", ["activations", "batch_norms", "layer_norms"])
+@pytest.mark.parametrize("name", ["activations", "layer_norms"])
 def test_each_of_pytorchs_spellings_gives_the_same_layers(name):
     nets = [fm.from_onnx(x) for x in EXPORTED.glob(f"[ds]*-{name}.onnx")]
     shapes = [

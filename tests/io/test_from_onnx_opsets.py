@@ -9,7 +9,7 @@ from fusemlp._io.importers import onnx_nodes, onnx_operators
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 
-OLDEST, NEWEST = 7, 22  # ONNX Runtime runs nothing older
+OLDEST, NEWEST = 7, 23  # ONNX Runtime runs nothing older
 X = np.float32(3 * np.random.default_rng(0).normal(size=(2, 3, 4)))
 VALUES = {
     "x": X,
@@ -86,6 +86,7 @@ NODES = [
     "BatchNormalization <spatial = 0> (x, plane, plane, plane, plane)",
     "InstanceNormalization <epsilon = 0.1> (x, channels, channels)",
     *("LayerNormalization(x, row)", "LayerNormalization <axis = 1> (x, plane, matrix)"),
+    *("RMSNormalization(x, row)", "RMSNormalization <axis = 1, epsilon = 0.1> (x, plane)"),
     *("ConstantOfShape(sizes)", "Constant <value_floats = [1.0, 2.0]> ()"),
 ]
 

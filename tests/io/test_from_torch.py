@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import fusemlp as fm
-from cases import assert_close, assert_imported
+from cases import assert_close
+from imported import assert_imported
 
 torch = pytest.importorskip("torch")
 
@@ -43,9 +44,10 @@ def test_every_activation_becomes_its_own_kind():
     assert (fm.Dense(7, fm.LeakyReLU(0.2)),) in found and (fm.Dense(7, fm.ELU(0.5)),) in found
 
 
-def test_batch_norms_are_folded_and_dropout_is_kept():
-    net = fm.from_torch(models()["batch_norms"][0])
-    assert net.hidden == (fm.Dense(9), fm.Dense(8, "gelu"), fm.Dropout(0.1))
+def test_batch_norms_and_dropout_are_kept():
+    net, norm = fm.from_torch(models()["batch_norms"][0]), fm.BatchNorm()
+    first = fm.Dense(9, "identity", bias=False), norm, fm.Activation("relu")
+    assert net.hidden == (norm, *first, fm.Dense(8, "gelu"), norm, fm.Dropout(0.1))
     assert net.output == fm.Categorical(4)
 
 
@@ -154,7 +156,6 @@ def test_the_output_may_be_named():
 
 REFUSED = {
     "hardswish in Hardswish '1'": lambda: around(nn.Hardswish()),
-    "RMSNorm '1'": lambda: around(nn.RMSNorm(7)),
     "GroupNorm": lambda: around(nn.Linear(7, 8), nn.GroupNorm(2, 8), nn.Linear(8, 7)),
     "BatchNorm1d": lambda: around(nn.BatchNorm1d(7, track_running_stats=False)),
     "Conv2d '0'": lambda: nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(8, 2)),

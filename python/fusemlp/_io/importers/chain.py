@@ -2,20 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ..._data import Array, Scaling
 from ...activations import ActivationLike
 from ...embeddings import Scale
-from ...layers import Activation, Clip, Dense, Dropout, Layer, LayerNorm, Maxout, Residual
+from ...layers import (
+    Activation,
+    BatchNorm,
+    Clip,
+    Concat,
+    Dense,
+    Dropout,
+    Gated,
+    Layer,
+    LayerNorm,
+    Maxout,
+    Residual,
+    RMSNorm,
+)
 from .column_map import ColumnMap
 from .trace import refuse
 
-# The most weights of all the layers that a conversion adds, such as one for a lone BatchNorm.
+# The most weights of all the layers that a conversion adds, such as one for a lone shift.
 MAX_ADDED_WEIGHTS = 2**26
 # A shift of this many times the scale would cost a float32 bias ten bits.
 LARGE_SHIFT = 2.0**10
@@ -33,11 +48,13 @@ class ImportedLayer:
     arrays: dict[str, Array] = dataclasses.field(default_factory=dict)
     inner: list[ImportedLayer] = dataclasses.field(default_factory=list)
     is_added: bool = False  # it is a matrix for which the source has no layer
+    shortcut: list[ImportedLayer] = dataclasses.field(default_factory=list)
 
     def named_arrays(self, name: str) -> Iterator[tuple[str, Array]]:
         yield from ((f"{name}.{key}", array) for key, array in self.arrays.items())
-        for index, part in enumerate(self.inner):
-            yield from part.named_arrays(f"{name}.{index}")
+        for prefix, parts in ((name, self.inner), (f"{name}.shortcut", self.shortcut)):
+            for index, part in enumerate(parts):
+                yield from part.named_arrays(f"{prefix}.{index}")
 
 
 @dataclass
@@ -47,6 +64,7 @@ class Linear:
     weight: Array
     bias: Array
     scale: Array | None = None  # the factor after the source's matrices, if it has any
+    has_bias: bool = False  # the source has one, even if it is zero
 
     @property
     def is_added(self) -> bool:
@@ -72,12 +90,23 @@ def _plus(bias: Array | None, shift: Array) -> Array | None:
 
 
 def _is_shrinking(factors: Array) -> bool:
-    """Whether the typical factor is too small to fold. BatchNorm often has a few small ones."""
+    """Whether the typical factor is too small to fold. A gain often has a few small ones."""
     return bool(factors.any() and np.median(abs(factors[factors != 0])) < _LEAST_FOLDED)
 
 
 def _fixed_scale(factors: Array) -> ImportedLayer:
     return ImportedLayer(Scale(rate_factor=0), {"scale": factors})
+
+
+def _extreme_parts(scale: Array, shift: Array) -> tuple[Array, Array]:
+    """The factors and the shifts that should stay out of weights, with 1 and 0 for the others."""
+    is_moderate = (scale > _LEAST_FOLDED) & (scale < 1 / _LEAST_FOLDED)
+    scale = np.where(is_moderate | (scale < _LEAST_DIVISOR), 1.0, scale)
+    return scale, np.where(abs(shift) > scale / _LEAST_FOLDED, shift, 0.0)
+
+
+def _columns_read(branch: list[ImportedLayer], width: int) -> Array:
+    return (branch[0].arrays if branch else {}).get("scale", np.ones(width)) != 0
 
 
 def _exact_scale(pending: ColumnMap, low: Array, high: Array) -> Array:
@@ -152,8 +181,11 @@ class Chain:
             bias = arrays["bias"][columns] * scale if "bias" in arrays else None
             weight = arrays["weight"][:, columns] * scale
             self.parts[-1] = _dense(weight, _plus(bias, shift), self.parts[-1].is_added)
-        elif isinstance(self.last, LayerNorm) and pending.is_diagonal:
-            arrays.update(gain=arrays["gain"] * scale, shift=pending(arrays["shift"]))
+        elif "gain" in arrays and not pending.repeats_columns:
+            arrays["gain"] = arrays["gain"] * pending.placed(scale, 1.0)
+            if "shift" in arrays:
+                arrays["shift"], shift = pending.placed(pending(arrays["shift"]), 0.0), 0 * shift
+            rest = pending._replace(scale=np.ones(self.width), shift=shift).then(rest)
         else:
             return
         self.pending = rest
@@ -193,6 +225,22 @@ class Chain:
         else:
             self._end_in_matrix()
 
+    def _append_by_column(self, part: ImportedLayer, mixes_columns: bool = False) -> None:
+        """Appends a layer whose parameters are each for a column. Their order may stay pending.
+
+        So may a choice of columns, unless the layer `mixes_columns`.
+        """
+        self._fold_backwards()
+        pending, order = self.pending, ColumnMap.of(self.width)
+        is_kept = self.width == pending.inputs or not mixes_columns
+        if is_kept and not (pending.repeats_columns or pending.shift.any()):
+            order = ColumnMap.picking(pending.inputs, pending.columns)
+            self.pending = ColumnMap.of(pending.inputs, pending.placed(pending.scale, 1.0))
+        self._apply_pending()
+        part.arrays = {name: order.placed(x, 1.0) for name, x in part.arrays.items()}
+        self.parts.append(part)
+        self.pending = order
+
     def matrix(self, weight: Array, bias: Array | None = None, is_added: bool = False) -> None:
         """Appends x @ weight + bias.
 
@@ -219,38 +267,38 @@ class Chain:
 
     def linear(self, function: Linear) -> None:
         """Appends a linear function, and leaves the scaling of its results pending."""
-        weight, bias, scaling = self._normalised(function)
-        is_read = weight.any(axis=1)
-        self.pending = ColumnMap.of(len(weight), 1.0 * (is_read | ~is_read.any()))
-        self.matrix(weight, bias if bias.any() else None, function.is_added)
-        self.pending = scaling
-
-    def _normalised(self, function: Linear) -> tuple[Array, Array, ColumnMap]:
-        """Splits the pending map and the function into a weight, a bias and a last scaling."""
         if not function.is_added:
             self._fold_backwards()
         weight, bias = self.pending.then_matrix(function.weight)
-        bias, scale = bias + function.bias, function.scale
-        if scale is None:
-            scale = abs(weight).max(axis=0)
-        is_moderate = (scale > _LEAST_FOLDED) & (scale < 1 / _LEAST_FOLDED)
-        scale = np.where(is_moderate | (scale < _LEAST_DIVISOR), 1.0, scale)
-        shift = np.where(abs(bias) > scale / _LEAST_FOLDED, bias, 0.0)
-        return weight / scale, (bias - shift) / scale, ColumnMap.of(len(scale), scale, shift)
+        bias = bias + function.bias
+        scale, shift = _extreme_parts(
+            abs(weight).max(axis=0) if function.scale is None else function.scale, bias
+        )
+        bias, is_read = (bias - shift) / scale, weight.any(axis=1)
+        self.pending = ColumnMap.of(len(weight), 1.0 * (is_read | ~is_read.any()))
+        has_bias = function.has_bias or bias.any()
+        self.matrix(weight / scale, bias if has_bias else None, function.is_added)
+        self.pending = ColumnMap.of(len(scale), scale, shift)
 
     def activation(self, activation: ActivationLike, slope: Array | None = None) -> None:
         """Appends an activation. `slope` holds the slopes of a PReLU."""
         if activation == "identity":
             return
-        self._apply_pending()
-        self._append_activation(activation)
-        self.parts[-1].arrays |= {} if slope is None else {"slope": slope}
+        if activation in ("softmax", "sigmoid"):  # an output may take their place
+            self._apply_pending()
+        part = ImportedLayer(Activation(activation), {} if slope is None else {"slope": slope})
+        self._append_by_column(part)
+        self._merge_activation()
 
-    def _append_activation(self, activation: ActivationLike) -> None:
+    def _merge_activation(self) -> None:
+        """Moves the last part, an activation, into any matrix just before it."""
+        part = self.parts.pop()
         if isinstance(self.last, Dense) and self.ends_in_matrix:
-            self.parts[-1].layer = dataclasses.replace(self.last, activation=activation)
+            assert isinstance(part.layer, Activation)
+            self.parts[-1].layer = dataclasses.replace(self.last, activation=part.layer.activation)
+            self.parts[-1].arrays |= part.arrays
         else:
-            self.parts.append(ImportedLayer(Activation(activation)))
+            self.parts.append(part)
 
     def undo_activation(self) -> None:
         if isinstance(self.last, Dense):
@@ -274,10 +322,11 @@ class Chain:
             self._fold_backwards()
             # A positive factor can stay pending. After a shift, rounding could move a bound of 0.
             _, _, scale, shift = self.pending
-            if not self.pending.is_diagonal or (scale <= 0).any() or shift.any():
+            if self.pending.repeats_columns or (scale <= 0).any() or shift.any():
                 self._apply_pending()
             after = self.pending
-        self._append_clip(*((x - after.shift) / after.scale for x in (low, high)))
+        bounds = [(x - after.shift) / after.scale for x in (low, high)]
+        self._append_clip(*(after.placed(x, x[0]) for x in bounds))
         self.pending = after
 
     def _append_clip(self, low: Array, high: Array) -> None:
@@ -286,7 +335,8 @@ class Chain:
             self.parts.pop()
             low, high = np.clip(before.low, low, high), np.clip(before.high, low, high)
         if (layer := _clip(low, high)) in _NAMED_CLIPS:
-            self._append_activation(_NAMED_CLIPS[layer])
+            self.parts.append(ImportedLayer(Activation(_NAMED_CLIPS[layer])))
+            self._merge_activation()
         else:
             self.parts.append(ImportedLayer(layer))
 
@@ -296,69 +346,91 @@ class Chain:
                 self._fold_backwards()
             self.parts.append(ImportedLayer(Dropout(rate)))
 
-    def layer_norm(self, epsilon: float, gain: Array, shift: Array) -> None:
-        self._apply_pending()
-        self.parts.append(ImportedLayer(LayerNorm(epsilon), {"gain": gain, "shift": shift}))
+    def row_norm(self, layer: LayerNorm | RMSNorm, **arrays: Array) -> None:
+        self._append_by_column(ImportedLayer(layer, arrays), mixes_columns=True)
 
-    def maxout(self, pieces: int) -> None:
+    def batch_norm(
+        self, layer: BatchNorm, gain: Array, shift: Array, mean: Array, variance: Array
+    ) -> None:
+        """Appends a BatchNorm, whose mean takes any shift that is still pending."""
+        self._fold_backwards()
+        arrays = {"gain": gain, "shift": shift, "mean": mean - self.pending.shift}
+        self.pending = self.pending._replace(shift=np.zeros(self.width))
+        self._append_by_column(ImportedLayer(layer, arrays | {"variance": variance}))
+
+    def pool(self, layer: Maxout | Gated) -> None:
+        """Turns the last matrix into a layer that makes each of its units from several columns."""
         self._end_in_matrix()
-        units, part = self.width // pieces, self.parts[-1]
-        part.layer = Maxout(units, pieces, bias=0.0 if "bias" in part.arrays else False)
-        self.pending = ColumnMap.of(units)
+        part = self.parts[-1]
+        part.layer = dataclasses.replace(layer, bias=0.0 if "bias" in part.arrays else False)
+        self.pending = ColumnMap.of(layer.units)
+
+    @contextlib.contextmanager
+    def _branch(self, start: ColumnMap) -> Iterator[list[ImportedLayer]]:
+        """Collects the layers that are appended meanwhile in a list of their own."""
+        outer, self.parts, self.pending = self.parts, [], start
+        yield self.parts
+        self.parts = outer
+
+    def concat(self, branch: Callable[[], Any]) -> None:
+        """Appends x beside branch(x), where `branch` goes on building this chain."""
+        self._fold_backwards()
+        with self._branch(before := self.pending) as inner:
+            branch()
+            if not (_extreme_parts(self.pending.sizes, self.pending.shift)[1]).any():
+                self._fold_backwards()
+        self.pending = before.beside(self.pending)
+        if inner:
+            self.parts.append(ImportedLayer(Concat([x.layer for x in inner]), inner=inner))
+        else:  # the branch only picks and scales columns
+            twice = np.tile(np.arange(before.inputs), 2)
+            self.pending = ColumnMap.picking(before.inputs, twice).then(self.pending)
 
     def residual(self, shortcut: ColumnMap, branch: Callable[[], None]) -> None:
-        """Appends shortcut(x) + branch(x), where `branch` goes on building this chain.
-
-        With shortcut(x) = a u + b, that is a (u + branch(x) / a) + b, so a and b stay pending.
-        """
-        if len(set(shortcut.columns)) < len(shortcut.columns) or not shortcut.scale.all():
+        """Appends shortcut(x) + branch(x), where `branch` goes on building this chain."""
+        if shortcut.repeats_columns or not shortcut.scale.all():
             weight = shortcut._replace(shift=0 * shortcut.shift)(self.identity(len(shortcut.scale)))
-            self.projection(Linear(weight, shortcut.shift), branch)
+            self.projection(lambda: self.linear(Linear(weight, shortcut.shift)), branch)
             return
         self._fold_backwards()
-        _, columns, scale, _ = self.pending.then(shortcut)
-        if len(set(columns)) < len(columns) or (abs(scale) < _LEAST_DIVISOR).any():
+        after = self.pending.then(shortcut)
+        if after.repeats_columns or (abs(after.scale) < _LEAST_DIVISOR).any():
             self._apply_pending()
-        after, outer, self.parts = self.pending.then(shortcut), self.parts, []
-        is_at_input = self._is_before_matrices
-        branch()
-        self.map(ColumnMap.of(self.width, 1 / after.scale))
-        # The shift leaves the branch if it is large, or if the branch has no bias to take it.
-        has_bias = self.ends_in_matrix or isinstance(self.last, LayerNorm)
-        shift = self.pending.shift * ((abs(self.pending.shift) >= LARGE_SHIFT) | (not has_bias))
-        after = after._replace(shift=after.shift + after.scale * shift)
-        self.pending = self.pending._replace(shift=self.pending.shift - shift)
-        places = np.full(after.inputs, -1)
-        places[after.columns] = np.arange(self.width)
-        self.pending = self.pending.then(ColumnMap.picking(self.width, places))
-        self._apply_pending(keeps_scale=bool((self.pending.sizes < _LEAST_FOLDED).any()))
-        inner, self.parts, self.pending = self.parts, outer, after
-        self.parts.append(ImportedLayer(Residual([x.layer for x in inner]), inner=inner))
-        if is_at_input and not self._read_by_branch(after.inputs)[after.columns].all():
-            self.has_unknown_origin = True
+        self._append_sum([], self.pending.then(shortcut), branch)
 
-    def _read_by_branch(self, width: int) -> Array:
-        """Whether the last residual branch reads each of the first `width` columns."""
-        return self.parts[-1].inner[0].arrays.get("scale", np.ones(width))[:width] != 0
+    def projection(self, shortcut: Callable[[], None], branch: Callable[[], None]) -> None:
+        """Appends shortcut(x) + branch(x), where both functions go on building this chain."""
+        self._fold_backwards()
+        before, is_at_input = self.pending, self._is_before_matrices
+        with self._branch(before) as layers:
+            shortcut()
+            extremes = _extreme_parts(self.pending.sizes, self.pending.shift)
+            self.pending, after = self.pending.split(*extremes)
+            self._apply_pending()
+        self.pending, self._is_before_matrices = before, is_at_input
+        self._append_sum(layers, after, branch)
 
-    def projection(self, shortcut: Linear, branch: Callable[[], None]) -> None:
-        """Appends shortcut(x) + branch(x), as a residual sum on x and shortcut(x) side by side."""
-        weight, bias, scaling = self._normalised(shortcut)
-        before, (first, units) = self.pending, weight.shape
-        self.pending, place = ColumnMap.of(first), len(self.parts)
-        is_at_input, was_unknown = self._is_before_matrices, self.has_unknown_origin
-        padded = np.pad(bias, (first, 0)) if bias.any() else None
-        self.matrix(np.hstack([self.identity(), weight]), padded)
-        inputs = before._replace(inputs=first + units)
+    def _append_sum(
+        self, shortcut: list[ImportedLayer], after: ColumnMap, branch: Callable[[], None]
+    ) -> None:
+        """Appends after(u) + branch(x), where u is the result of the shortcut's layers.
 
-        def on_inputs() -> None:
-            self.pending = inputs
+        With after(u) = a u + b, that is a (u + branch(x) / a) + b, so a and b stay pending.
+        """
+        inputs, is_at_input = self.pending.inputs, self._is_before_matrices
+        with self._branch(self.pending) as inner:
             branch()
-
-        self.residual(
-            ColumnMap.picking(first + units, first + np.arange(units)).then(scaling), on_inputs
-        )
-        is_read, is_projected = self._read_by_branch(first), weight.any(axis=1)
-        self.has_unknown_origin = was_unknown or (is_at_input and not is_read[is_projected].all())
-        if not (is_read := is_read | is_projected).all():
-            self.parts.insert(place, _fixed_scale(1.0 * is_read))
+            self.map(ColumnMap.of(self.width, 1 / after.scale))
+            # The shift leaves the branch if it is large, or if the branch has no bias to take it.
+            has_bias = self.ends_in_matrix or isinstance(self.last, LayerNorm | BatchNorm)
+            shift = self.pending.shift * ((abs(self.pending.shift) >= LARGE_SHIFT) | (not has_bias))
+            after = after._replace(shift=after.shift + after.scale * shift)
+            self.pending = self.pending._replace(shift=self.pending.shift - shift)
+            places = after.placed(np.arange(self.width), -1)
+            self.pending = self.pending.then(ColumnMap.picking(self.width, places))
+            self._apply_pending(keeps_scale=bool((self.pending.sizes < _LEAST_FOLDED).any()))
+        layer = Residual([x.layer for x in inner], shortcut=[x.layer for x in shortcut])
+        self.parts.append(ImportedLayer(layer, inner=inner, shortcut=shortcut))
+        self.pending = after
+        skipped = _columns_read(shortcut, inputs) if shortcut else after.columns
+        self.has_unknown_origin |= is_at_input and not _columns_read(inner, inputs)[skipped].all()

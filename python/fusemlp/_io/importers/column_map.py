@@ -39,6 +39,18 @@ class ColumnMap(NamedTuple):
         shift = np.where(abs(shift) < _ROUNDING * abs(other.shift), 0.0, shift)
         return ColumnMap(self.inputs, self.columns[other.columns], scale, shift)
 
+    def beside(self, other: ColumnMap) -> ColumnMap:
+        """The map that applies this one to the first columns, and the other to the rest."""
+        moved = other._replace(columns=other.columns + self.inputs)
+        arrays = map(np.concatenate, zip(self[1:], moved[1:], strict=True))
+        return ColumnMap(self.inputs + other.inputs, *arrays)
+
+    def placed(self, values: Array, default: float) -> Array:
+        """Moves a value for each result to the input that it is picked from."""
+        result = np.full(self.inputs, default)
+        result[self.columns] = values
+        return result
+
     def then_matrix(self, weight: Array) -> tuple[Array, Array]:
         """Returns the weight and the bias of x -> self(x) @ weight."""
         result = np.zeros((self.inputs, weight.shape[1]))
@@ -61,6 +73,10 @@ class ColumnMap(NamedTuple):
         gains = np.zeros(self.inputs)
         np.maximum.at(gains, self.columns, abs(self.scale))
         return gains
+
+    @property
+    def repeats_columns(self) -> bool:
+        return len(set(self.columns)) < len(self.columns)
 
     @property
     def is_diagonal(self) -> bool:

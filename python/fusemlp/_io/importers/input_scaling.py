@@ -29,14 +29,17 @@ class InputScaling(NamedTuple):
 
 def _first_operands(span: StepSpan) -> list[Step]:
     """The values that go into a matrix without having passed through one, or else the result."""
-    later, operands = set[Step](), list[Step]()
-    for step in span.steps:
+    later, operands, skipping = set[Step](), list[Step](), list[Step]()
+    last_matrix = max((i for i, x in enumerate(span.steps) if x.kind == "matrix"), default=-1)
+    for step in span.steps[: last_matrix + 1]:
         if not later.isdisjoint(step.sources):
             later.add(step)
+            if step.is_linear and step.kind != "sum":  # it joins them with later values
+                skipping += [x for x in step.sources if x not in later and x.has_rows(span.rows)]
         elif step.kind == "matrix":
             later.add(step)
             operands += step.sources
-    return [*dict.fromkeys(operands)][:_MOST_BRANCHES] or [span.last]
+    return [*dict.fromkeys(operands + skipping)][:_MOST_BRANCHES] or [span.last]
 
 
 def _of_map(features: ColumnMap) -> Scaling:
@@ -76,6 +79,11 @@ def _scalings_in(span: StepSpan) -> Iterator[InputScaling]:
     for block in span.blocks():
         if block.last.kind == "dropout" and len(block.steps) == 1:
             continue
+        if block.last.kind == "batch_norm" and len(block.steps) == 1:
+            # It keeps its statistics, but for a mean that would cost float32 its digits.
+            *_, mean, variance = block.last.arrays
+            is_large = mean**2 >= LARGE_SHIFT**2 * (variance + block.last.numbers[1])
+            features = features.then(ColumnMap.of(len(mean), 1.0, -mean * is_large))
         if not is_plain(block):
             break
         if (found := (probe := Probe(block)).as_map()) is not None:

@@ -22,7 +22,7 @@ from .decisions import decision_in, is_policy, labels_of, scores_of
 from .onnx_nodes import OnnxTracer, in_float64
 from .onnx_own import fixed_weight, is_quantized, own_model
 from .recognition import recognise
-from .trace import MAX_STEPS, OTHER_ROWS, ROWS, Step, StepSpan, refuse
+from .trace import MAX_STEPS, OTHER_ROWS, ROWS, Step, StepSpan, column_ranges, refuse
 
 # ONNX's numbers for types
 _FLOAT64, _TEXT, _INTEGERS = 11, 8, (2, 3, 4, 5, 6, 7, 12, 13)
@@ -145,15 +145,14 @@ class _File:
 
     def _add_inputs(self, inputs: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> Step:
         """Returns a step for the whole row, in which the graph's inputs lie side by side."""
-        tracer, end = self.tracer, 0
-        widths = [math.prod(shape) // tracer.rows for shape in shapes]
-        entry = Step("the input", "input", (tracer.rows, sum(widths)))
-        for given, shape, width in zip(inputs, shapes, widths, strict=True):
-            tracer.reserve(name := f"the input {given.name!r}", shape, is_traced=True)
-            step = Step(name, "plain", shape, [entry], bounds="none")
-            part = slice(end, end := end + width)
-            step.run = lambda X, part=part, shape=shape: X[:, part].reshape(shape)
-            tracer.record(given.name, step, np.zeros(shape))
+        tracer = self.tracer
+        entry = Step(
+            "the input", "input", (tracer.rows, sum(map(math.prod, shapes)) // tracer.rows)
+        )
+        parts = [(f"the input {x.name!r}", y) for x, y in zip(inputs, shapes, strict=True)]
+        for given, step in zip(inputs, column_ranges(entry, parts), strict=True):
+            tracer.reserve(step.name, step.shape, is_traced=True)
+            tracer.record(given.name, step, np.zeros(step.shape))
             if given.type.tensor_type.elem_type in _INTEGERS:
                 tracer.integer_values.add(given.name)
         return entry

@@ -31,7 +31,8 @@ _KINDS: dict[str, Kind] = {
     "Round": "threshold",
 }
 _LINEAR = """
-    Add BatchNormalization Concat Flatten Identity Neg ReduceMean ReduceSum Reshape Scaler Slice Sub
+    Add Concat Flatten Identity Neg ReduceMean ReduceSum Reshape Scaler Slice Split Squeeze Sub Sum
+    Unsqueeze
 """.split()  # noqa: SIM905
 # On whole numbers these round their results, and the rows are traced as real numbers.
 _ROUNDING = ("Div", "Pow", "ReduceL2", "ReduceLogSumExp", "ReduceMean")
@@ -180,11 +181,13 @@ class OnnxTracer:
             if keys:
                 step = Step(name, "plain", value.shape, [self.traced[x] for x in keys])
                 step.run, step.value_kind = functools.partial(run, which), value.dtype.kind
-                _describe(step, node, settings, [*map(fixed.get, node.input)])
+                _describe(step, node, settings, [*map(fixed.get, node.input)], self.rows)
                 self.record(key, step, value)
 
 
-def _describe(step: Step, node: Any, settings: Mapping[str, Any], fixed: Sequence[Any]) -> None:
+def _describe(
+    step: Step, node: Any, settings: Mapping[str, Any], fixed: Sequence[Any], rows: int
+) -> None:
     """Fills in a step's kind and constants. `fixed` has the operands that are not traced."""
     constants = [*fixed, *(np.array(x) for x in settings.values() if type(x) in (float, list))]
     reals = [x for x in constants if x is not None and x.dtype.kind == "f"]
@@ -192,11 +195,16 @@ def _describe(step: Step, node: Any, settings: Mapping[str, Any], fixed: Sequenc
     traced = [i for i, x in enumerate(fixed) if x is None and node.input[i]]
     if node.op_type in (*_LINEAR, "Gemm", "MatMul", "Mul"):
         step.bounds = "none" if node.op_type in _LINEAR or len(traced) == 1 else "zero"
+    elif node.op_type in ("Div", "Gather") and traced == [0]:
+        step.bounds = "none"
     if node.op_type in ("Gemm", "MatMul") and traced == [0]:
         matrix = fixed[1].T if settings.get("transB") else fixed[1]
         matrix = matrix.reshape(-1, matrix.shape[-1] if matrix.ndim > 1 else 1)
         step.kind, step.weight = "matrix", matrix * settings.get("alpha", 1.0)
         step.has_bias = len(fixed) > 2 and fixed[2] is not None
+    elif node.op_type == "BatchNormalization" and traced == [0]:
+        momentum, epsilon = 1 - settings.get("momentum", 0.9), settings.get("epsilon", 1e-5)
+        step.mark_batch_norm(rows, fixed[1:], round(momentum, 6), epsilon)
     elif node.op_type == "Dropout":
         step.kind, step.numbers = "dropout", [float(f"{[*step.numbers, 0.5][0]:.6g}")]
     elif (

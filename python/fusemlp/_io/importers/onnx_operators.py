@@ -37,6 +37,11 @@ def _layer_norm(
     return x * _like(x, gain) + _like(x, 0 if shift is None else shift)
 
 
+def _rms_norm(x: Array, gain: Array, axis: int = -1, epsilon: float = 1e-5, **_: Any) -> Array:
+    axes = tuple(range(axis % x.ndim, x.ndim))
+    return x / np.sqrt((x * x).mean(axes, keepdims=True) + epsilon) * _like(x, gain)
+
+
 def _log_softmax(x: Array, axis: int = -1, flattens: bool = False) -> Array:
     """The log-softmax along `axis`, or with `flattens` along all the axes from there on."""
     axes = tuple(range(range(x.ndim)[axis], x.ndim)) if flattens else axis
@@ -76,6 +81,7 @@ OWN_KERNELS: dict[str, Callable[..., Array]] = {
     "LogSoftmax": _log_softmax,
     "Mish": lambda x: x * np.tanh(softplus(x)),
     "PRelu": _prelu,
+    "RMSNormalization": _rms_norm,
     "Scaler": lambda x, offset=0.0, scale=1.0: (x - _like(x, offset)) * _like(x, scale),
     "Sigmoid": lambda x, **_: sigmoid(x),
     "Softmax": lambda x, **settings: np.exp(_log_softmax(x, **settings)),

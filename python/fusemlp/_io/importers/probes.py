@@ -8,15 +8,16 @@ is taken if it then agrees with the steps on many more, which reach every bound 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from ..._data import Array
 from ..._engine import Model, loader
-from ...activations import ELU, ActivationLike, LeakyReLU, PReLU
-from ...layers import Activation
+from ...activations import ELU, ActivationLike, LeakyReLU, PReLU, name_and_setting
+from ...layers import Activation, BatchNorm, Gated, LayerNorm, Maxout, RMSNorm
 from ...outputs import Gaussian, layout_of
 from ...outputs.base import softmax
 from .bounds import rows_that_reach_bounds, takes_both_branches
@@ -27,6 +28,7 @@ from .trace import Kind, StepSpan
 # Above the rounding of a constant to float32, and far below the gap between GELU's two forms.
 _TOLERANCE = 2e-6
 _HUGE = 2.0**100
+_LEAST_EPSILON = 1e-30  # that a normalisation may have
 # A clamp is at its bounds here. ONNX writes float32's largest number where there is none.
 _FARTHEST, _NO_BOUND = 2.0**1000, float(np.finfo(np.float32).max)
 # These look the same at every scale, so they are held to a relative error even near zero.
@@ -49,6 +51,12 @@ def _shortest_decimal(number: float) -> float:
     """Rounds to six digits if float32 cannot tell the difference: 0.10000000149 gives 0.1."""
     short = float(f"{number:.6g}")
     return short if np.float32(short) == np.float32(number) else float(number)
+
+
+def _near_power_of_two(size: Array) -> Array:
+    """Rounds to a power of two, such as 1, wherever only a constant's rounding tells them apart."""
+    power = np.sign(size) * 2 ** np.round(np.log2(abs(size)))
+    return np.where(abs(size - power) < abs(size) * _TOLERANCE / 4, power, size)
 
 
 def is_plain(span: StepSpan, *others: Kind) -> bool:
@@ -101,17 +109,21 @@ class Probe:
         Errors are relative to the results plus `size`, which may be a function of the rows. Results
         below `least` are not compared. Nor are overflows, which a layer need not share.
         """
-
-        def holds_on(X: Array, Y: Array) -> bool:
-            if (found := layer(X)).shape != Y.shape:
-                return False
-            sizes = abs(Y) + abs(self.zero) + (size(X) if callable(size) else size)
-            is_close = abs(found - Y) <= _TOLERANCE * sizes + self._rounding
-            return bool((is_close | ~np.isfinite(Y) | (least > Y)).all())
-
-        if not np.isfinite(self.Y[:_MODERATE_ROWS]).all() or not holds_on(self.X, self.Y):
+        if not np.isfinite(self.Y[:_MODERATE_ROWS]).all():
+            return False
+        holds_on = functools.partial(self._holds_on, layer, size, least=least)
+        if not holds_on(self.X, self.Y):
             return False
         return self._at_bounds is not None and all(holds_on(*x) for x in self._at_bounds)
+
+    def _holds_on(
+        self, layer: Function, size: Function | Array | float, X: Array, Y: Array, least: float
+    ) -> bool:
+        if (found := layer(X)).shape != Y.shape:
+            return False
+        sizes = abs(Y) + abs(self.zero) + (size(X) if callable(size) else size)
+        is_close = abs(found - Y) <= _TOLERANCE * sizes + self._rounding
+        return bool((is_close | ~np.isfinite(Y) | (least > Y)).all())
 
     def as_map(self) -> ColumnMap | None:
         scale = (self.top - self.zero) / _HUGE
@@ -157,9 +169,7 @@ class Probe:
     ) -> Callable[..., None] | None:
         """Matches size * activation(factor * x) + shift, with errors relative to `unit` * size."""
         values = curve(factor * np.vstack([np.zeros(self.width), np.ones(self.width)]))
-        size = (self.one - self.zero) / (values[1] - values[0])
-        power = np.sign(size) * 2 ** np.round(np.log2(abs(size)))
-        size = np.where(abs(size - power) < abs(size) * _TOLERANCE / 4, power, size)
+        size = _near_power_of_two((self.one - self.zero) / (values[1] - values[0]))
         shift = self.zero - size * values[0]
         shift[abs(shift) < abs(size) * _TOLERANCE / 4] = 0
         if not self.agrees(lambda X: size * curve(factor * X) + shift, unit * abs(size)):
@@ -188,42 +198,59 @@ class Probe:
         add = self._scaled(activation, lambda x: np.where(x > 0, x, x * slopes), unit=0.0)
         return add and functools.partial(add, slope=slopes if is_learned else None)
 
-    def as_smooth_activation(self) -> Action | None:
-        """Tries each activation, with each constant of the steps as a factor on its input."""
+    def _smooth_curves(
+        self, alphas: Array, width: int
+    ) -> Iterator[tuple[ActivationLike, Function, float]]:
+        """Yields each smooth activation, with each constant of the steps as a factor on its input.
+
+        The first usable one of the `alphas` is tried for ELU.
+        """
         numbers = {x for step in self.span.steps for x in step.numbers if 1e-6 < abs(x) < 1e6}
-        alphas = (self.zero - self.bottom) / (self.one - self.zero)
         alphas = alphas[(abs(alphas) > 0) & (abs(alphas) < 1e6)]
         activations: list[ActivationLike] = [
             x for x in loader.native.activations if x not in _HOMOGENEOUS
         ]
         activations += [ELU(_shortest_decimal(x)) for x in alphas[:1]]
-        curves = {x: _engine_activation(x, self.width) for x in activations}
+        curves = {x: _engine_activation(x, width) for x in activations}
         for factor in [1.0, *(y for x in sorted(numbers)[:8] for y in (x, 1 / x))]:
-            for activation, curve in curves.items():
-                if add := self._scaled(activation, curve, factor):
-                    return add
-        return None
+            yield from ((activation, curve, factor) for activation, curve in curves.items())
 
-    def as_layer_norm(self) -> Action | None:
-        """Measures the gain on a huge row and epsilon on a small one, and tests that norm."""
+    def as_smooth_activation(self) -> Action | None:
+        curves = self._smooth_curves((self.zero - self.bottom) / (self.one - self.zero), self.width)
+        return next(filter(None, (self._scaled(*x) for x in curves)), None)
+
+    def as_row_norm(self, is_centred: bool) -> Action | None:
+        """Matches a LayerNorm or an RMSNorm. A huge row gives its gain, and a small one epsilon."""
         if self.width < 2:
             return None
-        unit = np.resize([1.0, -1.0], self.width)
-        unit, small = (unit - unit.mean()) / unit.std(), 2.0**-10
+
+        def normalised(X: Array, epsilon: float) -> Array:
+            X = X - X.mean(axis=-1, keepdims=True) if is_centred else X
+            return X / np.sqrt((X * X).mean(axis=-1, keepdims=True) + epsilon)
+
+        unit, small = normalised(np.resize([1.0, -1.0], self.width), 0), 2.0**-10
         gain, less = (self.span(np.stack([unit * 2.0**40, unit * small])) - self.zero) / unit
         epsilon = small**2 * ((gain / less)[abs(gain).argmax()] ** 2 - 1)
         if not np.isfinite(epsilon):
             return None
-        epsilon = _shortest_decimal(epsilon) if epsilon > 1e-20 else 1e-30
-        shift = np.nan_to_num(self.zero)
-
-        def layer_norm(X: Array) -> Array:
-            centred = X - X.mean(axis=1, keepdims=True)
-            return centred / np.sqrt(centred.var(axis=1, keepdims=True) + epsilon) * gain + shift
-
-        if not self.agrees(layer_norm, abs(gain)):
+        epsilon = _shortest_decimal(epsilon) if epsilon > 1e-20 else _LEAST_EPSILON
+        shift = np.nan_to_num(self.zero) * is_centred
+        if not self.agrees(lambda X: normalised(X, epsilon) * gain + shift, abs(gain)):
             return None
-        return lambda chain: chain.layer_norm(epsilon, gain, shift)
+        if is_centred:
+            return lambda chain: chain.row_norm(LayerNorm(epsilon), gain=gain, shift=shift)
+        return lambda chain: chain.row_norm(RMSNorm(epsilon), gain=gain)
+
+    def as_batch_norm(self) -> Action | None:
+        """Tests a single "batch_norm" step against the formula, with the constants that it has."""
+        gain, shift, mean, variance = self.span.last.arrays
+        momentum, epsilon = self.span.last.numbers
+        epsilon = max(_shortest_decimal(epsilon), _LEAST_EPSILON)
+        scale = gain / np.sqrt(variance + epsilon)
+        if not self.agrees(lambda X: (X - mean) * scale + shift, abs(shift)):
+            return None
+        layer = BatchNorm(momentum, epsilon)
+        return lambda chain: chain.batch_norm(layer, gain, shift, mean, variance)
 
     def as_softmax(self) -> Action | None:
         """Matches a softmax. A column that is masked with -inf gets a hugely negative logit."""
@@ -247,22 +274,82 @@ class Probe:
 
         def add(chain: Chain) -> None:
             chain.map(ColumnMap.picking(self.width, orders[0]))
-            chain.maxout(pieces)
+            chain.pool(Maxout(len(self.zero), pieces))
 
         places = np.arange(self.width)
         orders = [*filter(is_order, (places, places.reshape(-1, pieces).T.ravel()))]
         return add if orders else None
 
+    def as_gate(self) -> Action | None:
+        """Matches activation(gates) * values, which are either halves or alternate columns."""
+        if self.width != 2 * len(self.zero):
+            return None
+        places = np.arange(self.width)
+        for gates, values in (
+            x[::y] for x in (places.reshape(2, -1), places.reshape(-1, 2).T) for y in (1, -1)
+        ):
+            X = np.ones((3, self.width))
+            X[0, values], X[1, gates], X[2, gates] = 2, -1, -_HUGE
+            doubled, below, bottom = self.span(X) / self.one
+            if not np.allclose(doubled, 2) or not np.isfinite(below[0]):
+                continue
+            named: dict[float, ActivationLike] = {0: "relu", -1: "abs", 1: "identity"}
+            slope, units = _shortest_decimal(-below[0]), len(gates)
+            rectifier = named.get(slope, LeakyReLU(slope))
+            for curve in itertools.chain(
+                [(rectifier, _engine_activation(rectifier, units), 1.0)],
+                self._smooth_curves(-bottom, units),
+            ):
+                if add := self._gate(gates, values, *curve):
+                    return add
+        return None
+
+    def _gate(
+        self,
+        gates: Array,
+        values: Array,
+        activation: ActivationLike,
+        curve: Function,
+        factor: float,
+    ) -> Action | None:
+        """Matches size * activation(factor * x[gates]) * x[values]."""
+        units = len(gates)
+        size = _near_power_of_two(self.one / curve(np.full((1, units), factor))[0])
+        is_smooth = name_and_setting(activation)[0] not in _HOMOGENEOUS
+
+        def gate(X: Array) -> Array:
+            return size * curve(factor * X[:, gates]) * X[:, values]
+
+        def unit(X: Array) -> Array:
+            return is_smooth * abs(size * X[:, values])
+
+        if not self.agrees(gate, unit):
+            return None
+        # A factor near zero would hide the other's bounds, so each is also set to 1 in turn.
+        for (X, _), ones in itertools.product(self._at_bounds or (), (gates, values)):
+            (X := X.copy())[:, ones] = 1
+            if not self._holds_on(gate, unit, X, self.span(X), -np.inf):
+                return None
+
+        def add(chain: Chain) -> None:
+            scale = np.concatenate([np.full(units, factor), np.ones(units)])
+            chain.map(ColumnMap(self.width, np.concatenate([gates, values]), scale, 0 * scale))
+            chain.pool(Gated(units, activation))
+            chain.map(ColumnMap.of(units, size))
+
+        return add
+
     def as_layer(self) -> Action | None:
         if (found := self.as_map()) is not None:
             return lambda chain: chain.map(found)
         if len(self.zero) != self.width:
-            return self.as_maxout()
+            return self.as_maxout() or self.as_gate()
         kinds = (
             self.as_clip,
             self.as_rectifier,
             self.as_softmax,
-            self.as_layer_norm,
+            functools.partial(self.as_row_norm, is_centred=True),
+            functools.partial(self.as_row_norm, is_centred=False),
             self.as_smooth_activation,
         )
         return next(filter(None, (kind() for kind in kinds)), None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -58,13 +59,14 @@ def _as_linear(chain: Chain, span: StepSpan) -> Linear | None:
         return None
     weight = probe.weight(chain.identity(len(probe.zero)))
     bias = probe.as_matrix(weight)
-    return None if bias is None else Linear(weight, bias, _scale_after_matrices(span))
+    has_bias = any(x.has_bias for x in span.steps)
+    return None if bias is None else Linear(weight, bias, _scale_after_matrices(span), has_bias)
 
 
-def _as_shortcut(chain: Chain, span: StepSpan) -> ColumnMap | Linear | None:
+def _as_map(span: StepSpan) -> ColumnMap | None:
     if not span.steps:
         return ColumnMap.of(span.inputs)
-    return (Probe(span).as_map() if is_plain(span) else None) or _as_linear(chain, span)
+    return Probe(span).as_map() if is_plain(span) else None
 
 
 def _sign(join: Step, side: int) -> float:
@@ -73,32 +75,69 @@ def _sign(join: Step, side: int) -> float:
     return float(join.run(*operands).flat[0])
 
 
+def _add_branch(chain: Chain, span: StepSpan, depth: int, factor: float = 1.0) -> None:
+    if depth == MAX_NESTING:
+        refuse(span.last.name, f"skip connections are nested more than {MAX_NESTING} deep")
+    _add_blocks(chain, span.blocks(), depth + 1)
+    chain.map(ColumnMap.of(chain.width, factor))
+
+
 def _add_residual(chain: Chain, block: StepSpan, depth: int) -> bool:
     join = block.last
     if join.kind != "sum" or any(x.size != join.size for x in join.sources):
         return False
-    if depth == MAX_NESTING:
-        refuse(join.name, f"residual sums are nested more than {MAX_NESTING} deep")
     sides = [block.up_to(x) for x in join.sources]
-    if set(sides[0].steps) & set(sides[1].steps):
+    if set(sides[0].steps) & set(sides[1].steps) - block.entry_maps():
         return False
-    for own in sorted((0, 1), key=lambda side: len(sides[side].steps)):
-        if (shortcut := _as_shortcut(chain, sides[own])) is not None:
-            break
-    else:
-        return False
-    own_sign, sign = _sign(join, own), _sign(join, 1 - own)
-
-    def branch() -> None:
-        _add_blocks(chain, sides[1 - own].blocks(), depth + 1)
-        chain.map(ColumnMap.of(chain.width, sign))
-
-    if isinstance(shortcut, ColumnMap):
-        chain.residual(shortcut.then(ColumnMap.of(len(shortcut.scale), own_sign)), branch)
-    else:
-        weight, bias = own_sign * shortcut.weight, own_sign * shortcut.bias
-        chain.projection(Linear(weight, bias, shortcut.scale), branch)
+    adds = [
+        functools.partial(_add_branch, chain, x, depth, _sign(join, i)) for i, x in enumerate(sides)
+    ]
+    order = sorted((0, 1), key=lambda side: len(sides[side].steps))
+    for own in order:
+        if (shortcut := _as_map(sides[own])) is not None:
+            signed = shortcut.then(ColumnMap.of(len(shortcut.scale), _sign(join, own)))
+            chain.residual(signed, adds[1 - own])
+            return True
+    # The side with fewer matrices is the shortcut.
+    order.sort(key=lambda side: sum(x.kind == "matrix" for x in sides[side].steps))
+    chain.projection(*(adds[x] for x in order))
     return True
+
+
+def _add_parallel_matrices(chain: Chain, block: StepSpan) -> bool:
+    """Adds a gate or a maxout that has a matrix for each of its operands."""
+    ends, readers = [x for x in block.steps if x.kind == "matrix"], block.readers()
+    for place, end in enumerate(ends):
+        # A bias may be a step of its own.
+        while (
+            len(after := [*readers[end]]) == 1 and after[0].is_linear and len(after[0].sources) == 1
+        ):
+            ends[place] = end = after[0]
+    if len(ends) < 2 or not all(x.has_rows(block.rows) for x in ends):
+        return False
+    if (spans := block.cut_at(ends)) is None or not is_plain(spans[1]):
+        return False
+    add = (probe := Probe(spans[1])).as_gate() or probe.as_maxout()
+    if add is None or not _add_linear(chain, spans[0]):
+        return False
+    add(chain)
+    return True
+
+
+def _add_concat(chain: Chain, block: StepSpan, depth: int) -> list[StepSpan]:
+    """Puts the result of the block's first branch beside its entry, if branches are joined in it.
+
+    Returns the blocks that lead from there to its last step, or none if it did not.
+    """
+    joins = {x for x in block.steps if x.is_linear and len(set(x.sources)) > 1} - block.entry_maps()
+    if not _has_matrix(block):  # the sums are then parts of a formula, and not shortcuts
+        joins = {x for x in joins if x.kind != "sum"}
+    if not joins or (end := block.first_branch_end()) is None:
+        return []
+    spans = block.cut_at([block.entry, end])
+    assert spans is not None
+    chain.concat(lambda: _add_branch(chain, block.up_to(end), depth))
+    return spans[1].blocks()
 
 
 def _add_linear(chain: Chain, block: StepSpan) -> bool:
@@ -120,24 +159,51 @@ def _link_of(chain: Chain, blocks: Sequence[StepSpan]) -> str:
     return "log_softmax" if probe.agrees(LINKS["log_softmax"], 1, -700) else ""
 
 
-def _add_blocks(chain: Chain, blocks: Sequence[StepSpan], depth: int = 0) -> str:
-    has_matrix = [any(x.kind == "matrix" for x in block.steps) for block in blocks]
-    place, end = 0, int(max(np.flatnonzero(has_matrix), default=len(blocks)))
-    while place < len(blocks):
-        block, count = blocks[place], 1
-        chain.is_past_matrices = not depth and place > end
-        if block.last.kind == "matrix" and len(block.steps) == 1:
+def _add_single_step(chain: Chain, block: StepSpan) -> bool:
+    """Adds a step that is a layer by its kind."""
+    match block.last.kind if len(block.steps) == 1 else "":
+        case "matrix":
             chain.matrix(*_matrix(block))
-        elif block.last.kind == "dropout" and len(block.steps) == 1:
+        case "dropout":
             chain.dropout(block.last.numbers[0])
-        elif not (count := _add_layer(chain, blocks[place : place + _MOST_BLOCKS])):
-            if not depth and (link := _link_of(chain, blocks[place:])):
-                return link
-            if not (_add_residual(chain, block, depth) or _add_linear(chain, block)):
-                if not has_matrix[place]:
-                    refuse(_name(block))
-                refuse(block.last.name, "its branches are not a shortcut and one chain of layers")
-        place += count or 1
+        case "batch_norm":
+            (Probe(block).as_batch_norm() or refuse(block.last.name))(chain)
+        case _:
+            return False
+    return True
+
+
+def _has_matrix(block: StepSpan) -> bool:
+    return any(x.kind == "matrix" for x in block.steps)
+
+
+def _add_branching(chain: Chain, block: StepSpan, depth: int) -> list[StepSpan]:
+    """Adds a block that is no single layer, or its start. Returns the blocks that remain of it."""
+    if _add_residual(chain, block, depth) or _add_parallel_matrices(chain, block):
+        return []
+    # One matrix for x beside x @ weight would hold an identity, which the source does not train.
+    skips = block.entry_maps() & {*block.last.sources} if block.last.kind == "plain" else ()
+    has_skip = _has_matrix(block) and any(_as_map(block.up_to(x)) for x in skips)
+    if not has_skip and _add_linear(chain, block):
+        return []
+    if (rest := _add_concat(chain, block, depth)) or _add_linear(chain, block):
+        return rest
+    if not _has_matrix(block):
+        refuse(_name(block))
+    refuse(block.last.name, "its branches are not joined by a sum, a concatenation or a gate")
+
+
+def _add_blocks(chain: Chain, blocks: list[StepSpan], depth: int = 0) -> str:
+    """Adds the blocks, and returns the name of any last function that is not in the chain."""
+    has_matrix = any(map(_has_matrix, blocks))
+    while blocks:
+        chain.is_past_matrices = not depth and has_matrix and not any(map(_has_matrix, blocks))
+        if count := _add_single_step(chain, blocks[0]) or _add_layer(chain, blocks[:_MOST_BLOCKS]):
+            blocks = blocks[count:]
+        elif not depth and (link := _link_of(chain, blocks)):
+            return link
+        else:
+            blocks = _add_branching(chain, blocks[0], depth) + blocks[1:]
     return ""
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from .torch_state import ModuleState, predicting
 from .torch_tracer import TorchTracer
 from .trace import OTHER_ROWS, ROWS, Step, StepSpan, refuse
 
-Forward = Callable[[Any], Any]
+Forward = Callable[..., Any]
 
 
 def _baselines_classes(module: Any) -> set[str]:
@@ -63,6 +64,56 @@ def _forward(module: Any) -> Forward:
         if "deterministic" in inspect.signature(module.forward).parameters:
             return functools.partial(module, deterministic=True)
     return module
+
+
+def _takes(module: Any, *arguments: Any, **keywords: Any) -> bool:
+    """Whether the module's `forward` can be called with those arguments."""
+    try:
+        signature = inspect.signature(module.forward)
+        if "deterministic" in signature.parameters:
+            keywords["deterministic"] = True
+        signature.bind(*arguments, **keywords)
+    except TypeError:
+        return False
+    except ValueError:  # a traced module has no signature
+        names = [x.name for x in module.forward.schema.arguments[1:]]
+        return sorted(names[len(arguments) :]) == sorted(keywords) and len(arguments) <= len(names)
+    return True
+
+
+def _has_several_inputs(module: Any, example: Any) -> bool:
+    """Whether the example holds a batch for each input. A plain list of rows does not."""
+    if isinstance(example, tuple | list) and example and not _takes(module, example):
+        return True
+    is_batches = isinstance(example, tuple) and all(hasattr(x, "shape") for x in example)
+    return isinstance(example, Mapping) or (is_batches and any(x.ndim > 1 for x in example))
+
+
+def _on_flat_rows(module: Any, example: Any) -> tuple[Forward, int]:
+    """A call of a module with several inputs on rows that hold them in turn, and their width."""
+    named: dict[Any, Any] = dict(example if isinstance(example, Mapping) else enumerate(example))
+    for key, batch in named.items():
+        if not np.ndim(batch) or 0 in np.shape(batch)[1:]:
+            raise ValueError(
+                f"example[{key!r}] must be a batch of rows, not of shape {tuple(np.shape(batch))}."
+            )
+    shapes = [np.shape(x)[1:] for x in named.values()]
+    widths, has_names = [*map(math.prod, shapes)], isinstance(example, Mapping)
+    is_spread = _takes(module, **named) if has_names else _takes(module, *example)
+    if not named or not (is_spread or _takes(module, example)):
+        raise ValueError(
+            f"example has the inputs {[*named]}, which are not those of the module's forward."
+        )
+
+    def forward(x: Any) -> Any:
+        pairs = zip(x.split(widths, 1), shapes, strict=True)
+        batches = tuple(part.reshape(len(x), *shape).clone() for part, shape in pairs)
+        if has_names:
+            given = dict(zip(named, batches, strict=True))
+            return _forward(module)(**given) if is_spread else _forward(module)(given)
+        return _forward(module)(*batches) if is_spread else _forward(module)(batches)
+
+    return forward, sum(widths)
 
 
 def _constants(torch: Any, module: Any) -> list[Any]:
@@ -144,11 +195,11 @@ def _are_same(a: Step, b: Step) -> bool:
     )
 
 
-def _trace(torch: Any, module: Any, zeros: Any) -> StepSpan:
+def _trace(torch: Any, module: Any, forward: Forward, zeros: Any) -> StepSpan:
     """Traces two calls on different rows, and refuses a module that treats them differently."""
     rows = zeros.new_tensor(np.random.default_rng(0).random(zeros.shape))
     with predicting(torch, module):
-        tracer, forward = TorchTracer(torch, module, zeros.dtype), _forward(module)
+        tracer = TorchTracer(torch, module, zeros.dtype)
         first = _main_result(tracer.trace(forward, zeros, []))
         snapshot = ModuleState(torch, module)
         span = _main_result(tracer.trace(forward, rows.clone(), []))
@@ -168,31 +219,41 @@ def read_torch(module: Any, example: Any, output: Output | None) -> Imported:
         raise TypeError(f"from_torch needs a torch.nn.Module, not {type(module).__name__}.{cure}")
     import torch
 
-    if example is not None and (len(np.shape(example)) < 2 or 0 in np.shape(example)[1:]):
-        raise ValueError(
-            f"example must be a batch of rows, not of shape {tuple(np.shape(example))}."
-        )
     if any(map(torch.nn.parameter.is_lazy, module.parameters())):
         refuse("the module", "it has lazy parameters that no call has made yet")
     tensors = [*module.parameters(), *(x for x in _constants(torch, module) if x.ndim)]
     like = next((x.detach() for x in tensors if x.is_floating_point()), torch.zeros(0))
-    shape = _row_shape(torch, module, like) if example is None else np.shape(example)[1:]
+    forward = _forward(module)
+    if _has_several_inputs(module, example):
+        forward, width = _on_flat_rows(module, example)
+        shape: tuple[int, ...] = (width,)
+    elif not (_is_baselines_policy(module) or _takes(module, like)):
+        raise ValueError(
+            "The module's forward takes several inputs. Pass a batch of each: "
+            "from_torch(module, (first, second))."
+        )
+    elif example is None:
+        shape = _row_shape(torch, module, like)
+    elif not (shape := np.shape(example)[1:]) or 0 in shape:
+        raise ValueError(
+            f"example must be a batch of rows, not of shape {tuple(np.shape(example))}."
+        )
 
     def result_of(rows: Any) -> Any:
         with predicting(torch, module):
-            result = _forward(module)(rows.reshape(len(rows), *shape))
+            result = forward(rows.reshape(len(rows), *shape))
             return next(x for x in torch.utils._pytree.tree_leaves(result) if x is not None).clone()
 
     def call(X: Array) -> Array:
         return result_of(like.new_tensor(X)).cpu().double().numpy()
 
     source: Callable[[Array], Array] = call
-    span, labels = _trace(torch, module, like.new_zeros(ROWS, *shape)), None
+    span, labels = _trace(torch, module, forward, like.new_zeros(ROWS, *shape)), None
     if decides := decision_in(span) is not None:
         name = "the module's result"
         labels = labels_of(span, span := scores_of(span, name), name)
         # The module does not give its scores, so they are traced again, on a batch of another size.
-        source = scores_of(_trace(torch, module, like.new_zeros(OTHER_ROWS, *shape)), name)
+        source = scores_of(_trace(torch, module, forward, like.new_zeros(OTHER_ROWS, *shape)), name)
     chain, link = recognise(span)
     zeros, takes_float64 = like.new_zeros(ROWS, *shape), False
     result_dtype = result_of(zeros).dtype

@@ -19,7 +19,8 @@ _KINDS: dict[str, Kind] = {
     "prelu_kernel": "prelu",
     "round": "threshold",
 }
-_LINEAR = ("add", "sub", "rsub", "neg", "cat", "clone", "copy", "mean", "sum", "native_batch_norm")
+_LINEAR = ("add", "sub", "rsub", "neg", "cat", "clone", "copy", "mean", "stack", "sum")
+_LINEAR_IN_FIRST = ("div", "flip", "index", "index_select", "to_copy")  # if the rest are constants
 _SHAPE_ONLY = ("zeros_like", "ones_like", "full_like", "empty_like", "new_")
 # These hand a tensor's values or its memory to code that cannot be traced.
 _UNTRACEABLE = ("numpy", "tolist", "__array__", "__dlpack__", "apply_", "map_", "map2_")
@@ -47,7 +48,7 @@ class TorchTracer:
 
     def __init__(self, torch: Any, module: Any, dtype: Any) -> None:
         """`dtype` is that of the module's weights."""
-        self._torch, self._steps = torch, list[Step]()
+        self._torch, self._steps, self._rows = torch, list[Step](), 0
         self._paths = {id(x): path for path, x in module.named_modules()}
         self._storages = Storages(torch, self._add, self._name)
         self._coarsest = max(torch.finfo(x).eps for x in (dtype, torch.float32))
@@ -58,10 +59,13 @@ class TorchTracer:
         self._steps.append(step)
         return step
 
+    def _running_module(self) -> Any:
+        owners = (x.f_locals.get("self") for x in _frames())
+        return next((x for x in owners if id(x) in self._paths), None)
+
     def _name(self, operator: str) -> str:
         """The operator's name, with the module that is running it."""
-        owners = (x.f_locals.get("self") for x in _frames())
-        if (owner := next((x for x in owners if id(x) in self._paths), None)) is None:
+        if (owner := self._running_module()) is None:
             return operator
         name, path = f"{operator} in {type(owner).__name__}", self._paths[id(owner)]
         return f"{name} {path!r}" if path else name
@@ -164,12 +168,21 @@ class TorchTracer:
         step.arrays = [x.numpy() for x in tensors if x.numel() > 1]
         if name in (*_LINEAR, *_PRODUCTS, "mul"):
             step.bounds = "none" if name in _LINEAR or len(traced) == 1 else "zero"
+        elif name in _LINEAR_IN_FIRST and traced == [0] and result.is_floating_point():
+            step.bounds = (
+                "any" if any(isinstance(x, str) for x in fixed) else "none"
+            )  # floor division
         if not result.is_floating_point():
             step.value_kind = "b" if result.dtype == torch.bool else "i"
         if name in _PRODUCTS and traced == [_PRODUCTS[name][0]]:
             matrix = fixed[_PRODUCTS[name][1]].to_dense().numpy()
             step.kind, step.has_bias = "matrix", name.startswith("add")
             step.weight = alpha * matrix.reshape(-1, matrix.shape[-1] if matrix.ndim > 1 else 1)
+        elif name.startswith("native_batch_norm") and traced == [0] and fixed[5] is not True:
+            # A cumulative average has no momentum, and gets PyTorch's default.
+            is_cumulative = getattr(self._running_module(), "momentum", 0) is None
+            arrays = [None if x is None else x.numpy() for x in fixed[1:5]]
+            step.mark_batch_norm(self._rows, arrays, 0.1 if is_cumulative else fixed[-2], fixed[-1])
         elif name in ("add", "sub", "rsub") and len(set(step.sources)) == 2:
             step.kind = "sum"
         else:
@@ -228,7 +241,7 @@ class TorchTracer:
                 return self._call(function, args, kwargs or {})
 
         state = Step("the module", "unsupported", (), reason="its result depends on earlier calls")
-        self._steps = [state]
+        self._steps, self._rows = [state], len(x)
         self._storages.invalidate(state, changed)
         self._storages.create(x, entry := Step("the input", "input", tuple(x.shape)))
         try:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +22,16 @@ MAX_STEPS = 20_000
 # A "plain" step is identified by running it. An "unsupported" one is always refused, since test
 # rows would not show what it does. "argmax" and "threshold" turn scores into labels.
 Kind = Literal[
-    "input", "matrix", "dropout", "sum", "prelu", "plain", "argmax", "threshold", "unsupported"
+    "input",
+    "matrix",
+    "dropout",
+    "batch_norm",
+    "sum",
+    "prelu",
+    "plain",
+    "argmax",
+    "threshold",
+    "unsupported",
 ]
 
 
@@ -52,9 +63,45 @@ class Step:
     def is_condition(self) -> bool:
         return self.value_kind == "b"
 
+    @property
+    def is_linear(self) -> bool:
+        """Whether it is linear, and is no layer of its own."""
+        return self.kind in ("plain", "sum") and self.bounds == "none"
+
+    def mark_batch_norm(self, rows: int, arrays: Sequence[Array | None], *settings: float) -> None:
+        """Makes it a "batch_norm", unless several columns share their statistics.
+
+        Its `arrays` are then the gain, the shift, the mean and the variance, of which the first two
+        may be given as None. Its `numbers` are the `settings`: the momentum and epsilon.
+        """
+        shape, self.bounds = self.shape[1:2], "none"
+        if self.shape[0] == rows and self.size == rows * math.prod(shape):
+            filled = (float(not i) if x is None else x for i, x in enumerate(arrays))
+            self.arrays = [np.resize(x, shape or 1) for x in filled]
+            self.kind, self.numbers = "batch_norm", settings
+
     def has_rows(self, rows: int) -> bool:
         """Whether its value has the same positive number of items for each of that many rows."""
         return self.size > 0 and self.size % rows == 0
+
+
+def side_by_side(steps: Sequence[Step], rows: int) -> Step:
+    """Makes a step whose rows hold those of all the given steps."""
+
+    def run(*values: Array) -> Array:
+        return np.hstack([x.reshape(rows, -1) for x in values])
+
+    shape = rows, sum(x.size for x in steps) // rows
+    return Step(steps[-1].name, "plain", shape, steps, run, bounds="none")
+
+
+def column_ranges(whole: Step, parts: Sequence[tuple[str, tuple[int, ...]]]) -> list[Step]:
+    """Makes steps of those names and shapes, which take the columns of `whole` in turn."""
+    ends = [0, *itertools.accumulate(math.prod(shape) // whole.shape[0] for _, shape in parts)]
+    steps = [Step(name, "plain", shape, [whole], bounds="none") for name, shape in parts]
+    for step, (first, end) in zip(steps, itertools.pairwise(ends), strict=True):
+        step.run = lambda X, part=slice(first, end), shape=step.shape: X[:, part].reshape(shape)
+    return steps
 
 
 def refuse(what: str, why: str = "") -> NoReturn:
@@ -86,6 +133,58 @@ class StepSpan:
     def after(self, entry: Step) -> StepSpan:
         first = 0 if entry is self.entry else self.steps.index(entry) + 1
         return StepSpan(entry, self.steps[first:], self.rows)
+
+    def cut_at(self, values: Sequence[Step]) -> tuple[StepSpan, StepSpan] | None:
+        """Returns the spans to the values side by side, and from there to the last step.
+
+        It returns None if the later steps also need the entry, and that is not among the values.
+        """
+        joined = side_by_side(values, self.rows)
+        entry = Step(joined.name, "input", joined.shape)
+        ranges = column_ranges(entry, [(self.last.name, x.shape) for x in values])
+        copies = dict(zip(values, ranges, strict=True))
+        for step in self.steps:
+            if step not in copies and all(x in copies for x in step.sources):
+                copies[step] = dataclasses.replace(step, sources=[copies[x] for x in step.sources])
+        if self.last not in copies:
+            return None
+        before = StepSpan(self.entry, [*self.steps, joined], self.rows).up_to(joined)
+        return before, StepSpan(entry, [*copies.values()], self.rows).up_to(copies[self.last])
+
+    def entry_maps(self) -> set[Step]:
+        """The entry, and the steps that follow from it by linear steps alone."""
+        found = {self.entry}
+        for step in self.steps:
+            if step.is_linear and found.issuperset(step.sources):
+                found.add(step)
+        return found
+
+    def readers(self) -> dict[Step, set[Step]]:
+        """The steps that read each value."""
+        found: dict[Step, set[Step]] = {x: set() for x in (self.entry, *self.steps)}
+        for step in self.steps:
+            for source in step.sources:
+                found[source].add(step)
+        return found
+
+    def first_branch_end(self) -> Step | None:
+        """The last value of the first branch, whose other values no step outside it reads.
+
+        Branches may share the `entry_maps`. The span's own last step ends no branch.
+        """
+        shared, readers, end = self.entry_maps(), self.readers(), None
+        steps = [x for x in self.steps if x not in shared]
+        # These sets of steps have a bit for each: those that lead to a step, and their readers.
+        bits = {x: 1 << place for place, x in enumerate(steps)}
+        inside, reading = dict(bits), dict.fromkeys(steps, 0)
+        for step in steps[:-1]:
+            for source in set(step.sources) - shared:
+                inside[step] |= inside[source]
+                reading[step] |= reading[source] | sum(bits[x] for x in readers[source])
+            is_closed = inside[step] & 1 and not reading[step] & ~inside[step]
+            if is_closed and step.is_real and step.has_rows(self.rows):
+                end = step
+        return end
 
     def _last_uses(self) -> dict[Step, int]:
         """The place of the last step that reads each value."""
