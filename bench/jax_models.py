@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -125,6 +126,12 @@ def forward(
 def costs(output: Any, z: Any, y: Any) -> Any:
     """Terms whose sum, over the rows, is the mean cost."""
     match output:
+        case Mapping():
+            ends = list(itertools.accumulate(head.width for head in output.values()))
+            parts = zip(output, jnp.split(z, ends[:-1], axis=1), strict=True)
+            return sum(costs(output[name], part, y[name]).sum(axis=1) for name, part in parts)
+        case fm.Bounded(activation=kind):
+            return (activation_named(kind)(z) - y) ** 2 / 2
         case fm.Categorical(classes=classes, label_smoothing=smoothing):
             wanted = nn.one_hot(y, classes) * (1 - smoothing) + smoothing / classes
             return -wanted * nn.log_softmax(z)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import time
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,11 +46,15 @@ def cases(units: int) -> dict[str, tuple[list[Any], Any]]:
         "Gated": ([fm.Gated(units)] * 2, CLASSES),
         "Concat": ([fm.Concat([units]), units], CLASSES),
         "Residual with a projection": ([fm.Residual([units, units], shortcut="linear")], CLASSES),
+        "Several heads": ([units, units], {"kind": fm.Categorical(3), "price": fm.Gaussian()}),
+        "Bounded": ([units, units], fm.Bounded(4)),
     }
 
 
 def targets_for(output: Any, X: np.ndarray, rng: np.random.Generator) -> Any:
     """Returns noisy targets, so that every contender's loss stays well above zero."""
+    if isinstance(output, Mapping):
+        return {name: targets_for(head, X, rng) for name, head in output.items()}
     signal = X[:, : output.width] + rng.standard_normal((len(X), output.width), np.float32) / 2
     return signal.argmax(axis=1) if isinstance(output, fm.Categorical) else np.tanh(signal)
 

@@ -63,7 +63,7 @@ def race(name: str, seeds: int) -> list[dict[str, Any]]:
     seconds = {}
     for cores in CORE_COUNTS:
         with own_process(cores) as call:
-            seconds[cores] = min(call(measure, PEER, *trial)["seconds"] for _ in range(3))
+            seconds[cores] = min(call(measure, PEER, *trial)["seconds"] for _ in range(2))
     counts = {"fusemlp": CORES, PEER: min(seconds, key=seconds.get)}
     task, rows = f"{name.upper()}, {example.ENVIRONMENT}, {example.STEPS:,}", []
     with own_process(CORES) as ours, own_process(counts[PEER]) as theirs:

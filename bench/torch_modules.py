@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -76,6 +76,11 @@ def sequential(layers: Any, p: Any, prefix: str) -> nn.Sequential:
 
 def mean_cost(output: Any, z: Tensor, *targets: Tensor) -> Tensor:
     match output:
+        case Mapping():
+            parts = z.split([head.width for head in output.values()], dim=1)
+            return sum(mean_cost(*x) for x in zip(output.values(), parts, targets, strict=True))
+        case fm.Bounded(activation="tanh"):
+            return functional.mse_loss(z.tanh(), *targets) * (z.shape[1] / 2)
         case fm.Categorical():
             return functional.cross_entropy(z, *targets)
         case fm.Gaussian():
@@ -86,5 +91,6 @@ def mean_cost(output: Any, z: Tensor, *targets: Tensor) -> Tensor:
 def model_of(net: fm.MLP) -> tuple[Callable[..., Tensor], nn.Module]:
     """Returns loss(inputs, *targets), and the module that has its parameters."""
     p, output = net.state_dict(), net.output
+    output = dict(output) if isinstance(output, Mapping) else output  # for torch.compile
     model = sequential(net.hidden, p, "hidden").append(linear(p, "output"))
     return lambda inputs, *targets: mean_cost(output, model(inputs), *targets), model

@@ -14,7 +14,7 @@ import numpy as np
 import fusemlp as fm
 from returns import mean_return
 
-ENVIRONMENT, STEPS = "Pendulum-v1", 6000
+ENVIRONMENT, STEPS = "Pendulum-v1", 7500
 RANDOM_STEPS, BATCH, DISCOUNT, TARGET_SHARE = 100, 256, 0.99, 0.005
 LEAST_LOG_STD, MOST_LOG_STD = -20, 2
 ONE = np.ones((1, 1), np.float32)
