@@ -38,6 +38,7 @@ nav:
       - pytorch.md
   - Train:
       - layers-and-outputs.md
+      - heads.md
       - training.md
       - defaults.md
       - optimizers.md

@@ -305,6 +305,22 @@ def train_to_epoch_six(*callbacks):
     net.fit(*shard(X, y), epochs=epochs, batch_size=16, callbacks=callbacks, comm=comm)
 
 
+def trains_heads_together():
+    heads = {"kind": fm.Categorical(3, class_weight=[1, 2, 5]), "price": fm.Gaussian()}
+    X = np.random.default_rng(0).normal(size=(101, 3))
+    kind, price = X.argmax(axis=1), np.where(np.arange(101) < 70, 1e5 * X[:, 0], np.nan)
+    own_X, *own_y = shard(X, kind, price)
+    own_y = dict(zip(heads, own_y, strict=True))
+    alone, net, chosen = (fm.MLP(3, [16], heads, seed=0, dtype="float64") for _ in range(3))
+    settings = {"epochs": 3, "optimizer": fm.SGD(0.1), "metrics": ["loss", "price.r2"]}
+    wanted = alone.fit(X, {"kind": kind, "price": price}, **settings).metrics
+    assert_all_close(net.fit(own_X, own_y, comm=comm, **settings).metrics, wanted, "float32")
+    assert_all_close(net.state_dict(), alone.state_dict(), "float32")
+    chosen.fit(own_X, own_y, comm=comm)
+    assert_same_everywhere(bits(chosen))
+    assert min(chosen.score(X, {"kind": kind, "price": price}).values()) > 0.8
+
+
 def is_killed():
     def kill(_, history):
         if rank == last and history.epochs == 3:

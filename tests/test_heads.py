@@ -138,6 +138,16 @@ def test_a_default_fit_trains_each_head_as_a_network_of_its_own_would():
     assert 0.8 < is_inside.mean() < 0.97
 
 
+def test_a_noisy_head_does_not_hold_back_an_exact_one():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(3000, 4))
+    noisy = (X[:, :3] + rng.gumbel(size=(3000, 3))).argmax(axis=1)
+    y = {"kind": KINDS[noisy], "price": 1e5 * (np.sin(2 * X[:, 3]) + X[:, 0] * X[:, 1])}
+    net = fm.MLP(4, [64, 64], PAIR, seed=0)
+    net.fit(X, y)
+    assert net.score(X, y)["price"] > 0.996
+
+
 def test_a_head_is_scaled_by_the_first_fit_that_has_its_targets():
     (X, y), net = shop(), fm.MLP(5, [32], PAIR, seed=0)
     net.fit(X, y | {"price": None}, epochs=2)
@@ -201,6 +211,23 @@ def test_a_step_in_parts_equals_a_fused_one():
     assert (other.weights[-1] != before).any(axis=0).tolist() == [False, False, True]
 
 
+def test_quick_steps_equal_checked_ones_and_refuse_the_same():
+    heads = {"kind": fm.Categorical(3), "price": fm.Gaussian(), "count": fm.Poisson(2)}
+    X, y = shop(40)
+    y |= {"kind": X[:, :3].argmax(axis=1), "count": 50 * abs(X[:, :2])}
+    nets = [fm.MLP(5, [8], heads, seed=0) for _ in range(2)]
+    gaps = y | {"price": np.where(X[:, 0] > 0, np.nan, y["price"])}
+    for net, form in zip(nets, (np.asarray, np.ndarray.tolist), strict=True):
+        net.fit(X, y, epochs=1)
+        trainer = fm.Trainer(net)
+        for batch in (y, y, gaps, y | {"kind": np.eye(3)[y["kind"]]}, y, y):
+            trainer.step(X, {name: form(x) for name, x in batch.items()})
+        for name, wrong in (("kind", y["kind"] + 0.5), ("count", -y["count"])):
+            with pytest.raises(ValueError, match=name):
+                trainer.step(X, y | {name: form(wrong)})
+    assert bits(nets[0]) == bits(nets[1])
+
+
 def test_files_resume_exactly(tmp_path):
     net, X, y = every_kind(is_scaled=True)
     net.save(tmp_path / "net")
@@ -211,6 +238,13 @@ def test_files_resume_exactly(tmp_path):
         assert bits(model) == bits(net)
     assert "'laplace': Laplace(outputs=2), weight 0.5" in repr(net)
     assert net.with_output(PAIR).predict(X).keys() == PAIR.keys()
+
+
+def test_each_head_has_its_own_initial_values():
+    heads = {"a": fm.Gaussian(2, init="zeros", bias=[1, 2]), "b": fm.Bernoulli(init=0.5)}
+    net = fm.MLP(2, [], heads)
+    assert net.weights[0].tolist() == [[0, 0, 0.5]] * 2
+    assert net.biases[0].tolist() == [1, 2, 0]
 
 
 @pytest.mark.parametrize("is_quantized", [False, True])

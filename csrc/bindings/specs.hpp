@@ -27,7 +27,8 @@ inline CostSpec cost_from(py::handle cost) {
           list_of<double>(cost.attr("by_target")),
           std::move(heads),
           field<Index>(cost, "outputs"),
-          field<double>(cost, "weight")};
+          field<double>(cost, "weight"),
+          field<double>(cost, "emphasis")};
 }
 
 inline std::shared_ptr<const QuantizedWeights> quantized_from(py::handle given, Index inputs,

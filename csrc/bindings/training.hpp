@@ -14,12 +14,7 @@ class PythonTrainer {
   PythonTrainer(Model& model, py::handle spec)
       : model_(model.spec), parameters_(spec.attr("parameters")) {
     const py::object cost = spec.attr("cost");
-    const py::object support = cost.attr("support");
-    const double largest =
-        model_.is_double ? std::numeric_limits<double>::max() : std::numeric_limits<float>::max();
-    least_target_ = std::max(field<double>(support, "least"), -largest);
-    greatest_target_ = std::min(field<double>(support, "most"), largest);
-    targets_are_whole_ = field<bool>(support, "is_whole");
+    add_supports(cost);
     trainer_ = Trainer::make(
         model, {cost_from(cost), field<Index>(spec, "rows"), field<bool>(spec, "takes_sparse"),
                 field<bool>(spec, "gives_input_gradient"), list_of<Index>(spec.attr("frozen")),
@@ -185,6 +180,25 @@ class PythonTrainer {
         items_of<const double>(table, steps * kBytes<StepSettings> / kBytes<double>));
   }
 
+  // The values that a column of the targets may have.
+  struct Support {
+    double least;
+    double most;
+    bool is_whole;
+  };
+
+  // Lists the columns of a cost's heads, and then its own.
+  void add_supports(py::handle cost) {
+    const std::size_t end = supports_.size() + field<std::size_t>(cost, "target_width");
+    for (const py::handle head : cost.attr("heads")) add_supports(head);
+    const py::object support = cost.attr("support");
+    const double largest =
+        model_.is_double ? std::numeric_limits<double>::max() : std::numeric_limits<float>::max();
+    supports_.resize(
+        end, {std::max(field<double>(support, "least"), -largest),
+              std::min(field<double>(support, "most"), largest), field<bool>(support, "is_whole")});
+  }
+
   // Returns the targets as packed float64 if they all lie in the cost's support, and otherwise a
   // null object.
   [[nodiscard]] py::object checked_targets(py::handle given, Index rows) const {
@@ -198,11 +212,13 @@ class PythonTrainer {
     }
     auto targets = py::array_t<double, py::array::c_style | py::array::forcecast>::ensure(array);
     if (!targets) return {};
-    for (const double y : std::span(targets.data(), targets.size())) {
-      // A NaN fails both comparisons.
-      const bool is_inside = y >= least_target_ && y <= greatest_target_;
-      if (!is_inside || (targets_are_whole_ && y != static_cast<double>(static_cast<Index>(y))))
-        return {};
+    for (const double* next = targets.data(); next < targets.data() + targets.size();) {
+      for (const auto [least, most, is_whole] : supports_) {
+        const double y = *next++;
+        // A NaN fails both comparisons.
+        const bool is_inside = y >= least && y <= most;
+        if (!is_inside || (is_whole && y != static_cast<double>(static_cast<Index>(y)))) return {};
+      }
     }
     return targets;
   }
@@ -212,9 +228,7 @@ class PythonTrainer {
   py::object optimization_ = py::none();
   py::object last_inputs_;
   std::unique_ptr<Trainer> trainer_;
-  double least_target_;
-  double greatest_target_;
-  bool targets_are_whole_;
+  std::vector<Support> supports_;  // one for each column of the targets
   bool is_busy_ = false;
 };
 

@@ -14,7 +14,8 @@ Head<T>::Head(const CostSpec& spec, Index width, Index batch_rows, bool is_part)
       by_target_(spec.is_external() ? 0 : kTargetRows, spec.target_width),
       width_(width),
       target_width_(spec.target_width),
-      weight_(static_cast<T>(spec.weight)) {
+      weight_(static_cast<T>(spec.weight)),
+      emphasis_(static_cast<T>(spec.emphasis)) {
   if (spec.is_external()) return;
   for (Index row = 0; row < kTargetRows; ++row) {
     const double usual = row == kLength && !spec.settings.empty() ? spec.settings[0] : 1;
@@ -61,6 +62,7 @@ void Head<T>::sum_of_heads(const Head& whole, const HeadBatch<T>& batch) {
   Vec<T> total(0);
   for (const Head& head : whole.heads_) {
     store(weights.data(), load(batch.weights) * load(batch.targets.at(factors++)) * head.weight_);
+    own.gradient_scale = batch.gradient_scale * head.emphasis_;
     head.cost_(head, own);
     total += load(costs.data());
     own.outputs = own.outputs.from(head.width_, 0);

@@ -20,9 +20,11 @@ struct CostSpec {
   // If there are heads, the cost is their sum. Their linear outputs lie side by side, and so do
   // their targets, after which each head has a column of factors on the rows' weights.
   std::vector<CostSpec> heads;
-  // A head has this many linear outputs, and this factor on its cost.
+  // A head has this many linear outputs, this factor on its cost, and a further one on only its
+  // gradient.
   Index outputs = 0;
   double weight = 1;
+  double emphasis = 1;
 
   [[nodiscard]] bool is_external() const { return name.empty(); }
 };
@@ -70,6 +72,7 @@ class Head {
   Index width_;
   Index target_width_;
   T weight_;
+  T emphasis_;
   std::vector<Head> heads_;
   // This is empty unless the kernels work across rows.
   Buffer<T> transposed_;

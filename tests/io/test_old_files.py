@@ -12,7 +12,7 @@ import safetensors.numpy
 import fusemlp as fm
 import fusemlp.sklearn
 import stored
-from cases import assert_close, quartic, stored_training
+from cases import assert_all_close, assert_close, quartic, stored_training
 from fusemlp import _io
 
 FOLDER = Path(__file__).parents[1] / "fixtures"
@@ -58,6 +58,17 @@ def test_an_old_estimator_answers_as_it_did(path, is_saved_again, tmp_path):
                 assert found[name].tolist() == values.tolist()
             else:
                 assert_close(found[name], values, "float32")
+
+
+@stored_models("format-*/heads/*")
+def test_an_old_file_with_heads_predicts_and_resumes_as_it_did(path):
+    net = opened(path)
+    with np.load(path.with_suffix(".npz")) as arrays:
+        X, kinds = arrays["X"], ("y", "predictions", "resumed")
+        y, predictions, resumed = ({x: arrays[f"{kind}.{x}"] for x in net.output} for kind in kinds)
+    assert_all_close(net.predict(X), predictions, net.dtype)
+    net.fit(X, y, epochs=1, **stored_training("heads"))
+    assert_all_close(net.linear_outputs(X), resumed, net.dtype)
 
 
 def names_in(part):

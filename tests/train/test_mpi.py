@@ -47,6 +47,7 @@ def launch(ranks, name, folder):
         "leaves_frozen_layers_alone",
         "raises_everywhere",
         "scales_and_chooses_together",
+        "trains_heads_together",
     ],
 )
 def test_job(name, ranks, tmp_path):

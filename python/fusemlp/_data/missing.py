@@ -22,7 +22,7 @@ def _as_array(y: Any) -> Array:
     if not isinstance(y, list | tuple):
         return np.asarray(y)
     # NumPy would turn a NaN among text into "nan". One None may stand for a whole row.
-    width = next((len(x) for x in y if isinstance(x, list | tuple) or np.ndim(x)), 0)
+    width = next((len(x) for x in y if isinstance(x, list | tuple) or getattr(x, "shape", None)), 0)
     return np.array([[None] * width if width and _is_missing(x) else x for x in y], object)
 
 

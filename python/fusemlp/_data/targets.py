@@ -39,14 +39,27 @@ class Cost(NamedTuple):
     # The cost of several heads is the sum of theirs. Their targets lie side by side, and then each
     # has a column of factors on the rows' weights, which is 0 where it has no target.
     heads: tuple[Cost, ...] = ()
-    # A head has this many linear outputs, and this factor on its cost.
+    # A head has this many linear outputs, this factor on its cost, and one on only its gradient.
     outputs: int = 0
     weight: float = 1.0
+    emphasis: float = 1.0
     has_class_weight: bool = False
 
     @classmethod
     def sum_of(cls, heads: Sequence[Cost]) -> Cost:
         return cls("heads", sum(x.target_width + 1 for x in heads), heads=tuple(heads))
+
+    def emphasized(self, factors: Sequence[float]) -> Cost:
+        """Returns the cost with those factors on its heads' gradients, if there are any."""
+        if not factors:
+            return self
+        pairs = zip(self.heads, factors, strict=True)
+        return self._replace(heads=tuple(head._replace(emphasis=x) for head, x in pairs))
+
+    def only_head(self, head: int) -> Cost:
+        """Returns the cost in which that head has weight 1, and the others 0."""
+        heads = enumerate(self.heads)
+        return Cost.sum_of([x._replace(weight=float(number == head)) for number, x in heads])
 
     def columns_of(self, head: int) -> tuple[slice, int]:
         """Returns the columns of a head's targets, and the column of its factors."""

@@ -117,9 +117,9 @@ class Conversion:
     def cost_of_head(self, cost: Cost, head: HeadSlice) -> Cost:
         """Returns the cost of only one of several heads, which it reports in the user's units."""
         assert head.number is not None
-        heads = [x._replace(weight=0.0) for x in cost.heads]
+        heads = list(cost.only_head(head.number).heads)
         own = self._scaled_costs.get(head.number, heads[head.number])
-        heads[head.number] = heads[head.number]._replace(by_target=own.by_target, weight=1.0)
+        heads[head.number] = heads[head.number]._replace(by_target=own.by_target)
         return Cost.sum_of(heads)._replace(factor=own.factor, offset=own.offset)
 
     def datasets(self, data: Dataset, held: Dataset | None) -> tuple[Dataset, Dataset | None]:
@@ -131,9 +131,10 @@ class Conversion:
 
     def unchecked_step(self, step: Callable[..., float | None]) -> Callable[..., float | None]:
         """Wraps the engine's quick step(X, y, settings), which returns a cost or None."""
-        if not self._targets:
+        if not self.scales_targets:
             return step
-        (shift, scale), reported = self._targets, self._cost.reported
+        shift, scale = self._targets or self._scaling_of_heads(self._cost)
+        reported = self._cost.reported
         shapes = [(1,), ()] if len(scale) == 1 else [scale.shape]
 
         def scaled_step(X: Any, y: Any, settings: Array) -> float | None:

@@ -121,9 +121,16 @@ class Learner:
         """Returns a step that leaves all checks to the engine, unless the data needs Python's."""
         layout, output = self.model.layout, output_of(self.model.layout)
         is_plain = output.takes_plain_targets and not layout.code_counts
-        if not is_plain or stepper.spec.cost.name != output.engine_cost.name:
+        used, usual = (
+            [x.name for x in cost.heads or [cost]]
+            for cost in (stepper.spec.cost, output.engine_cost)
+        )
+        if not is_plain or used != usual:
             return None
-        return self.model.runtime.conversion.unchecked_step(stepper.try_step)
+        step = self.model.runtime.conversion.unchecked_step(stepper.try_step)
+        if not isinstance(output, Heads):
+            return step
+        return lambda X, y, settings: step(X, output.plain_table(y), settings)
 
     def forward(self, X: Any) -> Any:
         model, runtime = self.model, self.model.runtime

@@ -117,7 +117,7 @@ class Heads(Output, Mapping[str, Output]):
 
     @property
     def takes_plain_targets(self) -> bool:
-        return False
+        return all(x.takes_plain_targets for _, x in self.heads)
 
     @property
     def has_fixed_scale(self) -> bool:  # type: ignore[override]
@@ -212,6 +212,26 @@ class Heads(Output, Mapping[str, Output]):
                     f"{name} lacks the heads {absent}. To leave a head out, give None for it."
                 )
         return [given[x] for x in names]
+
+    def plain_table(self, y: Any) -> Array | None:
+        """Returns a dict of plain arrays as the targets of `engine_cost`, unchecked, or None."""
+        if type(y) is not dict or len(y) != len(self.heads):
+            return None
+        table, first, cost = None, 0, self.engine_cost
+        for (name, _), head in zip(self.heads, cost.heads, strict=True):
+            own, width = y.get(name), head.target_width
+            if type(own) is not np.ndarray or own.dtype.kind not in "biuf" or not own.ndim:
+                return None
+            if table is None:
+                (table := np.empty((len(own), cost.target_width))).fill(1)
+            if width == 1 and own.shape == table.shape[:1]:
+                table[:, first] = own
+            elif own.shape == (len(table), width):
+                table[:, first : first + width] = own
+            else:
+                return None
+            first += width
+        return table
 
     def target_table(self, prefix: str, y: Any, rows: int, dtype: np.dtype[Any]) -> TargetTable:
         items = zip(self.heads, self.items_of(f"{prefix}y", y), strict=True)

@@ -28,7 +28,7 @@ class AutoSchedule(Schedule):
 
     def __init__(self, peak: float, patience: int, is_relative: bool) -> None:
         """A gain `is_relative` to the loss, unless that may be negative, as a log-density may."""
-        self.peak, self.patience, self._is_relative = peak, patience, is_relative
+        self.peak, self.patience, self.is_relative = peak, patience, is_relative
         self._memory, self._cuts, self._first = Patience(), 0, math.nan
 
     def values(self, positions: StepPositions) -> Array:
@@ -40,7 +40,7 @@ class AutoSchedule(Schedule):
         if math.isnan(self._first):
             self._first = loss
         # A loss that heads for zero never stops improving in relative terms.
-        gain = _GAIN * (max(loss, 1e-5 * self._first) if self._is_relative else 1)
+        gain = _GAIN * (max(loss, 1e-5 * self._first) if self.is_relative else 1)
         best, waited = self._memory = self._memory.after(loss, gain)
         if waited >= self.patience:
             self._memory, self._cuts = Patience(best, self.patience // 2), self._cuts + 1

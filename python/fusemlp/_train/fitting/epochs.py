@@ -47,6 +47,7 @@ class Epochs:
         self.steps_done = 0
         self.rate = math.nan  # of the last step
         self.is_out_of_time = False
+        self.emphasis: tuple[float, ...] = ()  # a factor on each head's gradient, or none
         # The data, or the last chunk that training met.
         self.latest_chunk = data if isinstance(data, Dataset) else None
         self.after_steps: Callable[[], None] = lambda: None
@@ -229,7 +230,7 @@ class MinibatchEpochs(Epochs):
     def stepper_for(self, data: Dataset, batch_rows: int) -> Stepper:
         """Returns the last stepper if it fits batches like these, and otherwise a new one."""
         spec = TrainerSpec(
-            data.cost,
+            data.cost.emphasized(self.emphasis),
             batch_rows,
             data.inputs.is_sparse,
             frozen=self.frozen,

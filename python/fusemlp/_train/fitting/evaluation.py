@@ -13,6 +13,7 @@ from ..._data import Array, Dataset
 from ..._engine import HeadSlice
 from ...history import History
 from ...metrics import Metric, checked_metrics, full_name, name_of
+from ..balance import balanced
 from ..scoring import Scores
 from .epochs import Epochs
 from .ranks import Ranks
@@ -30,6 +31,11 @@ class Evaluation:
         # These also have the metrics that early stopping and schedules watch.
         monitored = self._monitored_heads() if layout.has_heads else options.monitored
         self.metrics = checked_metrics([*options.metrics, *monitored], layout)
+        self._balances = False
+        chooses = "optimizer" in options.unset and held is not None
+        if options.auto_schedule is not None and chooses and len(layout.heads) > 1:
+            # The balanced loss is already a sum of logarithms.
+            self._balances, options.auto_schedule.is_relative = True, False
         if held is None and any(self.metrics) and not isinstance(epochs.data, Dataset):
             raise ValueError("With chunks, metrics need validation=(X, y).")
 
@@ -66,6 +72,30 @@ class Evaluation:
             data = dataclasses.replace(data, cost=data.cost.as_trained())
         return self._mean(lambda: (self._model.runtime.total_cost(data), data.total_weight()))
 
+    def judged_loss(self) -> float:
+        """Returns the validation loss that judges a fit without `epochs`.
+
+        With several heads, it also sets how much each counts in the next epoch.
+        """
+        held = self.held
+        assert held is not None
+        if not self._balances:
+            return self.loss(held, as_trained=True)
+
+        def totals() -> Array:
+            costs = [held.cost.only_head(x) for x in range(len(held.cost.heads))]
+            total = self._model.runtime.total_cost
+            return np.array(
+                [
+                    (total(dataclasses.replace(held, cost=x)), held.of_head(i).total_weight())
+                    for i, x in enumerate(costs)
+                ]
+            )
+
+        costs, weights = functools.reduce(np.add, self._ranks.gather(totals)).T
+        loss, self._epochs.emphasis = balanced(self._model, costs, weights)
+        return loss
+
     def sampled_loss(self, rows: int = _SAMPLE_ROWS, on_training: bool = False) -> float:
         """The loss on some validation rows, or else on the latest training rows."""
         data = self._epochs.latest_chunk if on_training or self.held is None else self.held
@@ -83,7 +113,9 @@ class Evaluation:
         if held is not None:
             judged = self.loss(held)
             record.validation_loss = [reported(judged)]
-            if epochs.options.auto_schedule is not None and held.cost.as_trained() != held.cost:
+            if self._balances:
+                judged = self.judged_loss()
+            elif epochs.options.auto_schedule is not None and held.cost.as_trained() != held.cost:
                 judged = self.loss(held, as_trained=True)
         return record, judged
 

@@ -99,7 +99,7 @@ class Fit:
         options, evaluation, best = self._options, self._evaluation, self._stopper.best
         # A fit that chooses when to stop never leaves a trained model worse than it found it.
         if options.auto_schedule and not (options.stopping or is_untrained) and evaluation.held:
-            loss = evaluation.loss(evaluation.held, as_trained=True)
+            loss = evaluation.judged_loss()
             # Weights that were only given may be random, so a near tie goes to a trained epoch.
             best.offer(loss if self._model.state.steps else loss + 0.02 * abs(loss))
         if options.epochs > 1 and not self._epochs.has_exact_loss:

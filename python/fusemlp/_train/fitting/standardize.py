@@ -92,12 +92,14 @@ def mute(model: Model, inputs: list[int]) -> None:
     model.scaler = model.scaler.replace(inputs=Scaling(shift, scale))
 
 
-def _moments(matrix: Matrix, rows: Array, weights: Array) -> Moments:
+def _moments(matrix: Matrix, rows: Array, weights: Array, of_differences: bool = False) -> Moments:
+    """Measures the columns in those rows, or the differences of neighbouring columns."""
     size = len(rows) if matrix.is_sparse else rows_per_block(matrix.columns)
     with np.errstate(all="ignore"):
-        parts = (Moments.of(matrix.exact(rows[x]), weights[x]) for x in row_blocks(len(rows), size))
+        blocks = ((matrix.exact(rows[x]), weights[x]) for x in row_blocks(len(rows), size))
+        parts = (Moments.of(np.diff(x) if of_differences else x, own) for x, own in blocks)
         moments = functools.reduce(Moments.plus, parts)
-    if not np.isfinite(moments.deviation).all():
+    if not (of_differences or np.isfinite(moments.deviation).all()):
         matrix.refuse()
     return moments
 
@@ -122,11 +124,8 @@ class TargetStatistics(NamedTuple):
 
     @classmethod
     def of(cls, targets: DenseMatrix, rows: Array, weights: Array) -> TargetStatistics:
-        columns, differences = _moments(targets, rows, weights), None
-        if targets.columns > 1:
-            with np.errstate(all="ignore"):
-                differences = Moments.of(np.diff(targets.exact(rows)), weights)
-        return cls(columns, differences)
+        columns = _moments(targets, rows, weights)
+        return cls(columns, _moments(targets, rows, weights, True) if targets.columns > 1 else None)
 
     def plus(self, other: TargetStatistics) -> TargetStatistics:
         differences = _plus(self.differences, other.differences)

@@ -1,0 +1,44 @@
+"""When real targets share one scale, and what that gains."""
+
+import numpy as np
+import pytest
+
+import fusemlp as fm
+
+X = np.random.default_rng(0).random((600, 4))
+A, B, C, D = X.T[:, :, None]
+PLACES = np.linspace(0, 1, 64)
+PEAK = 500 * (0.5 + A) * np.exp(-(((PLACES - 0.4 - 0.2 * B) / (0.03 + 0.03 * C)) ** 2))
+WAVE = np.sin(3 * PLACES + A) * (1 + B)
+TARGETS = {
+    "peak": (PEAK, True),
+    "offset_wave": (300 + 20 * WAVE, True),
+    "two_fields": (np.hstack([1e6 * WAVE, 1e-3 * WAVE]), False),
+    "field_and_number": (np.hstack([1e6 * WAVE, 1e4 * A]), False),
+    "interleaved": (WAVE * np.tile([1e6, 1], 32), False),
+    "growing_units": (WAVE[:, :12] * 10.0 ** np.arange(12), False),
+    "price_and_age": (np.hstack([1e5 * A, 40 * A + D]), False),
+}
+
+
+def is_shared(*data, **settings):
+    net = fm.MLP(4, [], fm.Gaussian(data[-1].shape[1], **settings), seed=0)
+    net.fit(*data[:-1], epochs=1)
+    return len(set(net.state_dict()["scaling.target_scale"])) == 1
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_only_one_quantity_shares_unless_the_output_says_otherwise(name):
+    y, shares = TARGETS[name]
+    assert is_shared(X, y, y) == shares
+    assert is_shared([(X[:200], y[:200]), (X[200:], y[200:])], y) == shares
+    assert is_shared(X, y, y, shared_scaling=not shares) != shares
+
+
+def test_sharing_lowers_the_error_of_a_spectrum():
+    errors = []
+    for shares in (None, False):
+        net = fm.MLP(4, [64, 64], fm.Gaussian(64, shared_scaling=shares), seed=0)
+        net.fit(X, PEAK)
+        errors.append(net.loss(X, PEAK))
+    assert errors[0] < errors[1] / 2
