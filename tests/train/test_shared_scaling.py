@@ -10,9 +10,16 @@ A, B, C, D = X.T[:, :, None]
 PLACES = np.linspace(0, 1, 64)
 PEAK = 500 * (0.5 + A) * np.exp(-(((PLACES - 0.4 - 0.2 * B) / (0.03 + 0.03 * C)) ** 2))
 WAVE = np.sin(3 * PLACES + A) * (1 + B)
+NOISE = np.random.default_rng(1).normal(0, 0.01, (600, 64))
 TARGETS = {
     "peak": (PEAK, True),
     "offset_wave": (300 + 20 * WAVE, True),
+    "line_on_noise": (100 * A * (abs(PLACES - 0.5) < 0.1) * (B > 0.2) + NOISE, True),
+    "field_and_noise": (np.hstack([1e6 * WAVE, NOISE]), False),
+    "curve_and_settings": (
+        np.hstack([1e3 * np.maximum(PLACES - 1.2 * A, 0), np.sin(4 * X)]),
+        False,
+    ),
     "two_fields": (np.hstack([1e6 * WAVE, 1e-3 * WAVE]), False),
     "field_and_number": (np.hstack([1e6 * WAVE, 1e4 * A]), False),
     "interleaved": (WAVE * np.tile([1e6, 1], 32), False),

@@ -22,9 +22,11 @@ _LEAST_TARGET_DEVIATION = 0.25
 # least that share of the greatest deviation.
 _LEAST_COLUMNS, _LEAST_STRONG, _STRONG_SHARE = 8, 4, 0.1
 # Neighbours among those must typically have this correlation, and deviations within this ratio.
-_LEAST_CORRELATION, _USUAL_RATIO = 0.7, 1.5
+_LEAST_CORRELATION, _USUAL_RATIO = 0.7, 2.5
 # A deviation that jumps by this factor from one column to the next shows a change of unit.
 _JUMP = 4
+# Columns are a floor of noise if this many neighbours have less correlation and a smaller ratio.
+_FLOOR_PAIRS, _FLOOR_CORRELATION, _FLOOR_RATIO = 8, 0.3, 1.5
 
 
 def _rounded(values: Array, unit: Array) -> Array:
@@ -213,11 +215,27 @@ def is_one_quantity(columns: Moments, differences: Moments) -> bool:
     left, right = sizes[:-1], sizes[1:]
     if (is_strong := np.minimum(left, right) >= _STRONG_SHARE).sum() < _LEAST_STRONG - 1:
         return False
-    correlation = np.median(((left**2 + right**2 - gaps**2) / (2 * left * right))[is_strong])
-    ratio = np.median(np.maximum(left / right, right / left)[is_strong])
+    correlations = (left**2 + right**2 - gaps**2) / (2 * left * right)
+    ratios = np.maximum(left / right, right / left)
+    if not np.median(correlations[is_strong]) >= _LEAST_CORRELATION:
+        return False
     # The tail of a peak may fall steeply too, but does so over several columns in a row.
-    steps = np.pad(np.diff(np.log(sizes[varies])), 1)
+    steps = np.pad(np.diff(np.log(sizes[places := np.flatnonzero(varies)])), 1)
     own, signs = abs(steps[1:-1]), np.sign(steps[1:-1])
     beside = np.maximum(np.maximum(signs * steps[:-2], signs * steps[2:]), 0)
-    has_jump = (own > np.log(_JUMP) + 2 * beside).any()
-    return bool(correlation >= _LEAST_CORRELATION and ratio <= _USUAL_RATIO and not has_jump)
+    is_noise = (abs(correlations) < _FLOOR_CORRELATION) & (ratios < _FLOOR_RATIO)
+    jumps = np.flatnonzero(own > np.log(_JUMP) + 2 * beside)
+    return bool(np.median(ratios[is_strong]) <= _USUAL_RATIO) and all(
+        _rises_from_noise(columns, is_noise, *places[x : x + 2][:: int(signs[x])]) for x in jumps
+    )
+
+
+def _rises_from_noise(columns: Moments, is_noise: Array, weak: int, strong: int) -> bool:
+    """Whether the weak column ends a floor of noise, at whose level the strong one also rests.
+
+    `is_noise` marks the pairs of neighbours that look like independent noise.
+    """
+    pairs = is_noise[:weak][-_FLOOR_PAIRS:] if weak < strong else is_noise[weak:][:_FLOOR_PAIRS]
+    ends = np.array([columns.low[strong], columns.high[strong]])
+    rests = abs(ends - columns.mean[weak]).min() < columns.high[weak] - columns.low[weak]
+    return bool(pairs.sum() == _FLOOR_PAIRS and rests)
