@@ -13,6 +13,7 @@ import scipy.sparse
 import fusemlp as fm
 from cases import HEADS, assert_all_close, assert_close, bits, onnx_session, quartic, targets_for
 from fusemlp import reference
+from fusemlp._train.fitting import evaluation
 
 KINDS = np.array(["cat", 'd"o*/g', "eel"], object)
 PAIR = {"kind": fm.Categorical(KINDS), "price": fm.Gaussian()}
@@ -138,14 +139,16 @@ def test_a_default_fit_trains_each_head_as_a_network_of_its_own_would():
     assert 0.8 < is_inside.mean() < 0.97
 
 
-def test_a_noisy_head_does_not_hold_back_an_exact_one():
+def test_balancing_helps_an_exact_head_beside_a_noisy_one(monkeypatch):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(3000, 4))
     noisy = (X[:, :3] + rng.gumbel(size=(3000, 3))).argmax(axis=1)
     y = {"kind": KINDS[noisy], "price": 1e5 * (np.sin(2 * X[:, 3]) + X[:, 0] * X[:, 1])}
-    net = fm.MLP(4, [64, 64], PAIR, seed=0)
-    net.fit(X, y)
-    assert net.score(X, y)["price"] > 0.996
+    balanced, plain = (fm.MLP(4, [64, 64], PAIR, seed=0) for _ in range(2))
+    balanced.fit(X, y)
+    monkeypatch.setattr(evaluation, "balanced", lambda _, costs, rows: (sum(costs / rows), ()))
+    plain.fit(X, y)
+    assert balanced.loss(X, y, head="price") < plain.loss(X, y, head="price") / 2
 
 
 def test_a_head_is_scaled_by_the_first_fit_that_has_its_targets():
