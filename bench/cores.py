@@ -10,11 +10,13 @@ between cores, both as measured between two cores here. It knows nothing of memo
 from __future__ import annotations
 
 import argparse
+import itertools
 import os
 import statistics
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,6 +58,11 @@ class Exchange(NamedTuple):
     barrier: float
     byte: float
 
+    @property
+    def is_far(self) -> bool:
+        """Whether the cores seem to share no cache. A virtual machine's may move at any time."""
+        return self.barrier > 100e-9
+
 
 def measure_exchange() -> Exchange:
     def seconds(size: int, cross: bool) -> float:
@@ -74,10 +81,22 @@ def epochs_of(work: Workload, threads: int) -> tuple[fm.MLP, Callable[[], object
     return net, lambda: net.fit(X, y, epochs=1, batch_size=work.batch, optimizer=fm.Adam(1e-6))
 
 
-def measured_gain(work: Workload, threads: int) -> float:
-    one, many = (epochs_of(work, count)[1] for count in (1, threads))
+def paired_epochs(work: Workload, threads: int) -> list[Callable[[], object]]:
+    """Returns an epoch on one thread and one on several, once the engine has tuned itself."""
+    epochs = [epochs_of(work, count)[1] for count in (1, threads)]
     time.sleep(0.15)  # NumPy's BLAS threads spin for a while after making the data
-    return statistics.median(interleaved_ratios(one, many, 40)[10:])
+    interleaved_ratios(*epochs, 8)
+    return epochs
+
+
+def measured_gains(work: Workload, threads: int) -> list[tuple[Exchange, float]]:
+    """Returns the gains of some short runs, each with the distance that the cores had throughout."""
+    epochs, found = paired_epochs(work, threads), []
+    for _ in range(4):
+        before, ratios = measure_exchange(), interleaved_ratios(*epochs, 4)
+        if before.is_far == measure_exchange().is_far:
+            found.append((before, statistics.median(ratios)))
+    return found
 
 
 def crowded_gain(work: Workload) -> float:
@@ -85,34 +104,53 @@ def crowded_gain(work: Workload) -> float:
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
         try:
             os.sched_setaffinity(busy.pid, [max(os.sched_getaffinity(0))])
-            return measured_gain(work, CORES)
+            return statistics.median(interleaved_ratios(*paired_epochs(work, CORES), 20))
         finally:
             busy.kill()
 
 
-def simulated_gain(work: Workload, threads: int, exchange: Exchange) -> float:
-    """Returns the gain of the best strategy, which the engine would find by timing them."""
+class Timing(NamedTuple):
+    """A simulated epoch of one strategy, beside the seconds of an epoch on one thread."""
+
+    alone: float
+    busy: float
+    barriers: float
+    crossing_bytes: int
+
+
+def simulate(work: Workload, threads: int) -> list[list[Timing]]:
+    """Returns three timings of each strategy that uses over half of the threads."""
     native.set_thread_policy(ThreadPolicy.SIMULATED)
     (net, epoch), alone = epochs_of(work, threads), epochs_of(work, 1)[1]
-    steps = work.rows // work.batch
 
-    def seconds(run: Callable[[], object], team: int = 1, crossing: int = 0) -> float:
+    def simulated(run: Callable[[], object]) -> tuple[float, int]:
         run()  # which brings the weights back into the cache
         native.take_simulated_time()
         run()
-        busy, waits = native.take_simulated_time()
+        return native.take_simulated_time()
+
+    def timing(team: int, crossing: int) -> Timing:
+        (seconds, _), (busy, waits) = simulated(alone), simulated(epoch)
         # Each thread's arrival at a barrier moves one cache line.
-        return busy + waits * exchange.barrier * team / 2 + steps * crossing * exchange.byte
+        return Timing(seconds, busy, waits * team / 2, work.rows // work.batch * crossing)
 
     epoch()
     (trainer,) = net._model.runtime._trainers.values()
-    gains = [1.0]
+    found = []
     for number, (team, _, crossing, follows_speeds) in enumerate(trainer.tuning()[0]):
         if 2 * team > threads and not follows_speeds:
             native.force_strategy(number)
-            ratios = [seconds(alone) / seconds(epoch, team, crossing) for _ in range(3)]
-            gains.append(statistics.median(ratios))
-    return max(gains)
+            found.append([timing(team, crossing) for _ in range(3)])
+    return found
+
+
+def simulated_gain(strategies: list[list[Timing]], exchange: Exchange) -> float:
+    """Returns the gain of the best strategy, which the engine would find by timing them."""
+
+    def gain(x: Timing) -> float:
+        return x.alone / (x.busy + x.barriers * exchange.barrier + x.crossing_bytes * exchange.byte)
+
+    return max([1.0, *(statistics.median(map(gain, timings)) for timings in strategies)])
 
 
 def main() -> None:
@@ -122,18 +160,27 @@ def main() -> None:
     parser.add_argument("--counts", type=int, nargs="+", default=COUNTS, help="of cores")
     counts = parser.parse_args().counts
     rows: list[dict[str, Any]] = []
+    runs: dict[tuple[Workload, bool, int], list[tuple[Exchange, float]]] = defaultdict(list)
     with own_process(CORES) as on_all, own_process(1) as on_one:
+        for _, work, count in itertools.product(range(3), JOBS, [x for x in counts if x <= CORES]):
+            for exchange, gain in on_all(measured_gains, work, count):
+                runs[work, exchange.is_far, count].append((exchange, gain))
         for work in JOBS:
-            exchange = on_all(measure_exchange)
-            for count in counts:
-                row = {"network": work.name, "cores": count} | exchange._asdict()
-                if count <= CORES:
-                    row["measured"] = on_all(measured_gain, work, count)
-                if count == CORES:
-                    row["crowded"] = on_all(crowded_gain, work)
-                if count == 2 or count > CORES:
-                    row["simulated"] = on_one(simulated_gain, work, count, exchange)
-                rows.append(row)
+            crowded = on_all(crowded_gain, work)
+            simulated = [x for x in counts if x == 2 or x > CORES]
+            timings = {count: on_one(simulate, work, count) for count in simulated}
+            for is_far in (False, True):
+                found = {x: runs[work, is_far, x] for x in counts if runs[work, is_far, x]}
+                if not (exchanges := [x for own in found.values() for x, _ in own]):
+                    continue
+                exchange = Exchange(*map(statistics.median, zip(*exchanges, strict=True)))
+                for count in counts:
+                    row = {"network": work.name, "is_far": is_far, "cores": count}
+                    if count in found:
+                        row["measured"] = statistics.median(gain for _, gain in found[count])
+                    if count in timings:
+                        row["simulated"] = simulated_gain(timings[count], exchange)
+                    rows.append(row | exchange._asdict() | {"crowded": crowded})
     publish("cores", rows)
 
 

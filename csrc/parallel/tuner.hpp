@@ -57,6 +57,8 @@ class Tuner {
   static constexpr double kAveragingTime = 10e-3;
   // A strategy becomes the best if it takes less than this share of the best one's time.
   static constexpr double kMargin = 0.97;
+  // A strategy is tried early if it once took less than this share of the best one's present time.
+  static constexpr double kFarFaster = 0.8;
   // Training goes on for this many times what a trial lost, and that again for each other strategy
   // on trial, before the same one is tried again.
   static constexpr double kTrialSpacing = 100;
@@ -91,13 +93,12 @@ class Tuner {
       return;
     }
     for (std::size_t other = 0; other < timings_.size(); ++other) {
-      // The first trial of a strategy is assumed to lose a whole interval. A strategy that was once
-      // far faster than the best is now is tried early.
+      // The first trial of a strategy is assumed to lose a whole interval.
       const Timing& candidate = timings_[other];
       const double next_trial =
           candidate.rows == 0 ? kFirstTrialSpacing * interval.seconds : candidate.next_trial;
       const bool was_far_faster =
-          candidate.rows > 0 && candidate.row_seconds() < timing.row_seconds() / 2;
+          candidate.rows > 0 && candidate.row_seconds() < kFarFaster * timing.row_seconds();
       if (other != best_ && (clock_ >= next_trial || was_far_faster)) {
         running_ = other;
         warm_ = false;
