@@ -90,7 +90,7 @@ def paired_epochs(work: Workload, threads: int) -> list[Callable[[], object]]:
 
 
 def measured_gains(work: Workload, threads: int) -> list[tuple[Exchange, float]]:
-    """Returns the gains of some short runs, each with the distance that the cores had throughout."""
+    """Returns the gains of some short runs, during each of which the cores stayed in place."""
     epochs, found = paired_epochs(work, threads), []
     for _ in range(4):
         before, ratios = measure_exchange(), interleaved_ratios(*epochs, 4)

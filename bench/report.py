@@ -216,14 +216,19 @@ def microcontrollers(raw: Frame) -> str:
 
 
 def cores(raw: Frame) -> str:
+    places = raw.is_far.map({False: "near", True: "far"})
+    barriers, crowded = raw.groupby(places).barrier.median(), raw.groupby("network").crowded.first()
+    costs = " and ".join(f"{x * 1e9:.0f} ns between {place} cores" for place, x in barriers.items())
+    worst = f"{times(crowded.min())} to {times(crowded.max())}"
+    notes = f"A barrier took {costs}. Beside a busy process, the speed was {worst}."
+    raw = raw.assign(network=raw.network + ", " + places)
     columns = [
         (f"{count} cores, {kind}", rows.set_index("network")[kind], times)
         for count, rows in raw.groupby("cores")
-        for kind in ("measured", "crowded", "simulated")
+        for kind in ("measured", "simulated")
         if kind in rows and rows[kind].notna().any()
     ]
-    barriers = raw.groupby("network", sort=False).barrier.first() * 1e9
-    return markdown("Speed over one core", ("Barrier, ns", barriers, number), *columns)
+    return f"{markdown('Speed over one core', *columns)}\n\n{notes}"
 
 
 def builds(raw: Frame) -> str:

@@ -126,8 +126,9 @@ class Trainer:
         return self._for_each(name, given) if is_list else [given] * len(self._nets)
 
     def _learner_of(self, net: MLP) -> Learner:
-        for own, learner in zip(self._nets, self._learners, strict=True):
-            if own is net:
+        model = getattr(net, "_model", None)
+        for learner in self._learners:
+            if learner.model is model:
                 return learner
         raise ValueError("net must be one of the networks that this Trainer was given.")
 
@@ -181,7 +182,7 @@ class Trainer:
         passes = [None] * len(self._nets) if of is None else self._for_each("of", of)
         given = zip(self._learners, self._for_each("d_outputs", d_outputs), passes, strict=True)
         checked = {x: x.checked_gradient(*rest) for x, *rest in given if rest[0] is not None}
-        for _, gradient in checked.values():
+        for _, gradient in [*checked.values()][1:]:  # so that a bad one stops all the passes
             gradient.check_finite()
         return [x.backward(*checked[x]) if x in checked else None for x in self._learners]
 
@@ -192,7 +193,7 @@ class Trainer:
     def clear(self) -> None:
         """Drops the gradients that `backward` has added up, and applies nothing."""
         for learner in self._learners:
-            learner.pending = None
+            learner.clear()
 
     def __reduce__(self) -> Any:
         raise TypeError(

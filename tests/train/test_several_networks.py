@@ -106,6 +106,18 @@ def test_a_gradient_that_could_be_for_either_of_two_passes_is_refused(keeps_firs
         trainer.backward(outputs[0], of=outputs[0].copy())
 
 
+@pytest.mark.parametrize("end", ["update", "clear"])
+def test_a_pass_that_an_earlier_step_left_unused_is_not_in_the_way(end):
+    nets, X, _ = two_networks()
+    trainer = fm.Trainer(nets)
+    first, unused = trainer.forward(X)
+    trainer.backward([first, None])
+    getattr(trainer, end)()
+    assert [x.shape for x in trainer.backward(trainer.forward(X))] == [X.shape] * 2
+    with pytest.raises(RuntimeError, match="needs a forward first"):
+        trainer.backward(unused, nets[1], of=unused)
+
+
 def test_several_passes_may_wait_for_their_gradients():
     net, X, _ = problem([9, fm.BatchNorm(), fm.Dropout(0.3)])
     twin, batches = copy.copy(net), [X, -X, X[:5]]

@@ -26,6 +26,8 @@ class Scaling(NamedTuple):
 
 def real_array(name: str, given: Any) -> Array:
     """Returns an array of booleans, integers or floats, without a copy if it can."""
+    if type(given) is np.ndarray and given.dtype.kind == "f":
+        return given
     if isinstance(given, np.ndarray) and hasattr(given, "_mask") and np.any(given._mask):
         raise ValueError(f"{name} has masked values. Fill them first.")
     try:
@@ -110,7 +112,7 @@ class DenseMatrix(_Checked):
         self.array = array
         self.dtype = dtype
         self.rows, self.columns = array.shape
-        self.block_rows = max(1, BLOCK_BYTES // (array.shape[1] * dtype.itemsize))
+        self.block_rows = BLOCK_BYTES // (self.columns * dtype.itemsize) or 1
         # All of it, in a form that the engine reads, or None if it is too large to convert.
         self.whole = array if array.dtype in _READABLE and array.flags.aligned else None
         is_small = self.rows <= self.block_rows
@@ -276,7 +278,7 @@ Matrix = DenseMatrix | SparseMatrix
 def as_inputs(
     given: Any, columns: int, dtype: np.dtype[Any], name: str = "X", may_be_empty: bool = False
 ) -> Matrix:
-    sparse = is_sparse(given)
+    sparse = type(given) is not np.ndarray and is_sparse(given)
     array = given if sparse else real_array(name, given)
     shape = array.shape
     if len(shape) != 2:

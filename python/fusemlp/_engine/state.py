@@ -100,7 +100,7 @@ class State(NamedTuple):
 
     @property
     def steps(self) -> int:
-        return int(self.counters[STEPS])
+        return self.counters.item(STEPS)
 
     @property
     def is_epoch_complete(self) -> bool:

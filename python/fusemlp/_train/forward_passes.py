@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from .._data import Array, Matrix
 from .online import OnlineStepper
@@ -13,7 +13,8 @@ from .online import OnlineStepper
 MOST_WAITING = 8
 
 
-class ForwardPass(NamedTuple):
+@dataclass(slots=True, eq=False)
+class ForwardPass:
     """One call of `forward`, whose values are in the buffers of its stepper."""
 
     stepper: OnlineStepper
@@ -40,10 +41,13 @@ class ForwardPasses:
         self._waiting: list[ForwardPass] = []
         self._dropped_sizes: set[int] = set()  # the rows of the passes that gave up their buffers
         self._version = -1
+        # An update or a clearing sets this. The next pass then replaces all the earlier ones.
+        self.is_step_over = False
 
     def spare_stepper(self, version: int) -> OnlineStepper:
         """Returns the stepper for a new pass, through weights of that version."""
-        if version != self._version:
+        if version != self._version or self.is_step_over:
+            self.is_step_over = False
             self._spare += [x.stepper for x in self._waiting]
             self._waiting, self._dropped_sizes, self._version = [], set(), version
         for old in self._waiting[:]:
@@ -76,7 +80,9 @@ class ForwardPasses:
                 )
             self._dropped_sizes.clear()
             return next(x for x in self._waiting if x.gave(outputs))
-        found = [x for x in self._waiting if x.inputs.rows == rows]
+        found = self._waiting
+        if len(found) > 1:
+            found = [x for x in found if x.inputs.rows == rows]
         if len(found) > 1 or rows in self._dropped_sizes:
             raise RuntimeError(
                 "forward has been called more than once since the last update, so this gradient "
@@ -86,5 +92,5 @@ class ForwardPasses:
         return (found or self._waiting)[-1]
 
     def release(self, done: ForwardPass) -> None:
-        self._waiting = [x for x in self._waiting if x is not done]
+        self._waiting.remove(done)
         self._spare.append(done.stepper)

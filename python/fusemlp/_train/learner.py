@@ -142,9 +142,9 @@ class Learner:
         stepper = self.passes.spare_stepper(self._version()).stepper_for(self._outer_cost, inputs)
         first_row = model.next_dropout_row(inputs.rows)
         outcome, outputs = stepper.native_trainer.forward(inputs.all_rows(), first_row)
-        if outcome == Outcome.DIVERGED:
-            raise DivergenceError("A weight, or the optimizer's state, is NaN or infinite.")
         if outcome:
+            if outcome == Outcome.DIVERGED:
+                raise DivergenceError("A weight, or the optimizer's state, is NaN or infinite.")
             check_outcome(outcome, inputs)
         outputs = runtime.conversion.outputs(outputs)
         kept = outputs.copy() if runtime.conversion.scales_targets else None
@@ -184,6 +184,10 @@ class Learner:
             return None
         conversion = self.model.runtime.conversion
         return conversion.input_gradient(by_input, conversion.gradient_unit)
+
+    def clear(self) -> None:
+        """Drops the gradient that has been added up."""
+        self.pending, self.passes.is_step_over = None, True
 
     @contextlib.contextmanager
     def undone_on_failure(self, inputs: Matrix) -> Iterator[None]:
@@ -289,7 +293,7 @@ def update_together(learners: Sequence[Learner]) -> None:
 
     def apply() -> None:
         for learner in learners:
-            learner.pending = None
+            learner.clear()
         if pending:
             _apply(pending)
 

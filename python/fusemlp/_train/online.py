@@ -48,6 +48,14 @@ class OnlineStepper:
 
     def stepper_for(self, cost: Cost, inputs: Matrix) -> Stepper:
         """Returns a stepper for a batch. A lone small batch uses the others' buffers."""
+        if (stepper := self._stepper) and self._state is self._model.state:
+            spec = stepper.spec
+            if (
+                spec.cost is cost
+                and spec.rows == inputs.rows
+                and spec.takes_sparse is inputs.is_sparse
+            ):
+                return stepper
         stepper, rows, steps = self._stepper, inputs.rows, self._model.state.steps
         kind = cost, inputs.is_sparse
         fits = stepper is not None and (stepper.spec.cost, stepper.spec.takes_sparse) == kind
