@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from . import _checks
 from .network import MLP
-from .outputs import Output
-from .outputs.base import check_output
+from .outputs import Output, as_output
 
 
-def _settings(output: Any, dtype: Any, seed: int | None) -> tuple[Any, int]:
-    if output is not None:
-        check_output(output)
-    return None if dtype is None else _checks.float_type("dtype", dtype), _checks.seed(seed)
+def _settings(output: Any, dtype: Any, seed: int | None) -> tuple[Output | None, Any, int]:
+    output = None if output is None else as_output(output)
+    dtype = None if dtype is None else _checks.float_type("dtype", dtype)
+    return output, dtype, _checks.seed(seed)
 
 
 def from_torch(
     module: Any,
     example: Any = None,
     *,
-    output: Output | None = None,
+    output: Output | Mapping[str, Output] | None = None,
     dtype: Any = None,
     seed: int | None = None,
 ) -> MLP:
@@ -33,13 +33,15 @@ def from_torch(
     ----------
     module : torch.nn.Module
         It may be a policy or an actor of stable-baselines3, whose deterministic actions are taken.
-    example : tensor or array, optional
+    example : tensor or array, or a tuple or dict of them, optional
         A batch of its input, of which only the shape counts. It is needed if the module takes no
         flat rows, picks some of their columns, or is a policy on colour images. The MLP takes each
-        row flattened.
-    output : Output, optional
+        row flattened. A module with several inputs needs a batch of each, and the MLP takes their
+        columns side by side, in that order.
+    output : Output or dict, optional
         The default is Categorical after a last softmax or argmax, Bernoulli after a sigmoid,
         Poisson after an exponential, and otherwise Gaussian. For logits, pass Categorical.
+        Several results become heads, and a dict gives their outputs by name or in order.
     dtype : "float32" or "float64", optional
         The default is float64 if the weights are, or if the module takes float64 rows and
         uses a column only in a difference or on a shortcut. Otherwise it is float32.
@@ -48,12 +50,16 @@ def from_torch(
     """
     from ._io.importers import read_torch
 
-    settings = _settings(output, dtype, seed)
-    return MLP._of(read_torch(module, example, output).model(*settings))
+    output, dtype, seed = _settings(output, dtype, seed)
+    return MLP._of(read_torch(module, example, output).model(dtype, seed))
 
 
 def from_onnx(
-    path: Any, *, output: Output | None = None, dtype: Any = None, seed: int | None = None
+    path: Any,
+    *,
+    output: Output | Mapping[str, Output] | None = None,
+    dtype: Any = None,
+    seed: int | None = None,
 ) -> MLP:
     """As `from_torch`, for an ONNX file from PyTorch, Keras, skl2onnx or `MLP.to_onnx`.
 
@@ -62,7 +68,7 @@ def from_onnx(
     """
     from ._io.importers import read_onnx
 
-    return MLP._of(read_onnx(path, output, *_settings(output, dtype, seed)))
+    return MLP._of(read_onnx(path, *_settings(output, dtype, seed)))
 
 
 def from_sklearn(
@@ -75,5 +81,5 @@ def from_sklearn(
     """
     from ._io.importers import read_sklearn
 
-    settings = _settings(output, dtype, seed)
-    return MLP._of(read_sklearn(estimator, output).model(*settings))
+    output, dtype, seed = _settings(output, dtype, seed)
+    return MLP._of(read_sklearn(estimator, output).model(dtype, seed))

@@ -283,8 +283,9 @@ def test_an_input_that_cannot_be_is_refused(cause, inputs, tmp_path):
 def test_a_second_head_is_not_dropped(tmp_path):
     nodes, outputs = "h = MatMul(x, w)  y = Softmax(h)  z = Tanh(h)", "float[N, 2] y, float[N, 2] "
     assert fm.from_onnx(written(tmp_path, nodes, outputs=outputs + "h")).output.is_classifier
-    with pytest.raises(ValueError, match="output 'z'"):
-        fm.from_onnx(written(tmp_path, nodes, outputs=outputs + "z"))
+    net = fm.from_onnx(written(tmp_path, nodes, outputs=outputs + "z"))
+    assert [*map(type, net.output.values())] == [fm.Categorical, fm.Gaussian]
+    assert_close(net.predict([[0.1, 0]])["z"], np.tanh([[0.1, 0.2]]), "float32")
 
 
 def test_a_label_must_be_the_likeliest_on_every_row(tmp_path):
@@ -309,8 +310,8 @@ def test_three_heads_are_not_taken_for_a_policy(tmp_path):
     nodes = (
         "y = MatMul(x, w)  u = Constant <value = float[2] {1, 2}> ()  v = MatMul(x, u)  z = Exp(v)"
     )
-    with pytest.raises(ValueError, match="a network has only one"):
-        fm.from_onnx(written(tmp_path, nodes, outputs="float[N, 2] y, float[N] v, float[N] z"))
+    net = fm.from_onnx(written(tmp_path, nodes, outputs="float[N, 2] y, float[N] v, float[N] z"))
+    assert [*net.output] == ["y", "v", "z"]
 
 
 def test_arithmetic_that_rounds_whole_numbers_is_refused(tmp_path):

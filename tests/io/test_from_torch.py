@@ -167,7 +167,7 @@ REFUSED = {
     "stays on in eval": lambda: around(applying(F.dropout)),
     "may not depend": lambda: around(applying(lambda x: x if x.sum() > 0 else -x)),
     "mul in Own '1'.*branches": lambda: around(Own(lambda m, x: x * m.f(x), f=nn.Linear(7, 7))),
-    "returns 2 results": lambda: around().append(applying(lambda x: (x, x + 1))),
+    "result '1': it does not come": lambda: around().append(applying(lambda x: (x, torch.ones(3)))),
     "does not come from": lambda: around(applying(torch.ones_like)),
     "numpy in Own": lambda: around(applying(lambda x: torch.tensor(x.numpy()))),
     "tolist in Own": lambda: around(applying(lambda x: x + 1e-9 * torch.tensor(x.tolist()))),

@@ -165,6 +165,11 @@ def test_what_only_resembles_a_gate_is_refused(gate):
         fm.from_torch(one_matrix(gate))
 
 
+def test_a_last_gate_is_not_taken_for_a_last_sigmoid():
+    net = fm.from_torch(Sequential(Linear(6, 8), nn.GLU()))
+    assert net.hidden == (fm.Gated(4, "sigmoid"),) and not net.output.is_classifier
+
+
 def test_a_batch_norm_keeps_its_settings_and_may_lack_a_gain():
     module = Sequential(Norm(3, 1e-3, 0.3, affine=False), Linear(3, 4), Norm(4, momentum=None))
     net = fm.from_torch(trained_look(module))
@@ -211,6 +216,16 @@ def test_several_inputs_lie_side_by_side(name, tmp_path):
     pytest.importorskip("onnx")
     net = from_exported(module, (obs, action), tmp_path / "net.onnx")
     assert_close(net.predict(X), wanted.numpy(), "float32")
+
+
+def test_branches_on_different_columns_stay_apart():
+    def forward(m, x):
+        return m.last(torch.cat([m.f(x[:, :2]).relu(), m.g(x[:, 2:]).relu()], 1))
+
+    module = Own(forward, f=Linear(2, 4), g=Linear(3, 4), last=Linear(8, 1))
+    net = fm.from_torch(module, np.zeros((1, 5)))
+    assert [type(x) for x in net.hidden[:2]] == [fm.Concat, fm.Concat]
+    assert_same_everywhere(net, module)
 
 
 def test_several_inputs_need_an_example_of_each():

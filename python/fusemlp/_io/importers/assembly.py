@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ..._data import Array, Scaling, as_label
-from ..._engine import Model, Scaler
-from ...layers import Layer
+from ..._engine import Model, Scaler, head_slices
+from ...layers import Activation, Dense, Layer
 from ...outputs import Bernoulli, Categorical, Gaussian, Output, Poisson, layout_of
 from ...outputs.base import sigmoid, softmax
 from .chain import Chain
@@ -32,7 +32,7 @@ LINKS: dict[str, Callable[[Array], Array]] = {
     "sigmoid": sigmoid,
     "exp": np.exp,
 }
-_OUTPUTS: dict[str, Callable[..., Output]] = {
+OUTPUTS: dict[str, Callable[..., Output]] = {
     "": Gaussian,
     "softmax": Categorical,
     "log_softmax": Categorical,
@@ -63,6 +63,7 @@ class Imported:
     exact: Callable[[Array], Array] | None = None  # the source in float64
     result_dtype: Any = "float32"  # the most precise type in which the source gives its results
     has_unit_inputs: bool = False  # the source standardises every column
+    widths: Sequence[int] = ()  # of the source's result for each head, if it has been divided
 
     def model(self, dtype: Any, seed: int) -> Model:
         layout = layout_of(self.inputs, self.hidden, self.output, dtype or self.dtype)
@@ -76,16 +77,30 @@ class Imported:
             if not np.isfinite(view).all():
                 raise ValueError(f"The converted {name} is not finite in {layout.dtype}.")
         model.note_change()
-        if self.source is not None:
-            check(model, self.link, self.source, np.dtype(self.dtype), self.rounding)
-        if self.exact is not None:
-            check_digits(model, self.link, self.exact, np.dtype(self.result_dtype))
+        ends = [0, *itertools.accumulate(self.widths)]
+        ranges = [slice(*x) for x in itertools.pairwise(ends)] or [slice(None)]
+        # Each head is checked alone, so that large results do not hide the errors of small ones.
+        for head, own in zip(layout.heads, ranges, strict=True) if self.source else ():
+            link, source = _columns_of(self.link, own), _columns_of(self.source, own)
+            check(model, link, source, np.dtype(self.dtype), self.rounding)
+            if self.exact is not None:
+                exact, unit = _columns_of(self.exact, own), model.scaler.of_head(head).target_scale
+                check_digits(model, link, exact, np.dtype(self.result_dtype), unit)
         return model
+
+
+def _columns_of(function: Any, columns: slice) -> Callable[[Array], Array]:
+    return lambda X: np.reshape(function(X), (len(X), -1))[:, columns]
+
+
+def _activation_of(layer: Layer | None) -> Any:
+    """The activation that a layer ends in, or "". A gate ends in a product."""
+    return layer.activation if isinstance(layer, Dense | Activation) else ""
 
 
 def _ends_in(chain: Chain) -> str:
     """Returns the chain's last activation if that is a softmax or a sigmoid, or else ""."""
-    name = getattr(chain.last, "activation", "")
+    name = _activation_of(chain.last)
     _, columns, scale, shift = chain.pending
     if name == "sigmoid" and np.array_equal([columns, scale, shift], [[0, 0], [-1, 1], [1, 0]]):
         chain.undo_activation()  # (1 - p, p) is the softmax of (0, z)
@@ -94,13 +109,47 @@ def _ends_in(chain: Chain) -> str:
     return name if name in ("softmax", "sigmoid") and chain.pending.is_identity else ""
 
 
-def _target_scaling(chain: Chain, output: Output) -> Scaling | None:
-    """Takes the pending scale and shift out of the chain, if the output has real targets."""
-    pending, rest = chain.pending.split(chain.pending.sizes, chain.pending.shift)
-    if rest.is_identity or output.location_outputs != slice(0, chain.width):
-        return None
-    chain.pending = pending
-    return Scaling(rest.shift, rest.scale)
+def _scaler(chain: Chain, output: Output) -> Scaler:
+    """Takes the pending scale and shift out of the chain, for each head that has real targets."""
+    scaler, pending = Scaler(None, chain.scaling), chain.pending
+    scale, shift = np.ones(chain.width), np.zeros(chain.width)
+    for head in head_slices(output):
+        own = Scaling(pending.shift[head.columns], pending.sizes[head.columns])
+        is_needed = own.shift.any() or (own.scale != 1).any()
+        if is_needed and head.output.location_outputs == slice(0, head.output.width):
+            scaler, (shift[head.columns], scale[head.columns]) = (
+                scaler.with_head(head, targets=own),
+                own,
+            )
+    chain.pending = pending.split(scale, shift)[0]
+    return scaler
+
+
+def check_suits(output: Output, link: str, width: int, what: str) -> None:
+    """Raises unless the output suits a result with that link and width, which `what` names."""
+    if link.removeprefix("log_") not in ("", link_of(output)):
+        raise ValueError(f"{what} ends in {link}, which {type(output).__name__} does not.")
+    if output.width != width:
+        raise ValueError(f"{what} has {width} outputs, but {output!r} needs {output.width}.")
+
+
+def end_chain(
+    chain: Chain, output: Output, is_given: bool
+) -> tuple[list[Layer], Output, dict[str, Array]]:
+    """Returns the hidden layers, the output with the settings that it needs, and all the arrays."""
+    scaler = _scaler(chain, output)
+    chain.add_output_matrix()
+    *hidden, last = chain.parts
+    if is_given and output.has_bias:
+        last.arrays.setdefault("bias", np.zeros(output.width))
+    # Training a matrix that the source lacks would undo the bounds of the layer before it.
+    fixed = output.fixed or (last.is_added and bool(hidden))
+    bias = 0.0 if "bias" in last.arrays else False
+    arrays = dict(last.named_arrays("output")) | scaler.arrays()
+    for index, part in enumerate(hidden):
+        arrays.update(part.named_arrays(f"hidden.{index}"))
+    output = output.with_settings(init="glorot", bias=bias, fixed=fixed)
+    return [x.layer for x in hidden], output, arrays
 
 
 def _exp_of(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
@@ -133,7 +182,7 @@ def assemble(
         else:
             link = ""
     is_given, function = output is not None, LINKS[link]
-    output = output or _OUTPUTS[link](chain.width)
+    output = output or OUTPUTS[link](chain.width)
     if decides and not (is_given or output.is_classifier):
         refuse("the model's result", "it is rounded, or compared with a threshold")
     if link == "log_softmax":  # the source's least logarithms may have lost their digits
@@ -141,28 +190,10 @@ def assemble(
     if isinstance(output, Categorical) and (output.width, chain.width) == (2, 1):
         chain.map(ColumnMap.picking(1, np.array([-1, 0])))
         link, function = "", lambda z, single=function: single(z[:, 1:])  # type: ignore[misc]
-    if link.removeprefix("log_") not in ("", link_of(output)):
-        raise ValueError(f"The model ends in {link}, which {type(output).__name__} does not.")
-    if output.width != chain.width:
-        raise ValueError(
-            f"The model has {chain.width} outputs, but {output!r} needs {output.width}."
-        )
-    targets = _target_scaling(chain, output)
-    chain.add_output_matrix()
-    *hidden, last = chain.parts
-    has_probabilities = any(
-        getattr(x.layer, "activation", "") in ("softmax", "sigmoid") for x in hidden
-    )
-    if labels is not None and not (decides or link) and last.is_added and has_probabilities:
+    check_suits(output, link, chain.width, "The model")
+    layers, output, arrays = end_chain(chain, output, is_given)
+    has_probabilities = any(_activation_of(x) in ("softmax", "sigmoid") for x in layers)
+    is_changed = chain.parts[-1].is_added and has_probabilities
+    if labels is not None and not (decides or link) and is_changed:
         refuse("the model's probabilities", "they are changed after the softmax or the sigmoid")
-    if is_given and output.has_bias:
-        last.arrays.setdefault("bias", np.zeros(output.width))
-    # Training a matrix that the source lacks would undo the bounds of the layer before it.
-    fixed = output.fixed or (last.is_added and bool(hidden))
-    bias = 0.0 if "bias" in last.arrays else False
-    output = dataclasses.replace(output, init="glorot", bias=bias, fixed=fixed)
-    arrays = dict(last.named_arrays("output")) | Scaler(None, chain.scaling, targets).arrays()
-    for index, part in enumerate(hidden):
-        arrays.update(part.named_arrays(f"hidden.{index}"))
-    layers = [x.layer for x in hidden]
     return Imported(chain.inputs, layers, output, arrays, function, source, exact=exact, **rest)

@@ -48,15 +48,17 @@ def check_digits(
     link: Callable[[Array], Array],
     exact: Callable[[Array], Array],
     result_dtype: np.dtype[np.floating],
+    unit: Array | float,
 ) -> None:
     """Raises if, on rows of the source's own centre and spread, errors hide how the results vary.
 
     `exact` is the source in float64. The source itself rounds its results to `result_dtype`.
+    `unit` is the scale of the targets.
     """
     X = _rows(model, 1.0, np.random.default_rng(1))
-    wanted, targets = exact(X), model.scaler.targets
+    wanted = exact(X)
     spread, errors = wanted.std(axis=0), abs(_results(model, link, X) - wanted).max(axis=0)
-    tolerance = _SHARE_OF_SPREAD * spread + _NEGLIGIBLE * (targets.scale if targets else 1)
+    tolerance = _SHARE_OF_SPREAD * spread + _NEGLIGIBLE * unit
     tolerance += 30 * np.finfo(result_dtype).eps * abs(wanted).max(axis=0)
     if (is_wrong := (errors > tolerance) & (np.ptp(wanted, axis=0) > 0)).any():
         column = is_wrong.argmax()

@@ -27,8 +27,7 @@ def is_policy(ranks: Sequence[int], products: Sequence[Sequence[Hashable]]) -> b
 
 def decision_in(span: StepSpan) -> Step | None:
     """The first step after the last matrix that turns scores into a label."""
-    first = max((i for i, x in enumerate(span.steps) if x.kind == "matrix"), default=0)
-    return next((x for x in span.steps[first:] if x.kind in ("argmax", "threshold")), None)
+    return next((x for x in span.after_matrices() if x.kind in ("argmax", "threshold")), None)
 
 
 def scores_of(decision: StepSpan, name: str) -> StepSpan:

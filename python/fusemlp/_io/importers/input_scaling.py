@@ -30,8 +30,7 @@ class InputScaling(NamedTuple):
 def _first_operands(span: StepSpan) -> list[Step]:
     """The values that go into a matrix without having passed through one, or else the result."""
     later, operands, skipping = set[Step](), list[Step](), list[Step]()
-    last_matrix = max((i for i, x in enumerate(span.steps) if x.kind == "matrix"), default=-1)
-    for step in span.steps[: last_matrix + 1]:
+    for step in span.steps[: len(span.steps) - len(span.after_matrices())]:
         if not later.isdisjoint(step.sources):
             later.add(step)
             if step.is_linear and step.kind != "sum":  # it joins them with later values

@@ -6,23 +6,24 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ... import _checks
-from ..._data import Array
 from ..._engine import Model
 from ...errors import ModelFileError
-from ...outputs import Output
+from ...outputs import Heads, Output
 from ..pruning import pruned
 from .assembly import Imported, assemble
+from .chain import Chain
 from .decisions import decision_in, is_policy, labels_of, scores_of
+from .heads import ImportedHeads, needs_heads
 from .onnx_nodes import OnnxTracer, in_float64
 from .onnx_own import fixed_weight, is_quantized, own_model
 from .recognition import recognise
-from .trace import MAX_STEPS, OTHER_ROWS, ROWS, Step, StepSpan, column_ranges, refuse
+from .trace import MAX_STEPS, OTHER_ROWS, ROWS, Step, StepSpan, column_ranges, joined, refuse
 
 # ONNX's numbers for types
 _FLOAT64, _TEXT, _INTEGERS = 11, 8, (2, 3, 4, 5, 6, 7, 12, 13)
@@ -66,10 +67,10 @@ def _needed(graph: Any, results: Sequence[str]) -> list[Any]:
     return pruned(graph.node, results, lambda x: x.output, lambda x: filter(None, x.input))
 
 
-def _results(graph: Any) -> list[str]:
-    """The names of the graph's outputs, but of a policy only that of its actions."""
+def _results(graph: Any, output: Output | None) -> list[str]:
+    """The names of the outputs, but of a policy only its actions', unless `output` is a dict."""
     names = [x.name for x in graph.output]
-    if len(names) != 3:
+    if len(names) != 3 or isinstance(output, Heads):
         return names
     products = [
         [node.output[0] for node in _needed(graph, [x]) if node.op_type in ("Gemm", "MatMul")]
@@ -100,7 +101,9 @@ def _batch_shapes(inputs: Sequence[Any], free_rows: int) -> tuple[int, list[tupl
 
 
 class _File:
-    def __init__(self, onnx: Any, model: Any, size: int, free_rows: int = ROWS) -> None:
+    def __init__(
+        self, onnx: Any, model: Any, size: int, output: Output | None, free_rows: int = ROWS
+    ) -> None:
         """Traces the graph, on `free_rows` rows unless it fixes their number."""
         graph, self.notes = model.graph, {x.key: x.value for x in model.metadata_props}
         if model.functions:
@@ -121,7 +124,7 @@ class _File:
             except Exception as error:
                 raise ModelFileError(f"Cannot read the tensor {name!r}: {error}") from error
         self.entry = self._add_inputs(inputs, shapes)
-        nodes, fixed = _needed(graph, results := _results(graph)), fixed_weight(model)
+        nodes, fixed = _needed(graph, results := _results(graph, output)), fixed_weight(model)
         with np.errstate(all="ignore"):
             for node in nodes:
                 tracer.add(node)
@@ -130,7 +133,9 @@ class _File:
         self.may_count_rows = rows == free_rows and any(
             x.op_type in ("Shape", "Size") for x in nodes
         )
-        self.outputs = {x: tracer.traced[x] for x in results if x in tracer.traced}
+        self.outputs = {
+            x: tracer.span(self.entry, tracer.traced[x]) for x in results if x in tracer.traced
+        }
         if not self.outputs:
             refuse("the graph", "no output depends on its input")
         types = [x.data_type for x in constants.values() if len(x.dims) == 2]
@@ -157,9 +162,6 @@ class _File:
                 tracer.integer_values.add(given.name)
         return entry
 
-    def span(self, last: Step) -> StepSpan:
-        return self.tracer.span(self.entry, last)
-
     def names(self) -> Sequence[Any] | None:
         """Returns the names of the columns, if the file has them."""
         with contextlib.suppress(KeyError, ValueError, TypeError):
@@ -167,45 +169,48 @@ class _File:
                 return names
         return self.columns
 
-    def split_outputs(self) -> tuple[StepSpan, Mapping[str, StepSpan]]:
-        """The steps to the network's values, and to each decision that is made from them."""
-        spans = {f"the output {name!r}": self.span(step) for name, step in self.outputs.items()}
+    def split_outputs(self) -> tuple[StepSpan, Mapping[str, StepSpan]] | None:
+        """The steps to the network's values, and to each decision that is made from them.
+
+        It returns None if the graph has several results, of which no one leads through the others.
+        """
+        spans = {f"the output {name!r}": x for name, x in self.outputs.items()}
         decisions = {name: x for name, x in spans.items() if not x.last.is_real or decision_in(x)}
         values = {name: span for name, span in spans.items() if name not in decisions}
         if not values:
             name, span = next(iter(decisions.items()))
             return scores_of(span, name), decisions
         main = max(values.values(), key=lambda span: len(span.steps))
-        for name, span in values.items():
+        for span in values.values():
             while span.last not in main.steps and span.last.name.startswith("Identity"):
                 span = span.up_to(span.last.sources[0])
             if span.last not in main.steps:
-                cure = "Cut out the one that you want with onnx.utils.extract_model"
-                refuse(name, f"a network has only one. {cure}")
+                return None
         return main, decisions
+
+    def settings(self, chain: Chain) -> dict[str, Any]:
+        """The fields of `Imported` that the file gives."""
+        return {
+            "dtype": "float64" if chain.has_unknown_origin and self.takes_float64 else self.dtype,
+            "result_dtype": "float64" if self.gives_float64 else "float32",
+            "columns": self.names(),
+        }
 
 
 def _any_model(onnx: Any, model: Any, size: int, output: Output | None) -> Imported:
-    file = _File(onnx, model, size)
-    span, decisions = file.split_outputs()
-    chain, link = recognise(span, _BASE_WEIGHTS + _WEIGHTS_PER_BYTE * size)
+    file, most_weights = _File(onnx, model, size, output), _BASE_WEIGHTS + _WEIGHTS_PER_BYTE * size
+    other = _File(onnx, model, size, output, OTHER_ROWS) if file.may_count_rows else file
+    if needs_heads(output) or (single := file.split_outputs()) is None:
+        heads = ImportedHeads(file.outputs, output)
+        chain, link = recognise(heads.span, most_weights)
+        source, exact = (joined([*x.outputs.values()]) for x in (other, file))
+        return heads.assemble(chain, link, source, exact, **file.settings(chain))
+    span, decisions = single
+    chain, link = recognise(span, most_weights)
     found = [labels_of(decision, span, name) for name, decision in decisions.items()]
     labels = next((x for x in found if x is not None), None)
-    source: Callable[[Array], Array] = span
-    if file.may_count_rows:
-        source = _File(onnx, model, size, OTHER_ROWS).split_outputs()[0]
-    return assemble(
-        chain,
-        link,
-        output,
-        labels,
-        source,
-        decides=len(decisions) == len(file.outputs),
-        exact=span,
-        dtype="float64" if chain.has_unknown_origin and file.takes_float64 else file.dtype,
-        result_dtype="float64" if file.gives_float64 else "float32",
-        columns=file.names(),
-    )
+    source, decides = (other.split_outputs() or single)[0], len(decisions) == len(file.outputs)
+    return assemble(chain, link, output, labels, source, decides, span, **file.settings(chain))
 
 
 def read_onnx(given: Any, output: Output | None, dtype: Any, seed: int) -> Model:

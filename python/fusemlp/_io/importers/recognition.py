@@ -17,7 +17,9 @@ from .probes import Probe, is_plain
 from .trace import Step, StepSpan, refuse
 
 # One layer is looked for in at most this many blocks in a row.
-_MOST_BLOCKS = 8
+MOST_BLOCKS = 8
+# Runtimes take the logarithm of a softmax that has lost its digits, below the exponential of this.
+LEAST_LOGARITHM = -700
 
 
 def _name(span: StepSpan) -> str:
@@ -105,8 +107,9 @@ def _add_residual(chain: Chain, block: StepSpan, depth: int) -> bool:
 
 
 def _add_parallel_matrices(chain: Chain, block: StepSpan) -> bool:
-    """Adds a gate or a maxout that has a matrix for each of its operands."""
+    """Adds matrices side by side as one, with a layer on all their results, such as a gate."""
     ends, readers = [x for x in block.steps if x.kind == "matrix"], block.readers()
+    share_operand = len({x.sources[0] for x in ends}) == 1
     for place, end in enumerate(ends):
         # A bias may be a step of its own.
         while (
@@ -117,8 +120,10 @@ def _add_parallel_matrices(chain: Chain, block: StepSpan) -> bool:
         return False
     if (spans := block.cut_at(ends)) is None or not is_plain(spans[1]):
         return False
-    add = (probe := Probe(spans[1])).as_gate() or probe.as_maxout()
-    if add is None or not _add_linear(chain, spans[0]):
+    # One matrix would train weights between branches that the source keeps apart.
+    if not share_operand and spans[1].outputs >= spans[1].inputs:
+        return False
+    if (add := Probe(spans[1]).as_layer()) is None or not _add_linear(chain, spans[0]):
         return False
     add(chain)
     return True
@@ -148,15 +153,14 @@ def _add_linear(chain: Chain, block: StepSpan) -> bool:
 
 def _link_of(chain: Chain, blocks: Sequence[StepSpan]) -> str:
     """Names a last function that no hidden layer can be. A factor on exp goes into the chain."""
-    if len(blocks) > _MOST_BLOCKS or not is_plain(span := StepSpan.of(blocks)):
+    if len(blocks) > MOST_BLOCKS or not is_plain(span := StepSpan.of(blocks)):
         return ""
     factor = (probe := Probe(span)).zero
     is_positive = len(factor) == chain.width and (factor > 0).all()
     if is_positive and probe.agrees(lambda X: np.exp(X + np.log(factor)), factor):
         chain.map(ColumnMap.of(chain.width, 1.0, np.log(factor)))
         return "exp"
-    # Runtimes take the logarithm of a softmax that has lost its digits, below exp(-700).
-    return "log_softmax" if probe.agrees(LINKS["log_softmax"], 1, -700) else ""
+    return "log_softmax" if probe.agrees(LINKS["log_softmax"], 1, LEAST_LOGARITHM) else ""
 
 
 def _add_single_step(chain: Chain, block: StepSpan) -> bool:
@@ -198,7 +202,7 @@ def _add_blocks(chain: Chain, blocks: list[StepSpan], depth: int = 0) -> str:
     has_matrix = any(map(_has_matrix, blocks))
     while blocks:
         chain.is_past_matrices = not depth and has_matrix and not any(map(_has_matrix, blocks))
-        if count := _add_single_step(chain, blocks[0]) or _add_layer(chain, blocks[:_MOST_BLOCKS]):
+        if count := _add_single_step(chain, blocks[0]) or _add_layer(chain, blocks[:MOST_BLOCKS]):
             blocks = blocks[count:]
         elif not depth and (link := _link_of(chain, blocks)):
             return link

@@ -14,6 +14,7 @@ from ...outputs import Output
 from .assembly import Imported, assemble
 from .chain import Chain
 from .column_map import ColumnMap
+from .heads import needs_heads
 from .trace import refuse
 
 
@@ -114,6 +115,10 @@ def read_sklearn(estimator: Any, output: Output | None) -> Imported:
 
     if not isinstance(estimator, BaseEstimator):
         raise TypeError(f"from_sklearn needs an estimator, not {type(estimator).__name__}.")
+    if needs_heads(output):
+        raise ValueError(
+            f"output cannot be {output!r}, which no estimator of scikit-learn ends in."
+        )
     for step in (steps := _steps(estimator)):
         check_is_fitted(step)
     first = next(iter(steps), estimator)

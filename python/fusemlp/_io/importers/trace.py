@@ -85,7 +85,7 @@ class Step:
         return self.size > 0 and self.size % rows == 0
 
 
-def side_by_side(steps: Sequence[Step], rows: int) -> Step:
+def _side_by_side(steps: Sequence[Step], rows: int) -> Step:
     """Makes a step whose rows hold those of all the given steps."""
 
     def run(*values: Array) -> Array:
@@ -125,6 +125,15 @@ class StepSpan:
     def inputs(self) -> int:
         return self.entry.size // self.rows
 
+    @property
+    def outputs(self) -> int:
+        return self.last.size // self.rows
+
+    def after_matrices(self) -> Sequence[Step]:
+        """The steps after the last matrix, or all of them if there is none."""
+        last = max((i for i, x in enumerate(self.steps) if x.kind == "matrix"), default=-1)
+        return self.steps[last + 1 :]
+
     def up_to(self, *lasts: Step) -> StepSpan:
         """Returns the span of the steps on which `lasts` depend."""
         steps = pruned(self.steps, lasts, writes=lambda x: [x], reads=lambda x: x.sources)
@@ -139,8 +148,8 @@ class StepSpan:
 
         It returns None if the later steps also need the entry, and that is not among the values.
         """
-        joined = side_by_side(values, self.rows)
-        entry = Step(joined.name, "input", joined.shape)
+        whole = _side_by_side(values, self.rows)
+        entry = Step(whole.name, "input", whole.shape)
         ranges = column_ranges(entry, [(self.last.name, x.shape) for x in values])
         copies = dict(zip(values, ranges, strict=True))
         for step in self.steps:
@@ -148,7 +157,7 @@ class StepSpan:
                 copies[step] = dataclasses.replace(step, sources=[copies[x] for x in step.sources])
         if self.last not in copies:
             return None
-        before = StepSpan(self.entry, [*self.steps, joined], self.rows).up_to(joined)
+        before = StepSpan(self.entry, [*self.steps, whole], self.rows).up_to(whole)
         return before, StepSpan(entry, [*copies.values()], self.rows).up_to(copies[self.last])
 
     def entry_maps(self) -> set[Step]:
@@ -227,3 +236,9 @@ class StepSpan:
         """Runs the steps on rows of shape (count, inputs), and returns (count, outputs)."""
         results = [x[self.last].reshape(self.rows, -1) for x in self.batches(X, (), given)]
         return np.concatenate(results)[: len(X)]
+
+
+def joined(spans: Sequence[StepSpan]) -> StepSpan:
+    """Returns the span to the results of spans with the same entry, side by side."""
+    steps, rows = dict.fromkeys(x for span in spans for x in span.steps), spans[0].rows
+    return StepSpan(spans[0].entry, [*steps, _side_by_side([x.last for x in spans], rows)], rows)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
-from ..._data import Array
-from .torch_storage import Storages
-from .trace import MAX_STEPS, Kind, Step, StepSpan, refuse
+from ...._data import Array
+from ..trace import MAX_STEPS, Kind, Step, StepSpan, refuse
+from .storage import Storages
 
 # The places of the rows and of the matrix among each operator's arguments.
 _PRODUCTS = {"mm": (0, 1), "bmm": (0, 1), "mv": (0, 1), "addmm": (1, 2), "addmv": (1, 2)}
@@ -41,6 +42,25 @@ def _is_validating() -> bool:
         and x.f_code.co_name in ("__init__", "_validate_sample")
         for x in _frames()
     )
+
+
+def named_results(result: Any, name: str = "") -> dict[str, Any]:
+    """The items other than None in nested containers, by their keys, fields or positions."""
+    if hasattr(result, "_asdict"):
+        result = result._asdict()
+    elif dataclasses.is_dataclass(result):
+        result = vars(result)
+    elif isinstance(result, tuple | list):
+        result = dict(enumerate(result))
+    if not isinstance(result, Mapping):
+        return {} if result is None else {name: result}
+    found: dict[str, Any] = {}
+    for key, item in result.items():
+        inner = named_results(item, f"{name}.{key}" if name else str(key))
+        if repeated := inner.keys() & found.keys():
+            refuse("the module", f"two of its results have the name {min(repeated)!r}")
+        found |= inner
+    return found
 
 
 class TorchTracer:
@@ -215,8 +235,8 @@ class TorchTracer:
 
     def trace(
         self, forward: Callable[[Any], Any], x: Any, changed: list[Any]
-    ) -> list[StepSpan | None]:
-        """The steps to each of the results of forward(x), or None for one that x does not lead to.
+    ) -> dict[str, StepSpan | None]:
+        """The steps to each result of forward(x) by its name, or None if x does not lead to it.
 
         `changed` lists any of the module's tensors that its calls keep changing.
         """
@@ -250,11 +270,13 @@ class TorchTracer:
         finally:  # TorchScript turns a refusal into its own error, and a module may catch one
             if refusals:
                 raise refusals[0] from None
-        leaves = [x for x in self._torch.utils._pytree.tree_leaves(result) if x is not None]
-        lasts = [self._storages.read(x) if self._storages.is_traced(x) else None for x in leaves]
+        lasts = {
+            name: self._storages.read(x) if self._storages.is_traced(x) else None
+            for name, x in named_results(result).items()
+        }
         state.name = next((x.name for x in self._steps[::-1] if state in x.sources), state.name)
         whole = StepSpan(entry, self._steps, entry.shape[0])
-        return [whole.up_to(last) if last else None for last in lasts]
+        return {name: whole.up_to(last) if last else None for name, last in lasts.items()}
 
 
 def _count(items: Sequence[Any], item: Any) -> int:

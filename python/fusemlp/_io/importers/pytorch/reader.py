@@ -1,4 +1,4 @@
-"""Reads a PyTorch module: how to call it, the shape of its rows, and which result counts."""
+"""Reads a PyTorch module: how to call it, the shape of its rows, and which results count."""
 
 from __future__ import annotations
 
@@ -6,19 +6,21 @@ import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from ..._data import Array
-from ...outputs import Output
-from .assembly import Imported, assemble
-from .decisions import decision_in, is_policy, labels_of, scores_of
-from .recognition import recognise
-from .torch_state import ModuleState, predicting
-from .torch_tracer import TorchTracer
-from .trace import OTHER_ROWS, ROWS, Step, StepSpan, refuse
+from ...._data import Array
+from ....outputs import Heads, Output
+from ..assembly import Imported, assemble
+from ..chain import Chain
+from ..decisions import decision_in, is_policy, labels_of, scores_of
+from ..heads import ImportedHeads, needs_heads
+from ..recognition import recognise
+from ..trace import OTHER_ROWS, ROWS, Step, StepSpan, joined, refuse
+from .state import ModuleState, predicting
+from .tracer import TorchTracer, named_results
 
 Forward = Callable[..., Any]
 
@@ -139,7 +141,7 @@ def _row_shape(torch: Any, module: Any, like: Any) -> tuple[int, ...]:
     def result_shape(*shape: int) -> tuple[int, ...] | None:
         with contextlib.suppress(Exception), predicting(torch, module):
             result = _forward(module)(like.new_zeros(ROWS, *shape))
-            first = torch.utils._pytree.tree_leaves(result)[0]
+            first = next(iter(named_results(result).values()), None)
             if not isinstance(first, torch.Tensor) or first.numel() % ROWS == 0:
                 return tuple(getattr(first, "shape", ()))
         return None
@@ -172,18 +174,20 @@ def _row_shape(torch: Any, module: Any, like: Any) -> tuple[int, ...]:
     )
 
 
-def _main_result(results: Sequence[StepSpan | None]) -> StepSpan:
-    """The only result, or a policy's actions."""
-    spans = [x for x in results if x is not None]
-    products = [[step for step in x.steps if step.kind == "matrix"] for x in spans]
-    if len(results) != 1 and not (
-        len(results) == len(spans) and is_policy([len(x.last.shape) for x in spans], products)
-    ):
-        cure = "it must return one tensor, or a policy's (actions, values, log_prob)"
-        refuse(f"a module that returns {len(results)} results", cure)
+def _kept_results(
+    results: Mapping[str, StepSpan | None], output: Output | None
+) -> dict[str, StepSpan]:
+    """All the results, but of a policy only its actions, unless `output` is a dict."""
+    spans = {name: x for name, x in results.items() if x is not None}
     if not spans:
         refuse("the module", "its result does not come from its input by PyTorch's operators")
-    return spans[0]
+    if lost := [x for x in results if x not in spans]:
+        cure = "it does not come from the input by PyTorch's operators. Wrap the module to omit it"
+        refuse(f"the result {lost[0]!r}", cure)
+    products = [[step for step in x.steps if step.kind == "matrix"] for x in spans.values()]
+    ranks = [len(x.last.shape) for x in spans.values()]
+    is_cut = is_policy(ranks, products) and not isinstance(output, Heads)
+    return dict([*spans.items()][:1]) if is_cut else spans
 
 
 def _are_same(a: Step, b: Step) -> bool:
@@ -195,22 +199,25 @@ def _are_same(a: Step, b: Step) -> bool:
     )
 
 
-def _trace(torch: Any, module: Any, forward: Forward, zeros: Any) -> StepSpan:
+def _trace(
+    torch: Any, module: Any, forward: Forward, zeros: Any, output: Output | None
+) -> dict[str, StepSpan]:
     """Traces two calls on different rows, and refuses a module that treats them differently."""
     rows = zeros.new_tensor(np.random.default_rng(0).random(zeros.shape))
     with predicting(torch, module):
         tracer = TorchTracer(torch, module, zeros.dtype)
-        first = _main_result(tracer.trace(forward, zeros, []))
+        first = _kept_results(tracer.trace(forward, zeros, []), output)
         snapshot = ModuleState(torch, module)
-        span = _main_result(tracer.trace(forward, rows.clone(), []))
+        results = _kept_results(tracer.trace(forward, rows.clone(), []), output)
         if changed := snapshot.changed():
-            span = _main_result(tracer.trace(forward, rows, changed))
-    for step in span.steps:
+            results = _kept_results(tracer.trace(forward, rows, changed), output)
+    before, steps = ([x for span in y.values() for x in span.steps] for y in (first, results))
+    for step in steps:
         if step.kind == "unsupported":
             refuse(step.name, step.reason)
-    if len(first.steps) != len(span.steps) or not all(map(_are_same, first.steps, span.steps)):
+    if len(before) != len(steps) or not all(map(_are_same, before, steps)):
         refuse("the module", "it depends on earlier calls, or computes outside PyTorch's operators")
-    return span
+    return results
 
 
 def read_torch(module: Any, example: Any, output: Output | None) -> Imported:
@@ -239,36 +246,41 @@ def read_torch(module: Any, example: Any, output: Output | None) -> Imported:
             f"example must be a batch of rows, not of shape {tuple(np.shape(example))}."
         )
 
+    results = _trace(torch, module, forward, like.new_zeros(ROWS, *shape), output)
+
     def result_of(rows: Any) -> Any:
         with predicting(torch, module):
-            result = forward(rows.reshape(len(rows), *shape))
-            return next(x for x in torch.utils._pytree.tree_leaves(result) if x is not None).clone()
+            found = named_results(forward(rows.reshape(len(rows), *shape)))
+            return torch.cat([found[x].reshape(len(rows), -1) for x in results], 1)
 
     def call(X: Array) -> Array:
         return result_of(like.new_tensor(X)).cpu().double().numpy()
 
+    def precision(chain: Chain) -> dict[str, Any]:
+        zeros, takes_float64 = like.new_zeros(ROWS, *shape), False
+        result_dtype = result_of(zeros).dtype
+        with contextlib.suppress(Exception):  # a module with float32 layers may cast its rows
+            result_dtype, takes_float64 = result_of(zeros.double()).dtype, True
+        is_double = like.dtype == torch.float64 or (chain.has_unknown_origin and takes_float64)
+        return {
+            "dtype": "float64" if is_double else "float32",
+            "result_dtype": "float64" if result_dtype == torch.float64 else "float32",
+            "rounding": torch.finfo(like.dtype).eps,
+        }
+
+    if len(results) > 1 or needs_heads(output):
+        heads = ImportedHeads(results, output)
+        chain, link = recognise(heads.span)
+        return heads.assemble(chain, link, call, joined([*results.values()]), **precision(chain))
     source: Callable[[Array], Array] = call
-    span, labels = _trace(torch, module, forward, like.new_zeros(ROWS, *shape)), None
+    (span,), labels = results.values(), None
     if decides := decision_in(span) is not None:
         name = "the module's result"
         labels = labels_of(span, span := scores_of(span, name), name)
         # The module does not give its scores, so they are traced again, on a batch of another size.
-        source = scores_of(_trace(torch, module, forward, like.new_zeros(OTHER_ROWS, *shape)), name)
+        (again,) = _trace(
+            torch, module, forward, like.new_zeros(OTHER_ROWS, *shape), output
+        ).values()
+        source = scores_of(again, name)
     chain, link = recognise(span)
-    zeros, takes_float64 = like.new_zeros(ROWS, *shape), False
-    result_dtype = result_of(zeros).dtype
-    with contextlib.suppress(Exception):  # a module with float32 layers may cast its rows itself
-        result_dtype, takes_float64 = result_of(zeros.double()).dtype, True
-    is_double = like.dtype == torch.float64 or (chain.has_unknown_origin and takes_float64)
-    return assemble(
-        chain,
-        link,
-        output,
-        labels,
-        source,
-        decides,
-        exact=span,
-        dtype="float64" if is_double else "float32",
-        result_dtype="float64" if result_dtype == torch.float64 else "float32",
-        rounding=torch.finfo(like.dtype).eps,
-    )
+    return assemble(chain, link, output, labels, source, decides, exact=span, **precision(chain))

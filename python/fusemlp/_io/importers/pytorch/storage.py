@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._data import Array
-from .trace import Step, refuse
+from ...._data import Array
+from ..trace import Step, refuse
 
 
 class _StridedView(NamedTuple):
