@@ -133,6 +133,17 @@ void softplus(const py::array& values) {
       : softplus_in_place(items_of<float>(values, 0), values.size());
 }
 
+// Copies a flat array of the model's type. The model's threads share the page faults too.
+py::array copy_of(const Model& model, const py::array& flat) {
+  const auto* from = static_cast<const char*>(constants_of(model.spec, flat, 0));
+  py::array copy(flat.dtype(), flat.size());
+  auto* to = static_cast<char*>(copy.mutable_data());
+  for_parts_of_array(flat.nbytes(), 1, model.threads, [&](Range part) {
+    std::memcpy(to + part.begin, from + part.begin, part.size());
+  });
+  return copy;
+}
+
 py::list list_from(const std::vector<std::string_view>& names) {
   py::list list;
   for (const std::string_view name : names) list.append(py::str(name.data(), name.size()));
@@ -157,6 +168,7 @@ PYBIND11_MODULE(native, module) {
       .def("note_change", &Model::note_change)
       .def("set_scaling", &set_scaling)
       .def("unscale", &unscale)
+      .def("copy_of", &copy_of)
       .def("count_views", &Model::count_views)
       .def("set_threads", [](Model& self, std::int32_t most, bool is_default, bool is_unpinned) {
         self.threads = Threads{std::max(most, 1), is_default, is_unpinned};

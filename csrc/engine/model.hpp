@@ -52,6 +52,14 @@ struct Scaling {
   }
 };
 
+// Calls body(part) on several threads, for parts of a flat array that are whole cache lines.
+template <class Body>
+void for_parts_of_array(Index items, Index item_bytes, const Threads& threads, const Body& body) {
+  const Index cycles = items * item_bytes / kCacheLine * machine::kFarLine;
+  run_team(threads.for_work(cycles, 4 * machine::kCallCyclesPerThread), threads,
+           [&](Worker& worker) { body(worker.part_of({0, items}, kCacheLine / item_bytes)); });
+}
+
 // A model as all its evaluators and trainers share it. It alone keeps track of whether the weights
 // are finite, which matters because a kernel that skips zeros would hide a NaN: zero times NaN is
 // NaN, but the kernel never forms that product.

@@ -297,7 +297,7 @@ class TypedTrainer : public Trainer {
   // Ends a call that may have updated the weights, and returns false if it diverged. A guarded call
   // cannot have caused what it finds, so it leaves that for the next call to refuse.
   bool check_updates(bool is_guarded) {
-    if (update_.wrote_only_finite(is_guarded)) return true;
+    if (update_.wrote_only_finite(is_guarded, model.threads)) return true;
     model.note_change();
     return is_guarded;
   }

@@ -102,13 +102,18 @@ class WeightUpdate {
   // proven to, and a sparse one checks each weight as it writes it. All else is scanned. That
   // includes the optimizer's slots after the first, since an infinite second moment would silently
   // stop Adam.
-  bool wrote_only_finite(bool is_guarded) {
+  bool wrote_only_finite(bool is_guarded, const Threads& threads) {
     if (wrote_non_finite_ && wrote_non_finite_.exchange(false)) return false;
     if (is_guarded) return true;
     // A moving average takes in every weight, touched or not.
     const bool scans_all = !stored.has_sparse_tensors() || optimization.average.values != nullptr;
     const auto is_finite = [&](const T* flat, Index items) {
-      return scans_all ? all_finite(flat, items) : stored.dense_part_is_finite(flat);
+      if (!scans_all) return stored.dense_part_is_finite(flat);
+      std::atomic<bool> finite = true;
+      for_parts_of_array(items, kBytes<T>, threads, [&](Range part) {
+        if (!all_finite(flat + part.begin, part.size())) finite = false;
+      });
+      return finite.load();
     };
     const Index size = model_.size;
     bool finite = is_finite(parameters(), size);

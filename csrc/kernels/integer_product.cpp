@@ -14,46 +14,54 @@ Index block_rows_for(Index words) {
   return std::clamp<Index>(kBlockWords / words / 48 * 48, 48, kBlockRows / 48 * 48);
 }
 
-// Rounds some columns of B into a panel whose rows have no padding.
-Matrix<Word> round_panel(const Operand<float>& b, Index depth, Range columns,
-                         IntegerScratch& integers) {
-  const Matrix<Word> panel{integers.b.data, vectors_for<Word>(columns.size()) * kLanes<Word>};
+// The rounded B serves all the blocks of A if it has at most this many words.
+constexpr Index kKeptWords = 1 << 21;
+constexpr Index kPanelWords = kPanelLines * kLineItems<Word>;
+
+void transpose_words(Matrix<Word> from, Index rows, Index columns, Matrix<Word> to) {
+  transpose<float>({reinterpret_cast<float*>(from.data), from.stride}, rows, columns,
+                   {reinterpret_cast<float*>(to.data), to.stride});
+}
+
+// Rounds some columns of B into a panel.
+void round_panel(const Operand<float>& b, Index depth, Range columns, Matrix<Word> panel,
+                 IntegerScratch& integers) {
   float* steps = integers.column_steps.data;
   if (!b.transposed) {
-    round_columns(b.stored.from(0, columns.begin), depth, columns.size(), panel,
-                  steps + columns.begin);
-    return panel;
+    return round_columns(b.stored.from(0, columns.begin), depth, columns.size(), panel,
+                         steps + columns.begin);
   }
   const Index words = ceil_div(depth, 2);
-  const Matrix<Word> rows{integers.b_rows.data, padded_stride<Word>(words)};
-  const auto as_floats = [](Matrix<Word> matrix) {
-    return Matrix<float>{reinterpret_cast<float*>(matrix.data), matrix.stride};
-  };
+  const Matrix<Word> rows{integers.untransposed.data, padded_stride<Word>(words)};
   for (Index first = columns.begin; first < columns.end; first += kLanes<Word>) {
     const Index count = columns.block(first, kLanes<Word>).size();
     round_rows(b.stored.from(first, 0), count, depth, rows, steps + first);
-    transpose(as_floats(rows), count, words, as_floats(panel.from(0, first - columns.begin)));
+    transpose_words(rows, count, words, panel.from(0, first - columns.begin));
   }
-  return panel;
 }
 
-// Rounds some rows of A. The result is indexed by the rows' own numbers.
-Operand<Word> round_block(const Operand<float>& a, Index depth, Range rows,
-                          IntegerScratch& integers) {
+// Rounds some rows of A. The result is indexed by the rows' own numbers. A tile would use only a
+// part of each cache line of a transposed A, so that is transposed back.
+Matrix<Word> round_block(const Operand<float>& a, Index depth, Range rows,
+                         IntegerScratch& integers) {
   float* steps = integers.row_steps.data;
-  if (a.transposed) {
-    const Matrix<Word> words{integers.a.data, padded_stride<Word>(rows.size())};
-    round_columns(a.stored.from(0, rows.begin), depth, rows.size(), words, steps);
-    return {words.from(0, -rows.begin), true};
-  }
   const Index count = ceil_div(depth, 2);
   const Matrix<Word> words{integers.a.data, padded_stride<Word>(count)};
+  if (a.transposed) {
+    const Matrix<Word> columns{integers.untransposed.data, kPanelWords + kLineItems<Word>};
+    for (Index first = 0; first < rows.size(); first += kPanelWords) {
+      const Index width = std::min(kPanelWords, rows.size() - first);
+      round_columns(a.stored.from(0, rows.begin + first), depth, width, columns, steps + first);
+      transpose_words(columns, count, width, words.from(first, 0));
+    }
+    return words.from(-rows.begin, 0);
+  }
   // The masks of nonzeros are made from whole vectors, so the padding must be zero.
   for (Index row = 0; row < rows.size(); ++row) {
     store(words.at(row, (vectors_for<Word>(count) - 1) * kLanes<Word>), Vec<Word>(0));
   }
   round_rows(a.stored.from(rows.begin, 0), rows.size(), depth, words, steps);
-  return {words.from(-rows.begin, 0)};
+  return words.from(-rows.begin, 0);
 }
 
 // Sums the products of the words in each even row and the next, for each column.
@@ -71,8 +79,6 @@ void sum_pairs_in_columns(Matrix<Word> words, Index depth, Index columns, Word* 
 [[maybe_unused]] void sum_pairs_in_rows(const Product<Word>& product, Word* terms) {
   const Matrix<Word> a = product.a.stored;
   const Range rows = product.rows;
-  if (product.a.transposed)
-    return sum_pairs_in_columns(a.from(0, rows.begin), product.depth, rows.size(), terms);
   for (Index row = rows.begin; row < rows.end; ++row) {
     *terms++ = reduce_add(sum_terms<Vec<Word>>(vectors_for<Word>(product.depth), [&](Index i) {
       const Vec<Word> words = load(a.at(row, i * kLanes<Word>));
@@ -115,10 +121,12 @@ IntegerScratch::IntegerScratch(Index rows, Index width, bool trains)
   const Index words = ceil_div(std::min(std::max(rows, width), kDeepestRounded), 2);
   const auto padded = [](Index count) { return padded_stride<Word>(count) + kLineItems<Word>; };
   a = Buffer<Word>(std::min(padded(rows) * padded(width), 2 * kBlockWords));
-  b = Buffer<Word>(words * kPanelLines * kLineItems<Word>);
+  const bool has_blocks = std::max(rows, width) > block_rows_for(words);
+  b = Buffer<Word>(
+      std::max(words * kPanelWords, has_blocks ? std::min(words * padded(width), kKeptWords) : 0));
   column_steps = Buffer<float>(width);
   column_terms = Buffer<Word>(width);
-  b_rows = Buffer<Word>(kLanes<Word>, words);
+  untransposed = Buffer<Word>(padded(words) * (kPanelWords + kLineItems<Word>));
 }
 
 float density_of(Matrix<float> batch, Index rows, Index columns) {
@@ -189,19 +197,27 @@ void multiply_in_16_bits(const Product<float>& product, const Epilogue<float>& e
   if (product.rows.empty() || product.columns.empty()) return;
   const Index words = ceil_div(product.depth, 2);
   const Index blocks = ceil_div(product.rows.size(), block_rows_for(words));
+  const Index b_words = words * vectors_for<Word>(product.columns.size()) * kLanes<Word>;
+  const bool keeps_b = blocks > 1 && b_words <= kKeptWords;
+  std::pair<bool, bool> last_kernel;
   for (Index which = 0; which < blocks; ++which) {
     const Range rows = product.rows.part(which, blocks, 48);
     const Product<Word> block{
-        round_block(product.a, product.depth, rows, integers), {}, rows, product.columns, words};
+        {round_block(product.a, product.depth, rows, integers)}, {}, rows, product.columns, words};
     if (row_steps != nullptr)
       std::copy_n(integers.row_steps.data, rows.size(), row_steps + rows.begin);
     const bool may_pair = uses_winograd(rows.size(), product.columns.size(), words);
     const bool skips = skipping_pays(block, epilogue.footprint.ignores_zero, step_costs(may_pair));
     const bool pairs = may_pair && !skips;
-    Matrix<Word> rounded;
+    // Each kernel cuts B into panels of its own.
+    const bool has_b = keeps_b && which > 0 && last_kernel == std::pair{skips, pairs};
+    last_kernel = {skips, pairs};
     const auto panel = [&](Range depths, Range columns) {
-      if (depths.begin > 0) return rounded.from(depths.begin, 0);
-      rounded = round_panel(product.b, product.depth, columns, integers);
+      const Index place = keeps_b ? (columns.begin - product.columns.begin) * words : 0;
+      const Matrix<Word> rounded{integers.b.data + place,
+                                 vectors_for<Word>(columns.size()) * kLanes<Word>};
+      if (has_b || depths.begin > 0) return rounded.from(depths.begin, 0);
+      round_panel(product.b, product.depth, columns, rounded, integers);
       if (pairs)
         sum_pairs_in_columns(rounded, words, columns.size(),
                              integers.column_terms.data + columns.begin);
@@ -212,8 +228,7 @@ void multiply_in_16_bits(const Product<float>& product, const Epilogue<float>& e
     const auto run = [&]<class Dot>(Dot) {
       PanelLoop<Word, Dot> loop(block, epilogue, scratch,
                                 is_large_result(product.rows, product.columns), steps);
-      skips ? loop.run_skipping(panel)
-            : loop.run_dense(dense_depth(block.a.transposed, true), panel);
+      skips ? loop.run_skipping(panel) : loop.run_dense(kDenseDepth, panel);
     };
     if (!pairs) {
       with_integer_dot<16>(run);

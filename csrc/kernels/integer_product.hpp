@@ -39,8 +39,8 @@ struct IntegerScratch {
   Buffer<Word> b;
   Buffer<float> column_steps;
   Buffer<Word> column_terms;
-  // A transposed B is rounded into this, a few of its stored rows at a time.
-  Buffer<Word> b_rows;
+  // A part of a transposed operand is rounded into this, in the order in which it is stored.
+  Buffer<Word> untransposed;
 };
 
 // The sizes of a whole product, of which each thread may compute a part.

@@ -305,7 +305,7 @@ constexpr Tiles<T> kTiles =
 
 // Makes an Operation from its context, and calls it as operation(row, column, sum) on each vector.
 template <class T, class Operation>
-void run_on_block(const void* context, const Block<T>& block) {
+[[gnu::flatten]] void run_on_block(const void* context, const Block<T>& block) {
   const Operation operation(*static_cast<const typename Operation::Context*>(context));
   // No store can alias this copy, so it stays in registers.
   const Block<T> own = block;

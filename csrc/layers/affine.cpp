@@ -19,7 +19,7 @@ class Affine : public Stage<T> {
         weights_{context.tensor(0), spec_.tensors[0].transposed},
         zeros_(out_.width),
         bias_{spec_.tensors.size() > 1 ? context.tensor(1).data : zeros_.data, 0},
-        halved_(out_.has_gradient && !weights_.transposed && in_.width >= kLeastHalved),
+        halved_(out_.has_gradient && !weights_.transposed && should_halve(context)),
         is_first_(context.index == 0),
         products_(spec_.may_round && !weights_.transposed && !in_.is_sparse, context.rows,
                   in_.width, out_.width, halved_ ? 2 : 1),
@@ -108,6 +108,18 @@ class Affine : public Stage<T> {
   // In training, a stage with at least this many inputs sums each half of them separately and then
   // adds the two. The halves can then go to different threads without changing a bit.
   static constexpr Index kLeastHalved = 256;
+
+  // Beside integer products, the extra pass is worth its time only if two threads would take the
+  // halves.
+  static bool should_halve(const StageContext<T>& context) {
+    const Node<T>& in = context.in;
+    if (in.width < kLeastHalved) return false;
+    if (!context.spec.may_round || in.is_sparse) return true;
+    const bool reads_input = context.index == 0 && !in.has_gradient;
+    const ProductShape shape{in.width, context.out.width, kLineItems<T>,
+                             true,     in.has_gradient,   reads_input};
+    return best_partition(shape, context.rows, 2, 1).halves == 2;
+  }
 
   // The sums over one half of the inputs, and the epilogue that stores them.
   struct Half {

@@ -53,6 +53,17 @@ def test_the_products_of_training_are_exact(integers, rows, inputs, units, densi
         np.testing.assert_array_equal(found, product_in_16_bits(a, b))
 
 
+def test_blocks_of_rows_that_take_different_kernels_are_exact(integers):
+    """Each product has several blocks, which share the rounded B unless their densities differ."""
+    rng = np.random.default_rng(0)
+    X, W, G = (drawn(rng, shape) for shape in ((1500, 70), (70, 1000), (1500, 1000)))
+    for batch in (X, G):
+        batch[760:1150] *= rng.random((390, batch.shape[1])) < 0.02
+    for found, (a, b) in zip(three_products(X, W, G), ((X, W), (G, W.T), (X.T, G)), strict=True):
+        np.testing.assert_array_equal(found, product_in_16_bits(a, b))
+    np.testing.assert_array_equal(three_products(G, W.T, X)[2], product_in_16_bits(G.T, X))
+
+
 def test_sums_reach_their_bound_without_overflow(integers):
     """Parallel rows and columns give the largest sums, and a lone item the largest integer."""
     for vector in (np.ones(200), np.eye(200)[7], np.where(np.arange(200) % 2, 1, -1)):

@@ -65,7 +65,12 @@ class Snapshot:
     def extend(self, region: Region) -> None:
         """Also copies a region that may change from now on. Earlier copies stay as they are."""
         flats = self._model.parameters, self._state.slots
-        self._copies[:0] = [(region, x, region.take(x)) for x in flats if x is not None]
+        copy_of = self._model.runtime.native_model.copy_of
+        self._copies[:0] = [
+            (region, x, region.take(x) if region.rows else [copy_of(x)])
+            for x in flats
+            if x is not None
+        ]
 
     def restore(self) -> None:
         for region, flat, contents in self._copies:
