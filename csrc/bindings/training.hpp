@@ -89,15 +89,16 @@ class PythonTrainer {
   }
 
   // forward() and backward() return the outcome, and the array that they computed.
-  py::tuple forward(py::handle inputs, Index first_row) {
+  py::tuple forward(py::handle inputs, Index first_row, double dropout_factor) {
     const auto scaling = trainer_->model.scaling;
     const Source source = scaling->applied_to(input_source(inputs));
     require(source.rows <= spec().rows && spec().cost.is_external(),
             "The trainer does not fit this batch.");
     py::array outputs = new_matrix(dtype_of(model_), source.rows, model_.outputs());
     void* items = outputs.mutable_data();
-    const Outcome outcome = call(source.rows * model_.size,
-                                 [&] { return trainer_->forward(source, first_row, items); });
+    const Outcome outcome = call(source.rows * model_.size, [&] {
+      return trainer_->forward(source, first_row, dropout_factor, items);
+    });
     // The inputs are kept alive, since backward() reads sparse rows in place.
     last_inputs_ = py::reinterpret_borrow<py::object>(inputs);
     return py::make_tuple(static_cast<int>(outcome), outputs);

@@ -33,9 +33,8 @@ class TypedEvaluator : public Evaluator {
         cost_(quantity == Quantity::kNodes || is_jacobian_ ? CostSpec{} : cost),
         nodes_(std::move(nodes)) {
     if (quantity == Quantity::kNodes) {
-      for (const Index node : nodes_)
-        widths.push_back(node == 0 ? spec_.inputs : spec_.stages.at(node - 1).width);
-      spec_.stages.resize(std::max({Index{1}, nodes_.at(0), std::ranges::max(nodes_)}));
+      for (const Index node : nodes_) widths.push_back(spec_.stages.at(node - 1).width);
+      spec_.stages.resize(std::max(nodes_.at(0), std::ranges::max(nodes_)));
     } else if (is_jacobian_) {
       widths = {spec_.outputs(), spec_.outputs() * spec_.inputs};
     } else {

@@ -177,7 +177,8 @@ class Trainer {
   // These three take a step in parts, for a gradient that the caller computes. `first_row` counts
   // the rows of all the forward passes since the last update, so that each has its own dropout
   // masks. The matrices that they fill have no padding.
-  virtual Outcome forward(const Source& inputs, Index first_row, void* outputs) = 0;
+  virtual Outcome forward(const Source& inputs, Index first_row, double dropout_factor,
+                          void* outputs) = 0;
   virtual Outcome backward(const Source& output_gradient, bool adds, void* input_gradient) = 0;
   // This applies the stored gradient times a factor. It `is_guarded` if the caller has found that
   // product's norm to be safe.

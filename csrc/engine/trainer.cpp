@@ -97,11 +97,13 @@ class TypedTrainer : public Trainer {
     return {done, outcome == Outcome::kFine && !finite ? Outcome::kDiverged : outcome};
   }
 
-  Outcome forward(const Source& inputs, Index first_row, void* outputs) override {
+  Outcome forward(const Source& inputs, Index first_row, double dropout_factor,
+                  void* outputs) override {
     pass_.rows = 0;
     if (!starts_finite()) return Outcome::kDiverged;
     backprop_.reserve(inputs);
-    const Pass pass = backprop_.pass({first_row, first_row + inputs.rows}, counters(), 1);
+    const Pass pass =
+        backprop_.pass({first_row, first_row + inputs.rows}, counters(), dropout_factor);
     Network<T>& network = backprop_.network();
     std::atomic<bool> finite = true;
     run_part(step_cycles_ / 3, [&](const Plan& plan, Worker& worker) {
@@ -110,7 +112,8 @@ class TypedTrainer : public Trainer {
         finite = false;
       copy_out<T>(network.output().value, rows, trained_.outputs(), outputs);
     });
-    if (!finite) return Outcome::kBadInput;
+    if (!finite) backprop_.failures.bad_input = true;
+    if (backprop_.failures.any()) return backprop_.failures.take_outcome();
     pass_ = pass;
     return Outcome::kFine;
   }

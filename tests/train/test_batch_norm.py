@@ -77,6 +77,31 @@ def test_it_matches_the_reference(settings):
     assert_matches_reference(*problem(HIDDEN, rows=601, dtype="float64"), **settings)
 
 
+@pytest.mark.parametrize("name", ["batch_norm", "projection"])
+def test_averaging_measures_the_statistics_within_skips_and_with_dropout(name):
+    hidden = [9, fm.Dropout(0.5), fm.Concat([fm.BatchNorm(), *LAYERS[name]])]
+    assert_matches_reference(*problem(hidden, rows=90, dtype="float64"), average=0.7)
+
+
+@pytest.mark.parametrize("settings", [{}, {"epochs": 40, "average": 0.9}])
+def test_dropout_before_it_does_not_inflate_the_predictions(settings):
+    _, X, _ = problem(rows=1000)
+    net = fm.MLP(11, [64, fm.Dropout(0.5), fm.BatchNorm()] * 2, fm.Gaussian(), seed=0)
+    net.fit(X, X[:, 0], **settings)
+    assert net.predict(X).std() < 1.1
+    assert net.score(X, X[:, 0]) > 0.85
+
+
+def test_inputs_are_centred_for_a_layer_whose_bias_it_replaces():
+    _, X, _ = problem(rows=1000)
+    X[:, 0], X[:, 1], y = 2020 + 3 * X[:, 0], 7, X[:, 0].copy()
+    block = [fm.Dense(32, "identity", bias=False), fm.BatchNorm(), fm.Activation("relu")]
+    net = fm.MLP(11, block * 2, fm.Gaussian(), seed=0)
+    net.fit(X, y, epochs=30)
+    assert net.score(X, y) > 0.9
+    np.testing.assert_allclose(net.predict(X + 5 * np.eye(11)[1]), net.predict(X), atol=1e-4)
+
+
 def test_results_do_not_depend_on_the_threads(engine):
     engine.set_thread_policy(2)
     found = []

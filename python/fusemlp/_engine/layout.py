@@ -162,6 +162,13 @@ class Layout:
         return self.inputs - len(self.code_counts)
 
     @property
+    def absorbs_input_shift(self) -> bool:
+        """Whether the first product has a bias, or a BatchNorm beside it that serves as one."""
+        product, *rest = self.stages[len(self.lead_in) :]
+        beside = [*self.lead_in, *(rest[:1] if product.activation == "identity" else [])]
+        return self.affines[0][1] is not None or any(x.kind == "batch_norm" for x in beside)
+
+    @property
     def count(self) -> int:
         return sum(math.prod(parameter.shape) for parameter in self.parameters)
 

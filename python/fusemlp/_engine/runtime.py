@@ -207,9 +207,7 @@ class Runtime:
             self._fill(self._evaluator(Quantity.NODES), inputs, rows, None, [outputs])
             yield place, rows, self.conversion.outputs(outputs)
 
-    def nodes(
-        self, inputs: Matrix, nodes: Sequence[int], subset: Array | None = None
-    ) -> list[Array]:
+    def nodes(self, inputs: Matrix, nodes: Sequence[int]) -> list[Array]:
         """Returns the values after each of these numbers of stages, in one pass."""
         if not nodes:
             inputs.check_finite()
@@ -217,8 +215,7 @@ class Runtime:
         evaluator = self._native.Evaluator(
             self.native_model, Cost.external(0), Quantity.NODES, nodes
         )
-        widths = [self.layout.stages[x - 1].width if x else self.layout.inputs for x in nodes]
-        return self._collect(evaluator, widths, inputs, subset)
+        return self._collect(evaluator, [self.layout.stages[x - 1].width for x in nodes], inputs)
 
     def custom_cost(self, data: Dataset) -> tuple[Array, Array]:
         """Calls the user's cost on all rows, for each row's cost and its gradient."""

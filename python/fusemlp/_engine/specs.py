@@ -137,7 +137,7 @@ def settings_table(
     gradient_scale: Array | float = 1.0,
     dropout_factor: Array | float = 1.0,
 ) -> Array:
-    """Returns a row of settings for each step, whose first entry is the rate."""
+    """Returns a row of settings for each step, from the rate to the dropout factor."""
     columns = (rate, momentum, l1, l2, decay, gradient_scale, dropout_factor)
     table = np.empty((steps, len(columns)))
     for index, column in enumerate(columns):

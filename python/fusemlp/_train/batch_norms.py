@@ -2,42 +2,68 @@
 
 from __future__ import annotations
 
-import functools
+from typing import Any
 
 import numpy as np
 
-from .._data import Array, Dataset
+from .._data import Array, Cost, Dataset
 from .._data.dataset import Gather
-from .._engine import Model
+from .._engine import Model, Optimization, Rule, TrainerSpec
+from .stepper import Stepper, optimizer_for
 
-# The sample has this many values at a layer, within these numbers of rows.
-_VALUES, _LEAST_ROWS, _MOST_ROWS = 2**22, 256, 4096
-
-
-def _moments(model: Model, data: Dataset, place: int) -> tuple[int, Array, Array]:
-    """Returns the rows in use, and the mean and the variance of a stage's inputs on a sample."""
-    width = model.layout.stages[place].width
-    rows = data.sample_rows(min(max(_VALUES // width, _LEAST_ROWS), _MOST_ROWS))
-    if not len(rows):
-        return 0, np.zeros(width), np.zeros(width)
-    (values,) = model.runtime.nodes(data.inputs, [place], rows)
-    with np.errstate(all="ignore"):
-        mean = values.mean(axis=0, dtype=np.float64)
-        values -= mean.astype(values.dtype)
-        return data.rows, mean, np.einsum("ij,ij->j", values, values, dtype=np.float64) / len(rows)
+# The sample's values take this many bytes in all the layers, within these numbers of rows.
+_BYTES, _LEAST_ROWS, _MOST_ROWS = 2**25, 256, 4096
 
 
-@np.errstate(all="ignore")
-def measure_statistics(model: Model, data: Dataset, places: list[int], gather: Gather) -> None:
-    """Sets the mean and the variance of each of those stages in turn, from all the ranks' rows."""
-    for place in places:
-        shards = gather(functools.partial(_moments, model, data, place))
-        rows, means, variances = map(np.array, zip(*shards, strict=True))
-        if (total := rows.sum()) < 2:
-            return
-        mean = np.average(means, axis=0, weights=rows)
-        variance = np.average(variances + (means - mean) ** 2, axis=0, weights=rows)
-        found = np.array([mean, variance * total / (total - 1)], model.layout.dtype)
-        if np.isfinite(found).all():
-            for tensor, values in zip(model.layout.stages[place].tensors[2:], found, strict=True):
-                model.parameters[tensor.offset : tensor.offset + tensor.columns] = values
+class StatisticsMeasurer:
+    """Runs a sample of the training rows through the model as one batch.
+
+    The pass is that of training, with dropout, since the weights suit the variance that it adds.
+    """
+
+    def __init__(
+        self, model: Model, data: Dataset, frozen: tuple[int, ...], gather: Gather
+    ) -> None:
+        layout = model.layout
+        self._model, self._data, self._gather = model, data, gather
+        self._stages = [layout.stages[place] for place in layout.live_batch_norms(frozen)]
+        self._rows = data.sample_rows(min(max(_BYTES // layout.row_bytes, _LEAST_ROWS), _MOST_ROWS))
+        cost, rows = Cost.external(layout.width), max(len(self._rows), 1)
+        self._spec = TrainerSpec(cost, rows, data.inputs.is_sparse, frozen=frozen)
+        self._stepper: Stepper | None = None
+
+    def _prepared(self, share_moments: Any) -> tuple[Stepper, Any]:
+        """Returns a stepper that reports each layer's moments, and the sample."""
+        model = self._model
+        optimizer = optimizer_for(model.state._replace(slots=model.parameters[:0]), Rule("sgd"))
+        optimization = Optimization(optimizer, share_moments=share_moments)
+        self._stepper = self._stepper or Stepper(model, self._spec, optimization, calls_cost=False)
+        self._stepper.configure(optimization)
+        return self._stepper, self._data.inputs.take(self._rows)
+
+    @np.errstate(all="ignore")
+    def measure(self, dropout_factor: float) -> None:
+        """Sets each layer's mean and variance. Every rank must call it."""
+        found: list[tuple[Array, bool]] = []
+        gather, own = self._gather, (self._data.rows, len(self._rows))
+
+        def share_moments(moments: Array, rows: int, _: bool) -> int:
+            shards = zip(*gather(lambda: (*own, *moments.astype(np.float64))), strict=True)
+            weights, counts, means, variances = map(np.array, shards)
+            mean = np.average(means, axis=0, weights=weights)
+            moments[:] = mean, np.average(variances + (means - mean) ** 2, axis=0, weights=weights)
+            count = int(counts.sum())
+            found.append((moments * [[1], [count / max(count - 1, 1)]], count < weights.sum()))
+            return count
+
+        prepared: list[tuple[Stepper, Any]] = []
+        gather(lambda: prepared.append(self._prepared(share_moments)))
+        ((stepper, sample),) = prepared
+        stepper.native_trainer.forward(sample, 0, dropout_factor)
+        for stage, ((mean, variance), is_partial) in zip(self._stages, found, strict=False):
+            # A sample may miss the rare rows in which a column varies.
+            is_known = variance > (1e-5 * mean) ** 2 if is_partial else variance >= 0
+            is_known &= variance < np.finfo(self._model.layout.dtype).max
+            for tensor, values in zip(stage.tensors[2:], (mean, variance), strict=True):
+                kept = self._model.parameters[tensor.offset : tensor.offset + tensor.columns]
+                kept[is_known] = values[is_known]

@@ -141,7 +141,7 @@ class Learner:
             raise ValueError("With sparse X and every layer frozen, there is no gradient to find.")
         stepper = self.passes.spare_stepper(self._version()).stepper_for(self._outer_cost, inputs)
         first_row = model.next_dropout_row(inputs.rows)
-        outcome, outputs = stepper.native_trainer.forward(inputs.all_rows(), first_row)
+        outcome, outputs = stepper.native_trainer.forward(inputs.all_rows(), first_row, 1.0)
         if outcome:
             if outcome == Outcome.DIVERGED:
                 raise DivergenceError("A weight, or the optimizer's state, is NaN or infinite.")

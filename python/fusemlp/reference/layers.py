@@ -55,7 +55,7 @@ class PassState:
     stages: int = 0  # the number of stages begun, on which the engine's dropout masks depend
     # These are the names of the means that follow the batch. Each other BatchNorm uses its own.
     live_means: Collection[str] = ()
-    # If this is set, such a layer first takes the batch's mean and variance for its own.
+    # If this is set, such a layer takes the batch's mean and variance whole, whatever its momentum.
     measures: bool = False
     statistics: dict[str, Array] = field(default_factory=dict)  # their values after the step
 
@@ -195,7 +195,7 @@ def batch_norm(layer: BatchNorm, x: Array, name: str, run: PassState) -> LayerRe
         share = 1 if run.measures else layer.momentum
         for key, found in zip(names, (x.mean(axis=0), x.var(axis=0, ddof=1)), strict=True):
             run.statistics[key] = (1 - share) * run.parameters[key] + share * found
-        mean, variance = x.mean(axis=0), x.var(axis=0, ddof=int(run.measures))
+        mean, variance = x.mean(axis=0), x.var(axis=0)
     gain, deviation = run.parameters[f"{name}.gain"], np.sqrt(variance + layer.epsilon)
     standard = (x - mean) / deviation
 

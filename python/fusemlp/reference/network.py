@@ -239,7 +239,8 @@ class Network:
                     averages[name] = average * averages[name] + (1 - average) * value
         if average:
             self.parameters = {name: x / (1 - average**self.steps) for name, x in averages.items()}
-            self._forward(X, run := PassState(self.parameters, live_means=live, measures=True))
+            key = draw(self.seed ^ DROPOUT_STREAM, self.steps)
+            self._forward(X, run := PassState(self.parameters, key, live_means=live, measures=True))
             self.parameters |= run.statistics
         return losses
 

@@ -45,7 +45,7 @@ class Epochs:
         self.batch_norms = model.layout.live_batch_norms(self.frozen)
         self.steps_per_epoch: int | None = 1
         self.steps_done = 0
-        self.rate = math.nan  # of the last step
+        self.rate, self.dropout_factor = math.nan, 1.0  # of the last step
         self.is_out_of_time = False
         self.emphasis: tuple[float, ...] = ()  # a factor on each head's gradient, or none
         # The data, or the last chunk that training met.
@@ -261,7 +261,7 @@ class MinibatchEpochs(Epochs):
                 goes_on=self._count_steps_and_check_time,
                 seconds=lambda: min(CALL_SECONDS, self.options.deadline - time.monotonic()),
             )
-            self.rate = float(settings[done - 1, 0])  # column 0 is the learning rate
+            self.rate, *_, self.dropout_factor = settings[done - 1].tolist()
             if self.is_out_of_time:
                 break
         return max(to_skip - steps, 0)

@@ -13,7 +13,7 @@ from ..._engine import Patience, Plateau, Region, Snapshot
 from ...errors import DivergenceError
 from ...history import History
 from ...metrics import as_loss
-from ..batch_norms import measure_statistics
+from ..batch_norms import StatisticsMeasurer
 from ..progress import Progress
 from .constant import fall_back_on_a_constant
 from .early_stopper import EarlyStopper
@@ -51,6 +51,11 @@ class Fit:
         self._noises = [NoiseEstimator(head, epochs, parts, ranks) for head in real]
         has_log_loss = any("log_loss" in x for x in self._evaluation.metrics)
         self._needs_noise_each_epoch = any(need_noise) or has_log_loss
+        # BatchNorm's running statistics suit neither averaged weights nor a fit of a few steps.
+        measures = epochs.batch_norms and (epochs.averages_weights or options.auto_schedule)
+        self._measurer = None
+        if measures and isinstance(epochs.data, Dataset):
+            self._measurer = StatisticsMeasurer(model, epochs.data, epochs.frozen, ranks.gather)
         self._progress = Progress(options.progress, options.epochs)
         epochs.after_steps = self._show_progress
 
@@ -84,7 +89,8 @@ class Fit:
                     self._begin(before.was_untrained)
                 if (totals := self._epochs.run(self._remember_rows)) is None:
                     return "converged"
-                self._measure_batch_norms()
+                if self._measurer:
+                    self._measurer.measure(self._epochs.dropout_factor)
                 record, loss = self._evaluation.losses(totals)
                 if self._epochs.is_out_of_time or epoch == self._options.epochs - 1:
                     self._check_last_step(loss)
@@ -117,13 +123,6 @@ class Fit:
             remember_rows(
                 self._model, first_chunk, is_whole, self._parts.floors, self._ranks.gather
             )
-
-    def _measure_batch_norms(self) -> None:
-        """Replaces running statistics, which suit neither averaged weights nor a few steps."""
-        epochs = self._epochs
-        is_due = epochs.averages_weights or self._options.auto_schedule is not None
-        if is_due and isinstance(epochs.data, Dataset):
-            measure_statistics(self._model, epochs.data, epochs.batch_norms, self._ranks.gather)
 
     def _check_last_step(self, loss: float) -> None:
         """Raises if the last step left finite weights whose outputs overflow."""

@@ -192,13 +192,13 @@ class DataStatistics(NamedTuple):
         """
         assert self.inputs is not None
         is_number = np.arange(layout.inputs) < layout.numeric_inputs
-        has_bias = layout.affines[0][1] is not None
+        has_bias = layout.absorbs_input_shift
         return self.inputs.never_vary() & is_number & (has_bias | (abs(self.inputs.mean) < 2**-20))
 
     def _input_scaling(self, layout: Layout, scaler: Scaler) -> Scaling | None:
         """Chooses the inputs' scaling. Nothing is shifted for a first layer without a bias."""
         assert self.inputs is not None
-        has_bias, muted = layout.affines[0][1] is not None, _muted(scaler)
+        has_bias, muted = layout.absorbs_input_shift, _muted(scaler)
         if muted is not None and scaler.inputs:
             wakes = muted & ~self.inputs.are_constant()
             found = self.inputs.scaling(wakes, has_bias, always=True) or scaler.inputs

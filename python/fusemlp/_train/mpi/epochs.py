@@ -155,7 +155,7 @@ class SharedEpochs(MinibatchEpochs):
         stepper, bounds = self.stepper_for(data, self._batch_rows), self._bounds[first : last + 1]
         batches = self._global_bounds[first : last + 1] if self._sync_every == 1 else bounds
         settings = self.next_settings(1 / np.maximum(np.diff(batches), 1))
-        self.rate = float(settings[-1, 0])
+        self.rate, *_, self.dropout_factor = settings[-1].tolist()
         if self._sync_every == 1:
             stepper.run(data, order, bounds, settings, totals=self.totals)
             return
