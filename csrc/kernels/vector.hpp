@@ -84,7 +84,8 @@ T lane_fma(T a, T b, T c) {
   return fma(Vec<T>(a), Vec<T>(b), Vec<T>(c)).first();
 }
 
-// Calls body(row, column) for each vector of the given rows.
+// Calls body(row, column) for each vector of the given rows. A body that captures its matrices by
+// value keeps them in registers, since no vector store can then alias them.
 template <class T, class Body>
 [[gnu::always_inline, gnu::flatten]] inline void for_each_vector(Range rows, Index width,
                                                                  const Body& body) {

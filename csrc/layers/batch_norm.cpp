@@ -62,13 +62,15 @@ class BatchNorm : public Stage<T> {
   }
 
   void forward(const Pass& pass, const Slice& slice, Workspace<T>& /*workspace*/) override {
-    for_each_column(slice.rows, uses_batch(pass), [&](Range rows, Index column, V mean, V inverse) {
-      const V factor = inverse * load(gain_ + column);
-      const V shift = load(shift_ + column);
-      for (Index row = rows.begin; row < rows.end; ++row)
-        store(out_.value.at(row, column),
-              fma(load(in_.value.at(row, column)) - mean, factor, shift));
-    });
+    const Matrix<T> values = in_.value;
+    const Matrix<T> to = out_.value;
+    for_each_column(
+        slice.rows, uses_batch(pass), [=, this](Range rows, Index column, V mean, V inverse) {
+          const V factor = inverse * load(gain_ + column);
+          const V shift = load(shift_ + column);
+          for (Index row = rows.begin; row < rows.end; ++row)
+            store(to.at(row, column), fma(load(values.at(row, column)) - mean, factor, shift));
+        });
   }
 
   // Sets `gradient_means_` to the batch's means of g s and of g, where g is the output's gradient
@@ -94,14 +96,17 @@ class BatchNorm : public Stage<T> {
   void backward(const Pass& pass, const Slice& slice, Workspace<T>& /*workspace*/) override {
     if (!in_.has_gradient) return;
     if (!uses_batch(pass)) return rescale(out_.gradient, slice.rows, in_.gradient);
-    for_each_column(slice.rows, true, [&](Range rows, Index column, V mean, V inverse) {
+    const Matrix<T> values = in_.value;
+    const Matrix<T> from = out_.gradient;
+    const Matrix<T> to = in_.gradient;
+    for_each_column(slice.rows, true, [=, this](Range rows, Index column, V mean, V inverse) {
       const V factor = inverse * load(gain_ + column);
       const V projection = load(gradient_means_.at(0, column)) * inverse;
       const V offset = load(gradient_means_.at(1, column));
       for (Index row = rows.begin; row < rows.end; ++row) {
-        const V centred = load(in_.value.at(row, column)) - mean;
-        store(in_.gradient.at(row, column),
-              fnma(centred, projection, load(out_.gradient.at(row, column)) - offset) * factor);
+        const V centred = load(values.at(row, column)) - mean;
+        store(to.at(row, column),
+              fnma(centred, projection, load(from.at(row, column)) - offset) * factor);
       }
     });
   }

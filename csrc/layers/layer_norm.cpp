@@ -24,7 +24,8 @@ class LayerNorm : public Stage<T> {
         inverse_(context.rows, 2) {}
 
   // Each statistic has its own loop over the rows, so that their long latencies overlap.
-  void forward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
+  [[gnu::flatten]] void forward(const Pass& /*pass*/, const Slice& slice,
+                                Workspace<T>& /*workspace*/) override {
     const Index width = in_.width;
     for (Index row = slice.rows.begin; row < slice.rows.end; ++row) {
       *inverse_.at(row) = offset_of([&](Index column) { return load(in_.value.at(row, column)); });
@@ -34,26 +35,35 @@ class LayerNorm : public Stage<T> {
       *inverse_.at(row, 0) = *inverse_.at(row, 1) = 1 / std::sqrt(variance + epsilon_);
       if (!std::isfinite(variance)) centre_huge(row);
     }
-    for_each_vector<T>(slice.rows, width, [&](Index row, Index column) {
-      const Vec<T> x = load(standard_.at(row, column)) * *inverse_.at(row);
-      store(standard_.at(row, column), x);
-      store(out_.value.at(row, column), fma(x, load(gain_ + column), load(shift_ + column)));
-    });
+    const T* gain = gain_;
+    const T* shift = shift_;
+    for (Index row = slice.rows.begin; row < slice.rows.end; ++row) {
+      const T inverse = *inverse_.at(row);
+      T* standard = standard_.at(row);
+      T* to = out_.value.at(row);
+      for (Index at = 0; at < width; at += kLanes<T>) {
+        const Vec<T> x = load(standard + at) * inverse;
+        store(standard + at, x);
+        store(to + at, fma(x, load(gain + at), load(shift + at)));
+      }
+    }
   }
 
   // If the stage learns, this overwrites the standardised input with the terms of the gain's
   // gradient.
-  void backward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
-    const bool learns = this->spec_.learns();
+  [[gnu::flatten]] void backward(const Pass& /*pass*/, const Slice& slice,
+                                 Workspace<T>& /*workspace*/) override {
+    const Index learning_width = this->spec_.learns() ? in_.width : 0;
+    const T* gain = gain_;
     for (Index row = slice.rows.begin; row < slice.rows.end; ++row) {
       T* standard = standard_.at(row);
       const T* gradient = out_.gradient.at(row);
       if (in_.has_gradient) {
         multiply_by_jacobian(
-            row, [&](Index at) { return load(gradient + at) * load(gain_ + at); },
+            row, [=](Index at) { return load(gradient + at) * load(gain + at); },
             in_.gradient.at(row));
       }
-      for (Index at = 0; learns && at < in_.width; at += kLanes<T>) {
+      for (Index at = 0; at < learning_width; at += kLanes<T>) {
         store(standard + at, load(standard + at) * load(gradient + at));
       }
     }
@@ -99,17 +109,18 @@ class LayerNorm : public Stage<T> {
     const Vec<T> offset(offset_of(g));
     const Vec<T> projection(mean([&](Index at) { return g(at) * load(standard + at); }));
     const Vec<T> inverse(*inverse_.at(row, 1));
-    for (Index at = 0; at < in_.width; at += kLanes<T>) {
+    const Index width = in_.width;
+    for (Index at = 0; at < width; at += kLanes<T>) {
       const Vec<T> result = fnma(load(standard + at), projection, g(at) - offset) * inverse;
-      store(to + at, first_lanes(result, in_.width - at));
+      store(to + at, first_lanes(result, width - at));
     }
   }
 
   // Stores the values less their mean, and returns their variance.
   T centre(Index row, const T* values, T average) {
-    return mean([&](Index column) {
-      const Vec<T> x = first_lanes(load(values + column) - average, in_.width - column);
-      store(standard_.at(row, column), x);
+    return mean([=, width = in_.width, to = standard_.at(row)](Index column) {
+      const Vec<T> x = first_lanes(load(values + column) - average, width - column);
+      store(to + column, x);
       return x * x;
     });
   }

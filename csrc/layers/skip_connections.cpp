@@ -15,7 +15,7 @@ namespace {
 // Adds the first `width` columns of `right`, which may have more, to `left`.
 template <class T>
 void add_rows(Matrix<T> left, Matrix<T> right, Range rows, Index width, Matrix<T> to) {
-  for_each_vector<T>(rows, width, [&](Index row, Index column) {
+  for_each_vector<T>(rows, width, [=](Index row, Index column) {
     store(to.at(row, column),
           load(left.at(row, column)) + first_lanes(load(right.at(row, column)), width - column));
   });
