@@ -209,6 +209,10 @@ def answers(net, X):
     return net.predict_proba(X) if net.output.is_classifier else net.predict(X)
 
 
+def statistics_of(net):
+    return [x for x in net.parameters if x.endswith((".mean", ".variance"))]
+
+
 def assert_imported(net, X, outputs):
     """Checks that an import matches its source, or exp of a log-softmax source, and can train."""
     found, X = answers(net, X.reshape(len(X), -1)), X.reshape(len(X), -1)
@@ -219,5 +223,6 @@ def assert_imported(net, X, outputs):
     y = np.roll(net.predict(X), 1, axis=0)
     y[0] = y[1]
     before = net.loss(X, y)
-    net.fit(X, y, epochs=20, optimizer=fm.Adam(1e-4), dropout_factor=0)
+    # BatchNorm's statistics are frozen, since they are not those of these rows.
+    net.fit(X, y, epochs=20, optimizer=fm.Adam(1e-4), dropout_factor=0, freeze=statistics_of(net))
     assert net.loss(X, y) < before

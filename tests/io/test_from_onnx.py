@@ -15,11 +15,11 @@ from cases import (
     OUTPUTS,
     answers,
     assert_close,
+    assert_imported,
     bits,
     problem,
 )
 from fusemlp._io import folded
-from imported import assert_imported
 
 onnx = pytest.importorskip("onnx")
 

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import fusemlp as fm
-from cases import assert_close
-from imported import assert_imported
+from cases import assert_close, assert_imported
 
 torch = pytest.importorskip("torch")
 

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import fusemlp as fm
-from cases import assert_close
-from imported import statistics_of
+from cases import assert_close, statistics_of
 
 torch = pytest.importorskip("torch")
 

@@ -17,7 +17,8 @@ from ...outputs.base import sigmoid, softmax
 from .chain import Chain
 from .check import check, check_digits
 from .column_map import ColumnMap
-from .trace import refuse
+from .links import check_takes_link, link_of
+from .trace import StepSpan, refuse
 
 
 def _log_softmax(z: Array) -> Array:
@@ -39,12 +40,6 @@ OUTPUTS: dict[str, Callable[..., Output]] = {
     "sigmoid": Bernoulli,
     "exp": Poisson,
 }
-
-
-def link_of(output: Output) -> str:
-    if output.is_classifier:
-        return "softmax" if isinstance(output, Categorical) else "sigmoid"
-    return "exp" if output.has_log_link else ""
 
 
 @dataclass
@@ -125,11 +120,20 @@ def _scaler(chain: Chain, output: Output) -> Scaler:
     return scaler
 
 
+def is_single_logit(output: Output, width: int) -> bool:
+    """Whether a result of that width is the logit or the probability of the second of 2 labels."""
+    return isinstance(output, Categorical) and (output.width, width) == (2, 1)
+
+
 def check_suits(output: Output, link: str, width: int, what: str) -> None:
     """Raises unless the output suits a result with that link and width, which `what` names."""
-    if link.removeprefix("log_") not in ("", link_of(output)):
-        raise ValueError(f"{what} ends in {link}, which {type(output).__name__} does not.")
-    if output.width != width:
+    is_single = is_single_logit(output, width)
+    if link.removeprefix("log_") not in ("", "sigmoid" if is_single else link_of(output)):
+        raise ValueError(
+            f"{what} ends in {link}, which {type(output).__name__} does not. "
+            f"Pass {OUTPUTS[link].__name__}({width}) for it."
+        )
+    if output.width != width and not is_single:
         raise ValueError(f"{what} has {width} outputs, but {output!r} needs {output.width}.")
 
 
@@ -163,13 +167,14 @@ def assemble(
     labels: Array | None,
     source: Callable[[Array], Array],
     decides: bool = False,
-    exact: Callable[[Array], Array] | None = None,
+    span: StepSpan | None = None,
     **rest: Any,
 ) -> Imported:
     """Ends the chain with an output. The `rest` are further fields of `Imported`.
 
     `link` names any last function that is not in the chain. If the source `decides`, its result is
-    a label, and `source` and `exact` give the scores from which it takes that label.
+    a label, and `source` gives the scores from which it takes that label. `span` is the source's
+    trace to the same values.
     """
     if output is None and labels is not None:
         are_indices = labels.dtype.kind in "iu" and np.array_equal(labels, np.arange(len(labels)))
@@ -182,15 +187,18 @@ def assemble(
         else:
             link = ""
     is_given, function = output is not None, LINKS[link]
+    exact: Callable[[Array], Array] | None = span
     output = output or OUTPUTS[link](chain.width)
     if decides and not (is_given or output.is_classifier):
         refuse("the model's result", "it is rounded, or compared with a threshold")
     if link == "log_softmax":  # the source's least logarithms may have lost their digits
         function, source, exact = softmax, _exp_of(source), exact and _exp_of(exact)
-    if isinstance(output, Categorical) and (output.width, chain.width) == (2, 1):
+    check_suits(output, link, chain.width, "The model")
+    if span is not None and is_given and not link and labels is None:
+        check_takes_link(span, output, "The model")
+    if is_single_logit(output, chain.width):
         chain.map(ColumnMap.picking(1, np.array([-1, 0])))
         link, function = "", lambda z, single=function: single(z[:, 1:])  # type: ignore[misc]
-    check_suits(output, link, chain.width, "The model")
     layers, output, arrays = end_chain(chain, output, is_given)
     has_probabilities = any(_activation_of(x) in ("softmax", "sigmoid") for x in layers)
     is_changed = chain.parts[-1].is_added and has_probabilities

@@ -4,26 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from ..._data import Array
 from ..._engine import head_slices
-from ...outputs import Bounded, Categorical, Heads, Output
-from .assembly import LINKS, OUTPUTS, Imported, check_suits, end_chain, link_of
+from ...outputs import Bounded, Heads, Output, Quantile
+from .assembly import LINKS, OUTPUTS, Imported, check_suits, end_chain, is_single_logit
 from .chain import Chain
 from .decisions import decision_in
-from .probes import Probe, is_plain
-from .recognition import LEAST_LOGARITHM, MOST_BLOCKS
+from .links import check_takes_link, link_of, without_link
 from .trace import Step, StepSpan, column_ranges, joined, refuse
 
 Function = Callable[[Array], Array]
 
 
+def _has_own_link(output: Output | None) -> TypeGuard[Bounded | Quantile]:
+    """Whether the output's link depends on its settings, and so is none of `LINKS`."""
+    has_steps = isinstance(output, Quantile) and output.width > output.outputs
+    return has_steps or isinstance(output, Bounded)
+
+
 def needs_heads(output: Output | None) -> bool:
     """Whether the output is made here even for a source with one result."""
-    return isinstance(output, Heads | Bounded)
+    return isinstance(output, Heads) or _has_own_link(output)
 
 
 @dataclass
@@ -35,32 +40,22 @@ class _Head:
     is_logarithm: bool  # the source gives the logarithm of what `link` does
 
 
-def _without_link(span: StepSpan, links: Mapping[str, Function]) -> tuple[StepSpan, str]:
-    """Takes one of the links off the end of the steps. Returns the others, and its name or ""."""
-    blocks = span.blocks()
-    for count in range(1, min(len(blocks), MOST_BLOCKS) + 1):
-        tail = StepSpan.of(blocks[-count:])
-        if not is_plain(tail) or tail.entry.size != tail.last.size:
-            continue
-        probe = Probe(tail)
-        for name, link in links.items():
-            least = LEAST_LOGARITHM if name == "log_softmax" else -np.inf
-            if probe.agrees(link, 1.0 if name in ("log_softmax", "bounds") else 0.0, least):
-                return span.up_to(tail.entry), name
-    return span, ""
-
-
-def _bounded_head(span: StepSpan, output: Bounded, what: str) -> _Head:
-    gain, offset = output.stretch
-    links: dict[str, Function] = {"bounds": lambda z: output.activated(z) * gain + offset}
-    span, link = _without_link(span, links)
-    if not link and not all(x.bounds == "none" for x in span.after_matrices()):
-        raise ValueError(
-            f"{what} ends neither in a linear layer nor in the activation and the bounds of "
-            f"{output!r}."
-        )
+def _head_with_own_link(span: StepSpan, output: Bounded | Quantile, what: str) -> _Head:
     check_suits(output, "", span.outputs, what)
-    return _Head(output, span, links.get(link, np.asarray), span.outputs, False)
+
+    def link(z: Array) -> Array:
+        return output.point_estimate(z).reshape(len(z), -1)
+
+    span, name = without_link(span, {"own": link})
+    if not name and isinstance(output, Quantile):
+        raise ValueError(
+            f"{what} does not end as {output!r} does, which adds a softplus to each quantile to "
+            f"get the next. Pass Gaussian({span.outputs}) to predict the source's own values, or "
+            "a dict with a Quantile of one level for each of them."
+        )
+    if not name:
+        check_takes_link(span, output, what)
+    return _Head(output, span, link if name else np.asarray, span.outputs, False)
 
 
 def _head(span: StepSpan, output: Output | None, what: str) -> _Head:
@@ -70,23 +65,25 @@ def _head(span: StepSpan, output: Output | None, what: str) -> _Head:
             what.replace("The", "the", 1),
             "a head must give real numbers, such as scores, for each row",
         )
-    if isinstance(output, Bounded):
-        return _bounded_head(span, output, what)
+    if _has_own_link(output):
+        return _head_with_own_link(span, output, what)
     # A softmax or a sigmoid stays a layer if the output has none of its own.
     names = [
         "exp",
         "log_softmax",
         *(("softmax", "sigmoid") if output is None or link_of(output) else ()),
     ]
-    span, name = _without_link(span, {x: LINKS[x] for x in names})
+    span, name = without_link(span, {x: LINKS[x] for x in names})
     width, is_logarithm = span.outputs, name == "log_softmax"
     output, link = output or OUTPUTS[name](width), LINKS[name.removeprefix("log_")]
-    if isinstance(output, Categorical) and (output.width, width) == (2, 1):
+    check_suits(output, name, width, what)
+    if not name:
+        check_takes_link(span, output, what)
+    if is_single_logit(output, width):
         both = Step(span.last.name, "plain", (span.rows, 2), [span.last], bounds="none")
         both.run = lambda z: np.pad(z.reshape(-1, 1), [(0, 0), (1, 0)])
         span = StepSpan(span.entry, [*span.steps, both], span.rows)
         return _Head(output, span, lambda z: link(z[:, 1:]), width, is_logarithm)
-    check_suits(output, name, width, what)
     return _Head(output, span, link, width, is_logarithm)
 
 

@@ -13,13 +13,9 @@ from .assembly import LINKS
 from .chain import MAX_ADDED_WEIGHTS, Chain, Linear
 from .column_map import ColumnMap
 from .input_scaling import input_scaling
+from .links import LEAST_LOGARITHM, MOST_BLOCKS
 from .probes import Probe, is_plain
 from .trace import Step, StepSpan, refuse
-
-# One layer is looked for in at most this many blocks in a row.
-MOST_BLOCKS = 8
-# Runtimes take the logarithm of a softmax that has lost its digits, below the exponential of this.
-LEAST_LOGARITHM = -700
 
 
 def _name(span: StepSpan) -> str:

@@ -283,4 +283,4 @@ def read_torch(module: Any, example: Any, output: Output | None) -> Imported:
         ).values()
         source = scores_of(again, name)
     chain, link = recognise(span)
-    return assemble(chain, link, output, labels, source, decides, exact=span, **precision(chain))
+    return assemble(chain, link, output, labels, source, decides, span, **precision(chain))
