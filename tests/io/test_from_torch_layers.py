@@ -120,11 +120,9 @@ def from_exported(module, example, path, **settings):
     return fm.from_onnx(path, **settings)
 
 
-@pytest.mark.parametrize("name", BLOCKS)
-def test_a_block_trains_step_for_step_as_its_source_does(name):
-    module, rng = module_with(name).double(), np.random.default_rng(0)
-    net, X, y = fm.from_torch(module), rng.normal(size=(16, 3)), rng.normal(size=(16, 2))
-    assert any(isinstance(x, BLOCKS[name][0]) for x in net.hidden)
+def assert_trains_alike(net, module):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(16, 3)), rng.normal(size=(16, 2))
     assert_own_size(net, module)
     assert_same_everywhere(net, module)
     trainer, optimizer = (
@@ -138,6 +136,42 @@ def test_a_block_trains_step_for_step_as_its_source_does(name):
         ((module(torch.tensor(X)) - torch.tensor(y)).square().sum() / 32).backward()
         optimizer.step()
     assert_close(net.predict(X), module.eval()(torch.tensor(X)).detach().numpy(), "float64")
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_block_trains_step_for_step_as_its_source_does(name):
+    net = fm.from_torch(module := module_with(name).double())
+    assert any(isinstance(x, BLOCKS[name][0]) for x in net.hidden)
+    assert_trains_alike(net, module)
+
+
+def with_factor(function, factor):
+    torch.manual_seed(0)
+    block = Own(function, f=mlp(6, 6))
+    block.factor = factor
+    return Sequential(Linear(3, 6), block, Linear(6, 2)).double()
+
+
+@pytest.mark.parametrize("start", [0.0, 1e-5, 0.5])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: x + m.factor * m.f(x),
+        lambda m, x: x * m.factor.view(1, -1) + m.f(x),
+        lambda m, x: m.f(x).tanh() * m.factor,
+        lambda m, x: x + m.factor * F.rms_norm(m.f(x), [6], eps=1e-5),
+    ],
+)
+def test_a_learned_factor_trains_as_in_the_source(function, start):
+    module = with_factor(function, nn.Parameter(torch.full([6], start)))
+    assert_trains_alike(fm.from_torch(module), module)
+
+
+@pytest.mark.parametrize("is_learned", [True, False])
+def test_a_small_shared_factor_trains_only_if_the_sources_does(is_learned):
+    factor = nn.Parameter(torch.tensor(1e-3), requires_grad=is_learned)
+    net = fm.from_torch(with_factor(lambda m, x: x + m.factor * m.f(x), factor))
+    assert net.hidden[1].layers[-1] == fm.Scale(rate_factor=float(is_learned))
 
 
 @pytest.mark.parametrize("name", [x for x in BLOCKS if x not in ("rms_norm", "input_last")])

@@ -159,6 +159,23 @@ class Chain:
         """Whether the last part is a matrix, with no activation yet."""
         return isinstance(self.last, Dense) and self.last.activation == "identity"
 
+    @property
+    def is_hidden(self) -> bool:
+        """Whether the source has matrices both before and after this place."""
+        return not (self._is_before_matrices or self.is_past_matrices)
+
+    def learned_scale(self, factors: Array) -> None:
+        """Appends factors that the source trains. Those of its inputs or outputs are a scaling."""
+        if self.is_hidden:
+            self._fold_backwards()
+        pending, arrays = self.pending, self.parts[-1].arrays if self.parts else {}
+        if not self.is_hidden or pending.repeats_columns or pending.shift.any():
+            self.map(ColumnMap.of(self.width, factors))
+        elif np.all(arrays.get("gain", 0) == 1) and not np.any(arrays.get("shift", 0)):
+            arrays["gain"] = pending.placed(factors, 1.0)  # a normalisation's, as a step of its own
+        else:
+            self.parts.append(ImportedLayer(Scale(), {"scale": pending.placed(factors, 1.0)}))
+
     def map(self, step: ColumnMap) -> None:
         lacks_bias = self.ends_in_matrix and "bias" not in self.parts[-1].arrays
         is_bias = lacks_bias and self.pending.is_identity and (step.scale == 1).all()

@@ -92,7 +92,8 @@ def _add_residual(chain: Chain, block: StepSpan, depth: int) -> bool:
     ]
     order = sorted((0, 1), key=lambda side: len(sides[side].steps))
     for own in order:
-        if (shortcut := _as_map(sides[own])) is not None:
+        is_learned = chain.is_hidden and any(x.is_learned_scale for x in sides[own].steps)
+        if not is_learned and (shortcut := _as_map(sides[own])) is not None:
             signed = shortcut.then(ColumnMap.of(len(shortcut.scale), _sign(join, own)))
             chain.residual(signed, adds[1 - own])
             return True
@@ -168,6 +169,10 @@ def _add_single_step(chain: Chain, block: StepSpan) -> bool:
             chain.dropout(block.last.numbers[0])
         case "batch_norm":
             (Probe(block).as_batch_norm() or refuse(block.last.name))(chain)
+        case "plain" if block.last.is_learned_scale:
+            if (found := _as_map(block)) is None or not found.is_diagonal:
+                return False
+            chain.learned_scale(found.scale)
         case _:
             return False
     return True

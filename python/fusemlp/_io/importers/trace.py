@@ -46,6 +46,7 @@ class Step:
     arrays: Sequence[Array] = field(default=(), repr=False)  # its larger constants of real numbers
     weight: Array | None = None  # a matrix step's, as (inputs, units)
     has_bias: bool = False
+    is_learned_scale: bool = False  # it multiplies by a parameter that the source trains
     # Where its behaviour may change: nowhere if it is linear, and at zero if it is a product.
     bounds: Literal["none", "zero", "any"] = "any"
     value_kind: str = "f"  # NumPy's letter for the kind of its value's dtype

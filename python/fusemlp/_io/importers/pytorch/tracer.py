@@ -71,6 +71,8 @@ class TorchTracer:
         self._torch, self._steps, self._rows = torch, list[Step](), 0
         self._paths = {id(x): path for path, x in module.named_modules()}
         self._storages = Storages(torch, self._add, self._name)
+        self._trained = {self._storages.key(x) for x in module.parameters() if x.requires_grad}
+        self._trained.discard(None)
         self._coarsest = max(torch.finfo(x).eps for x in (dtype, torch.float32))
 
     def _add(self, step: Step) -> Step:
@@ -167,6 +169,8 @@ class TorchTracer:
             step = Step(self._name(name), "plain", tuple(tensor.shape), [*sources.values()])
             step.run = lambda *values, which=which: run(values, which)
             self._describe(step, name, tensor, fixed, [*sources], keywords.get("alpha", 1))
+            if name == "mul" and len(traced) == 1:
+                step.is_learned_scale = not self._trained.isdisjoint(map(storages.key, leaves))
             if is_random:
                 step.kind, step.reason = "unsupported", "it is random"
             (storages.write if is_target else storages.create)(tensor, self._add(step))
