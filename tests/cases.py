@@ -119,7 +119,7 @@ MORE_OUTPUTS = {
     "one_level": fm.Quantile(0.5),
     "one_level_of_two": fm.Quantile(0.5, 2),
     "three_levels": fm.Quantile(),
-    "stretched": fm.Bounded(1, "sigmoid", -3, 40),
+    "stretched": fm.Bounded(2, "sigmoid", (-3, 0), (40, 5)),
 }
 HEADS = {
     "classes": fm.Categorical(3, class_weight=[0.5, 0, 3], weight=2),

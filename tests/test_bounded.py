@@ -26,10 +26,32 @@ def test_a_wide_range_trains_and_is_never_left(activation):
 
 
 def test_gradients_are_in_the_units_of_the_bounds():
-    net, X, y = problem(output=fm.Bounded(2, "sigmoid", -3, 40), dtype="float64")
+    net, X, y = problem(output=fm.Bounded(2, "sigmoid", -3, [40, 2]), dtype="float64")
     twin = reference.Network(net)
     assert_all_close(net.gradients(X, y).parameters, twin.gradients(X, y), "float64")
     assert_close(net.input_gradients(X, y), twin.input_gradients(X, y), "float64")
+
+
+def test_each_column_may_have_its_own_bounds(tmp_path):
+    output, y = fm.Bounded(2, low=[0, -100], high=np.array([1, 100])), np.tanh(X[:, :2])
+    y = y * [0.5, 100] + [0.5, 0]
+    net = fm.MLP(3, [16], {"action": output, "value": fm.Gaussian()}, seed=0)
+    net.fit(X, targets := {"action": y, "value": X[:, 2]})
+    net.save(tmp_path / "net")
+    found = fm.load(tmp_path / "net").predict(X)["action"]
+    assert (((found - y) ** 2).mean(axis=0) < 0.01 * y.var(axis=0)).all()
+    half_square = ((found - y) ** 2).sum(axis=1).mean() / 2
+    assert net.loss(X, targets, head="action") == pytest.approx(half_square, rel=1e-3)
+    with pytest.raises(ValueError, match="is 2 at row 0, column 0"):
+        net.loss(X[:1], {"action": [[2, 2]], "value": None})
+
+
+@pytest.mark.parametrize("share", [0.002, 0.998])
+def test_targets_near_a_bound_train_in_few_epochs(share):
+    y = abs(round(share) - 0.002 * np.exp(0.4 * X[:, 0]))
+    net = fm.MLP(3, [32], fm.Bounded(activation="sigmoid"), seed=0)
+    net.fit(X, y, epochs=30, batch_size=32)
+    assert net.score(X, y) > 0.9
 
 
 def test_a_target_beyond_the_bounds_is_refused():
@@ -39,7 +61,16 @@ def test_a_target_beyond_the_bounds_is_refused():
         trainer.step(X[:2], np.array([0, 1.5]))
 
 
-@pytest.mark.parametrize("settings", [{"activation": "relu"}, {"high": -1}, {"low": np.nan}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"activation": "relu"},
+        {"high": -1, "low": 0},
+        {"low": np.nan, "high": 1},
+        {"low": 0},
+        {"low": [0, 0], "high": 1},
+    ],
+)
 def test_bad_settings_are_refused(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         fm.Bounded(**settings)

@@ -33,7 +33,7 @@ class History:
     settings : dict
         The settings that the call was given or chose: the limit on `epochs`, `batch_size`,
         `optimizer`, `weight_decay`, `average` and `validation_rows`. Any rows that it left out are
-        listed as `outliers`.
+        listed as `outliers`. If targets are scaled, `target_scale` lists each one's divisor.
     """
 
     loss: list[float] = field(default_factory=list)

@@ -13,7 +13,9 @@ WAVE = np.sin(3 * PLACES + A) * (1 + B)
 NOISE = np.random.default_rng(1).normal(0, 0.01, (600, 64))
 TARGETS = {
     "peak": (PEAK, True),
-    "offset_wave": (300 + 20 * WAVE, True),
+    "offset_wave": (300 + 20 * WAVE, False),
+    "decay": ((100 + 60 * A) * np.exp(-(0.55 + 0.1 * B) * np.arange(24)), False),
+    "narrow_lines": (50 * (1 + A) * (np.arange(64) % 16 == 8) + NOISE, True),
     "line_on_noise": (100 * A * (abs(PLACES - 0.5) < 0.1) * (B > 0.2) + NOISE, True),
     "field_and_noise": (np.hstack([1e6 * WAVE, NOISE]), False),
     "curve_and_settings": (
@@ -28,18 +30,27 @@ TARGETS = {
 }
 
 
-def is_shared(*data, **settings):
+def scales(*data, **settings):
     net = fm.MLP(4, [], fm.Gaussian(data[-1].shape[1], **settings), seed=0)
-    net.fit(*data[:-1], epochs=1)
-    return len(set(net.state_dict()["scaling.target_scale"])) == 1
+    scale = net.fit(*data[:-1], epochs=1).settings["target_scale"]
+    assert scale == net.state_dict()["scaling.target_scale"].tolist()
+    return np.array(scale)
 
 
 @pytest.mark.parametrize("name", TARGETS)
-def test_only_one_quantity_shares_unless_the_output_says_otherwise(name):
-    y, shares = TARGETS[name]
-    assert is_shared(X, y, y) == shares
-    assert is_shared([(X[:200], y[:200]), (X[200:], y[200:])], y) == shares
-    assert is_shared(X, y, y, shared_scaling=not shares) != shares
+def test_only_the_quiet_bins_of_a_spectrum_are_shrunk(name):
+    y, shrinks = TARGETS[name]
+    apart = scales(X, y, y, shared_scaling=False)
+    for data in ((X, y), ([(X[:200], y[:200]), (X[200:], y[200:])],)):
+        most = (scales(*data, y) / apart).max()
+        assert most == pytest.approx(24 if shrinks else 1, rel=1e-3)
+    assert len(set(scales(X, y, y, shared_scaling=True))) == 1
+
+
+def test_the_small_end_of_a_decay_is_learned():
+    y, net = TARGETS["decay"][0], fm.MLP(4, [32], fm.Gaussian(24), seed=0)
+    net.fit(X, y)
+    assert (((net.predict(X) - y) ** 2).mean(axis=0) < 0.05 * y.var(axis=0)).all()
 
 
 def test_sharing_lowers_the_error_of_a_spectrum():

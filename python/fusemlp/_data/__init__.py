@@ -24,7 +24,7 @@ from .matrix import (
 from .missing import find_missing
 from .outliers import are_set_apart, outlying_rows
 from .repeats import holdout_keys
-from .scaling import FAR_ABOVE, Moments, is_one_quantity
+from .scaling import FAR_ABOVE, Moments, with_quiet_bins_shrunk
 from .targets import (
     COUNTS,
     PROBABILITIES,

@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 
-from .matrix import Array, DenseMatrix, Matrix, cast, real_array, refuse_value
+from .matrix import (
+    Array,
+    DenseMatrix,
+    Matrix,
+    cast,
+    index_of,
+    real_array,
+    refuse_lazy,
+    refuse_value,
+)
 from .targets import Cost, TargetTable, squeeze
 
 _GOLDEN = (5**0.5 - 1) / 2
@@ -174,6 +184,19 @@ def as_sample_weight(given: Any, rows: int, name: str = "sample_weight") -> Arra
     return weights
 
 
+def _check_row_order(prefix: str, inputs: Matrix, y: Any) -> None:
+    """Refuses pandas indexes of X and the heads' targets that differ only in their order."""
+    parts = {f"y[{key!r}]": x for key, x in y.items()} if isinstance(y, Mapping) else {"y": y}
+    found = {"X": getattr(inputs, "index", None)} | {key: index_of(x) for key, x in parts.items()}
+    indexes = [(name, x) for name, x in found.items() if x is not None]
+    for (name, index), (other_name, other) in itertools.combinations(indexes, 2):
+        if not index.equals(other) and index.isin(other).all() and other.isin(index).all():
+            raise ValueError(
+                f"{prefix}{other_name} has the index of {name} in another order. Reindex it to "
+                "pair the rows by label, or pass its to_numpy() to pair them by position."
+            )
+
+
 def as_dataset(
     inputs: Matrix, reader: TargetReader, y: Any, sample_weight: Any, prefix: str, part: bool
 ) -> Dataset:
@@ -184,7 +207,10 @@ def as_dataset(
     """
     if y is None:
         raise ValueError(f"{prefix}y is missing.")
+    refuse_lazy(f"{prefix}y", y)
     given, (targets, cost, weights) = reader.target_table(prefix, y, inputs.rows, inputs.dtype)
+    if cost.heads:
+        _check_row_order(prefix, inputs, y)
     if sample_weight is not None:
         sample_weight = as_sample_weight(sample_weight, inputs.rows, f"{prefix}sample_weight")
         sample_weight = sample_weight if part else relative(sample_weight)

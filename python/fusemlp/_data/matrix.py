@@ -24,12 +24,23 @@ class Scaling(NamedTuple):
     scale: Array
 
 
+def index_of(given: Any) -> Any:
+    """Returns the labels of the rows of a pandas frame or series, or None for other data."""
+    return given.index if hasattr(given, "iloc") else None
+
+
+def refuse_lazy(name: str, given: Any) -> None:
+    if hasattr(given, "collect_schema") and hasattr(given, "collect"):
+        raise TypeError(f"{name} is a LazyFrame. Call its collect() first.")
+
+
 def real_array(name: str, given: Any) -> Array:
     """Returns an array of booleans, integers or floats, without a copy if it can."""
     if type(given) is np.ndarray and given.dtype.kind == "f":
         return given
     if isinstance(given, np.ndarray) and hasattr(given, "_mask") and np.any(given._mask):
         raise ValueError(f"{name} has masked values. Fill them first.")
+    refuse_lazy(name, given)
     try:
         array = np.asarray(given)
         if array.dtype == object and array.ndim:
@@ -105,6 +116,7 @@ class _Checked:
 class DenseMatrix(_Checked):
     """Rows of real numbers. The engine finds NaN and infinity as it reads them."""
 
+    index: Any = None  # of the pandas frame that the rows came from
     is_sparse = False
 
     def __init__(self, name: str, array: Array, dtype: np.dtype[Any]) -> None:
@@ -288,4 +300,9 @@ def as_inputs(
         raise ValueError(f"{name} has {shape[1]} columns, but the network takes {columns} inputs.")
     if shape[0] == 0 and not may_be_empty:
         raise ValueError(f"{name} has no rows.")
-    return SparseMatrix(name, array, dtype) if sparse else DenseMatrix(name, array, dtype)
+    if sparse:
+        return SparseMatrix(name, array, dtype)
+    matrix = DenseMatrix(name, array, dtype)
+    if array is not given:
+        matrix.index = index_of(given)
+    return matrix

@@ -27,6 +27,11 @@ _LEAST_CORRELATION, _USUAL_RATIO = 0.7, 2.5
 _JUMP = 4
 # Columns are a floor of noise if this many neighbours have less correlation and a smaller ratio.
 _FLOOR_PAIRS, _FLOOR_CORRELATION, _FLOOR_RATIO = 8, 0.3, 1.5
+# Unless the user asks for one scale, no target's is more than this many times its own.
+_MOST_SHRINKING = 24
+# A column has spikes if, in deviations, its mean is this near an end, or its range is this wide.
+_RESTING, _SPIKY_RANGE = 0.6, 12
+_FLOOR_RUN = 4  # pairs of neighbours, in each of several floors between narrow lines
 
 
 def _rounded(values: Array, unit: Array) -> Array:
@@ -106,6 +111,10 @@ class Moments(NamedTuple):
         is_rounding = span <= size * np.where(was_float32, 2.0**-21, 2.0**-47)
         is_constant[others] = is_rounding | is_residue
         return is_constant
+
+    def show_spread(self) -> bool:
+        """Whether there are enough rows, and different ones, to tell how much the columns vary."""
+        return self.rows >= _LEAST_ROWS and not self.are_constant().all()
 
     def never_vary(self) -> Array:
         """Marks the constant columns, if there are enough rows to tell."""
@@ -202,28 +211,64 @@ class Moments(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def is_one_quantity(columns: Moments, differences: Moments) -> bool:
-    """Whether the columns look like one quantity at many places, as the bins of a spectrum do.
+def with_quiet_bins_shrunk(scaling: Scaling, columns: Moments, differences: Moments) -> Scaling:
+    """Raises towards the shared scale those bins of a spectrum that hold noise or rare spikes.
 
+    At unit size they would take most of the training. Any other column keeps its own scale.
     `differences` are those of neighbouring columns, from which their correlations follow.
     """
     varies = ~columns.are_constant()
     if varies.sum() < _LEAST_COLUMNS or columns.rows < _LEAST_ROWS:
-        return False
+        return scaling
     top = columns.deviation.max()
     sizes, gaps = columns.deviation / top, differences.deviation / top
     left, right = sizes[:-1], sizes[1:]
-    if (is_strong := np.minimum(left, right) >= _STRONG_SHARE).sum() < _LEAST_STRONG - 1:
-        return False
     correlations = (left**2 + right**2 - gaps**2) / (2 * left * right)
     ratios = np.maximum(left / right, right / left)
+    is_noise = (abs(correlations) < _FLOOR_CORRELATION) & (ratios < _FLOOR_RATIO)
+    is_level = abs(differences.mean) < differences.deviation / 2
+    is_floor = _in_long_runs(is_noise & is_level) & (sizes < _STRONG_SHARE)
+    if not (
+        _has_lines(columns, is_floor) or _is_one_quantity(columns, correlations, ratios, is_noise)
+    ):
+        return scaling
+    nearest_end = np.minimum(columns.mean - columns.low, columns.high - columns.mean)
+    is_spiky = nearest_end < _RESTING * columns.deviation
+    is_spiky |= columns.high - columns.low > _SPIKY_RANGE * columns.deviation
+    wanted = np.where(is_spiky | is_floor, _MOST_SHRINKING * scaling.scale, 0)
+    if is_floor.any():
+        # The floor's noise is also in every bin that varies as much, such as the edge of a line.
+        noise = np.median(scaling.scale[is_floor])
+        wanted[~is_spiky & (scaling.scale > noise / _FLOOR_RATIO)] = _MOST_SHRINKING * noise
+    wanted = np.minimum(wanted, columns.shared_scaling(may_shift=True).scale) * varies
+    return scaling._replace(scale=np.clip(wanted, scaling.scale, _MOST_SHRINKING * scaling.scale))
+
+
+def _in_long_runs(pairs: Array) -> Array:
+    """Marks the columns that belong to `_FLOOR_RUN` or more marked pairs of neighbours in a row."""
+    starts = np.convolve(pairs, np.ones(_FLOOR_RUN), "valid") == _FLOOR_RUN
+    return np.convolve(starts, np.ones(_FLOOR_RUN + 1)) > 0
+
+
+def _has_lines(columns: Moments, is_floor: Array) -> bool:
+    """Whether most columns are one floor of noise, with the strongest column in its midst."""
+    floor = np.flatnonzero(is_floor)
+    if 2 * len(floor) < len(is_floor) or not floor[0] < columns.deviation.argmax() < floor[-1]:
+        return False
+    return bool(np.ptp(columns.mean[floor]) < 2 * columns.deviation[floor].min())
+
+
+def _is_one_quantity(columns: Moments, correlations: Array, ratios: Array, is_noise: Array) -> bool:
+    """Whether the columns look like one smooth quantity. The arrays are of pairs of neighbours."""
+    varies, sizes = ~columns.are_constant(), columns.deviation / columns.deviation.max()
+    if (is_strong := np.minimum(sizes[:-1], sizes[1:]) >= _STRONG_SHARE).sum() < _LEAST_STRONG - 1:
+        return False
     if not np.median(correlations[is_strong]) >= _LEAST_CORRELATION:
         return False
     # The tail of a peak may fall steeply too, but does so over several columns in a row.
     steps = np.pad(np.diff(np.log(sizes[places := np.flatnonzero(varies)])), 1)
     own, signs = abs(steps[1:-1]), np.sign(steps[1:-1])
     beside = np.maximum(np.maximum(signs * steps[:-2], signs * steps[2:]), 0)
-    is_noise = (abs(correlations) < _FLOOR_CORRELATION) & (ratios < _FLOOR_RATIO)
     jumps = np.flatnonzero(own > np.log(_JUMP) + 2 * beside)
     return bool(np.median(ratios[is_strong]) <= _USUAL_RATIO) and all(
         _rises_from_noise(columns, is_noise, *places[x : x + 2][:: int(signs[x])]) for x in jumps

@@ -15,8 +15,8 @@ from .matrix import Array, DenseMatrix, refuse_value, row_blocks, rows_per_block
 class Support(NamedTuple):
     """The targets that a distribution can produce, and the rule in words."""
 
-    least: float = -math.inf
-    most: float = math.inf
+    least: Any = -math.inf  # a number, or an array with one for each column
+    most: Any = math.inf
     is_whole: bool = False
     rule: str = ""
 

@@ -118,7 +118,7 @@ class Conversion:
         """Returns the cost of only one of several heads, which it reports in the user's units."""
         assert head.number is not None
         heads = list(cost.only_head(head.number).heads)
-        own = self._scaled_costs.get(head.number, heads[head.number])
+        own = self._scaled_costs.get(head.number, head.output.engine_cost)
         heads[head.number] = heads[head.number]._replace(by_target=own.by_target)
         return Cost.sum_of(heads)._replace(factor=own.factor, offset=own.offset)
 

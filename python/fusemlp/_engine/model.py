@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from .._data import Array
-from .layout import Layout, aligned_zeros
+from .layout import HeadSlice, Layout, aligned_zeros
 from .runtime import Runtime
 from .scaler import Scaler
 from .slots import Slots
@@ -45,6 +45,9 @@ class Model:
         """
         scaler = self.runtime.scaler
         if scaler.pending and (self.state.steps or self._is_edited()):
+            if "targets" in scaler.pending and self.layout.has_heads and self.state.steps:
+                for head in self._untrained_heads():
+                    scaler = scaler.with_head(head, awaits_targets=True)
             return scaler.replace(pending=())
         return scaler
 
@@ -57,6 +60,13 @@ class Model:
         self.scaler, self._initial_checksum = scaler, None
         if scaler.pending and self._user_view() is not None:
             self._initial_checksum = zlib.crc32(self.parameters.data)
+
+    def _untrained_heads(self) -> list[HeadSlice]:
+        """The heads with targets to scale whose biases no gradient has moved from zero."""
+        if (bias := self.layout.affines[-1][1]) is None or not bias.tensor.rate_factor:
+            return []
+        values, heads = bias.view(self.parameters), self.layout.heads
+        return [x for x in heads if x.output.has_sized_targets and not values[x.columns].any()]
 
     def _is_edited(self) -> bool:
         return (

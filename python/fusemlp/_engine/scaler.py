@@ -40,7 +40,7 @@ class Scaler:
     # With several heads, each has a scaler by its number, for all that concerns its targets.
     heads: Mapping[int, Scaler] = dataclasses.field(default_factory=dict)
     cost_unit: float = 1.0  # what a head's cost is divided by, if its targets cannot be scaled
-    awaits_targets: bool = False  # no fit has had this head's targets, so the next may scale them
+    awaits_targets: bool = False  # no fit has had enough of this head's targets to fix their scale
 
     def of_head(self, head: HeadSlice) -> Scaler:
         return self if head.number is None else self.heads.get(head.number, _BLANK)

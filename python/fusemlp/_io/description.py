@@ -344,6 +344,8 @@ def results_of(
             return {"prediction": _quantiles(g, z, output, units)}
         case outputs.Bounded():
             z, (gain, offset) = _ACTIVATIONS[output.activation](g, z, 0), output.stretch
+            if np.ndim(gain):
+                gain, offset = gain.astype(g.dtype), offset.astype(g.dtype)
             z = z if output.takes_plain_targets else g.Add(g.Mul(z, gain), offset)
         case outputs.Poisson() | outputs.Tweedie():
             z = g.Exp(z)

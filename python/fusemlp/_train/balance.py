@@ -21,10 +21,11 @@ _ENOUGH_ROWS = 20
 _ENTROPY_OF_NORMAL = 1.42
 
 
-def _loss_and_emphasis(head: HeadSlice, cost: float, is_rescaled: bool) -> tuple[float, float]:
+def _loss_and_emphasis(head: HeadSlice, cost: float, unit: float) -> tuple[float, float]:
     """Returns a head's part of the loss, in nats, and the factor for its gradient."""
     output = head.output
-    if output.is_classifier or (output.engine_cost.name == "poisson" and not is_rescaled):
+    # Poisson's cost has a part that no fit removes, which hides the errors of small rates.
+    if output.is_classifier or (output.engine_cost.name == "poisson" and unit <= 1):
         return cost, 1.0
     if output.location_outputs is not None and not output.cost_degree:
         # A learned spread already raises the gradient as it narrows, and does so unevenly.
@@ -47,7 +48,7 @@ def balanced(model: Model, costs: Array, rows: Array) -> tuple[float, tuple[floa
     for place in np.flatnonzero(rows):
         unit = scaler.of_head(heads[place]).cost_unit
         mean = costs[place] / rows[place] / unit
-        losses[place], factors[place] = _loss_and_emphasis(heads[place], mean, unit != 1)
+        losses[place], factors[place] = _loss_and_emphasis(heads[place], mean, unit)
     factors /= np.maximum(rows / (rows.max() or 1), _LEAST_SHARE) ** _SHARE_POWER
     weights = np.array([x.output.weight for x in heads])
     factors /= np.exp(np.average(np.log(factors), weights=weights))

@@ -117,6 +117,11 @@ class Output:
         """The linear outputs in the units of real targets. Any later ones go through a softplus."""
         return None
 
+    @property
+    def has_sized_targets(self) -> bool:
+        """Whether a first fit adapts the model to the size of the targets."""
+        return self.location_outputs is not None or self.has_log_link
+
     def length_setting(self, scale: Any) -> Any:
         """Returns the cost's setting that is in the targets' units, such as Huber's delta.
 

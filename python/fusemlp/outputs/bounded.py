@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +27,20 @@ _RANGES = {"tanh": (-1.0, 1.0), "sigmoid": (0.0, 1.0)}
 # A target may pass a bound by this share of the bounds' size, as a rounded prediction may.
 _ROUNDING = 4 * float(np.finfo(np.float32).eps)
 
+# A first bias stays this far inside the activation's range, where there is still a slope.
+_MARGIN = 1e-6
+
+
+def _checked_bound(name: str, given: Any, outputs: int) -> float | tuple[float, ...]:
+    """Returns one number if the outputs all have the same bound, and else one for each."""
+    is_one = np.ndim(given) == 0
+    if not is_one and np.shape(given) != (outputs,):
+        raise ValueError(f"{name} must be a number, or {outputs} of them, not {given!r}.")
+    values = [
+        _checks.number(name, x, least=-1e30, most=1e30) for x in ([given] if is_one else given)
+    ]
+    return values[0] if len(set(values)) == 1 else tuple(values)
+
 
 @dataclass(frozen=True)
 class Bounded(Independent):
@@ -36,54 +52,77 @@ class Bounded(Independent):
     ----------
     outputs : int
     activation : "tanh" or "sigmoid"
-    low, high : float, optional
-        The bounds. They default to the activation's own: -1 and 1, or 0 and 1.
+    low, high : float or sequence of float, optional
+        The bounds, for all the outputs or for each. Give both, or neither for the activation's
+        own: -1 and 1, or 0 and 1.
     """
 
     activation: str = "tanh"
-    low: float | None = None
-    high: float | None = None
+    low: float | Sequence[float] | None = None
+    high: float | Sequence[float] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not isinstance(self.activation, str) or self.activation not in _RANGES:
             raise ValueError(f"activation must be 'tanh' or 'sigmoid', not {self.activation!r}.")
-        low, high = _RANGES[self.activation]
-        low = _checks.number("low", low if self.low is None else self.low, least=-1e30)
-        high = _checks.number(
-            "high", high if self.high is None else self.high, above=low, most=1e30
-        )
+        if (self.low is None) != (self.high is None):
+            raise ValueError(
+                "Give both low and high, or neither. For targets with only a lower bound of 0, "
+                "use Poisson or Tweedie."
+            )
+        given = _RANGES[self.activation] if self.low is None else (self.low, self.high)
+        low = _checked_bound("low", given[0], self.outputs)
+        high = _checked_bound("high", given[1], self.outputs)
+        if not np.less(low, high).all():
+            raise ValueError(f"high must be above low, but they are {high} and {low}.")
         _checks.set_fields(self, low=low, high=high)
 
     @property
-    def stretch(self) -> tuple[float, float]:
-        """The gain and the offset that take the activation's range to the bounds."""
-        assert self.low is not None
-        assert self.high is not None
-        least, most = _RANGES[self.activation]
-        gain = (self.high - self.low) / (most - least)
-        return gain, self.low - gain * least
+    def _bounds(self) -> tuple[Array, Array]:
+        return np.asarray(self.low), np.asarray(self.high)
+
+    @functools.cached_property
+    def stretch(self) -> tuple[Any, Any]:
+        """The gain and the offset from the activation's range to the bounds: floats or arrays."""
+        (low, high), (least, most) = self._bounds, _RANGES[self.activation]
+        gain = (high - low) / (most - least)
+        offset = low - gain * least
+        return (gain, offset) if gain.ndim else (float(gain), float(offset))
 
     @property
     def takes_plain_targets(self) -> bool:
-        return self.stretch == (1, 0)
+        return (self.low, self.high) == _RANGES[self.activation]
 
     @property
+    def has_sized_targets(self) -> bool:
+        return True
+
+    @functools.cached_property
     def engine_cost(self) -> Cost:
         """The cost in the activation's own units, to which `encode_targets` converts."""
-        support, factor = Support(*_RANGES[self.activation]), self.stretch[0] ** 2
-        return Cost(f"bounded_{self.activation}", self.outputs, support=support, factor=factor)
+        support, squares = Support(*_RANGES[self.activation]), np.square(self.stretch[0])
+        factor, ones = float(squares.max()), (1.0,) * self.outputs
+        table = (*ones, *(squares / factor).tolist(), *ones) if squares.ndim else ()
+        return Cost(f"bounded_{self.activation}", self.outputs, (), support, table, factor)
 
     def encode_targets(self, name: str, y: Array, dtype: np.dtype[Any]) -> EncodedTargets:
-        assert self.low is not None
-        assert self.high is not None
         table, (gain, offset) = as_table(name, y, self.outputs, dtype), self.stretch
-        slack = _ROUNDING * max(abs(self.low), abs(self.high))
-        rule = f"this output's targets lie in [{self.low:g}, {self.high:g}]. Clip them, or widen it"
-        check_support(name, table.array, Support(self.low - slack, self.high + slack, rule=rule))
+        low, high = self._bounds
+        slack = _ROUNDING * np.maximum(abs(low), abs(high))
+        ends = ", ".join(
+            str(x) if isinstance(x, tuple) else f"{x:g}" for x in (self.low, self.high)
+        )
+        rule = f"this output's targets lie in [{ends}]. Clip them, or widen it"
+        check_support(name, table.array, Support(low - slack, high + slack, rule=rule))
         if not self.takes_plain_targets:
             table = DenseMatrix(name, np.subtract(table.array, offset, dtype=float) / gain, dtype)
         return EncodedTargets(table, self.engine_cost)
+
+    def inverse(self, values: Array) -> Array:
+        """Returns the finite z whose activation is about those values."""
+        least, most = _RANGES[self.activation]
+        shares = np.clip((values - least) / (most - least), _MARGIN, 1 - _MARGIN)
+        return np.log(shares / (1 - shares)) / (most - least)
 
     def activated(self, z: Array) -> Array:
         """Returns tanh(z) or sigmoid(z)."""
@@ -97,7 +136,7 @@ class Bounded(Independent):
             return squeeze(self.activated(z))
         gain, offset = self.stretch
         values = self.activated(z).astype(np.float64) * gain + offset
-        return squeeze(np.clip(values, self.low, self.high))
+        return squeeze(np.clip(values, *self._bounds))
 
     def point_slopes(self, z: Array, slopes: Array) -> Array:
         steepness = 2 if self.activation == "tanh" else 1  # tanh(z) is 2 sigmoid(2 z) - 1

@@ -128,6 +128,11 @@ class Network:
             settings = cost.settings
             if self.target_scaling is not None and not self.output.cost_degree:
                 settings = (self.output.length_setting(self.target_scaling.scale),)
+            if cost.by_target:  # each target has bounds of its own
+                factors = cost.factor * np.reshape(cost.by_target, (3, -1))[1]
+                each = [COSTS[cost.name](z[:, [i]], y[:, [i]], ()) for i in range(len(factors))]
+                costs, slopes = zip(*each, strict=True)
+                return [factors @ np.array(costs), factors * np.hstack(slopes)]
             return [cost.factor * x for x in COSTS[cost.name](z, y, settings)]
 
         return targets.array, weights / weights.mean(), function

@@ -28,6 +28,8 @@ from .standardize import DataStatistics, needs_statistics
 # The scale of the errors comes from at most this many rows.
 NOISE_ROWS = 4096
 _FIRST_ROWS, _FIRST_CELLS = 1000, 2**21
+# A source that can be read once is read this far ahead for a head's first targets.
+_WAITING_CELLS = 2**23
 _NO_TARGETS = "y is missing. Pass X and y, or an iterable of (X, y) chunks alone."
 
 
@@ -84,22 +86,24 @@ class Chunks:
         """
         if not (needs_statistics(self._model) or counts_rows):
             return DataStatistics()
-        rest, first, shards = self._read(), deque[Dataset](), []
+        rest, first = self._read(), deque[Dataset]()
+        statistics = DataStatistics()
         for data in rest:
-            shards.append(DataStatistics.of(self._model, data))
-            rows = sum(x.rows for x in first) + data.rows
-            if rows >= min(_FIRST_ROWS, _FIRST_CELLS // data.inputs.columns):
+            statistics = DataStatistics.total([statistics, DataStatistics.of(self._model, data)])
+            enough = min(_FIRST_ROWS, _FIRST_CELLS // data.inputs.columns)
+            if self.is_one_shot and statistics.lack_a_head(self._model):
+                enough = _WAITING_CELLS // (data.inputs.columns + data.targets.columns)
+            if statistics.rows >= enough:
                 first.append(data)
                 break
             first.append(data.compact())  # the source may fill its arrays again
-        statistics = DataStatistics.total(shards)
         reads_all = (
             counts_rows
             or isinstance(self._source, Sequence)
             or statistics.changes_scaling(self._model)
         )
         if self.is_one_shot or not reads_all:
-            self._begun = itertools.chain((first.popleft() for _ in shards), rest)
+            self._begun = itertools.chain((first.popleft() for _ in range(len(first))), rest)
             return statistics
         return DataStatistics.total(
             itertools.chain([statistics], (DataStatistics.of(self._model, x) for x in rest))
@@ -107,12 +111,24 @@ class Chunks:
 
     def __iter__(self) -> Iterator[Dataset]:
         parts, self._begun = self._begun or self._read(), None
-        for data in map(self._model.runtime.conversion.dataset, parts):
+        for data in map(self._scaled, parts):
             if self._model.layout.output.has_fixed_scale:
                 self.recent.append(data.sample(NOISE_ROWS // 4).compact())
                 while sum(x.rows for x in self.recent) > NOISE_ROWS or len(self.recent) > 64:
                     self.recent.popleft()
             yield data
+
+    def _scaled(self, data: Dataset) -> Dataset:
+        """Scales a chunk. Refuses the targets of a head that came too late to be scaled."""
+        model = self._model
+        if self.is_one_shot and any(x.awaits_targets for x in model.scaler.heads.values()):
+            for head in DataStatistics.of(model, data).far_heads(model):
+                raise ValueError(
+                    f"The targets of the head {head.name!r} need scaling, but the first chunks had "
+                    "too few different ones to find it. Pass a function that returns the chunks, "
+                    "or first fit some rows that have this head."
+                )
+        return model.runtime.conversion.dataset(data)
 
     def _read(self) -> Iterator[Dataset]:
         rows, model = 0, self._model

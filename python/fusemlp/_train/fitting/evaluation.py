@@ -21,6 +21,10 @@ from .ranks import Ranks
 _SAMPLE_ROWS = 512
 
 
+def _rows_of_head(data: Dataset, head: HeadSlice) -> int:
+    return data.of_head(head.number).rows
+
+
 class Evaluation:
     """Evaluates the model that `epochs` trains. `held` is this rank's validation rows, if any."""
 
@@ -31,6 +35,7 @@ class Evaluation:
         # These also have the metrics that early stopping and schedules watch.
         monitored = self._monitored_heads() if layout.has_heads else options.monitored
         self.metrics = checked_metrics([*options.metrics, *monitored], layout)
+        self._check_monitored_targets()
         self._balances = False
         chooses = "optimizer" in options.unset and held is not None
         if options.auto_schedule is not None and chooses and len(layout.heads) > 1:
@@ -56,6 +61,19 @@ class Evaluation:
         ):
             raise ValueError("To monitor a function, use EarlyStopping and set higher_is_better.")
         return [x for x in options.monitored if x not in functions]
+
+    def _check_monitored_targets(self) -> None:
+        """Refuses to watch a head whose targets no validation row has."""
+        held, monitored = self.held, self._epochs.options.monitored
+        if held is None or not (monitored and self._model.layout.has_heads):
+            return
+        for head, own in zip(self._model.layout.heads, self.metrics, strict=True):
+            names = [name for x in own if (name := full_name(head, x)) in monitored]
+            if names and not any(self._ranks.gather(functools.partial(_rows_of_head, held, head))):
+                raise ValueError(
+                    f"monitor is {names[0]!r}, but no validation row has a target for the head "
+                    f"{head.name!r}. Pass validation rows that do, or monitor another head."
+                )
 
     @property
     def is_exact(self) -> bool:

@@ -95,6 +95,14 @@ def _joined(ranks: Ranks, parts: Split) -> Split:
     )
 
 
+def _with_target_scales(history: History, model: Model) -> History:
+    """Adds to the settings what each scaled target was divided by, by head if there are several."""
+    scalings = {x.name: model.scaler.of_head(x).targets for x in model.layout.heads}
+    if scales := {name: x.scale.tolist() for name, x in scalings.items() if x}:
+        history.settings["target_scale"] = scales if model.layout.has_heads else scales.popitem()[1]
+    return history
+
+
 def fit(
     net: Any,
     model: Model,
@@ -127,4 +135,5 @@ def fit(
         before.restore()
         raise
     with ranks.sharing_cores(model):
-        return loop.run(before)
+        history = loop.run(before)
+    return _with_target_scales(history, model)

@@ -17,11 +17,12 @@ from ..._data import (
     Moments,
     Scaling,
     as_dense,
-    is_one_quantity,
     row_blocks,
     rows_per_block,
+    with_quiet_bins_shrunk,
 )
 from ..._engine import HeadSlice, Layout, Model, Scaler
+from ...outputs import Bounded
 
 # The scaling comes from this many cells of each part of the data, within these numbers of rows.
 _CELLS, _LEAST_ROWS, _MOST_ROWS = 2**21, 2**11, 2**16
@@ -31,6 +32,7 @@ _MUTING_SCALE = 1e30
 _RECHECKED_ROWS, _MOST_RECHECKED_INPUTS = 256, 2**12
 # Among several heads, targets or a cost further than this factor from unit size are scaled.
 _UNEVEN = 2
+_LEAST_COST_UNIT = 1e-15
 
 
 def _muted(scaler: Scaler) -> Array | None:
@@ -52,7 +54,7 @@ def _unsized_heads(model: Model) -> list[HeadSlice]:
     return [
         x
         for x in model.layout.heads
-        if x.output.location_outputs is not None or x.output.has_log_link
+        if x.output.has_sized_targets
         if "targets" in scaler.pending or scaler.of_head(x).awaits_targets
     ]
 
@@ -135,21 +137,45 @@ class TargetStatistics(NamedTuple):
         """Chooses the scaling of real targets."""
         output, columns = head.output, self.columns
         shares = getattr(output, "shared_scaling", None)
-        # A learned spread already weighs each column by its own errors.
-        if shares is None and output.cost_degree and self.differences:
-            shares = is_one_quantity(columns, self.differences) or None
         if len(layout.heads) > 1 and not columns.are_constant().all():
             size = np.hypot.reduce(columns.deviation, initial=0) / len(columns.mean) ** 0.5
             always = always or not 1 / _UNEVEN <= size <= _UNEVEN
-        return columns.target_scaling(layout.affines[-1][1] is not None, always, shares)
+        scaling = columns.target_scaling(layout.affines[-1][1] is not None, always, shares)
+        # A learned spread already weighs each column by its own errors.
+        if scaling and shares is None and output.cost_degree and self.differences:
+            return with_quiet_bins_shrunk(scaling, columns, self.differences)
+        return scaling
 
     @np.errstate(all="ignore")
     def cost_unit(self, head: HeadSlice) -> float:
-        """About the deviance of a constant count or amount, if that would outweigh other heads."""
+        """About the deviance of a constant prediction, if that is far from other heads' costs."""
         mean, deviation = self.columns.mean, self.columns.deviation
-        power = getattr(head.output, "power", 1)
-        unit = float(np.nan_to_num((deviation / mean) ** 2 * mean ** (2 - power)).mean())
-        return unit if unit > _UNEVEN else 1.0
+        power = 0 if isinstance(head.output, Bounded) else getattr(head.output, "power", 1)
+        unit = float(np.nan_to_num((deviation / mean ** (power / 2)) ** 2).mean())
+        is_small = unit < 1 / _UNEVEN and self.columns.show_spread()
+        return max(unit, _LEAST_COST_UNIT) if unit > _UNEVEN or is_small else 1.0
+
+    @np.errstate(all="ignore")
+    def are_far_for(self, head: HeadSlice, scaler: Scaler) -> bool:
+        """Whether these targets are far from unit size under that scaler of their head."""
+        columns = self.columns
+        if head.output.location_outputs is None:
+            ratio = self.cost_unit(head) / scaler.cost_unit
+            return columns.show_spread() and not FAR_ABOVE**-4 < ratio < FAR_ABOVE**4
+        shift, scale = scaler.targets or (0, 1)
+        is_faint = columns.show_spread() and (columns.deviation / scale).max() < FAR_ABOVE**-2
+        sizes = np.hypot(columns.mean - shift, columns.deviation) / scale
+        return bool(is_faint or sizes.max() > FAR_ABOVE)
+
+    @np.errstate(all="ignore")
+    def first_bias(self, head: HeadSlice) -> Array:
+        """The bias that predicts the mean through the head's link, or NaN if that is near 0."""
+        mean = self.columns.mean
+        if isinstance(head.output, Bounded):
+            bias = head.output.inverse(mean)
+            return np.where(abs(bias) > 1, bias, np.nan)
+        is_far = (mean > FAR_ABOVE) | ((mean > 0) & (mean < 1 / FAR_ABOVE))
+        return np.where(is_far, np.log(mean), np.nan)
 
 
 class DataStatistics(NamedTuple):
@@ -227,14 +253,40 @@ class DataStatistics(NamedTuple):
                 has_unit_inputs=scaler.has_unit_inputs or "inputs" in scaler.pending,
             )
         for head in _unsized_heads(model):
-            own = self.targets.get(head.number)
-            scaler = scaler.with_head(head, awaits_targets=layout.has_heads and own is None)
-            if own and head.output.location_outputs is not None:
+            scaler = scaler.with_head(head, awaits_targets=layout.has_heads and self._lacks(head))
+        for head, own in self._resized_heads(model):
+            if head.output.location_outputs is not None:
                 scaling = own.scaling(layout, head, scaler.standardize is True)
                 scaler = scaler.with_head(head, targets=scaling)
-            elif own and len(layout.heads) > 1:
+            elif len(layout.heads) > 1:
                 scaler = scaler.with_head(head, cost_unit=own.cost_unit(head))
         return scaler.replace(pending=())
+
+    def _lacks(self, head: HeadSlice) -> bool:
+        return (
+            head.number not in self.targets or not self.targets[head.number].columns.show_spread()
+        )
+
+    def lack_a_head(self, model: Model) -> bool:
+        """Whether one of several heads needs more targets than these to settle its scaling."""
+        return model.layout.has_heads and any(map(self._lacks, _unsized_heads(model)))
+
+    def far_heads(self, model: Model) -> list[HeadSlice]:
+        """The heads without a settled scaling whose targets are far from unit size under it."""
+        return [
+            x
+            for x in _unsized_heads(model)
+            if (own := self.targets.get(x.number)) and own.are_far_for(x, model.scaler.of_head(x))
+        ]
+
+    def _resized_heads(self, model: Model) -> list[tuple[HeadSlice, TargetStatistics]]:
+        """The heads that take a scaling now. A few targets replace one only if it is far off."""
+        is_first, far = "targets" in model.scaler.pending, self.far_heads(model)
+        return [
+            (x, self.targets[x.number])
+            for x in _unsized_heads(model)
+            if x.number in self.targets and (is_first or x in far or not self._lacks(x))
+        ]
 
     def changes_scaling(self, model: Model) -> bool:
         """Returns whether these statistics would change the model's scaling, or cannot tell."""
@@ -247,7 +299,7 @@ class DataStatistics(NamedTuple):
         if not needs_statistics(model):
             return
         layout, is_first = model.layout, "inputs" in model.scaler.pending
-        model.scaler = self.scaler_for(model)
+        resized, model.scaler = self._resized_heads(model), self.scaler_for(model)
         first = layout.affines[0][0]
         is_frozen = layout.number_of(first) in layout.frozen(freeze)
         if is_first and self.inputs and not is_frozen:
@@ -255,10 +307,12 @@ class DataStatistics(NamedTuple):
             rows = np.flatnonzero(self._idle_inputs(layout) & _with_own_weights(layout))
             first.view(model.parameters)[rows] = 0
             model.note_change()
-        # A count's logarithm is what the network gives, so its size is a bias.
+        # Targets that the network gives through a link cannot be scaled, so their size is a bias.
         bias = layout.affines[-1][1]
-        for head in layout.heads:
-            if (own := self.targets.get(head.number)) and bias and head.output.has_log_link:
-                rate = np.where(own.columns.mean > FAR_ABOVE, own.columns.mean, 1)
-                bias.view(model.parameters)[head.columns] = np.log(rate)
+        for head, own in resized:
+            if bias and bias.tensor.rate_factor and head.output.location_outputs is None:
+                values, wanted = bias.view(model.parameters)[head.columns], own.first_bias(head)
+                values[...] = np.where(
+                    np.isnan(wanted), 0 if head.output.has_log_link else values, wanted
+                )
                 model.note_change()
