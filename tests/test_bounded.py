@@ -46,12 +46,18 @@ def test_each_column_may_have_its_own_bounds(tmp_path):
         net.loss(X[:1], {"action": [[2, 2]], "value": None})
 
 
-@pytest.mark.parametrize("share", [0.002, 0.998])
-def test_targets_near_a_bound_train_in_few_epochs(share):
-    y = abs(round(share) - 0.002 * np.exp(0.4 * X[:, 0]))
+@pytest.mark.parametrize("share", [0.002, 0.998, 1e-5])
+def test_targets_near_a_bound_train_in_few_epochs(share, tmp_path):
+    y = abs(round(share) - min(share, 1 - share) * np.exp(0.4 * X[:, 0]))
     net = fm.MLP(3, [32], fm.Bounded(activation="sigmoid"), seed=0)
     net.fit(X, y, epochs=30, batch_size=32)
     assert net.score(X, y) > 0.9
+    net.save(tmp_path / "net")
+    twin = fm.load(tmp_path / "net")
+    assert twin.state_dict().keys() == net.state_dict().keys()
+    half_square = np.mean((net.predict(X) - y) ** 2) / 2
+    assert twin.loss(X, y) == pytest.approx(half_square, rel=1e-2, abs=0)
+    assert fm.Trainer(twin).step(X, y) == pytest.approx(half_square, rel=1e-2, abs=0)
 
 
 def test_a_target_beyond_the_bounds_is_refused():

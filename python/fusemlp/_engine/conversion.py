@@ -60,6 +60,10 @@ class Conversion:
                 soft_scale[soft] = np.resize(targets.scale, len(soft))
                 self._scaled_costs[head.number] = _scaled_cost(head.output, targets.scale)
         self._cost = self._scaled_costs.get(None) or layout.output.engine_cost
+        if scaler.cost_unit != 1 and not layout.has_heads:
+            width = self._cost.target_width
+            kept = self._cost.by_target[: 2 * width] or (1.0,) * (2 * width)
+            self._cost = self._cost._replace(by_target=kept + (1 / scaler.cost_unit,) * width)
         soft = np.flatnonzero(soft_scale)
         self._soft = soft if layout.has_heads else slice(layout.width - len(soft), None)
         self._soft_scale, self.has_soft_outputs = soft_scale[soft], bool(len(soft))
@@ -77,6 +81,8 @@ class Conversion:
             data = dataclasses.replace(data, inputs=self.inputs(data.inputs))
         if data.cost.heads and (cost := self._trained_cost(data.cost)) != data.cost:
             data = dataclasses.replace(data, cost=cost)
+        elif self._scaler.cost_unit != 1 and not data.cost.heads:
+            data = dataclasses.replace(data, cost=self._cost)
         if not self.scales_targets:
             return data
         y, name = data.targets.array, data.targets.name

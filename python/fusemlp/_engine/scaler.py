@@ -106,7 +106,7 @@ class Scaler:
             width = 0 if output.location_outputs is None else output.engine_cost.target_width
             has_noise = f"{PREFIX}{at}noise" in rest and output.has_fixed_scale and width
             has_stretch = f"{PREFIX}{at}stretch" in rest and width
-            has_unit = f"{PREFIX}{at}cost_unit" in rest and at
+            has_unit = f"{PREFIX}{at}cost_unit" in rest and output.has_sized_targets and not width
             return {
                 "noise": take(f"{at}noise", width) if has_noise else None,
                 "stretch": take(f"{at}stretch", width) if has_stretch else None,

@@ -138,7 +138,10 @@ class Bounded(Independent):
         values = self.activated(z).astype(np.float64) * gain + offset
         return squeeze(np.clip(values, *self._bounds))
 
-    def point_slopes(self, z: Array, slopes: Array) -> Array:
+    def slope(self, z: Array) -> Array:
+        """Returns the activation's derivative."""
         steepness = 2 if self.activation == "tanh" else 1  # tanh(z) is 2 sigmoid(2 z) - 1
-        slope = sigmoid(steepness * z) * sigmoid(-steepness * z)
-        return slopes * (slope * (steepness**2 * self.stretch[0]))
+        return sigmoid(steepness * z) * sigmoid(-steepness * z) * steepness**2
+
+    def point_slopes(self, z: Array, slopes: Array) -> Array:
+        return slopes * (self.slope(z) * self.stretch[0])

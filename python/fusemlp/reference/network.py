@@ -201,7 +201,9 @@ class Network:
         sample_weight: Any = None,
     ) -> list[float]:
         """Trains as `MLP.fit` does and returns each epoch's loss. Schedules must be functions."""
-        if self.target_scaling is not None or self.output.engine_cost.factor != 1:
+        own = self.output.engine_cost
+        is_rescaled = own.factor != 1 or (not own.heads and self._heads[0][1].cost_unit != 1)
+        if self.target_scaling is not None or is_rescaled or own.by_target:
             raise ValueError("The reference trains only on targets that the model does not scale.")
         was_sparse, X = is_sparse(X), X.toarray() if is_sparse(X) else np.asarray(X)
         y, weights, cost = self._targets(X, y, sample_weight)

@@ -32,7 +32,10 @@ _MUTING_SCALE = 1e30
 _RECHECKED_ROWS, _MOST_RECHECKED_INPUTS = 256, 2**12
 # Among several heads, targets or a cost further than this factor from unit size are scaled.
 _UNEVEN = 2
-_LEAST_COST_UNIT = 1e-15
+# A small cost is raised only until it has this curvature by the linear outputs, to keep SGD stable.
+_LEAST_COST_UNIT, _MOST_CURVATURE = 1e-15, 100
+# An only output's gradient is raised if its cost is below this, or Adam's epsilon would hide it.
+_FAINT_COST = 1e-5
 
 
 def _muted(scaler: Scaler) -> Array | None:
@@ -152,8 +155,13 @@ class TargetStatistics(NamedTuple):
         mean, deviation = self.columns.mean, self.columns.deviation
         power = 0 if isinstance(head.output, Bounded) else getattr(head.output, "power", 1)
         unit = float(np.nan_to_num((deviation / mean ** (power / 2)) ** 2).mean())
-        is_small = unit < 1 / _UNEVEN and self.columns.show_spread()
-        return max(unit, _LEAST_COST_UNIT) if unit > _UNEVEN or is_small else 1.0
+        if unit >= 1 / _UNEVEN or not self.columns.show_spread():
+            return unit if unit > _UNEVEN else 1.0
+        if isinstance(output := head.output, Bounded):
+            curvature = output.slope(output.inverse(mean)) ** 2
+        else:
+            curvature = mean ** (2 - power)
+        return min(max(unit, float(curvature.mean()) / _MOST_CURVATURE, _LEAST_COST_UNIT), 1.0)
 
     @np.errstate(all="ignore")
     def are_far_for(self, head: HeadSlice, scaler: Scaler) -> bool:
@@ -260,6 +268,8 @@ class DataStatistics(NamedTuple):
                 scaler = scaler.with_head(head, targets=scaling)
             elif len(layout.heads) > 1:
                 scaler = scaler.with_head(head, cost_unit=own.cost_unit(head))
+            elif isinstance(head.output, Bounded) and (unit := own.cost_unit(head)) < _FAINT_COST:
+                scaler = scaler.with_head(head, cost_unit=unit)
         return scaler.replace(pending=())
 
     def _lacks(self, head: HeadSlice) -> bool:
