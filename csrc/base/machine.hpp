@@ -54,6 +54,8 @@ constexpr Index kRowOverhead = 20;
 // This is the cost for each vector of finding a length, rounding to integers and packing them. It
 // chooses between floats and integers, and so decides the bits of a result.
 constexpr float kRoundedVector = 5;
+// This is the like cost for each product of sampling its operands and starting its passes.
+constexpr float kRoundedProduct = 1800;
 // This is the cost of fetching a cache line from beyond L2.
 constexpr Index kFarLine = 4;
 
@@ -70,6 +72,8 @@ constexpr Index kStepCyclesPerThread = 8000;
 constexpr Index kCallCyclesPerThread = 16000;
 // A thread's speed is worth measuring, which reads the clock at each barrier, with this many.
 constexpr Index kCyclesToMeasureSpeed = 100000;
+// With this many cycles for each thread, a step is about as long as a time slice of the scheduler.
+constexpr Index kLongStep = 4'000'000;
 // This many items could move between two cores in the time of a barrier.
 constexpr Index kBarrierItems = 1024;
 // Transposing an item takes this share of the time in which one moves between cores.

@@ -204,7 +204,8 @@ class TypedTrainer : public Trainer {
         add({team, backprop_.plan(team, 1, team > 2), true});
     }
     shares_ = Shares(team);
-    tuner_ = Tuner(strategies.size(), policy == ThreadPolicy::kRotating);
+    tuner_ = Tuner(strategies.size(), policy == ThreadPolicy::kRotating,
+                   step_cycles_ > team * machine::kLongStep);
     strategies_ = std::move(strategies);
     policy_ = policy;
   }

@@ -189,15 +189,16 @@ bool rounding_pays(const ProductSize& size, float density) {
   const float rounding_a = kRoundedVector * real(vectors_for<float>(size.depth)) + kRowReduction;
   const float rounding_b = (size.transposes_b ? kRoundedVector - 1 : kRoundedVector) *
                            real(size.depth * vectors) / real(size.rows);
-  return in_words + rounding_a + rounding_b + kPlainVector * real(vectors) < floats.least(density);
+  const float fixed = kPlainVector * real(vectors) + kRoundedProduct / real(size.rows);
+  return in_words + rounding_a + rounding_b + fixed < floats.least(density);
 }
 
 void multiply_in_16_bits(const Product<float>& product, const Epilogue<float>& epilogue,
                          Scratch<float>& scratch, IntegerScratch& integers, float* row_steps) {
   if (product.rows.empty() || product.columns.empty()) return;
   const Index words = ceil_div(product.depth, 2);
-  const Index blocks = ceil_div(product.rows.size(), block_rows_for(words));
   const Index b_words = words * vectors_for<Word>(product.columns.size()) * kLanes<Word>;
+  const Index blocks = ceil_div(product.rows.size(), block_rows_for(words));
   const bool keeps_b = blocks > 1 && b_words <= kKeptWords;
   std::pair<bool, bool> last_kernel;
   for (Index which = 0; which < blocks; ++which) {

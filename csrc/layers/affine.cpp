@@ -114,7 +114,9 @@ class Affine : public Stage<T> {
   static bool should_halve(const StageContext<T>& context) {
     const Node<T>& in = context.in;
     if (in.width < kLeastHalved) return false;
-    if (!context.spec.may_round || in.is_sparse) return true;
+    const bool rounds = context.spec.may_round && !in.is_sparse &&
+                        rounding_pays({context.rows, context.out.width, in.width / 2}, 1);
+    if (!rounds) return true;
     const bool reads_input = context.index == 0 && !in.has_gradient;
     const ProductShape shape{in.width, context.out.width, kLineItems<T>,
                              true,     in.has_gradient,   reads_input};

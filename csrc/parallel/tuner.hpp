@@ -16,9 +16,10 @@ namespace fusemlp {
 class Tuner {
  public:
   // Strategy 0 is the first guess. A tuner that `rotates` ignores the clock, and changes strategy
-  // at every step, so that each strategy follows each other one.
-  explicit Tuner(std::size_t strategies = 1, bool rotates = false)
-      : timings_(strategies), rotates_(rotates) {}
+  // at every step, so that each strategy follows each other one. If it `has_long_steps`, the guess
+  // is seldom far off and a trial is costly, so a short fit makes none.
+  explicit Tuner(std::size_t strategies = 1, bool rotates = false, bool has_long_steps = false)
+      : timings_(strategies), rotates_(rotates), has_long_steps_(has_long_steps) {}
 
   [[nodiscard]] std::size_t strategy() const { return running_; }
   [[nodiscard]] Index changes() const { return changes_; }
@@ -95,8 +96,10 @@ class Tuner {
     for (std::size_t other = 0; other < timings_.size(); ++other) {
       // The first trial of a strategy is assumed to lose a whole interval.
       const Timing& candidate = timings_[other];
+      const double spacing =
+          has_long_steps_ ? kTrialSpacing * static_cast<double>(other) : kFirstTrialSpacing;
       const double next_trial =
-          candidate.rows == 0 ? kFirstTrialSpacing * interval.seconds : candidate.next_trial;
+          candidate.rows == 0 ? spacing * interval.seconds : candidate.next_trial;
       const bool was_far_faster =
           candidate.rows > 0 && candidate.row_seconds() < kFarFaster * timing.row_seconds();
       if (other != best_ && (clock_ >= next_trial || was_far_faster)) {
@@ -110,6 +113,7 @@ class Tuner {
 
   std::vector<Timing> timings_;
   bool rotates_;
+  bool has_long_steps_;
   Timing interval_;
   std::size_t rotations_ = 0;
   std::size_t best_ = 0;
