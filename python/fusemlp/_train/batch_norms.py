@@ -8,8 +8,8 @@ import numpy as np
 
 from .._data import Array, Cost, Dataset
 from .._data.dataset import Gather
-from .._engine import Model, Optimization, Rule, TrainerSpec
-from .stepper import Stepper, optimizer_for
+from .._engine import Model, Optimization, TrainerSpec
+from .stepper import Stepper, stateless_optimizer
 
 # The sample's values take this many bytes in all the layers, within these numbers of rows.
 _BYTES, _LEAST_ROWS, _MOST_ROWS = 2**25, 256, 4096
@@ -35,8 +35,7 @@ class StatisticsMeasurer:
     def _prepared(self, share_moments: Any) -> tuple[Stepper, Any]:
         """Returns a stepper that reports each layer's moments, and the sample."""
         model = self._model
-        optimizer = optimizer_for(model.state._replace(slots=model.parameters[:0]), Rule("sgd"))
-        optimization = Optimization(optimizer, share_moments=share_moments)
+        optimization = Optimization(stateless_optimizer(model), share_moments=share_moments)
         self._stepper = self._stepper or Stepper(model, self._spec, optimization, calls_cost=False)
         self._stepper.configure(optimization)
         return self._stepper, self._data.inputs.take(self._rows)

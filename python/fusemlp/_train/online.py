@@ -6,8 +6,8 @@ import copy
 import enum
 
 from .._data import Array, Cost, Matrix
-from .._engine import Model, Optimization, Rule, Slots, State, TrainerSpec, loader
-from .stepper import Stepper, optimizer_for
+from .._engine import Model, Optimization, Slots, State, TrainerSpec, loader
+from .stepper import Stepper, stateless_optimizer
 from .updates import UpdateSettings
 
 
@@ -101,6 +101,5 @@ class OnlineStepper:
             optimizer = self._updates.engine_optimizer(self._model)
             optimizer = optimizer._replace(clip_norm=0.0) if defers else optimizer
         else:
-            # Until there is an update, it needs only the count of steps, for dropout, and no slots.
-            optimizer = optimizer_for(state._replace(slots=self._model.parameters[:0]), Rule("sgd"))
+            optimizer = stateless_optimizer(self._model)
         return Optimization(optimizer, self._gradient, touched=self._touched, defers_update=defers)

@@ -42,6 +42,11 @@ def optimizer_for(
     )
 
 
+def stateless_optimizer(model: Model) -> OptimizerSpec:
+    """Returns an optimizer for training passes that update nothing, and need only its dropout."""
+    return optimizer_for(model.state._replace(slots=model.parameters[:0]), Rule("sgd"))
+
+
 def call_custom_cost(
     output: Any, z: Array, y: Array, weights: Array, scale: float, gradient: Array, costs: Array
 ) -> None:
