@@ -1,7 +1,8 @@
-"""Measures the statistics of BatchNorm layers anew, for the weights that the model has now."""
+"""The statistics of BatchNorm layers: merged over the ranks, and measured for given weights."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,22 @@ from .stepper import Stepper, stateless_optimizer
 
 # The sample's values take this many bytes in all the layers, within these numbers of rows.
 _BYTES, _LEAST_ROWS, _MOST_ROWS = 2**25, 256, 4096
+
+
+@np.errstate(all="ignore")
+def merge_moments(
+    moments: Array, weight: float, has_variance: bool, add_up: Callable[[Array], Array]
+) -> float:
+    """Replaces this rank's two rows of means by those of all ranks, and returns the total weight.
+
+    With `has_variance`, the second row is the variance about the first. `add_up` sums a vector
+    over the ranks. The variance between ranks is summed apart, so that it is 0 for a single rank.
+    """
+    terms = np.vstack([moments, np.square(moments[0], dtype=np.float64)])
+    sums = add_up(np.append(terms * weight, weight))
+    first, second, square = sums[:-1].reshape(terms.shape) / (sums[-1] or 1)
+    moments[:] = first, second + np.maximum(square - first**2, 0) if has_variance else second
+    return float(sums[-1])
 
 
 class StatisticsMeasurer:
@@ -43,25 +60,26 @@ class StatisticsMeasurer:
     @np.errstate(all="ignore")
     def measure(self, dropout_factor: float) -> None:
         """Sets each layer's mean and variance. Every rank must call it."""
-        found: list[tuple[Array, bool]] = []
-        gather, own = self._gather, (self._data.rows, len(self._rows))
+        found: list[Array] = []
+        gather = self._gather
 
-        def share_moments(moments: Array, rows: int, _: bool) -> int:
-            shards = zip(*gather(lambda: (*own, *moments.astype(np.float64))), strict=True)
-            weights, counts, means, variances = map(np.array, shards)
-            mean = np.average(means, axis=0, weights=weights)
-            moments[:] = mean, np.average(variances + (means - mean) ** 2, axis=0, weights=weights)
-            count = int(counts.sum())
-            found.append((moments * [[1], [count / max(count - 1, 1)]], count < weights.sum()))
+        def add_up(own: Array) -> Array:
+            return np.sum(gather(lambda: own), axis=0)
+
+        rows, count = add_up(np.array([self._data.rows, len(self._rows)])).tolist()
+
+        def share_moments(moments: Array, _: int, has_variance: bool) -> int:
+            merge_moments(moments, self._data.rows / rows, has_variance, add_up)
+            found.append(moments * [[1], [count / max(count - 1, 1)]])
             return count
 
         prepared: list[tuple[Stepper, Any]] = []
         gather(lambda: prepared.append(self._prepared(share_moments)))
         ((stepper, sample),) = prepared
         stepper.native_trainer.forward(sample, 0, dropout_factor)
-        for stage, ((mean, variance), is_partial) in zip(self._stages, found, strict=False):
+        for stage, (mean, variance) in zip(self._stages, found, strict=False):
             # A sample may miss the rare rows in which a column varies.
-            is_known = variance > (1e-5 * mean) ** 2 if is_partial else variance >= 0
+            is_known = variance > (1e-5 * mean) ** 2 if count < rows else variance >= 0
             is_known &= variance < np.finfo(self._model.layout.dtype).max
             for tensor, values in zip(stage.tensors[2:], (mean, variance), strict=True):
                 kept = self._model.parameters[tensor.offset : tensor.offset + tensor.columns]

@@ -23,10 +23,15 @@ class RiskyStepError(Exception):
     """The engine has not taken a guarded step, since it cannot rule out divergence."""
 
 
-def batch_bounds(first: int, last: int, batch_rows: int, joins_lone_row: bool = False) -> Array:
+def batch_count(rows: int, batch_rows: int, joins_lone_row: bool = False) -> int:
     """With `joins_lone_row`, a last batch of one row becomes part of the one before."""
-    end = max(last - joins_lone_row, min(first + 1, last))
-    bounds = np.arange(first, end + batch_rows, batch_rows, dtype=np.int64)
+    return -(-(rows - (joins_lone_row and rows > 1)) // batch_rows)
+
+
+def batch_bounds(first: int, last: int, batch_rows: int, joins_lone_row: bool = False) -> Array:
+    """Returns the first row of each of the batches that `batch_count` counts, and then `last`."""
+    count = batch_count(last - first, batch_rows, joins_lone_row)
+    bounds = np.arange(first, first + count * batch_rows + 1, batch_rows, dtype=np.int64)
     bounds[-1] = last
     return bounds
 

@@ -21,7 +21,7 @@ from ..._engine import (
     unaveraged,
 )
 from ...schedules import Cosine, StepPositions
-from ..stepper import CALL_SECONDS, Stepper, batch_bounds
+from ..stepper import CALL_SECONDS, Stepper, batch_bounds, batch_count
 from .chunks import Chunks
 from .options import Options
 
@@ -102,7 +102,7 @@ class MinibatchEpochs(Epochs):
 
     def steps_for(self, rows: int) -> int:
         """Returns the steps of one pass. BatchNorm cannot use a last batch of one row."""
-        return -(-max(rows - bool(self.batch_norms), min(rows, 1)) // self.options.batch_size)
+        return batch_count(rows, self.options.batch_size, bool(self.batch_norms))
 
     def _count_steps(self) -> int | None:
         """Returns the steps of an epoch. Chunks are counted only if a schedule needs that."""

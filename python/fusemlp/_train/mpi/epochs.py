@@ -10,6 +10,7 @@ import numpy as np
 
 from ..._data import Array, Dataset
 from ..._engine import Model, Optimization
+from ..batch_norms import merge_moments
 from ..fitting.epochs import MinibatchEpochs
 from ..fitting.options import Options
 from ..stepper import CALL_SECONDS, batch_bounds
@@ -54,7 +55,7 @@ class SharedEpochs(MinibatchEpochs):
         self._span_steps = sync_every  # between two checks that no rank has failed
         # Each BatchNorm exchanges moments in both passes, before the step exchanges its gradient.
         widths = [model.layout.stages[x].width for x in self.batch_norms if sync_every == 1]
-        self._moments = np.zeros(1 + 2 * max(widths, default=0))
+        self._moments = np.zeros(1 + 3 * max(widths, default=0))
         self._exchanges_in_step = 1 + 2 * len(widths)
         self._exchanges_due = 0
         self._trained = model.parameters if self.raw_weights is None else self.raw_weights
@@ -117,20 +118,15 @@ class SharedEpochs(MinibatchEpochs):
         is_moments = self._exchanges_due % self._exchanges_in_step
         self._ranks.sum(self._moments if is_moments else self._exchanged)
 
-    @np.errstate(all="ignore")
-    def _share_moments(self, means: Array, rows: int, has_variance: bool) -> int:
-        """Replaces two rows of means by those of the global batch, and returns its rows."""
-        sums = self._moments[1 : 1 + means.size].reshape(means.shape)
-        self._moments[:], self._moments[0], sums[:] = 0, rows, means
-        if has_variance:
-            sums[1] += sums[0] ** 2
-        sums *= rows
+    def _add_up_moments(self, own: Array) -> Array:
+        """Sums a vector over the ranks, through the buffer that has one size for all the layers."""
+        self._moments[: len(own)], self._moments[len(own) :] = own, 0
         self._exchange()
-        sums /= max(self._moments[0], 1)
-        if has_variance:
-            sums[1] = np.maximum(sums[1] - sums[0] ** 2, 0)
-        means[:] = sums
-        return int(self._moments[0])
+        return self._moments[: len(own)]
+
+    def _share_moments(self, moments: Array, rows: int, has_variance: bool) -> int:
+        """Replaces two rows of means by those of the global batch, and returns its rows."""
+        return int(merge_moments(moments, rows, has_variance, self._add_up_moments))
 
     def _restore_frozen(self, flat: Array) -> None:
         """Undoes the rounding that averaging gave the frozen parameters."""
