@@ -142,7 +142,8 @@ def distribution(method: str, kind: str, case: Case, who: str) -> Call:
     z, rng = net.linear_outputs(case.X), np.random.default_rng(0)
     if who == "fusemlp":
         arguments = {"log_prob": [y], "sample": [None, rng], "quantile": [0.9]}.get(method, [])
-        units, threads = net._model.scaler, net._model.runtime.native_threads
+        model = net._model
+        units, threads = model.scaler.of_head(model.layout.heads[0]), model.runtime.native_threads
 
         def call() -> object:
             predicted = net.output.distribution_of(z, units)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ._data import Array
-from ._engine import HeadSlice, Layout, Scaler
+from ._engine import HeadSlice, Layout, TargetScaler
 from .outputs import Bounded, Categorical, CustomCost, Huber, Output, Quantile, Tweedie
 
 Metric: TypeAlias = str | Callable[[Array, Array], float]
@@ -166,7 +166,7 @@ class MetricSums(NamedTuple):
     def of(
         cls,
         output: Output,
-        scaler: Scaler,
+        scaler: TargetScaler,
         names: Collection[str],
         z: Array,
         y: Array,

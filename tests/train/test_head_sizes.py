@@ -1,5 +1,7 @@
 """Heads whose targets are very small, come late or come in an ambiguous order."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -32,6 +34,24 @@ def test_a_head_is_scaled_once_it_has_enough_targets(first):
         net.fit(X, {"kind": KIND, "y": 0 * PRICE if first == "zeros" else few}, epochs=1)
     assert net.fit(X, Y).settings["target_scale"]["y"] == pytest.approx([8e4], rel=0.1)
     assert net.score(X, Y)["y"] > 0.95
+
+
+@pytest.mark.parametrize("bias", [0.0, False])
+@pytest.mark.parametrize("way", ["step", "backward"])
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_fit_scales_only_the_heads_that_no_step_has_trained(bias, way, is_trained):
+    heads = {"kind": fm.Categorical(2, bias=bias), "y": fm.Gaussian(bias=bias)}
+    net, rows = fm.MLP(3, [16], heads, seed=0), X[:32]
+    for y in (None, X[:32, 1] if is_trained else None):
+        trainer = fm.Trainer(net := pickle.loads(pickle.dumps(net)))
+        for own in (None, y):
+            if way == "step":
+                trainer.step(rows, {"kind": KIND[:32], "y": own})
+            else:
+                trainer.backward({"kind": trainer.forward(rows)["kind"] / 32, "y": own})
+                trainer.update()
+    settings = net.fit(X, {"kind": KIND, "y": 10 * X[:, 1]}, epochs=1).settings
+    assert ("target_scale" in settings) != is_trained
 
 
 def test_a_stream_is_read_ahead_for_a_late_head_or_refused(monkeypatch):

@@ -3,10 +3,10 @@
 # ruff: noqa: F401
 # mypy: implicit-reexport
 
-from .classes import array_of_labels, as_class, as_classes, as_codes
+from .classes import array_of_labels, as_class, as_classes, as_codes, in_class_order
 from .dataset import Dataset, Gather, TargetReader, as_dataset, as_sample_weight, relative
 from .hashing import row_hashes
-from .labels import ColumnLabels, Label, as_label, in_order
+from .labels import ColumnLabels, Label, are_labels_for, as_label, in_order, targets_in_order
 from .matrix import (
     Array,
     DenseMatrix,

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .. import _checks
+from .labels import ColumnLabels, in_order
 from .matrix import Array, real_array
 
 
@@ -55,8 +56,17 @@ def _search(y: Array, labels: Array) -> Array | None:
     return codes if (labels[codes] == y).all() else None
 
 
+def in_class_order(name: str, y: Any, classes: Array | None) -> Any:
+    """Orders a frame of probabilities whose columns are labelled with the classes."""
+    if (found := ColumnLabels.of(y)) is None or found == (numbers := tuple(range(len(found)))):
+        return y
+    wanted = numbers if classes is None else ColumnLabels(classes)
+    return in_order(name, y, wanted) if set(found) == set(wanted) else y
+
+
 def as_codes(name: str, y: Any, labels: Array | None) -> Array:
-    """Returns each target's index in `labels`. Rows of probabilities are returned unchanged."""
+    """Returns each target's index in `labels`. Rows of probabilities stay such rows."""
+    y = in_class_order(name, y, labels)
     if labels is None:
         try:
             return real_array(name, y)

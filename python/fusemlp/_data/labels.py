@@ -31,6 +31,13 @@ def _folded(label: Label) -> str:
     return str(label).strip().casefold()
 
 
+def _warn_of_positions(name: str) -> None:
+    warnings.warn(
+        f"{name}'s labels are not those of training, so its columns count by position.",
+        stacklevel=6,
+    )
+
+
 class ColumnLabels(tuple[Label, ...]):
     """The labels of some columns, in order, each in the form that `as_label` gives."""
 
@@ -79,11 +86,13 @@ class ColumnLabels(tuple[Label, ...]):
         is_numbered = list(range(len(known))) in (list(self), list(known))
         if not (is_numbered and len(extra) == len(self) == len(known)):
             raise ValueError(f"{name} lacks columns that it had in training: {missing}.")
-        warnings.warn(
-            f"{name}'s labels are not those of training, so its columns count by position.",
-            stacklevel=5,
-        )
+        _warn_of_positions(name)
         return None
+
+
+def are_labels_for(labels: Sequence[Label] | None, columns: int) -> bool:
+    """Returns whether the labels give each of that many columns a different one."""
+    return labels is not None and len(labels) == len(set(labels)) == columns
 
 
 def in_order(name: str, X: Any, known: tuple[Label, ...] | None) -> Any:
@@ -94,3 +103,17 @@ def in_order(name: str, X: Any, known: tuple[Label, ...] | None) -> Any:
         return X
     positions = list(found.values())
     return X.iloc[:, positions] if hasattr(X, "iloc") else X.select([labels[x] for x in positions])
+
+
+def targets_in_order(name: str, y: Any, known: tuple[Label, ...] | None) -> Any:
+    """Does as `in_order`, but leaves a frame that has none of the known labels as it is.
+
+    Such a frame holds other targets, as in fine-tuning, or one column of class labels.
+    """
+    if known is None or (labels := ColumnLabels.of(y)) is None or labels == known:
+        return y
+    if len(labels) > 1 and not set(map(_folded, labels)).isdisjoint(map(_folded, known)):
+        return in_order(name, y, known)
+    if len(labels) == len(known):
+        _warn_of_positions(name)
+    return y

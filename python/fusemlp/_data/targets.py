@@ -61,6 +61,11 @@ class Cost(NamedTuple):
         heads = enumerate(self.heads)
         return Cost.sum_of([x._replace(weight=float(number == head)) for number, x in heads])
 
+    @property
+    def parts(self) -> tuple[Cost, ...]:
+        """Each head's cost. A network's only output is its only head."""
+        return self.heads or (self,)
+
     def columns_of(self, head: int) -> tuple[slice, int]:
         """Returns the columns of a head's targets, and the column of its factors."""
         first = sum(x.target_width for x in self.heads[:head])

@@ -8,7 +8,7 @@ from .cores import unpinned
 from .layout import MAX_NESTING, HeadSlice, Layout, head_slices
 from .model import Model
 from .runtime import MAX_THREADS, Runtime, default_threads
-from .scaler import Scaler, checked_standardize
+from .scaler import Scaler, TargetScaler, checked_standardize
 from .slots import EXACT_UPDATES, SLOTS, Bases, Slots
 from .snapshot import Region, Snapshot
 from .special import InputEncoder

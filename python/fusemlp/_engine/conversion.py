@@ -8,30 +8,60 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._data import Array, Cost, Dataset, DenseMatrix, Matrix, cast, row_blocks, rows_per_block
+from .._data import (
+    Array,
+    Cost,
+    Dataset,
+    DenseMatrix,
+    Matrix,
+    Scaling,
+    cast,
+    row_blocks,
+    rows_per_block,
+)
 from . import loader
-from .layout import Head, HeadSlice, Layout
-from .scaler import Scaler
+from .layout import HeadSlice, Layout
+from .scaler import Scaler, TargetScaler
 from .special import softplus
 
 
 @np.errstate(all="ignore")
-def _scaled_cost(output: Head, scale: Array) -> Cost:
-    """Returns the output's cost for targets that have been divided by `scale`."""
-    degree = output.cost_degree
-    lengths = np.clip(output.length_setting(scale) / scale, 1e-12, 1e30)
+def _scaled_cost(head: HeadSlice, cost: Cost, scaler: TargetScaler) -> Cost:
+    """Returns a head's cost for its scaled targets, which it reports in the user's units."""
+    if scaler.targets is None:
+        return cost
+    degree, scale = head.output.cost_degree, scaler.targets.scale
+    lengths = np.clip(head.output.length_setting(scale) / scale, 1e-12, 1e30)
     # Huber's slope is at most its length, which must not be lost beside Adam's epsilon.
     slopes = 1 / np.minimum(lengths, 1) if degree == 2 else np.ones(len(scale))
     table = np.concatenate([lengths, (scale / scale.max()) ** degree, slopes])
-    return output.engine_cost._replace(
+    return cost._replace(
         by_target=tuple(table.tolist()),
         factor=float(scale.max() ** degree),
         offset=0.0 if degree else float(np.log(scale).sum()),
     )
+
+
+def _cost_alone(cost: Cost, unit: float) -> Cost:
+    """Returns the cost of an only output, whose unit divides its gradient but not its value."""
+    ones = (1.0,) * cost.target_width
+    return cost if unit == 1 else cost._replace(by_target=2 * ones + (1 / unit,) * len(ones))
+
+
+def _cost_in_sum(cost: Cost, unit: float) -> Cost:
+    """Returns the cost of one of several heads, which is in the network's units over its own."""
+    return cost.as_trained()._replace(factor=1.0, offset=0.0, weight=cost.weight / unit)
+
+
+class _ScaledTargets(NamedTuple):
+    """The scaling of each column of a cost's targets, and the cost of the scaled ones."""
+
+    scaling: Scaling
+    cost: Cost
 
 
 class Conversion:
@@ -44,11 +74,11 @@ class Conversion:
 
     def __init__(self, layout: Layout, scaler: Scaler, native_model: loader.native.Model) -> None:
         """Also gives the scaling to `native_model`."""
-        self._inputs, self._targets = inputs, _ = scaler.inputs, scaler.targets
+        self._inputs = inputs = scaler.inputs
         self._dtype, self._native_model, self._scaler = layout.dtype, native_model, scaler
         self._heads, self.scales_targets = layout.heads, bool(scaler.target_scalings)
-        self._scaled_costs: dict[int | None, Cost] = {}
-        self._trained_costs: dict[Cost, Cost] = {}  # of several heads, by their unscaled cost
+        self._scaled: dict[Cost, _ScaledTargets] = {}  # by the cost of the user's targets
+        self._targets, self._cost = self._scaled_targets(layout.output.engine_cost)
         shift, self._factor, soft_scale = np.zeros((3, layout.width))
         self._factor += 1
         for head in layout.heads:
@@ -58,18 +88,30 @@ class Conversion:
                 shift[locations] = np.resize(targets.shift, len(locations))
                 self._factor[locations] = np.resize(targets.scale, len(locations))
                 soft_scale[soft] = np.resize(targets.scale, len(soft))
-                self._scaled_costs[head.number] = _scaled_cost(head.output, targets.scale)
-        self._cost = self._scaled_costs.get(None) or layout.output.engine_cost
-        if scaler.cost_unit != 1 and not layout.has_heads:
-            width = self._cost.target_width
-            kept = self._cost.by_target[: 2 * width] or (1.0,) * (2 * width)
-            self._cost = self._cost._replace(by_target=kept + (1 / scaler.cost_unit,) * width)
         soft = np.flatnonzero(soft_scale)
-        self._soft = soft if layout.has_heads else slice(layout.width - len(soft), None)
+        last = layout.width - len(soft)
+        self._soft = slice(last, None) if (soft >= last).all() else soft  # a slice is faster
         self._soft_scale, self.has_soft_outputs = soft_scale[soft], bool(len(soft))
         by_output = (shift, self._factor) if self.scales_targets else (None, None)
         by_input = (inputs.shift, 1 / inputs.scale) if inputs else (None, None)
         native_model.set_scaling(*by_input, *by_output)
+
+    def _scaled_targets(self, cost: Cost) -> _ScaledTargets:
+        """A model has several costs if its classes can be given as labels or as probabilities."""
+        if cost not in self._scaled:
+            shift, scale = np.zeros(cost.target_width), np.ones(cost.target_width)
+            parts, end = [], 0
+            for head, own in zip(self._heads, cost.parts, strict=True):
+                scaler = self._scaler.of_head(head)
+                columns = slice(end, end := end + own.target_width)
+                shift[columns], scale[columns] = scaler.targets or (0, 1)
+                parts.append((_scaled_cost(head, own, scaler), scaler.cost_unit))
+            if cost.heads:
+                total = Cost.sum_of([_cost_in_sum(*part) for part in parts])
+            else:
+                total = _cost_alone(*parts[0])
+            self._scaled[cost] = _ScaledTargets(Scaling(shift, scale), total)
+        return self._scaled[cost]
 
     def inputs(self, inputs: Matrix) -> Matrix:
         """Returns the rows in the form that the engine takes."""
@@ -77,54 +119,25 @@ class Conversion:
 
     def dataset(self, data: Dataset) -> Dataset:
         """Returns the data with scaled inputs and targets, and with the cost of those."""
-        if self._inputs:
-            data = dataclasses.replace(data, inputs=self.inputs(data.inputs))
-        if data.cost.heads and (cost := self._trained_cost(data.cost)) != data.cost:
-            data = dataclasses.replace(data, cost=cost)
-        elif self._scaler.cost_unit != 1 and not data.cost.heads:
-            data = dataclasses.replace(data, cost=self._cost)
+        (shift, scale), cost = self._scaled_targets(data.cost)
+        if self._inputs or cost != data.cost:
+            data = dataclasses.replace(data, inputs=self.inputs(data.inputs), cost=cost)
         if not self.scales_targets:
             return data
         y, name = data.targets.array, data.targets.name
-        shift, scale = self._targets or self._scaling_of_heads(data.cost)
         scaled = np.empty(y.shape, self._dtype)
         with np.errstate(over="ignore"):
             for rows in row_blocks(len(y), rows_per_block(y.shape[1])):
                 scaled[rows] = (y[rows] - shift) / scale
         if not np.isfinite(scaled).all():
             raise ValueError(f"{name} is out of all proportion to the targets of training.")
-        targets = DenseMatrix(name, scaled, self._dtype)
-        return dataclasses.replace(
-            data, targets=targets, cost=self._cost if self._targets else data.cost
-        )
-
-    def _scaling_of_heads(self, cost: Cost) -> tuple[Array, Array]:
-        """Returns a shift and a scale for each column of that cost's targets."""
-        shift, scale = np.zeros(cost.target_width), np.ones(cost.target_width)
-        for number, own in self._scaler.heads.items():
-            if own.targets:
-                columns, _ = cost.columns_of(number)
-                shift[columns], scale[columns] = own.targets
-        return shift, scale
-
-    def _trained_cost(self, cost: Cost) -> Cost:
-        """Returns the sum of the heads' costs on their scaled targets."""
-        if cost not in self._trained_costs:
-            heads = [
-                own._replace(
-                    by_target=self._scaled_costs.get(head.number, own).as_trained().by_target,
-                    weight=own.weight / self._scaler.of_head(head).cost_unit,
-                )
-                for head, own in zip(self._heads, cost.heads, strict=True)
-            ]
-            self._trained_costs[cost] = Cost.sum_of(heads)
-        return self._trained_costs[cost]
+        return dataclasses.replace(data, targets=DenseMatrix(name, scaled, self._dtype))
 
     def cost_of_head(self, cost: Cost, head: HeadSlice) -> Cost:
         """Returns the cost of only one of several heads, which it reports in the user's units."""
         assert head.number is not None
         heads = list(cost.only_head(head.number).heads)
-        own = self._scaled_costs.get(head.number, head.output.engine_cost)
+        own = _scaled_cost(head, head.output.engine_cost, self._scaler.of_head(head))
         heads[head.number] = heads[head.number]._replace(by_target=own.by_target)
         return Cost.sum_of(heads)._replace(factor=own.factor, offset=own.offset)
 
@@ -139,8 +152,7 @@ class Conversion:
         """Wraps the engine's quick step(X, y, settings), which returns a cost or None."""
         if not self.scales_targets:
             return step
-        shift, scale = self._targets or self._scaling_of_heads(self._cost)
-        reported = self._cost.reported
+        (shift, scale), reported = self._targets, self._cost.reported
         shapes = [(1,), ()] if len(scale) == 1 else [scale.shape]
 
         def scaled_step(X: Any, y: Any, settings: Array) -> float | None:
@@ -169,9 +181,9 @@ class Conversion:
     @property
     def gradient_unit(self) -> float:
         """The reported cost's gradient over the trained cost's, for the largest target."""
-        if not self._targets:
-            return 1.0
         slopes = self._cost.by_target[2 * self._cost.target_width :]
+        if not (self.scales_targets and slopes):
+            return 1.0
         return min(max(self._cost.factor / slopes[self._targets.scale.argmax()], 1e-300), 1e300)
 
     def output_gradient(self, z: Array, gradient: Array, unit: float = 1.0) -> Array:

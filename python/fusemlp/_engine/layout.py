@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
 from .. import _checks
-from .._data import Array, Cost, TargetReader
+from .._data import Array, Cost, Label, TargetReader, are_labels_for
 from .specs import QuantizedWeights, Stage, Tensor
 
 MAX_PARAMETERS = 2**32
@@ -58,6 +58,18 @@ class HeadSlice(NamedTuple):
     name: str
     output: Any
     columns: slice
+
+    def part_of(self, y: Any) -> Any:
+        """Returns this head's item of a dict of targets, or None. An only output has all of y."""
+        if self.number is None:
+            return y
+        return y.get(self.name) if isinstance(y, Mapping) else None
+
+    def takes_labels(self, labels: Sequence[Label] | None) -> bool:
+        """Returns whether those labels tell apart the several columns of this head's targets."""
+        output = self.output
+        width = output.width if output.is_classifier else output.engine_cost.target_width
+        return width > 1 and are_labels_for(labels, width)
 
 
 def head_slices(output: Head) -> tuple[HeadSlice, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -45,9 +45,6 @@ class Model:
         """
         scaler = self.runtime.scaler
         if scaler.pending and (self.state.steps or self._is_edited()):
-            if "targets" in scaler.pending and self.layout.has_heads and self.state.steps:
-                for head in self._untrained_heads():
-                    scaler = scaler.with_head(head, awaits_targets=True)
             return scaler.replace(pending=())
         return scaler
 
@@ -61,12 +58,20 @@ class Model:
         if scaler.pending and self._user_view() is not None:
             self._initial_checksum = zlib.crc32(self.parameters.data)
 
-    def _untrained_heads(self) -> list[HeadSlice]:
-        """The heads with targets to scale whose biases no gradient has moved from zero."""
-        if (bias := self.layout.affines[-1][1]) is None or not bias.tensor.rate_factor:
+    def unsettled_heads(self) -> list[HeadSlice]:
+        """Returns the heads, or the only output, whose targets the next fit may scale."""
+        scaler = self.scaler
+        if not ((is_first := "targets" in scaler.pending) or scaler.awaits_targets):
             return []
-        values, heads = bias.view(self.parameters), self.layout.heads
-        return [x for x in heads if x.output.has_sized_targets and not values[x.columns].any()]
+        heads = [x for x in self.layout.heads if is_first or scaler.of_head(x).awaits_targets]
+        return [x for x in heads if x.output.has_sized_targets]
+
+    def settle_heads(self, unsettled: Sequence[HeadSlice], trained: Collection[str]) -> None:
+        """Records which of the heads that were unsettled before a step it has trained, by name."""
+        scaler = self.scaler
+        for head in unsettled:
+            scaler = scaler.with_head(head, awaits_targets=head.name not in trained)
+        self.scaler = scaler
 
     def _is_edited(self) -> bool:
         return (
@@ -157,8 +162,8 @@ class Model:
             raise ValueError("A network cannot be set to NaN or infinite values.")
         self.parameters[:] = moved
         if share:
-            columns = scaler.columns or own.columns
-            self.note_new_weights(scaler.replace(columns=columns, standardize=own.standardize))
+            scaler = scaler.with_labels_of(own, self.layout)
+            self.note_new_weights(scaler.replace(standardize=own.standardize))
 
     def copy_from(self, other: Model) -> None:
         """Copies the parameters and state of a model with the same shapes, in any dtype."""

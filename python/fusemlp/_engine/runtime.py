@@ -22,6 +22,7 @@ from .._data import (
     in_order,
     row_blocks,
     rows_per_block,
+    targets_in_order,
 )
 from . import cores, loader
 from .conversion import Conversion
@@ -160,7 +161,19 @@ class Runtime:
         name, layout = f"{prefix}X", self.layout
         X = in_order(name, X, self.scaler.columns)
         inputs = as_inputs(X, layout.inputs, layout.dtype, name, may_be_empty=part)
+        y = self._targets_in_order(f"{prefix}y", y)
         return as_dataset(inputs, layout.output, y, sample_weight, prefix, part)
+
+    def _targets_in_order(self, name: str, y: Any) -> Any:
+        """Returns y with the columns of each head's frame in the order of training."""
+        for head in self.layout.heads:
+            if (known := self.scaler.of_head(head).columns) and (
+                own := head.part_of(y)
+            ) is not None:
+                if head.number is None:
+                    return targets_in_order(name, own, known)
+                y = {**y, head.name: targets_in_order(f"{name}[{head.name!r}]", own, known)}
+        return y
 
     def dataset(self, X: Any, y: Any, sample_weight: Any = None) -> Dataset:
         """Returns the data checked and scaled."""

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from .. import _checks
-from .._data import Array, as_label
+from .._data import Array, are_labels_for, as_label
 from .._engine import (
     SLOTS,
     STEPS,
@@ -136,6 +136,8 @@ def describe(model: Model, state: State, optimizer: bool, scaler: Scaler | None 
     layout, scaler = model.layout, scaler or model.scaler
     rounded = [{"name": name, "input_bits": x.input_bits} for name, x in layout.quantized.items()]
     optional = {"quantized": rounded} if rounded else {}
+    if any(labels := [scaler.of_head(x).columns for x in layout.heads]):
+        optional["target_columns"] = _CODEC.encode(labels)
     return (optional | {"unit_inputs": True} if scaler.has_unit_inputs else optional) | {
         "inputs": layout.inputs,
         "hidden": _CODEC.encode(list(layout.hidden)),
@@ -235,14 +237,21 @@ def _read_optimizer(model: Model, kind: Slots, entry: Mapping[str, Any]) -> Stat
     )
 
 
-def _read_scaler(document: Document, inputs: int) -> Scaler:
+def _read_scaler(document: Document, layout: Layout) -> Scaler:
     if (columns := _CODEC.decode(document["columns"])) is not None:
         columns = tuple(map(as_label, columns))
-        if not len(columns) == len(set(columns)) == inputs:
+        if not are_labels_for(columns, layout.inputs):
             raise ValueError("each input needs a label of its own")
     standardize = checked_standardize(document["standardize"])
     pending = tuple(x for x in ("inputs", "targets") if x in document["pending"])
-    return Scaler(columns, standardize=standardize, pending=pending)
+    scaler = Scaler(columns, standardize=standardize, pending=pending)
+    by_head = _CODEC.decode(document.get("target_columns", [None] * len(layout.heads)))
+    for head, labels in zip(layout.heads, by_head, strict=True):
+        if labels is not None:
+            if not head.takes_labels(labels := tuple(map(as_label, labels))):
+                raise ValueError("each target needs a label of its own")
+            scaler = scaler.with_head(head, columns=labels)
+    return scaler
 
 
 def _read_starts(document: Document, state: State) -> dict[str, tuple[int, int]] | None:
@@ -304,7 +313,7 @@ def from_record(
             output = dataclasses.replace(output, function=cost)
     layout = layout_of(document["inputs"], hidden, output, document["dtype"])
     optimizer = document["optimizer"]
-    scaler, arrays = _read_scaler(document, layout.inputs).with_arrays(layout, arrays)
+    scaler, arrays = _read_scaler(document, layout).with_arrays(layout, arrays)
     if "quantized" in document:
         if optimizer is not None:
             raise ModelFileError("a quantized network has no optimizer.")

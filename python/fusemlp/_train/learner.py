@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from .._data import Array, Cost, Dataset, DenseMatrix, Matrix, real_array
-from .._engine import STEPS, Model, Outcome, Slots, Snapshot, State
+from .._engine import STEPS, HeadSlice, Model, Outcome, Slots, Snapshot, State
 from ..errors import DivergenceError
 from ..outputs import Heads, output_of
 from ..schedules import Schedule, StepPositions
@@ -53,6 +53,7 @@ class Learner:
         self._whole = OnlineStepper(model, updates, frozen, kind)
         self.passes = ForwardPasses(OnlineStepper(model, updates, frozen, StepKind.IN_PARTS))
         self.pending: PendingUpdate | None = None  # from a backward since the last update
+        self._trained_heads: set[str] = set()  # the unsettled ones that the next update trains
         self._outer_cost = Cost.external(model.layout.width)
         self._own_state: State | None = None  # the last that was made to fit this optimizer
         # A step without Python's checks, which is valid while the model has this state and scaling.
@@ -100,8 +101,17 @@ class Learner:
     def _run(self, data: Dataset, totals: Array, is_guarded: bool = False) -> Stepper:
         stepper = self._whole.stepper_for(data.cost, data.inputs)
         bounds, settings = np.array([0, data.rows], np.int64), self._table(1 / data.rows)
+        self._note_heads(lambda x: x.output.weight and data.of_head(x.number).total_weight())
         stepper.run(data, None, bounds, settings, totals=totals, is_guarded=is_guarded)
         return stepper
+
+    def _unsettled_heads(self) -> list[HeadSlice]:
+        return self.model.unsettled_heads() if self.model.layout.has_heads else []
+
+    def _note_heads(self, has_gradient: Callable[[HeadSlice], object]) -> None:
+        """Notes which heads a gradient trains, since a later fit may scale only the others."""
+        earlier = self._trained_heads if self.pending else set()
+        self._trained_heads = earlier | {x.name for x in self._unsettled_heads() if has_gradient(x)}
 
     def differentiate(self, data: Dataset) -> tuple[float, PendingUpdate]:
         """Returns the batch's mean cost and its gradient, for an update with other models."""
@@ -122,10 +132,9 @@ class Learner:
         layout, output = self.model.layout, output_of(self.model.layout)
         is_plain = output.takes_plain_targets and not layout.code_counts
         used, usual = (
-            [x.name for x in cost.heads or [cost]]
-            for cost in (stepper.spec.cost, output.engine_cost)
+            [x.name for x in cost.parts] for cost in (stepper.spec.cost, output.engine_cost)
         )
-        if not is_plain or used != usual:
+        if not is_plain or used != usual or self._unsettled_heads():
             return None
         step = self.model.runtime.conversion.unchecked_step(stepper.try_step)
         if not isinstance(output, Heads):
@@ -179,6 +188,7 @@ class Learner:
         if outcome:
             check_outcome(outcome, gradient)
         self.passes.release(forward)
+        self._note_heads(lambda x: gradient.array[:, x.columns].any())
         self.pending = PendingUpdate(self, forward.stepper, forward.inputs)
         if by_input is None:
             return None
@@ -237,7 +247,7 @@ class Learner:
     def with_own_state(self, work: Callable[[], _Result]) -> _Result:
         """Gives the model this optimizer's state, and takes that back if no step was taken."""
         model = self.model
-        before, steps = model.state, model.state.steps
+        before, steps, unsettled = model.state, model.state.steps, self._unsettled_heads()
         try:
             if before is not self._own_state:
                 state = self._with_own_slots()
@@ -248,6 +258,9 @@ class Learner:
             if model.state.steps == steps:
                 model.state = before
             raise
+        finally:
+            if unsettled and model.state.steps != steps:
+                model.settle_heads(unsettled, self._trained_heads)
 
 
 def _explaining_divergence(call: str, work: Callable[[], _Result]) -> _Result:

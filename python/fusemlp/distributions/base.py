@@ -13,16 +13,16 @@ import numpy as np
 from .. import _checks
 from .._data import (
     Array,
+    Label,
     Support,
     as_table,
     check_support,
     real_array,
     squeeze,
+    targets_in_order,
 )
 from .._engine import loader
-from .._engine.special import (
-    ONE_THREAD,
-)
+from .._engine.special import ONE_THREAD
 
 if TYPE_CHECKING:
     from numpy.random import Generator
@@ -63,6 +63,8 @@ class Distribution:
     _refused: tuple[str, ...] = ()
     # For each output, the factor by which quantiles are moved away from the central one.
     _stretch: Array | None = None
+    # The labels of the targets in training, by which `log_prob` orders a frame's columns.
+    _columns: tuple[Label, ...] | None = None
     # The levels of a lower, a central and an upper quantile, which validation rows check.
     _checked_levels = (0.05, 0.5, 0.95)
     # The threads that the engine may use, as `Runtime.native_threads` gives them.
@@ -100,7 +102,7 @@ class Distribution:
 
     def log_prob(self, y: Any) -> Array:
         """Returns the joint log-probability or log-density of each row's targets, as (rows,)."""
-        y = self._as_numbers(y)
+        y = self._as_numbers(targets_in_order("y", y, self._columns))
         if y.shape[:1] != self._shape[:1]:
             raise ValueError(f"The distribution has {self._shape[0]} rows; y has shape {y.shape}.")
         return self._log_prob(y)

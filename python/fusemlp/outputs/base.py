@@ -20,7 +20,7 @@ from .._data import (
     real_array,
     squeeze,
 )
-from .._engine import Layout, Scaler
+from .._engine import Layout, TargetScaler
 from .._engine.special import softplus
 from ..initializers import BIAS_METADATA, Initializer, set_has_bias
 
@@ -133,6 +133,10 @@ class Output:
         """Returns a fixed scale, given a function that finds quantiles of the absolute errors."""
         raise NotImplementedError
 
+    def ordered_targets(self, name: str, y: Any) -> Any:
+        """Orders a frame's columns, if the output itself has labels for them."""
+        return y
+
     def read_targets(self, name: str, y: Any) -> Array:
         """Returns the targets as numbers, with any labels replaced by their classes' numbers."""
         return real_array(name, y)
@@ -158,7 +162,7 @@ class Output:
         """For a cost that the engine lacks, returns each row's, as a column, and its gradient."""
         raise NotImplementedError
 
-    def distribution_of(self, z: Array, scaler: Scaler) -> distributions.Distribution:
+    def distribution_of(self, z: Array, scaler: TargetScaler) -> distributions.Distribution:
         """Returns the predicted distribution, given linear outputs z in the user's units."""
         raise NotImplementedError
 

@@ -20,7 +20,7 @@ from .._data import (
     check_support,
     squeeze,
 )
-from .._engine import Scaler
+from .._engine import TargetScaler
 from .base import Independent, sigmoid
 
 _RANGES = {"tanh": (-1.0, 1.0), "sigmoid": (0.0, 1.0)}
@@ -128,7 +128,7 @@ class Bounded(Independent):
         """Returns tanh(z) or sigmoid(z)."""
         return np.tanh(z) if self.activation == "tanh" else sigmoid(z)
 
-    def distribution_of(self, z: Array, scaler: Scaler) -> distributions.Distribution:
+    def distribution_of(self, z: Array, scaler: TargetScaler) -> distributions.Distribution:
         raise TypeError("A Bounded output has no distribution. Use predict for its values.")
 
     def point_estimate(self, z: Array) -> Array:

@@ -25,10 +25,11 @@ from .._data import (
     as_labels,
     as_table,
     check_support,
+    in_class_order,
     squeeze,
     weights_by_class,
 )
-from .._engine import Scaler, special
+from .._engine import TargetScaler, special
 from .base import Independent, Output, sigmoid, through_softmax
 
 _SHARES = Support(0, rule="probabilities cannot be negative")
@@ -90,6 +91,9 @@ class Categorical(Output):
     def takes_plain_targets(self) -> bool:
         return self.class_weight is None and self.class_labels is None
 
+    def ordered_targets(self, name: str, y: Any) -> Any:
+        return in_class_order(name, y, self.class_labels)
+
     def read_targets(self, name: str, y: Any) -> Array:
         return as_codes(name, y, self.class_labels)
 
@@ -122,7 +126,7 @@ class Categorical(Output):
         cost = Cost("soft_categorical", self.width, (self.label_smoothing,))
         return EncodedTargets(DenseMatrix(name, soft, dtype), cost, weights)
 
-    def distribution_of(self, z: Array, scaler: Scaler) -> distributions.Distribution:
+    def distribution_of(self, z: Array, scaler: TargetScaler) -> distributions.Distribution:
         return distributions.CategoricalDistribution(z, self.class_labels)
 
     def point_estimate(self, z: Array) -> Array:
@@ -142,7 +146,7 @@ class Bernoulli(Independent):
     def engine_cost(self) -> Cost:
         return Cost("bernoulli", self.outputs, support=PROBABILITIES)
 
-    def distribution_of(self, z: Array, scaler: Scaler) -> distributions.Distribution:
+    def distribution_of(self, z: Array, scaler: TargetScaler) -> distributions.Distribution:
         return distributions.BernoulliDistribution(z)
 
     def point_estimate(self, z: Array) -> Array:

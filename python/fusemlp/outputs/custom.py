@@ -16,7 +16,7 @@ from .._data import (
     real_array,
     squeeze,
 )
-from .._engine import Scaler
+from .._engine import TargetScaler
 from .base import Output
 
 
@@ -80,7 +80,7 @@ class CustomCost(Output):
             )
         return costs.reshape(-1, 1), gradient.reshape(z.shape)
 
-    def distribution_of(self, z: Array, scaler: Scaler) -> distributions.Distribution:
+    def distribution_of(self, z: Array, scaler: TargetScaler) -> distributions.Distribution:
         raise TypeError("A CustomCost output has no distribution. Use predict for its values.")
 
     def point_estimate(self, z: Array) -> Array:

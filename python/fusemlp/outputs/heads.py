@@ -48,7 +48,7 @@ def _read_head(
     """Returns one head's targets, and marks the rows that lack them, which hold another row's."""
     is_missing: Array | None = np.ones(rows, bool)
     if y is not None:
-        y, is_missing = find_missing(name, y)
+        y, is_missing = find_missing(name, head.ordered_targets(name, y))
         check_rows(prefix, rows, name, y)
     if is_missing is not None and is_missing.all():
         cost = head.engine_cost

@@ -18,11 +18,11 @@ from .._data import (
     Support,
     squeeze,
 )
-from .._engine import Scaler
+from .._engine import TargetScaler
 from .._engine.special import softplus
 from .base import Independent, Output, sigmoid, softmax, through_softmax
 
-_AS_GIVEN = Scaler()
+_AS_GIVEN = TargetScaler()
 # A fixed scale is set so that the distribution and the errors agree on this central share.
 _COVERAGE = 0.9
 _AMOUNTS = Support(0, rule="Tweedie targets cannot be negative")
@@ -34,13 +34,13 @@ def _least_scale(min_scale: float, scale: Any) -> Any:
     return min_scale * scale if min_scale == Gaussian.min_scale else min_scale
 
 
-def _learned_scale(output: Output, raw: Array, scaler: Scaler) -> Array:
+def _learned_scale(output: Output, raw: Array, scaler: TargetScaler) -> Array:
     scale = softplus(raw)
     scale += output.length_setting(scaler.target_scale)
     return scale
 
 
-def _fixed_scale(z: Array, scaler: Scaler) -> Array:
+def _fixed_scale(z: Array, scaler: TargetScaler) -> Array:
     return np.full_like(z, scaler.target_scale if scaler.noise is None else scaler.noise)
 
 
@@ -123,7 +123,7 @@ class Gaussian(_Real):
     def length_setting(self, scale: Any) -> Any:
         return _least_scale(self.min_scale, scale) if self.learn_scale else scale
 
-    def distribution_of(self, z: Array, scaler: Scaler) -> distributions.Distribution:
+    def distribution_of(self, z: Array, scaler: TargetScaler) -> distributions.Distribution:
         mean, raw = z[:, : self.outputs], z[:, self.outputs :]
         if not self.learn_scale:
             return distributions.GaussianDistribution(mean, _fixed_scale(mean, scaler))
@@ -140,7 +140,7 @@ class Laplace(_Real):
     def engine_cost(self) -> Cost:
         return Cost("laplace", self.outputs)
 
-    def distribution_of(self, z: Array, scaler: Scaler) -> distributions.Distribution:
+    def distribution_of(self, z: Array, scaler: TargetScaler) -> distributions.Distribution:
         return distributions.LaplaceDistribution(z, _fixed_scale(z, scaler))
 
 
@@ -163,7 +163,7 @@ class Huber(_Real):
     def length_setting(self, scale: Any) -> Any:
         return self.delta
 
-    def distribution_of(self, z: Array, scaler: Scaler) -> distributions.Distribution:
+    def distribution_of(self, z: Array, scaler: TargetScaler) -> distributions.Distribution:
         return distributions.HuberDistribution(z, _fixed_scale(z, scaler), self.delta)
 
 
@@ -188,7 +188,7 @@ class Poisson(_Positive):
     def engine_cost(self) -> Cost:
         return Cost("poisson", self.outputs, support=COUNTS)
 
-    def distribution_of(self, z: Array, scaler: Scaler) -> distributions.Distribution:
+    def distribution_of(self, z: Array, scaler: TargetScaler) -> distributions.Distribution:
         return distributions.PoissonDistribution(z)
 
 
@@ -210,7 +210,7 @@ class Tweedie(_Positive):
     def engine_cost(self) -> Cost:
         return Cost("tweedie", self.outputs, (self.power,), _SIZES if self.power == 2 else _AMOUNTS)
 
-    def distribution_of(self, z: Array, scaler: Scaler) -> distributions.Distribution:
+    def distribution_of(self, z: Array, scaler: TargetScaler) -> distributions.Distribution:
         return distributions.TweedieDistribution(np.exp(z))
 
 
@@ -253,7 +253,7 @@ class Mixture(_Scalable):
     def length_setting(self, scale: Any) -> Any:
         return _least_scale(self.min_scale, scale)
 
-    def distribution_of(self, z: Array, scaler: Scaler) -> distributions.Distribution:
+    def distribution_of(self, z: Array, scaler: TargetScaler) -> distributions.Distribution:
         rest = z[:, self.components :].reshape(len(z), 2, self.components, self.outputs)
         scales = _learned_scale(self, rest[:, 1], scaler)
         return distributions.MixtureDistribution(z[:, : self.components], rest[:, 0], scales)
@@ -304,7 +304,7 @@ class Quantile(_Scalable):
     def location_outputs(self) -> slice:
         return slice(0, self.outputs)
 
-    def distribution_of(self, z: Array, scaler: Scaler) -> distributions.QuantileDistribution:
+    def distribution_of(self, z: Array, scaler: TargetScaler) -> distributions.QuantileDistribution:
         steps = z.reshape(len(z), -1, self.outputs).copy()
         steps[:, 1:] = softplus(steps[:, 1:])
         return distributions.QuantileDistribution(self.engine_cost.settings, steps.cumsum(axis=1))

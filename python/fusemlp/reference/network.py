@@ -74,7 +74,7 @@ class Network:
         self.input_shift = scaler.inputs.shift if scaler.inputs else 0.0
         self.input_scale = scaler.inputs.scale if scaler.inputs else 1.0
         self._heads = [(head, scaler.of_head(head)) for head in self._layout.heads]
-        self.target_scaling = scaler.targets
+        self.target_scaling = None if self._layout.has_heads else self._heads[0][1].targets
 
     def _forward(self, X: Any, run: PassState) -> LayerResult:
         run.machine_epsilon = float(np.finfo(self._layout.dtype).eps)

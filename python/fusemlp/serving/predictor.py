@@ -132,7 +132,7 @@ class Predictor:
         runtime = self._model.runtime
         scaler = runtime.scaler.of_head(head)
         distribution = head.output.distribution_of(z, scaler)
-        distribution._stretch = scaler.stretch
+        distribution._stretch, distribution._columns = scaler.stretch, scaler.columns
         distribution._threads = runtime.native_threads
         if scaler.is_unvalidated:
             # A learned spread is the model's own prediction, which one may want to draw from.

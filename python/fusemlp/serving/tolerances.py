@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from .._data import Array
-from .._engine import Layout, Scaler
+from .._engine import Layout, Scaler, TargetScaler
 from .._engine.special import softplus
 from ..outputs import Bounded, Categorical, Output, Quantile
 from ..outputs.base import sigmoid, softmax
@@ -56,7 +56,7 @@ def _probability_check(output: Output, exact: Array) -> Check:
     )
 
 
-def _spread_check(output: Output, scaler: Scaler, exact: Array, are_real: bool) -> Check:
+def _spread_check(output: Output, scaler: TargetScaler, exact: Array, are_real: bool) -> Check:
     """Returns the check for an output that predicts its own noise for each row."""
     locations, scale = output.location_outputs, scaler.target_scale
     assert locations is not None
@@ -86,7 +86,7 @@ def _spread_check(output: Output, scaler: Scaler, exact: Array, are_real: bool) 
 
 
 def _output_check(
-    output: Output, scaler: Scaler, exact: Array, are_real: bool, targets: Array | None
+    output: Output, scaler: TargetScaler, exact: Array, are_real: bool, targets: Array | None
 ) -> Check:
     """Returns the check for one trained output."""
     if output.is_classifier:

@@ -13,8 +13,8 @@ import numpy as np
 from ..._data import (
     ColumnLabels,
     Dataset,
-    Label,
     Matrix,
+    are_labels_for,
     as_dense,
     cast,
     is_sparse,
@@ -33,11 +33,18 @@ _WAITING_CELLS = 2**23
 _NO_TARGETS = "y is missing. Pass X and y, or an iterable of (X, y) chunks alone."
 
 
-def remember_labels(model: Model, labels: tuple[Label, ...] | None) -> None:
-    """Gives the model a frame's column labels, if it has none and they are all different."""
-    is_new = labels is not None and model.runtime.scaler.columns is None
-    if labels and is_new and len(set(labels)) == len(labels) == model.layout.inputs:
-        model.scaler = model.scaler.replace(columns=labels)
+def labels_of(layout: Layout, X: Any, y: Any) -> list[ColumnLabels | None]:
+    """Returns the column labels of X, and then those of each head's targets."""
+    return [ColumnLabels.of(X), *(ColumnLabels.of(x.part_of(y)) for x in layout.heads)]
+
+
+def remember_labels(model: Model, labels: Sequence[ColumnLabels | None]) -> None:
+    """Gives the model what `labels_of` found, wherever it has no labels yet."""
+    if model.runtime.scaler.columns is None and are_labels_for(labels[0], model.layout.inputs):
+        model.scaler = model.scaler.replace(columns=labels[0])
+    for head, own in zip(model.layout.heads, labels[1:], strict=True):
+        if model.runtime.scaler.of_head(head).columns is None and head.takes_labels(own):
+            model.scaler = model.scaler.with_head(head, columns=own)
 
 
 def check_codes(layout: Layout, inputs: Matrix) -> None:
@@ -121,7 +128,7 @@ class Chunks:
     def _scaled(self, data: Dataset) -> Dataset:
         """Scales a chunk. Refuses the targets of a head that came too late to be scaled."""
         model = self._model
-        if self.is_one_shot and any(x.awaits_targets for x in model.scaler.heads.values()):
+        if self.is_one_shot and model.scaler.awaits_targets:
             for head in DataStatistics.of(model, data).far_heads(model):
                 raise ValueError(
                     f"The targets of the head {head.name!r} need scaling, but the first chunks had "
@@ -136,7 +143,7 @@ class Chunks:
             if isinstance(chunk, list | tuple) and chunk and isinstance(chunk[0], Real):
                 raise ValueError(_NO_TARGETS)
             arrays = unpack("With y left out, each chunk", chunk)
-            remember_labels(model, ColumnLabels.of(arrays[0]))
+            remember_labels(model, labels_of(model.layout, *arrays[:2]))
             data = model.runtime.read(*arrays, prefix=f"Chunk {index}'s ", part=True)
             check_codes(model.layout, data.inputs)
             if data.weights is not None:

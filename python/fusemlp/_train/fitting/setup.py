@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ..._data import ColumnLabels
 from ..._engine import Model, Snapshot
 from ...history import History
 from ...optimizers import QuasiNewton
 from . import auto_settings
-from .chunks import Chunks, check_codes, remember_labels
+from .chunks import Chunks, check_codes, labels_of, remember_labels
 from .full_batch import FullBatchEpochs, check_full_batch
 from .loop import Fit
 from .options import Options
@@ -41,7 +40,7 @@ def _read_arrays(
     ranks: Ranks, model: Model, arrays: tuple[Any, ...], validation: Any, options: Options
 ) -> tuple[Split, int]:
     """Returns this rank's scaled data, and the number of training rows on all the ranks."""
-    for labels in ranks.gather(lambda: ColumnLabels.of(arrays[0])):
+    for labels in ranks.gather(lambda: labels_of(model.layout, *arrays[:2])):
         remember_labels(model, labels)
     data = ranks.run(lambda: model.runtime.read(*arrays, part=ranks.is_shared))
     ranks.run(lambda: check_codes(model.layout, data.inputs))

@@ -21,7 +21,7 @@ from ..._data import (
     rows_per_block,
     with_quiet_bins_shrunk,
 )
-from ..._engine import HeadSlice, Layout, Model, Scaler
+from ..._engine import HeadSlice, Layout, Model, Scaler, TargetScaler
 from ...outputs import Bounded
 
 # The scaling comes from this many cells of each part of the data, within these numbers of rows.
@@ -47,19 +47,7 @@ def _muted(scaler: Scaler) -> Array | None:
 def needs_statistics(model: Model) -> bool:
     """Whether the model has anything to learn of the data before it trains."""
     scaler = model.scaler
-    awaits = any(x.awaits_targets for x in scaler.heads.values())
-    return bool(scaler.pending) or awaits or _muted(scaler) is not None
-
-
-def _unsized_heads(model: Model) -> list[HeadSlice]:
-    """The heads, or the only output, that have yet to learn the size of their targets."""
-    scaler = model.scaler
-    return [
-        x
-        for x in model.layout.heads
-        if x.output.has_sized_targets
-        if "targets" in scaler.pending or scaler.of_head(x).awaits_targets
-    ]
+    return bool(scaler.pending) or scaler.awaits_targets or _muted(scaler) is not None
 
 
 def _with_own_weights(layout: Layout) -> Array:
@@ -164,7 +152,7 @@ class TargetStatistics(NamedTuple):
         return min(max(unit, float(curvature.mean()) / _MOST_CURVATURE, _LEAST_COST_UNIT), 1.0)
 
     @np.errstate(all="ignore")
-    def are_far_for(self, head: HeadSlice, scaler: Scaler) -> bool:
+    def are_far_for(self, head: HeadSlice, scaler: TargetScaler) -> bool:
         """Whether these targets are far from unit size under that scaler of their head."""
         columns = self.columns
         if head.output.location_outputs is None:
@@ -203,7 +191,7 @@ class DataStatistics(NamedTuple):
             "inputs" in model.scaler.pending or _muted(model.scaler) is not None
         ):
             inputs = _moments(data.inputs, *sample)
-        for head in _unsized_heads(model):
+        for head in model.unsettled_heads():
             own = data.of_head(head.number)
             rows, weights = sample if own is data else _sample(own)
             if len(rows):
@@ -260,7 +248,7 @@ class DataStatistics(NamedTuple):
                 inputs=self._input_scaling(layout, scaler),
                 has_unit_inputs=scaler.has_unit_inputs or "inputs" in scaler.pending,
             )
-        for head in _unsized_heads(model):
+        for head in model.unsettled_heads():
             scaler = scaler.with_head(head, awaits_targets=layout.has_heads and self._lacks(head))
         for head, own in self._resized_heads(model):
             if head.output.location_outputs is not None:
@@ -279,13 +267,13 @@ class DataStatistics(NamedTuple):
 
     def lack_a_head(self, model: Model) -> bool:
         """Whether one of several heads needs more targets than these to settle its scaling."""
-        return model.layout.has_heads and any(map(self._lacks, _unsized_heads(model)))
+        return model.layout.has_heads and any(map(self._lacks, model.unsettled_heads()))
 
     def far_heads(self, model: Model) -> list[HeadSlice]:
         """The heads without a settled scaling whose targets are far from unit size under it."""
         return [
             x
-            for x in _unsized_heads(model)
+            for x in model.unsettled_heads()
             if (own := self.targets.get(x.number)) and own.are_far_for(x, model.scaler.of_head(x))
         ]
 
@@ -294,15 +282,14 @@ class DataStatistics(NamedTuple):
         is_first, far = "targets" in model.scaler.pending, self.far_heads(model)
         return [
             (x, self.targets[x.number])
-            for x in _unsized_heads(model)
+            for x in model.unsettled_heads()
             if x.number in self.targets and (is_first or x in far or not self._lacks(x))
         ]
 
     def changes_scaling(self, model: Model) -> bool:
         """Returns whether these statistics would change the model's scaling, or cannot tell."""
         scaler = self.scaler_for(model)
-        awaits = any(x.awaits_targets for x in scaler.heads.values())
-        return awaits or not scaler.scales_as(model.scaler)
+        return scaler.awaits_targets or not scaler.scales_as(model.scaler)
 
     def apply_to(self, model: Model, freeze: Sequence[str]) -> None:
         """Gives the model its scaling, and the initial values that depend on the data."""
