@@ -62,6 +62,20 @@ def test_copy_from_moves_every_parameter_its_share(dtype):
     }
 
 
+def test_copy_from_stays_between_the_two_networks_at_the_ends_of_the_range(dtype):
+    net, other = (fm.MLP(4, [], fm.Gaussian(), dtype=dtype) for _ in range(2))
+    most, least = np.finfo(dtype).max, np.finfo(dtype).smallest_subnormal
+    net.weights[0][:, 0], other.weights[0][:, 0] = [most, most, 0.1, 1], [most, -most, 0.1, least]
+    net.copy_from(other, 0.3)
+    assert net.weights[0][:, 0] == pytest.approx([most, 0.4 * most, 0.1, 0.7], rel=1e-6)
+    assert net.weights[0][2] == other.weights[0][2]
+    net.weights[0][0] = np.nan
+    with pytest.raises(ValueError, match="NaN"):
+        net.copy_from(other, 0.5)
+    net.copy_from(other)  # A whole copy repairs it.
+    assert bits(net) == bits(other)
+
+
 def test_copy_from_refuses_what_does_not_fit():
     net, broken = problem()[0], problem()[0]
     broken.biases[0][0] = np.inf

@@ -169,6 +169,8 @@ PYBIND11_MODULE(native, module) {
       .def("set_scaling", &set_scaling)
       .def("unscale", &unscale)
       .def("copy_of", &copy_of)
+      .def("move_towards", &move_towards)
+      .def("has_finite_weights", [](Model& self) { return self.has_finite_weights(0); })
       .def("count_views", &Model::count_views)
       .def("set_threads", [](Model& self, std::int32_t most, bool is_default, bool is_unpinned) {
         self.threads = Threads{std::max(most, 1), is_default, is_unpinned};
@@ -190,8 +192,7 @@ PYBIND11_MODULE(native, module) {
       .def("try_step", &PythonTrainer::try_step)
       .def("forward", &PythonTrainer::forward)
       .def("backward", &PythonTrainer::backward)
-      .def("measure_gradient", &PythonTrainer::measure_gradient)
-      .def("update", &PythonTrainer::update)
+      .def_static("update_together", &PythonTrainer::update_together)
       .def("tuning", &PythonTrainer::tuning);
 
   module.attr("activations") = list_from(activation_names());

@@ -1,12 +1,30 @@
-// A Trainer as Python sees it.
+// A Trainer as Python sees it, and the blending of two models' weights.
 #pragma once
 
+#include <cmath>
+#include <cstring>
 #include <limits>
 
 #include "bindings/gil.hpp"
 #include "bindings/specs.hpp"
 
 namespace fusemlp {
+
+// Moves a model's parameters a share of the way to finite `goals`. With a share of 1 it copies
+// their bits, and otherwise the parameters must be finite too.
+inline void move_towards(Model& model, py::handle goals, double share) {
+  const ModelSpec& spec = model.spec;
+  const void* given = constants_of(spec, goals, spec.size);
+  const auto move = [&]<class T>(T* items) {
+    for_parts_of_array(spec.size, kBytes<T>, model.threads, [&](Range part) {
+      const T* from = static_cast<const T*>(given) + part.begin;
+      if (share < 1) return blend(items + part.begin, from, part.size(), static_cast<T>(share));
+      std::memmove(items + part.begin, from, part.size() * sizeof(T));
+    });
+  };
+  spec.is_double ? move(static_cast<double*>(spec.parameters))
+                 : move(static_cast<float*>(spec.parameters));
+}
 
 // Converts Python's arguments for a Trainer, keeps them alive, and releases the GIL while it works.
 class PythonTrainer {
@@ -115,16 +133,39 @@ class PythonTrainer {
     return py::make_tuple(static_cast<int>(outcome), result);
   }
 
-  py::tuple measure_gradient(py::handle settings) {
-    const StepSettings row = *settings_of(settings, 1);
-    const auto [norm, safe] = call(model_.size, [&] { return trainer_->measure_gradient(row); });
-    return py::make_tuple(norm, safe);
-  }
-
-  int update(py::handle settings, double factor, bool is_guarded) {
-    const StepSettings row = *settings_of(settings, 1);
-    return static_cast<int>(
-        call(model_.size, [&] { return trainer_->update(row, factor, is_guarded); }));
+  // Takes a list of (trainer, settings), clips their stored gradients by their joint norm, and
+  // applies them. If it `is_guarded`, it applies all of them or none. A gradient or a weight that
+  // is not finite beforehand counts as bad input.
+  static int update_together(const py::list& pairs, double clip_norm, bool is_guarded) {
+    struct Update {
+      PythonTrainer& owner;
+      StepSettings settings;
+      double norm = 0;
+      double safe_norm = 0;
+    };
+    std::vector<Update> updates;
+    updates.reserve(pairs.size());
+    double joint_norm = 0;
+    for (const py::handle given : pairs) {
+      const auto pair = given.cast<py::tuple>();
+      Update x{pair[0].cast<PythonTrainer&>(), *settings_of(pair[1], 1)};
+      std::tie(x.norm, x.safe_norm) = x.owner.call(
+          x.owner.model_.size, [&] { return x.owner.trainer_->measure_gradient(x.settings); });
+      joint_norm = std::hypot(joint_norm, x.norm);
+      updates.push_back(x);
+    }
+    if (!std::isfinite(joint_norm)) return static_cast<int>(Outcome::kBadInput);
+    const double factor = clip_factor(joint_norm, clip_norm);
+    const auto is_risky = [factor](const Update& x) { return x.norm * factor > x.safe_norm; };
+    if (is_guarded && std::ranges::any_of(updates, is_risky))
+      return static_cast<int>(Outcome::kRisky);
+    for (const Update& x : updates) {
+      const Outcome outcome = x.owner.call(x.owner.model_.size, [&] {
+        return x.owner.trainer_->update(x.settings, factor, is_guarded);
+      });
+      if (outcome != Outcome::kFine) return static_cast<int>(outcome);
+    }
+    return static_cast<int>(Outcome::kFine);
   }
 
   // Returns, for tests and benchmarks, how often training has changed strategy, and for each

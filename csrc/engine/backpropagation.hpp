@@ -114,7 +114,7 @@ class Backpropagation {
   // Gives the gradient that differentiate() found to an updater.
   void send_gradient(const Step& step, const Updater<T>& updater, Worker& worker) {
     if (sparse_sum_)
-      return sparse_sum_->apply(1, 0, updater, nullptr, worker, workspace(worker).terms);
+      return sparse_sum_->apply(1, updater, nullptr, worker, workspace(worker).terms);
     if (sums_shards_) return update_.passes.apply(shard_gradients_, shards_, 1, updater, worker);
     if (step.plan.is_pipeline())
       return network().update_in_pipeline(step.rows(), updater, step.plan, update_.is_one_pass(),

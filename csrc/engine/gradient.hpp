@@ -58,26 +58,24 @@ class StoredGradient {
   // Finds the touched inputs again, after other code has changed the gradient.
   void find_touched(Rank rank) const { sparse().touch_nonzeros(rank); }
 
-  // Gives the gradient to the updater. It is multiplied by `scale` or, if `limit` is not 0, clipped
-  // to that norm.
-  void apply(double scale, double limit, const Updater<T>& updater, MatrixRule<T>* matrix_rule,
-             Worker& worker, SparseTerms<T>& terms) {
-    auto factor = static_cast<T>(scale);
-    if (limit > 0) {
-      measure(worker);
-      worker.wait();
-      factor = static_cast<T>(std::min(1.0, limit / measured_norm()));
-    }
+  // Gives the gradient to the updater, times `scale`.
+  void apply(double scale, const Updater<T>& updater, MatrixRule<T>* matrix_rule, Worker& worker,
+             SparseTerms<T>& terms) {
+    const auto factor = static_cast<T>(scale);
     dense_.apply({values_, 0}, 1, factor, updater, worker,
                  matrix_rule != nullptr ? &matrix_rule->updated_tensors() : nullptr);
     sparse().apply(factor, updater, worker, terms);
     if (matrix_rule != nullptr) matrix_rule->apply(values_, factor, updater, worker);
   }
 
-  // Returns the norm, which is NaN or infinite if an entry is. Only one thread may call this.
-  [[nodiscard]] double norm() {
-    measure({});
-    return measured_norm();
+  // Returns the norm to every thread. It is NaN or infinite if an entry is.
+  [[nodiscard]] double norm(Worker& worker) {
+    dense_.measure(values_, false, worker);
+    if (has_sparse_tensors()) sparse().measure(sparse_squares_, worker);
+    worker.wait();
+    if (!has_sparse_tensors()) return dense_.norm();
+    const double squares = std::accumulate(sparse_squares_.begin(), sparse_squares_.end(), 0.0);
+    return std::hypot(dense_.norm(), std::sqrt(squares));
   }
 
   // Scans an array that is laid out like the parameters, without the tensors that update sparsely.
@@ -89,17 +87,6 @@ class StoredGradient {
 
  private:
   [[nodiscard]] SparseGradient<T> sparse() const { return {sparse_tensors_, values_, touched_}; }
-
-  void measure(Rank rank) {
-    dense_.measure(values_, false, rank);
-    if (has_sparse_tensors()) sparse().measure(sparse_squares_, rank);
-  }
-
-  [[nodiscard]] double measured_norm() const {
-    if (!has_sparse_tensors()) return dense_.norm();
-    const double squares = std::accumulate(sparse_squares_.begin(), sparse_squares_.end(), 0.0);
-    return std::hypot(dense_.norm(), std::sqrt(squares));
-  }
 
   std::vector<Tensor> sparse_tensors_;
   std::vector<Tensor> dense_tensors_;

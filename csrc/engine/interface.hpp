@@ -69,6 +69,11 @@ struct Optimizer {
   double max_norm = 0;
 };
 
+// Returns the factor that brings a gradient's norm within a limit, of which 0 means none.
+inline double clip_factor(double norm, double limit) {
+  return limit > 0 && norm > limit ? limit / norm : 1;
+}
+
 // A moving average of the parameters.
 struct Average {
   void* values = nullptr;

@@ -138,7 +138,8 @@ class TypedTrainer : public Trainer {
   }
 
   std::pair<double, double> measure_gradient(const StepSettings& settings) override {
-    return {starts_finite() ? update_.stored.norm() : std::numeric_limits<double>::quiet_NaN(),
+    Worker alone;
+    return {starts_finite() ? update_.stored.norm(alone) : std::numeric_limits<double>::quiet_NaN(),
             update_.safe_gradient_norm(settings)};
   }
 
@@ -287,7 +288,7 @@ class TypedTrainer : public Trainer {
       stored.find_touched(worker);
     }
     worker.wait();
-    update_.apply_stored(step.settings(), 1, step.counters, worker,
+    update_.apply_stored(step.settings(), update_.own_clip_factor(worker), step.counters, worker,
                          backprop_.workspace(worker).terms);
     return true;
   }

@@ -72,11 +72,16 @@ class WeightUpdate {
     return updater;
   }
 
+  // Returns the factor that clips the stored gradient by its own norm.
+  [[nodiscard]] double own_clip_factor(Worker& worker) {
+    const double limit = optimizer().clip_norm;
+    return limit > 0 ? clip_factor(stored.norm(worker), limit) : 1;
+  }
+
   // Applies the stored gradient times a factor, and finishes the update.
   void apply_stored(const StepSettings& settings, double factor, const Counters& counters,
                     Worker& worker, SparseTerms<T>& terms) {
-    stored.apply(factor, optimizer().clip_norm, updater(settings, counters), matrix_rule_.get(),
-                 worker, terms);
+    stored.apply(factor, updater(settings, counters), matrix_rule_.get(), worker, terms);
     finish(counters, worker);
   }
 

@@ -26,6 +26,19 @@ double squared_norm(const T* items, Index count) {
 template double squared_norm(const float*, Index);
 template double squared_norm(const double*, Index);
 
+template <class T>
+void blend(T* items, const T* goals, Index count, T share) {
+  for (Index at = 0; at < count; at += kLanes<T>) {
+    const Vec<T> old = load(items + at);
+    const Vec<T> goal = load(goals + at);
+    const Vec<T> moved = fma(Vec<T>(share), goal, fnma(Vec<T>(share), old, old));
+    store(items + at, min(max(moved, min(old, goal)), max(old, goal)));
+  }
+}
+
+template void blend(float*, const float*, Index, float);
+template void blend(double*, const double*, Index, double);
+
 double spin_multiply_adds(Index rounds) {
   constexpr int kSums = 12;
   volatile float kept = 0.5F;  // so that the compiler can neither fold the sums nor drop them

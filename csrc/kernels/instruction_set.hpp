@@ -16,6 +16,11 @@ bool all_finite(const T* items, Index count);
 template <class T>
 double squared_norm(const T* items, Index count);
 
+// Moves finite items that fill whole cache lines a share of the way to finite goals. Each result
+// lies between its item and its goal, so none overflows.
+template <class T>
+void blend(T* items, const T* goals, Index count, T share);
+
 // Does multiply-adds as fast as the core can, for benchmarks to compare against. Returns how many
 // floating-point operations they were.
 double spin_multiply_adds(Index rounds);

@@ -182,8 +182,8 @@ class Trainer:
         passes = [None] * len(self._nets) if of is None else self._for_each("of", of)
         given = zip(self._learners, self._for_each("d_outputs", d_outputs), passes, strict=True)
         checked = {x: x.checked_gradient(*rest) for x, *rest in given if rest[0] is not None}
-        for _, gradient in [*checked.values()][1:]:  # so that a bad one stops all the passes
-            gradient.check_finite()
+        for learner, (_, gradient) in [*checked.items()][1:]:  # so that a bad one stops them all
+            learner.gradient_matrix(gradient).check_finite()
         return [x.backward(*checked[x]) if x in checked else None for x in self._learners]
 
     def update(self) -> None:

@@ -151,17 +151,17 @@ class Model:
                 "The networks scale their data differently, so their weights cannot be blended. "
                 "Copy one whole first, with share=1."
             )
-        moved = self.zeros()
-        with np.errstate(all="ignore"):
-            self.layout.copy(other.layout, other.parameters, moved)
-            if share < 1:
-                moved -= self.parameters
-                moved *= share
-                moved += self.parameters
-        if not np.isfinite(moved).all():
+        goals, native = other.parameters, self.runtime.native_model
+        if other.layout.dtype == self.layout.dtype:
+            is_finite = other.runtime.native_model.has_finite_weights()
+        else:
+            with np.errstate(all="ignore"):
+                self.layout.copy(other.layout, other.parameters, goals := self.zeros())
+            is_finite = bool(np.isfinite(goals).all())
+        if not is_finite or not (share == 1 or native.has_finite_weights()):
             raise ValueError("A network cannot be set to NaN or infinite values.")
-        self.parameters[:] = moved
         if share:
+            native.move_towards(goals, share)
             scaler = scaler.with_labels_of(own, self.layout)
             self.note_new_weights(scaler.replace(standardize=own.standardize))
 

@@ -18,7 +18,8 @@ class ForwardPass:
     """One call of `forward`, whose values are in the buffers of its stepper."""
 
     stepper: OnlineStepper
-    inputs: Matrix
+    inputs: Matrix | Array
+    rows: int
     outputs: weakref.ref[Array]  # to the array that the user got
     kept_outputs: Array | None  # a copy, if the targets are scaled
 
@@ -46,22 +47,22 @@ class ForwardPasses:
 
     def spare_stepper(self, version: int) -> OnlineStepper:
         """Returns the stepper for a new pass, through weights of that version."""
-        if version != self._version or self.is_step_over:
-            self.is_step_over = False
-            self._spare += [x.stepper for x in self._waiting]
-            self._waiting, self._dropped_sizes, self._version = [], set(), version
+        is_new_step = version != self._version or self.is_step_over
         for old in self._waiting[:]:
-            if old.outputs() is None or len(self._waiting) == MOST_WAITING:
+            if is_new_step or old.outputs() is None or len(self._waiting) == MOST_WAITING:
                 self.release(old)
-                self._dropped_sizes.add(old.inputs.rows)
+                self._dropped_sizes.add(old.rows)
+        if is_new_step:
+            self._dropped_sizes.clear()
+            self._version, self.is_step_over = version, False
         if not self._spare:
             self._spare.append(self._first.twin())
         return self._spare[-1]
 
-    def add(self, inputs: Matrix, outputs: Array, kept_outputs: Array | None) -> None:
+    def add(self, inputs: Matrix | Array, outputs: Array, kept_outputs: Array | None) -> None:
         """Records the pass that the spare stepper has made."""
-        stepper = self._spare.pop()
-        self._waiting.append(ForwardPass(stepper, inputs, weakref.ref(outputs), kept_outputs))
+        stepper, link = self._spare.pop(), weakref.ref(outputs)
+        self._waiting.append(ForwardPass(stepper, inputs, len(outputs), link, kept_outputs))
 
     def has(self, outputs: object) -> bool:
         return any(x.gave(outputs) for x in self._waiting)
@@ -82,7 +83,7 @@ class ForwardPasses:
             return next(x for x in self._waiting if x.gave(outputs))
         found = self._waiting
         if len(found) > 1:
-            found = [x for x in found if x.inputs.rows == rows]
+            found = [x for x in found if x.rows == rows]
         if len(found) > 1 or rows in self._dropped_sizes:
             raise RuntimeError(
                 "forward has been called more than once since the last update, so this gradient "

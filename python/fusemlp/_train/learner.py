@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 
 from .._data import Array, Cost, Dataset, DenseMatrix, Matrix, real_array
-from .._engine import STEPS, HeadSlice, Model, Outcome, Slots, Snapshot, State
+from .._engine import STEPS, HeadSlice, Model, Outcome, Slots, Snapshot, State, loader
 from ..errors import DivergenceError
 from ..outputs import Heads, output_of
 from ..schedules import Schedule, StepPositions
@@ -22,17 +21,31 @@ from .stepper import RiskyStepError, Stepper, check_outcome
 from .updates import UpdateSettings
 
 _Result = TypeVar("_Result")
+_FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 _ONE_STEP = np.zeros(1, np.int64)
 # A step that moves the weights very far is undone if a typical row's cost rises by this factor.
 _MOST_RISE = 10
 
 
-class PendingUpdate(NamedTuple):
+def _is_plain(given: Any, columns: int) -> bool:
+    """Returns whether the engine can take these rows as they are, and check their values itself."""
+    return (
+        type(given) is np.ndarray
+        and given.ndim == 2
+        and given.shape[1] == columns
+        and given.size > 0
+        and given.dtype in _FLOATS
+        and given.flags.carray
+    )
+
+
+@dataclass(slots=True)
+class PendingUpdate:
     """A learner's gradient, which a stepper holds, and the last rows that added to it."""
 
     learner: Learner
     stepper: OnlineStepper
-    inputs: Matrix
+    inputs: Matrix | Array
 
 
 class Learner:
@@ -55,6 +68,7 @@ class Learner:
         self.pending: PendingUpdate | None = None  # from a backward since the last update
         self._trained_heads: set[str] = set()  # the unsettled ones that the next update trains
         self._outer_cost = Cost.external(model.layout.width)
+        self._heads = model.layout.output if isinstance(model.layout.output, Heads) else None
         self._own_state: State | None = None  # the last that was made to fit this optimizer
         # A step without Python's checks, which is valid while the model has this state and scaling.
         self._try_step: Callable[..., float | None] | None = None
@@ -85,7 +99,10 @@ class Learner:
                         raise DivergenceError("the batch's loss would explode") from None
                 return stepper
 
-        stepper = _explaining_divergence("step", functools.partial(self.with_own_state, take))
+        try:
+            stepper = self.with_own_state(take)
+        except DivergenceError as error:
+            raise _explained(error, "step") from None
         self._try_step = self._quick_step(stepper)
         self._try_state, self._try_conversion = self.model.state, runtime.conversion
         return data.cost.reported(float(totals[0] / totals[1]))
@@ -99,14 +116,14 @@ class Learner:
         return data
 
     def _run(self, data: Dataset, totals: Array, is_guarded: bool = False) -> Stepper:
-        stepper = self._whole.stepper_for(data.cost, data.inputs)
+        stepper = self._whole.stepper_for(data.cost, data.rows, data.inputs.is_sparse)
         bounds, settings = np.array([0, data.rows], np.int64), self._table(1 / data.rows)
         self._note_heads(lambda x: x.output.weight and data.of_head(x.number).total_weight())
         stepper.run(data, None, bounds, settings, totals=totals, is_guarded=is_guarded)
         return stepper
 
     def _unsettled_heads(self) -> list[HeadSlice]:
-        return self.model.unsettled_heads() if self.model.layout.has_heads else []
+        return self.model.unsettled_heads() if self._heads else []
 
     def _note_heads(self, has_gradient: Callable[[HeadSlice], object]) -> None:
         """Notes which heads a gradient trains, since a later fit may scale only the others."""
@@ -142,33 +159,48 @@ class Learner:
         return lambda X, y, settings: step(X, output.plain_table(y), settings)
 
     def forward(self, X: Any) -> Any:
-        model, runtime = self.model, self.model.runtime
-        inputs = runtime.matrix(X)
-        if self.learns:
-            check_codes(model.layout, inputs)
-        if inputs.is_sparse and not self.learns:
-            raise ValueError("With sparse X and every layer frozen, there is no gradient to find.")
-        stepper = self.passes.spare_stepper(self._version()).stepper_for(self._outer_cost, inputs)
-        first_row = model.next_dropout_row(inputs.rows)
-        outcome, outputs = stepper.native_trainer.forward(inputs.all_rows(), first_row, 1.0)
+        model, layout, conversion = self.model, self.model.layout, self.model.runtime.conversion
+        if _is_plain(X, layout.inputs) and not layout.code_counts:
+            inputs, source, rows, is_sparse = X, X, len(X), False
+        else:
+            inputs = self._checked_inputs(X)
+            source, rows, is_sparse = inputs.all_rows(), inputs.rows, inputs.is_sparse
+        spare = self.passes.spare_stepper(self._version())
+        trainer = spare.stepper_for(self._outer_cost, rows, is_sparse).native_trainer
+        outcome, outputs = trainer.forward(source, model.next_dropout_row(rows), 1.0)
         if outcome:
             if outcome == Outcome.DIVERGED:
                 raise DivergenceError("A weight, or the optimizer's state, is NaN or infinite.")
-            check_outcome(outcome, inputs)
-        outputs = runtime.conversion.outputs(outputs)
-        kept = outputs.copy() if runtime.conversion.scales_targets else None
+            check_outcome(outcome, self._as_matrix(inputs))
+        kept = None
+        if conversion.scales_targets:
+            outputs = conversion.outputs(outputs)
+            kept = outputs.copy()
         self.passes.add(inputs, outputs, kept)
-        output = model.layout.output
-        return output.split(outputs) if isinstance(output, Heads) else outputs
+        return self._heads.split(outputs) if self._heads else outputs
 
-    def checked_gradient(self, d_outputs: Any, of: object) -> tuple[ForwardPass, DenseMatrix]:
+    def _checked_inputs(self, X: Any) -> Matrix:
+        inputs = self.model.runtime.matrix(X)
+        if self.learns:
+            check_codes(self.model.layout, inputs)
+        elif inputs.is_sparse:
+            raise ValueError("With sparse X and every layer frozen, there is no gradient to find.")
+        return inputs
+
+    def _as_matrix(self, inputs: Matrix | Array) -> Matrix:
+        return self.model.runtime.matrix(inputs) if isinstance(inputs, np.ndarray) else inputs
+
+    def checked_gradient(self, d_outputs: Any, of: object) -> tuple[ForwardPass, Array]:
         """Returns the pass that a gradient is for, and the gradient as the engine takes it."""
         layout = self.model.layout
-        if isinstance(layout.output, Heads):
-            d_outputs = layout.output.joined("d_outputs", d_outputs)
-        given = real_array("d_outputs", d_outputs)
+        if self._heads:
+            d_outputs = self._heads.joined("d_outputs", d_outputs)
+        is_plain = _is_plain(d_outputs, layout.width)
+        given = d_outputs if is_plain else real_array("d_outputs", d_outputs)
         forward = self.passes.find(self._version(), len(given) if given.ndim else 0, of)
-        rows = forward.inputs.rows
+        rows = forward.rows
+        if is_plain and len(given) == rows and forward.kept_outputs is None:
+            return forward, given
         if given.shape != (rows, layout.width) and (given.shape, layout.width) != ((rows,), 1):
             raise ValueError(
                 f"d_outputs must have the shape of forward's outputs, {(rows, layout.width)}, not "
@@ -179,17 +211,24 @@ class Learner:
             # The optimizer's state and its rate are in the units of the scaled cost.
             unit = conversion.gradient_unit
             given = conversion.output_gradient(forward.kept_outputs, given, unit)
-        return forward, DenseMatrix("d_outputs", given, layout.dtype)
+        matrix = self.gradient_matrix(given)
+        if matrix.whole is not given:  # The conversion may turn a large number into infinity.
+            matrix.check_finite()
+        return forward, matrix.all_rows()
 
-    def backward(self, forward: ForwardPass, gradient: DenseMatrix) -> Array | None:
-        outcome, by_input = forward.stepper.native_trainer.backward(
-            gradient.all_rows(), self.pending is not None
-        )
+    def gradient_matrix(self, gradient: Array) -> DenseMatrix:
+        """Returns a gradient by the outputs as a matrix, which can name an entry that is bad."""
+        return DenseMatrix("d_outputs", gradient, self.model.layout.dtype)
+
+    def backward(self, forward: ForwardPass, gradient: Array) -> Array | None:
+        stepper = forward.stepper
+        outcome, by_input = stepper.native_trainer.backward(gradient, self.pending is not None)
         if outcome:
-            check_outcome(outcome, gradient)
+            check_outcome(outcome, self.gradient_matrix(gradient))
         self.passes.release(forward)
-        self._note_heads(lambda x: gradient.array[:, x.columns].any())
-        self.pending = PendingUpdate(self, forward.stepper, forward.inputs)
+        if self._heads:
+            self._note_heads(lambda x: gradient[:, x.columns].any())
+        self.pending = PendingUpdate(self, stepper, forward.inputs)
         if by_input is None:
             return None
         conversion = self.model.runtime.conversion
@@ -200,12 +239,12 @@ class Learner:
         self.pending, self.passes.is_step_over = None, True
 
     @contextlib.contextmanager
-    def undone_on_failure(self, inputs: Matrix) -> Iterator[None]:
+    def undone_on_failure(self, inputs: Matrix | Array) -> Iterator[None]:
         """Encloses a step that the engine cannot prove safe, and checks its predictions."""
         model, before = self.model, Snapshot(self.model)
         try:
             yield
-            outputs = model.runtime.all_outputs(inputs)
+            outputs = model.runtime.all_outputs(self._as_matrix(inputs))
             for _, _, output, columns in model.layout.heads:
                 with np.errstate(all="ignore"):
                     z = outputs[:, columns]
@@ -244,16 +283,19 @@ class Learner:
             slot_kind=own.slot_kind, slots=own.slots, counters=counters, missed=own.missed
         )
 
-    def with_own_state(self, work: Callable[[], _Result]) -> _Result:
+    def with_own_state(self, work: Callable[..., _Result], *arguments: object) -> _Result:
         """Gives the model this optimizer's state, and takes that back if no step was taken."""
         model = self.model
-        before, steps, unsettled = model.state, model.state.steps, self._unsettled_heads()
+        before, unsettled = model.state, self._unsettled_heads()
+        if before is self._own_state and not unsettled:
+            return work(*arguments)
+        steps = before.steps
         try:
             if before is not self._own_state:
                 state = self._with_own_slots()
                 state = self.updates.started(state.without_epoch().without_average())
                 model.state = self._own_state = state
-            return work()
+            return work(*arguments)
         except BaseException:
             if model.state.steps == steps:
                 model.state = before
@@ -263,40 +305,36 @@ class Learner:
                 model.settle_heads(unsettled, self._trained_heads)
 
 
-def _explaining_divergence(call: str, work: Callable[[], _Result]) -> _Result:
-    try:
-        return work()
-    except DivergenceError as error:
-        raise DivergenceError(
-            f"Training diverged: {error}, so this {call} changed nothing. Lower the learning "
-            "rate, scale the inputs and targets, or set clip_norm. If ordinary batches fail too, "
-            "earlier steps have done the harm: go back to a copy."
-        ) from None
+def _explained(error: DivergenceError, call: str) -> DivergenceError:
+    return DivergenceError(
+        f"Training diverged: {error}, so this {call} changed nothing. Lower the learning "
+        "rate, scale the inputs and targets, or set clip_norm. If ordinary batches fail too, "
+        "earlier steps have done the harm: go back to a copy."
+    )
 
 
-def _while_training(learners: Sequence[Learner], call: str, work: Callable[[], _Result]) -> _Result:
-    """Calls `work` with every model claimed, and in the state of its learner's optimizer."""
+def _while_training(learners: Sequence[Learner], call: str, *work: Any) -> Any:
+    """Calls work[0](*work[1:]) with every model claimed, and in its learner's optimizer's state."""
     for learner in learners:
-        work = functools.partial(learner.model.run_exclusively, learner.with_own_state, work)
-    return _explaining_divergence(call, work)
+        work = (learner.model.run_exclusively, learner.with_own_state, *work)
+    try:
+        return work[0](*work[1:])
+    except DivergenceError as error:
+        raise _explained(error, call) from None
 
 
 def _apply(pending: Sequence[PendingUpdate]) -> None:
     """Clips the gradients by their joint norm, and applies all of them or none."""
     steps = [(x.stepper.prepared_trainer(), x.learner.settings()) for x in pending]
-    sizes = [trainer.measure_gradient(settings) for trainer, settings in steps]
-    if not math.isfinite(total := math.hypot(*[norm for norm, _ in sizes])):
-        raise DivergenceError("a gradient or a weight is NaN or infinite")
-    limit = pending[0].learner.updates.clip_norm
-    factor = limit / total if limit and total > limit else 1.0
-    if all(norm * factor <= safe_norm for norm, safe_norm in sizes):
-        for trainer, settings in steps:
-            trainer.update(settings, factor, True)
+    update, limit = loader.native.Trainer.update_together, pending[0].learner.updates.clip_norm or 0
+    if not (outcome := update(steps, limit, True)):
         return
+    if outcome != Outcome.RISKY:
+        raise DivergenceError("a gradient or a weight is NaN or infinite")
     with contextlib.ExitStack() as stack:
-        for learner, _, inputs in pending:
-            stack.enter_context(learner.undone_on_failure(inputs))
-        if any(trainer.update(settings, factor, False) for trainer, settings in steps):
+        for x in pending:
+            stack.enter_context(x.learner.undone_on_failure(x.inputs))
+        if update(steps, limit, False):
             raise DivergenceError("a weight would become NaN or infinite")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import enum
 
-from .._data import Array, Cost, Matrix
+from .._data import Array, Cost
 from .._engine import Model, Optimization, Slots, State, TrainerSpec, loader
 from .stepper import Stepper, stateless_optimizer
 from .updates import UpdateSettings
@@ -46,18 +46,13 @@ class OnlineStepper:
         twin._stepper = None
         return twin
 
-    def stepper_for(self, cost: Cost, inputs: Matrix) -> Stepper:
+    def stepper_for(self, cost: Cost, rows: int, is_sparse: bool) -> Stepper:
         """Returns a stepper for a batch. A lone small batch uses the others' buffers."""
         if (stepper := self._stepper) and self._state is self._model.state:
             spec = stepper.spec
-            if (
-                spec.cost is cost
-                and spec.rows == inputs.rows
-                and spec.takes_sparse is inputs.is_sparse
-            ):
+            if spec.cost is cost and spec.rows == rows and spec.takes_sparse is is_sparse:
                 return stepper
-        stepper, rows, steps = self._stepper, inputs.rows, self._model.state.steps
-        kind = cost, inputs.is_sparse
+        steps, kind = self._model.state.steps, (cost, is_sparse)
         fits = stepper is not None and (stepper.spec.cost, stepper.spec.takes_sparse) == kind
         if stepper is not None and 2 * rows <= stepper.spec.rows:
             fits, self._small_at = fits and self._small_at < steps - 1, steps
@@ -65,8 +60,8 @@ class OnlineStepper:
             spec = TrainerSpec(
                 cost,
                 rows,
-                inputs.is_sparse,
-                self._is_split and not inputs.is_sparse,
+                is_sparse,
+                self._is_split and not is_sparse,
                 self._frozen,
                 updates_sparsely=self._touched is not None,
                 rounds=self._rounds,
@@ -99,7 +94,6 @@ class OnlineStepper:
         learns = len(self._frozen) < len(self._model.layout.parameters)
         if learns and state.slots is not None and state.slot_kind == Slots.of(self._updates.rule):
             optimizer = self._updates.engine_optimizer(self._model)
-            optimizer = optimizer._replace(clip_norm=0.0) if defers else optimizer
         else:
             optimizer = stateless_optimizer(self._model)
         return Optimization(optimizer, self._gradient, touched=self._touched, defers_update=defers)
