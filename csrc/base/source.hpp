@@ -32,11 +32,26 @@ struct Source {
     return is_sparse() ? std::min<Index>(count * longest_row, starts[rows] - starts[0]) : 0;
   }
 
+  [[nodiscard]] Index item_bytes() const {
+    return element == Element::kUint8 ? 1 : element == Element::kFloat32 ? 4 : 8;
+  }
+
+  // Returns a view of some rows.
+  [[nodiscard]] Source block(Range wanted) const {
+    Source block = *this;
+    block.rows = wanted.size();
+    if (is_sparse()) {
+      block.starts += wanted.begin;
+    } else {
+      block.data = static_cast<const char*>(data) + wanted.begin * row_step * item_bytes();
+    }
+    return block;
+  }
+
   // Returns a view of some columns of a dense source.
   [[nodiscard]] Source slice(Range wanted) const {
-    const Index item_bytes = element == Element::kUint8 ? 1 : element == Element::kFloat32 ? 4 : 8;
     Source slice = *this;
-    slice.data = static_cast<const char*>(data) + wanted.begin * column_step * item_bytes;
+    slice.data = static_cast<const char*>(data) + wanted.begin * column_step * item_bytes();
     slice.columns = wanted.size();
     if (shift != nullptr) {
       slice.shift += wanted.begin;

@@ -3,6 +3,7 @@
 #include "bindings/columns.hpp"
 #include "bindings/curvature.hpp"
 #include "bindings/distributions.hpp"
+#include "bindings/ensemble.hpp"
 #include "bindings/instruments.hpp"
 #include "bindings/training.hpp"
 #include "kernels/packed.hpp"
@@ -224,6 +225,7 @@ PYBIND11_MODULE(native, module) {
 
   module.def("limit_threads", &fusemlp_limit_threads);
   module.def("available_threads", &available_threads);
+  define_ensemble(module);
   define_instruments(module);
   module.def("permute", [](const py::array& order, std::uint64_t seed, std::uint64_t counter,
                            Index first, Index last) {

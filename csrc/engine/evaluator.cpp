@@ -61,11 +61,7 @@ class TypedEvaluator : public Evaluator {
 
   bool run(const Source& inputs, const Source& targets, std::span<void* const> results) override {
     const Index rows = inputs.rows;
-    const Index work = inputs.is_sparse() ? inputs.most_entries(rows) * machine::kLookUp
-                                          : rows * spec_.bytes() / kCacheLine;
-    const bool skips_zeros = may_skip_zeros(work, inputs.is_sparse());
-    const BlockLayout layout = inputs.is_sparse() && skips_zeros ? sparse_ : dense_;
-    const Request request{inputs, targets, results, layout, skips_zeros};
+    const Request request = request_for(inputs, targets, results);
     const Index block_rows = request.layout.block_rows;
     const PooledBuffers first(*this, request);
     const bool is_large = weight_bytes_ > machine::kBeyondL2;
@@ -102,6 +98,21 @@ class TypedEvaluator : public Evaluator {
     });
     return finite;
   }
+
+  bool run_alone(const Source& inputs, std::span<void* const> results) override {
+    const Source no_targets;
+    const Request request = request_for(inputs, no_targets, results);
+    const PooledBuffers own(*this, request);
+    Worker alone;
+    bool finite = true;
+    for (Index first = 0; first < inputs.rows; first += request.layout.block_rows) {
+      const Range block = Range{0, inputs.rows}.block(first, request.layout.block_rows);
+      if (!run_block(*own.buffers, own.buffers->scratch, request, block, {}, alone)) finite = false;
+    }
+    return finite;
+  }
+
+  [[nodiscard]] Index row_cycles() const override { return BlockBuffers(*this, 1, 0).row_cycles; }
 
  private:
   // Says how many nodes of a block stay sparse, and how many rows it has at most.
@@ -172,6 +183,14 @@ class TypedEvaluator : public Evaluator {
     TypedEvaluator& owner;
     std::unique_ptr<BlockBuffers> buffers;
   };
+
+  Request request_for(const Source& inputs, const Source& targets, std::span<void* const> results) {
+    const Index work = inputs.is_sparse() ? inputs.most_entries(inputs.rows) * machine::kLookUp
+                                          : inputs.rows * spec_.bytes() / kCacheLine;
+    const bool skips_zeros = may_skip_zeros(work, inputs.is_sparse());
+    const BlockLayout layout = inputs.is_sparse() && skips_zeros ? sparse_ : dense_;
+    return {inputs, targets, results, layout, skips_zeros};
+  }
 
   // Zeros are skipped only if the weights are finite. While the user holds a view of them, that
   // takes a new scan. If a scan is long beside the call's `cycles`, a dense call does without

@@ -33,6 +33,10 @@ class Evaluator {
 
   // Fills a packed matrix for each of `widths`. Returns whether the input was finite.
   virtual bool run(const Source& inputs, const Source& targets, std::span<void* const> results) = 0;
+  // Does the same on the calling thread alone, which must be one of a running team.
+  virtual bool run_alone(const Source& inputs, std::span<void* const> results) = 0;
+  // Returns roughly the cycles that one dense row takes.
+  [[nodiscard]] virtual Index row_cycles() const = 0;
 
   Model& model;
   // This is 0 if the evaluator takes no targets.

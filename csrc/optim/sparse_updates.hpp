@@ -4,6 +4,7 @@
 
 #include <bit>
 #include <span>
+#include <utility>
 
 #include "optim/updater.hpp"
 #include "parallel/team.hpp"

@@ -14,6 +14,7 @@ from .embeddings import (
     PiecewiseEmbedding,
     Scale,
 )
+from .ensemble import Ensemble
 from .errors import DivergenceError, ModelFileError
 from .files import load
 from .history import History
@@ -76,6 +77,7 @@ __all__ = [
     "DivergenceError",
     "Dropout",
     "EarlyStopping",
+    "Ensemble",
     "Exponential",
     "Gated",
     "Gaussian",

@@ -8,17 +8,20 @@ from collections.abc import Callable
 from typing import Any
 
 from . import _io
+from .ensemble import Ensemble
 from .errors import ModelFileError
 from .network import MLP
 from .outputs import CustomCost
 from .serving import Predictor, QuantizedMLP
 
-_NETWORKS: dict[str, type[Predictor]] = {x._KIND: x for x in (MLP, QuantizedMLP)}
+_NETWORKS: dict[str, type[Predictor | Ensemble]] = {
+    x._KIND: x for x in (MLP, QuantizedMLP, Ensemble)
+}
 _ESTIMATORS = ("MLPClassifier", "MLPRegressor", "TabularClassifier", "TabularRegressor")
 
 
 def load(path: _io.Path, *, cost: Callable[..., Any] | None = None) -> Any:
-    """Opens what `save` wrote: an MLP, a QuantizedMLP or an estimator of `fusemlp.sklearn`.
+    """Opens what `save` wrote: a network, an Ensemble or an estimator of `fusemlp.sklearn`.
 
     It runs no code. `cost` gives a model with a `CustomCost` output its function back, so that it
     can train. A file that is damaged, foreign or too new raises `ModelFileError`.

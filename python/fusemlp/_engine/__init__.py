@@ -5,6 +5,7 @@
 
 from . import cores, loader, special
 from .cores import unpinned
+from .ensemble import Alignment, EnsembleModel, MemberColumns
 from .layout import MAX_NESTING, HeadSlice, Layout, head_slices
 from .model import Model
 from .runtime import MAX_THREADS, Runtime, default_threads
@@ -16,6 +17,7 @@ from .specs import (
     Optimization,
     OptimizerSpec,
     Outcome,
+    Quantity,
     QuantizedWeights,
     Rule,
     Stage,

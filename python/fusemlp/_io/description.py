@@ -6,14 +6,14 @@ An ONNX graph and a C program are both made by running these functions on a `Bui
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from .. import outputs
 from .._data import Array, Scaling
-from .._engine import Model, QuantizedWeights, Stage
+from .._engine import EnsembleModel, Model, QuantizedWeights, Stage
 
 # A builder's handle for a tensor whose first axis is the rows.
 Value: TypeAlias = Any
@@ -44,6 +44,7 @@ class Builder:
 
     def __init__(self, dtype: Any) -> None:
         self.dtype = np.dtype(dtype)
+        self.prefix = ""  # of the names of constants, which tells an ensemble's members apart
 
     def __getattr__(self, operator: str) -> Callable[..., Value]:
         raise NotImplementedError
@@ -58,6 +59,14 @@ class Builder:
 
     def columns(self, x: Value, first: int, last: int) -> Value:
         return self.Slice(x, [first], [last], [1])
+
+    def begin_network(self, model: Model, prefix: str) -> None:
+        """Says that the next operators are those of another network."""
+        self.prefix = prefix
+
+    def reordered(self, x: Value, order: Sequence[int] | None) -> Value:
+        """Returns those columns of x. None stands for all, as they are."""
+        return x if order is None else self.Gather(x, np.array(order), axis=1)
 
     def gelu_tanh(self, x: Value) -> Value:
         inner = self.Mul(x, self.Add(self.Mul(self.Mul(x, x), GELU_CUBIC), 1.0))
@@ -316,6 +325,10 @@ def _quantiles(g: Builder, z: Value, output: outputs.Quantile, units: _TargetUni
     return units.location(g.CumSum(g.Reshape(steps, [-1, levels, count]), 1), levels, count)
 
 
+def _classes(output: outputs.Categorical) -> Array:
+    return np.arange(output.width) if output.class_labels is None else output.class_labels
+
+
 def results_of(
     g: Builder, output: outputs.Output, z: Value, scaling: Scaling | None = None
 ) -> dict[str, Result]:
@@ -323,10 +336,7 @@ def results_of(
     units = _TargetUnits(g, output, scaling)
     match output:
         case outputs.Categorical():
-            classes = (
-                np.arange(output.width) if output.class_labels is None else output.class_labels
-            )
-            return class_results(g, g.Softmax(z, axis=1), z, classes)
+            return class_results(g, g.Softmax(z, axis=1), z, _classes(output))
         case outputs.Bernoulli():
             labels = g.Cast(g.Greater(z, 0.0), to=g.code(np.int64))
             return {
@@ -352,8 +362,69 @@ def results_of(
     return {"prediction": units.location(z, output.width)}
 
 
-def results_by_head(g: Builder, model: Model, x: Value) -> list[dict[str, Result]]:
-    """Appends the whole network, and returns the results of each head or of the only output."""
+def members_of(model: Model | EnsembleModel) -> Sequence[Model]:
+    return model.models if isinstance(model, EnsembleModel) else [model]
+
+
+def column_labels(model: Model | EnsembleModel) -> tuple[Any, ...] | None:
+    return model.columns if isinstance(model, EnsembleModel) else model.scaler.columns
+
+
+def input_dtype(g: Builder, model: Model | EnsembleModel) -> np.dtype[Any]:
+    """Returns the type of the rows, which is the widest that any member needs."""
+    return np.result_type(*(g.boundary_dtype(x.scaler.inputs) for x in members_of(model)))
+
+
+def _converted(g: Builder, x: Value, dtype: Any, wanted: Any) -> Value:
+    return x if dtype == wanted else g.Cast(x, to=g.code(wanted))
+
+
+def _weighted_mean(g: Builder, results: Sequence[Result], weights: Array, least: Any) -> Result:
+    """Averages results of one shape, in the widest of their types and `least`."""
+    dtype, shape = np.result_type(least, *(x[1] for x in results)), results[0][2]
+    terms = [
+        g.Mul(_converted(g, value, own, dtype), np.array([weight], dtype))
+        for (value, own, _), weight in zip(results, weights, strict=True)
+    ]
+    return g.Sum(*terms), dtype, shape
+
+
+def means_by_head(
+    g: Builder, model: EnsembleModel, x: Value, least: Any = np.float32
+) -> list[Result]:
+    """Appends all the members, and returns each head's mean probabilities or predictions."""
+    heads, dtype = model.layout.heads, input_dtype(g, model)
+    found: list[list[Result]] = [[] for _ in heads]
+    for number in np.flatnonzero(model.weights).tolist():
+        member, (by_input, by_output) = model.models[number], model.alignments[number]
+        g.begin_network(member, f"member{number}.")
+        row = g.reordered(x, by_input)
+        row = _converted(g, row, dtype, g.boundary_dtype(member.scaler.inputs))
+        z = g.reordered(linear_outputs(g, member, row), by_output)
+        for head, results in zip(heads, found, strict=True):
+            own, place = model.heads_like(head)[number], head.columns
+            columns = g.columns(z, place.start, place.stop) if model.layout.has_heads else z
+            named = results_of(g, own.output, columns, member.scaler.of_head(own).targets)
+            results.append(named["probabilities" if own.output.is_classifier else "prediction"])
+    return [_weighted_mean(g, x, model.weights[model.weights > 0], least) for x in found]
+
+
+def results_of_mean(g: Builder, output: outputs.Output, mean: Result) -> dict[str, Result]:
+    """Appends what an ensemble gives for the mean of its probabilities or predictions."""
+    if isinstance(output, outputs.Categorical):
+        return class_results(g, mean[0], mean[0], _classes(output))
+    if isinstance(output, outputs.Bernoulli):
+        labels = g.Cast(g.Greater(mean[0], 0.5), to=g.code(np.int64))
+        return {"probabilities": mean, "prediction": (labels, np.int64, mean[2])}
+    return {"prediction": mean}
+
+
+def results_by_head(g: Builder, model: Model | EnsembleModel, x: Value) -> list[dict[str, Result]]:
+    """Appends the whole model, and returns the results of each head or of the only output."""
+    if isinstance(model, EnsembleModel):
+        means = zip(model.layout.heads, means_by_head(g, model, x), strict=True)
+        return [results_of_mean(g, head.output, mean) for head, mean in means]
+    g.begin_network(model, "")
     z, layout, found = linear_outputs(g, model, x), model.layout, []
     for head in layout.heads:
         own = g.columns(z, head.columns.start, head.columns.stop) if layout.has_heads else z

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from .. import _checks
 from .._data import Array, Scaling
-from .._engine import Model, QuantizedWeights
+from .._engine import EnsembleModel, Model, QuantizedWeights
 from ..config import __version__
 from ..outputs import Output
 from .atomic import Path, write_atomically
@@ -20,12 +20,17 @@ from .description import (
     NamedConstant,
     Result,
     class_results,
+    column_labels,
+    input_dtype,
     is_too_coarse,
     label_array,
     linear_outputs,
+    means_by_head,
+    members_of,
     results_by_head,
     results_of,
 )
+from .pruning import pruned
 from .records import describe
 from .spelled_out import SPELLED_OUT
 
@@ -79,9 +84,9 @@ class Graph(Builder):
     def _operand(self, value: Any) -> str:
         if isinstance(value, str):
             return value
-        name, value = (
-            value if isinstance(value, NamedConstant) else (f"constant_{len(self._taken)}", value)
-        )
+        name = f"constant_{len(self._taken)}"
+        if isinstance(value, NamedConstant):
+            name, value = self.prefix + value.name, value.array
         array = np.asarray(value, self.dtype if type(value) is float else None, order="C")
         self.constants.append(self.onnx.numpy_helper.from_array(array, self._name(name)))
         return self.constants[-1].name
@@ -129,6 +134,10 @@ class Graph(Builder):
         """Adds a network's layers on the input `x`, and returns its linear outputs."""
         return linear_outputs(self, model, x)
 
+    def add_ensemble(self, model: EnsembleModel, x: str) -> str:
+        """Adds an ensemble, and returns its mean probabilities or predictions in float64."""
+        return means_by_head(self, model, x, np.float64)[0][0]
+
     def add_results(self, output: Output, z: str) -> dict[str, Result]:
         """Adds the results that `output` computes from the unscaled linear outputs `z`."""
         return results_of(self, output, z)
@@ -143,6 +152,12 @@ class Graph(Builder):
         """Lists the labels of classes or columns, as JSON, in the metadata under `key`."""
         self._labels[key] = json.dumps(label_array(labels).tolist())
 
+    def _drop_unused(self, outputs: Iterable[str]) -> None:
+        """Removes what no output depends on, such as the labels of an ensemble's members."""
+        self.nodes = pruned(self.nodes, outputs, writes=lambda x: x.output, reads=lambda x: x.input)
+        used = {x.name for x in self._inputs}.union(*(x.input for x in self.nodes))
+        self.constants = [x for x in self.constants if x.name in used]
+
     def finish(self, results: Mapping[str, Result], notes: Mapping[str, str] = {}) -> Any:
         """Returns the `onnx.ModelProto` that has these outputs and this metadata."""
         helper = self.onnx.helper
@@ -150,6 +165,7 @@ class Graph(Builder):
             raise ValueError("The model is over the 2 GB that an ONNX file can hold.")
         for name, (value, _, _) in results.items():
             self.nodes.append(helper.make_node("Identity", [value], [name]))
+        self._drop_unused(results)
         declared = [self._info(name, *result[1:]) for name, result in results.items()]
         opsets = [helper.make_opsetid("", OPSET)]
         if any(x.domain for x in self.nodes):
@@ -170,9 +186,9 @@ class Graph(Builder):
         write_atomically(path, [self.finish(results, notes).SerializeToString()])
 
 
-def add_model(g: Graph, model: Model) -> dict[str, Result]:
-    """Adds a network with its input to an empty graph, and returns its results."""
-    x = g.input("X", g.boundary_dtype(model.scaler.inputs), [model.layout.inputs])
+def add_model(g: Graph, model: Model | EnsembleModel) -> dict[str, Result]:
+    """Adds a model with its input to an empty graph, and returns its results."""
+    x = g.input("X", input_dtype(g, model), [model.layout.inputs])
     found, results = results_by_head(g, model, x), {}
     if not model.layout.has_heads:
         return found[0]
@@ -188,13 +204,18 @@ def add_model(g: Graph, model: Model) -> dict[str, Result]:
     return results
 
 
-def export_onnx(model: Model, path: Path, dtype: Any) -> None:
-    g, scaler = Graph(dtype), model.scaler
+def _note(model: Model, dtype: np.dtype[Any]) -> str:
+    network = describe(model, model.state.without_optimizer(), optimizer=False)
+    arrays = {name: array.tolist() for name, array in model.scaler.arrays().items()}
+    return json.dumps({"network": network | {"dtype": dtype.name}, "arrays": arrays})
+
+
+def export_onnx(model: Model | EnsembleModel, path: Path, dtype: Any) -> None:
+    g, columns = Graph(dtype), column_labels(model)
+    if g.dtype != np.float32 and any(x.layout.quantized for x in members_of(model)):
+        raise ValueError("A quantized network computes in float32, so dtype must be that.")
     results = add_model(g, model)
-    record = {
-        "network": describe(model, model.state.without_optimizer(), optimizer=False)
-        | {"dtype": g.dtype.name},
-        "arrays": {name: array.tolist() for name, array in scaler.arrays().items()},
-    }
-    notes = {"feature_names": json.dumps(scaler.columns)} if scaler.columns else {}
-    g.save(path, results, notes | {MODEL_NOTE: json.dumps(record)})
+    notes = {"feature_names": json.dumps(columns)} if columns else {}
+    if isinstance(model, Model):
+        notes[MODEL_NOTE] = _note(model, g.dtype)
+    g.save(path, results, notes)

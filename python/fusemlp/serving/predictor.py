@@ -12,7 +12,7 @@ import numpy as np
 
 from .. import _checks, _io
 from .._data import Array, squeeze
-from .._engine import MAX_THREADS, HeadSlice, Model, default_threads
+from .._engine import MAX_THREADS, HeadSlice, Layout, Model, default_threads
 from .._train import measure
 from ..distributions import Distribution
 from ..errors import ModelFileError
@@ -25,8 +25,24 @@ def _described(part: Any) -> str:
     return repr(part) if getattr(part, "has_bias", True) else f"{part!r} without bias"
 
 
-def _probabilities(output: Output, z: Array) -> Array:
+def probabilities_of(output: Output, z: Array) -> Array:
+    """Returns what `predict_proba` gives for a classifier's linear outputs."""
     return softmax(z) if isinstance(output, Categorical) else squeeze(sigmoid(z))
+
+
+def check_has_classes(layout: Layout) -> None:
+    if not any(x.output.is_classifier for x in layout.heads):
+        raise TypeError(
+            f"predict_proba is for Categorical and Bernoulli outputs, not "
+            f"{type(layout.output).__name__}. Use predict or predict_distribution."
+        )
+
+
+def by_head(layout: Layout, values: Sequence[Any]) -> Any:
+    """Returns a dict of the heads' values, or the only output's."""
+    if not layout.has_heads:
+        return values[0]
+    return {head.name: x for head, x in zip(layout.heads, values, strict=True)}
 
 
 class Predictor:
@@ -78,11 +94,7 @@ class Predictor:
         )
 
     def _by_head(self, values: Sequence[Any]) -> Any:
-        """Returns a dict of the heads' values, or the only output's."""
-        layout = self._model.layout
-        if not layout.has_heads:
-            return values[0]
-        return {head.name: x for head, x in zip(layout.heads, values, strict=True)}
+        return by_head(self._model.layout, values)
 
     def predict(self, X: Any) -> Any:
         """The output's point estimate for each row: a label, a mean, a median and so on.
@@ -104,17 +116,12 @@ class Predictor:
         output = model.layout.output
         if isinstance(output, Categorical):
             return model.runtime.probabilities(X)
-        if model.layout.has_heads and (
-            heads := [x for x in model.layout.heads if x.output.is_classifier]
-        ):
-            z = model.runtime.outputs(X).astype(self.dtype, copy=False)
-            return {x.name: _probabilities(x.output, z[:, x.columns]) for x in heads}
-        if not output.is_classifier:
-            raise TypeError(
-                f"predict_proba is for Categorical and Bernoulli outputs, not "
-                f"{type(output).__name__}. Use predict or predict_distribution."
-            )
-        return squeeze(model.runtime.probabilities(X))
+        if output.is_classifier:
+            return squeeze(model.runtime.probabilities(X))
+        check_has_classes(model.layout)
+        z = model.runtime.outputs(X).astype(self.dtype, copy=False)
+        heads = [x for x in model.layout.heads if x.output.is_classifier]
+        return {x.name: probabilities_of(x.output, z[:, x.columns]) for x in heads}
 
     def predict_distribution(self, X: Any) -> Any:
         """p(y | x) for each row: its parameters, mean, std, quantile, log_prob and sample.

@@ -14,11 +14,18 @@ import numpy as np
 
 from ... import _checks
 from ..._data import Array
-from ..._engine import Model
+from ..._engine import EnsembleModel, Model
 from ...config import __version__
 from ...outputs import Categorical, Output
 from ..atomic import Path, destination, write_atomically
-from ..description import is_out_of_range, is_too_coarse, label_array, results_by_head
+from ..description import (
+    column_labels,
+    is_out_of_range,
+    is_too_coarse,
+    label_array,
+    members_of,
+    results_by_head,
+)
 from . import compilers, integers, tables
 from .derivatives import PASS, jacobian_of
 from .function import Stack, needed, statements
@@ -40,8 +47,11 @@ MAX_PARAMETERS = 2**24
 MAX_STACK_BYTES = 2**20
 
 
-def _coarse_column(model: Model) -> str:
+def _coarse_column(model: Model | EnsembleModel) -> str:
     """Names the first column that float32 cannot hold, if there is one."""
+    if isinstance(model, EnsembleModel):
+        found = enumerate(map(_coarse_column, model.models))
+        return next((f"{name} in member {number}" for number, name in found if name), "")
     scaler, heads = model.scaler, model.layout.heads
     targets = [
         ("y" if x.number is None else f"head {x.number}", scaler.of_head(x).targets) for x in heads
@@ -55,10 +65,12 @@ def _coarse_column(model: Model) -> str:
 class _Files:
     """The text of both files, in which $ stands for the prefix. A label's $ is escaped."""
 
-    def __init__(self, model: Model, g: Program, jacobian: bool) -> None:
+    def __init__(self, model: Model | EnsembleModel, g: Program, jacobian: bool) -> None:
         self.g, self.row_type, self.coarse_column = g, c_type(g.row_dtype), _coarse_column(model)
-        layout, scaler = model.layout, model.scaler
-        g.has_unit_inputs = scaler.has_unit_inputs
+        layout, count = model.layout, len(members_of(model))
+        self.title = "A multilayer perceptron"
+        if count > 1:
+            self.title = f"An ensemble of {count} multilayer perceptrons"
         self.row = CTensor("row", self.row_type, (1, model.layout.inputs))
         found = [
             {name: value for name, (value, _, _) in results.items()}
@@ -93,8 +105,8 @@ class _Files:
             self._strings("head", "$HEADS", "Each head's name", [x.name for x in layout.heads])
         if jacobian:
             self._jacobian(main)
-        if scaler.columns:
-            self._strings("column", "$INPUTS", "Each input's name", scaler.columns)
+        if columns := column_labels(model):
+            self._strings("column", "$INPUTS", "Each input's name", columns)
 
     def _extras(self, prefix: str, output: Output, results: dict[str, CTensor]) -> None:
         """Defines the functions that only some outputs have, with that prefix on their names."""
@@ -195,7 +207,7 @@ class _Files:
 
     def header(self) -> Iterator[str]:
         text = (
-            f"A multilayer perceptron, written by fusemlp {__version__}. It is C99 and C++, and "
+            f"{self.title}, written by fusemlp {__version__}. It is C99 and C++, and "
             "needs only the maths library. Its functions allocate nothing and keep no state, so "
             f"any threads may call them at once. Their arrays take up to {self.stack_bytes:,} "
             "bytes of the stack."
@@ -249,19 +261,22 @@ def _prefixed(pieces: Iterable[str], name: str) -> Iterator[bytes]:
         yield piece.replace("$", f"{name}_").encode()
 
 
-def _program(model: Model, dtype: Any) -> Program:
+def _program(model: Model | EnsembleModel, dtype: Any) -> Program:
     """Chooses the types. By default, layers keep the model's, and rows are doubles if need be."""
     if dtype is not None:
         return Program(dtype := _checks.float_type("dtype", dtype), dtype)
     # The derivatives by a column whose spread is out of range would overflow inside the layers.
-    if any(
-        x and is_out_of_range(x).any() for x in (model.scaler.inputs, *model.scaler.target_scalings)
-    ):
+    members = members_of(model)
+    scalings = (x for own in members for x in (own.scaler.inputs, *own.scaler.target_scalings))
+    if any(x and is_out_of_range(x).any() for x in scalings):
         return Program(np.float64, np.float64)
-    return Program(model.layout.dtype, np.float64 if _coarse_column(model) else model.layout.dtype)
+    dtype = np.result_type(*(x.layout.dtype for x in members))
+    return Program(dtype, np.float64 if _coarse_column(model) else dtype)
 
 
-def export_c(model: Model, path: Path, name: str, jacobian: bool, dtype: Any) -> None:
+def export_c(
+    model: Model | EnsembleModel, path: Path, name: str, jacobian: bool, dtype: Any
+) -> None:
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z](_?[A-Za-z0-9]){0,40}", name):
         raise ValueError(
             f"name must be a short C identifier such as 'model' or 'drag_2', not {name!r}."
@@ -269,8 +284,9 @@ def export_c(model: Model, path: Path, name: str, jacobian: bool, dtype: Any) ->
     stem, suffix = os.path.splitext(path := os.fsdecode(path))
     if suffix.lower() == ".h":
         raise ValueError(f"path names the source, such as {stem + '.c'!r}. The header goes beside.")
-    rounded = (x.quantized.integers.size for x in model.layout.stages if x.quantized)
-    if (count := model.layout.count + sum(rounded)) > MAX_PARAMETERS:
+    layouts = [x.layout for x in members_of(model)]
+    rounded = (x.quantized.integers.size for own in layouts for x in own.stages if x.quantized)
+    if (count := sum(x.count for x in layouts) + sum(rounded)) > MAX_PARAMETERS:
         raise ValueError(
             f"The model has {count:,} parameters, and a C file takes at most "
             f"{MAX_PARAMETERS:,}. Use save or to_onnx."

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..._data import Array, Scaling
-from ..._engine import QuantizedWeights
+from ..._engine import Model, QuantizedWeights
 from ..description import Builder, NamedConstant
 from ..spelled_out import SELU_ALPHA, SELU_SCALE, SPELLED_OUT
 from .integers import packed
@@ -80,6 +80,10 @@ class Program(Builder):
     def boundary_dtype(self, scaling: Scaling | None) -> np.dtype[Any]:
         return self.row_dtype
 
+    def begin_network(self, model: Model, prefix: str) -> None:
+        super().begin_network(model, prefix)
+        self.has_unit_inputs = model.scaler.has_unit_inputs
+
     def variable(self, shape: Sequence[int], kind: str = "") -> CTensor:
         name = f"v{len(self.variables)}"
         self.variables[name] = CTensor(name, kind or self.real, tuple(shape))
@@ -93,7 +97,9 @@ class Program(Builder):
         if isinstance(x, float):
             text = literal(self.dtype.type(x))
             return CTensor(f"({text})" if x < 0 else text, self.real)
-        name, array = x if isinstance(x, NamedConstant) else (f"constant_{len(self.constants)}", x)
+        name, array = f"constant_{len(self.constants)}", x
+        if isinstance(x, NamedConstant):
+            name, array = self.prefix + x.name, x.array
         self.constants[name := "$" + name.replace(".", "_")] = array
         return CTensor(name, c_type(array.dtype), array.shape)
 
@@ -180,6 +186,14 @@ class Program(Builder):
 
     def columns(self, x: CTensor, first: int, last: int) -> CTensor:
         return x._replace(shape=(1, last - first), offset=x.offset + first)
+
+    def reordered(self, x: CTensor, order: Sequence[int] | None) -> CTensor:
+        """Copies each run of adjacent columns in a loop of its own."""
+        if order is None:
+            return x
+        runs = np.split(order, np.flatnonzero(np.diff(order) != 1) + 1)
+        parts = (self.columns(x, int(run[0]), int(run[-1]) + 1) for run in runs)
+        return self.Concat(*parts, axis=1, kind=x.type)
 
     def joined_results(self, parts: Sequence[CTensor]) -> CTensor:
         """Returns those results side by side, in the type of a row."""

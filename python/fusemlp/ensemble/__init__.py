@@ -1,0 +1,5 @@
+"""Several networks as one model."""
+
+from .model import Ensemble
+
+__all__ = ["Ensemble"]
