@@ -69,9 +69,9 @@ class TypedTrainer : public Trainer {
     do {
       const Index first = done;
       const double start = now;
-      const Index forced = std::min<Index>(forced_strategy, std::ssize(strategies_) - 1);
-      const Strategy& strategy = strategies_[forced < 0 ? tuner_.strategy() : forced];
-      const double until = std::min(deadline, forced < 0 ? now + tuner_.seconds_left() : deadline);
+      const Strategy& strategy = chosen_strategy();
+      const double until =
+          forced_strategy < 0 ? std::min(deadline, now + tuner_.seconds_left()) : deadline;
       const Counters counters = this->counters();
       // A thread's speed shows only where all threads do the same kind of work.
       const bool measures = strategies_.back().follows_speeds &&
@@ -101,6 +101,9 @@ class TypedTrainer : public Trainer {
                   void* outputs) override {
     pass_.rows = 0;
     if (!starts_finite()) return Outcome::kDiverged;
+    // The tuner hears of a step only when the next begins, so that all its parts have one plan.
+    if (parts_seconds_ > 0) tuner_.report(std::exchange(parts_seconds_, 0), parts_rows_);
+    parts_rows_ = inputs.rows;
     backprop_.reserve(inputs);
     const Pass pass =
         backprop_.pass({first_row, first_row + inputs.rows}, counters(), dropout_factor);
@@ -211,6 +214,11 @@ class TypedTrainer : public Trainer {
     policy_ = policy;
   }
 
+  [[nodiscard]] const Strategy& chosen_strategy() const {
+    const Index forced = std::min<Index>(forced_strategy, std::ssize(strategies_) - 1);
+    return strategies_[forced < 0 ? tuner_.strategy() : forced];
+  }
+
   // A plan holds only for the team that it was made for, and the runtime may grant fewer threads.
   template <class Body>
   void run_as(const Strategy& strategy, const Threads& threads, const Body& body) const {
@@ -223,14 +231,16 @@ class TypedTrainer : public Trainer {
     });
   }
 
-  // Runs a part of a step with the first strategy, or on one thread if that part is small.
+  // Runs a part of a step with the tuner's strategy, or on one thread if that part is small.
   template <class Body>
   void run_part(Index cycles, const Body& body) {
     const Threads threads = model.threads;
     if (threads.for_work(cycles, machine::kCallCyclesPerThread) == 1)
       return run_as({}, threads, body);
     list_strategies(threads);
-    run_as(strategies_.front(), threads, body);
+    const double start = seconds_now();
+    run_as(chosen_strategy(), threads, body);
+    parts_seconds_ += seconds_now() - start;
   }
 
   // Takes steps until the batches end, one fails, or the clock reaches `until`. Returns the first
@@ -321,6 +331,9 @@ class TypedTrainer : public Trainer {
   ThreadPolicy policy_ = ThreadPolicy::kTuned;
   // This describes the last forward(), until its backward() has run.
   Pass pass_;
+  // These are the rows of the last forward(), and the time that the tuner has yet to hear of.
+  Index parts_rows_ = 0;
+  double parts_seconds_ = 0;
   // One thread writes this between a step's barriers, and all read it after its last.
   alignas(kCacheLine) bool is_out_of_time_ = false;
 };

@@ -72,6 +72,23 @@ def test_each_strategy_gives_the_same_bits(engine, each_strategy, hidden, settin
     assert any(follows_speeds for *_, follows_speeds in strategies)
 
 
+@pytest.mark.parametrize("hidden", [DEEP, MIXED])
+@pytest.mark.usefixtures("each_strategy")
+def test_steps_in_parts_change_strategy_and_keep_their_bits(hidden):
+    def trained(threads):
+        net, X, _ = problem(hidden, None, 200, 40, threads=threads)
+        trainer = fm.Trainer(net, clip_norm=0.1)
+        for _ in range(12):
+            by_input = trainer.backward(trainer.forward(X))
+            native = trainer._only.pending.stepper.native_trainer
+            trainer.update()
+        return (bits(net), by_input.tobytes()), native.tuning()[1]
+
+    found, changes = trained(3)
+    assert found == trained(1)[0]
+    assert changes > 3
+
+
 def plain(hidden, threads):
     """Returns a fitted network that has kept its trainer."""
     net, X, y = problem(hidden, None, 29, 40, threads=threads)
