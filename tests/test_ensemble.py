@@ -97,6 +97,30 @@ def test_the_classes_of_a_single_output_are_matched():
     assert_close(fm.Ensemble(nets).predict_proba(X), wanted, "float32")
 
 
+@pytest.mark.parametrize("kind", [fm.Gaussian, fm.Bernoulli])
+def test_frames_of_targets_are_matched_by_label(kind):
+    X = np.random.default_rng(0).normal(size=(30, 2))
+    y = pd.DataFrame({"u": X[:, 0] > -1, "v": X[:, 1] > 1}, dtype=float)
+    swapped, nets = y[["v", "u"]], [fm.MLP(2, [], kind(2), seed=x) for x in range(3)]
+    for net, targets in zip(nets, (y.to_numpy(), y, swapped), strict=True):
+        net.fit(X, targets, epochs=1)
+    ensemble = fm.Ensemble(nets[:2])
+    assert ensemble.score(X, swapped) == ensemble.score(X, y.to_numpy())
+    mixture = ensemble.predict_distribution(X)
+    assert np.array_equal(mixture.log_prob(swapped), mixture.log_prob(y.to_numpy()))
+    with pytest.raises(ValueError, match=r"nets\[2\] has the targets \['v', 'u'\], but nets\[1\]"):
+        fm.Ensemble(nets)
+
+
+def test_probabilities_as_targets_follow_each_members_order_of_classes():
+    y = pd.DataFrame([[0.9, 0.1], [0.2, 0.8]], columns=["a", "b"])
+    nets = [fm.MLP(2, [], fm.Categorical(list(x)), seed=0) for x in ("ab", "ba")]
+    for net in nets:
+        net.fit(np.eye(2), y[list(net.output.classes)], epochs=1)
+    ensemble = fm.Ensemble(nets)
+    assert ensemble.score(np.eye(2), y[["b", "a"]]) == ensemble.score(np.eye(2), y.to_numpy())
+
+
 def test_every_form_of_input_gives_the_same_result():
     nets, X = members(fm.Gaussian(2))
     ensemble, X = fm.Ensemble(nets, WEIGHTS), np.maximum(X, 0).round()

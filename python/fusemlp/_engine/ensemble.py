@@ -9,10 +9,12 @@ import numpy as np
 
 from .._data import (
     Array,
+    Dataset,
     DenseMatrix,
     Label,
     Matrix,
     SparseMatrix,
+    as_dataset,
     as_inputs,
     in_order,
     row_blocks,
@@ -21,9 +23,13 @@ from .._data import (
 from . import loader
 from .layout import HeadSlice
 from .model import Model
+from .runtime import heads_in_order
 from .specs import Quantity
 
 _FLOAT64 = np.dtype(np.float64)
+# NumPy finishes the members' values in blocks of at most this many rows. The temporary arrays of
+# larger blocks would go back to the system each time, and cost page faults.
+_MOST_ROWS = 1536
 
 Finish = Callable[[Array], list[Array]]
 
@@ -55,7 +61,7 @@ class EnsembleModel:
         self.models, self.weights, self.alignments = models, weights, alignments
         self.layout, self.columns = models[0].layout, columns
         self._call_rows = max(48, int(1 / sum(1 / x.runtime.call_rows for x in models)))
-        self._block_rows = max(8, rows_per_block(len(models) * self.layout.width))
+        self._block_rows = min(max(8, rows_per_block(len(models) * self.layout.width)), _MOST_ROWS)
         self._heads: dict[str, list[HeadSlice]] = {x.name: [] for x in self.layout.heads}
         for model in models:
             for head in model.layout.heads:
@@ -69,6 +75,29 @@ class EnsembleModel:
     def heads_like(self, head: HeadSlice) -> list[HeadSlice]:
         """Returns each member's own head of that name."""
         return self._heads[head.name]
+
+    def labels_by_member(self, head: HeadSlice) -> dict[int, tuple[Label, ...]]:
+        """Returns the labels of a head's targets, for the members that were fitted on a frame.
+
+        Those of classes are in the order of the ensemble's classes.
+        """
+        found = {}
+        for number, own in enumerate(self.heads_like(head)):
+            if labels := self.models[number].scaler.of_head(own).columns:
+                order = self.alignments[number].outputs
+                if order is not None and len(labels) == own.output.width:
+                    labels = tuple(labels[x - own.columns.start] for x in order[head.columns])
+                found[number] = labels
+        return found
+
+    def target_labels(self, head: HeadSlice) -> tuple[Label, ...] | None:
+        """Returns the labels by which a frame of that head's targets is matched."""
+        return next(iter(self.labels_by_member(head).values()), None)
+
+    def dataset(self, X: Any, y: Any, sample_weight: Any) -> Dataset:
+        """Returns the data checked, in the ensemble's order and the user's units."""
+        inputs, y = self.matrix(X), heads_in_order("y", y, self.layout, self.target_labels)
+        return as_dataset(inputs, self.layout.output, y, sample_weight, "", False)
 
     def compiled(self, quantity: Quantity, columns: Sequence[Sequence[int]]) -> MemberColumns:
         """Returns the means to compute those columns of each member's quantity."""

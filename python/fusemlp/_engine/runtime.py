@@ -15,6 +15,7 @@ from .._data import (
     Cost,
     Dataset,
     DenseMatrix,
+    Label,
     Matrix,
     as_dataset,
     as_inputs,
@@ -46,6 +47,18 @@ def default_threads() -> int:
 
 def _most_default_threads() -> int:
     return min(cores.quota().cores, cores.physical_cores())
+
+
+def heads_in_order(
+    name: str, y: Any, layout: Layout, labels_of: Callable[[HeadSlice], tuple[Label, ...] | None]
+) -> Any:
+    """Returns y with the columns of each head's frame in the order of training."""
+    for head in layout.heads:
+        if (known := labels_of(head)) and (own := head.part_of(y)) is not None:
+            if head.number is None:
+                return targets_in_order(name, own, known)
+            y = {**y, head.name: targets_in_order(f"{name}[{head.name!r}]", own, known)}
+    return y
 
 
 class Runtime:
@@ -161,19 +174,8 @@ class Runtime:
         name, layout = f"{prefix}X", self.layout
         X = in_order(name, X, self.scaler.columns)
         inputs = as_inputs(X, layout.inputs, layout.dtype, name, may_be_empty=part)
-        y = self._targets_in_order(f"{prefix}y", y)
+        y = heads_in_order(f"{prefix}y", y, layout, lambda head: self.scaler.of_head(head).columns)
         return as_dataset(inputs, layout.output, y, sample_weight, prefix, part)
-
-    def _targets_in_order(self, name: str, y: Any) -> Any:
-        """Returns y with the columns of each head's frame in the order of training."""
-        for head in self.layout.heads:
-            if (known := self.scaler.of_head(head).columns) and (
-                own := head.part_of(y)
-            ) is not None:
-                if head.number is None:
-                    return targets_in_order(name, own, known)
-                y = {**y, head.name: targets_in_order(f"{name}[{head.name!r}]", own, known)}
-        return y
 
     def dataset(self, X: Any, y: Any, sample_weight: Any = None) -> Dataset:
         """Returns the data checked and scaled."""

@@ -118,6 +118,21 @@ def _output_order(number: int, model: Model, first: Model) -> tuple[int, ...] | 
     return _order([place for x in wanted for place in _head_order(number, x, heads[x.name])])
 
 
+def _check_target_labels(model: EnsembleModel) -> None:
+    """Refuses members whose labels show that one place holds different targets."""
+    for head in model.layout.heads:
+        labelled = list(model.labels_by_member(head).items())
+        for number, own in labelled[1:]:
+            first, wanted = labelled[0]
+            if own != wanted:
+                where = f" in the head {head.name!r}" if head.name else ""
+                raise ValueError(
+                    f"nets[{number}] has the targets {reprlib.repr(list(own))}{where}, but "
+                    f"nets[{first}] has {reprlib.repr(list(wanted))}. Fit all the members on the "
+                    "same targets, in one order."
+                )
+
+
 def aligned(models: Sequence[Model], weights: Any) -> EnsembleModel:
     """Returns the ensemble of those very models, or raises an error that names a misfit."""
     if not models:
@@ -127,4 +142,6 @@ def aligned(models: Sequence[Model], weights: Any) -> EnsembleModel:
         Alignment(order, _output_order(number, model, models[0]))
         for number, (model, order) in enumerate(zip(models, orders, strict=True))
     ]
-    return EnsembleModel(models, checked_weights(weights, len(models)), alignments, columns)
+    ensemble = EnsembleModel(models, checked_weights(weights, len(models)), alignments, columns)
+    _check_target_labels(ensemble)
+    return ensemble

@@ -5,14 +5,14 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from .. import _checks, _io
-from .._data import Array, as_dataset, squeeze
-from .._engine import EnsembleModel, HeadSlice, MemberColumns, Quantity, Scaler, special
+from .._data import Array, squeeze
+from .._engine import EnsembleModel, HeadSlice, MemberColumns, Quantity, TargetScaler, special
 from ..distributions import Distribution
 from ..distributions.ensemble import mixture_of, mixture_of_classes
 from ..metrics import MetricSums
@@ -66,7 +66,7 @@ def _score(output: Output, mean: Array, y: Array, weights: Array) -> float:
             levels = np.array(output.levels)
             z = z.reshape(len(z), len(levels), -1)[:, abs(levels - 0.5).argmin()]
         metric, output = "r2", Gaussian(z.shape[1])
-    return MetricSums.of(output, Scaler(), [metric], z, y, weights).value(metric)
+    return MetricSums.of(output, TargetScaler(), [metric], z, y, weights).value(metric)
 
 
 class Ensemble:
@@ -80,7 +80,7 @@ class Ensemble:
     nets : list of MLP or QuantizedMLP
         They take the same inputs, and have outputs of one kind and size. Their hidden layers,
         scalings and dtypes may differ. So may the order of their labelled columns, classes and
-        heads, in which case the ensemble has the first network's.
+        heads, in which case the ensemble has the first network's. Targets must have one order.
     weights : list of float, optional
         One for each network, not negative. Only the ratios matter. The default is equal weights.
     """
@@ -189,6 +189,11 @@ class Ensemble:
 
         return linear.each(X, means, axis=0)
 
+    def _mean_of(self, function: Callable[[Array], Array], X: Any) -> Array:
+        """Returns the weighted mean of function() of the members' linear outputs."""
+        linear = self._linear
+        return linear.each(X, lambda z: [linear.mean_of(function(self._in_user_units(z)))], 0)[0]
+
     def predict(self, X: Any) -> Any:
         """The weighted mean of the members' predictions, or the label that their mean favours.
 
@@ -246,12 +251,13 @@ class Ensemble:
 
     def _distribution(self, head: HeadSlice, z: Array) -> Distribution:
         if isinstance(head.output, Categorical):
-            return mixture_of_classes(z, self.weights, head.output.class_labels)
-        members = zip(self._nets, self._model.heads_like(head), z, strict=True)
-        return mixture_of(
-            [net._distribution(x, np.ascontiguousarray(own)) for net, x, own in members],
-            self.weights,
-        )
+            mixture = mixture_of_classes(z, self.weights, head.output.class_labels)
+        else:
+            members = zip(self._nets, self._model.heads_like(head), z, strict=True)
+            each = [net._distribution(x, np.ascontiguousarray(own)) for net, x, own in members]
+            mixture = mixture_of(each, self.weights)
+        mixture._columns = self._model.target_labels(head)
+        return mixture
 
     def jacobian(self, X: Any) -> Any:
         """(rows, outputs, inputs): the derivatives of `predict`, or of `predict_proba`."""
@@ -287,8 +293,8 @@ class Ensemble:
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> Any:
         """The accuracy of a classifier, and R squared otherwise. With heads, a dict of them."""
-        layout, inputs, scores = self._model.layout, self._model.matrix(X), []
-        data = as_dataset(inputs, layout.output, y, sample_weight, "", False)
+        data = self._model.dataset(X, y, sample_weight)
+        layout, inputs, scores = self._model.layout, data.inputs, []
         for head, mean in zip(layout.heads, self._means(inputs.given(slice(None))), strict=True):
             own = data.of_head(head.number)
             weights = np.ones(inputs.rows) if own.sample_weight is None else own.sample_weight
