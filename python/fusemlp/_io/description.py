@@ -6,7 +6,7 @@ An ONNX graph and a C program are both made by running these functions on a `Bui
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -379,8 +379,21 @@ def _converted(g: Builder, x: Value, dtype: Any, wanted: Any) -> Value:
     return x if dtype == wanted else g.Cast(x, to=g.code(wanted))
 
 
-def _weighted_mean(g: Builder, results: Sequence[Result], weights: Array, least: Any) -> Result:
-    """Averages results of one shape, in the widest of their types and `least`."""
+def outputs_by_member(g: Builder, model: EnsembleModel, x: Value) -> Iterator[tuple[int, Value]]:
+    """Appends each member whose weight is not zero, and yields its number and linear outputs."""
+    dtype = input_dtype(g, model)
+    for number in np.flatnonzero(model.weights).tolist():
+        member, (by_input, by_output) = model.models[number], model.alignments[number]
+        g.begin_network(member, f"member{number}.")
+        row = _converted(g, g.reordered(x, by_input), dtype, g.boundary_dtype(member.scaler.inputs))
+        yield number, g.reordered(linear_outputs(g, member, row), by_output)
+
+
+def weighted_mean(
+    g: Builder, results: Sequence[Result], model: EnsembleModel, least: Any
+) -> Result:
+    """Averages the results of those members, in the widest of their types and `least`."""
+    weights = model.weights[model.weights > 0]
     dtype, shape = np.result_type(least, *(x[1] for x in results)), results[0][2]
     terms = [
         g.Mul(_converted(g, value, own, dtype), np.array([weight], dtype))
@@ -393,20 +406,16 @@ def means_by_head(
     g: Builder, model: EnsembleModel, x: Value, least: Any = np.float32
 ) -> list[Result]:
     """Appends all the members, and returns each head's mean probabilities or predictions."""
-    heads, dtype = model.layout.heads, input_dtype(g, model)
+    heads = model.layout.heads
     found: list[list[Result]] = [[] for _ in heads]
-    for number in np.flatnonzero(model.weights).tolist():
-        member, (by_input, by_output) = model.models[number], model.alignments[number]
-        g.begin_network(member, f"member{number}.")
-        row = g.reordered(x, by_input)
-        row = _converted(g, row, dtype, g.boundary_dtype(member.scaler.inputs))
-        z = g.reordered(linear_outputs(g, member, row), by_output)
+    for number, z in outputs_by_member(g, model, x):
+        member = model.models[number]
         for head, results in zip(heads, found, strict=True):
             own, place = model.heads_like(head)[number], head.columns
             columns = g.columns(z, place.start, place.stop) if model.layout.has_heads else z
             named = results_of(g, own.output, columns, member.scaler.of_head(own).targets)
             results.append(named["probabilities" if own.output.is_classifier else "prediction"])
-    return [_weighted_mean(g, x, model.weights[model.weights > 0], least) for x in found]
+    return [weighted_mean(g, x, model, least) for x in found]
 
 
 def results_of_mean(g: Builder, output: outputs.Output, mean: Result) -> dict[str, Result]:

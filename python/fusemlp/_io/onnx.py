@@ -27,8 +27,10 @@ from .description import (
     linear_outputs,
     means_by_head,
     members_of,
+    outputs_by_member,
     results_by_head,
     results_of,
+    weighted_mean,
 )
 from .pruning import pruned
 from .records import describe
@@ -134,9 +136,17 @@ class Graph(Builder):
         """Adds a network's layers on the input `x`, and returns its linear outputs."""
         return linear_outputs(self, model, x)
 
-    def add_ensemble(self, model: EnsembleModel, x: str) -> str:
-        """Adds an ensemble, and returns its mean probabilities or predictions in float64."""
-        return means_by_head(self, model, x, np.float64)[0][0]
+    def add_ensemble(
+        self, model: EnsembleModel, x: str, link: Callable[[str], str] | None = None
+    ) -> str:
+        """Adds an ensemble, and returns its mean probabilities or predictions in float64.
+
+        With `link`, it is the mean of what that makes, in float64, of each member's linear outputs.
+        """
+        if link is None:
+            return means_by_head(self, model, x, np.float64)[0][0]
+        each = [(link(z), np.float64, ()) for _, z in outputs_by_member(self, model, x)]
+        return weighted_mean(self, each, model, np.float64)[0]
 
     def add_results(self, output: Output, z: str) -> dict[str, Result]:
         """Adds the results that `output` computes from the unscaled linear outputs `z`."""

@@ -12,14 +12,16 @@ from sklearn.utils.validation import check_is_fitted
 
 from ..._data import ColumnLabels
 from ..._io import Codec, ModelFile
+from ...ensemble.records import networks_file, networks_in
 from ...errors import ModelFileError
 from ...network import MLP
 from .._saving import Saved
 from .._types import Array, Label, Path
 from . import _format_1
 from ._encoder import ENCODER_PARTS, Encoder, FeatureCallback
+from ._ensemble.blend import Blend, BlendCache
 from ._ensemble.explain import contributions
-from ._ensemble.tasks import LogLink, blended_predictions
+from ._ensemble.tasks import LogLink
 from ._ensemble.training import Training
 from ._reading.features import check_list
 from ._report import Report
@@ -68,6 +70,7 @@ class TabularEstimator(Saved):
     _encoder: Encoder
     members_: list[MLP]
     member_weights_: Array
+    _blends: BlendCache  # It is not saved, and follows changes to the members and their weights.
     _log_link: LogLink | None = None
     _target_labels: Sequence[Label] = ()  # A model from version 0.2 has none.
     _network_attributes: ClassVar[tuple[str, ...]] = ("members_",)  # Each is a list of networks.
@@ -101,7 +104,7 @@ class TabularEstimator(Saved):
         """Replaces the whole fitted state at once, so that a failed fit changes nothing."""
         for name in ("feature_names_in_", *self._saved):
             self.__dict__.pop(name, None)
-        self.__dict__.update(fitted)
+        self.__dict__.update(fitted, _blends=BlendCache())
         if labels := target_labels(y):
             self._target_labels = labels
         self._name_features()
@@ -123,12 +126,13 @@ class TabularEstimator(Saved):
             check_is_fitted(self)
         return self._encoder.transform(X, type(self).__name__, see)
 
-    def _weights(self) -> list[float]:
-        return self.member_weights_.tolist()
+    @property
+    def _member_blend(self) -> Blend:
+        return self._blends.get("members", self.members_, self.member_weights_.tolist())
 
     def _blend(self, inputs: Array) -> Array:
         """Returns the weighted mean of the members' probabilities or standardised targets."""
-        return blended_predictions(self.members_, self._weights(), inputs, self._log_link)
+        return self._member_blend.predict(inputs, self._log_link)
 
     def _explained(self, inputs: Array) -> Array:
         """Returns the predictions that `explain` accounts for."""
@@ -172,32 +176,22 @@ class TabularEstimator(Saved):
         return all(name in vars(self) for name in self._network_attributes)
 
     def _networks_file(self, optimizer: bool) -> ModelFile:
-        networks: dict[str, list[dict[str, Any]]] = {name: [] for name in self._network_attributes}
-        arrays: dict[str, Array] = {}
-        for name, documents in networks.items():
-            for index, net in enumerate(getattr(self, name)):
-                document, own = net._to_file(optimizer=False)
-                documents.append(document["network"])
-                arrays |= {f"{name}{index}/{key}": array for key, array in own.items()}
-        return ModelFile({"networks": networks}, arrays)
+        return networks_file({name: getattr(self, name) for name in self._network_attributes})
 
     def _restore_networks(self, file: ModelFile) -> None:
-        by_network: dict[str, dict[str, Array]] = {}
-        for key, array in file.arrays.items():
-            owner, name = key.split("/")
-            by_network.setdefault(owner, {})[name] = array
-        for name in self._network_attributes:
-            self.__dict__[name] = [
-                MLP._from_file(ModelFile({"network": each}, by_network[f"{name}{index}"]))
-                for index, each in enumerate(file.document["networks"][name])
-            ]
+        self.__dict__.update({name: networks_in(file, name) for name in self._network_attributes})
+        self._blends = BlendCache()
 
     @classmethod
     def _attributes_in(cls, document: dict[str, Any]) -> Mapping[str, Any]:
         return _format_1.attributes_in(document)
 
+    def _state(self) -> dict[str, Any]:
+        return {name: x for name, x in super()._state().items() if name != "_blends"}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._blends = BlendCache()
         _format_1.add_missing_attributes(self)
 
     def _check_loaded(self) -> None:
@@ -216,6 +210,8 @@ class TabularEstimator(Saved):
             shape = array.shape[1:] if name == "_background" else array.shape
             if not is_real or shape != shapes[name]:
                 raise ModelFileError(f"its {name} does not fit its networks and columns.")
+        if (self.member_weights_ < 0).any() or not self.member_weights_.any():
+            raise ModelFileError("its member_weights_ are negative, or all zero.")
         for name in self._network_attributes:
             if {net.inputs for net in getattr(self, name)} != {self._input_count(name)}:
                 raise ModelFileError("its networks disagree with its columns.")

@@ -285,6 +285,4 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
     def to_onnx(self, path: Path) -> None:
         """Writes the preprocessing and all members as one graph, with an input for each column."""
         check_is_fitted(self)
-        export_classifier(
-            self._encoder, self.members_, self._weights(), self._calibration, self.classes_, path
-        )
+        export_classifier(self._encoder, self._member_blend, self._calibration, self.classes_, path)

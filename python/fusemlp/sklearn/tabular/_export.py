@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from ..._io import Graph
-from ...network import MLP
-from ...outputs import Bernoulli, Poisson, Tweedie
+from ...outputs import Bernoulli
 from .._types import Array, Path
 from ._encoder import Encoder
+from ._ensemble.blend import Blend
 from ._ensemble.targets import TargetTransform
-from ._ensemble.tasks import LogLink
+from ._ensemble.tasks import LogLink, has_log_link
 from ._reading.categories import CategoryReading
 from ._reading.cells import MISSING_MARKERS, folded
 from ._reading.dates import DateReading
@@ -225,43 +225,33 @@ def _encoded(g: Graph, encoder: Encoder) -> str:
     return g.Concat(*first, *encodings, *last, axis=1) if encodings else x
 
 
-def _blended(
-    g: Graph,
-    encoder: Encoder,
-    members: Sequence[MLP],
-    weights: Sequence[float],
-    log_link: LogLink | None = None,
-) -> str:
-    """Computes the weighted mean of the members' predictions in float64."""
+def _blended(g: Graph, encoder: Encoder, blend: Blend, log_link: LogLink | None = None) -> str:
+    """Computes `Blend.predict` in float64."""
     x, terms = _encoded(g, encoder), []
-    for net, weight in zip(members, weights, strict=True):
-        z = g.add_network(net._model, x)
-        if log_link is not None and isinstance(net.output, Poisson | Tweedie):
-            z = g.Min(_cast(g, z, np.float64), log_link.most_logarithm)
-            prediction = g.Mul(g.Sub(g.Exp(z), _double(1)), log_link.mean)
-        else:
-            name = "probabilities" if net.output.is_classifier else "prediction"
-            prediction = _cast(g, g.add_results(net.output, z)[name][0], np.float64)
-        terms.append(g.Mul(g.Reshape(prediction, [-1, net.output.width]), _double(weight)))
+
+    def standardised(z: str) -> str:
+        assert log_link is not None
+        z = g.Min(_cast(g, z, np.float64), log_link.most_logarithm)
+        return g.Mul(g.Sub(g.Exp(z), _double(1)), log_link.mean)
+
+    for ensemble, share in blend.parts:
+        is_linked = log_link is not None and has_log_link(ensemble.output)
+        mean = g.add_ensemble(ensemble._model, x, standardised if is_linked else None)
+        terms.append(g.Mul(g.Reshape(mean, [-1, ensemble.output.width]), _double(share)))
     return g.Sum(*terms)
 
 
 def export_classifier(
-    encoder: Encoder,
-    members: Sequence[MLP],
-    weights: Sequence[float],
-    calibration: Array | None,
-    classes: Array,
-    path: Path,
+    encoder: Encoder, blend: Blend, calibration: Array | None, classes: Array, path: Path
 ) -> None:
     g = Graph()
-    mean = _blended(g, encoder, members, weights)
+    mean = _blended(g, encoder, blend)
     if calibration is not None:
         powers, factors, floors = calibration
         odds = g.Mul(g.Pow(mean, powers), factors)
         mean = g.Add(g.Mul(g.Div(odds, g.ReduceSum(odds, [1])), 1 - floors.sum()), floors)
     mean = _cast(g, mean, np.float32)
-    if isinstance(members[0].output, Bernoulli):
+    if isinstance(blend.nets[0].output, Bernoulli):
         marks = _cast(g, g.Greater(mean, 0.5), np.int64)
         results = {
             "probabilities": g.shaped(mean, len(classes)),
@@ -274,16 +264,12 @@ def export_classifier(
 
 
 def export_regressor(
-    encoder: Encoder,
-    members: Sequence[MLP],
-    weights: Sequence[float],
-    transform: TargetTransform,
-    path: Path,
+    encoder: Encoder, blend: Blend, transform: TargetTransform, path: Path
 ) -> None:
     g, count = Graph(), np.size(transform.mean)
-    levels = members[0].output.width // count
+    levels = blend.nets[0].output.width // count
     shape = (count,) if levels == 1 else (levels, count)
-    prediction = g.Reshape(_blended(g, encoder, members, weights, transform.log_link), [-1, *shape])
+    prediction = g.Reshape(_blended(g, encoder, blend, transform.log_link), [-1, *shape])
     mean, scale = np.array(transform.mean, _double), np.array(transform.scale, _double)
     low, high = (np.array(x, _double) for x in transform.bounds)
     value = g.Min(g.Max(g.Add(g.Mul(prediction, scale), mean), low), high)

@@ -188,7 +188,9 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
 
     @property
     def _error_model(self) -> ErrorModel:
-        return ErrorModel(self._error_members, self._log_scales, self._encoder, self._transform)
+        count = len(self._error_members)
+        networks = self._blends.get("errors", self._error_members, [1 / count] * count)
+        return ErrorModel(networks, self._log_scales, self._encoder, self._transform)
 
     @property
     def _log_link(self) -> LogLink | None:  # type: ignore[override]
@@ -286,4 +288,4 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
     def to_onnx(self, path: Path) -> None:
         """Writes the preprocessing and all members as one graph, with an input for each column."""
         check_is_fitted(self)
-        export_regressor(self._encoder, self.members_, self._weights(), self._transform, path)
+        export_regressor(self._encoder, self._member_blend, self._transform, path)

@@ -19,13 +19,14 @@ from ....outputs import Output, Poisson, Quantile
 from ..._types import Array
 from .._encoder import Encoder
 from .background import marginals_of
+from .blend import Blend
 from .folds import Folds
 from .imputation import unlearned_columns
 from .jobs.members import TrainingJob
 from .recipe import ERROR_RECIPE
 from .simplify import simplified
 from .targets import TargetTransform
-from .tasks import blended_predictions, constant_quantiles, network_predictions
+from .tasks import constant_quantiles, network_predictions
 from .training import Training
 
 # Intervals come from this many quantiles of the held-out errors, at most.
@@ -162,7 +163,7 @@ def _middle_and_sides(quantiles: Array) -> tuple[Array, Array, Array]:
 class ErrorModel(NamedTuple):
     """Networks that predict the size of the errors, or with `log_scales` their quantiles."""
 
-    nets: list[MLP]
+    networks: Blend
     log_scales: Array | None  # the fields of `LogScales` as rows
     encoder: Encoder
     transform: TargetTransform
@@ -173,16 +174,16 @@ class ErrorModel(NamedTuple):
         The networks level off beyond the range of training, where the truth may keep its slope. So
         an interval grows by the share `excess`, and by `drift` standard deviations.
         """
-        transform, shares = self.transform, [1 / len(self.nets)] * len(self.nets)
+        transform = self.transform
         centre = transform.inverse(median_prediction(blend, np.size(transform.mean)))
         if self.log_scales is None:
-            below = above = score * blended_predictions(self.nets, shares, inputs)
+            below = above = score * self.networks.predict(inputs)
         else:
             scales = LogScales(*self.log_scales)
             predictions = centre / _unit_of(transform)
             origins = scales.origins(predictions)
             extended = scales.extended_inputs(self.encoder, inputs, origins)
-            found = blended_predictions(self.nets, shares, extended)
+            found = self.networks.predict(extended)
             middle, lower, upper = _middle_and_sides(found)
             errors = middle - score * lower, middle, middle + score * upper
             low, middle, high = (scales.backward(origins + scales.error * x) for x in errors)
@@ -197,7 +198,7 @@ class ErrorModel(NamedTuple):
     def is_consistent(self) -> bool:
         """Returns whether the fields, which may come from a file, fit together."""
         count, scales = np.size(self.transform.mean), self.log_scales
-        outputs = {net.output for net in self.nets}
+        outputs = {net.output for net in self.networks.nets}
         if scales is None:
             return outputs == {Poisson(count)}
         return (

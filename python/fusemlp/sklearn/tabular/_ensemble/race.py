@@ -20,13 +20,13 @@ import numpy as np
 from ....errors import DivergenceError
 from ....network import MLP
 from ..._types import Array
+from .blend import BlendCache
 from .folds import FOLDS
 from .jobs.candidates import Candidate, ranked
 from .jobs.speculation import speculate
 from .jobs.trainer import CandidateTrainer
 from .recipe import RECIPES, Recipe
 from .shrinkage import constant_share, scale_outputs
-from .tasks import blended_predictions
 
 # An ensemble has about this many networks for each finalist.
 MEMBERS_PER_FINALIST = 3
@@ -56,6 +56,7 @@ class Race(CandidateTrainer):
     finalists: list[Candidate] = field(default_factory=list)  # sorted by share, the largest first
     constant_share: float = 0.0  # the constant's weight; the finalists divide the rest
     _refitting: list[Candidate] = field(default_factory=list)  # whose refits are uncollected
+    _blends: BlendCache = field(default_factory=BlendCache)  # by the splits that they cover
 
     def _train_on_splits(
         self, candidates: Sequence[Candidate], splits: range, sizes: Sequence[int] = ()
@@ -274,7 +275,8 @@ class Race(CandidateTrainer):
         chosen = [(x.nets[splits], x.share) for x in self.finalists if x.share]
         nets = [net for own, _ in chosen for net in own]
         weights = [share / len(own) for own, share in chosen for _ in own]
-        found = blended_predictions(nets, weights, inputs, self.task.log_link)
+        blend = self._blends.get((splits.start, splits.step), nets, weights)
+        found = blend.predict(inputs, self.task.log_link)
         if self.constant_share:
             found += self.constant_share * (self.task.constant[0] - found)
         return found

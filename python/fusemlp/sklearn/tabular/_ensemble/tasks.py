@@ -46,21 +46,13 @@ def network_predictions(net: MLP, inputs: Array, log_link: LogLink | None = None
     """Returns a matrix of the network's probabilities, or of its standardised targets."""
     if net.output.is_classifier:
         return net.predict_proba(inputs).reshape(len(inputs), -1)
-    if log_link is None or not isinstance(net.output, Poisson | Tweedie):
+    if log_link is None or not has_log_link(net.output):
         return net.predict(inputs).reshape(len(inputs), -1)
-    return np.expm1(np.minimum(net.linear_outputs(inputs), log_link.most_logarithm)) * log_link.mean
+    return log_link.standardised(net.linear_outputs(inputs))
 
 
-def blended_predictions(
-    nets: Sequence[MLP], weights: Sequence[float], inputs: Array, log_link: LogLink | None = None
-) -> Array:
-    """Returns the weighted sum of the networks' predictions, in float64."""
-    total = np.multiply(
-        network_predictions(nets[0], inputs, log_link), weights[0], dtype=np.float64
-    )
-    for net, weight in zip(nets[1:], weights[1:], strict=True):
-        total += np.multiply(network_predictions(net, inputs, log_link), weight, dtype=np.float64)
-    return total
+def has_log_link(output: Output) -> bool:
+    return isinstance(output, Poisson | Tweedie)
 
 
 class LogLink(NamedTuple):
@@ -68,6 +60,9 @@ class LogLink(NamedTuple):
 
     mean: Array  # each target's mean over its standard deviation
     most_logarithm: Array  # a cap, which keeps the prediction for an unusual row finite
+
+    def standardised(self, linear_outputs: Array) -> Array:
+        return np.expm1(np.minimum(linear_outputs, self.most_logarithm)) * self.mean
 
 
 @dataclass

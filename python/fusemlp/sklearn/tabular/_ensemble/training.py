@@ -27,6 +27,7 @@ from .._reading.target_columns import TargetColumns
 from .._reading.target_encoding import find_target_encodings
 from .additive import AdditiveFit
 from .background import background_of
+from .blend import Blend
 from .copies import find_repeats
 from .crossfit import CrossFit, needs_cross_fit
 from .explain import importances_of, inputs_of
@@ -37,7 +38,7 @@ from .race import MEMBERS_PER_FINALIST, Race, candidates_per_split
 from .rows import MergedRows, rows_of, stacked_columns
 from .screening import screen
 from .simplify import simplified
-from .tasks import Multiclass, Regression, Task, blended_predictions, row_blocks
+from .tasks import Multiclass, Regression, Task, row_blocks
 
 _USUAL_MEMBERS, _MOST_SEARCHED_MEMBERS = 6, 60
 # This many columns, the most relevant first, may get target encodings.
@@ -343,9 +344,10 @@ class Training:
         """
         race, encoder, importances = self.race, self.final_encoder, self.measure_importances()
         members, weights = self.ensemble
+        blend = Blend(members, weights)
 
         def predict(inputs: Array) -> Array:
-            return finish(blended_predictions(members, weights, inputs, race.task.log_link))
+            return finish(blend.predict(inputs, race.task.log_link))
 
         background = background_of(
             encoder, self.final_inputs, self.counts, importances, predict, self.rng
