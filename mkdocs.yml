@@ -49,6 +49,7 @@ nav:
   - Convert and serve:
       - importing.md
       - saving-and-serving.md
+      - ensembles.md
       - quantizing.md
       - c.md
   - Reference:

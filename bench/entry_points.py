@@ -74,6 +74,19 @@ def predict_proba(case: Case, who: str) -> Call:
     return case.served(serving_peers.RUNTIMES[who])
 
 
+def ensemble(case: Case, who: str) -> Call:
+    """Five networks. A peer runs the graph from `to_onnx`, for the probabilities alone."""
+    inputs, *hidden, classes = case.widths
+    model = fm.Ensemble(fm.MLP(inputs, hidden, fm.Categorical(classes), seed=x) for x in range(5))
+    if who == "fusemlp":
+        return functools.partial(model.predict_proba, case.X)
+    import onnx
+
+    model.to_onnx(whole := case.folder / "whole.onnx")
+    onnx.utils.extract_model(whole, path := case.folder / "ensemble.onnx", ["X"], ["probabilities"])
+    return functools.partial(serving_peers.RUNTIMES[who](path, case.cores), case.X)
+
+
 def loss(case: Case, who: str) -> Call:
     net, y = case.network()
     return (lambda: net.loss(case.X, y)) if who == "fusemlp" else case.jitted(lambda _, cost: cost)
@@ -247,6 +260,7 @@ def lbfgs(case: Case, who: str) -> Call:
 
 JOBS: dict[str, tuple[Callable[[Case, str], Call], tuple[str, ...]]] = {
     "predict_proba": (predict_proba, tuple(serving_peers.RUNTIMES)),
+    "Ensemble.predict_proba": (ensemble, tuple(serving_peers.RUNTIMES)),
     **{x.__name__: (x, ("JAX",)) for x in (loss, gradients, input_gradients, jacobian)},
     **{
         name: (functools.partial(metric, name, output), ("scikit-learn",))
