@@ -14,6 +14,9 @@ namespace fusemlp {
 
 template <class... Entries>
 struct Registry {
+  template <class... More>
+  using With = Registry<Entries..., More...>;
+
   static std::vector<std::string_view> names() { return {Entries::name...}; }
 
   // Calls body(Entry{}) for the entry of that name.

@@ -4,6 +4,7 @@
 #include "bindings/curvature.hpp"
 #include "bindings/distributions.hpp"
 #include "bindings/ensemble.hpp"
+#include "bindings/gauss_newton.hpp"
 #include "bindings/instruments.hpp"
 #include "bindings/training.hpp"
 #include "kernels/packed.hpp"
@@ -222,6 +223,7 @@ PYBIND11_MODULE(native, module) {
 
   module.def("multiply_inverse", &multiply_inverse);
   module.def("multiply_pairs", &multiply_pairs);
+  define_gauss_newton(module);
 
   module.def("limit_threads", &fusemlp_limit_threads);
   module.def("available_threads", &available_threads);

@@ -18,6 +18,19 @@ std::vector<Value> list_of(py::handle items) {
   return values;
 }
 
+inline DerivativeSpec derivatives_from(py::handle given) {
+  DerivativeSpec spec;
+  if (given.is_none()) return spec;
+  for (const py::handle link : given.attr("links")) {
+    spec.links.push_back({field<std::string>(link, "name"),
+                          {field<Index>(link, "begin"), field<Index>(link, "end")}});
+  }
+  for (const py::handle inputs : given.attr("inputs"))
+    spec.inputs.push_back(list_of<Index>(inputs));
+  spec.columns = list_of<Index>(given.attr("columns"));
+  return spec;
+}
+
 inline CostSpec cost_from(py::handle cost) {
   std::vector<CostSpec> heads;
   for (const py::handle head : cost.attr("heads")) heads.push_back(cost_from(head));
@@ -28,7 +41,8 @@ inline CostSpec cost_from(py::handle cost) {
           std::move(heads),
           field<Index>(cost, "outputs"),
           field<double>(cost, "weight"),
-          field<double>(cost, "emphasis")};
+          field<double>(cost, "emphasis"),
+          derivatives_from(cost.attr("derivatives"))};
 }
 
 inline std::shared_ptr<const QuantizedWeights> quantized_from(py::handle given, Index inputs,
@@ -118,7 +132,7 @@ inline Optimizer optimizer_from(const ModelSpec& model, py::handle given) {
 inline void call_cost(py::handle cost, const Trainer& trainer, const CostCall& call) {
   const py::gil_scoped_acquire gil;
   const py::dtype dtype = dtype_of(trainer.model.spec);
-  const Index outputs = trainer.model.spec.outputs();
+  const Index outputs = trainer.outputs();
   const auto view = [&](const void* data, Index stride, Index columns) {
     return py::array(dtype, {call.rows, columns}, {stride * dtype.itemsize(), dtype.itemsize()},
                      data, cost);

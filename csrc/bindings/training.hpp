@@ -112,7 +112,7 @@ class PythonTrainer {
     const Source source = scaling->applied_to(input_source(inputs));
     require(source.rows <= spec().rows && spec().cost.is_external(),
             "The trainer does not fit this batch.");
-    py::array outputs = new_matrix(dtype_of(model_), source.rows, model_.outputs());
+    py::array outputs = new_matrix(dtype_of(model_), source.rows, trainer_->outputs());
     void* items = outputs.mutable_data();
     const Outcome outcome = call(source.rows * model_.size, [&] {
       return trainer_->forward(source, first_row, dropout_factor, items);
@@ -123,7 +123,7 @@ class PythonTrainer {
   }
 
   py::tuple backward(py::handle output_gradient, bool adds) {
-    const Source source = source_of(model_, output_gradient, model_.outputs());
+    const Source source = source_of(model_, output_gradient, trainer_->outputs());
     py::object result = py::none();
     if (spec().gives_input_gradient)
       result = new_matrix(dtype_of(model_), source.rows, model_.inputs);

@@ -142,7 +142,8 @@ class Backpropagation {
         model_.bytes() > machine::kMostShardedModel)
       return 1;
     Index batch_items = rows * model_.inputs;
-    for (const StageSpec& stage : model_.stages) batch_items += 2 * rows * stage.width;
+    for (const StageSpec& stage : model_.stages)
+      batch_items += 2 * rows * stage.width * model_.taylor.size();
     Index shards = std::clamp<Index>(rows / 256, 2, kMostShards);
     shards = static_cast<Index>(std::bit_floor<std::size_t>(shards));
     while (shards > 1 && 2 * shards * model_.size > batch_items) shards /= 2;

@@ -5,6 +5,7 @@
 
 #include "base/platform.hpp"
 #include "engine/batch.hpp"
+#include "engine/derivatives.hpp"
 #include "engine/interface.hpp"
 
 namespace fusemlp {
@@ -24,7 +25,7 @@ class TypedEvaluator : public Evaluator {
  public:
   TypedEvaluator(Model& model, const CostSpec& cost, Quantity quantity, std::vector<Index> nodes)
       : Evaluator(model, quantity >= Quantity::kCosts ? cost.target_width : 0),
-        spec_(model.spec),
+        spec_(differentiated(model.spec, cost.derivatives)),
         weight_bytes_(spec_.bytes() + spec_.quantized_bytes()),
         quantity_(quantity),
         is_jacobian_(quantity == Quantity::kJacobianByInputs ||
@@ -33,6 +34,7 @@ class TypedEvaluator : public Evaluator {
         cost_(quantity == Quantity::kNodes || is_jacobian_ ? CostSpec{} : cost),
         nodes_(std::move(nodes)) {
     if (quantity == Quantity::kNodes) {
+      if (nodes_.empty()) nodes_ = {std::ssize(spec_.stages)};
       for (const Index node : nodes_) widths.push_back(spec_.stages.at(node - 1).width);
       spec_.stages.resize(std::max(nodes_.at(0), std::ranges::max(nodes_)));
     } else if (is_jacobian_) {
@@ -53,7 +55,9 @@ class TypedEvaluator : public Evaluator {
       for (Tensor& tensor : stage.tensors) tensor.is_frozen = true;
     }
     // A block's rows share each pass over the weights, but should stay in L2 between stages.
-    const Index rows = std::clamp<Index>(machine::kL2Share / kBytes<T> / widest / 48, 2, 4) * 48;
+    const Index rows =
+        ceil_div(std::clamp<Index>(machine::kL2Share / kBytes<T> / widest / 48, 2, 4) * 48,
+                 spec_.taylor.size());
     const std::size_t sparse_nodes = differentiates_ ? 0 : count_sparse_nodes(spec_);
     dense_ = {0, std::min(rows, rows_within_budget(spec_, 0))};
     sparse_ = {sparse_nodes, std::min(rows, rows_within_budget(spec_, sparse_nodes))};

@@ -25,8 +25,8 @@ enum class Quantity : std::uint8_t {
 // Runs rows through a model without changing it. Any number of threads may call at once.
 class Evaluator {
  public:
-  // For Quantity::kNodes, node i is the output of the first i stages. With an external cost, the
-  // targets are its gradient by the linear outputs.
+  // For Quantity::kNodes, node i is the output of the first i stages, and no nodes stand for the
+  // last. With an external cost, the targets are its gradient by the linear outputs.
   static std::unique_ptr<Evaluator> make(Model& model, const CostSpec& cost, Quantity quantity,
                                          std::vector<Index> nodes);
   virtual ~Evaluator() = default;
@@ -197,6 +197,8 @@ class Trainer {
   // weights. The first is NaN if they are not finite now.
   virtual std::pair<double, double> measure_gradient(const StepSettings& settings) = 0;
 
+  // This counts the linear outputs, or the derivatives that the cost takes in their place.
+  [[nodiscard]] virtual Index outputs() const = 0;
   [[nodiscard]] virtual const std::vector<Strategy>& strategies() const = 0;
   [[nodiscard]] virtual Index strategy_changes() const = 0;
 

@@ -20,6 +20,8 @@ struct ModelSpec {
   Index size = 0;
   bool is_double = false;
   Index tensors = 0;
+  // Between the first stage and the last, each row of a batch has a row for each of these terms.
+  TaylorTable taylor{};
 
   [[nodiscard]] Index outputs() const { return stages.back().width; }
   [[nodiscard]] Index item_bytes() const { return is_double ? kBytes<double> : kBytes<float>; }

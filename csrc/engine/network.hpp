@@ -29,19 +29,20 @@ inline Index rows_within_budget(const ModelSpec& model, std::size_t sparse_nodes
   Index items = sparse_nodes == 0 ? model.inputs : 0;
   for (std::size_t node = std::max<std::size_t>(sparse_nodes, 1); node <= model.stages.size();
        ++node) {
-    items += model.stages[node - 1].width;
+    items += model.stages[node - 1].width * model.taylor.size();
   }
   const Index row_bytes = 2 * items * model.item_bytes();
   return std::max<Index>(std::max(machine::kBatchBudget, model.bytes()) / row_bytes, 1);
 }
 
-// Builds a model's stages and the nodes between them, and runs passes through them.
+// Builds a model's stages and the nodes between them, and runs passes through them. Its callers
+// count the rows of the data. With derivatives, each of those is several rows to a stage.
 template <class T>
 class Network {
  public:
   // A node has a gradient if the input has one, or if a stage before it learns.
   Network(const ModelSpec& model, Index rows, bool input_gradient, std::size_t sparse_nodes)
-      : model_(model), rows_(rows), sparse_nodes_(sparse_nodes) {
+      : model_(model), rows_(rows), terms_(model.taylor.size()), sparse_nodes_(sparse_nodes) {
     nodes_.emplace_back(rows, model.inputs, input_gradient, sparse_nodes > 0);
     std::vector<SkipEnds<T>> skips(model.stages.size());
     std::vector<std::size_t> senders;
@@ -55,7 +56,8 @@ class Network {
         skips[index].start = &nodes_[senders.at(senders.size() - 1)];
         has_gradient = has_gradient || skips[index].start->has_gradient;
       }
-      nodes_.emplace_back(rows, spec.width, has_gradient, index + 1 < sparse_nodes);
+      const Index terms = &spec == &model.stages.back() ? 1 : terms_;
+      nodes_.emplace_back(rows * terms, spec.width, has_gradient, index + 1 < sparse_nodes);
       if (receives) {
         skips[senders.back()].end = &nodes_.back();
         senders.pop_back();
@@ -74,7 +76,7 @@ class Network {
   // Roughly the cycles that one row's forward pass takes.
   [[nodiscard]] Index row_cycles() const {
     Index cycles = machine::kRowOverhead;
-    for (const auto& stage : stages_) cycles += stage->cycles();
+    for (const auto& stage : stages_) cycles += stage->cycles() * terms_;
     return cycles;
   }
 
@@ -83,7 +85,7 @@ class Network {
     for (const Node<T>& node : nodes_) {
       if (!node.is_sparse) widest = std::max(widest, node.width);
     }
-    Workspace<T> workspace{{rows_, widest, nodes_.back().has_gradient}, std::nullopt, {}};
+    Workspace<T> workspace{{rows_ * terms_, widest, nodes_.back().has_gradient}, std::nullopt, {}};
     if (sparse_nodes_ > 0 && nodes_[sparse_nodes_].has_gradient) {
       const StageSpec& product = model_.stages[sparse_nodes_ - 1];
       workspace.sparse.emplace(rows_, product.width, product.tensors[0].transposed);
@@ -111,12 +113,13 @@ class Network {
   [[nodiscard]] Index most_terms(const Source& source) const {
     const Index added = sparse_nodes_ > 0 ? nodes_[sparse_nodes_ - 1].sparse.added : 0;
     return sparse_nodes_ > 0 ? source.most_entries(rows_) + rows_ * (added + 1)
-                             : rows_ * kLineItems<T>;
+                             : rows_ * terms_ * kLineItems<T>;
   }
 
   // Chooses a partition for each stage. Only with `may_halve` is any divided by its inputs.
   [[nodiscard]] Plan plan(Index rows, Index team, double row_penalty, bool may_halve = true) {
     Plan plan;
+    rows *= terms_;
     for (const auto& stage : stages_) {
       std::optional<ProductShape> shape = stage->shape();
       plan.partitions.emplace_back();
@@ -140,6 +143,7 @@ class Network {
   // shallow.
   [[nodiscard]] Plan pipeline(Index rows, Index slices) const {
     using namespace machine;
+    if (terms_ > 1) return {};
     const auto crossing = [](Index items) { return items / kLineItems<T> * kCrossingLine; };
     std::vector<StageCycles> cycles;
     for (const auto& stage : stages_) {
@@ -200,8 +204,8 @@ class Network {
 
   // Gathers the input and runs every stage. It ends with each thread holding its own `rows`, and
   // returns whether what it gathered was finite. With an empty plan, no thread waits for another.
-  bool forward(const Source& source, Selection selection, const Pass& pass, Range rows,
-               const Plan& plan, Worker& worker, Workspace<T>& workspace) {
+  bool forward(const Source& source, Selection selection, Pass pass, Range rows, const Plan& plan,
+               Worker& worker, Workspace<T>& workspace) {
     bool finite = true;
     if (plan[0].gathers_halves) {
       const Slice slice = slice_of(worker, {0, pass.rows}, plan[0]);
@@ -210,7 +214,8 @@ class Network {
     } else {
       finite = gather_rows(source, selection, rows);
     }
-    StageBarrier barrier{pass, rows, worker};
+    pass.rows *= terms_;
+    StageBarrier barrier{pass, of_stages(rows), worker};
     for (std::size_t i = 0; i < stages_.size(); ++i) {
       const bool has_all_rows = plan[i].gathers_halves && worker.size == 2;
       const bool reads_others = stages_[i]->reads_all_rows() && !has_all_rows;
@@ -223,9 +228,9 @@ class Network {
     return finite;
   }
 
-  void backward(const Pass& pass, Range rows, const Plan& plan, Worker& worker,
-                Workspace<T>& workspace) {
-    StageBarrier barrier{pass, rows, worker};
+  void backward(Pass pass, Range rows, const Plan& plan, Worker& worker, Workspace<T>& workspace) {
+    pass.rows *= terms_;
+    StageBarrier barrier{pass, of_stages(rows), worker};
     for (std::size_t i = stages_.size(); i-- > 0;) {
       if (!stages_[i]->has_backward()) continue;
       const Slice slice = barrier.next(plan[i], stages_[i]->reads_all_rows());
@@ -238,9 +243,6 @@ class Network {
   // gradient is a sum of products of a node's value, or 1, and a node's gradient, so the
   // Cauchy-Schwarz inequality applies. In a pipeline, it covers the stages that `thread` has run.
   [[nodiscard]] double gradient_bound(Range rows, const Plan& plan, Index thread) const {
-    const auto of_dense = [rows](Matrix<T> matrix) {
-      return squared_norm(matrix.at(rows.begin), rows.size() * matrix.stride);
-    };
     const auto of_entries = [](const T* items, Index count) {
       return sum_terms<double>(count, [=](Index i) { return double{items[i]} * items[i]; });
     };
@@ -260,6 +262,10 @@ class Network {
           gradients += of_entries(node.sparse.gradients_of(row), entries.count);
       }
       if (node.is_sparse) continue;
+      const Range own = i == 0 || i == stages_.size() ? rows : of_stages(rows);
+      const auto of_dense = [own](Matrix<T> matrix) {
+        return squared_norm(matrix.at(own.begin), own.size() * matrix.stride);
+      };
       const bool is_halved = &node == &nodes_.front() && plan[0].gathers_halves;
       values +=
           is_halved ? of_dense(node.halves[0]) + of_dense(node.halves[1]) : of_dense(node.value);
@@ -279,8 +285,13 @@ class Network {
               Workspace<T>& workspace) {
     for (std::size_t i = stages_.size(); i-- > 0;) {
       if (updater_of(i, plan) == kAllThreads)
-        stages_[i]->update(rows, updater, rank, plan[i], workspace);
+        stages_[i]->update(rows * terms_, updater, rank, plan[i], workspace);
     }
+  }
+
+  // Writes the gradient of a few rows alone, after backward().
+  void pack_gradient(Range rows, const PackedGradient<T>& to) const {
+    for (const Stage<T>* stage : learners_) stage->pack_gradient(of_stages(rows), to);
   }
 
   // Does the same in a pipeline. A thread updates the stages that it owns without waiting for the
@@ -303,6 +314,10 @@ class Network {
   }
 
  private:
+  [[nodiscard]] Range of_stages(Range rows) const {
+    return {rows.begin * terms_, rows.end * terms_};
+  }
+
   // A sparse update divides the inputs among all the threads, whichever has run the stage.
   [[nodiscard]] Index updater_of(std::size_t stage, const Plan& plan) const {
     const Index owner = plan[stage].owner;
@@ -332,13 +347,17 @@ class Network {
     const StageKind& kind = kinds::named(spec.kind);
     Node<T>& in = nodes_[index];
     T* parameters = static_cast<T*>(model_.parameters);
-    const auto number = static_cast<Index>(index);
+    const auto add = [&](const StageKind& own, const StageSpec& of, Node<T>& out,
+                         SkipEnds<T> ends) {
+      stages_.push_back(own.make<T>({of, in, out, ends, parameters, rows_ * terms_,
+                                     static_cast<Index>(index), model_.taylor}));
+    };
     if (in.activation.slope != Slope::kOne && &kind != &kinds::kAffine) {
       static const StageSpec kNoSpec;
-      stages_.push_back(
-          kinds::kActivationSlope.make<T>({kNoSpec, in, in, {}, parameters, rows_, number}));
+      add(kinds::kActivationSlope, kNoSpec, in, {});
     }
-    stages_.push_back(kind.make<T>({spec, in, nodes_[index + 1], skip, parameters, rows_, number}));
+    add(kind, spec, nodes_[index + 1], skip);
+    if (spec.learns()) learners_.push_back(stages_.back().get());
   }
 
   // Points the input node at the source's sparse rows. Their offsets depend on all earlier rows, so
@@ -357,10 +376,12 @@ class Network {
 
   const ModelSpec& model_;
   Index rows_;
+  Index terms_;
   std::size_t sparse_nodes_;
   Index reserved_entries_ = -1;
   std::deque<Node<T>> nodes_;
   std::vector<std::unique_ptr<Stage<T>>> stages_;
+  std::vector<const Stage<T>*> learners_;
 };
 
 }  // namespace fusemlp

@@ -1,5 +1,6 @@
 // Runs many training steps in one parallel region. Nothing is allocated in a step.
 #include "engine/backpropagation.hpp"
+#include "engine/derivatives.hpp"
 #include "parallel/shares.hpp"
 #include "parallel/tuner.hpp"
 
@@ -9,7 +10,7 @@ namespace {
 // Chooses the tensors that update sparsely: the embedding tables, and the first weights that a
 // sparse batch meets. After a normalisation, the batch counts as dense.
 void choose_sparse_tensors(ModelSpec& model, const TrainerSpec& spec) {
-  bool has_zeros = spec.takes_sparse;
+  bool has_zeros = spec.takes_sparse && spec.cost.derivatives.inputs.empty();
   for (StageSpec& stage : model.stages) {
     for (Tensor& tensor : stage.tensors) {
       const bool is_sparse = stage.kind == kinds::kCategoryEmbedding.name ||
@@ -39,7 +40,7 @@ ModelSpec as_trained(ModelSpec model, const TrainerSpec& spec) {
   }
   if (!learns) throw std::invalid_argument("Every parameter is frozen, so nothing can be trained.");
   if (spec.updates_sparsely) choose_sparse_tensors(model, spec);
-  return model;
+  return differentiated(std::move(model), spec.cost.derivatives);
 }
 
 // The Trainer for a model whose parameters have the type T.
@@ -157,6 +158,7 @@ class TypedTrainer : public Trainer {
     return check_updates(is_guarded) ? Outcome::kFine : Outcome::kDiverged;
   }
 
+  [[nodiscard]] Index outputs() const override { return trained_.outputs(); }
   [[nodiscard]] const std::vector<Strategy>& strategies() const override { return strategies_; }
   [[nodiscard]] Index strategy_changes() const override { return tuner_.changes(); }
 

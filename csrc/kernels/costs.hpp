@@ -89,6 +89,15 @@ struct Gaussian : Independent<Gaussian> {
   }
 };
 
+// Half the squared error, where a target of NaN is unknown and costs nothing.
+struct PartialGaussian : Independent<PartialGaussian> {
+  static constexpr std::string_view name = "partial_gaussian";
+  template <class V>
+  static ValueAndSlope<V> of(V z, V y, V length, auto settings) {
+    return Gaussian::of(z, select(isnan(y), z, y), length, settings);
+  }
+};
+
 // Half the squared error of an activation of z.
 template <class Activation>
 struct Bounded : Independent<Bounded<Activation>> {
@@ -281,8 +290,8 @@ struct Quantile {
   }
 };
 
-using Costs =
-    Registry<Categorical<false>, Categorical<true>, Bernoulli, Gaussian, Laplace, Huber, Poisson,
-             Tweedie, ScaledGaussian, Mixture, Quantile, Bounded<Tanh>, Bounded<Sigmoid>>;
+using Costs = Registry<Categorical<false>, Categorical<true>, Bernoulli, Gaussian, PartialGaussian,
+                       Laplace, Huber, Poisson, Tweedie, ScaledGaussian, Mixture, Quantile,
+                       Bounded<Tanh>, Bounded<Sigmoid>>;
 
 }  // namespace fusemlp

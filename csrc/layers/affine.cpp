@@ -92,6 +92,19 @@ class Affine : public Stage<T> {
                      workspace);
   }
 
+  // The stage has no bias here. Each vector that spills into the next input's is then overwritten.
+  void pack_gradient(Range rows, const PackedGradient<T>& packed) const override {
+    const Matrix<T> to = packed.of(spec_.tensors[0]);
+    const Matrix<T> values = in_.value.from(rows.begin, 0);
+    const Matrix<T> gradient = out_.gradient.from(rows.begin, 0);
+    for_each_vector<T>({0, in_.width}, out_.width, [=](Index input, Index unit) {
+      Vec<T> sum = load(gradient.at(0, unit)) * *values.at(0, input);
+      for (Index row = 1; row < rows.size(); ++row)
+        sum = fma(load(gradient.at(row, unit)), Vec<T>(*values.at(row, input)), sum);
+      store(to.at(input, unit), sum);
+    });
+  }
+
   [[nodiscard]] std::optional<ProductShape> shape() const override {
     if (weights_.transposed || in_.is_sparse) return std::nullopt;
     return ProductShape{in_.width, out_.width,       kLineItems<T>,

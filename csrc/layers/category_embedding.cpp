@@ -44,6 +44,19 @@ class CategoryEmbedding : public Embedding<T> {
     }
   }
 
+  void pack_gradient(Range rows, const PackedGradient<T>& packed) const override {
+    for (Index which = 0; which < std::ssize(tables_); ++which) {
+      const Tensor& tensor = spec_.tensors[which];
+      if (tensor.is_frozen) continue;
+      const Matrix<T> to = packed.cleared(tensor);
+      for (Index row = rows.begin; row < rows.end; ++row) {
+        const Index code = code_at(row, which);
+        for (Index i = 0; code >= 0 && i < tensor.columns; ++i)
+          *to.at(code, i) += *this->embedded_gradient().at(row, tables_[which].place + i);
+      }
+    }
+  }
+
   [[nodiscard]] Index cycles() const override { return machine::kLookUp * std::ssize(tables_); }
 
  private:
@@ -75,8 +88,9 @@ class CategoryEmbedding : public Embedding<T> {
     }
   }
 
-  // Returns a row's code for one table, or -1 if its value is not a code.
+  // Returns a row's code for one table, or -1 if it holds no code, as a derivative never does.
   [[nodiscard]] Index code_at(Index row, Index which) const {
+    if (row != this->value_row(row)) return -1;
     const T value = this->source(row, which);
     const bool known = value >= 0 && value < static_cast<T>(spec_.tensors[which].rows);
     return known && value == std::floor(value) ? static_cast<Index>(value) : -1;

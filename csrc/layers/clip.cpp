@@ -25,8 +25,10 @@ class Clip : public Stage<T> {
   }
 
   void forward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
+    if (this->terms_ > 1) apply_slopes(slice.rows, in_.value, out_.value);
     for_each_vector<T>(slice.rows, in_.width, [&](Index row, Index column) {
-      store(out_.value.at(row, column), clipped(load(in_.value.at(row, column)), column));
+      if (row == this->value_row(row))
+        store(out_.value.at(row, column), clipped(load(in_.value.at(row, column)), column));
     });
   }
 
@@ -49,7 +51,7 @@ class Clip : public Stage<T> {
   // The slope is 1 between the bounds and on them, and 0 outside.
   void apply_slopes(Range rows, Matrix<T> from, Matrix<T> to) const {
     for_each_vector<T>(rows, in_.width, [&](Index row, Index column) {
-      const Vec<T> x = load(in_.value.at(row, column));
+      const Vec<T> x = load(in_.value.at(this->value_row(row), column));
       const Vec<T> slope = select(clipped(x, column) == x, Vec<T>(1), Vec<T>(0));
       store(to.at(row, column), load(from.at(row, column)) * slope);
     });

@@ -31,6 +31,12 @@ class Maxout : public Stage<T> {
       store(out_.value.at(row, column), first_lanes(best, units - column));
       store(winners_.at(row, column), winner);
     });
+    // A derivative comes from the piece whose value has won.
+    for (Index row = slice.rows.begin; this->terms_ > 1 && row < slice.rows.end; ++row) {
+      if (row == this->value_row(row)) continue;
+      std::copy_n(winners_.at(this->value_row(row)), units, winners_.at(row));
+      take_winners(in_.value, row, out_.value);
+    }
   }
 
   void backward(const Pass& /*pass*/, const Slice& slice, Workspace<T>& /*workspace*/) override {
@@ -47,16 +53,18 @@ class Maxout : public Stage<T> {
   }
 
   void tangent(const Pass& /*pass*/, Range rows, Workspace<T>& /*workspace*/) override {
-    const Index units = out_.width;
-    for (Index row = rows.begin; row < rows.end; ++row) {
-      for (Index unit = 0; unit < units; ++unit) {
-        const auto winner = static_cast<Index>(*winners_.at(row, unit));
-        *out_.gradient.at(row, unit) = *in_.gradient.at(row, winner * units + unit);
-      }
-    }
+    for (Index row = rows.begin; row < rows.end; ++row)
+      take_winners(in_.gradient, row, out_.gradient);
   }
 
  private:
+  void take_winners(Matrix<T> from, Index row, Matrix<T> to) const {
+    for (Index unit = 0; unit < out_.width; ++unit) {
+      const auto winner = static_cast<Index>(*winners_.at(row, unit));
+      *to.at(row, unit) = *from.at(row, winner * out_.width + unit);
+    }
+  }
+
   Index pieces_;
   Buffer<T> winners_;
 };

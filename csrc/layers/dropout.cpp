@@ -72,7 +72,7 @@ class Dropout : public Stage<T> {
     const DropoutMasks<T> masks(this->spec_, index_, pass);
     const auto lines = static_cast<int>(ceil_div(in_.width, kLineItems<T>));
     for (Index row = rows.begin; row < rows.end; ++row) {
-      const DropoutRow<T> mask = masks.row(row);
+      const DropoutRow<T> mask = masks.row(this->terms_ == 1 ? row : row / this->terms_);
       const T* source = from.at(row);
       T* result = to.at(row);
 #pragma omp simd

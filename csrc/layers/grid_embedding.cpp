@@ -37,16 +37,22 @@ class GridEmbedding : public Embedding<T> {
       const Grid& grid = grids_[which];
       const Matrix<T> sums = grid.sums;
       std::fill(sums.at(mine.begin), sums.at(mine.end), T{0});
-      for (Index row = 0; row < rows; ++row) {
-        const T* gradient = this->embedded_gradient().at(row);
-        const auto add = [&](T* low, T* high, T share, Index at, auto count) {
-          const auto terms = read(gradient + at, count).values;
-          ShortVector{read(low, count).values + (terms - terms * share)}.write(low, count);
-          ShortVector{read(high, count).values + terms * share}.write(high, count);
-        };
-        for_each_short_vector(grid, row, mine, sums, add);
-      }
+      add_gradient(grid, {0, rows}, mine, sums);
       updater.for_tensor(tensor).epilogue()({sums.from(mine.begin, 0), mine, {0, tensor.columns}});
+    }
+  }
+
+  void pack_gradient(Range rows, const PackedGradient<T>& to) const override {
+    for (std::size_t which = 0; which < grids_.size(); ++which) {
+      const Tensor& tensor = spec_.tensors[which];
+      if (tensor.is_frozen) continue;
+      const Matrix<T> sums = grids_[which].sums;
+      std::fill(sums.at(0), sums.at(columns_), T{0});
+      add_gradient(grids_[which], rows, {0, columns_}, sums);
+      for (Index point = 0; point < tensor.columns; ++point) {
+        for (Index column = 0; column < columns_; ++column)
+          *to.of(tensor).at(point, column) = *sums.at(column, point);
+      }
     }
   }
 
@@ -93,6 +99,19 @@ class GridEmbedding : public Embedding<T> {
           body(low, low + size, shares[column], column * size + i, count);
         }
       });
+    }
+  }
+
+  // Adds the gradient of some rows to the points of some columns, which are laid out like a grid's.
+  void add_gradient(const Grid& grid, Range rows, Range columns, Matrix<T> sums) const {
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      const T* gradient = this->embedded_gradient().at(row);
+      const auto add = [&](T* low, T* high, T share, Index at, auto count) {
+        const auto terms = read(gradient + at, count).values;
+        ShortVector{read(low, count).values + (terms - terms * share)}.write(low, count);
+        ShortVector{read(high, count).values + terms * share}.write(high, count);
+      };
+      for_each_short_vector(grid, row, columns, sums, add);
     }
   }
 

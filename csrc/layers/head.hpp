@@ -6,8 +6,23 @@
 #include <vector>
 
 #include "base/matrix.hpp"
+#include "base/taylor_table.hpp"
 
 namespace fusemlp {
+
+// Describes derivatives by the inputs, which take the place of a model's linear outputs.
+struct DerivativeSpec {
+  // A function of some linear outputs: "softmax", "exp" or an activation.
+  struct Link {
+    std::string name;
+    Range columns;
+  };
+  // The results of the links follow the linear outputs, as further columns.
+  std::vector<Link> links;
+  // Output i is the derivative of columns[i] by inputs[i].
+  std::vector<MultiIndex> inputs;
+  std::vector<Index> columns;
+};
 
 // Describes a cost. One without a name is external: the caller computes it, and gives the engine
 // its gradient.
@@ -25,6 +40,8 @@ struct CostSpec {
   Index outputs = 0;
   double weight = 1;
   double emphasis = 1;
+  // Unless this is empty, the cost is a function of these, and not of the linear outputs.
+  DerivativeSpec derivatives{};
 
   [[nodiscard]] bool is_external() const { return name.empty(); }
 };

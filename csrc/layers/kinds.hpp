@@ -8,7 +8,9 @@ namespace fusemlp::kinds {
 
 extern const StageKind kActivation, kActivationSlope, kAffine, kBatchNorm, kBranch,
     kCategoryEmbedding, kClip, kConcatenation, kDropout, kFork, kGate, kGridEmbedding, kJoin,
-    kLayerNorm, kMaxout, kNumberEmbedding, kPrelu, kQuantizedAffine, kRmsNorm, kScale, kSoftmax;
+    kLayerNorm, kMaxout, kNumberEmbedding, kPrelu, kQuantizedAffine, kRmsNorm, kScale, kSoftmax,
+    kTaylorActivation, kTaylorCollect, kTaylorColumns, kTaylorGate, kTaylorNorm, kTaylorSeed,
+    kTaylorSoftmax, kTaylorStandardize;
 
 // Finds a kind by the name that Python gives it.
 inline const StageKind& named(std::string_view name) {
@@ -31,7 +33,15 @@ inline const StageKind& named(std::string_view name) {
                                 &kQuantizedAffine,
                                 &kRmsNorm,
                                 &kScale,
-                                &kSoftmax}) {
+                                &kSoftmax,
+                                &kTaylorActivation,
+                                &kTaylorCollect,
+                                &kTaylorColumns,
+                                &kTaylorGate,
+                                &kTaylorNorm,
+                                &kTaylorSeed,
+                                &kTaylorSoftmax,
+                                &kTaylorStandardize}) {
     if (kind->name == name) return *kind;
   }
   throw_unknown_name(name);

@@ -3,6 +3,7 @@
 // each appended value.
 #include "base/sums.hpp"
 #include "kernels/activations.hpp"
+#include "kernels/taylor.hpp"
 #include "layers/embedding.hpp"
 #include "layers/kinds.hpp"
 
@@ -22,12 +23,17 @@ class NumberEmbedding : public Embedding<T> {
         needs_slopes_(context.in.has_gradient || !spec_.tensors[0].is_frozen ||
                       !spec_.tensors[1].is_frozen),
         learns_(spec_.learns()),
+        function_(spec_.activation, 0, context.taylor),
         rates_(context.tensor(0)),
         offsets_(context.tensor(1)),
         maps_(context.tensor(2)),
         values_(context.rows, columns_ * span_),
-        slopes_(context.rows, columns_ * span_) {
-    if (spec_.activation == Sin::name) {
+        slopes_(context.rows, columns_ * span_),
+        own_by_angle_(this->terms_ > 1 && learns_ ? context.rows : 0, columns_ * span_),
+        by_angle_(this->terms_ > 1 ? own_by_angle_ : slopes_) {
+    if (this->terms_ > 1) {
+      expand_ = &NumberEmbedding::expand_polynomial;
+    } else if (spec_.activation == Sin::name) {
       expand_ = &NumberEmbedding::expand<Sin>;
     } else if (spec_.activation != HardTanh::name) {
       throw_unknown_name(spec_.activation);
@@ -39,25 +45,17 @@ class NumberEmbedding : public Embedding<T> {
     const std::vector<Tensor>& tensors = spec_.tensors;
     const std::array targets{updater.for_tensor(tensors[0]), updater.for_tensor(tensors[1]),
                              updater.for_tensor(tensors[2])};
-    const Range mine = rank.part_of({0, columns_});
-    for (Index column = mine.begin; column < mine.end; ++column) {
-      for (Index k = 0; k < span_; k += kLanes<T>) {
-        // Applies the sum over the rows of factor(row) times a vector of `terms`.
-        const auto apply = [&](int tensor, Index place, Matrix<T> terms, const auto& factor) {
-          if (tensors[tensor].is_frozen) return;
-          std::array<T, kLanes<T>> sums;
-          store(sums.data(), sum_terms<Vec<T>>(rows, [&](Index row) {
-                  return load(terms.at(row, column * span_ + k)) * factor(row);
-                }));
-          targets[tensor].epilogue()({{sums.data(), 0}, {place, place + 1}, {k, k + 1}});
-        };
-        apply(0, column, slopes_, [&](Index row) { return this->source(row, column); });
-        apply(1, column, slopes_, [](Index /*row*/) { return T{1}; });
-        for (Index map = column * size_; map < (column + 1) * size_; ++map) {
-          apply(2, map, values_, [&](Index row) { return this->embedded_gradient().at(row)[map]; });
-        }
-      }
-    }
+    sum_gradient({0, rows}, rank.part_of({0, columns_}),
+                 [&](int tensor, Index place, Index k, T* sums) {
+                   targets[tensor].epilogue()({{sums, 0}, {place, place + 1}, {k, k + 1}});
+                 });
+  }
+
+  void pack_gradient(Range rows, const PackedGradient<T>& to) const override {
+    sum_gradient(rows, {0, columns_}, [&](int which, Index place, Index k, const T* sums) {
+      const Tensor& tensor = spec_.tensors[which];
+      std::copy_n(sums, std::min(kLanes<T>, tensor.columns - k), to.of(tensor).at(place, k));
+    });
   }
 
   [[nodiscard]] Index cycles() const override {
@@ -65,6 +63,31 @@ class NumberEmbedding : public Embedding<T> {
   }
 
  private:
+  // Sums the gradient of some columns' tensors over some rows. It calls put(tensor, its row, its
+  // column, sums) with each vector.
+  template <class Put>
+  void sum_gradient(Range rows, Range columns, const Put& put) const {
+    for (Index column = columns.begin; column < columns.end; ++column) {
+      for (Index k = 0; k < span_; k += kLanes<T>) {
+        // Puts the sum over the rows of factor(row) times a vector of `terms`.
+        const auto sum = [&](int tensor, Index place, Matrix<T> terms, const auto& factor) {
+          if (spec_.tensors[tensor].is_frozen) return;
+          std::array<T, kLanes<T>> sums;
+          store(sums.data(), sum_terms<Vec<T>>(rows.size(), [&](Index i) {
+                  return load(terms.at(rows.begin + i, column * span_ + k)) *
+                         factor(rows.begin + i);
+                }));
+          put(tensor, place, k, sums.data());
+        };
+        sum(0, column, by_angle_, [&](Index row) { return this->source(row, column); });
+        sum(1, column, by_angle_, [&](Index row) { return T(row == this->value_row(row)); });
+        for (Index map = column * size_; map < (column + 1) * size_; ++map) {
+          sum(2, map, values_, [&](Index row) { return this->embedded_gradient().at(row)[map]; });
+        }
+      }
+    }
+  }
+
   void embed(Index row, T* to) override {
     (this->*expand_)(row);
     for (Index column = 0, map = 0; column < columns_; ++column) {
@@ -79,19 +102,23 @@ class NumberEmbedding : public Embedding<T> {
     }
   }
 
-  // If the stage learns, this also overwrites the slopes with the gradients by a x + b.
+  // If the stage learns, this also stores the gradients by a x + b.
   void differentiate(Index row, T* to) override {
-    const T* gradient = this->embedded_gradient().at(row);
+    const Index first = this->value_row(row);
+    const std::span pairs = this->taylor_[row - first].transposed;
     for (Index column = 0; needs_slopes_ && column < columns_; ++column) {
       Vec<T> by_input(0);
       for (Index k = 0; k < span_; k += kLanes<T>) {
-        Vec<T> sum(0);
-        for (Index map = column * size_; map < (column + 1) * size_; ++map) {
-          sum = fma(Vec<T>(gradient[map]), load(maps_.at(map, k)), sum);
-        }
-        T* slope = slopes_.at(row, column * span_ + k);
-        sum *= load(slope);
-        if (learns_) store(slope, sum);
+        const auto by_feature = [&](Index term) {
+          const T* gradient = this->embedded_gradient().at(first + term);
+          Vec<T> sum(0);
+          for (Index map = column * size_; map < (column + 1) * size_; ++map)
+            sum = fma(Vec<T>(gradient[map]), load(maps_.at(map, k)), sum);
+          return sum;
+        };
+        const Index at = column * span_ + k;
+        const Vec<T> sum = sum_of_products(pairs, by_feature, terms_at<T>(slopes_, first, at));
+        if (learns_) store(by_angle_.at(row, at), sum);
         by_input = fma(sum, load(rates_.at(column, k)), by_input);
       }
       if (to != nullptr) to[column] += reduce_add(by_input);
@@ -122,17 +149,35 @@ class NumberEmbedding : public Embedding<T> {
     }
   }
 
+  // At a point's first row, this finds the features of all its rows.
+  void expand_polynomial(Index row) {
+    for (Index column = 0; row == this->value_row(row) && column < columns_; ++column) {
+      const auto angle = [&](Index term, Index k) {
+        return fma(Vec<T>(this->source(row + term, column)), load(rates_.at(column, k)),
+                   term == 0 ? load(offsets_.at(column, k)) : Vec<T>(0));
+      };
+      function_.apply(span_, angle, [&](Index term, Index k, Vec<T> value, Vec<T> slope) {
+        store(values_.at(row + term, column * span_ + k), value);
+        store(slopes_.at(row + term, column * span_ + k), slope);
+      });
+    }
+  }
+
   Index columns_;
   Index size_;
   // This is the number of features of a column, padded to whole vectors.
   Index span_;
   bool needs_slopes_;
   bool learns_;
+  TaylorFunction<T> function_;
   Matrix<T> rates_;
   Matrix<T> offsets_;
   Matrix<T> maps_;
   Buffer<T> values_;
   Buffer<T> slopes_;
+  Buffer<T> own_by_angle_;
+  // Without derivatives, each gradient by a x + b overwrites its slope.
+  Matrix<T> by_angle_;
   void (NumberEmbedding::*expand_)(Index) = &NumberEmbedding::expand<HardTanh>;
 };
 

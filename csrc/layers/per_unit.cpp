@@ -6,8 +6,8 @@
 namespace fusemlp {
 namespace {
 
-// Each function below gives its value and slope at x, and its derivative by a. All are 0 where x is
-// 0, so a sparse batch stays sparse.
+// Each function below is x times a slope, so a sparse batch stays sparse. by_parameter() is the
+// derivative by a of x times the slope at `value`, where x is that value or one of its derivatives.
 
 // a x
 struct Scaled {
@@ -16,7 +16,7 @@ struct Scaled {
     return {x * a, a};
   }
   template <class V>
-  static V by_parameter(V x) {
+  static V by_parameter(V x, V /*value*/) {
     return x;
   }
 };
@@ -24,8 +24,8 @@ struct Scaled {
 // max(0, x) + a min(0, x)
 struct ParametricRelu : LeakyRelu {
   template <class V>
-  static V by_parameter(V x) {
-    return min(x, V(0));
+  static V by_parameter(V x, V value) {
+    return select(value > 0, V(0), x);
   }
 };
 
@@ -38,8 +38,8 @@ class PerUnit : public Stage<T> {
   explicit PerUnit(const StageContext<T>& context)
       : Stage<T>(context),
         parameters_(context.tensor(0).data),
-        terms_(in_.is_sparse && out_.has_gradient ? kPartialSums : context.backward_rows(),
-               in_.width) {
+        summands_(in_.is_sparse && out_.has_gradient ? kPartialSums : context.backward_rows(),
+                  in_.width) {
     out_.sparse.added = in_.sparse.added;
   }
 
@@ -53,8 +53,7 @@ class PerUnit : public Stage<T> {
       return;
     }
     for_each_vector<T>(slice.rows, in_.width, [&](Index row, Index column) {
-      const Vec<T> x = load(in_.value.at(row, column));
-      store(out_.value.at(row, column), Function::apply(x, load(parameters_ + column)).value);
+      store(out_.value.at(row, column), load(in_.value.at(row, column)) * slope(row, column));
     });
   }
 
@@ -71,18 +70,14 @@ class PerUnit : public Stage<T> {
     for_each_vector<T>(slice.rows, in_.width, [&](Index row, Index column) {
       const Vec<T> x = load(in_.value.at(row, column));
       const Vec<T> gradient = load(out_.gradient.at(row, column));
-      store(terms_.at(row, column), gradient * Function::by_parameter(x));
-      if (!in_.has_gradient) return;
-      store(in_.gradient.at(row, column),
-            gradient * Function::apply(x, load(parameters_ + column)).slope);
+      store(summands_.at(row, column), gradient * Function::by_parameter(x, value(row, column)));
+      if (in_.has_gradient) store(in_.gradient.at(row, column), gradient * slope(row, column));
     });
   }
 
   void tangent(const Pass& /*pass*/, Range rows, Workspace<T>& /*workspace*/) override {
     for_each_vector<T>(rows, in_.width, [&](Index row, Index column) {
-      const Vec<T> slope =
-          Function::apply(load(in_.value.at(row, column)), load(parameters_ + column)).slope;
-      store(out_.gradient.at(row, column), load(in_.gradient.at(row, column)) * slope);
+      store(out_.gradient.at(row, column), load(in_.gradient.at(row, column)) * slope(row, column));
     });
   }
 
@@ -90,10 +85,22 @@ class PerUnit : public Stage<T> {
               Workspace<T>& /*workspace*/) override {
     const Tensor& tensor = this->spec_.tensors[0];
     if (in_.is_sparse) sum_entries(rows, own_columns<T>(tensor, rank));
-    update_vector<T>(tensor, terms_, in_.is_sparse ? kPartialSums : rows, updater, rank);
+    update_vector<T>(tensor, summands_, in_.is_sparse ? kPartialSums : rows, updater, rank);
+  }
+
+  void pack_gradient(Range rows, const PackedGradient<T>& to) const override {
+    pack_vector<T>(this->spec_.tensors[0], summands_, rows, to);
   }
 
  private:
+  [[nodiscard, gnu::always_inline]] Vec<T> value(Index row, Index column) const {
+    return load(in_.value.at(this->value_row(row), column));
+  }
+
+  [[nodiscard, gnu::always_inline]] Vec<T> slope(Index row, Index column) const {
+    return Function::apply(value(row, column), load(parameters_ + column)).slope;
+  }
+
   [[nodiscard]] ValueAndSlope<Vec<T>> at_entry(Index row, Index entry) const {
     const SparseRow<T>& entries = in_.sparse.rows[row];
     return Function::apply(Vec<T>(entries.values[entry]),
@@ -104,21 +111,22 @@ class PerUnit : public Stage<T> {
   // bits.
   void sum_entries(Index rows, Range columns) {
     for (Index which = 0; which < kPartialSums; ++which) {
-      std::fill_n(terms_.at(which, columns.begin), columns.size(), T{0});
+      std::fill_n(summands_.at(which, columns.begin), columns.size(), T{0});
     }
     for (Index row = 0; row < rows; ++row) {
       const SparseRow<T>& entries = in_.sparse.rows[row];
       const Index end = entries.first_from(columns.end);
       for (Index i = entries.first_from(columns.begin); i < end; ++i) {
-        const T factor = Function::by_parameter(Vec<T>(entries.values[i])).first();
-        *terms_.at(partial_sum_of(row, rows), entries.columns[i]) +=
+        const Vec<T> x(entries.values[i]);
+        const T factor = Function::by_parameter(x, x).first();
+        *summands_.at(partial_sum_of(row, rows), entries.columns[i]) +=
             out_.sparse.gradients_of(row)[i] * factor;
       }
     }
   }
 
   const T* parameters_;
-  Buffer<T> terms_;
+  Buffer<T> summands_;
 };
 
 template <class T>

@@ -8,9 +8,11 @@
 #include <optional>
 #include <string>
 
+#include "base/taylor_table.hpp"
 #include "kernels/instruction_set.hpp"
 #include "kernels/integer_product.hpp"
 #include "layers/node.hpp"
+#include "layers/packed_gradient.hpp"
 #include "optim/sparse_updates.hpp"
 
 namespace fusemlp {
@@ -99,6 +101,8 @@ struct StageContext {
   // No batch has more rows than this.
   Index rows;
   Index index;
+  // Each point of a batch has a row for each of these terms. Without derivatives there is one.
+  const TaylorTable& taylor;
 
   [[nodiscard]] Matrix<T> tensor(std::size_t which) const {
     return spec.tensors.at(which).in(parameters);
@@ -112,7 +116,11 @@ template <class T>
 class Stage {
  public:
   explicit Stage(const StageContext<T>& context)
-      : spec_(context.spec), in_(context.in), out_(context.out) {}
+      : spec_(context.spec),
+        in_(context.in),
+        out_(context.out),
+        taylor_(context.taylor),
+        terms_(context.taylor.size()) {}
   virtual ~Stage() = default;
   Stage(const Stage&) = delete;
   Stage& operator=(const Stage&) = delete;
@@ -149,6 +157,10 @@ class Stage {
   virtual void update(Index /*rows*/, const Updater<T>& /*updater*/, Rank /*rank*/,
                       Partition /*partition*/, Workspace<T>& /*workspace*/) {}
 
+  // Sums each tensor's gradient over some points alone, after backward(). It runs only if the stage
+  // learns, and only in a network that engine/derivatives.hpp has made.
+  virtual void pack_gradient(Range /*rows*/, const PackedGradient<T>& /*to*/) const {}
+
   // Only a stage that has a shape can be divided otherwise than by rows.
   [[nodiscard]] virtual std::optional<ProductShape> shape() const { return std::nullopt; }
 
@@ -158,9 +170,14 @@ class Stage {
   }
 
  protected:
+  // Returns the row with the value of the point to which a row belongs.
+  [[nodiscard]] Index value_row(Index row) const { return terms_ == 1 ? row : row - row % terms_; }
+
   const StageSpec& spec_;
   Node<T>& in_;
   Node<T>& out_;
+  const TaylorTable& taylor_;
+  const Index terms_;
 };
 
 // Makes the stages of one kind, for float and for double.

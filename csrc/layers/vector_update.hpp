@@ -19,4 +19,13 @@ void update_vector(const Tensor& tensor, Matrix<T> terms, Index rows, const Upda
   if (!columns.empty()) sum_columns(terms, rows, columns, updater.for_tensor(tensor).epilogue());
 }
 
+// Sums some rows of `terms` into the tensor's place in a packed gradient.
+template <class T>
+void pack_vector(const Tensor& tensor, Matrix<T> terms, Range rows, const PackedGradient<T>& to) {
+  for (Index column = 0; column < tensor.columns; column += kLanes<T>) {
+    const auto term = [&](Index i) { return load(terms.at(rows.begin + i, column)); };
+    store(to.of(tensor).at(0, column), sum_terms<Vec<T>>(rows.size(), term));
+  }
+}
+
 }  // namespace fusemlp
