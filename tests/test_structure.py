@@ -13,7 +13,7 @@ PACKAGE = ROOT / "python" / "fusemlp"
 PYTHON_LAYERS = """
     errors _checks _data _engine config initializers activations layers embeddings distributions
     outputs schedules optimizers metrics history parameters _io callbacks _train serving network
-    trainer ensemble files importing reference sklearn
+    trainer least_squares ensemble files importing reference sklearn
 """.split()  # noqa: SIM905
 CPP_LAYERS = ["base", "kernels", "parallel", "optim", "layers", "engine", "bindings"]
 

@@ -33,8 +33,9 @@ from .layers import (
     Residual,
     RMSNorm,
 )
+from .least_squares import LeastSquares, Observations, Posterior, Residuals
 from .network import MLP
-from .optimizers import BFGS, LBFGS, SGD, SOAP, Adam
+from .optimizers import BFGS, LBFGS, SGD, SOAP, Adam, LevenbergMarquardt
 from .outputs import (
     Bernoulli,
     Bounded,
@@ -88,21 +89,26 @@ __all__ = [
     "Laplace",
     "LayerNorm",
     "LeakyReLU",
+    "LeastSquares",
+    "LevenbergMarquardt",
     "Maxout",
     "Mixture",
     "ModelFileError",
     "Normal",
+    "Observations",
     "OnPlateau",
     "Orthogonal",
     "PReLU",
     "PeriodicEmbedding",
     "PiecewiseEmbedding",
     "Poisson",
+    "Posterior",
     "Quantile",
     "QuantizedMLP",
     "RMSNorm",
     "Ramp",
     "Residual",
+    "Residuals",
     "Scale",
     "StepDecay",
     "Trainer",

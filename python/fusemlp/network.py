@@ -10,7 +10,7 @@ import numpy as np
 from . import _checks, _io
 from ._data import Array
 from ._engine import Model, Scaler, Snapshot, checked_standardize
-from ._train import Options, Ranks, fit, gradients_of, jacobians_of
+from ._train import Options, Ranks, fit, gradients_of, jacobians_of, parameter_jacobian
 from .callbacks import Callback, EarlyStopping
 from .history import History
 from .initializers import initial_values
@@ -205,6 +205,7 @@ class MLP(Predictor):
         precision: str | None = None,
         shuffle: bool = True,
         sample_weight: Any = None,
+        jacobian: Any = None,
         validation: Any = None,
         metrics: Sequence[Metric] | Mapping[str, Any] = (),
         early_stopping: EarlyStopping | bool = False,
@@ -231,9 +232,9 @@ class MLP(Predictor):
             A row may lack a head's target, as NaN or None.
         epochs, batch_size : int, optional
             A batch has 128 rows, unless it is chosen. A short last one is kept.
-        optimizer : SGD, Adam, SOAP, BFGS or LBFGS, optional
+        optimizer : SGD, Adam, SOAP, BFGS, LBFGS or LevenbergMarquardt, optional
             With `epochs`, the default is Adam(). Its state carries over from the last call if
-            that used the same kind. For the last two, an epoch is one step on all the rows.
+            that used the same kind. For the last three, an epoch is one step on all the rows.
         l1, l2 : float
             Add l1 * sum(abs(W)) + l2 * sum(W ** 2), over the weight matrices, to the objective.
         weight_decay : float or schedule
@@ -258,6 +259,9 @@ class MLP(Predictor):
         shuffle : bool
         sample_weight : array, optional
             Not negative. Only the ratios matter, except in chunks, which are not rescaled.
+        jacobian : array, or a dict for several heads, optional
+            Known derivatives to fit too, in the shape of `net.jacobian(X)`, whose axis of one
+            output may be left out. NaN means unknown. The losses that are reported leave them out.
         validation : (X, y), (X, y, sample_weight), float or array of bool, optional
             A float holds out that share of the rows, with their copies, and none that an earlier
             fit trained on. An array marks the rows of X to hold out.
@@ -294,7 +298,7 @@ class MLP(Predictor):
             ranks = MpiRanks(comm, sync_every)
         elif sync_every != 1:
             raise ValueError("sync_every is for training under MPI. Pass comm too.")
-        model, arrays = self._model, (X, y, sample_weight)
+        model, arrays = self._model, (X, y, sample_weight, jacobian)
         return model.run_exclusively(fit, self, model, arrays, validation, options, ranks)
 
     def gradients(
@@ -338,6 +342,30 @@ class MLP(Predictor):
         With heads, it gives a dict of such arrays.
         """
         return self._by_head(jacobians_of(self._model, X))
+
+    def derivatives(self, X: Any, derivatives: Sequence[Sequence[int | str]]) -> Any:
+        """(rows, derivatives, outputs): any derivatives of `predict`, or of `predict_proba`.
+
+        They are in the units of X and y. With heads, it gives a dict of such arrays.
+
+        Parameters
+        ----------
+        derivatives : list of tuples
+            Each lists up to four inputs to differentiate by, as numbers or as labels of `columns`.
+            () is the value, (0,) a first derivative, (0, 0) a second and (0, 1) a mixed one.
+        """
+        runtime = self._model.runtime
+        wanted = runtime.derivatives(derivatives)
+        return wanted.shaped(wanted.in_user_units(wanted(runtime.matrix(X))))
+
+    def parameter_jacobian(self, X: Any, *, freeze: Sequence[str] = ()) -> Any:
+        """(rows, outputs, parameters): the derivatives of each prediction by the parameters.
+
+        The last axis has the arrays of `parameters`, each flattened, without those that are frozen
+        or never train. It is in float64. With heads, it gives a dict of such arrays.
+        """
+        frozen = self._model.layout.frozen(_checks.as_list("freeze", freeze))
+        return parameter_jacobian(self._model, X, frozen)
 
     # The estimators of fusemlp.sklearn use the next three methods.
 

@@ -124,10 +124,10 @@ class SOAP(Optimizer):
         return self.beta1
 
 
-class QuasiNewton(Optimizer):
-    """The base of BFGS and LBFGS, whose epoch is one full-batch step with a line search."""
+class FullBatch(Optimizer):
+    """The base of the optimizers whose epoch is one step on all the rows."""
 
-    lr = 1.0  # the step length that the line search tries first
+    lr = 1.0  # the step length that is tried first
 
     @property
     def _rule(self) -> Rule:
@@ -139,7 +139,7 @@ class QuasiNewton(Optimizer):
 
 
 @dataclass(frozen=True)
-class BFGS(QuasiNewton):
+class BFGS(FullBatch):
     """Self-scaled BFGS (Oren and Luenberger, 1974), which fits a small network most precisely.
 
     It keeps a number for each pair of parameters, so at most 8,192 parameters may be unfrozen.
@@ -148,10 +148,27 @@ class BFGS(QuasiNewton):
 
 
 @dataclass(frozen=True)
-class LBFGS(QuasiNewton):
+class LBFGS(FullBatch):
     """Limited-memory BFGS (Liu and Nocedal, 1989), which keeps the last `memory` steps."""
 
     memory: int = 30
 
     def __post_init__(self) -> None:
         _checks.set_fields(self, memory=_checks.whole("memory", self.memory, most=10_000))
+
+
+@dataclass(frozen=True)
+class LevenbergMarquardt(FullBatch):
+    """Damped Gauss-Newton steps (Levenberg, 1944; Marquardt, 1963) with geodesic acceleration.
+
+    It fits a small, smooth network in the fewest steps. The parameters that train, or else the rows
+    times the outputs, may number at most 8,192. Use it with dtype="float64".
+
+    With `bayesian`, it also sets the penalties and the noise by the evidence (MacKay, 1992), so it
+    needs no validation rows and no `l2`. Each input's weights have a penalty of their own.
+    """
+
+    bayesian: bool = False
+
+    def __post_init__(self) -> None:
+        _checks.set_fields(self, bayesian=_checks.flag("bayesian", self.bayesian))

@@ -9,7 +9,7 @@ import numpy as np
 
 from ._train import Learner, UpdateSettings, step_together, update_together
 from .network import MLP
-from .optimizers import Adam, Optimizer, QuasiNewton
+from .optimizers import Adam, FullBatch, Optimizer
 from .schedules import Setting
 
 
@@ -78,7 +78,7 @@ class Trainer:
             self._for_each("optimizer", optimizer) if is_listed else [optimizer] * count
         )
         for place, (own, rule) in enumerate(zip(self._nets, optimizers, strict=True)):
-            if isinstance(rule, QuasiNewton):
+            if isinstance(rule, FullBatch):
                 raise TypeError(f"{type(rule).__name__} needs all the rows at each step. Use fit.")
             updates = UpdateSettings(
                 optimizer=rule, l1=l1, l2=l2, weight_decay=weight_decay, clip_norm=clip_norm,
@@ -149,17 +149,20 @@ class Trainer:
         costs = iter(step_together(batches))
         return [None if x is None else next(costs) for x in targets]
 
-    def forward(self, X: Any, net: MLP | None = None) -> Any:
+    def forward(self, X: Any, net: MLP | None = None, *, derivatives: Any = None) -> Any:
         """The linear outputs, (rows, output.width), with new dropout masks at each call.
 
         It changes nothing of the network. `backward` may follow. For a list of networks, `X` is one
         array for all or a list, and the result is a list. With `net`, only that network runs.
         A network with several heads gives a dict, and `backward` takes one.
+
+        With `derivatives`, it gives what `net.derivatives` does instead, and `backward` takes a
+        gradient of that shape.
         """
         if learner := self._only if net is None else self._learner_of(net):
-            return learner.forward(X)
+            return learner.forward(X, derivatives)
         inputs = zip(self._learners, self._shared_or_each("X", X, 2), strict=True)
-        return [None if rows is None else learner.forward(rows) for learner, rows in inputs]
+        return [None if rows is None else x.forward(rows, derivatives) for x, rows in inputs]
 
     def backward(self, d_outputs: Any, net: MLP | None = None, *, of: Any = None) -> Any:
         """Takes a gradient by `forward`'s outputs, and returns the one by its X.

@@ -21,7 +21,7 @@ from .matrix import (
     refuse_lazy,
     refuse_value,
 )
-from .targets import Cost, TargetTable, squeeze
+from .targets import Cost, EncodedTargets, TargetTable, squeeze
 
 _GOLDEN = (5**0.5 - 1) / 2
 # Calls a function in each of the processes that share a data set, and returns all the results.
@@ -45,10 +45,17 @@ class Dataset:
     sample_weight: Array | None  # the user's, scaled to at most 1, for metrics
     weights: Array | None  # times the class weights, for the cost
     subset: Array | None = None  # the rows in use, in order; None is all
+    with_derivatives: EncodedTargets | None = None  # the targets, joined with known derivatives
 
     @property
     def rows(self) -> int:
         return self.inputs.rows if self.subset is None else len(self.subset)
+
+    def as_fitted(self) -> Dataset:
+        """Returns the data that steps are taken on, whose targets include any known derivatives."""
+        if (joined := self.with_derivatives) is None:
+            return self
+        return replace(self, targets=joined.targets, cost=joined.cost, with_derivatives=None)
 
     def used(self, values: Array) -> Array:
         """Picks the entries of the rows in use from an array that has one for every row."""

@@ -25,6 +25,33 @@ PROBABILITIES = Support(0, 1, rule="Bernoulli targets lie in [0, 1]")
 COUNTS = Support(0, rule="Poisson targets cannot be negative")
 
 
+class Link(NamedTuple):
+    """A function of some linear outputs: "softmax", "exp" or an activation."""
+
+    name: str
+    begin: int
+    end: int
+
+
+class DerivativeSpec(NamedTuple):
+    """Derivatives that take the place of the linear outputs: of columns[i], by inputs[i].
+
+    The results of the links count as columns after the linear outputs.
+    """
+
+    links: tuple[Link, ...]
+    inputs: tuple[tuple[int, ...], ...]
+    columns: tuple[int, ...]
+
+    @classmethod
+    def of_outputs(cls, width: int) -> DerivativeSpec:
+        """Returns the spec of that many linear outputs themselves."""
+        return cls((), ((),) * width, tuple(range(width)))
+
+    def part(self, own: slice) -> DerivativeSpec:
+        return DerivativeSpec(self.links, self.inputs[own], self.columns[own])
+
+
 class Cost(NamedTuple):
     """One of the engine's costs. Without a name, the engine is given the cost's gradient."""
 
@@ -44,6 +71,7 @@ class Cost(NamedTuple):
     weight: float = 1.0
     emphasis: float = 1.0
     has_class_weight: bool = False
+    derivatives: DerivativeSpec | None = None  # which it takes in place of the linear outputs
 
     @classmethod
     def sum_of(cls, heads: Sequence[Cost]) -> Cost:
@@ -53,7 +81,7 @@ class Cost(NamedTuple):
         """Returns the cost with those factors on its heads' gradients, if there are any."""
         if not factors:
             return self
-        pairs = zip(self.heads, factors, strict=True)
+        pairs = zip(self.heads, [*factors, 1.0], strict=False)  # known derivatives come last
         return self._replace(heads=tuple(head._replace(emphasis=x) for head, x in pairs))
 
     def only_head(self, head: int) -> Cost:
@@ -94,7 +122,8 @@ class Cost(NamedTuple):
         """Returns the cost that training lowers, in which scaled targets count equally."""
         lengths, factors = self._rows()
         slopes = self.by_target[len(lengths + factors) :]
-        return self._replace(by_target=lengths + slopes + slopes)
+        heads = tuple(x.as_trained() for x in self.heads)
+        return self._replace(by_target=lengths + slopes + slopes, heads=heads)
 
     def _rows(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         width = self.target_width

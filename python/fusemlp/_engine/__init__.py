@@ -5,8 +5,9 @@
 
 from . import cores, loader, special
 from .cores import unpinned
+from .derivatives import DerivativeEvaluator, Derivatives, check_fixed_statistics, highest_order
 from .ensemble import Alignment, EnsembleModel, MemberColumns
-from .layout import MAX_NESTING, HeadSlice, Layout, head_slices
+from .layout import MAX_NESTING, HeadSlice, Layout, aligned_zeros, head_slices
 from .model import Model
 from .runtime import MAX_THREADS, Runtime, default_threads
 from .scaler import Scaler, TargetScaler, checked_standardize
@@ -29,6 +30,7 @@ from .state import (
     STEPS,
     UPDATES,
     Curvature,
+    MarquardtState,
     OpenEpoch,
     Patience,
     Plateau,

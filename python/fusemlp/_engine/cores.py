@@ -7,6 +7,7 @@ import functools
 import os
 import struct
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -164,6 +165,31 @@ def _blas_pools(modules: int) -> Any:
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
-def one_blas_thread() -> contextlib.AbstractContextManager[object]:
+class _BlasLimit:
+    """Limits BLAS to one thread for as long as any thread of the process is in the context."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.RLock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                pools = _blas_pools(len(sys.modules)).lib_controllers
+                self._before = [(x, count) for x in pools if (count := x.get_num_threads()) != 1]
+                for pool, _ in self._before:
+                    pool.set_num_threads(1)
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            for pool, count in () if self._users else self._before:
+                pool.set_num_threads(count)
+
+
+_BLAS_LIMIT = _BlasLimit()
+
+
+def one_blas_thread() -> contextlib.AbstractContextManager[None]:
     """Limits BLAS to one thread, since more would compete with the engine and change sums."""
-    return _blas_pools(len(sys.modules)).limit(limits=1)
+    return _BLAS_LIMIT

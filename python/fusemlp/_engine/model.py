@@ -15,7 +15,7 @@ from .layout import HeadSlice, Layout, aligned_zeros
 from .runtime import Runtime
 from .scaler import Scaler
 from .slots import Slots
-from .state import State
+from .state import STEPS, Curvature, State
 
 _Result = TypeVar("_Result")
 
@@ -164,6 +164,24 @@ class Model:
             native.move_towards(goals, share)
             scaler = scaler.with_labels_of(own, self.layout)
             self.note_new_weights(scaler.replace(standardize=own.standardize))
+
+    def twin(self) -> Model:
+        """Returns a model with the same weights, scaling and threads, in which to try others."""
+        twin = Model(self.layout, 0)
+        twin.parameters[:], twin.scaler = self.parameters, self.scaler
+        twin.runtime.set_threads(self.runtime.threads)
+        return twin
+
+    def take_full_step(self, parameters: Array, curvature: Curvature, epochs: int) -> None:
+        """Takes the result of a full-batch method's step, which counts as that many epochs."""
+        state = self.state
+        if state.curvature is None:
+            state = state.without_optimizer()
+        counters = state.counters.copy()
+        counters[STEPS] += 1
+        state = state._replace(curvature=curvature, counters=counters, epochs=state.epochs + epochs)
+        self.parameters[:], self.state = parameters, state
+        self.note_change()
 
     def copy_from(self, other: Model) -> None:
         """Copies the parameters and state of a model with the same shapes, in any dtype."""

@@ -27,6 +27,7 @@ from .._data import (
 )
 from . import cores, loader
 from .conversion import Conversion
+from .derivatives import Derivatives, Wanted, checked_derivatives
 from .layout import HeadSlice, Layout
 from .scaler import Scaler
 from .specs import Quantity, TrainerSpec
@@ -36,6 +37,7 @@ MAX_THREADS = 1024
 _CALL_WORK = 2**31
 # A trainer with more room for activations than this is not kept for the next fit.
 _KEPT_TRAINER_BYTES = 2**25
+_KEPT_DERIVATIVES = 32
 
 Rows = slice | Array
 
@@ -74,6 +76,7 @@ class Runtime:
         integers = sum(x.quantized.integers.size for x in layout.stages if x.quantized)
         self.call_rows = max(48, _CALL_WORK // max(layout.size + integers // 4, 2048))
         self._evaluators: dict[tuple[Quantity, Cost], loader.native.Evaluator] = {}
+        self._derivatives: dict[Wanted, Derivatives] = {}
         self._trainers: dict[TrainerSpec, loader.native.Trainer] = {}  # at most one
         self._quick_rows = min(self.call_rows, 2**19 // layout.width)
         self._try_outputs = self._evaluator(Quantity.NODES).try_run
@@ -82,10 +85,8 @@ class Runtime:
 
     def set_scaler(self, scaler: Scaler) -> None:
         if not scaler.scales_as(self.scaler):
-            self.conversion, self._evaluators = (
-                Conversion(self.layout, scaler, self.native_model),
-                {},
-            )
+            conversion = Conversion(self.layout, scaler, self.native_model)
+            self.conversion, self._evaluators, self._derivatives = conversion, {}, {}
         self.scaler = scaler
 
     def set_threads(self, count: int | None, is_unpinned: bool = False) -> None:
@@ -117,7 +118,8 @@ class Runtime:
         layout = self.layout
         spared = layout.inputs + sum(x.width for x in layout.lead_in) if spec.takes_sparse else 0
         row_bytes = layout.row_bytes - spared * layout.dtype.itemsize
-        if spec.parameters is None and spec.rows * row_bytes <= _KEPT_TRAINER_BYTES:
+        is_plain = spec.parameters is None and spec.cost.derivatives is None
+        if is_plain and spec.rows * row_bytes <= _KEPT_TRAINER_BYTES:
             self._trainers = {spec: trainer}
 
     def _evaluator(self, quantity: Quantity, cost: Cost | None = None) -> loader.native.Evaluator:
@@ -126,6 +128,16 @@ class Runtime:
             last = [len(self.layout.stages)]
             known[quantity, cost] = self._native.Evaluator(self.native_model, cost, quantity, last)
         return known[quantity, cost]
+
+    def derivatives(self, given: Any) -> Derivatives:
+        """Checks the user's list of derivatives, and returns what computes them."""
+        known = self._derivatives
+        wanted = checked_derivatives(given, self.layout.inputs, self.scaler.columns)
+        if (found := known.get(wanted)) is None:
+            if len(known) >= _KEPT_DERIVATIVES:
+                known.clear()
+            found = known[wanted] = Derivatives(self.layout, self.scaler, self.native_model, wanted)
+        return found
 
     def _fill(
         self, evaluator: Any, inputs: Matrix, rows: Rows, targets: Any, results: list[Array]

@@ -53,8 +53,18 @@ class OpenEpoch(NamedTuple):
         return self.fingerprint() if callable(self.fingerprint) else self.fingerprint
 
 
+class MarquardtState(NamedTuple):
+    """What Levenberg-Marquardt carries from step to step. A damping of 0 is yet to be chosen."""
+
+    damping: float = 0.0
+    steps: int = 0
+    # A Bayesian fit has these, for each group of residuals and each group of parameters.
+    variances: tuple[float, ...] = ()
+    precisions: tuple[float, ...] = ()
+
+
 class Curvature(NamedTuple):
-    """An estimate of the inverse Hessian, in float64, over the packed parameters that train."""
+    """A full-batch method's state, in float64, over the packed parameters that train."""
 
     frozen: tuple[int, ...]  # the numbers of the others
     # L-BFGS has the last steps, each with the change of the gradient as a second row.
@@ -62,6 +72,7 @@ class Curvature(NamedTuple):
     # BFGS has a matrix, and a change that its next product will make, as `multiply_inverse` says.
     matrix: Array | None = None
     change: Array | None = None
+    marquardt: MarquardtState | None = None
 
     def copy(self) -> Curvature:
         """Copies the matrix, which is the only part that is ever written to."""
@@ -86,7 +97,7 @@ class State(NamedTuple):
     shuffles: int = 0
     slot_kind: Slots = Slots()
     slots: Array | None = None  # the optimizer's, as their kind lays them out
-    curvature: Curvature | None = None  # which a quasi-Newton method has in their place
+    curvature: Curvature | None = None  # which a full-batch method has in their place
     # Under weight averaging the parameters are the average. Within an epoch, `iterate` is what
     # trains. Between epochs it is `lead` away from them, so that it follows an edit of the weights.
     iterate: Array | None = None

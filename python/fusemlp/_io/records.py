@@ -22,6 +22,7 @@ from .._engine import (
     UPDATES,
     Curvature,
     Layout,
+    MarquardtState,
     Model,
     OpenEpoch,
     Patience,
@@ -84,7 +85,7 @@ def _curvature_arrays(curvature: Curvature | None) -> dict[str, Array]:
 
 
 def _take_curvature(layout: Layout, entry: Any, arrays: dict[str, Array]) -> Curvature:
-    """Returns the state of BFGS or L-BFGS, and removes its tensors from `arrays`."""
+    """Returns the state of a full-batch method, and removes its tensors from `arrays`."""
     frozen = layout.frozen(entry["frozen"])
     size = layout.count - sum(math.prod(layout.parameters[number].shape) for number in frozen)
 
@@ -94,11 +95,27 @@ def _take_curvature(layout: Layout, entry: Any, arrays: dict[str, Array]) -> Cur
             raise ModelFileError(f"its {name} must be finite float64 of the shape {shape}.")
         return array.copy()
 
+    if (own := entry.get("marquardt")) is not None:
+        damping = _checks.number("damping", own["damping"], least=0)
+        variances, precisions = (
+            tuple(_checks.number(name, x, above=0) for x in own[name])
+            for name in ("variances", "precisions")
+        )
+        state = MarquardtState(damping, _read_count(own, "steps"), variances, precisions)
+        return Curvature(frozen, marquardt=state)
     if _MATRIX in arrays:
         return Curvature(frozen, (), take(_MATRIX, (size**2 + 1,)), take(_CHANGE, (2 * size + 2,)))
     if _PAIRS in arrays:
         return Curvature(frozen, tuple(take(_PAIRS, (*arrays[_PAIRS].shape[:1], 2, size))))
     return Curvature(frozen)
+
+
+def _describe_curvature(layout: Layout, curvature: Curvature) -> Document:
+    entry: Document = {"frozen": [layout.parameters[x].name for x in curvature.frozen]}
+    if (own := curvature.marquardt) is not None:
+        lists = {"variances": [*own.variances], "precisions": [*own.precisions]}
+        entry["marquardt"] = own._asdict() | lists
+    return entry
 
 
 def _describe_optimizer(layout: Layout, state: State) -> Document:
@@ -114,8 +131,7 @@ def _describe_optimizer(layout: Layout, state: State) -> Document:
         "missed": {x: n for x, n in zip(layout.shapes, state.missed.tolist(), strict=True) if n},
         "slots": list(state.slot_kind.names),
         "longest_side": state.slot_kind.longest_side,
-        "curvature": state.curvature
-        and {"frozen": [layout.parameters[x].name for x in state.curvature.frozen]},
+        "curvature": state.curvature and _describe_curvature(layout, state.curvature),
         "has_iterate": state.iterate is not None,
         "has_lead": state.iterate is None and state.lead is not None,
         "plateau": {

@@ -6,7 +6,8 @@ import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from .._data import Array, Matrix
+from .._data import Array, Cost, Matrix
+from .._engine import Derivatives
 from .online import OnlineStepper
 
 # At most this many passes keep their buffers.
@@ -22,6 +23,7 @@ class ForwardPass:
     rows: int
     outputs: weakref.ref[Array]  # to the array that the user got
     kept_outputs: Array | None  # a copy, if the targets are scaled
+    derivatives: Derivatives | None = None  # which it gave in place of the linear outputs
 
     def gave(self, array: object) -> bool:
         """Returns whether the array is this pass's outputs, a view of them or a dict of views."""
@@ -44,8 +46,9 @@ class ForwardPasses:
         self._version = -1
         # An update or a clearing sets this. The next pass then replaces all the earlier ones.
         self.is_step_over = False
+        self.has_derivatives = False  # whether any pass has given them
 
-    def spare_stepper(self, version: int) -> OnlineStepper:
+    def spare_stepper(self, version: int, cost: Cost) -> OnlineStepper:
         """Returns the stepper for a new pass, through weights of that version."""
         is_new_step = version != self._version or self.is_step_over
         for old in self._waiting[:]:
@@ -55,14 +58,26 @@ class ForwardPasses:
         if is_new_step:
             self._dropped_sizes.clear()
             self._version, self.is_step_over = version, False
-        if not self._spare:
-            self._spare.append(self._first.twin())
+        if not (self._spare and self._spare[-1].has_buffers_for(cost)):
+            self._spare.sort(key=lambda x: x.has_buffers_for(cost))
+            is_fit = self._spare and self._spare[-1].has_buffers_for(cost)
+            if not is_fit and len(self._spare) + len(self._waiting) < MOST_WAITING:
+                self._spare.append(self._first.twin())
         return self._spare[-1]
 
-    def add(self, inputs: Matrix | Array, outputs: Array, kept_outputs: Array | None) -> None:
+    def add(
+        self,
+        inputs: Matrix | Array,
+        outputs: Array,
+        kept_outputs: Array | None,
+        derivatives: Derivatives | None = None,
+    ) -> None:
         """Records the pass that the spare stepper has made."""
         stepper, link = self._spare.pop(), weakref.ref(outputs)
-        self._waiting.append(ForwardPass(stepper, inputs, len(outputs), link, kept_outputs))
+        self._waiting.append(
+            ForwardPass(stepper, inputs, len(outputs), link, kept_outputs, derivatives)
+        )
+        self.has_derivatives = self.has_derivatives or derivatives is not None
 
     def has(self, outputs: object) -> bool:
         return any(x.gave(outputs) for x in self._waiting)

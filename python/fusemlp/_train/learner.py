@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
 from .._data import Array, Cost, Dataset, DenseMatrix, Matrix, real_array
-from .._engine import STEPS, HeadSlice, Model, Outcome, Slots, Snapshot, State, loader
+from .._engine import (
+    STEPS,
+    HeadSlice,
+    Model,
+    Outcome,
+    Slots,
+    Snapshot,
+    State,
+    check_fixed_statistics,
+    loader,
+)
 from ..errors import DivergenceError
 from ..outputs import Heads, output_of
 from ..schedules import Schedule, StepPositions
@@ -59,7 +69,7 @@ class Learner:
                     "Pass Cosine(peak, steps=...), Exponential or a function of the step instead."
                 )
         self.model, self.updates = model, updates
-        frozen = model.layout.frozen(updates.freeze)
+        self._frozen = frozen = model.layout.frozen(updates.freeze)
         self.learns = len(frozen) < len(model.layout.parameters)
         self._constants = None if updates.schedules else self._table()
         kind = StepKind.FUSED if is_alone else StepKind.DEFERRED
@@ -158,20 +168,30 @@ class Learner:
             return step
         return lambda X, y, settings: step(X, output.plain_table(y), settings)
 
-    def forward(self, X: Any) -> Any:
+    def forward(self, X: Any, wanted: Any = None) -> Any:
+        """Returns the linear outputs, or the `wanted` derivatives of the predictions."""
         model, layout, conversion = self.model, self.model.layout, self.model.runtime.conversion
+        derivatives, cost = None, self._outer_cost
+        if wanted is not None:
+            derivatives = model.runtime.derivatives(wanted)
+            check_fixed_statistics(layout, self._frozen)
+            cost = derivatives.cost
         if _is_plain(X, layout.inputs) and not layout.code_counts:
             inputs, source, rows, is_sparse = X, X, len(X), False
         else:
             inputs = self._checked_inputs(X)
             source, rows, is_sparse = inputs.all_rows(), inputs.rows, inputs.is_sparse
-        spare = self.passes.spare_stepper(self._version())
-        trainer = spare.stepper_for(self._outer_cost, rows, is_sparse).native_trainer
+        spare = self.passes.spare_stepper(self._version(), cost)
+        trainer = spare.stepper_for(cost, rows, is_sparse).native_trainer
         outcome, outputs = trainer.forward(source, model.next_dropout_row(rows), 1.0)
         if outcome:
             if outcome == Outcome.DIVERGED:
                 raise DivergenceError("A weight, or the optimizer's state, is NaN or infinite.")
             check_outcome(outcome, self._as_matrix(inputs))
+        if derivatives:
+            outputs = derivatives.in_user_units(outputs)
+            self.passes.add(inputs, outputs, None, derivatives)
+            return derivatives.shaped(outputs)
         kept = None
         if conversion.scales_targets:
             outputs = conversion.outputs(outputs)
@@ -193,6 +213,11 @@ class Learner:
     def checked_gradient(self, d_outputs: Any, of: object) -> tuple[ForwardPass, Array]:
         """Returns the pass that a gradient is for, and the gradient as the engine takes it."""
         layout = self.model.layout
+        if self.passes.has_derivatives:
+            parts = d_outputs.values() if isinstance(d_outputs, Mapping) else [d_outputs]
+            rows = next((len(x) for x in parts if np.ndim(x)), 0)
+            if (forward := self.passes.find(self._version(), rows, of)).derivatives:
+                return forward, self._gradient_by_derivatives(forward, d_outputs)
         if self._heads:
             d_outputs = self._heads.joined("d_outputs", d_outputs)
         is_plain = _is_plain(d_outputs, layout.width)
@@ -211,10 +236,38 @@ class Learner:
             # The optimizer's state and its rate are in the units of the scaled cost.
             unit = conversion.gradient_unit
             given = conversion.output_gradient(forward.kept_outputs, given, unit)
-        matrix = self.gradient_matrix(given)
-        if matrix.whole is not given:  # The conversion may turn a large number into infinity.
+        return forward, self._for_engine(given)
+
+    def _gradient_by_derivatives(self, forward: ForwardPass, d_outputs: Any) -> Array:
+        derivatives, conversion = forward.derivatives, self.model.runtime.conversion
+        assert derivatives is not None
+
+        def checked(name: str, given: Any, own: slice) -> Array:
+            shape = forward.rows, derivatives.shape[0], own.stop - own.start
+            array = np.zeros(shape) if given is None and self._heads else real_array(name, given)
+            if array.shape != shape and (*array.shape, 1) != shape:
+                raise ValueError(
+                    f"{name} must have the shape of forward's result, {shape}, not {array.shape}."
+                )
+            return array.reshape(shape)
+
+        if self._heads:
+            items = self._heads.items_of("d_outputs", d_outputs)
+            pairs = zip(derivatives.heads.items(), items, strict=True)
+            parts = [checked(f"d_outputs[{name!r}]", x, own) for (name, own), x in pairs]
+            gradient = np.concatenate(parts, axis=2)
+        else:
+            gradient = checked("d_outputs", d_outputs, derivatives.heads[""])
+        gradient = gradient.reshape(forward.rows, -1)
+        if derivatives.is_scaled:
+            gradient = gradient * (derivatives.factor / conversion.gradient_unit)
+        return self._for_engine(gradient)
+
+    def _for_engine(self, gradient: Array) -> Array:
+        matrix = self.gradient_matrix(gradient)
+        if matrix.whole is not gradient:  # The conversion may turn a large number into infinity.
             matrix.check_finite()
-        return forward, matrix.all_rows()
+        return matrix.all_rows()
 
     def gradient_matrix(self, gradient: Array) -> DenseMatrix:
         """Returns a gradient by the outputs as a matrix, which can name an entry that is bad."""
@@ -227,7 +280,10 @@ class Learner:
             check_outcome(outcome, self.gradient_matrix(gradient))
         self.passes.release(forward)
         if self._heads:
-            self._note_heads(lambda x: gradient[:, x.columns].any())
+            parts = (forward.derivatives.shaped if forward.derivatives else self._heads.split)(
+                gradient
+            )
+            self._note_heads(lambda x: parts[x.name].any())
         self.pending = PendingUpdate(self, stepper, forward.inputs)
         if by_input is None:
             return None

@@ -46,6 +46,10 @@ class OnlineStepper:
         twin._stepper = None
         return twin
 
+    def has_buffers_for(self, cost: Cost) -> bool:
+        """Returns whether it is new, or last took a batch with that cost."""
+        return self._stepper is None or self._stepper.spec.cost is cost
+
     def stepper_for(self, cost: Cost, rows: int, is_sparse: bool) -> Stepper:
         """Returns a stepper for a batch. A lone small batch uses the others' buffers."""
         if (stepper := self._stepper) and self._state is self._model.state:

@@ -166,6 +166,15 @@ class QuasiNewtonSolver:
         self.point, self.length = objective.start(), 0.0
         self._direction = -estimate.times(curvature, self.point.gradient)
 
+    @property
+    def indices(self) -> Array:
+        """The places of a point's parameters in the model's flat array."""
+        return self.objective.indices
+
+    @property
+    def cost(self) -> float:
+        return self.point.cost
+
     def _search_along(self, direction: Array, is_steepest: bool) -> tuple[Point, float] | None:
         """Returns the lowest point along a direction with its step length, or None if no gain."""
         start, slope = self.point, _dot(direction, self.point.gradient)

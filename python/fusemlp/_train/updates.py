@@ -46,7 +46,8 @@ class UpdateSettings:
     def __post_init__(self) -> None:
         if not isinstance(self.optimizer, Optimizer):
             raise TypeError(
-                f"optimizer must be an SGD, Adam, SOAP, BFGS or LBFGS, not {self.optimizer!r}."
+                "optimizer must be an SGD, Adam, SOAP, BFGS, LBFGS or LevenbergMarquardt, not "
+                f"{self.optimizer!r}."
             )
         self.l1 = _checks.number("l1", self.l1, least=0)
         self.l2 = _checks.number("l2", self.l2, least=0)

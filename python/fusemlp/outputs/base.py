@@ -118,6 +118,14 @@ class Output:
         return None
 
     @property
+    def link(self) -> tuple[str, int] | None:
+        """The function that gives the predictions or probabilities, and how many outputs it takes.
+
+        Those are the first linear outputs. It is None if the engine has no such function.
+        """
+        return "identity", self.width
+
+    @property
     def has_sized_targets(self) -> bool:
         """Whether a first fit adapts the model to the size of the targets."""
         return self.location_outputs is not None or self.has_log_link

@@ -94,6 +94,10 @@ class Bounded(Independent):
         return (self.low, self.high) == _RANGES[self.activation]
 
     @property
+    def link(self) -> tuple[str, int]:
+        return self.activation, self.outputs
+
+    @property
     def has_sized_targets(self) -> bool:
         return True
 

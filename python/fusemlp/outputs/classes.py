@@ -104,6 +104,10 @@ class Categorical(Output):
     def engine_cost(self) -> Cost:
         return Cost("categorical", 1, (self.label_smoothing,), Support(0, self.width - 1, True))
 
+    @property
+    def link(self) -> tuple[str, int]:
+        return "softmax", self.width
+
     def encode_targets(self, name: str, y: Array, dtype: np.dtype[Any]) -> EncodedTargets:
         by_class = None if self.class_weight is None else np.array(self.class_weight)
         if y.ndim != 2 or y.shape[1] == 1:
@@ -145,6 +149,10 @@ class Bernoulli(Independent):
     @property
     def engine_cost(self) -> Cost:
         return Cost("bernoulli", self.outputs, support=PROBABILITIES)
+
+    @property
+    def link(self) -> tuple[str, int]:
+        return "sigmoid", self.outputs
 
     def distribution_of(self, z: Array, scaler: TargetScaler) -> distributions.Distribution:
         return distributions.BernoulliDistribution(z)

@@ -68,6 +68,10 @@ class _Real(_Scalable, Independent):
     def location_outputs(self) -> slice:
         return slice(0, self.outputs)
 
+    @property
+    def link(self) -> tuple[str, int]:
+        return "identity", self.outputs
+
     @functools.cached_property
     def _half_width(self) -> float:
         """Half the width of the central interval that holds `_COVERAGE`, at a scale of 1."""
@@ -173,6 +177,10 @@ class _Positive(Independent):
 
     has_log_link: ClassVar[bool] = True
 
+    @property
+    def link(self) -> tuple[str, int]:
+        return "exp", self.outputs
+
     def point_estimate(self, z: Array) -> Array:
         return squeeze(np.exp(z))
 
@@ -250,6 +258,10 @@ class Mixture(_Scalable):
     def location_outputs(self) -> slice:
         return slice(self.components, self.scale_outputs.start)
 
+    @property
+    def link(self) -> None:
+        return None
+
     def length_setting(self, scale: Any) -> Any:
         return _least_scale(self.min_scale, scale)
 
@@ -303,6 +315,10 @@ class Quantile(_Scalable):
     @property
     def location_outputs(self) -> slice:
         return slice(0, self.outputs)
+
+    @property
+    def link(self) -> tuple[str, int] | None:
+        return super().link if self.width == self.outputs else None
 
     def distribution_of(self, z: Array, scaler: TargetScaler) -> distributions.QuantileDistribution:
         steps = z.reshape(len(z), -1, self.outputs).copy()

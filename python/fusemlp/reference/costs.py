@@ -104,6 +104,7 @@ COSTS: dict[str, Callable[[Array, Array, Settings], ValueAndSlope]] = {
     "soft_categorical": soft_categorical,
     "bernoulli": bernoulli,
     "gaussian": lambda z, y, _: (((z - y) ** 2).sum(axis=1) / 2, z - y),
+    "partial_gaussian": lambda z, y, _: COSTS["gaussian"](z, np.where(np.isnan(y), z, y), ()),
     "laplace": lambda z, y, _: (abs(z - y).sum(axis=1), np.sign(z - y)),
     "huber": huber,
     "bounded_tanh": bounded_tanh,

@@ -15,6 +15,7 @@ from .._train import DROPOUT_STREAM
 from ..network import MLP
 from ..optimizers import Optimizer
 from ..outputs import Categorical, CustomCost, Heads, Output
+from . import derivatives as duals
 from .activations import log_softmax, sigmoid, softplus
 from .costs import COSTS
 from .layers import LayerResult, PassState, affine, chain
@@ -169,6 +170,23 @@ class Network:
             if output.is_classifier or not name
         }
         return found.get("", found)
+
+    def derivatives(self, X: Any, wanted: Sequence[Sequence[int]]) -> Any:
+        """Returns what `MLP.derivatives` does."""
+        run = PassState(self.parameters, machine_epsilon=float(np.finfo(self._layout.dtype).eps))
+        found = defaultdict(list)
+        for inputs in wanted:
+            x = duals.plus(duals.seeded(np.asarray(X, np.float64), inputs), -self.input_shift)
+            hidden = duals.chain(self.hidden, x / self.input_scale, "hidden", run)
+            z = duals.affine(hidden, "output", self.parameters)
+            for head, scaler in self._heads:
+                link, count = head.output.link
+                gain, offset = getattr(head.output, "stretch", (1, 0))
+                offset, gain = scaler.targets or (offset, gain)
+                own = duals.SMOOTH[link](z[..., head.columns][..., :count])
+                found[head.name].append(duals.plus(own * gain, offset)[-1])
+        stacked = {name: np.stack(x, axis=1) for name, x in found.items()}
+        return stacked.get("", stacked)
 
     def loss(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         return self._batch(X, *self._targets(X, y, sample_weight))[0]

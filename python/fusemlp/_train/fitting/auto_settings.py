@@ -10,7 +10,8 @@ import numpy as np
 
 from ..._data import Dataset
 from ..._engine import Layout, State
-from ...optimizers import Adam, QuasiNewton
+from ...callbacks import EarlyStopping
+from ...optimizers import Adam, FullBatch
 from .auto_schedule import AutoSchedule
 from .holdout import Holdout, Keys, with_weight
 from .options import Options
@@ -24,6 +25,7 @@ _PEAK_RATE, _USUAL_WIDTH = 0.01, 128
 _SHRINK, _SHRINK_STEPS = 1e-3, 200
 _EPOCHS, _LEAST_STEPS, _MOST_STEPS = 200, 4000, 200_000
 _PATIENCE, _PATIENCE_STEPS = 6, 100
+_BAYESIAN_STEPS = 300
 
 
 def own_holdout(data: Dataset, state: State, all_rows: int | None) -> Holdout | None:
@@ -39,16 +41,19 @@ def own_holdout(data: Dataset, state: State, all_rows: int | None) -> Holdout | 
     return holdout if holdout.is_held.any() else None
 
 
-def complete(options: Options, layout: Layout, rows: int | None) -> Options:
+def complete(options: Options, layout: Layout, rows: int | None, has_jacobian: bool) -> Options:
     """Fills in what a fit without `epochs` chooses. `rows` is None if it cannot be counted."""
     chooses = "optimizer" in options.unset and "epochs" in options.unset
     if options.precision is None:
-        rounds = chooses and layout.dtype == np.float32
+        rounds = chooses and layout.dtype == np.float32 and not has_jacobian
         options.precision = "int16" if rounds else layout.dtype.name
     if "epochs" not in options.unset:
         return options
+    if options.is_bayesian:
+        stopping = options.stopping or (EarlyStopping() if options.early_stopping else None)
+        return dataclasses.replace(options, epochs=_BAYESIAN_STEPS, early_stopping=stopping)
     chosen: dict[str, Any] = {}
-    is_full_batch = isinstance(options.optimizer, QuasiNewton)
+    is_full_batch = isinstance(options.optimizer, FullBatch)
     batch = rows if is_full_batch and rows else options.batch_size
     if chooses and rows and "batch_size" in options.unset:
         batch = chosen["batch_size"] = min(max(2 ** round(math.log2(2 * rows**0.5)), 32), 1024)

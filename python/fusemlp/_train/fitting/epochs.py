@@ -195,7 +195,7 @@ class MinibatchEpochs(Epochs):
                 to_skip = self._begin_epoch(chunk)
                 self.steps_done += to_skip
             self.latest_chunk = chunk
-            to_skip = self.train_on(chunk, self._order(chunk), to_skip)
+            to_skip = self.train_on(chunk.as_fitted(), self._order(chunk), to_skip)
             if self.is_out_of_time:
                 break
         return self.totals

@@ -125,7 +125,7 @@ class Evaluation:
         epochs, held, reported = self._epochs, self.held, self._model.runtime.conversion.cost
         judged = training = self._mean(lambda: totals)
         data = epochs.latest_chunk
-        if epochs.has_exact_loss and data and data.cost.as_trained() != data.cost:
+        if epochs.has_exact_loss and data and data.as_fitted().cost.as_trained() != data.cost:
             training = self.loss(data)
         record = History([reported(training)])
         if held is not None:

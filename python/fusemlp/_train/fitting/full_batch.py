@@ -1,4 +1,4 @@
-"""A fit by BFGS or L-BFGS, in which an epoch is one step on all the rows."""
+"""A fit by BFGS, L-BFGS or Levenberg-Marquardt, in which an epoch is one step on all the rows."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from collections.abc import Callable
 import numpy as np
 
 from ..._data import Array, Dataset
-from ..._engine import STEPS, Curvature, Model
-from ...optimizers import LBFGS
+from ..._engine import Curvature, Model
+from ...optimizers import BFGS, LBFGS, LevenbergMarquardt
+from ..marquardt import MarquardtSolver, check_has_curvature, terms_of
 from ..quasi_newton import InverseHessian, LimitedMemory, Objective, QuasiNewtonSolver, SelfScaled
 from .epochs import Epochs
 from .options import Options
@@ -40,7 +41,13 @@ def check_full_batch(model: Model, options: Options, has_arrays: bool) -> None:
             f"{name} cannot train a BatchNorm's statistics. Use SOAP or Adam, or freeze the layer."
         )
     count = layout.count - sum(math.prod(layout.parameters[number].shape) for number in frozen)
-    if not isinstance(options.optimizer, LBFGS) and count > _MOST_DENSE:
+    if isinstance(options.optimizer, LevenbergMarquardt):
+        check_has_curvature(layout)
+        if options.optimizer.bayesian and options.l2:
+            raise ValueError("With bayesian=True, the evidence sets the penalties. Leave l2 out.")
+        if options.precision == "int16":
+            raise ValueError(f"{name} cannot take precision='int16'. Leave precision out.")
+    if isinstance(options.optimizer, BFGS) and count > _MOST_DENSE:
         raise ValueError(
             f"BFGS takes at most {_MOST_DENSE:,} parameters, and this network has {count:,} to "
             f"train, whose matrix would need {8 * count**2 / 2**30:,.1f} GiB. Use LBFGS or SOAP."
@@ -48,61 +55,53 @@ def check_full_batch(model: Model, options: Options, has_arrays: bool) -> None:
 
 
 class FullBatchEpochs(Epochs):
-    """Epochs of one quasi-Newton step each. The line search runs on a copy of the model."""
+    """Epochs of one step each. The solver tries its points on a copy of the model."""
 
     data: Dataset
     has_exact_loss = True
 
     def begin_fit(self) -> None:
-        self._twin = Model(self.model.layout, 0)
-        self._start_with(self.options.rounds(self.model.layout))
-
-    def _start_with(self, rounds: bool) -> None:
-        data = dataclasses.replace(self.data, cost=self.data.cost.as_trained())
-        self._objective = Objective(self._twin, data, self.options.l2, self.frozen, rounds)
-        self._rounds = rounds
+        self._rounds = self.options.rounds(self.model.layout)
         self._start_here()
 
     def _start_here(self) -> None:
         """Starts from the model's weights, with its curvature if that is of the same kind."""
-        model, optimizer = self.model, self.options.optimizer
-        self._twin.parameters[:], self._twin.scaler = model.parameters, model.scaler
-        self._twin.runtime.set_threads(model.runtime.threads)
-        estimate: InverseHessian = SelfScaled(model)
-        own = model.state.curvature or Curvature(self.frozen)
-        if isinstance(optimizer, LBFGS):
-            estimate, own = LimitedMemory(optimizer.memory), Curvature(own.frozen, own.pairs)
+        model, optimizer, l2 = self.model, self.options.optimizer, self.options.l2
+        twin, own = model.twin(), model.state.curvature
+        own = own if own and own.frozen == self.frozen else Curvature(self.frozen)
+        self._solver: MarquardtSolver | QuasiNewtonSolver
+        if isinstance(optimizer, LevenbergMarquardt):
+            terms, constants = terms_of(twin, self.data), np.zeros(0)
+            self._solver = MarquardtSolver(twin, terms, own, l2, optimizer.bayesian, constants)
         else:
-            own = own._replace(pairs=())
-        own = own if own.frozen == self.frozen else Curvature(self.frozen)
-        self._solver, self._accepted = (
-            QuasiNewtonSolver(self._objective, estimate, own),
-            model.parameters.copy(),
-        )
+            estimate: InverseHessian = SelfScaled(model)
+            if isinstance(optimizer, LBFGS):
+                estimate, own = LimitedMemory(optimizer.memory), Curvature(own.frozen, own.pairs)
+            else:
+                own = Curvature(own.frozen, (), own.matrix, own.change)
+            data = self.data.as_fitted()
+            data = dataclasses.replace(data, cost=data.cost.as_trained())
+            objective = Objective(twin, data, l2, self.frozen, self._rounds)
+            self._solver = QuasiNewtonSolver(objective, estimate, own)
+        self._accepted = model.parameters.copy()
+
+    def _step(self) -> bool:
+        if self._rounds and isinstance(self._solver, QuasiNewtonSolver):
+            if self._solver.step(may_restart=False):
+                return True
+            self._rounds = False  # A step now gains less than rounding changes the cost.
+            self._start_here()
+        return self._solver.step()
 
     def run(self, before_first_step: Callable[[Dataset], None]) -> Array | None:
-        model = self.model
         before_first_step(self.data)
-        if not np.array_equal(model.parameters, self._accepted):  # a callback has changed them
+        if not np.array_equal(self.model.parameters, self._accepted):  # a callback changed them
             self._start_here()
-        has_moved = self._solver.step(may_restart=not self._rounds)
-        if self._rounds and not has_moved:  # A step now gains less than rounding changes the cost.
-            self._start_with(rounds=False)
-            has_moved = self._solver.step()
-        if not has_moved:
+        if not self._step():
             return None
         solver = self._solver
-        state = model.state
-        if state.curvature is None:
-            state = state.without_optimizer()
-        self._accepted[self._objective.indices] = solver.point.parameters
-        counters = state.counters.copy()
-        counters[STEPS] += 1
-        state = state._replace(
-            curvature=solver.curvature, counters=counters, epochs=state.epochs + 1
-        )
-        model.parameters[:], model.state = self._accepted, state
-        model.note_change()
+        self._accepted[solver.indices] = solver.point.parameters
+        self.model.take_full_step(self._accepted, solver.curvature, epochs=1)
         self.steps_done, self.rate = self.steps_done + 1, solver.length
         self.is_out_of_time = time.monotonic() >= self.options.deadline
-        return np.array([solver.point.cost, 1])
+        return np.array([solver.cost, 1])

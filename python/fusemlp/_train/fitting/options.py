@@ -11,7 +11,7 @@ from typing import Any
 from ... import _checks
 from ...callbacks import Callback, EarlyStopping
 from ...metrics import Metric
-from ...optimizers import Adam
+from ...optimizers import Adam, LevenbergMarquardt
 from ...schedules import OnPlateau, Schedule
 from ..updates import UpdateSettings
 from .auto_schedule import AutoSchedule
@@ -93,6 +93,11 @@ class Options(UpdateSettings):
             for x, y in settings.items()
         }
         return plain | {"validation_rows": validation_rows, "outliers": list(outliers)}
+
+    @property
+    def is_bayesian(self) -> bool:
+        """Whether the optimizer prevents overfitting by itself."""
+        return isinstance(self.optimizer, LevenbergMarquardt) and self.optimizer.bayesian
 
     @property
     def monitored(self) -> list[Metric]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..._data import Dataset, DenseMatrix, SparseMatrix
 from ..._engine import Layout, Model, Region
-from ...optimizers import QuasiNewton
+from ...optimizers import FullBatch
 from .options import Options
 
 # A parameter with fewer items is quicker to copy than the data is to search.
@@ -20,11 +20,7 @@ _LEAST_ITEMS = 2**18
 def _candidates(layout: Layout, options: Options) -> dict[int, int | None]:
     """Maps each large, sparsely updated parameter's number to its column of codes, or to None."""
     rewrites = options.average or options.max_norm or options.callbacks
-    if (
-        rewrites
-        or isinstance(options.optimizer, QuasiNewton)
-        or not options.updates_sparsely(layout)
-    ):
+    if rewrites or isinstance(options.optimizer, FullBatch) or not options.updates_sparsely(layout):
         return {}
     found: dict[int, int | None] = {}
     if layout.stages[0].kind == "category_embedding":

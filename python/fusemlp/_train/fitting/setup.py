@@ -10,7 +10,8 @@ import numpy as np
 
 from ..._engine import Model, Snapshot
 from ...history import History
-from ...optimizers import QuasiNewton
+from ...optimizers import FullBatch
+from ..known_derivatives import read_jacobian, with_jacobian
 from . import auto_settings
 from .chunks import Chunks, check_codes, labels_of, remember_labels
 from .full_batch import FullBatchEpochs, check_full_batch
@@ -42,8 +43,11 @@ def _read_arrays(
     """Returns this rank's scaled data, and the number of training rows on all the ranks."""
     for labels in ranks.gather(lambda: labels_of(model.layout, *arrays[:2])):
         remember_labels(model, labels)
-    data = ranks.run(lambda: model.runtime.read(*arrays, part=ranks.is_shared))
+    data = ranks.run(lambda: model.runtime.read(*arrays[:3], part=ranks.is_shared))
     ranks.run(lambda: check_codes(model.layout, data.inputs))
+    jacobian = None
+    if any(ranks.gather(lambda: arrays[3] is not None)):
+        jacobian = ranks.run(lambda: read_jacobian(model, arrays[0], arrays[3], data.rows))
     if model.layout.has_heads:
         blanks = ranks.gather(lambda: (data.rows, np.isnan(data.given).all()))
         if any(rows for rows, _ in blanks) and all(is_blank for _, is_blank in blanks):
@@ -51,7 +55,7 @@ def _read_arrays(
     counts, lack_validation = zip(
         *ranks.gather(lambda: (data.rows, validation is None)), strict=True
     )
-    chooses = "epochs" in options.unset and all(lack_validation)
+    chooses = "epochs" in options.unset and all(lack_validation) and not options.is_bayesian
     all_rows = sum(counts) if ranks.is_shared else None
     parts = ranks.run(lambda: split(model, data, validation, chooses, all_rows))
     decides_end = "epochs" in options.unset or options.stopping is not None
@@ -75,6 +79,9 @@ def _read_arrays(
     training, held = ranks.run(
         lambda: model.runtime.conversion.datasets(parts.training, parts.held)
     )
+    if jacobian is not None:
+        frozen = layout.frozen(options.freeze)
+        training = with_jacobian(model, training, jacobian, frozen, ranks.gather)
     return parts._replace(training=training, held=held), sum(ranks.gather(lambda: training.rows))
 
 
@@ -105,17 +112,20 @@ def _with_target_scales(history: History, model: Model) -> History:
 def fit(
     net: Any,
     model: Model,
-    arrays: tuple[Any, Any, Any],
+    arrays: tuple[Any, Any, Any, Any],
     validation: Any,
     make_options: Callable[[], Options],
     ranks: Ranks,
 ) -> History:
-    """Trains `model` on (X, y, sample_weight). `net` is what the callbacks get."""
-    options, (X, y, sample_weight) = ranks.agreed_options(make_options, model, validation), arrays
+    """Trains `model` on (X, y, sample_weight, jacobian). `net` is what the callbacks get."""
+    options = ranks.agreed_options(make_options, model, validation)
+    X, y, sample_weight, jacobian = arrays
     has_chunks = y is None and not ranks.is_shared
     if has_chunks and sample_weight is not None:
         raise ValueError("y is missing. With chunks, put sample_weight in each chunk.")
-    if is_full_batch := isinstance(options.optimizer, QuasiNewton):
+    if has_chunks and jacobian is not None:
+        raise ValueError("y is missing. jacobian needs X and y as arrays, and not chunks.")
+    if is_full_batch := isinstance(options.optimizer, FullBatch):
         check_full_batch(model, options, has_arrays=not has_chunks)
     region = region_of_setup(model, options, ranks.is_shared)
     before = Snapshot(model, region)
@@ -125,7 +135,7 @@ def fit(
             parts, rows = _read_chunks(model, X, validation, options)
         else:
             parts, rows = _read_arrays(ranks, model, arrays, validation, options)
-        options = auto_settings.complete(options, model.layout, rows)
+        options = auto_settings.complete(options, model.layout, rows, jacobian is not None)
         if region.rows:
             before.extend(region := region_of_steps(model.layout, options, parts.training))
         make_epochs = FullBatchEpochs if is_full_batch else ranks.minibatch_epochs

@@ -14,7 +14,7 @@ from ... import _checks
 from ..._engine import Model, cores
 from ..._engine.layout import aligned_zeros
 from ...callbacks import Checkpoint
-from ...optimizers import QuasiNewton
+from ...optimizers import FullBatch
 from ..fitting.options import Options
 from . import abort_job_on_uncaught_exception
 from .communicator import Communicator
@@ -46,7 +46,7 @@ class MpiRanks(Communicator):
         options, layout = self.run(make), model.layout
 
         def describe() -> dict[str, Any]:
-            if isinstance(options.optimizer, QuasiNewton):
+            if isinstance(options.optimizer, FullBatch):
                 name = type(options.optimizer).__name__
                 raise ValueError(f"{name} runs in one process. With comm, use SOAP.")
             parts = ("inputs", "hidden", "output")

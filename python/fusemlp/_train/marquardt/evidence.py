@@ -1,0 +1,139 @@
+"""Sets the penalties and the noise by the evidence (MacKay, 1992), in Laplace's approximation.
+
+Each group of parameters has a normal prior with a precision of its own, and each group of residuals
+has a variance.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..._data import Array
+from ..._engine import Layout, MarquardtState
+from .systems import Influence, System
+from .terms import Measured, Term
+
+# The noise starts at this share of the targets' variance.
+_FIRST_NOISE = 0.03
+# This is added to a group's well-determined parameters, so that an idle group stays finite.
+_PRIOR_COUNT = 0.1
+_PRECISIONS = 1e-12, 1e12
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """What a Bayesian fit knows at its present parameters, as `LeastSquares.posterior` gives it.
+
+    Attributes
+    ----------
+    log_evidence : float
+        The log probability of the scaled targets, over all the values that the parameters could
+        have. Of several networks on the same data, the one with the most is the most plausible.
+    effective_parameters : float
+        How many parameters the data determine.
+    noise : array
+        The standard deviation of the errors of each target or term, in the network's own units.
+    leverages : array
+        For each residual, the share from 0 to 1 by which the fit follows its target. Divided by one
+        minus its leverage, a residual is about what it would be if its row were left out.
+    """
+
+    log_evidence: float
+    effective_parameters: float
+    noise: Array
+    leverages: Array = field(repr=False)
+    _root: Callable[[], Array] = field(repr=False)
+
+    @functools.cached_property
+    def covariance_root(self) -> Array:
+        """A matrix V whose V V' is the parameters' covariance. Read it before the next step.
+
+        A prediction's variance is the squared length of its `net.parameter_jacobian` times V.
+        """
+        return self._root()
+
+
+def _parameter_groups(layout: Layout, numbers: Sequence[int]) -> Array:
+    """Gives a group to each input's first weights, and one to each other array of parameters."""
+    sizes = []
+    for parameter in (layout.parameters[x] for x in numbers):
+        is_first = parameter is layout.affines[0][0]
+        shape = parameter.shape if is_first else (1, int(np.prod(parameter.shape)))
+        sizes += [shape[1]] * shape[0]
+    return np.repeat(np.arange(len(sizes)), sizes)
+
+
+def factorize_prior(system: System, penalties: Array) -> None:
+    """Factorises with the penalties alone, or with as little more as rounding demands."""
+    added, least = 0.0, float(penalties.min())
+    while not system.factorize(penalties + added):
+        if (added := max(10 * added, least)) == np.inf:
+            raise FloatingPointError("The Jacobian is NaN or infinite.")
+
+
+class Evidence:
+    """The groups of one problem, and the updates of their precisions and variances."""
+
+    def __init__(
+        self, layout: Layout, numbers: Sequence[int], terms: Sequence[Term], group_of: Array
+    ) -> None:
+        """`numbers` lists the parameters that train, and `group_of` has each residual's group."""
+        self._terms, self._group_of = terms, group_of
+        self._parameter_group = _parameter_groups(layout, numbers)
+        self._counts = np.bincount(group_of)
+        self._has_noise = np.repeat([x.has_noise for x in terms], [x.groups for x in terms])
+        self._least = (8 * float(np.finfo(layout.dtype).eps)) ** 2
+
+    def started(self, state: MarquardtState, parts: Sequence[Measured]) -> MarquardtState:
+        """Returns the state, with first values if it has none that fit these groups."""
+        precisions = (1.0,) * (self._parameter_group[-1] + 1)
+        if (len(state.variances), len(state.precisions)) == (len(self._counts), len(precisions)):
+            return state
+        variances: list[float] = []
+        for term, part in zip(self._terms, parts, strict=True):
+            first = _FIRST_NOISE * (term.typical_square(part) or 1) if term.has_noise else 1.0
+            variances += [first] * term.groups
+        return MarquardtState(variances=tuple(variances), precisions=precisions)
+
+    def weights(self, state: MarquardtState) -> tuple[Array, Array]:
+        """Returns each noise group's weight and each parameter's penalty.
+
+        The objective is in units of the first variance, so a lone group's weight stays 1.
+        """
+        unit = state.variances[0]
+        precisions = np.array(state.precisions)[self._parameter_group]
+        return unit / np.array(state.variances), unit * precisions
+
+    def updated(
+        self, state: MarquardtState, parameters: Array, costs: Array, influence: Influence
+    ) -> MarquardtState:
+        """Moves the precisions and the variances halfway, geometrically, to MacKay's values."""
+        shares = np.clip(influence.shares, 0, 1)
+        determined = np.bincount(self._parameter_group, shares)
+        squares = np.bincount(self._parameter_group, parameters**2)
+        precisions = np.clip((determined + _PRIOR_COUNT) / squares, *_PRECISIONS)
+        used = shares.sum(keepdims=True)
+        if len(self._counts) > 1:
+            used = np.bincount(self._group_of, influence.leverages())
+        variances = np.maximum(2 * costs / np.maximum(self._counts - used, 0.5), self._least)
+        variances = np.where(self._has_noise, variances, 1)
+        return state._replace(
+            variances=tuple(np.sqrt(variances * state.variances).tolist()),
+            precisions=tuple(np.sqrt(precisions * state.precisions).tolist()),
+        )
+
+    def posterior(
+        self, state: MarquardtState, value: float, influence: Influence, root: Callable[[], Array]
+    ) -> Posterior:
+        """`value` is the objective's."""
+        variances = np.array(state.variances)[self._has_noise]
+        normalizers = self._counts[self._has_noise] @ np.log(2 * np.pi * variances)
+        log_evidence = -value / state.variances[0] - (influence.log_ratio + normalizers) / 2
+        count, leverages = np.clip(influence.shares, 0, 1).sum(), influence.leverages()
+        return Posterior(
+            float(log_evidence), float(count), np.sqrt(variances), np.clip(leverages, 0, 1), root
+        )

@@ -1,0 +1,251 @@
+"""Levenberg-Marquardt steps with geodesic acceleration (Transtrum and Sethna, 2012)."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._data import Array
+from ..._engine import Curvature, MarquardtState, Model, cores
+from ...errors import DivergenceError
+from .evidence import Evidence, Posterior, factorize_prior
+from .jacobian import ResidualJacobian, trained_numbers
+from .systems import ParameterSystem, RowSystem, System
+from .terms import Measured, Term
+
+# The matrix and its factor then take 1 GiB.
+MAX_SIDE = 8192
+# The damping starts at this share of the mean of the diagonal of J'J.
+_FIRST_DAMPING = 1e-2
+# A step that succeeds divides the damping by this, and one that fails multiplies it.
+_DAMPING_FACTOR, _LEAST_DAMPING, _MOST_TRIES = 3.0, 1e-100, 80
+# The second difference is over this share of a step. An acceleration counts up to that share of it.
+_PROBE, _MOST_ACCELERATION = 0.1, 1.4
+# The evidence sets the penalties from this step on, at this period.
+_FIRST_UPDATE, _UPDATE_PERIOD = 10, 4
+# A Bayesian fit has converged only if no variance or precision moves by this share.
+_SETTLED = 1e-3
+
+
+class Iterate(NamedTuple):
+    """The parameters that train and then the constants, in float64, with the terms there."""
+
+    parameters: Array
+    parts: list[Measured]
+    costs: Array  # of each noise group
+
+
+def check_size(rows: int, parameters: int) -> None:
+    if min(rows, parameters) > MAX_SIDE:
+        raise ValueError(
+            f"Levenberg-Marquardt takes at most {MAX_SIDE:,} parameters or else {MAX_SIDE:,} "
+            f"residuals, and this problem has {parameters:,} and {rows:,}. Use a smaller network, "
+            "LBFGS or SOAP."
+        )
+
+
+class MarquardtSolver:
+    """Minimizes the terms' costs plus l2 times the squared weights, from the model's parameters.
+
+    It tries other parameters in the model, which must therefore be a copy of the user's.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        terms: Sequence[Term],
+        curvature: Curvature,
+        l2: float,
+        is_bayesian: bool,
+        constants: Array,
+    ) -> None:
+        layout, frozen = model.layout, curvature.frozen
+        self._model, self._terms, self._frozen = model, terms, frozen
+        numbers, places = trained_numbers(layout, frozen), np.arange(layout.size)
+        trained = [layout.parameters[x] for x in numbers]
+        self.indices = np.concatenate([x.view(places).ravel() for x in trained])
+        self._count = count = len(self.indices)
+        check_size(sum(x.rows for x in terms), count + len(constants))
+        self._jacobian = jacobian = ResidualJacobian(model, terms, frozen, (count, len(constants)))
+        is_tall = jacobian.rows >= jacobian.columns
+        self._system: System = ParameterSystem(jacobian) if is_tall else RowSystem(jacobian)
+        groups = [x.groups for x in terms]
+        firsts = np.cumsum([0, *groups])
+        self._group_of = np.concatenate([x.group_of + firsts[i] for i, x in enumerate(terms)])
+        self._plain_weights = self._weights = np.repeat([x.weight for x in terms], groups)
+        is_weight = [np.full(math.prod(x.shape), x.tensor.is_weight) for x in trained]
+        self._penalties = 2 * l2 * np.concatenate([*is_weight, np.zeros(len(constants))])
+        self._loaded: Iterate | None = None  # whose Jacobian the system has
+        self._in_model: Array | None = None
+        with self._working():
+            self.point = self._at(np.append(model.parameters[self.indices], constants))
+        if not np.isfinite(self.point.costs).all():
+            raise DivergenceError("the first cost is NaN or infinite")
+        self.state = curvature.marquardt or MarquardtState()
+        self._evidence = Evidence(layout, numbers, terms, self._group_of) if is_bayesian else None
+        if self._evidence:
+            self._take(self._evidence.started(self.state, self.point.parts))
+        elif self.state.variances:
+            self.state = MarquardtState()
+
+    @property
+    def curvature(self) -> Curvature:
+        return Curvature(self._frozen, marquardt=self.state)
+
+    @property
+    def cost(self) -> float:
+        """The sum of the terms' mean costs."""
+        return float(self.point.costs @ self._plain_weights)
+
+    @property
+    def length(self) -> float:
+        """What a history records as the rate."""
+        return self.state.damping
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        with cores.one_blas_thread(), np.errstate(all="ignore"):
+            yield
+
+    def _set(self, parameters: Array) -> Array:
+        """Gives the model those parameters, and returns the constants among them."""
+        if parameters is not self._in_model:
+            self._model.parameters[self.indices] = parameters[: self._count]
+            self._model.note_change()
+            self._in_model = parameters
+        constants = parameters[self._count :]
+        constants.flags.writeable = False
+        return constants
+
+    def _at(self, parameters: Array) -> Iterate:
+        """Evaluates the nearest point in the model's dtype."""
+        constants = self._set(parameters)
+        if self._model.layout.dtype != np.float64:
+            parameters[: self._count] = self._model.parameters[self.indices]
+        parts = [term.measure(constants) for term in self._terms]
+        return Iterate(parameters, parts, np.concatenate([x.costs for x in parts]))
+
+    def _value(self, point: Iterate) -> float:
+        return float(point.costs @ self._weights + self._penalties @ point.parameters**2 / 2)
+
+    def _take(self, state: MarquardtState) -> None:
+        """Takes a state with other variances and precisions."""
+        assert self._evidence is not None
+        weights, self._penalties = self._evidence.weights(state)
+        if not np.array_equal(weights, self._weights):
+            self._loaded = None
+        self._weights, self.state = weights, state
+
+    def _linearize(self) -> None:
+        point = self.point
+        constants = self._set(point.parameters)
+        if self._loaded is not point:
+            self._loaded, pairs = None, zip(self._terms, point.parts, strict=True)
+            self._slopes = [term.slopes(part, constants) for term, part in pairs]
+            self._scales = np.sqrt(self._weights)[self._group_of]
+            self._residuals = self._scales * np.concatenate([x.residuals for x in point.parts])
+            self._jacobian.move_to(self._slopes, self._scales)
+            self._system.load(self._residuals)
+            self._loaded = point
+
+    def _first_damping(self) -> float:
+        self._linearize()
+        size = float(self._jacobian.squared_rows().sum()) / self._jacobian.columns
+        if not math.isfinite(size):
+            raise DivergenceError("a derivative of the residuals is NaN or infinite")
+        return _FIRST_DAMPING * size or 1.0
+
+    def _acceleration(self, direction: Array, change: Array) -> Array:
+        """Returns the second-order correction to a step whose first-order `change` is J d."""
+        point, parts = self.point, zip(self._terms, self.point.parts, self._slopes, strict=True)
+        constants = self._set(point.parameters + _PROBE * direction)
+        near = np.concatenate([term.residuals_near(x, y, constants) for term, x, y in parts])
+        bend = ((near * self._scales - self._residuals) / _PROBE - change) * (2 / _PROBE)
+        if not self._jacobian.is_whole:
+            self._set(point.parameters)
+        return self._system.response(bend)
+
+    def _descend(self, damping: float) -> bool:
+        """Raises the damping from that value until a step lowers the objective, and takes it."""
+        start, system = self.point.parameters, self._system
+        value, pull = self._value(self.point), self._penalties * start
+        for _ in range(_MOST_TRIES):
+            self._linearize()
+            if system.factorize(self._penalties + damping):
+                direction = system.step(pull)
+                change = self._jacobian.times(direction)
+                # Rounding in a nearly singular system can make the predicted gain negative.
+                gain = -(self._residuals @ change + pull @ direction)
+                if abs(gain) <= 2**-52 * abs(value):
+                    return False
+                steps, bend = [direction], self._acceleration(direction, change)
+                if bend @ bend < _MOST_ACCELERATION**2 * (direction @ direction):
+                    steps.insert(0, direction + bend / 2)
+                for step in steps:
+                    if self._value(found := self._at(start + step)) < value:
+                        damping = max(damping / _DAMPING_FACTOR, _LEAST_DAMPING)
+                        self.point, self.state = found, self.state._replace(damping=damping)
+                        return True
+                if np.array_equal(found.parameters, start):
+                    return False
+            damping *= _DAMPING_FACTOR
+        return False
+
+    def _update_penalties(self) -> bool:
+        """Returns whether they have moved by more than a little."""
+        assert self._evidence is not None
+        self._linearize()
+        factorize_prior(self._system, self._penalties)
+        old, point = self.state, self.point
+        new = self._evidence.updated(old, point.parameters, point.costs, self._system.influence())
+        self._take(new)
+        ratios = np.divide(new.variances + new.precisions, old.variances + old.precisions)
+        return bool(abs(ratios - 1).max() > _SETTLED)
+
+    def step(self) -> bool:
+        """Takes a step. Returns False, with nothing changed, if the solver has converged."""
+        before = self.state
+        with self._working():
+            since = before.steps - _FIRST_UPDATE
+            if self._evidence and since >= 0 and since % _UPDATE_PERIOD == 0:
+                self._update_penalties()
+            has_moved = bool(before.damping) and self._descend(before.damping)
+            # A damping from other data, or from a narrow valley, may be far from what suits.
+            has_moved = has_moved or self._descend(self._first_damping())
+            has_moved = has_moved or bool(self._evidence and self._update_penalties())
+        if has_moved:
+            self.state = self.state._replace(steps=before.steps + 1)
+        elif self._evidence:
+            self._take(before)
+        return has_moved
+
+    def sensitivities(self) -> list[Array]:
+        """Returns the length of each residual's gradient by the parameters, term by term."""
+        with self._working():
+            self._linearize()
+            lengths = np.sqrt(self._jacobian.squared_rows()) / self._scales
+        return np.split(lengths, self._jacobian.ends[1:-1])
+
+    def posterior(self) -> Posterior:
+        assert self._evidence is not None
+        point, state = self.point, self.state
+
+        def covariance_root() -> Array:
+            if self.point is not point or self.state is not state:
+                raise RuntimeError("The solver has taken a step since it gave this posterior.")
+            check_size(self._jacobian.columns, self._jacobian.columns)
+            with self._working():
+                self._linearize()
+                (system := ParameterSystem(self._jacobian)).load(self._residuals)
+                factorize_prior(system, self._penalties)
+                return system.inverse_factor() * state.variances[0] ** 0.5
+
+        with self._working():
+            self._linearize()
+            factorize_prior(self._system, self._penalties)
+            influence = self._system.influence()
+            return self._evidence.posterior(state, self._value(point), influence, covariance_root)
