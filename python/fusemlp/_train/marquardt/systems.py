@@ -33,7 +33,7 @@ class Influence(NamedTuple):
 class ParameterSystem:
     """Factorises J'J + D itself."""
 
-    def __init__(self, jacobian: Jacobian) -> None:
+    def __init__(self, jacobian: ResidualJacobian) -> None:
         self._jacobian, self._cholesky = jacobian, Cholesky(jacobian.columns)
 
     def load(self, residuals: Array) -> None:
@@ -75,7 +75,7 @@ class ParameterSystem:
 class RowSystem:
     """Factorises I + J D^-1 J', which by Woodbury's identity is enough."""
 
-    def __init__(self, jacobian: Jacobian) -> None:
+    def __init__(self, jacobian: ResidualJacobian) -> None:
         self._jacobian, self._cholesky = jacobian, Cholesky(jacobian.rows)
 
     def load(self, residuals: Array) -> None:
