@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -96,6 +97,16 @@ class Residuals:
         return [FunctionTerm(derivatives, inputs, shape, (self.function, self.slopes), self.weight)]
 
 
+@contextlib.contextmanager
+def _refusing_nan() -> Iterator[None]:
+    try:
+        yield
+    except DivergenceError:
+        raise ValueError(
+            "A residual, or one of its slopes, is NaN or infinite at the network's weights."
+        ) from None
+
+
 class LeastSquares:
     """Takes Levenberg-Marquardt steps on the sum of some terms' costs.
 
@@ -147,10 +158,8 @@ class LeastSquares:
         terms = [x for given in self._terms for x in given._terms(twin, self._frozen)]
         own = model.state.curvature
         own = own if own and own.frozen == self._frozen else Curvature(self._frozen)
-        try:
+        with _refusing_nan():
             solver = MarquardtSolver(twin, terms, own, self._l2, self._is_bayesian, constants)
-        except DivergenceError:
-            raise ValueError("A residual is NaN or infinite at the network's weights.") from None
         self._solver, self._twin, self._accepted = solver, twin, model.parameters.copy()
 
     def _current(self) -> MarquardtSolver:
@@ -182,8 +191,9 @@ class LeastSquares:
 
     def _step(self) -> bool:
         model, solver = self._model, self._current()
-        if not solver.step():
-            return False
+        with _refusing_nan():
+            if not solver.step():
+                return False
         self._accepted[solver.indices] = solver.point.parameters[: len(solver.indices)]
         model.take_full_step(self._accepted, solver.curvature, epochs=0)
         return True

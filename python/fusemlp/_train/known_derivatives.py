@@ -101,7 +101,7 @@ def with_jacobian(
     check_fixed_statistics(layout, frozen)
     with np.errstate(all="ignore"):
         scaled = (jacobian / derivatives.factor).astype(layout.dtype)
-        used = data.used(scaled).astype(np.float64)
+        used = scaled[data.sample_rows(data.rows)].astype(np.float64)
         sums = np.array([(~np.isnan(used)).sum(axis=0), np.nansum(used**2, axis=0)])
     counts, squares = np.sum(gather(sums.copy), axis=0)
     if not np.isfinite(squares).all():

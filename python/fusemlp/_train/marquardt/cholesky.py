@@ -28,9 +28,9 @@ def padded_zeros(rows: int, columns: int, dtype: Any = np.float64) -> Array:
 def _routine(name: str) -> Any:
     """Returns a routine whose arguments are all pointers. SciPy's wrappers would hold the GIL."""
     from scipy import LowLevelCallable
-    from scipy.linalg import cython_lapack
+    from scipy.linalg import cython_blas, cython_lapack
 
-    exported = LowLevelCallable.from_cython(cython_lapack, name)
+    exported = LowLevelCallable.from_cython(cython_blas if name == "dtrsv" else cython_lapack, name)
     types = ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
     address_of = ctypes.PYFUNCTYPE(*types)(("PyCapsule_GetPointer", ctypes.pythonapi))
     pointers = [ctypes.c_void_p] * exported.signature.count("*")
@@ -58,7 +58,10 @@ class Cholesky:
 
         self._copy = call("dlacpy", n, n, source, stride, own, stride)
         self._factorize = call("dpotrf", n, own, stride, status)
-        self._solve = call("dpotrs", n, one, own, stride, vector, n, status)
+        # For one vector, these two take a third of the time of dpotrs.
+        self._solves = [
+            call("dtrsv", x, _NOT_UNIT, n, own, stride, vector, one) for x in (b"N", b"T")
+        ]
         self._invert = call("dtrtri", _NOT_UNIT, n, own, stride, status)
 
     def factorize(self, added: Array | float) -> bool:
@@ -70,7 +73,8 @@ class Cholesky:
 
     def solve(self, right: Array) -> Array:
         self._vector[:] = right
-        self._solve()
+        for solve in self._solves:
+            solve()
         return self._vector.copy()
 
     def log_determinant(self) -> float:

@@ -26,6 +26,10 @@ def trained_numbers(layout: Layout, frozen: Sequence[int]) -> list[int]:
     return [i for i, x in parameters if i not in frozen and not x.tensor.is_statistic]
 
 
+def _room_for(rows: int, columns: int) -> int:
+    return max(_KEPT_BYTES, 16 * min(rows, columns) ** 2)
+
+
 class ResidualJacobian:
     """J, with a row for each residual, and a column for each parameter and constant."""
 
@@ -41,7 +45,7 @@ class ResidualJacobian:
         self._gradients = [x.evaluator.row_gradients(frozen) for x in terms]
         self.ends = list(itertools.accumulate((x.rows for x in terms), initial=0))
         self.rows, self.columns = rows, columns = self.ends[-1], sum(sizes)
-        room = max(_KEPT_BYTES, 16 * min(rows, columns) ** 2)
+        room = _room_for(rows, columns)
         self._block_rows = rows
         if 8 * rows * columns > room:
             # In the rows' space each pair of blocks is made anew, so those blocks are large.
