@@ -107,9 +107,13 @@ struct IntegerDot {
     } else if constexpr (Fused) {
       asm(FUSEMLP_VNNI "vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(left.data), "v"(right.data));
     } else if constexpr (Bits == 16) {
-      asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
-          : "+v"(sum), "=&v"(part)
-          : "v"(left.data), "v"(right.data));
+      // As an intrinsic, the product can take its operand straight from memory.
+#ifdef __AVX512F__
+      part = _mm512_madd_epi16(left, right);
+#else
+      part = _mm256_madd_epi16(left, right);
+#endif
+      asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(part));
     } else {
       // The ones stay in memory, since a tile leaves AVX2 no register for them.
       alignas(kCacheLine) static constexpr std::array<Word, kLanes<Word>> kOnes = [] {

@@ -275,7 +275,10 @@ void skipping_rows(const Panel<T>& shared, Matrix<Mask> masks, const void* conte
       for (Mask mask = *word; mask != 0;) {
         const Index depth = std::countr_zero(mask);
         mask &= mask - 1;
-        sums.add(left + depth * panel.depth_step, 0, right + depth * panel.b.stride);
+        const T* b = right + depth * panel.b.stride;
+        // An integer product is faster if its loads have no index, so `b` gets a register.
+        if constexpr (std::is_same_v<T, Word>) asm("" : "+r"(b));
+        sums.add(left + depth * panel.depth_step, 0, b);
       }
     }
     sums.store_or_finish(panel, epilogue, finished.free_space());
