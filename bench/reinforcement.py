@@ -50,7 +50,7 @@ def train_peer(name: str, env: gym.Env, steps: int, seed: int) -> Policy:
 def measure(contender: str, name: str, steps: int, seed: int, evaluates: bool) -> dict[str, float]:
     """Returns the time to make and train an agent and, if it `evaluates`, the agent's return."""
     example = importlib.import_module(name)
-    env, train = gym.make(example.ENVIRONMENT), train_peer if contender == PEER else train_ours
+    env, train = example.environment(), train_peer if contender == PEER else train_ours
     wall, processor = time.perf_counter(), time.process_time()
     policy = train(name, env, steps, seed)
     row = {"seconds": time.perf_counter() - wall, "cpu_seconds": time.process_time() - processor}

@@ -21,6 +21,10 @@ DISCOUNT, GAE_LAMBDA, CLIP = 0.99, 0.95, 0.2
 ROW_SUM = np.ones((ACTIONS, ACTIONS), np.float32)
 
 
+def environment() -> gym.Env:
+    return gym.make(ENVIRONMENT)
+
+
 def rollouts(env: gym.Env, actor: fm.MLP, rng: np.random.Generator) -> Iterator[list[np.ndarray]]:
     """Yields states, actions, rewards, next states and two flags, for ROLLOUT steps at a time."""
     state, _ = env.reset(seed=int(rng.integers(2**31)))
@@ -112,7 +116,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    env, began = gym.make(ENVIRONMENT), time.perf_counter()
+    env, began = environment(), time.perf_counter()
     actor = train(env, args.steps, args.seed)
     print(f"seconds of training: {time.perf_counter() - began:.2f}")
     print(f"mean return: {mean_return(env, lambda state: best_action(actor, env, state)):.0f}")

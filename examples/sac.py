@@ -1,6 +1,7 @@
 """Soft actor-critic (Haarnoja and others, 2018) swings up the pendulum of Pendulum-v1.
 
-It has twin critics and a learned temperature. The settings are the defaults of stable-baselines3.
+It has twin critics and a learned temperature. The settings are the defaults of stable-baselines3,
+and the observations are scaled to lie between -1 and 1.
 """
 
 import argparse
@@ -18,6 +19,11 @@ ENVIRONMENT, STEPS = "Pendulum-v1", 7500
 RANDOM_STEPS, BATCH, DISCOUNT, TARGET_SHARE = 100, 256, 0.99, 0.005
 LEAST_LOG_STD, MOST_LOG_STD = -20, 2
 ONE = np.ones((1, 1), np.float32)
+
+
+def environment() -> gym.Env:
+    """With the raw speeds, of up to 8, the return often falls back after it has settled."""
+    return gym.wrappers.RescaleObservation(gym.make(ENVIRONMENT), np.float32(-1), np.float32(1))
 
 
 class Draw:
@@ -52,8 +58,10 @@ class Agent:
         trainer = functools.partial(fm.Trainer, optimizer=fm.Adam(rate), precision="int16")
         self.actor_trainer = trainer([self.actor, log_temperature])
         self.critic_trainers = [trainer(critic) for critic in self.critics]
-        # With every layer frozen, a trainer only passes gradients back.
-        self.frozen_critics = trainer(self.critics, freeze=["hidden", "output"])
+        # With every layer frozen, a trainer only runs its networks and passes gradients back.
+        frozen = functools.partial(trainer, freeze=["hidden", "output"])
+        self.frozen_actor = frozen(self.actor)
+        self.frozen_critics, self.frozen_targets = frozen(self.critics), frozen(self.targets)
 
     def draw(self, outputs: np.ndarray) -> Draw:
         return Draw(outputs, self.rng.standard_normal((len(outputs), self.actions), np.float32))
@@ -70,12 +78,12 @@ class Agent:
         outputs, log_temperature = self.actor_trainer.forward([states, ONE])
         temperature = np.exp(log_temperature).item()
 
-        later = self.draw(self.actor.linear_outputs(following))
-        pairs = np.hstack([following, later.actions])
-        future = np.minimum(*(target.linear_outputs(pairs) for target in self.targets))
+        later = self.draw(self.frozen_actor.forward(following))
+        future = np.minimum(*self.frozen_targets.forward(np.hstack([following, later.actions])))
         values = rewards + discounts * (future - temperature * later.log_densities)
+        pairs = np.hstack([states, actions])
         for trainer in self.critic_trainers:
-            trainer.step(np.hstack([states, actions]), values)
+            trainer.step(pairs, values)
 
         # The temperature rises while the entropy is under its target, of -1 for each action.
         draw = self.draw(outputs)
@@ -121,7 +129,7 @@ def main() -> None:
     parser.add_argument("--units", type=int, default=256, help="of each hidden layer")
     parser.add_argument("--rate", type=float, default=3e-4, help="the learning rate")
     args = parser.parse_args()
-    env, began = gym.make(ENVIRONMENT), time.perf_counter()
+    env, began = environment(), time.perf_counter()
     actor = train(env, args.steps, args.seed, args.units, args.rate)
     print(f"seconds of training: {time.perf_counter() - began:.2f}")
     print(f"mean return: {mean_return(env, lambda state: best_action(actor, env, state)):.0f}")
