@@ -21,10 +21,10 @@ from .terms import Measured, Term
 MAX_SIDE = 8192
 # The damping starts at this share of the mean of the diagonal of J'J.
 _FIRST_DAMPING = 1e-2
-# A step that succeeds divides the damping by this, and one that fails multiplies it.
-_DAMPING_FACTOR, _LEAST_DAMPING, _MOST_TRIES = 3.0, 1e-100, 80
-# The second difference is over this share of a step. An acceleration counts up to that share of it.
-_PROBE, _MOST_ACCELERATION = 0.1, 1.4
+_LEAST_DAMPING, _MOST_TRIES = 1e-100, 50
+# The second difference is over this share of a step. A step whose acceleration is longer than
+# that many steps fails, in the first few tries.
+_PROBE, _MOST_ACCELERATION, _CURVED_TRIES = 0.1, 1.4, 3
 # The evidence sets the penalties from this step on, at this period.
 _FIRST_UPDATE, _UPDATE_PERIOD = 10, 4
 # A Bayesian fit has converged only if no variance or precision moves by this share.
@@ -173,26 +173,28 @@ class MarquardtSolver:
         """Raises the damping from that value until a step lowers the objective, and takes it."""
         start, system = self.point.parameters, self._system
         value, pull = self._value(self.point), self._penalties * start
-        for _ in range(_MOST_TRIES):
+        for failures in range(_MOST_TRIES):
             self._linearize()
             if system.factorize(self._penalties + damping):
                 direction = system.step(pull)
-                change = self._jacobian.times(direction)
-                # Rounding in a nearly singular system can make the predicted gain negative.
-                gain = -(self._residuals @ change + pull @ direction)
-                if abs(gain) <= 2**-52 * abs(value):
+                change, length = self._jacobian.times(direction), direction @ direction
+                # This is what the linear model predicts that the objective loses.
+                gain = (damping * length - self._residuals @ change - pull @ direction) / 2
+                if abs(gain) <= 2**-53 * abs(value):
                     return False
-                steps, bend = [direction], self._acceleration(direction, change)
-                if bend @ bend < _MOST_ACCELERATION**2 * (direction @ direction):
-                    steps.insert(0, direction + bend / 2)
-                for step in steps:
-                    if self._value(found := self._at(start + step)) < value:
-                        damping = max(damping / _DAMPING_FACTOR, _LEAST_DAMPING)
-                        self.point, self.state = found, self.state._replace(damping=damping)
+                bend = self._acceleration(direction, change)
+                steps = [direction + bend / 2] * bool(bend @ bend < _MOST_ACCELERATION**2 * length)
+                # At a kink, or near the limit of precision, the second difference means nothing.
+                for step in steps + [direction] * (failures >= _CURVED_TRIES):
+                    if (lower := self._value(found := self._at(start + step))) < value:
+                        share = min((value - lower) / abs(gain), 1)
+                        damping *= max(1 - (2 * share - 1) ** 3, 1 / 3)  # Nielsen (1999)
+                        self.point = found
+                        self.state = self.state._replace(damping=max(damping, _LEAST_DAMPING))
                         return True
-                if np.array_equal(found.parameters, start):
-                    return False
-            damping *= _DAMPING_FACTOR
+                    if np.array_equal(found.parameters, start):
+                        return False
+            damping *= 2 if failures <= _CURVED_TRIES else 8
         return False
 
     def _update_penalties(self) -> bool:
