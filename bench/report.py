@@ -269,6 +269,45 @@ def modern_layers(raw: Frame) -> str:
     return "\n\n".join(tables)
 
 
+def derivatives(raw: Frame) -> str:
+    table = fastest(raw, "case")
+    forms = [x for x in table if x.startswith("JAX")]
+    ours = raw[raw.contender == "fusemlp"].set_index("case").loss
+    gaps = abs(raw.loss / raw.case.map(ours) - 1).groupby(raw.case, sort=False).max()
+    return markdown(
+        "Network, rows, type",
+        ("fusemlp, microseconds", table.fusemlp * 1e6, number),
+        ("JAX's best form", best_peer(table, forms).str.removeprefix("JAX "), str),
+        ("Speed over it", with_mean(lead(table, forms)), times),
+        ("Speed over PyTorch's", with_mean(lead(table, ["PyTorch"])), times),
+        ("Largest difference in loss", gaps, ".2%"),
+    )
+
+
+def marquardt_steps(raw: Frame) -> str:
+    doubles, singles = (fastest(raw[raw.dtype == x], "case") for x in ("float64", "float32"))
+    return markdown(
+        "Simulator, network, rows",
+        ("fusemlp, milliseconds", doubles.fusemlp * 1e3, number),
+        *((f"Speed over {x}'s", with_mean(lead(doubles, [x])), times) for x in ("JAX", "PyTorch")),
+        ("Over the faster, all in float32", with_mean(lead(singles, PEERS)), times),
+    )
+
+
+def marquardt_accuracy(raw: Frame) -> str:
+    """A run that never gets there counts with the whole of its time."""
+    seconds = raw.seconds.where(raw.error <= raw.target, raw.limit)
+    own = raw.assign(seconds=seconds, reached=raw.error <= raw.target).groupby("case", sort=False)
+    means = own[["target", "seconds", "limit"]].agg(geometric_mean)
+    return markdown(
+        "Simulator, network, rows",
+        ("Error of BFGS", means.target, ".1e"),
+        ("Seconds to reach it", means.seconds, number),
+        ("Runs that reach it", own.reached.agg(lambda x: f"{x.sum()} of {len(x)}"), ""),
+        ("Sooner", with_mean(means.limit / means.seconds), times),
+    )
+
+
 def sparse_steps(raw: Frame) -> str:
     table = fastest(raw, "case", "columns") * 1e6
     pairs = (
@@ -453,6 +492,7 @@ TABLES = {
         *(race, sweep, builds, features, sparse_steps, accuracy, steps, defaults, serve, c_code),
         *(initial_weights, entry_points, estimators, tabular, tabular_sizes, tabular_cores),
         *(wide, int16_sweep, precision, instructions, quantized_accuracy, microcontrollers, cores),
+        *(derivatives, marquardt_steps, marquardt_accuracy),
         *(modern_layers, reinforcement),
     )
 }
