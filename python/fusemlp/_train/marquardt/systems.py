@@ -13,6 +13,7 @@ import numpy as np
 from ..._data import Array, row_blocks
 from ..._engine import loader
 from .cholesky import Cholesky, padded_zeros
+from .jacobian import ResidualJacobian
 
 # One call of the engine does at most about this many multiply-adds, so that Ctrl-C is handled soon.
 _CALL_WORK = 2**33
