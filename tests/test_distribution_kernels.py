@@ -33,6 +33,55 @@ def test_densities_match_scipy(shape, engine, dtype):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+def test_packed_and_repeated_parameters_give_what_strided_ones_do(shape, engine, dtype):
+    z, scale, y = numbers(shape, dtype)
+    repeated = np.broadcast_to(scale[0], shape)
+    plain = laws.LaplaceDistribution(z, np.asfortranarray(repeated))
+    quick = laws.LaplaceDistribution(z.copy(), repeated)
+    assert_allclose(quick.quantile(0.25).reshape(shape), z + repeated * np.log(0.5), 1e-5, 1e-5)
+    for method, *given in [("quantile", 0.9), ("std",), ("log_prob", y), ("sample", 3, 0)]:
+        assert_array_equal(getattr(quick, method)(*given), getattr(plain, method)(*given))
+    means = [laws.BernoulliDistribution(x).mean() for x in (z, z.copy())]
+    assert_array_equal(*means)
+
+
+@pytest.mark.parametrize("level", [1e-200, 1e-9, 0.3, 0.5, 0.9, 1 - 1e-12])
+@pytest.mark.parametrize("spread", [1, 1000])
+@pytest.mark.parametrize("shape", [(1, 1), (347, 3), (2, 513)])
+def test_a_mixture_has_that_share_beyond_its_quantile(shape, spread, level, engine, dtype):
+    rng = np.random.default_rng(0)
+    means = (spread * rng.normal(size=(shape[0], 4, shape[1]))).astype(dtype)
+    logits = 3 * rng.normal(size=(shape[0], 4)).astype(dtype)
+    scales = np.exp(2 * rng.normal(size=means.shape)).astype(dtype)
+    logits[0, :2] = -np.inf
+    found = laws.MixtureDistribution(logits, means, scales).quantile(level)
+    scores = (found.reshape(shape)[:, None] - means) / scales * (1 if level <= 0.5 else -1)
+    shares = np.einsum("ik,ikj->ij", special.softmax(logits.astype(float), 1), special.ndtr(scores))
+    assert_allclose(shares, min(level, 1 - level), 1e-7 if level < 1e-100 else 1e-11 * spread)
+
+
+@pytest.mark.parametrize("scale", [0, 1e-290, 1e-20])
+def test_a_mixture_of_spikes_has_its_quantiles_at_them(scale, engine):
+    means = np.array([[[0.0], [1.0], [2.0]]])
+    law = laws.MixtureDistribution(np.zeros((1, 3)), means, np.full_like(means, scale))
+    assert_allclose(law.quantile([0.1, 0.5, 0.9]), [[0, 1, 2]], atol=1e-15)
+
+
+def test_a_far_wider_component_does_not_hide_a_narrow_one(engine):
+    law = laws.MixtureDistribution(
+        np.zeros((1, 2)), np.zeros((1, 2, 1)), np.array([[[1], [1e200]]])
+    )
+    assert_allclose(law.quantile(0.3), special.ndtri(0.1))
+
+
+def test_a_nan_in_a_mixture_spoils_only_its_own_quantile(engine):
+    logits, means, scales = np.zeros((4, 2)), np.ones((4, 2, 1)), np.ones((4, 2, 1))
+    logits[0, 0] = means[1, 0] = scales[2, 1] = np.nan
+    found = laws.MixtureDistribution(logits, means, scales).quantile(0.5)
+    assert_allclose(found, [np.nan, np.nan, np.nan, 1])
+
+
+@pytest.mark.parametrize("shape", SHAPES)
 def test_a_mixture_matches_scipy_even_with_impossible_components(shape, engine):
     rng = np.random.default_rng(0)
     means, y = rng.normal(size=(shape[0], 4, shape[1])), rng.normal(size=shape)

@@ -4,8 +4,11 @@
 
 #include "bindings/arrays.hpp"
 #include "bindings/gil.hpp"
-#include "kernels/distributions.hpp"
+#include "kernels/densities.hpp"
 #include "kernels/packed.hpp"
+#include "kernels/patches.hpp"
+#include "kernels/sampling.hpp"
+#include "kernels/summaries.hpp"
 
 namespace fusemlp {
 
@@ -13,9 +16,11 @@ inline Threads threads_from(const py::tuple& given) {
   return {given[0].cast<std::int32_t>(), given[1].cast<bool>(), given[2].cast<bool>()};
 }
 
-// These are the cycles for each item of a pass with little in it, and of one with a logarithm.
+// These are the cycles for each item of a pass with little in it, of one with a logarithm, and of a
+// search for a root.
 constexpr Index kPlainItem = 1;
 constexpr Index kSmoothItem = 4;
+constexpr Index kSearchedItem = 64;
 
 // Calls body(rows) on whole rows of tiles, without the GIL, on as many threads as the work pays
 // for.
@@ -151,6 +156,20 @@ inline py::array shifted(py::handle given_locations, py::handle given_scales, do
   return filled_like(wider, threads, [&](Range part, auto* items) {
     shift_locations(locations, scales, factor, part, items);
   });
+}
+
+inline py::array mixture_quantile(py::handle weights, py::handle locations, py::handle scales,
+                                  double level, double score, const py::tuple& threads) {
+  NormalMixture mixture{parameter_matrix(weights), parameter_matrix(locations), {}};
+  mixture.scales = scales_for(mixture.locations, scales);
+  const Index rows = mixture.locations.rows;
+  const Index components = mixture.weights.columns;
+  require(mixture.weights.element == Element::kFloat64 && mixture.weights.rows == rows &&
+              mixture.locations.columns % components == 0,
+          "The weights must be float64, and fit the locations.");
+  return filled_matrix<double>(
+      rows, mixture.locations.columns / components, components * kSearchedItem, threads,
+      [&](Range part, double* items) { mixture_quantiles(mixture, level, score, part, items); });
 }
 
 inline py::array bernoulli_moment(py::handle given, bool is_deviation, const py::tuple& threads) {

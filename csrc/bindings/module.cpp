@@ -216,6 +216,7 @@ PYBIND11_MODULE(native, module) {
   module.def("sample", &sample);
   module.def("sample_counts", &sample_counts);
   module.def("shifted", &shifted);
+  module.def("mixture_quantile", &mixture_quantile);
   module.def("bernoulli_moment", &bernoulli_moment);
 
   module.def("place_columns", &place_columns);

@@ -51,6 +51,15 @@ def sample_counts(
 def shifted(
     locations: Array, scales: Array, factor: float, threads: tuple[int, bool, bool], /
 ) -> Array: ...
+def mixture_quantile(
+    weights: Array,
+    locations: Array,
+    scales: Array,
+    level: float,
+    score: float,
+    threads: tuple[int, bool, bool],
+    /,
+) -> Array: ...
 def bernoulli_moment(
     logits: Array, is_deviation: bool, threads: tuple[int, bool, bool], /
 ) -> Array: ...

@@ -15,7 +15,6 @@ from .._data import (
 )
 from .._engine import loader
 from .._engine.special import (
-    bisect,
     choose,
     log_softmax,
     normal_cdf,
@@ -35,13 +34,14 @@ class _LocationScale(Distribution):
     _noise_std: float
 
     def __init__(self, location: Array, scale: Array) -> None:
+        """`scale` has the shape of `location`, and may be a view that repeats one row."""
         self._location = location
         self._scale = scale
         self._shape = location.shape
 
     @property
     def parameters(self) -> dict[str, Array]:
-        return {"location": squeeze(self._location), "scale": squeeze(self._scale)}
+        return {"location": squeeze(self._location), "scale": squeeze(self._scale_times(1.0))}
 
     def _noise_quantile(self, level: Any) -> Array:
         raise NotImplementedError
@@ -50,7 +50,12 @@ class _LocationScale(Distribution):
         return self._location
 
     def _std(self) -> Array:
-        return self._scale * self._noise_std
+        return self._scale_times(self._noise_std)
+
+    def _scale_times(self, factor: float) -> Array:
+        if self._scale.strides[0]:
+            return self._scale * factor
+        return (self._scale[:1] * factor).repeat(self._shape[0], axis=0)
 
     def _quantile(self, level: float) -> Array:
         return loader.native.shifted(
@@ -163,18 +168,18 @@ class MixtureDistribution(Distribution):
         return np.sqrt(self._weighted_mean(offsets**2 + self._scales**2))
 
     def _quantile(self, level: float) -> Array:
-        def cdf(y: Array) -> Array:
-            return self._weighted_mean(normal_cdf((y[:, None] - self._locations) / self._scales))
+        weights = np.exp(log_softmax(self._logits.astype(np.float64), self._threads))
+        score = float(normal_quantile(level))
+        return loader.native.mixture_quantile(weights, *self._flat(), level, score, self._threads)
 
-        each = (self._locations + self._scales * float(normal_quantile(level))).astype(np.float64)
-        return bisect(cdf, level, each.min(axis=1), each.max(axis=1))
+    def _flat(self) -> tuple[Array, Array]:
+        """Returns the locations and the scales as matrices, with one component after another."""
+        rows, components, outputs = self._locations.shape
+        shape = rows, components * outputs
+        return self._locations.reshape(shape), self._scales.reshape(shape)
 
     def _log_prob(self, y: Array) -> Array:
-        rows, components, outputs = self._locations.shape
-        flat = rows, components * outputs
-        return self._log_density(
-            y, self._locations.reshape(flat), self._scales.reshape(flat), self._logits
-        )
+        return self._log_density(y, *self._flat(), self._logits)
 
     def _sample(self, rng: Generator, shape: tuple[int, ...]) -> Array:
         components = choose(np.ascontiguousarray(self._logits), rng.random(shape[:2]))

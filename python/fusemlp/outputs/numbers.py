@@ -41,7 +41,10 @@ def _learned_scale(output: Output, raw: Array, scaler: TargetScaler) -> Array:
 
 
 def _fixed_scale(z: Array, scaler: TargetScaler) -> Array:
-    return np.full_like(z, scaler.target_scale if scaler.noise is None else scaler.noise)
+    """Returns each target's scale in the shape of z, as a view that repeats one row."""
+    row = np.empty(z.shape[1], z.dtype)
+    row[:] = scaler.target_scale if scaler.noise is None else scaler.noise
+    return np.ndarray(z.shape, z.dtype, row, strides=(0, row.itemsize))
 
 
 @dataclass(frozen=True)
