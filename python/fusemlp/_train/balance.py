@@ -13,7 +13,8 @@ from .._data import Array
 from .._engine import HeadSlice, Model
 
 # A scaled target's errors count as at least this large, so that an easy head cannot take over.
-_LEAST_ERROR = 0.07
+# With a lower floor, the fit goes on for that head alone while a noisy one overfits.
+_LEAST_ERROR = 0.02
 # A head that few rows have is raised by their share to this power, which counts as at least this.
 _SHARE_POWER, _LEAST_SHARE = 0.75, 0.02
 # The loss of a head with fewer validation rows than this is noisy, and counts less.
