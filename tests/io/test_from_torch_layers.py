@@ -251,6 +251,37 @@ def test_several_inputs_lie_side_by_side(name, tmp_path):
     assert_close(net.predict(X), wanted.numpy(), "float32")
 
 
+@pytest.mark.parametrize("is_exported", [False, True])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: m.f(torch.cat([m.first(x[:, :2]).tanh(), x[:, 2:]], 1)),
+        lambda m, x: torch.cat([m.f(h := m.body(x).tanh()), m.g(h)], 1),
+    ],
+    ids=["late_input", "private_layers"],
+)
+def test_unused_weights_do_not_change_the_steps_of_adam(function, is_exported, tmp_path):
+    torch.manual_seed(0)
+    module = Own(function, first=Linear(2, 4), body=Linear(3, 5), f=mlp(5, 2), g=mlp(5, 2)).double()
+    X = torch.randn(16, 3, dtype=torch.float64)
+    if is_exported:
+        pytest.importorskip("onnx")
+    net = (
+        from_exported(module, (X,), tmp_path / "net.onnx")
+        if is_exported
+        else fm.from_torch(module, X)
+    )
+    trainer = fm.Trainer(net, fm.Adam(0.01, epsilon=1e-8))
+    optimizer = torch.optim.Adam(module.parameters(), 0.01)
+    for _ in range(10):
+        trainer.backward(trainer.forward(X.numpy()))
+        trainer.update()
+        optimizer.zero_grad()
+        (module(X).square().sum() / 2).backward()
+        optimizer.step()
+    assert_close(net.predict(X.numpy()), module(X).detach().numpy(), "float64")
+
+
 def test_branches_on_different_columns_stay_apart():
     def forward(m, x):
         return m.last(torch.cat([m.f(x[:, :2]).relu(), m.g(x[:, 2:]).relu()], 1))

@@ -20,16 +20,11 @@ from .column_map import ColumnMap
 from .links import check_takes_link, link_of
 from .trace import StepSpan, refuse
 
-
-def _log_softmax(z: Array) -> Array:
-    return z - np.logaddexp.reduce(z, axis=1, keepdims=True)
-
-
 # What a source may do to the linear outputs, and the output that then suits it.
 LINKS: dict[str, Callable[[Array], Array]] = {
     "": np.asarray,
     "softmax": softmax,
-    "log_softmax": _log_softmax,
+    "log_softmax": lambda z: z - np.logaddexp.reduce(z, axis=1, keepdims=True),
     "sigmoid": sigmoid,
     "exp": np.exp,
 }

@@ -71,10 +71,8 @@ def _large_shifts_in(block: StepSpan, before: ColumnMap) -> Iterator[InputScalin
 
 def _scalings_in(span: StepSpan) -> Iterator[InputScaling]:
     """The scaling that the steps apply up to their first nonlinearity, passing over clips."""
-    features, mix = (
-        ColumnMap.of(span.inputs),
-        None,
-    )  # the features are features(x @ mix), given a mix
+    # Given a mix, the features are features(x @ mix).
+    features, mix = ColumnMap.of(span.inputs), None
     for block in span.blocks():
         if block.last.kind == "dropout" and len(block.steps) == 1:
             continue

@@ -57,9 +57,8 @@ class OnnxTracer:
         self.values: dict[str, Array] = {}
         self.traced: dict[str, Step] = {}
         self.steps: list[Step] = []
-        self.integer_values: set[str] = (
-            set()
-        )  # inputs of whole numbers, and their results before any Cast
+        # These are the inputs of whole numbers, and their results before any Cast.
+        self.integer_values: set[str] = set()
         self._items_left = _BASE_ITEMS + _ITEMS_PER_STORED * stored_items
         self._most_traced = rows * max(_BASE_WIDTH, stored_items)
 

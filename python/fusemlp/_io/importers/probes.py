@@ -188,11 +188,8 @@ class Probe:
         if np.isnan(slopes).all() or np.isinf(slopes).any():
             return None
         slopes = np.nan_to_num(slopes, nan=np.nanmax(slopes))
-        slope, is_learned = (
-            _shortest_decimal(slopes[0]),
-            any(x.kind == "prelu" for x in self.span.steps),
-        )
-        is_learned = is_learned or np.ptp(slopes) > 1e-9
+        slope = _shortest_decimal(slopes[0])
+        is_learned = any(x.kind == "prelu" for x in self.span.steps) or np.ptp(slopes) > 1e-9
         named: dict[float, ActivationLike] = {0: "relu", -1: "abs"}
         activation = PReLU() if is_learned else named.get(slope, LeakyReLU(slope))
         add = self._scaled(activation, lambda x: np.where(x > 0, x, x * slopes), unit=0.0)

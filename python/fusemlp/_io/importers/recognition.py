@@ -15,7 +15,7 @@ from .column_map import ColumnMap
 from .input_scaling import input_scaling
 from .links import LEAST_LOGARITHM, MOST_BLOCKS
 from .probes import Probe, is_plain
-from .trace import Step, StepSpan, refuse
+from .trace import Step, StepSpan, refuse, refuse_unsupported
 
 
 def _name(span: StepSpan) -> str:
@@ -215,9 +215,7 @@ def _add_blocks(chain: Chain, blocks: list[StepSpan], depth: int = 0) -> str:
 @np.errstate(all="ignore")
 def recognise(span: StepSpan, max_added_weights: int = MAX_ADDED_WEIGHTS) -> tuple[Chain, str]:
     """Returns the chain of layers, and the name of any last function that is not in it."""
-    for step in span.steps:
-        if step.kind == "unsupported":
-            refuse(step.name, step.reason)
+    refuse_unsupported(span.steps)
     scaling, is_underdetermined = input_scaling(span)
     chain = Chain(span.inputs, scaling, max_added_weights)
     chain.has_unknown_origin = is_underdetermined

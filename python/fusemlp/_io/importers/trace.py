@@ -110,6 +110,12 @@ def refuse(what: str, why: str = "") -> NoReturn:
     raise ValueError(f"Cannot convert {what}: {why}.")
 
 
+def refuse_unsupported(steps: Sequence[Step]) -> None:
+    for step in steps:
+        if step.kind == "unsupported":
+            refuse(step.name, step.reason)
+
+
 @dataclass(frozen=True)
 class StepSpan:
     """The steps that lead from the value of `entry` to that of the last, in order."""

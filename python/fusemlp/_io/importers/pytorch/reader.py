@@ -18,7 +18,7 @@ from ..chain import Chain
 from ..decisions import decision_in, is_policy, labels_of, scores_of
 from ..heads import ImportedHeads, needs_heads
 from ..recognition import recognise
-from ..trace import OTHER_ROWS, ROWS, Step, StepSpan, joined, refuse
+from ..trace import OTHER_ROWS, ROWS, Step, StepSpan, joined, refuse, refuse_unsupported
 from .state import ModuleState, predicting
 from .tracer import TorchTracer, named_results
 
@@ -212,9 +212,7 @@ def _trace(
         if changed := snapshot.changed():
             results = _kept_results(tracer.trace(forward, rows, changed), output)
     before, steps = ([x for span in y.values() for x in span.steps] for y in (first, results))
-    for step in steps:
-        if step.kind == "unsupported":
-            refuse(step.name, step.reason)
+    refuse_unsupported(steps)
     if len(before) != len(steps) or not all(map(_are_same, before, steps)):
         refuse("the module", "it depends on earlier calls, or computes outside PyTorch's operators")
     return results

@@ -193,9 +193,8 @@ class TorchTracer:
         if name in (*_LINEAR, *_PRODUCTS, "mul"):
             step.bounds = "none" if name in _LINEAR or len(traced) == 1 else "zero"
         elif name in _LINEAR_IN_FIRST and traced == [0] and result.is_floating_point():
-            step.bounds = (
-                "any" if any(isinstance(x, str) for x in fixed) else "none"
-            )  # floor division
+            is_floor_division = any(isinstance(x, str) for x in fixed)
+            step.bounds = "any" if is_floor_division else "none"
         if not result.is_floating_point():
             step.value_kind = "b" if result.dtype == torch.bool else "i"
         if name in _PRODUCTS and traced == [_PRODUCTS[name][0]]:
