@@ -58,6 +58,13 @@ class Buffer : public Matrix<T> {
     this->stride = padded_stride<T>(width);
   }
 
+  // Returns a buffer that uses the memory of another, which must outlive it.
+  static Buffer borrowing(Matrix<T> other) {
+    Buffer buffer;
+    static_cast<Matrix<T>&>(buffer) = other;
+    return buffer;
+  }
+
  private:
   std::unique_ptr<void, FreeLines> lines_;
 };

@@ -21,8 +21,10 @@ inline std::vector<StageSpec> on_polynomials(const StageSpec& stage) {
   const auto is = [&](const StageKind& kind) { return stage.kind == kind.name; };
   using namespace kinds;
   if (is(kAffine)) {
-    return {make(kAffine, {0, 1}),
-            make(kTaylorActivation, {1, 2}, stage.activation, stage.settings)};
+    std::vector stages{make(kAffine, {0, 1}),
+                       make(kTaylorActivation, {1, 2}, stage.activation, stage.settings)};
+    stages[1].is_in_place = true;
+    return stages;
   }
   if (is(kActivation)) return {make(kTaylorActivation, {}, stage.activation, stage.settings)};
   if (is(kGate)) return {make(kTaylorGate, {}, stage.activation, stage.settings)};

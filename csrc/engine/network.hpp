@@ -40,10 +40,13 @@ inline Index rows_within_budget(const ModelSpec& model, std::size_t sparse_nodes
 template <class T>
 class Network {
  public:
-  // A node has a gradient if the input has one, or if a stage before it learns.
-  Network(const ModelSpec& model, Index rows, bool input_gradient, std::size_t sparse_nodes)
+  // A node has a gradient if the input has one, or if a stage before it learns. With a `lender`,
+  // which is a like network, the gradients are in that one's memory.
+  Network(const ModelSpec& model, Index rows, bool input_gradient, std::size_t sparse_nodes,
+          const Network* lender = nullptr)
       : model_(model), rows_(rows), terms_(model.taylor.size()), sparse_nodes_(sparse_nodes) {
-    nodes_.emplace_back(rows, model.inputs, input_gradient, sparse_nodes > 0);
+    const auto lent = [&] { return lender ? &lender->nodes_[nodes_.size()] : nullptr; };
+    nodes_.emplace_back(rows, model.inputs, input_gradient, sparse_nodes > 0, nullptr, lent());
     std::vector<SkipEnds<T>> skips(model.stages.size());
     std::vector<std::size_t> senders;
     for (const StageSpec& spec : model.stages) {
@@ -57,7 +60,9 @@ class Network {
         has_gradient = has_gradient || skips[index].start->has_gradient;
       }
       const Index terms = &spec == &model.stages.back() ? 1 : terms_;
-      nodes_.emplace_back(rows * terms, spec.width, has_gradient, index + 1 < sparse_nodes);
+      const Node<T>* reused = spec.is_in_place ? &nodes_.back() : nullptr;
+      nodes_.emplace_back(rows * terms, spec.width, has_gradient, index + 1 < sparse_nodes, reused,
+                          reused && reused->has_gradient ? reused : lent());
       if (receives) {
         skips[senders.back()].end = &nodes_.back();
         senders.pop_back();

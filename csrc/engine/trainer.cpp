@@ -1,5 +1,6 @@
 // Runs many training steps in one parallel region. Nothing is allocated in a step.
 #include "engine/backpropagation.hpp"
+#include "engine/blocked_pass.hpp"
 #include "engine/derivatives.hpp"
 #include "parallel/shares.hpp"
 #include "parallel/tuner.hpp"
@@ -51,8 +52,11 @@ class TypedTrainer : public Trainer {
       : Trainer(model, given),
         trained_(as_trained(model.spec, given)),
         update_(trained_),
-        backprop_(trained_, spec, update_),
-        step_cycles_(backprop_.step_cycles()) {}
+        whole_(without_blocks(trained_, spec)),
+        backprop_(trained_, whole_, update_),
+        step_cycles_(backprop_.step_cycles()) {
+    if (whole_.rows < spec.rows) blocks_.emplace(trained_, spec.rows, spec.gives_input_gradient);
+  }
 
   void configure(Optimization optimization) override { update_.configure(std::move(optimization)); }
 
@@ -60,6 +64,7 @@ class TypedTrainer : public Trainer {
     // Guarded and sparse steps do not scan all the weights afterwards, so these must be finite now.
     if ((batches.is_guarded || update_.stored.has_sparse_tensors()) && !starts_finite())
       return {0, Outcome::kDiverged};
+    if (blocks_) throw std::invalid_argument("This trainer takes its steps in parts.");
     const Threads threads = model.threads;
     list_strategies(threads);
     backprop_.reserve(batches.inputs);
@@ -108,14 +113,8 @@ class TypedTrainer : public Trainer {
     backprop_.reserve(inputs);
     const Pass pass =
         backprop_.pass({first_row, first_row + inputs.rows}, counters(), dropout_factor);
-    Network<T>& network = backprop_.network();
-    std::atomic<bool> finite = true;
-    run_part(step_cycles_ / 3, [&](const Plan& plan, Worker& worker) {
-      const Range rows = worker.part_of({0, pass.rows});
-      if (!network.forward(inputs, {}, pass, rows, plan, worker, backprop_.workspace(worker)))
-        finite = false;
-      copy_out<T>(network.output().value, rows, trained_.outputs(), outputs);
-    });
+    const bool finite = blocks_ ? blocks_->forward(inputs, pass, outputs, model.threads)
+                                : forward_whole(inputs, pass, outputs);
     if (!finite) backprop_.failures.bad_input = true;
     if (backprop_.failures.any()) return backprop_.failures.take_outcome();
     pass_ = pass;
@@ -125,18 +124,11 @@ class TypedTrainer : public Trainer {
   Outcome backward(const Source& output_gradient, bool adds, void* input_gradient) override {
     if (output_gradient.rows != pass_.rows)
       throw std::invalid_argument("No forward pass had so many rows.");
-    Network<T>& network = backprop_.network();
-    if (!gather<T>(output_gradient, {}, {0, pass_.rows}, network.output().gradient))
+    const auto sums = [&](Rank rank) { return update_.stored.accumulator(adds, rank); };
+    if (!(blocks_ ? blocks_->backward(output_gradient, pass_, input_gradient, update_.passes, sums,
+                                      model.threads)
+                  : backward_whole(output_gradient, adds, input_gradient)))
       return Outcome::kBadInput;
-    run_part(step_cycles_ / 3, [&](const Plan& plan, Worker& worker) {
-      const Range rows = worker.part_of({0, pass_.rows});
-      network.backward(pass_, rows, plan, worker, backprop_.workspace(worker));
-      worker.wait();
-      network.update(pass_.rows, update_.stored.accumulator(adds, worker), plan, worker,
-                     backprop_.workspace(worker));
-      if (input_gradient != nullptr)
-        copy_out<T>(network.input().gradient, rows, trained_.inputs, input_gradient);
-    });
     pass_.rows = 0;
     return Outcome::kFine;
   }
@@ -163,6 +155,40 @@ class TypedTrainer : public Trainer {
   [[nodiscard]] Index strategy_changes() const override { return tuner_.changes(); }
 
  private:
+  // Returns the spec for the buffers of a whole batch, which are not needed if it goes in blocks.
+  static TrainerSpec without_blocks(const ModelSpec& model, TrainerSpec spec) {
+    if (spec.cost.is_external() && BlockedPass<T>::suits(model, spec.rows)) spec.rows = 1;
+    return spec;
+  }
+
+  // This and the next return whether what they were given was finite.
+  bool forward_whole(const Source& inputs, const Pass& pass, void* outputs) {
+    Network<T>& network = backprop_.network();
+    std::atomic<bool> finite = true;
+    run_part(step_cycles_ / 3, [&](const Plan& plan, Worker& worker) {
+      const Range rows = worker.part_of({0, pass.rows});
+      if (!network.forward(inputs, {}, pass, rows, plan, worker, backprop_.workspace(worker)))
+        finite = false;
+      copy_out<T>(network.output().value, rows, trained_.outputs(), outputs);
+    });
+    return finite;
+  }
+
+  bool backward_whole(const Source& output_gradient, bool adds, void* input_gradient) {
+    Network<T>& network = backprop_.network();
+    if (!gather<T>(output_gradient, {}, {0, pass_.rows}, network.output().gradient)) return false;
+    run_part(step_cycles_ / 3, [&](const Plan& plan, Worker& worker) {
+      const Range rows = worker.part_of({0, pass_.rows});
+      network.backward(pass_, rows, plan, worker, backprop_.workspace(worker));
+      worker.wait();
+      network.update(pass_.rows, update_.stored.accumulator(adds, worker), plan, worker,
+                     backprop_.workspace(worker));
+      if (input_gradient != nullptr)
+        copy_out<T>(network.input().gradient, rows, trained_.inputs, input_gradient);
+    });
+    return true;
+  }
+
   [[nodiscard]] Counters counters() const {
     const auto& optimizer = update_.optimization.optimizer;
     return optimizer ? *optimizer->counters : Counters{};
@@ -321,7 +347,9 @@ class TypedTrainer : public Trainer {
 
   ModelSpec trained_;
   WeightUpdate<T> update_;
+  TrainerSpec whole_;
   Backpropagation<T> backprop_;
+  std::optional<BlockedPass<T>> blocks_;
   Index step_cycles_;
   // While the user holds a view of the weights, they are scanned again after this many calls. A
   // scan costs up to a fifth of a small dense step, and far more than a sparse one.

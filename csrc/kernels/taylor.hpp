@@ -18,6 +18,22 @@ template <class Left, class Right>
   return sum;
 }
 
+// Stores the like sums for `Count` adjacent vectors, of polynomials that have a row for each term.
+template <int Count, class T>
+[[gnu::always_inline]] inline void store_products(std::span<const TaylorTable::Pair> pairs,
+                                                  Matrix<T> left, Matrix<T> right, T* to) {
+  std::array<Vec<T>, Count> sums;
+#pragma GCC unroll 8
+  for (Vec<T>& sum : sums) sum = Vec<T>(0);
+  for (const auto [i, j] : pairs) {
+#pragma GCC unroll 8
+    for (int k = 0; k < Count; ++k)
+      sums[k] = fma(load(left.at(i, k * kLanes<T>)), load(right.at(j, k * kLanes<T>)), sums[k]);
+  }
+#pragma GCC unroll 8
+  for (int k = 0; k < Count; ++k) store(to + k * kLanes<T>, sums[k]);
+}
+
 // Returns a function that loads one vector of each term of the polynomial that starts at `first`.
 template <class T>
 [[gnu::always_inline]] inline auto terms_at(Matrix<T> matrix, Index first, Index column) {
@@ -31,46 +47,75 @@ class TaylorFunction {
  public:
   TaylorFunction(std::string_view name, T setting, const TaylorTable& table);
 
-  // For each vector of `width` columns, x(term, column) loads a term of the argument, and
-  // put(term, column, value, slope) gets that term of f(x) and of f'(x). The terms come in
-  // descending order, so a value may be stored over its argument.
+  // Works on the polynomials that have these `rows`. For each vector of `width` columns,
+  // x(row, column, is_value) loads a term of the argument, and put(row, column, is_value, value,
+  // slope) gets that term of f(x) and of f'(x). The terms come in descending order, so a value may
+  // be stored over its argument.
   template <class Load, class Put>
-  [[gnu::always_inline, gnu::flatten]] void apply(Index width, const Load& x,
+  [[gnu::always_inline, gnu::flatten]] void apply(Range rows, Index width, const Load& x,
                                                   const Put& put) const {
-    std::array<Series, kStrip> series;
-    for (Index first = 0; first < width; first += kStrip * kLanes<T>) {
-      const Index count = std::min(vectors_for<T>(width - first), kStrip);
-      const auto column = [first](Index i) { return first + i * kLanes<T>; };
-      for (Index i = 0; i < count; ++i) series[i].value[0] = x(0, column(i));
-      expand_({series.data(), static_cast<std::size_t>(count)}, setting_);
-      for (Index term = table_.size() - 1; term > 0; --term) {
-        const std::span powers = table_[term].powers;
-        for (Index i = 0; i < count; ++i) {
-          const Vec<T> linear = x(term, column(i));
-          Vec<T> value = series[i].value[1] * linear;
-          Vec<T> slope = series[i].slope[1] * linear;
-          for (const auto& [factors, times] : powers) {
-            Vec<T> product(static_cast<T>(times));
-            for (const Index factor : factors) product *= x(factor, column(i));
-            value = fma(series[i].value[factors.size()], product, value);
-            slope = fma(series[i].slope[factors.size()], product, slope);
-          }
-          put(term, column(i), value, slope);
-        }
+    std::array<Series, kStrip> all;
+    for (Index first = rows.begin, column = 0; first < rows.end;) {
+      std::size_t count = 0;
+      for (; count < kStrip && first < rows.end; ++count) {
+        all[count].first = first;
+        all[count].column = column;
+        all[count].value[0] = x(first, column, true);
+        if ((column += kLanes<T>) >= width) first += table_.size(), column = 0;
       }
-      for (Index i = 0; i < count; ++i) put(0, column(i), series[i].value[0], series[i].slope[0]);
+      const std::span strip(all.data(), count);
+      expand_(strip, setting_);
+      for (Index term = table_.size() - 1; term > 0; --term) compose(strip, term, x, put);
+      for (const Series& at : strip) put(at.first, at.column, true, at.value[0], at.slope[0]);
     }
   }
 
  private:
   // The vectors whose series are found in one call, so that their latencies overlap.
-  static constexpr Index kStrip = 8;
+  static constexpr std::size_t kStrip = 16;
 
   // The Taylor coefficients of f and of f' at a point.
   struct Series {
     std::array<Vec<T>, kMostOrder + 1> value;
     std::array<Vec<T>, kMostOrder + 1> slope;
+    // The point's polynomial starts at this row.
+    Index first;
+    Index column;
   };
+
+  // Puts one term of each result of a strip. Terms of the first two orders have loops of their own.
+  template <class Load, class Put>
+  [[gnu::always_inline]] void compose(std::span<const Series> strip, Index term, const Load& x,
+                                      const Put& put) const {
+    const auto with_powers = [&](const auto& for_each_power) {
+      for (const Series& at : strip) {
+        const auto of = [&](Index i) { return x(at.first + i, at.column, false); };
+        Vec<T> value = at.value[1] * of(term);
+        Vec<T> slope = at.slope[1] * of(term);
+        for_each_power(of, [&](std::size_t degree, Vec<T> product) {
+          value = fma(at.value[degree], product, value);
+          slope = fma(at.slope[degree], product, slope);
+        });
+        put(at.first + term, at.column, false, value, slope);
+      }
+    };
+    const std::span powers = table_[term].powers;
+    if (powers.empty()) return with_powers([](const auto&, const auto&) {});
+    if (table_[term].inputs.size() == 2) {
+      const Vec<T> times(static_cast<T>(powers[0].count));
+      const Index left = powers[0].factors[0];
+      const Index right = powers[0].factors[1];
+      return with_powers(
+          [&](const auto& of, const auto& add) { add(2, times * of(left) * of(right)); });
+    }
+    with_powers([&](const auto& of, const auto& add) {
+      for (const auto& [factors, times] : powers) {
+        Vec<T> product(static_cast<T>(times));
+        for (const Index factor : factors) product *= of(factor);
+        add(factors.size(), product);
+      }
+    });
+  }
 
   // Fills each series, whose first value holds its point on entry.
   template <class Function, int Order>

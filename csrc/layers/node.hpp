@@ -33,12 +33,16 @@ struct SparseBatch {
 // The output of one stage, which is the input of the next.
 template <class T>
 struct Node {
-  Node(Index rows, Index width, bool has_gradient, bool is_sparse)
+  // It shares its values, and its gradient, with those other nodes that are not null.
+  Node(Index rows, Index width, bool has_gradient, bool is_sparse, const Node* values_of = nullptr,
+       const Node* gradient_of = nullptr)
       : width(width),
         has_gradient(has_gradient),
         is_sparse(is_sparse),
-        value(is_sparse ? 0 : rows, width),
-        gradient(has_gradient && !is_sparse ? rows : 0, width),
+        value(values_of ? Buffer<T>::borrowing(values_of->value)
+                        : Buffer<T>(is_sparse ? 0 : rows, width)),
+        gradient(gradient_of ? Buffer<T>::borrowing(gradient_of->gradient)
+                             : Buffer<T>(has_gradient && !is_sparse ? rows : 0, width)),
         activation{gradient} {
     sparse.rows.resize(is_sparse ? rows : 0);
     sparse.places.resize(sparse.rows.size());

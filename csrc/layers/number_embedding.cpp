@@ -152,14 +152,15 @@ class NumberEmbedding : public Embedding<T> {
   // At a point's first row, this finds the features of all its rows.
   void expand_polynomial(Index row) {
     for (Index column = 0; row == this->value_row(row) && column < columns_; ++column) {
-      const auto angle = [&](Index term, Index k) {
-        return fma(Vec<T>(this->source(row + term, column)), load(rates_.at(column, k)),
-                   term == 0 ? load(offsets_.at(column, k)) : Vec<T>(0));
+      const auto angle = [&](Index own, Index k, bool is_value) {
+        return fma(Vec<T>(this->source(own, column)), load(rates_.at(column, k)),
+                   is_value ? load(offsets_.at(column, k)) : Vec<T>(0));
       };
-      function_.apply(span_, angle, [&](Index term, Index k, Vec<T> value, Vec<T> slope) {
-        store(values_.at(row + term, column * span_ + k), value);
-        store(slopes_.at(row + term, column * span_ + k), slope);
-      });
+      function_.apply({row, row + this->terms_}, span_, angle,
+                      [&](Index own, Index k, bool, Vec<T> value, Vec<T> slope) {
+                        store(values_.at(own, column * span_ + k), value);
+                        store(slopes_.at(own, column * span_ + k), slope);
+                      });
     }
   }
 

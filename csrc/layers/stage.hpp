@@ -29,6 +29,8 @@ struct StageSpec {
   std::shared_ptr<const QuantizedWeights> quantized;
   // If this is set, the stage trains on 16-bit integers in the products where that is faster.
   bool may_round = false;
+  // If this is set, the stage's output takes the memory of its input.
+  bool is_in_place = false;
 
   [[nodiscard]] bool learns() const {
     return std::ranges::any_of(tensors, [](const Tensor& tensor) { return !tensor.is_frozen; });

@@ -10,7 +10,7 @@ namespace {
 // Computes activation(in + b). Its tensor, if it has one, is the bias b, which belongs to the value
 // alone. Its one setting is the activation's parameter.
 template <class T>
-class TaylorActivation : public TaylorStage<T, TaylorActivation<T>> {
+class TaylorActivation : public Stage<T> {
   using Stage<T>::spec_;
   using Stage<T>::in_;
   using Stage<T>::out_;
@@ -18,38 +18,63 @@ class TaylorActivation : public TaylorStage<T, TaylorActivation<T>> {
 
  public:
   explicit TaylorActivation(const StageContext<T>& context)
-      : TaylorStage<T, TaylorActivation>(context),
+      : Stage<T>(context),
         function_(spec_.activation, static_cast<T>(spec_.settings.at(0)), context.taylor),
+        only_adds_(spec_.is_in_place && spec_.activation == "identity"),
         zeros_(in_.width),
         bias_(spec_.tensors.empty() ? zeros_.data : context.tensor(0).data),
-        slopes_(context.backward_rows(), in_.width),
-        bias_terms_(in_.has_gradient ? 0 : context.backward_rows(), in_.width),
-        by_argument_(in_.has_gradient ? in_.gradient : bias_terms_) {}
+        slopes_(only_adds_ ? 0 : context.backward_rows(), in_.width),
+        by_argument_(in_.has_gradient ? in_.gradient : out_.gradient) {}
 
-  void forward_point(Index first) {
-    const Matrix<T> from = in_.value.from(first, 0);
-    const Matrix<T> to = out_.value.from(first, 0);
-    const Matrix<T> slopes = out_.has_gradient ? slopes_.from(first, 0) : Matrix<T>{};
-    const auto argument = [from, bias = bias_](Index term, Index column) {
-      const Vec<T> x = load(from.at(term, column));
-      return term == 0 ? x + load(bias + column) : x;
-    };
+  [[gnu::flatten]] void forward(const Pass& /*pass*/, const Slice& slice,
+                                Workspace<T>& /*workspace*/) override {
     const Index width = in_.width;
-    function_.apply(width, argument, [=](Index term, Index column, Vec<T> value, Vec<T> slope) {
-      store(to.at(term, column), term == 0 ? first_lanes(value, width - column) : value);
-      if (slopes.data != nullptr) store(slopes.at(term, column), slope);
-    });
+    const Index stride = in_.value.stride;
+    T* const to = out_.value.data;
+    T* const slopes = out_.has_gradient ? slopes_.data : nullptr;
+    const auto argument = [stride, from = in_.value.data, bias = bias_](Index row, Index column,
+                                                                        bool is_value) {
+      const Vec<T> x = load(from + row * stride + column);
+      return is_value ? x + load(bias + column) : x;
+    };
+    if (only_adds_) {
+      for (Index row = slice.rows.begin; row < slice.rows.end; row += terms_) {
+        for (Index column = 0; column < width; column += kLanes<T>)
+          store(to + row * stride + column, argument(row, column, true));
+      }
+      return;
+    }
+    function_.apply(slice.rows, width, argument,
+                    [=](Index row, Index column, bool is_value, Vec<T> value, Vec<T> slope) {
+                      const Index at = row * stride + column;
+                      store(to + at, is_value ? first_lanes(value, width - column) : value);
+                      if (slopes != nullptr) store(slopes + at, slope);
+                    });
   }
 
-  void backward_point(Index first) {
-    const Matrix<T> gradient = out_.gradient;
-    const Matrix<T> slopes = slopes_;
-    const Matrix<T> to = by_argument_;
-    this->for_each_term(in_.width, [&](Index term, Index column) {
-      store(to.at(first + term, column), this->back_through(term, terms_at(gradient, first, column),
-                                                            terms_at(slopes, first, column)));
-    });
+  [[nodiscard]] bool has_backward() const override { return out_.has_gradient && !only_adds_; }
+
+  // A term reads only itself and higher ones, so it may be stored over the output's gradient.
+  [[gnu::flatten]] void backward(const Pass& /*pass*/, const Slice& slice,
+                                 Workspace<T>& /*workspace*/) override {
+    constexpr int kMostVectors = 8;
+    for (Index column = 0; column < in_.width; column += kMostVectors * kLanes<T>) {
+      const Matrix<T> gradient = out_.gradient.from(0, column);
+      const Matrix<T> slopes = slopes_.from(0, column);
+      const Matrix<T> to = by_argument_.from(0, column);
+      with_constant<kMostVectors>(vectors_for<T>(in_.width - column), [&](auto count) {
+        for (Index first = slice.rows.begin; first < slice.rows.end; first += terms_) {
+          for (Index term = 0; term < terms_; ++term) {
+            store_products<count>(this->taylor_[term].transposed, gradient.from(first, 0),
+                                  slopes.from(first, 0), to.at(first + term));
+          }
+        }
+      });
+    }
   }
+
+  // No evaluator runs a tangent pass through such a network.
+  void tangent(const Pass& /*pass*/, Range /*rows*/, Workspace<T>& /*workspace*/) override {}
 
   void update(Index rows, const Updater<T>& updater, Rank rank, Partition /*partition*/,
               Workspace<T>& /*workspace*/) override {
@@ -71,11 +96,11 @@ class TaylorActivation : public TaylorStage<T, TaylorActivation<T>> {
   }
 
   TaylorFunction<T> function_;
+  bool only_adds_;
   Buffer<T> zeros_;
   const T* bias_;
   Buffer<T> slopes_;
-  // This takes the place of the input's gradient, if there is none.
-  Buffer<T> bias_terms_;
+  // This is the input's gradient or, if it has none, takes the place of the output's.
   Matrix<T> by_argument_;
 };
 
@@ -97,10 +122,11 @@ class TaylorGate : public TaylorStage<T, TaylorGate<T>> {
   void forward_point(Index first) {
     const Index units = out_.width;
     function_.apply(
-        units, [&](Index term, Index column) { return load(in_.value.at(first + term, column)); },
-        [&](Index term, Index column, Vec<T> value, Vec<T> slope) {
-          store(gates_.at(first + term, column), first_lanes(value, units - column));
-          store(slopes_.at(first + term, column), first_lanes(slope, units - column));
+        {first, first + this->terms_}, units,
+        [&](Index row, Index column, bool) { return load(in_.value.at(row, column)); },
+        [&](Index row, Index column, bool, Vec<T> value, Vec<T> slope) {
+          store(gates_.at(row, column), first_lanes(value, units - column));
+          store(slopes_.at(row, column), first_lanes(slope, units - column));
         });
     this->for_each_term(units, [&](Index term, Index column) {
       const auto b = second(first, column);
@@ -162,8 +188,8 @@ class Normalizing : public TaylorStage<T, Derived> {
     const Matrix<T> factor = factors_.from(first, 0);
     for (Index term = 0; term < this->terms_; ++term) store(factor.at(term), total(term));
     function_.apply(
-        1, [&](Index term, Index) { return load(factor.at(term)); },
-        [&](Index term, Index, Vec<T> value, Vec<T>) { store(factor.at(term), value); });
+        {0, this->terms_}, 1, [&](Index term, Index, bool) { return load(factor.at(term)); },
+        [&](Index term, Index, bool, Vec<T> value, Vec<T>) { store(factor.at(term), value); });
     this->for_each_term(in_.width, [&](Index term, Index column) {
       store(out_.value.at(first + term, column),
             this->product(term, output(first, column), terms_at(factor, 0, 0)));
@@ -259,12 +285,12 @@ class TaylorSoftmax : public Normalizing<T, TaylorSoftmax<T>> {
     const Index width = in_.width;
     const T top = *std::max_element(in_.value.at(first), in_.value.at(first, width));
     exp_.apply(
-        width,
-        [&](Index term, Index column) {
-          return load(in_.value.at(first + term, column)) - (term == 0 ? top : 0);
+        {first, first + this->terms_}, width,
+        [&](Index row, Index column, bool is_value) {
+          return load(in_.value.at(row, column)) - (is_value ? top : 0);
         },
-        [&](Index term, Index column, Vec<T> value, Vec<T> /*slope*/) {
-          store(out_.value.at(first + term, column), first_lanes(value, width - column));
+        [&](Index row, Index column, bool, Vec<T> value, Vec<T> /*slope*/) {
+          store(out_.value.at(row, column), first_lanes(value, width - column));
         });
     this->normalize(first, [&](Index term) { return total(out_.value, first + term); });
   }
