@@ -43,6 +43,7 @@ nav:
       - defaults.md
       - optimizers.md
       - own-loop.md
+      - derivatives.md
       - tables.md
       - columns.md
       - distributed.md
