@@ -13,7 +13,7 @@ PACKAGE = ROOT / "python" / "fusemlp"
 PYTHON_LAYERS = """
     errors _checks _data _engine config initializers activations layers embeddings distributions
     outputs schedules optimizers metrics history parameters _io callbacks _train serving network
-    trainer least_squares ensemble files importing reference sklearn
+    trainer least_squares ensemble files importing reference pde sklearn
 """.split()  # noqa: SIM905
 CPP_LAYERS = ["base", "kernels", "parallel", "optim", "layers", "engine", "bindings"]
 
@@ -91,6 +91,18 @@ def test_the_estimators_use_at_most_twenty_private_names_of_the_core():
     # The first is imported by name, and the second is read from an imported module.
     assert {"fusemlp._io.Codec", "fusemlp._checks.number"} <= private
     assert len(private) <= 20, sorted(private)
+
+
+def test_the_equation_solver_uses_public_names_alone():
+    modules = [x for x in MODULES if x.startswith("fusemlp.pde")]
+    used = {x for x in set().union(*map(names_used_by, modules)) if not x.startswith("fusemlp.pde")}
+    public = {local for local, _ in imported_names("fusemlp") if not local.startswith("_")}
+    assert "fusemlp.least_squares.LeastSquares" in used
+    assert {x.rpartition(".")[2] for x in used} <= public
+    # A private attribute is read only from the object whose method reads it.
+    for node in (node for module in modules for node in ast.walk(tree_of(module))):
+        if isinstance(node, ast.Attribute) and re.match(r"_(?!_)", node.attr):
+            assert ast.unparse(node.value) == "self", ast.unparse(node)
 
 
 def test_only_the_loader_imports_compiled_code():

@@ -206,6 +206,14 @@ class LeastSquares:
         """
         return self._current().sensitivities()
 
+    def jacobian(self) -> Array:
+        """(residuals, parameters + constants): the derivatives of all the terms' residuals.
+
+        Each row is scaled so that the cost is half the sum of squares. The parameters are those of
+        `MLP.parameter_jacobian`.
+        """
+        return self._current().jacobian()
+
     def posterior(self) -> Posterior:
         """The evidence, the noise and the parameters' uncertainty. It needs bayesian=True."""
         if not self._is_bayesian:

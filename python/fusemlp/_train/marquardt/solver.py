@@ -232,6 +232,11 @@ class MarquardtSolver:
             lengths = np.sqrt(self._jacobian.squared_rows()) / self._scales
         return np.split(lengths, self._jacobian.ends[1:-1])
 
+    def jacobian(self) -> Array:
+        with self._working():
+            self._linearize()
+            return np.concatenate([block.copy() for _, block in self._jacobian.blocks()])
+
     def posterior(self) -> Posterior:
         assert self._evidence is not None
         point, state = self.point, self.state

@@ -1,0 +1,96 @@
+"""The domain, and points drawn from it and from its faces."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import sympy as sp
+from sympy.core.function import AppliedUndef
+from sympy.logic.boolalg import Boolean
+
+from ._expressions import Array, check_symbols, compiled
+
+# A region that none of this many points falls in counts as empty.
+_MOST_DRAWS = 2**20
+
+
+def real_numbers(name: str, given: Any) -> Array:
+    """Converts a number or an array, of SymPy's or of any other kind."""
+    try:
+        if np.ma.is_masked(given) or np.asarray(given).dtype.kind not in "biufO":
+            raise TypeError
+        array = np.array(given, float)
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must be given in real numbers, not as {given!r}.") from None
+    if not np.isfinite(array).all():
+        raise ValueError(f"{name} has a NaN or an infinity.")
+    return array
+
+
+def by_symbol(name: str, given: Any) -> dict[Any, Array]:
+    if not isinstance(given, Mapping) or not all(isinstance(x, sp.Symbol) for x in given):
+        raise TypeError(f"{name} must be a dict whose keys are SymPy symbols, not {given!r}.")
+    return {x: real_numbers(f"{name}[{x}]", value) for x, value in given.items()}
+
+
+def _even_points(count: int, dimensions: int, rng: np.random.Generator) -> Array:
+    """Returns a Kronecker sequence on the generalized golden ratio, shifted at random."""
+    ratio = 2.0
+    for _ in range(50):
+        ratio = (1 + ratio) ** (1 / (dimensions + 1))
+    steps = ratio ** -np.arange(1.0, dimensions + 1)
+    return (rng.random(dimensions) + np.arange(count)[:, None] * steps) % 1
+
+
+class Domain:
+    """A box, or the part of it where `inside` holds."""
+
+    def __init__(self, box: Any, inside: Any) -> None:
+        ranges = by_symbol("domain", box)
+        if not ranges:
+            raise ValueError("The domain is empty. Give each variable a range, as in {x: (0, 1)}.")
+        for symbol, ends in ranges.items():
+            if ends.shape != (2,):
+                raise ValueError(f"domain[{symbol}] must be a pair (low, high), not {box[symbol]}.")
+            if ends[0] >= ends[1]:
+                raise ValueError(f"The domain is empty: {symbol} runs from {ends[0]} to {ends[1]}.")
+        self.variables = list(ranges)
+        self.low, self.high = np.transpose(list(ranges.values()))
+        self.centre, self.radius = (self.low + self.high) / 2, (self.high - self.low) / 2
+        self.curved: set[int] = set()  # the variables that `inside` reads
+        self._inside = None
+        if inside is not None:
+            if not isinstance(inside, Boolean) or inside.is_Symbol or inside.has(AppliedUndef):
+                raise TypeError(f"inside must be an inequality in the variables, not {inside!r}.")
+            check_symbols(inside, self.variables)
+            self.curved = {i for i, x in enumerate(self.variables) if inside.has(x)}
+            self._inside = compiled("inside", self.variables, [inside])
+            if not len(self.draw(1, np.random.default_rng(0), {})):
+                raise ValueError(f"The domain is empty: {inside} holds nowhere in the box.")
+
+    def contains(self, X: Array) -> Array:
+        """Tells which points of the box are in the domain. Its faces count as just within it."""
+        if self._inside is None:
+            return np.ones(len(X), bool)
+        margin = 1e-9 * self.radius
+        return self._inside(*np.clip(X, self.low + margin, self.high - margin).T)[:, 0]
+
+    def draw(self, count: int, rng: np.random.Generator, fixed: Mapping[int, float]) -> Array:
+        """Returns up to `count` points with some fixed coordinates, denser near the box's faces."""
+        free = [i for i in range(len(self.variables)) if i not in fixed]
+        draws = count
+        while True:
+            even = 2 * _even_points(draws, len(free), rng) - 1
+            X = np.empty((draws, len(self.variables)))
+            X[:, free] = self.centre[free] + self.radius[free] * (
+                0.25 * even + 0.75 * np.sin(math.pi / 2 * even)
+            )
+            X[:, list(fixed)] = list(fixed.values())
+            # A point on a curved edge may round to either side of it.
+            X = X[self.contains(X)] if self.curved.intersection(free) or not fixed else X
+            if len(X) >= count or draws >= _MOST_DRAWS:
+                return X[:count]
+            draws = min(int(1.2 * draws * (count + 1) / (len(X) + 0.5)), _MOST_DRAWS)

@@ -1,0 +1,137 @@
+"""Turns SymPy expressions into NumPy functions. No name of the user's gets into their code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import sympy as sp
+from sympy.core.function import AppliedUndef
+from sympy.printing.numpy import SciPyPrinter
+
+Array = np.ndarray[Any, Any]
+MAX_ORDER = 4
+
+
+class Unknown(NamedTuple):
+    """A value that the network supplies to an expression."""
+
+    point: int  # only a periodic condition has a second one
+    derivative: tuple[int, ...]
+    output: int
+
+
+def as_expression(given: Any) -> Any:
+    """Returns what should be zero. Text is refused, since SymPy would execute it."""
+    if isinstance(given, sp.Eq):
+        given = given.lhs - given.rhs
+    if not isinstance(given, sp.Expr) or given.is_Matrix:
+        raise TypeError(
+            f"An equation or condition must be a SymPy expression or an sp.Eq, not {given!r}. "
+            "Write sp.Eq(a, b) or a - b in place of a == b."
+        )
+    if not given.has(AppliedUndef):
+        raise ValueError(f"{given} has no unknown function, such as sp.Function('u')(x).")
+    return given
+
+
+def check_symbols(expression: Any, known: Sequence[Any]) -> None:
+    for symbol in sorted(expression.free_symbols - set(known), key=str):
+        hint = (
+            "Put it in the domain, in constants or in a condition's `at`, or substitute a number."
+        )
+        if str(symbol) in map(str, known):
+            hint = "Another symbol has the same name, but other assumptions."
+        raise ValueError(f"{expression} has the unknown symbol {symbol}. {hint}")
+
+
+def compiled(name: str, arguments: Sequence[Any], results: Sequence[Any]) -> Callable[..., Array]:
+    """Returns a function that gives (rows, results). Its first argument must be an array."""
+    names = [sp.Symbol(f"_{i}", real=True) for i in range(len(arguments))]
+    results = [x.xreplace(dict(zip(arguments, names, strict=True))) for x in results]
+    printer = SciPyPrinter({"fully_qualified_modules": False, "inline": True, "strict": True})
+    try:
+        function = sp.lambdify(names, results, "scipy", printer, use_imps=False, docstring_limit=0)
+    except (NotImplementedError, ValueError) as error:
+        cause = str(error).splitlines()[0]
+        raise ValueError(f"{name} has a part that SciPy cannot compute. {cause}") from None
+
+    def evaluate(*columns: Any) -> Array:
+        with np.errstate(all="ignore"):
+            found = np.stack(np.broadcast_arrays(columns[0], *function(*columns))[1:], axis=1)
+        # Some of SciPy's special functions have a complex type even where they are real.
+        return np.where(found.imag == 0, found.real, np.nan) if np.iscomplexobj(found) else found
+
+    return evaluate
+
+
+class Expression:
+    """A residual and its slopes, as functions of given columns, the unknowns and the constants."""
+
+    def __init__(
+        self,
+        name: str,
+        formula: Any,
+        columns: Sequence[Any],
+        unknowns: Mapping[Unknown, Any],
+        constants: Sequence[Any],
+    ) -> None:
+        self.name, self.unknowns = name, sorted(unknowns)
+        self.derivatives = sorted({x.derivative for x in unknowns})
+        rows = [(x.point, self.derivatives.index(x.derivative), x.output) for x in self.unknowns]
+        self.places = (slice(None), *np.transpose(rows))  # of the unknowns among the values
+        free = [*(unknowns[x] for x in self.unknowns), *constants]
+        slopes = [formula.diff(x).replace(sp.DiracDelta, lambda *_: sp.S.Zero) for x in free]
+        used = set().union(*(x.free_symbols for x in slopes[: len(unknowns)]))
+        self.coefficient_columns = {i for i, x in enumerate(columns) if x in used}
+        self._residual = compiled(name, [*columns, *free], [formula])
+        self._slopes = compiled(name, [*columns, *free], slopes)
+
+    def residuals(self, columns: Array, unknowns: Array, constants: Array) -> Array:
+        return self._residual(*columns.T, *unknowns.T, *constants)[:, 0].astype(float)
+
+    def slopes(self, columns: Array, unknowns: Array, constants: Array) -> tuple[Array, Array]:
+        """Returns the slopes by the unknowns and by the constants."""
+        slopes = self._slopes(*columns.T, *unknowns.T, *constants).astype(float)
+        slopes[~np.isfinite(slopes)] = 0  # as that of sqrt(u) is at zero
+        return slopes[:, : len(self.unknowns)], slopes[:, len(self.unknowns) :]
+
+
+def translate(
+    given: Any,
+    variables: Sequence[Any],
+    functions: Sequence[Any],
+    constants: Sequence[Any],
+    data: Sequence[Any] = (),
+) -> Expression:
+    """Compiles an expression whose columns are the variables and then the data."""
+    symbols = [*variables, *data, *constants]
+    check_symbols(given, symbols)
+    if given.has(sp.I):
+        raise ValueError(f"{given} is complex. Write its real and imaginary parts as a system.")
+    # Real stand-ins let SymPy differentiate Abs and its like.
+    real = {x: sp.Dummy(real=True) for x in symbols}
+    inputs = [real[x] for x in variables]
+    outputs = [sp.Function(f"_f{i}", real=True)(*inputs) for i in range(len(functions))]
+    formula = given.xreplace(real | dict(zip(functions, outputs, strict=True)))
+    formula = formula.replace(lambda x: isinstance(x, sp.Derivative), lambda x: x.doit())
+    if formula.has(sp.Integral, sp.Subs, sp.DiracDelta):
+        raise ValueError(
+            f"{given} has an integral, a substitution or a delta function, which has no value at "
+            "a point. To say where a condition holds, use Condition(..., at={x: 0})."
+        )
+    parts = {x: Unknown(0, (), i) for i, x in enumerate(outputs)}
+    for part in formula.atoms(sp.Derivative):
+        if part.expr in outputs:
+            if (order := part.derivative_count) > MAX_ORDER:
+                raise ValueError(f"{given} is of order {order}, and the limit is {MAX_ORDER}.")
+            by = tuple(sorted(map(inputs.index, part.variables)))
+            parts[part] = Unknown(0, by, outputs.index(part.expr))
+    stand_ins = {x: sp.Dummy(real=True) for x in parts.values()}
+    formula = formula.xreplace({part: stand_ins[x] for part, x in parts.items()})
+    unknowns = {x: symbol for x, symbol in stand_ins.items() if formula.has(symbol)}
+    if not unknowns:
+        raise ValueError(f"{given} does not depend on any unknown function.")
+    columns = [real[x] for x in (*variables, *data)]
+    return Expression(str(given), formula, columns, unknowns, [real[x] for x in constants])
