@@ -17,7 +17,13 @@ from .serving import Predictor, QuantizedMLP
 _NETWORKS: dict[str, type[Predictor | Ensemble]] = {
     x._KIND: x for x in (MLP, QuantizedMLP, Ensemble)
 }
-_ESTIMATORS = ("MLPClassifier", "MLPRegressor", "TabularClassifier", "TabularRegressor")
+_ESTIMATORS = (
+    "MLPClassifier",
+    "MLPRegressor",
+    "SurrogateRegressor",
+    "TabularClassifier",
+    "TabularRegressor",
+)
 
 
 def load(path: _io.Path, *, cost: Callable[..., Any] | None = None) -> Any:

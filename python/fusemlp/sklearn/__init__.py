@@ -10,6 +10,7 @@ optional_module("sklearn", "sklearn")
 from . import _export  # noqa: E402
 from ._classifier import MLPClassifier  # noqa: E402
 from ._regressor import MLPRegressor  # noqa: E402
+from .surrogate._regressor import SurrogateRegressor  # noqa: E402
 
 if TYPE_CHECKING:
     from .tabular._classifier import TabularClassifier
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = [
     "MLPClassifier",
     "MLPRegressor",
+    "SurrogateRegressor",
     "TabularClassifier",
     "TabularRegressor",
     "register_skl2onnx",

@@ -115,6 +115,10 @@ REGRESSOR = _SHARED | {
     "delta": _POSITIVE,
     "quantile": _passing("a number in (0, 1)", _checks.number, above=0, below=1),
 }
+SURROGATE = {
+    "n_jobs": _either(_NONE, _COUNT, _passing("one < 0", _checks.whole, least=-math.inf, most=-1)),
+    "random_state": _SHARED["random_state"],
+}
 
 
 def check_parameters(estimator: Any, constraints: Mapping[str, Constraint]) -> None:

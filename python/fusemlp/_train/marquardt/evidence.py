@@ -57,14 +57,19 @@ class Posterior:
         return self._root()
 
 
-def _parameter_groups(layout: Layout, numbers: Sequence[int]) -> Array:
-    """Gives a group to each input's first weights, and one to each other array of parameters."""
-    sizes = []
+def _parameter_groups(layout: Layout, numbers: Sequence[int]) -> tuple[Array, tuple[float, ...]]:
+    """Returns each parameter's group, and each group's first precision.
+
+    Each input's first weights are a group, and so is each other array of parameters. A first unit's
+    sum starts with a prior variance of about 1, however many inputs there are.
+    """
+    sizes, precisions = [], []
     for parameter in (layout.parameters[x] for x in numbers):
         is_first = parameter is layout.affines[0][0]
         shape = parameter.shape if is_first else (1, int(np.prod(parameter.shape)))
         sizes += [shape[1]] * shape[0]
-    return np.repeat(np.arange(len(sizes)), sizes)
+        precisions += [float(shape[0])] * shape[0]
+    return np.repeat(np.arange(len(sizes)), sizes), tuple(precisions)
 
 
 def factorize_prior(system: System, penalties: Array) -> None:
@@ -83,14 +88,14 @@ class Evidence:
     ) -> None:
         """`numbers` lists the parameters that train, and `group_of` has each residual's group."""
         self._terms, self._group_of = terms, group_of
-        self._parameter_group = _parameter_groups(layout, numbers)
+        self._parameter_group, self._first_precisions = _parameter_groups(layout, numbers)
         self._counts = np.bincount(group_of)
         self._has_noise = np.repeat([x.has_noise for x in terms], [x.groups for x in terms])
         self._least = (8 * float(np.finfo(layout.dtype).eps)) ** 2
 
     def started(self, state: MarquardtState, parts: Sequence[Measured]) -> MarquardtState:
         """Returns the state, with first values if it has none that fit these groups."""
-        precisions = (1.0,) * (self._parameter_group[-1] + 1)
+        precisions = self._first_precisions
         if (len(state.variances), len(state.precisions)) == (len(self._counts), len(precisions)):
             return state
         variances: list[float] = []

@@ -20,6 +20,7 @@ from ...._train import Progress
 from ....network import MLP
 from ..._labels import row_weights
 from ..._types import Array
+from ..._workers import count_jobs
 from .._encoder import Encoder
 from .._reading.cells import RawColumn
 from .._reading.table import read_table
@@ -33,7 +34,7 @@ from .crossfit import CrossFit, needs_cross_fit
 from .explain import importances_of, inputs_of
 from .folds import FOLDS, Folds, group_numbers
 from .jobs.members import Budget
-from .jobs.scheduler import Scheduler, count_jobs
+from .jobs.scheduler import Scheduler
 from .race import MEMBERS_PER_FINALIST, Race, candidates_per_split
 from .rows import MergedRows, rows_of, stacked_columns
 from .screening import screen

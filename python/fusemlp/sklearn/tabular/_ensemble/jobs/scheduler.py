@@ -9,28 +9,13 @@ from typing import NamedTuple
 import joblib
 
 from ....._engine import default_threads, unpinned
+from ...._workers import uses_threads
 from .members import Budget, JobStatus, TrainedNetwork, TrainingJob, train_network
 
 # Speculation fills at most this many workers. Each training takes memory, and a share of the GIL.
 _MOST_SPECULATING = 16
 # A wait ends after this many seconds, since Windows delivers Ctrl-C only between waits.
 _WAIT_SECONDS = 0.1
-
-
-def _uses_threads() -> bool:
-    """Returns whether joblib is configured to run jobs in this process."""
-    backend, _ = joblib.parallel.get_active_backend(prefer="threads")
-    return bool(getattr(backend, "uses_threads", False))
-
-
-def count_jobs(n_jobs: int | None) -> int:
-    """Returns the number of workers: by default one for each core, or as joblib is configured."""
-    backend, _ = joblib.parallel.get_active_backend(prefer="threads")
-    if n_jobs is None:
-        # Asked with a preference for threads, joblib reports one job whatever the user has set.
-        _, configured = joblib.parallel.get_active_backend(prefer=None)
-        n_jobs = configured or (default_threads() if _uses_threads() else -1)
-    return int(backend.effective_n_jobs(n_jobs))
 
 
 class StartedJob(NamedTuple):
@@ -48,7 +33,7 @@ class Scheduler:
 
     def __init__(self, workers: int) -> None:
         self.workers = workers
-        self._pool = ThreadPoolExecutor(workers) if workers > 1 and _uses_threads() else None
+        self._pool = ThreadPoolExecutor(workers) if workers > 1 and uses_threads() else None
         self._started: list[StartedJob] = []
         # Workers beyond the number of cores are never idle: they take time from the others.
         self.cores = min(workers, default_threads())
