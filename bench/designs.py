@@ -6,7 +6,7 @@ The settings of `SurrogateRegressor` were chosen on TUNING. REPORTED shares no f
 from __future__ import annotations
 
 import zlib
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy import cos, exp, log, pi, sin, sqrt
@@ -173,7 +173,8 @@ TUNING = [
         ("oscillator", 300), ("impedance", 80), ("impedance", 300, 0.05), ("ishigami", 100),
         ("ishigami", 300), ("borehole", 40), ("borehole", 150), ("circuit", 60, 0.02),
         ("circuit", 300), ("friedman", 100), ("friedman", 300, 0.05), ("sobol", 200),
-        ("margin", 120), ("welch", 150), ("franke", 600), ("impedance", 800),
+        ("margin", 120), ("welch", 150), ("welch", 100), ("welch", 250, 0.02), ("friedman", 50),
+        ("franke", 600), ("impedance", 800),
     ]
 ]  # fmt: skip
 REPORTED = [
@@ -244,7 +245,7 @@ class Process:
         self.model = GaussianProcessRegressor(kernel, alpha=0, optimizer=None, normalize_y=True)
         self.variance = z @ self.model.fit(Z, y).alpha_ / len(z)
 
-    def predict(self, X: Array) -> tuple[Array, Array]:
+    def predict(self, X: Array, return_std: Literal[True]) -> tuple[Array, Array]:
         """Returns the mean and the standard deviation."""
-        mean, std = self.model.predict((X - self.centre) / self.scale, return_std=True)
+        mean, std = self.model.predict((X - self.centre) / self.scale, return_std)
         return mean, std * sqrt(self.variance)

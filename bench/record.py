@@ -45,6 +45,7 @@ COMMANDS = {
     "c_code": "c_code.py",
     "entry_points": "entry_points.py",
     "estimators": "estimators.py --data DATA",
+    "surrogates": "surrogates.py",
     "tabular": "tabular.py --data DATA",
     "tabular_sizes": "tabular_sizes.py",
     "tabular_cores": "tabular_cores.py --data DATA",

@@ -466,6 +466,31 @@ def tabular(raw: Frame) -> str:
     return f"{each}\n\n{whole}"
 
 
+def surrogates(raw: Frame) -> str:
+    ours, tables = "SurrogateRegressor", []
+    for part, rows in raw.groupby("part", sort=False):
+        found = {name: x.set_index("design") for name, x in rows.groupby("contender", sort=False)}
+        theirs, own = found.pop("process"), found[ours]
+        seconds = ("Seconds", own.seconds, ".1f"), ("The process's", theirs.seconds, ".1f")
+        if part == "speed":
+            ratios = theirs.one_row / own.one_row
+            one_row = ("One row, µs", 1e6 * own.one_row, ".1f"), ("Faster by", ratios, times)
+            tables.append(markdown("Against scikit-learn's search", *seconds, *one_row))
+            continue
+        errors = [(f"`{x}`", with_mean(y.error / theirs.error), ".2f") for x, y in found.items()]
+        covered = [
+            (
+                heading,
+                pd.concat([x.coverage, pd.Series({"**Median**": x.coverage.median()})]),
+                ".0%",
+            )
+            for heading, x in (("90% intervals cover", own), ("The process's", theirs))
+        ]
+        title = "Error over the process's" + ", with gradients" * (part == "gradients")
+        tables.append(markdown(title, *errors, *covered, *seconds))
+    return "\n\n".join(tables)
+
+
 def tabular_sizes(raw: Frame) -> str:
     raw = raw.set_index(raw.rows.map("{:,}".format))
     return markdown(
@@ -493,6 +518,7 @@ TABLES = {
         *(initial_weights, entry_points, estimators, tabular, tabular_sizes, tabular_cores),
         *(wide, int16_sweep, precision, instructions, quantized_accuracy, microcontrollers, cores),
         *(derivatives, marquardt_steps, marquardt_accuracy),
+        surrogates,
         *(modern_layers, reinforcement),
     )
 }

@@ -91,6 +91,12 @@ def test_emulator(run):
     assert max(printed["median error of the recovered values"]) < 1
 
 
+def test_bayesian_optimization(run):
+    printed = run("bayesian_optimization", "--quick")
+    first, last = printed["above the least value, at first and at last"]
+    assert last < first / 2
+
+
 @pytest.mark.skipif(
     sys.platform == "win32" or not shutil.which("gfortran"), reason="It needs a POSIX gfortran."
 )

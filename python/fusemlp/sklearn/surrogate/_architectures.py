@@ -40,6 +40,7 @@ ARCHITECTURES: tuple[Architecture, ...] = (
     (_PRODUCTS, LayerShape(Dense, "sin")),
     (LayerShape(Dense, "softplus"), LayerShape(Dense, "softplus")),
 )
+PILOTS = ARCHITECTURES[3], ARCHITECTURES[2], ARCHITECTURES[8], ARCHITECTURES[6]
 _LEAST_UNITS = 3
 # The time of a step grows with the square of the parameters.
 _MOST_PARAMETERS = 500

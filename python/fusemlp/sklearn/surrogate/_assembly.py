@@ -37,10 +37,12 @@ def assemble(parts: Sequence[Fitted], units: Units, frame: Any) -> Ensemble:
     members, weights = [], []
     for component, nets in parts:
         for net, weight in zip(nets, component.weights, strict=True):
-            arrays = {name: np.array(x, np.float64) for name, x in net.parameters.items()}
+            arrays = {name: x.astype(np.float64) for name, x in net.state_dict().items()}
+            own = units.input_scale * arrays.get("scaling.input_scale", 1)
+            arrays = {name: arrays[name] for name in net.parameters}
             for name in ("output.weight", "output.bias"):
                 arrays[name] = arrays[name] @ component.basis * len(parts)
-            members.append(_member(net.hidden, arrays, units, frame))
+            members.append(_member(net.hidden, arrays, units._replace(input_scale=own), frame))
             weights.append(weight)
     if members:
         return Ensemble(members, weights)

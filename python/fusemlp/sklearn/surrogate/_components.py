@@ -32,6 +32,10 @@ _SOAP_MEMBERS, _SOAP_UNITS, _SOAP_STEPS, _SOAP_BATCH, _SOAP_RATE = 3, 64, 6000, 
 _MOST_HELD = 2000
 # The deviations are scaled so that this central interval holds its share of the held-out errors.
 _LEVEL = 0.9
+# A row that is left out has still helped to choose the penalties and the networks. The variance
+# grows by the first number for each penalty over the rows that the fit leaves to spare, and by the
+# second over all the rows. These were fitted to the coverage on the tuning set.
+_PENALTY_OPTIMISM, _CHOICE_OPTIMISM, _MOST_OPTIMISM = 2, 40, 4
 
 
 @dataclass
@@ -44,6 +48,7 @@ class Component:
     noise: Array  # each output's variance about a network's prediction
     factor: Array  # multiplies each output's variance, to calibrate it
     error: Array  # each output's mean squared error on rows that were left out
+    optimism: float = 1.0  # multiplies the part of the variance that is not noise
 
 
 class Fitted(NamedTuple):
@@ -67,6 +72,8 @@ def _bayesian(
     unexplained = np.maximum([1 - x.posterior.leverages[:rows] for x in members], 1e-9)
     each = np.array([design.y[:, 0] - x.net.predict(design.X) for x in members]) / unexplained
     errors = weights @ each
+    spare = max(float(weights @ unexplained.sum(axis=1)), 1e-9)
+    optimism = min(_PENALTY_OPTIMISM * (design.varying_inputs + 4) / spare, _MOST_OPTIMISM)
     variances = weights @ (noises[:, None] / design.weights / unexplained + (each - errors) ** 2)
     component = Component(
         basis=size * direction[None],
@@ -75,6 +82,7 @@ def _bayesian(
         noise=np.array([weights @ noises]),
         factor=np.maximum(_calibration(errors[:, None], variances[:, None]), 1),
         error=np.array([np.average(errors**2, weights=design.weights)]),
+        optimism=1 + optimism + min(_CHOICE_OPTIMISM / rows, _MOST_OPTIMISM),
     )
     return Fitted(component, [x.net for x in members])
 

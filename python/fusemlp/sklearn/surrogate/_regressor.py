@@ -123,8 +123,8 @@ class SurrogateRegressor(MultiOutputMixin, RegressorMixin, Saved):  # type: igno
             ensemble = assemble(
                 parts, units, X[:1] if hasattr(fresh, "feature_names_in_") else None
             )
-        vars(self).pop("feature_names_in_", None)
-        vars(self).update(
+        self.__dict__.pop("feature_names_in_", None)
+        self.__dict__.update(
             {name: x for name, x in vars(fresh).items() if name.endswith("_in_")},
             ensemble_=ensemble,
             _units=tuple(units),
@@ -225,7 +225,7 @@ class SurrogateRegressor(MultiOutputMixin, RegressorMixin, Saved):  # type: igno
         _constraints.check_parameters(self, _constraints.SURROGATE)
         row = np.zeros((1, self.n_features_in_)) + Units(*self._units).input_shift
         unnamed = self.__copy__()
-        names = vars(unnamed).pop("feature_names_in_", row[0])
+        names = unnamed.__dict__.pop("feature_names_in_", row[0])
         mean, std = unnamed.predict(row, return_std=True)
         is_whole = sum(len(x.weights) for x in self._components) == len(self._nets)
         if not (is_whole and names.shape == row[0].shape and mean.shape == std.shape):
