@@ -179,6 +179,7 @@ SECOND_ORDER = {
     "soap_float64": fm.SOAP(0.01, epsilon=1e-4),
     "bfgs_float64": fm.BFGS(),
     "lbfgs_float64": fm.LBFGS(),
+    "marquardt_float64": fm.LevenbergMarquardt(bayesian=True),
 }
 
 

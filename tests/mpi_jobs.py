@@ -56,6 +56,17 @@ def normalises_the_global_batch():
         net.fit(*shard(X, y), epochs=1, batch_size=20, comm=comm)
 
 
+def fits_known_derivatives_together():
+    alone, X, y = model(output=fm.Gaussian(2))
+    net, slopes = model(output=fm.Gaussian(2))[0], 3 * np.sin(X[:, None] + y[..., None])
+    slopes[70:, :, 0] = slopes[:70, 1] = np.nan
+    settings = {"epochs": 3, "batch_size": 101, "optimizer": fm.SGD(0.1)}
+    alone.fit(X, y, jacobian=slopes, **settings)
+    X, y, slopes = shard(X, y, slopes)
+    net.fit(X, y, jacobian=slopes if len(X) else None, comm=comm, **settings)
+    assert_all_close(dict(net.parameters), dict(alone.parameters), "float64")
+
+
 def matches_one_process(hidden=HIDDEN, batch=16, average=0.5):
     alone, X, y = model(hidden=hidden)
     net = model(seed=rank, hidden=hidden)[0]

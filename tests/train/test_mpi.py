@@ -48,6 +48,7 @@ def launch(ranks, name, folder):
         "raises_everywhere",
         "scales_and_chooses_together",
         "trains_heads_together",
+        "fits_known_derivatives_together",
     ],
 )
 def test_job(name, ranks, tmp_path):
