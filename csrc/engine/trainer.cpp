@@ -11,7 +11,7 @@ namespace {
 // Chooses the tensors that update sparsely: the embedding tables, and the first weights that a
 // sparse batch meets. After a normalisation, the batch counts as dense.
 void choose_sparse_tensors(ModelSpec& model, const TrainerSpec& spec) {
-  bool has_zeros = spec.takes_sparse && spec.cost.derivatives.inputs.empty();
+  bool has_zeros = spec.takes_sparse;
   for (StageSpec& stage : model.stages) {
     for (Tensor& tensor : stage.tensors) {
       const bool is_sparse = stage.kind == kinds::kCategoryEmbedding.name ||

@@ -19,7 +19,9 @@ from ._train import (
     Term,
     check_codes,
     check_has_curvature,
+    labels_of,
     read_jacobian,
+    remember_labels,
     terms_of,
     trained_numbers,
     with_jacobian,
@@ -45,7 +47,7 @@ class Observations:
         data = model.runtime.dataset(self.X, self.y, self.sample_weight)
         check_codes(model.layout, data.inputs)
         if self.jacobian is not None:
-            jacobian = read_jacobian(model, self.X, self.jacobian, data.rows)
+            jacobian = read_jacobian(model, self.X, self.y, self.jacobian, data)
             data = with_jacobian(model, data, jacobian, frozen, lambda work: [work()])
         return terms_of(model, data)
 
@@ -123,7 +125,8 @@ class LeastSquares:
     l2, freeze
         As for `MLP.fit`.
     bayesian : bool
-        As for `LevenbergMarquardt`. Each `Residuals` then has a noise of its own.
+        As for `LevenbergMarquardt`. Each `Residuals` then has a noise of its own, and there can be
+        no constants.
     """
 
     def __init__(
@@ -155,12 +158,18 @@ class LeastSquares:
 
     def _start(self, constants: Array) -> None:
         model, twin = self._model, self._model.twin()
+        for given in self._terms:
+            remember_labels(twin, labels_of(twin.layout, given.X, getattr(given, "y", None)))
         terms = [x for given in self._terms for x in given._terms(twin, self._frozen)]
+        for term in terms:
+            if isinstance(term, FunctionTerm):
+                term.check_slopes(constants)
         own = model.state.curvature
         own = own if own and own.frozen == self._frozen else Curvature(self._frozen)
         with _refusing_nan():
             solver = MarquardtSolver(twin, terms, own, self._l2, self._is_bayesian, constants)
         self._solver, self._twin, self._accepted = solver, twin, model.parameters.copy()
+        self._first_step = solver.state.steps + 1
 
     def _current(self) -> MarquardtSolver:
         """Returns the solver, which starts again if anything else has changed the network."""
@@ -196,6 +205,8 @@ class LeastSquares:
                 return False
         self._accepted[solver.indices] = solver.point.parameters[: len(solver.indices)]
         model.take_full_step(self._accepted, solver.curvature, epochs=0)
+        if solver.state.steps == self._first_step:
+            model.scaler = model.scaler.with_labels_of(self._twin.runtime.scaler, model.layout)
         return True
 
     def sensitivities(self) -> list[Array]:

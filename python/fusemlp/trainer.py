@@ -147,6 +147,9 @@ class Trainer:
         if not batches:
             raise ValueError("y is missing for every network.")
         costs = iter(step_together(batches))
+        for learner, rows, own in zip(self._learners, inputs, targets, strict=True):
+            if own is not None:
+                learner.note_labels(rows, own)
         return [None if x is None else next(costs) for x in targets]
 
     def forward(self, X: Any, net: MLP | None = None, *, derivatives: Any = None) -> Any:

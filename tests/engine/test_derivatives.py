@@ -278,3 +278,11 @@ def test_bad_rows_gradients_and_batch_statistics_are_refused():
     X[3, 4] = np.nan
     with pytest.raises(ValueError, match="NaN at row 3, column 4"):
         net.derivatives(X, [(0,)])
+
+
+def test_lazy_adam_moves_only_the_inputs_that_occur_or_are_differentiated_by():
+    net = fm.MLP(4, [fm.Dense(17, "tanh")], fm.Gaussian(), seed=0)
+    trainer, before = fm.Trainer(net, fm.Adam(lazy=True), weight_decay=0.1), net.weights[0].copy()
+    trainer.backward(trainer.forward(scipy.sparse.eye(1, 4), derivatives=[(2,)]))
+    trainer.update()
+    assert (net.weights[0] != before).any(axis=1).tolist() == [True, False, True, False]

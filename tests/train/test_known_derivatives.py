@@ -123,3 +123,45 @@ def test_bad_derivatives_are_refused_and_change_nothing():
         fm.MLP(2, [fm.BatchNorm()], fm.Gaussian()).fit(X, y, jacobian=slopes)
     with pytest.raises(ValueError, match="CustomCost"):
         fm.MLP(2, [], fm.CustomCost(lambda z, y: (z, z))).fit(X, y, jacobian=slopes)
+
+
+def test_derivatives_whose_rows_or_outputs_may_be_in_another_order_are_refused():
+    X, y, slopes = surface(20)
+    frame, targets = pd.DataFrame(X, columns=["a", "b"]), pd.DataFrame({"p": y, "q": -y})
+    with pytest.raises(ValueError, match="jacobian has the index of X in another order"):
+        fitted(frame, y, pd.DataFrame(slopes, columns=["a", "b"])[::-1])
+    net, both = fm.MLP(2, SMOOTH, fm.Gaussian(2)), np.stack([slopes, -slopes], axis=1)
+    net.fit(X, targets, jacobian=both, epochs=1)
+    with pytest.raises(ValueError, match="y has its columns in another order"):
+        net.fit(X, targets[["q", "p"]], jacobian=both[:, ::-1], epochs=1)
+
+
+def test_masked_missing_and_outlying_derivatives_count_as_unknown():
+    X, y, slopes = surface(40)
+    is_gap = np.arange(80).reshape(40, 2) == 7
+    exact = bits(fitted(X, y, gapped := np.where(is_gap, np.nan, slopes), epochs=2)[0])
+    for given in (np.ma.masked_array(slopes, is_gap), pd.DataFrame(gapped).astype("Float64")):
+        assert bits(fitted(X, y, given, epochs=2)[0]) == exact
+    with pytest.warns(UserWarning, match=r"rows of jacobian: \[3\]"):
+        assert bits(fitted(X, y, np.where(is_gap, 1e4 * slopes, slopes), epochs=2)[0]) == exact
+
+
+@pytest.mark.parametrize("unit", [1e-19, 1e9])
+def test_targets_that_do_not_vary_take_their_scale_from_the_derivatives(unit):
+    angles = np.linspace(0, 6.2, 30)
+    X = np.column_stack([np.cos(angles), np.sin(angles)])
+    net = fitted(X, np.zeros(30), unit * X, "marquardt")[0]
+    assert abs(net.jacobian(X)[:, 0] / unit - X).max() < 1e-2
+
+
+@pytest.mark.parametrize("size", [1e-4, 1e6])
+def test_the_balance_for_a_rate_does_not_depend_on_its_size(size):
+    X, y, slopes = surface(15)
+    rates, nets = np.exp(y / 1e4), []
+    for factor in (size, 10 * size):
+        nets.append(fm.MLP(2, SMOOTH, fm.Poisson(), seed=0, dtype="float64"))
+        jacobian = factor * rates[:, None] * slopes / 1e4
+        nets[-1].fit(
+            X, factor * rates, jacobian=jacobian, epochs=20, optimizer=fm.Adam(0.01, epsilon=1e-20)
+        )
+    assert_close(nets[1].predict(X) / size, 10 * nets[0].predict(X) / size, "float32")

@@ -1,10 +1,12 @@
 """Levenberg-Marquardt: its linear algebra against NumPy's, and its fits against other methods'."""
 
 import copy
+import dataclasses
 import pickle
 import tracemalloc
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 
@@ -332,3 +334,62 @@ def test_bad_residuals_are_refused_and_change_nothing(function, slopes, message)
     with pytest.raises(ValueError, match=message):
         fm.LeastSquares(net, [fm.Residuals(wave(9)[0], function, slopes)]).step()
     assert bits(net) == before
+
+
+@pytest.mark.parametrize(
+    ("output", "transform"),
+    [
+        (fm.Bounded(), np.tanh),
+        (fm.Huber(), np.asarray),
+        (fm.Tweedie(), lambda y: 1e-6 * np.exp(y)),
+        (fm.Poisson(), lambda y: 1e-3 * np.exp(y)),
+    ],
+)
+def test_the_evidence_finds_the_size_of_the_noise_under_other_costs(output, transform):
+    (X, y), (rows, truth) = wave(100, noise=0.05), wave(300, seed=1)
+    net = smooth_net(units=6, output=output)
+    net.fit(X, transform(y / 3), optimizer=BAYESIAN, epochs=80)
+    assert net.score(rows, transform(truth / 3)) > 0.98
+
+
+def test_a_pattern_that_first_looks_like_noise_is_found_by_a_second_start():
+    x = np.linspace(-1, 1, 80)[:, None]
+    noise = np.random.default_rng(0).normal(size=80)
+    net = smooth_net(1, units=10)
+    net.fit(x, np.sin(10 * x[:, 0]) + 0.05 * noise, optimizer=BAYESIAN, epochs=60)
+    assert net.score(x, np.sin(10 * x[:, 0])) > 0.98
+    net = smooth_net(1, units=10)
+    net.fit(x, noise, optimizer=BAYESIAN, epochs=60)
+    assert net._model.state.curvature.marquardt.has_restarted
+    assert np.std(net.predict(x)) < 0.2
+
+
+def test_a_bayesian_fit_on_new_data_wakes_the_inputs_that_the_last_one_ignored():
+    (X, _), net = wave(80), smooth_net(units=6)
+    for y in (np.sin(X[:, 0]), np.sin(X[:, 0]) + X[:, 1] ** 2):
+        net.fit(X, y, optimizer=BAYESIAN, epochs=60)
+    assert net.score(X, y) > 0.999
+
+
+@pytest.mark.parametrize("name", ["values", "constants"])
+def test_slopes_that_are_not_the_functions_are_refused(name):
+    net, times = smooth_net(1), np.linspace(0, 1, 9)[:, None]
+    term = oscillator(net, times)[0]
+
+    def slopes(values, constants):
+        by_values, by_constants = term.slopes(values, constants)
+        return [-by_values, by_constants] if name == "values" else by_values
+
+    with pytest.raises(ValueError, match=f"by the {name} are not those"):
+        fm.LeastSquares(net, [dataclasses.replace(term, slopes=slopes)], constants=[1.0])
+
+
+def test_loops_of_your_own_match_frames_by_label():
+    X, y = wave(40)
+    frame, nets = pd.DataFrame(X, columns=["a", "b"]), [smooth_net() for _ in range(4)]
+    for net, second in ((nets[0], frame), (nets[1], frame[["b", "a"]])):
+        fm.LeastSquares(net, [fm.Observations(frame, y), fm.Observations(second, y)]).step()
+    assert bits(nets[0]) == bits(nets[1])
+    fm.Trainer(nets[2]).step(frame, y)
+    fm.Trainer(nets[3:]).step(frame, [y])
+    assert {x.columns for x in nets} == {("a", "b")}

@@ -72,3 +72,12 @@ def test_a_frame_of_probabilities_is_matched_with_the_classes(is_head):
     net = fm.MLP(3, [8], {"pet": output} if is_head else output, seed=0)
     hard, soft = ({"pet": x} if is_head else x for x in (labels, pd.get_dummies(labels)))
     assert net.loss(X, soft) == pytest.approx(net.loss(X, hard), rel=1e-5)
+
+
+def test_the_labels_of_targets_come_back_from_onnx(tmp_path):
+    X = np.random.default_rng(0).normal(size=(30, 2))
+    net, y = fm.MLP(2, [], fm.Gaussian(2), seed=0), pd.DataFrame(X, columns=["p", "q"])
+    net.fit(X, y, epochs=1)
+    net.to_onnx(tmp_path / "net.onnx")
+    found = fm.from_onnx(tmp_path / "net.onnx").loss(X, y[["q", "p"]])
+    assert found == pytest.approx(net.loss(X, y))

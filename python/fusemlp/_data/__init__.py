@@ -4,10 +4,19 @@
 # mypy: implicit-reexport
 
 from .classes import array_of_labels, as_class, as_classes, as_codes, in_class_order
-from .dataset import Dataset, Gather, TargetReader, as_dataset, as_sample_weight, relative
+from .dataset import (
+    Dataset,
+    Gather,
+    TargetReader,
+    as_dataset,
+    as_sample_weight,
+    check_row_order,
+    relative,
+)
 from .hashing import row_hashes
 from .labels import ColumnLabels, Label, are_labels_for, as_label, in_order, targets_in_order
 from .matrix import (
+    MUTING_SCALE,
     Array,
     DenseMatrix,
     Matrix,

@@ -191,9 +191,8 @@ def as_sample_weight(given: Any, rows: int, name: str = "sample_weight") -> Arra
     return weights
 
 
-def _check_row_order(prefix: str, inputs: Matrix, y: Any) -> None:
-    """Refuses pandas indexes of X and the heads' targets that differ only in their order."""
-    parts = {f"y[{key!r}]": x for key, x in y.items()} if isinstance(y, Mapping) else {"y": y}
+def check_row_order(prefix: str, inputs: Matrix, parts: Mapping[str, Any]) -> None:
+    """Refuses pandas indexes of X and of the named parts that differ only in their order."""
     found = {"X": getattr(inputs, "index", None)} | {key: index_of(x) for key, x in parts.items()}
     indexes = [(name, x) for name, x in found.items() if x is not None]
     for (name, index), (other_name, other) in itertools.combinations(indexes, 2):
@@ -217,7 +216,8 @@ def as_dataset(
     refuse_lazy(f"{prefix}y", y)
     given, (targets, cost, weights) = reader.target_table(prefix, y, inputs.rows, inputs.dtype)
     if cost.heads:
-        _check_row_order(prefix, inputs, y)
+        parts = {f"y[{key!r}]": x for key, x in y.items()} if isinstance(y, Mapping) else {"y": y}
+        check_row_order(prefix, inputs, parts)
     if sample_weight is not None:
         sample_weight = as_sample_weight(sample_weight, inputs.rows, f"{prefix}sample_weight")
         sample_weight = sample_weight if part else relative(sample_weight)

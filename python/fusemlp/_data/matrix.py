@@ -13,6 +13,8 @@ Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 # An input that the engine cannot read in place is converted in pieces of this size.
 BLOCK_BYTES = 2**22
+# An input that is divided by this has no effect.
+MUTING_SCALE = 1e30
 _PACKED: Final = ("C", "A")
 _READABLE = (np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.uint8))
 

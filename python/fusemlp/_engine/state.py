@@ -61,6 +61,10 @@ class MarquardtState(NamedTuple):
     # A Bayesian fit has these, for each group of residuals and each group of parameters.
     variances: tuple[float, ...] = ()
     precisions: tuple[float, ...] = ()
+    cost: float = (
+        0.0  # after the last step, by which a later fit knows that its problem is the same
+    )
+    has_restarted: bool = False
 
 
 class Curvature(NamedTuple):

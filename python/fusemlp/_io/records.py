@@ -101,7 +101,10 @@ def _take_curvature(layout: Layout, entry: Any, arrays: dict[str, Array]) -> Cur
             tuple(_checks.number(name, x, above=0) for x in own[name])
             for name in ("variances", "precisions")
         )
-        state = MarquardtState(damping, _read_count(own, "steps"), variances, precisions)
+        cost = _checks.number("cost", own["cost"])
+        has_restarted = _checks.flag("has_restarted", own["has_restarted"])
+        steps = _read_count(own, "steps")
+        state = MarquardtState(damping, steps, variances, precisions, cost, has_restarted)
         return Curvature(frozen, marquardt=state)
     if _MATRIX in arrays:
         return Curvature(frozen, (), take(_MATRIX, (size**2 + 1,)), take(_CHANGE, (2 * size + 2,)))

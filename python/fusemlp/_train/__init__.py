@@ -3,7 +3,7 @@
 # ruff: noqa: F401
 # mypy: implicit-reexport
 
-from .fitting import Options, Ranks, check_codes, fit
+from .fitting import Options, Ranks, check_codes, fit, labels_of, remember_labels
 from .gradients import gradients_of, jacobians_of
 from .known_derivatives import read_jacobian, with_jacobian
 from .learner import Learner, step_together, update_together

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._data import (
+    MUTING_SCALE,
     Array,
     ColumnLabels,
     Cost,
@@ -17,10 +18,15 @@ from .._data import (
     DerivativeSpec,
     EncodedTargets,
     Gather,
+    Scaling,
+    check_row_order,
     in_order,
     real_array,
 )
-from .._engine import Derivatives, Model, check_fixed_statistics
+from .._engine import Derivatives, HeadSlice, Model, check_fixed_statistics
+
+# Targets hardly vary if their derivatives, by scaled inputs, are this many times their deviation.
+_FLAT = 1e3
 
 
 def _first_derivatives(model: Model) -> Derivatives:
@@ -36,6 +42,10 @@ def _read_head(name: str, given: Any, X: Any, labels: Any, shape: tuple[int, int
             f"X has its columns in another order than the network's, {list(labels)}, so the order "
             f"of {name} is ambiguous. Put both in the network's order."
         )
+    if isinstance(given, np.ma.MaskedArray):
+        given = np.ma.filled(given.astype(np.float64), np.nan)
+    elif hasattr(given, "iloc"):
+        given = given.to_numpy(np.float64, na_value=np.nan)
     array = real_array(name, given)
     # Axes of one item may be left out.
     allowed = {
@@ -56,9 +66,21 @@ def _read_head(name: str, given: Any, X: Any, labels: Any, shape: tuple[int, int
     return array
 
 
-def read_jacobian(model: Model, X: Any, given: Any, rows: int) -> Array:
+def _check_target_order(name: str, model: Model, head: HeadSlice, y: Any) -> None:
+    labels, known = ColumnLabels.of(y), model.scaler.of_head(head).columns
+    if labels and known and labels != known and {*labels} == {*known}:
+        raise ValueError(
+            f"y has its columns in another order than the network's, {list(known)}, so the order "
+            f"of {name} is ambiguous. Put both in the network's order."
+        )
+
+
+def read_jacobian(model: Model, X: Any, y: Any, given: Any, data: Dataset) -> Array:
     """Returns the user's derivatives, checked, with a column for each input and output."""
-    layout, derivatives = model.layout, _first_derivatives(model)
+    layout, rows = model.layout, data.inputs.rows
+    if unfit := [x.output for x in layout.heads if x.output.link is None]:
+        raise ValueError(f"jacobian cannot be fitted with {unfit[0]!r}. Use another output.")
+    derivatives = _first_derivatives(model)
     if layout.output.engine_cost.is_external:
         raise ValueError("jacobian cannot join a CustomCost. Use Trainer.forward(derivatives=).")
     names = list(derivatives.heads)
@@ -69,26 +91,76 @@ def read_jacobian(model: Model, X: Any, given: Any, rows: int) -> Array:
     for head, own in zip(layout.heads, derivatives.heads.values(), strict=True):
         if (part := head.part_of(given)) is not None:
             name = f"jacobian[{head.name!r}]" if head.name else "jacobian"
+            _check_target_order(name, model, head, head.part_of(y))
+            check_row_order("", data.inputs, {name: part})
             shape = rows, own.stop - own.start, layout.inputs
             table[..., own] = _read_head(name, part, X, model.scaler.columns, shape).swapaxes(1, 2)
     return table.reshape(rows, derivatives.width)
 
 
+def _row_weights(data: Dataset) -> Array:
+    return data.used(np.ones(data.inputs.rows) if data.weights is None else data.weights)
+
+
+@np.errstate(all="ignore")
+def _moments(data: Dataset, table: Array, gather: Gather) -> tuple[Array, Array]:
+    """Returns each column's mean and mean square where it is not NaN, or NaN if it is nowhere."""
+    weights = _row_weights(data).astype(np.float64)
+    values, weights = data.used(table)[weights > 0].astype(np.float64), weights[weights > 0, None]
+    terms = ~np.isnan(values), values, values**2
+    sums = np.array([np.nansum(weights * x, axis=0) for x in terms])
+    total, first, second = np.sum(gather(sums.copy), axis=0)
+    return first / total, second / total
+
+
+def _target_moments(data: Dataset, head: HeadSlice, gather: Gather) -> tuple[Array, Array]:
+    """Returns the mean and the variance of each of a head's targets. Without any, both are 0."""
+    part = data.of_head(head.number)
+    mean, square = np.nan_to_num(_moments(part, part.targets.array, gather))
+    variance = square - mean**2
+    return mean, np.where(variance > 1e-14 * square, variance, 0)
+
+
+def scale_by_jacobian(
+    model: Model, heads: Sequence[HeadSlice], data: Dataset, jacobian: Array, gather: Gather
+) -> None:
+    """Scales the targets of those heads by their derivatives, where they hardly vary themselves."""
+    derivatives, inputs = _first_derivatives(model), model.scaler.inputs
+    squares = np.nan_to_num(_moments(data, jacobian, gather)[1]).reshape(derivatives.shape)
+    # An input that never varies may have a huge scale, which mutes it.
+    units = np.where(inputs.scale < MUTING_SCALE, inputs.scale, 0)[:, None] if inputs else 1
+    sizes = np.sqrt((squares * units**2).sum(axis=0))
+    for head in heads:
+        if head.output.location_outputs is None:
+            continue
+        own, (mean, variance) = (
+            sizes[derivatives.heads[head.name]],
+            _target_moments(data, head, gather),
+        )
+        if (is_flat := own > _FLAT * variance**0.5).any():
+            shift, scale = model.scaler.of_head(head).targets or (0.0, 1.0)
+            has_bias = model.layout.affines[-1][1] is not None
+            scaling = Scaling(
+                np.where(is_flat, mean * has_bias, shift), np.where(is_flat, own, scale)
+            )
+            model.scaler = model.scaler.with_head(head, targets=scaling, awaits_targets=False)
+
+
 def _output_weights(model: Model, data: Dataset, energies: Array, gather: Gather) -> Array:
     """Returns the weight of each output's derivatives, given the sum of their mean squares.
 
-    With it, a model that is constant has about the same cost on them as on the values.
+    An error in them costs what one in the values does, or less if they are the larger.
     """
     weights = np.empty(len(energies))
     for head, own in zip(model.layout.heads, _first_derivatives(model).heads.values(), strict=True):
-        part, output = data.of_head(head.number), head.output
-        y = part.used(part.targets.array).astype(np.float64)
-        moments = np.array([(y**power).sum(axis=0) for power in range(3)])
-        count, total, squares = np.sum(gather(moments.copy), axis=0)
-        variance = (squares - total**2 / np.maximum(count, 1)) / np.maximum(count, 1)
-        variance = 0.25 if output.is_classifier else np.where(variance > 1e-12, variance, 1)
-        is_likelihood = output.is_classifier or output.has_log_link
-        weights[own] = (1 if is_likelihood else variance) / np.maximum(energies[own], variance)
+        output, (mean, variance) = head.output, _target_moments(data, head, gather)
+        curvature, spread = np.ones(1), np.where(variance > 0, variance, np.inf)
+        if output.is_classifier:
+            curvature, spread = np.full(1, 4.0), np.full(1, 0.25)
+        elif output.has_log_link:
+            curvature = np.where(mean > 0, mean, 1) ** -getattr(output, "power", 1.0)
+        curvature = curvature / model.scaler.of_head(head).cost_unit
+        weights[own] = curvature / np.maximum(energies[own] / spread, 1)
         weights[own] *= 1 if head.number is None else output.weight
     return weights
 
@@ -101,14 +173,12 @@ def with_jacobian(
     check_fixed_statistics(layout, frozen)
     with np.errstate(all="ignore"):
         scaled = (jacobian / derivatives.factor).astype(layout.dtype)
-        used = scaled[data.sample_rows(data.rows)].astype(np.float64)
-        sums = np.array([(~np.isnan(used)).sum(axis=0), np.nansum(used**2, axis=0)])
-    counts, squares = np.sum(gather(sums.copy), axis=0)
-    if not np.isfinite(squares).all():
+    squares = _moments(data, scaled, gather)[1]
+    if np.isinf(squares).any():
         raise ValueError("jacobian is out of all proportion to X and y.")
-    if not len(known := np.flatnonzero(counts)):
+    if not len(known := np.flatnonzero(~np.isnan(squares))):
         return data
-    energies = (squares / np.maximum(counts, 1)).reshape(derivatives.shape).sum(axis=0)
+    energies = np.nansum(squares.reshape(derivatives.shape), axis=0)
     weights = np.resize(_output_weights(model, data, energies, gather), derivatives.width)[known]
     # Their cost moves the weights, but is no part of the loss that a fit reports.
     by_target = (1.0,) * len(known) + (0.0,) * len(known) + tuple(weights.tolist())

@@ -24,7 +24,7 @@ from .._engine import (
 from ..errors import DivergenceError
 from ..outputs import Heads, output_of
 from ..schedules import Schedule, StepPositions
-from .fitting import check_codes
+from .fitting import check_codes, labels_of, remember_labels
 from .forward_passes import ForwardPass, ForwardPasses
 from .online import OnlineStepper, StepKind
 from .stepper import RiskyStepError, Stepper, check_outcome
@@ -113,9 +113,14 @@ class Learner:
             stepper = self.with_own_state(take)
         except DivergenceError as error:
             raise _explained(error, "step") from None
+        self.note_labels(X, y)
         self._try_step = self._quick_step(stepper)
         self._try_state, self._try_conversion = self.model.state, runtime.conversion
         return data.cost.reported(float(totals[0] / totals[1]))
+
+    def note_labels(self, X: Any, y: Any) -> None:
+        """Keeps the column labels of the first frames that a step has been taken on."""
+        remember_labels(self.model, labels_of(self.model.layout, X, y))
 
     def checked(self, X: Any, y: Any, sample_weight: Any) -> Dataset:
         """Returns a batch for a step on the output's own cost."""

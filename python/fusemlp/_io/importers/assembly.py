@@ -54,12 +54,16 @@ class Imported:
     result_dtype: Any = "float32"  # the most precise type in which the source gives its results
     has_unit_inputs: bool = False  # the source standardises every column
     widths: Sequence[int] = ()  # of the source's result for each head, if it has been divided
+    target_columns: Sequence[Any] = ()  # the labels of each head's targets, or None
 
     def model(self, dtype: Any, seed: int) -> Model:
         layout = layout_of(self.inputs, self.hidden, self.output, dtype or self.dtype)
         model = Model(layout, seed)
         columns = None if self.columns is None else tuple(map(as_label, self.columns))
         scaler, arrays = Scaler(columns, standardize="auto").with_arrays(layout, self.arrays)
+        for head, labels in zip(layout.heads, self.target_columns, strict=False):
+            if labels and head.takes_labels(own := tuple(map(as_label, labels))):
+                scaler = scaler.with_head(head, columns=own)
         model.scaler = scaler.replace(has_unit_inputs=self.has_unit_inputs)
         for name, view in model.views().items():
             with np.errstate(over="ignore"):

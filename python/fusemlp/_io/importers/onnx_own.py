@@ -102,7 +102,11 @@ def _described(note: Mapping[str, Any], values: _Values) -> Imported:
     for name, shape in layout.shapes.items():
         items = values.constants[name].ravel()[: math.prod(shape)]
         arrays[name] = items.reshape(shape, order="F" if ".grid" in name else "C")
-    return Imported(layout.inputs, hidden, output, arrays, np.asarray, None, layout.dtype, columns)
+    imported = Imported(
+        layout.inputs, hidden, output, arrays, np.asarray, None, layout.dtype, columns
+    )
+    imported.target_columns = codec.decode(network.get("target_columns", []))
+    return imported
 
 
 def _outline(output: Output) -> list[tuple[str, type, int]]:

@@ -3,7 +3,7 @@
 # ruff: noqa: F401
 # mypy: implicit-reexport
 
-from .chunks import check_codes
+from .chunks import check_codes, labels_of, remember_labels
 from .options import Options
 from .ranks import Ranks
 from .setup import fit

@@ -73,6 +73,7 @@ class FullBatchEpochs(Epochs):
         if isinstance(optimizer, LevenbergMarquardt):
             terms, constants = terms_of(twin, self.data), np.zeros(0)
             self._solver = MarquardtSolver(twin, terms, own, l2, optimizer.bayesian, constants)
+            self._solver.deadline = self.options.deadline
         else:
             estimate: InverseHessian = SelfScaled(model)
             if isinstance(optimizer, LBFGS):

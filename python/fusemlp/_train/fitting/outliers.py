@@ -6,7 +6,16 @@ import warnings
 
 import numpy as np
 
-from ..._data import Array, Dataset, Matrix, Scaling, are_set_apart, outlying_rows, row_hashes
+from ..._data import (
+    Array,
+    Dataset,
+    DenseMatrix,
+    Matrix,
+    Scaling,
+    are_set_apart,
+    outlying_rows,
+    row_hashes,
+)
 from ..._engine import HeadSlice, Model
 from .holdout import labels_of_rows, probe_rows
 
@@ -14,6 +23,8 @@ from .holdout import labels_of_rows, probe_rows
 _QUICK_CELLS = 2**18
 # At most these shares of the rows are left out for their inputs, and for their targets.
 _INPUT_SHARE, _TARGET_SHARE = 0.005, 0.02
+# An outlying derivative is also this many times the size of nine in ten of its kind.
+_STEEP = 50
 _UNSCALED = Scaling(np.zeros(1), np.ones(1))
 
 
@@ -72,3 +83,26 @@ def outliers_in(model: Model, data: Dataset) -> Array:
             stacklevel=2,
         )
     return rows
+
+
+def without_outlying_derivatives(model: Model, jacobian: Array) -> Array:
+    """Returns known derivatives with their outliers marked as unknown, of which it warns."""
+    is_known = ~np.isnan(jacobian)
+    found = []
+    for column in np.flatnonzero(is_known.any(axis=0)) if model.scaler.standardize else ():
+        rows = np.flatnonzero(is_known[:, column])
+        values = DenseMatrix("jacobian", jacobian[rows, column][:, None], np.dtype(np.float64))
+        far = rows[outlying_rows(values, 1, None, _TARGET_SHARE)]
+        usual = np.quantile(abs(values.array), 0.9) if len(far) else 0
+        found += [
+            (x, column) for x in far.tolist() if abs(jacobian[x, column]) > _STEEP * usual > 0
+        ]
+    if found:
+        jacobian[tuple(np.transpose(found))] = np.nan
+        warnings.warn(
+            "fit leaves out a derivative that is far beyond all the others of its kind, in these "
+            f"rows of jacobian: {sorted({x for x, _ in found})}. To train on it, make the model "
+            "with standardize=False.",
+            stacklevel=2,
+        )
+    return jacobian

@@ -11,12 +11,13 @@ import numpy as np
 from ..._engine import Model, Snapshot
 from ...history import History
 from ...optimizers import FullBatch
-from ..known_derivatives import read_jacobian, with_jacobian
+from ..known_derivatives import read_jacobian, scale_by_jacobian, with_jacobian
 from . import auto_settings
 from .chunks import Chunks, check_codes, labels_of, remember_labels
 from .full_batch import FullBatchEpochs, check_full_batch
 from .loop import Fit
 from .options import Options
+from .outliers import without_outlying_derivatives
 from .ranks import Ranks
 from .region import region_of_setup, region_of_steps
 from .split import Split, checked_validation, read_validation, split
@@ -47,7 +48,8 @@ def _read_arrays(
     ranks.run(lambda: check_codes(model.layout, data.inputs))
     jacobian = None
     if any(ranks.gather(lambda: arrays[3] is not None)):
-        jacobian = ranks.run(lambda: read_jacobian(model, arrays[0], arrays[3], data.rows))
+        jacobian = ranks.run(lambda: read_jacobian(model, arrays[0], arrays[1], arrays[3], data))
+        jacobian = without_outlying_derivatives(model, jacobian)
     if model.layout.has_heads:
         blanks = ranks.gather(lambda: (data.rows, np.isnan(data.given).all()))
         if any(rows for rows, _ in blanks) and all(is_blank for _, is_blank in blanks):
@@ -71,11 +73,14 @@ def _read_arrays(
     found = ranks.gather(lambda: far_unused_inputs(model, parts.training))
     if unused := [column for columns in found for column in columns]:
         mute(model, unused)
+    unsettled = model.unsettled_heads()
     if needs_statistics(model):
         shards = ranks.gather(lambda: DataStatistics.of(model, parts.training))
         DataStatistics.total(shards).apply_to(model, options.freeze)
         # Processors of different makes may round differently.
         model.scaler = ranks.gather(lambda: model.scaler)[0]
+    if jacobian is not None:
+        scale_by_jacobian(model, unsettled, parts.training, jacobian, ranks.gather)
     training, held = ranks.run(
         lambda: model.runtime.conversion.datasets(parts.training, parts.held)
     )

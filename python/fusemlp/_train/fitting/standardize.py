@@ -10,6 +10,7 @@ import numpy as np
 
 from ..._data import (
     FAR_ABOVE,
+    MUTING_SCALE,
     Array,
     Dataset,
     DenseMatrix,
@@ -26,8 +27,6 @@ from ...outputs import Bounded
 
 # The scaling comes from this many cells of each part of the data, within these numbers of rows.
 _CELLS, _LEAST_ROWS, _MOST_ROWS = 2**21, 2**11, 2**16
-# An input that is divided by this has no effect.
-_MUTING_SCALE = 1e30
 # A later fit looks at this many rows for unused inputs that have grown large, unless it is wider.
 _RECHECKED_ROWS, _MOST_RECHECKED_INPUTS = 256, 2**12
 # Among several heads, targets or a cost further than this factor from unit size are scaled.
@@ -40,7 +39,7 @@ _FAINT_COST = 1e-5
 
 def _muted(scaler: Scaler) -> Array | None:
     """Marks the inputs that the scaling zeroes until a fit in which they vary, if any."""
-    is_muted = scaler.inputs and scaler.standardize and scaler.inputs.scale == _MUTING_SCALE
+    is_muted = scaler.inputs and scaler.standardize and scaler.inputs.scale == MUTING_SCALE
     return is_muted if isinstance(is_muted, np.ndarray) and is_muted.any() else None
 
 
@@ -81,7 +80,7 @@ def mute(model: Model, inputs: list[int]) -> None:
     """Zeroes those inputs, so that the next statistics give them a new scaling."""
     count = model.layout.inputs
     shift, scale = model.scaler.inputs or (np.zeros(count), np.ones(count))
-    scale = np.where(np.isin(np.arange(count), inputs), _MUTING_SCALE, scale)
+    scale = np.where(np.isin(np.arange(count), inputs), MUTING_SCALE, scale)
     model.scaler = model.scaler.replace(inputs=Scaling(shift, scale))
 
 
@@ -237,7 +236,7 @@ class DataStatistics(NamedTuple):
             return scaling
         shift, scale = scaling or (0.0, np.ones(layout.inputs))
         return Scaling(
-            np.where(shifts, self.inputs.low, shift), np.where(mutes, _MUTING_SCALE, scale)
+            np.where(shifts, self.inputs.low, shift), np.where(mutes, MUTING_SCALE, scale)
         )
 
     def scaler_for(self, model: Model) -> Scaler:

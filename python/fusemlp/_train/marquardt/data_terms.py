@@ -17,6 +17,8 @@ from .terms import Measured, Slopes, Term
 _LEAST_CURVATURE = 1e-12
 _SQUARES = ("gaussian", "partial_gaussian")
 _SOFTMAXES = ("categorical", "soft_categorical")
+# Each other cost is a log-likelihood only up to a factor, which a Bayesian fit estimates.
+_WITHOUT_NOISE = (*_SOFTMAXES, "bernoulli", "scaled_gaussian")
 
 
 def _logistic_slope(z: Array) -> Array:
@@ -111,6 +113,8 @@ class SquaresTerm(_CellTerm):
         is_used = (weights > 0) & ~np.isnan(y)
         super().__init__(evaluator, inputs, is_used, np.array(evaluator.spec.columns), weight)
         self._targets, self._roots = self._used(y), np.sqrt(self._used(weights))
+        centre = 0 if evaluator.spec.inputs[0] else np.mean(self._targets)
+        self.typical_square = float(np.mean(((self._targets - centre) * self._roots) ** 2))
 
     def measure(self, constants: Array) -> Measured:
         values = self._values()
@@ -119,16 +123,9 @@ class SquaresTerm(_CellTerm):
     def slopes(self, at: Measured, constants: Array) -> Slopes:
         return Slopes((self._roots, None))
 
-    def typical_square(self, at: Measured) -> float:
-        targets = self._targets
-        centres = 0 if self.evaluator.spec.inputs[0] else np.mean(targets)
-        return float(np.mean(((targets - centres) * self._roots) ** 2))
-
 
 class LikelihoodTerm(_CellTerm):
     """Another cost, whose gradient g and curvature R'R by the outputs give residuals g / R."""
-
-    has_noise = False
 
     def __init__(
         self,
@@ -147,6 +144,14 @@ class LikelihoodTerm(_CellTerm):
         table = np.reshape(cost.by_target or (*(*cost.settings, 1)[:1], 1, 1), (3, -1))
         self._setting = np.array(cost.settings) if cost.name == "tweedie" else table[0]
         self._factors = weights * np.resize(table[2], width)
+        self.has_noise = cost.name not in _WITHOUT_NOISE
+        if self.has_noise:  # The variance of the targets grows as their mean to this power.
+            power = {"poisson": 1, "tweedie": self._setting}.get(cost.name, 0)
+            used = y[weights[:, 0] > 0]
+            squares = used.var(axis=0) / np.maximum(abs(used.mean(axis=0)), 1e-100) ** power
+            if cost.name == "huber":
+                squares = np.minimum(squares, squares**0.5 * self._setting)
+            self.typical_square = float(np.mean(squares * table[2]))
 
     def _curvature(self, z: Array) -> tuple[Array, Array | None]:
         found = _CURVATURES[self._cost.name](z, self._y, self._setting)

@@ -15,13 +15,15 @@ import numpy as np
 from ..._data import Array
 from ..._engine import Layout, MarquardtState
 from .systems import Influence, System
-from .terms import Measured, Term
+from .terms import Term
 
 # The noise starts at this share of the targets' variance.
 _FIRST_NOISE = 0.03
 # This is added to a group's well-determined parameters, so that an idle group stays finite.
 _PRIOR_COUNT = 0.1
 _PRECISIONS = 1e-12, 1e12
+# Another processor's rounding changes a cost by less than this share.
+_SAME_COST = 1e-4
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,8 @@ class Posterior:
     effective_parameters : float
         How many parameters the data determine.
     noise : array
-        The standard deviation of the errors of each target or term, in the network's own units.
+        The standard deviation of the errors of each target or term. Where the network scales its
+        targets, it is that of the scaled ones.
     leverages : array
         For each residual, the share from 0 to 1 by which the fit follows its target. Divided by one
         minus its leverage, a residual is about what it would be if its row were left out.
@@ -87,22 +90,27 @@ class Evidence:
         self, layout: Layout, numbers: Sequence[int], terms: Sequence[Term], group_of: Array
     ) -> None:
         """`numbers` lists the parameters that train, and `group_of` has each residual's group."""
-        self._terms, self._group_of = terms, group_of
+        self._group_of = group_of
+        self._typical = np.repeat([x.typical_square or 1 for x in terms], [x.groups for x in terms])
         self._parameter_group, self._first_precisions = _parameter_groups(layout, numbers)
         self._counts = np.bincount(group_of)
         self._has_noise = np.repeat([x.has_noise for x in terms], [x.groups for x in terms])
-        self._least = (8 * float(np.finfo(layout.dtype).eps)) ** 2
+        self._least = (8 * float(np.finfo(layout.dtype).eps)) ** 2 * min(self._typical.min(), 1)
 
-    def started(self, state: MarquardtState, parts: Sequence[Measured]) -> MarquardtState:
-        """Returns the state, with first values if it has none that fit these groups."""
-        precisions = self._first_precisions
-        if (len(state.variances), len(state.precisions)) == (len(self._counts), len(precisions)):
-            return state
-        variances: list[float] = []
-        for term, part in zip(self._terms, parts, strict=True):
-            first = _FIRST_NOISE * (term.typical_square(part) or 1) if term.has_noise else 1.0
-            variances += [first] * term.groups
-        return MarquardtState(variances=tuple(variances), precisions=precisions)
+    def first_state(self) -> MarquardtState:
+        variances = np.where(self._has_noise, _FIRST_NOISE * self._typical, 1)
+        return MarquardtState(0, 0, tuple(variances.tolist()), self._first_precisions)
+
+    def resumed(self, state: MarquardtState, cost: float) -> MarquardtState:
+        """Returns the state if it is of this problem, whose cost is now `cost`, or else a first."""
+        sizes = len(self._counts), len(self._first_precisions)
+        is_same = abs(cost - state.cost) <= _SAME_COST * abs(cost) + self._least
+        fits = (len(state.variances), len(state.precisions)) == sizes
+        return state if fits and is_same else self.first_state()
+
+    def unexplained(self, state: MarquardtState) -> float:
+        """Returns the largest share of a group's variance that is taken for noise."""
+        return float(np.where(self._has_noise, state.variances / self._typical, 1).max())
 
     def weights(self, state: MarquardtState) -> tuple[Array, Array]:
         """Returns each noise group's weight and each parameter's penalty.
@@ -114,7 +122,7 @@ class Evidence:
         return unit / np.array(state.variances), unit * precisions
 
     def updated(
-        self, state: MarquardtState, parameters: Array, costs: Array, influence: Influence
+        self, state: MarquardtState, parameters: Array, halved_squares: Array, influence: Influence
     ) -> MarquardtState:
         """Moves the precisions and the variances halfway, geometrically, to MacKay's values."""
         shares = np.clip(influence.shares, 0, 1)
@@ -124,21 +132,37 @@ class Evidence:
         used = shares.sum(keepdims=True)
         if len(self._counts) > 1:
             used = np.bincount(self._group_of, influence.leverages())
-        variances = np.maximum(2 * costs / np.maximum(self._counts - used, 0.5), self._least)
+        variances = np.maximum(
+            2 * halved_squares / np.maximum(self._counts - used, 0.5), self._least
+        )
         variances = np.where(self._has_noise, variances, 1)
         return state._replace(
             variances=tuple(np.sqrt(variances * state.variances).tolist()),
             precisions=tuple(np.sqrt(precisions * state.precisions).tolist()),
         )
 
+    def logarithm(
+        self,
+        state: MarquardtState,
+        parameters: Array,
+        costs: Array,
+        halved_squares: Array,
+        influence: Influence,
+    ) -> float:
+        """Returns the log evidence. The residuals of a group that has noise count as normal."""
+        variances = np.array(state.variances)
+        normal = halved_squares / variances + self._counts * np.log(2 * np.pi * variances) / 2
+        prior = np.bincount(self._parameter_group, parameters**2) @ state.precisions
+        misfit = np.where(self._has_noise, normal, costs).sum()
+        return -float(misfit + (prior + influence.log_ratio) / 2)
+
     def posterior(
-        self, state: MarquardtState, value: float, influence: Influence, root: Callable[[], Array]
+        self,
+        state: MarquardtState,
+        log_evidence: float,
+        influence: Influence,
+        root: Callable[[], Array],
     ) -> Posterior:
-        """`value` is the objective's."""
-        variances = np.array(state.variances)[self._has_noise]
-        normalizers = self._counts[self._has_noise] @ np.log(2 * np.pi * variances)
-        log_evidence = -value / state.variances[0] - (influence.log_ratio + normalizers) / 2
+        noise = np.sqrt(state.variances)[self._has_noise]
         count, leverages = np.clip(influence.shares, 0, 1).sum(), influence.leverages()
-        return Posterior(
-            float(log_evidence), float(count), np.sqrt(variances), np.clip(leverages, 0, 1), root
-        )
+        return Posterior(log_evidence, float(count), noise, np.clip(leverages, 0, 1), root)

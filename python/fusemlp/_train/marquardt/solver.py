@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,9 +13,10 @@ import numpy as np
 from ..._data import Array
 from ..._engine import Curvature, MarquardtState, Model, cores
 from ...errors import DivergenceError
+from . import restart
 from .evidence import Evidence, Posterior, factorize_prior
 from .jacobian import ResidualJacobian, trained_numbers
-from .systems import ParameterSystem, RowSystem, System
+from .systems import Influence, ParameterSystem, RowSystem, System
 from .terms import Measured, Term
 
 # The matrix and its factor then take 1 GiB.
@@ -54,6 +56,8 @@ class MarquardtSolver:
     It tries other parameters in the model, which must therefore be a copy of the user's.
     """
 
+    deadline = math.inf  # at which it gives up a second start
+
     def __init__(
         self,
         model: Model,
@@ -86,9 +90,10 @@ class MarquardtSolver:
         if not np.isfinite(self.point.costs).all():
             raise DivergenceError("the first cost is NaN or infinite")
         self.state = curvature.marquardt or MarquardtState()
-        self._evidence = Evidence(layout, numbers, terms, self._group_of) if is_bayesian else None
-        if self._evidence:
-            self._take(self._evidence.started(self.state, self.point.parts))
+        self._evidence, self._numbers = None, numbers
+        if is_bayesian:
+            self._evidence = Evidence(layout, numbers, terms, self._group_of)
+            self._take(self._evidence.resumed(self.state, self.cost))
         elif self.state.variances:
             self.state = MarquardtState()
 
@@ -197,30 +202,82 @@ class MarquardtSolver:
             damping *= 2 if failures <= _CURVED_TRIES else 8
         return False
 
-    def _update_penalties(self) -> bool:
-        """Returns whether they have moved by more than a little."""
-        assert self._evidence is not None
+    def _influence(self) -> Influence:
         self._linearize()
         factorize_prior(self._system, self._penalties)
-        old, point = self.state, self.point
-        new = self._evidence.updated(old, point.parameters, point.costs, self._system.influence())
+        return self._system.influence()
+
+    def _squares(self) -> Array:
+        """Returns half the sum of the squared residuals of each noise group."""
+        residuals = np.concatenate([x.residuals for x in self.point.parts])
+        return np.bincount(self._group_of, residuals**2) / 2
+
+    def _log_evidence(self, influence: Influence) -> float:
+        assert self._evidence is not None
+        point = self.point
+        costs = point.costs, self._squares()
+        return self._evidence.logarithm(self.state, point.parameters, *costs, influence)
+
+    def _update_penalties(self, influence: Influence) -> bool:
+        """Returns whether they have moved by more than a little."""
+        assert self._evidence is not None
+        old = self.state
+        new = self._evidence.updated(old, self.point.parameters, self._squares(), influence)
         self._take(new)
         ratios = np.divide(new.variances + new.precisions, old.variances + old.precisions)
         return bool(abs(ratios - 1).max() > _SETTLED)
+
+    def _move(self) -> bool:
+        """Descends. A damping from other data, or from a narrow valley, may be far off."""
+        damping = self.state.damping
+        return bool(damping and self._descend(damping)) or self._descend(self._first_damping())
+
+    def _restarts(self, influence: Influence) -> bool:
+        """Tries a second start once, if the fit has collapsed. Returns whether it has tried."""
+        layout, evidence, count = self._model.layout, self._evidence, influence.shares.sum()
+        assert evidence is not None
+        unexplained = evidence.unexplained(self.state)
+        if self.state.has_restarted or not restart.has_collapsed(
+            layout, self._jacobian.rows, count, unexplained
+        ):
+            return False
+        best = self._log_evidence(influence) + restart.LEAST_GAIN
+        kept = point, state = self.point, self.state._replace(has_restarted=True)
+        try:
+            self.point = self._at(restart.fresh_parameters(layout, self._numbers, point.parameters))
+            self._take(restart.weakened(evidence.first_state()))
+            for step in range(-restart.CLOSE_STEPS, restart.BAYESIAN_STEPS):
+                if time.monotonic() > self.deadline:
+                    break
+                if step >= 0 and step % _UPDATE_PERIOD == 0:
+                    if (found := self._log_evidence(influence := self._influence())) > best:
+                        own = self.state._replace(steps=state.steps, has_restarted=True)
+                        best, kept = found, (self.point, own)
+                    self._update_penalties(influence)
+                self._move()
+        finally:
+            self.point = kept[0]
+            self._take(kept[1])
+        return True
+
+    def _bayesian_step(self) -> bool:
+        steps = self.state.steps
+        if steps >= _FIRST_UPDATE and (steps - _FIRST_UPDATE) % _UPDATE_PERIOD == 0:
+            influence = self._influence()
+            if steps >= restart.FIRST_CHECK and self._restarts(influence):
+                return True
+            self._update_penalties(influence)
+        if self._move():
+            return True
+        return self._restarts(influence := self._influence()) or self._update_penalties(influence)
 
     def step(self) -> bool:
         """Takes a step. Returns False, with nothing changed, if the solver has converged."""
         before = self.state
         with self._working():
-            since = before.steps - _FIRST_UPDATE
-            if self._evidence and since >= 0 and since % _UPDATE_PERIOD == 0:
-                self._update_penalties()
-            has_moved = bool(before.damping) and self._descend(before.damping)
-            # A damping from other data, or from a narrow valley, may be far from what suits.
-            has_moved = has_moved or self._descend(self._first_damping())
-            has_moved = has_moved or bool(self._evidence and self._update_penalties())
+            has_moved = self._bayesian_step() if self._evidence else self._move()
         if has_moved:
-            self.state = self.state._replace(steps=before.steps + 1)
+            self.state = self.state._replace(steps=before.steps + 1, cost=self.cost)
         elif self._evidence:
             self._take(before)
         return has_moved
@@ -252,7 +309,6 @@ class MarquardtSolver:
                 return system.inverse_factor() * state.variances[0] ** 0.5
 
         with self._working():
-            self._linearize()
-            factorize_prior(self._system, self._penalties)
-            influence = self._system.influence()
-            return self._evidence.posterior(state, self._value(point), influence, covariance_root)
+            influence = self._influence()
+            log_evidence = self._log_evidence(influence)
+            return self._evidence.posterior(state, log_evidence, influence, covariance_root)

@@ -35,6 +35,7 @@ class Term:
 
     points = 1  # the rows of the inputs that one residual reads
     has_noise = True  # whether its variances are unknown
+    typical_square = 1.0  # of the residuals of a model that has learned nothing
 
     def __init__(
         self, evaluator: DerivativeEvaluator, inputs: Matrix, group_of: Array, weight: float
@@ -62,10 +63,6 @@ class Term:
         """Returns the residuals at the model's present weights, which are near those of `at`."""
         return self.measure(constants).residuals
 
-    def typical_square(self, at: Measured) -> float:
-        """Returns the mean square of the residuals of a model that has learned nothing."""
-        return float(np.mean(at.residuals**2))
-
     def _of_squares(self, values: Array, residuals: Array) -> Measured:
         if self.groups == 1:
             return Measured(values, residuals, np.array([residuals @ residuals / 2]))
@@ -91,6 +88,7 @@ class FunctionTerm(Term):
         super().__init__(derivatives, inputs, np.zeros(shape[0], np.intp), 1 / shape[0])
         self.points, self._shape = inputs.rows // shape[0], (*shape, *derivatives.shape)
         (self._function, self._slopes), self._root = functions, weight**0.5
+        self.typical_square = weight
 
     @staticmethod
     def _checked(name: str, given: Any, shape: tuple[int, ...]) -> Array:
@@ -99,17 +97,58 @@ class FunctionTerm(Term):
             raise ValueError(f"{name} must have the shape {shape}, not {array.shape}.")
         return array.astype(np.float64, copy=False)
 
+    def _residuals(self, values: Array, constants: Array) -> Array:
+        given = self._function(values, constants)
+        name = "What the function of Residuals returns"
+        return self._checked(name, given, (self.rows,)) * self._root
+
+    @np.errstate(all="ignore")
+    def check_slopes(self, constants: Array) -> None:
+        """Refuses slopes that disagree with the function's differences in most of the rows."""
+        at, rng = self.measure(constants), np.random.default_rng(0)
+        (by_values, by_constants), step = self.slopes(at, constants), 1e-5
+        moves, shifts = (
+            step * rng.normal(size=by_values.shape),
+            step * rng.normal(size=len(constants)),
+        )
+        changes = (moves * self.evaluator.factor).reshape(self._shape)
+        sizes = abs(by_values * at.values.reshape(moves.shape) / self.evaluator.factor)
+        rounding = 1e-13 * (abs(at.residuals) + sizes.sum(axis=(1, 2)))
+        for name, change, shift, predicted in (
+            ("values", changes, 0 * shifts, (by_values * moves).sum(axis=(1, 2))),
+            (
+                "constants",
+                0 * changes,
+                shifts,
+                0 if by_constants is None else by_constants @ shifts,
+            ),
+        ):
+            above, below = (
+                self._residuals(at.values + x * change, constants + x * shift) for x in (1, -1)
+            )
+            found = (above - below) / 2
+            allowed = 0.02 * (abs(found) + abs(predicted)) + 0.1 * abs(
+                above + below - 2 * at.residuals
+            )
+            if np.mean(abs(found - predicted) > allowed + rounding + step**2.5) > 0.5:
+                raise ValueError(
+                    f"The slopes of Residuals by the {name} are not those of its function. It must "
+                    "give them by the values or, if there are constants, as a pair of both."
+                )
+
     def measure(self, constants: Array) -> Measured:
         found = self.evaluator(self.inputs).astype(np.float64, copy=False)
         values = self.evaluator.in_user_units(found).reshape(self._shape)
         values.flags.writeable = False
-        given = self._function(values, constants)
-        residuals = self._checked("What the function of Residuals returns", given, (self.rows,))
-        return self._of_squares(values, residuals * self._root)
+        return self._of_squares(values, self._residuals(values, constants))
 
     def slopes(self, at: Measured, constants: Array) -> Slopes:
         given, by_constants = self._slopes(at.values, constants), None
-        if isinstance(given, tuple) and len(given) == 2:
+        if (
+            isinstance(given, tuple | list)
+            and len(given) == 2
+            and np.ndim(given[0]) == len(self._shape)
+        ):
             shape = self.rows, len(constants)
             by_constants = (
                 self._checked("The slopes by the constants", given[1], shape) * self._root
