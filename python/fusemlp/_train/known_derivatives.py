@@ -126,7 +126,9 @@ def scale_by_jacobian(
 ) -> None:
     """Scales the targets of those heads by their derivatives, where they hardly vary themselves."""
     derivatives, inputs = _first_derivatives(model), model.scaler.inputs
-    squares = np.nan_to_num(_moments(data, jacobian, gather)[1]).reshape(derivatives.shape)
+    squares = np.nan_to_num(_moments(data, jacobian, gather)[1], posinf=0).reshape(
+        derivatives.shape
+    )
     # An input that never varies may have a huge scale, which mutes it.
     units = np.where(inputs.scale < MUTING_SCALE, inputs.scale, 0)[:, None] if inputs else 1
     sizes = np.sqrt((squares * units**2).sum(axis=0))

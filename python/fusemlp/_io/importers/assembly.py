@@ -62,8 +62,8 @@ class Imported:
         columns = None if self.columns is None else tuple(map(as_label, self.columns))
         scaler, arrays = Scaler(columns, standardize="auto").with_arrays(layout, self.arrays)
         for head, labels in zip(layout.heads, self.target_columns, strict=False):
-            if labels and head.takes_labels(own := tuple(map(as_label, labels))):
-                scaler = scaler.with_head(head, columns=own)
+            if labels and head.takes_labels(labels := tuple(map(as_label, labels))):
+                scaler = scaler.with_head(head, columns=labels)
         model.scaler = scaler.replace(has_unit_inputs=self.has_unit_inputs)
         for name, view in model.views().items():
             with np.errstate(over="ignore"):
