@@ -137,7 +137,7 @@ def simulate(work: Workload, threads: int) -> list[list[Timing]]:
     epoch()
     (trainer,) = net._model.runtime._trainers.values()
     found = []
-    for number, (team, _, crossing, follows_speeds) in enumerate(trainer.tuning()[0]):
+    for number, (team, _, crossing, follows_speeds, _) in enumerate(trainer.tuning()[0]):
         if 2 * team > threads and not follows_speeds:
             native.force_strategy(number)
             found.append([timing(team, crossing) for _ in range(3)])

@@ -169,16 +169,20 @@ class PythonTrainer {
   }
 
   // Returns, for tests and benchmarks, how often training has changed strategy, and for each
-  // strategy its team, the (halves, parts, gathers_halves, owner) of each stage, the bytes that
-  // cross to a thread in a step, and whether it follows the threads' speeds.
+  // strategy its team, the (halves, parts, gathers_halves) of each stage, the bytes that cross to a
+  // thread in a step, whether it follows the threads' speeds, and the (stage, owner) of each part
+  // of its pipeline.
   [[nodiscard]] py::tuple tuning() const {
     py::list strategies;
     for (const Strategy& strategy : trainer_->strategies()) {
       py::list plan;
       for (const Partition& x : strategy.plan.partitions)
-        plan.append(py::make_tuple(x.halves, x.parts, x.gathers_halves, x.owner));
+        plan.append(py::make_tuple(x.halves, x.parts, x.gathers_halves));
+      py::list parts;
+      for (const PipelinePart& x : strategy.plan.pipeline.parts)
+        parts.append(py::make_tuple(x.stage, x.owner));
       strategies.append(py::make_tuple(strategy.team, plan, strategy.plan.crossing_bytes,
-                                       strategy.follows_speeds));
+                                       strategy.follows_speeds, parts));
     }
     return py::make_tuple(strategies, trainer_->strategy_changes());
   }

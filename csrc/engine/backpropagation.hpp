@@ -13,6 +13,7 @@
 
 #include "base/random.hpp"
 #include "engine/batch.hpp"
+#include "engine/pipelined_pass.hpp"
 #include "engine/step.hpp"
 #include "engine/weight_update.hpp"
 
@@ -22,7 +23,7 @@ namespace fusemlp {
 template <class T>
 class Backpropagation {
  public:
-  Backpropagation(const ModelSpec& model, const TrainerSpec& spec, const WeightUpdate<T>& update)
+  Backpropagation(const ModelSpec& model, const TrainerSpec& spec, WeightUpdate<T>& update)
       : model_(model),
         spec_(spec),
         update_(update),
@@ -77,10 +78,11 @@ class Backpropagation {
     return {{}, {}, {}, (shards_ + team) * model_.bytes() * (team - 1) / team / team};
   }
 
-  Plan pipeline(Index slices) {
-    if (needs_whole_batch_ || sums_shards_ || (slices > 1 && spec_.rows < 2 * kSampledRows))
+  Plan pipeline(Index slices, bool may_split) {
+    if (needs_whole_batch_ || sums_shards_ || model_.taylor.size() > 1 ||
+        (slices > 1 && spec_.rows < 2 * kSampledRows))
       return {};
-    return network().pipeline(spec_.rows, slices);
+    return PipelinedPass<T>::plan(network(), model_.tensors, spec_.rows, slices, may_split);
   }
 
   // Describes a pass over some rows of a batch, with the dropout of the step that has these
@@ -117,8 +119,8 @@ class Backpropagation {
       return sparse_sum_->apply(1, updater, nullptr, worker, workspace(worker).terms);
     if (sums_shards_) return update_.passes.apply(shard_gradients_, shards_, 1, updater, worker);
     if (step.plan.is_pipeline())
-      return network().update_in_pipeline(step.rows(), updater, step.plan, update_.is_one_pass(),
-                                          worker, workspace(worker));
+      return pipelined(step, worker)
+          .update(step.rows(), updater, updates_tail_early(step), update_.is_one_pass());
     network().update(step.rows(), updater, step.plan, worker, workspace(worker));
   }
 
@@ -221,29 +223,32 @@ class Backpropagation {
     }
   }
 
-  // Does this thread's tasks of a pipeline. Each waits until its slice has made the moves before
-  // it.
+  PipelinedPass<T> pipelined(const Step& step, Worker& worker) {
+    return {network(), step.plan.pipeline, worker, workspace(worker)};
+  }
+
+  // Once every row has passed its cost, only the guard can still refuse a step.
+  [[nodiscard]] bool updates_tail_early(const Step& step) const {
+    return !step.batches.is_guarded && update_.has_optimizer() && !update_.stored.exists() &&
+           !update_.optimization.defers_update;
+  }
+
+  // Does this thread's tasks of a pipeline.
   void run_pipeline(const Step& step, Worker& worker) {
     const Flow flow = this->flow(step, batches_.front(), {0, step.rows()});
-    const Index moves = 2 * std::ssize(step.plan.partitions) + 1;
-    const Index slices = step.plan.tasks.back().slice + 1;
-    const Index cut = std::min(std::max(step.rows() / slices, kSampledRows), step.rows());
-    for (const PipelineTask& task : step.plan.tasks) {
-      if (task.thread != worker.index) continue;
-      const Range rows = task.slice == 0 ? Range{0, cut} : Range{cut, step.rows()};
-      network().prefetch_to_hand_over(task.moves.end, rows);
-      if (task.moves.begin > 0) {
-        worker.wait_for(moves_made_[task.slice], task.moves.begin);
-      } else if (!network().gather_rows(step.batches.inputs, flow.selection, rows)) {
+    PipelinedPass<T> pass = pipelined(step, worker);
+    const auto gather_inputs = [&](Range rows) {
+      if (!network().gather_rows(step.batches.inputs, flow.selection, rows))
         failures.bad_input = true;
-      }
-      for (Index move = task.moves.begin; move < task.moves.end; ++move) {
-        if (network().make_move(move, flow.pass, rows, workspace(worker))) continue;
-        gather_targets(step, flow, rows);
-        apply_cost(step, flow, rows, worker);
-      }
-      worker.publish(moves_made_[task.slice], task.moves.end % moves);
-    }
+    };
+    const auto cost = [&](Range rows) {
+      gather_targets(step, flow, rows);
+      apply_cost(step, flow, rows, worker);
+    };
+    pass.propagate(flow.pass, moves_made_, gather_inputs, cost, [&] {
+      if (updates_tail_early(step) && !failures.any())
+        pass.update_tail(step.rows(), update_.updater(step.settings(), step.counters));
+    });
     // All the slices have passed their costs by now, so only the guard needs a barrier.
     if (!step.batches.is_guarded) return;
     worker.wait();
@@ -304,7 +309,7 @@ class Backpropagation {
 
   const ModelSpec& model_;
   const TrainerSpec& spec_;
-  const WeightUpdate<T>& update_;
+  WeightUpdate<T>& update_;
   std::size_t sparse_nodes_;
   // These two are the most units, and the most terms in a batch, of a tensor that updates sparsely.
   Index sparse_units_ = 0;

@@ -5,7 +5,6 @@
 #include <deque>
 #include <utility>
 
-#include "base/platform.hpp"
 #include "base/sums.hpp"
 #include "engine/model.hpp"
 #include "engine/plan.hpp"
@@ -77,6 +76,7 @@ class Network {
   Node<T>& node(Index index) { return nodes_[index]; }
   Node<T>& input() { return nodes_.front(); }
   Node<T>& output() { return nodes_.back(); }
+  [[nodiscard]] std::span<const std::unique_ptr<Stage<T>>> stages() const { return stages_; }
 
   // Roughly the cycles that one row's forward pass takes.
   [[nodiscard]] Index row_cycles() const {
@@ -144,67 +144,11 @@ class Network {
     return plan;
   }
 
-  // Gives each stage to one of two threads. The result is no pipeline if the network is too
-  // shallow.
-  [[nodiscard]] Plan pipeline(Index rows, Index slices) const {
-    using namespace machine;
-    if (terms_ > 1) return {};
-    const auto crossing = [](Index items) { return items / kLineItems<T> * kCrossingLine; };
-    std::vector<StageCycles> cycles;
-    for (const auto& stage : stages_) {
-      const std::optional<ProductShape> shape = stage->shape();
-      const Index pass = rows * stage->cycles();
-      const Index weights = shape ? shape->inputs * shape->units : 0;
-      const Index vectors = weights * kBytes<T> / vector_bytes();
-      const Index backward = pass / slices + kTransposition * vectors;
-      cycles.push_back({.forward = pass / slices,
-                        .backward = stage->has_backward() ? backward : 0,
-                        .update = stage->spec().learns() ? pass + 2 * kPlainVector * vectors : 0,
-                        .crossing = crossing(rows * stage->input().width) / slices,
-                        .may_start_run = stage->spec().kind == kinds::kAffine.name &&
-                                         !stage->input().is_sparse});
-    }
-    cycles.front().forward += rows * kRowOverhead / slices;
-    Pipeline best = best_pipeline(cycles, slices);
-    Plan plan{{},
-              std::move(best.tasks),
-              std::vector<Index>(model_.tensors),
-              best.crossing / kCrossingLine * kCacheLine};
-    for (std::size_t i = 0; i < best.owners.size(); ++i) {
-      plan.partitions.push_back({.owner = best.owners[i]});
-      for (const Tensor& tensor : stages_[i]->spec().tensors)
-        plan.tensor_owners[tensor.number] = best.owners[i];
-    }
-    return plan;
-  }
-
   // Copies some rows of the batch to the input, and returns whether they were finite.
   bool gather_rows(const Source& source, Selection selection, Range rows) {
     if (!input().is_sparse) return gather<T>(source, selection, rows, input().value);
     point_at_rows(source, selection, rows);
     return true;
-  }
-
-  // Takes the rows that a move of a pipeline will read back from the other core's cache, so that
-  // this thread can write them without waiting.
-  void prefetch_to_hand_over(Index move, Range rows) const {
-    const Index count = std::ssize(stages_);
-    if (move == 0 || move > 2 * count) return;
-    const Node<T>& node = stages_[move < count ? move : 2 * count - move + 1]->input();
-    if (move > count && !node.has_gradient) return;
-    const Matrix<T> matrix = move < count ? node.value : node.gradient;
-    for (const T* line = matrix.at(rows.begin); line < matrix.at(rows.end); line += kLineItems<T>)
-      platform::prefetch_to_write(line);
-  }
-
-  // Takes some rows through one stage, as a move of a pipeline. The move in the middle is the cost,
-  // for which this does nothing and returns false.
-  bool make_move(Index move, const Pass& pass, Range rows, Workspace<T>& workspace) {
-    const Index count = std::ssize(stages_);
-    if (move < count) stages_[move]->forward(pass, {rows}, workspace);
-    if (move > count && stages_[2 * count - move]->has_backward())
-      stages_[2 * count - move]->backward(pass, {rows}, workspace);
-    return move != count;
   }
 
   // Gathers the input and runs every stage. It ends with each thread holding its own `rows`, and
@@ -254,7 +198,9 @@ class Network {
     auto values = static_cast<double>(rows.size());
     double gradients = 0;
     const auto is_own = [&](std::size_t stage) {
-      return stage < stages_.size() && plan[stage].owner != 1 - thread;
+      return std::ranges::any_of(plan.pipeline.parts, [&](const PipelinePart& part) {
+        return std::cmp_equal(part.stage, stage) && part.owner == thread;
+      });
     };
     for (std::size_t i = 0; i <= stages_.size(); ++i) {
       const Node<T>& node = i < stages_.size() ? stages_[i]->input() : nodes_.back();
@@ -288,10 +234,8 @@ class Network {
   // the most likely to be in cache.
   void update(Index rows, const Updater<T>& updater, const Plan& plan, Rank rank,
               Workspace<T>& workspace) {
-    for (std::size_t i = stages_.size(); i-- > 0;) {
-      if (updater_of(i, plan) == kAllThreads)
-        stages_[i]->update(rows * terms_, updater, rank, plan[i], workspace);
-    }
+    for (std::size_t i = stages_.size(); i-- > 0;)
+      stages_[i]->update(rows * terms_, updater, rank, plan[i], workspace);
   }
 
   // Writes the gradient of a few rows alone, after backward().
@@ -299,37 +243,9 @@ class Network {
     for (const Stage<T>* stage : learners_) stage->pack_gradient(of_stages(rows), to);
   }
 
-  // Does the same in a pipeline. A thread updates the stages that it owns without waiting for the
-  // other, which may still be in its backward pass. The second thread's first stage is its only one
-  // that reads what the first thread writes at the start of a step. So if this update `ends_step`,
-  // the first thread may begin the next step as soon as that stage is done.
-  void update_in_pipeline(Index rows, const Updater<T>& updater, const Plan& plan, bool ends_step,
-                          Worker& worker, Workspace<T>& workspace) {
-    bool shares_some = false;
-    for (std::size_t i = 0; i < stages_.size(); ++i)
-      shares_some = shares_some || updater_of(i, plan) == kAllThreads;
-    for (std::size_t i = 0; i < stages_.size(); ++i) {
-      if (updater_of(i, plan) != worker.index) continue;
-      stages_[i]->update(rows, updater, {}, {}, workspace);
-      if (ends_step && !shares_some && worker.index == 1) worker.arrive();
-    }
-    if (!shares_some) return;
-    worker.wait();
-    update(rows, updater, plan, worker, workspace);
-  }
-
  private:
   [[nodiscard]] Range of_stages(Range rows) const {
     return {rows.begin * terms_, rows.end * terms_};
-  }
-
-  // A sparse update divides the inputs among all the threads, whichever has run the stage.
-  [[nodiscard]] Index updater_of(std::size_t stage, const Plan& plan) const {
-    const Index owner = plan[stage].owner;
-    const auto& tensors = stages_[stage]->spec().tensors;
-    return owner == kAllThreads || std::ranges::any_of(tensors, &Tensor::updates_sparsely)
-               ? kAllThreads
-               : owner;
   }
 
   // Gives a thread its slice of each stage in turn. It waits for the team between two stages,

@@ -11,14 +11,14 @@ namespace fusemlp {
 // A plan holds for a team of one size. An empty one divides every stage by rows.
 struct Plan {
   std::vector<Partition> partitions;
-  // In a pipeline, these are the tasks, and the thread that owns each tensor.
-  std::vector<PipelineTask> tasks;
+  // A pipeline takes the place of the partitions. Each tensor is then read by one thread, mostly.
+  Pipeline pipeline;
   std::vector<Index> tensor_owners;
   // Each thread reads about this many bytes in a step that another has written.
   Index crossing_bytes = 0;
 
   [[nodiscard]] bool empty() const { return partitions.empty(); }
-  [[nodiscard]] bool is_pipeline() const { return !tasks.empty(); }
+  [[nodiscard]] bool is_pipeline() const { return !pipeline.tasks.empty(); }
   Partition operator[](std::size_t stage) const {
     return empty() ? Partition{} : partitions[stage];
   }

@@ -223,8 +223,9 @@ class TypedTrainer : public Trainer {
     };
     add_plan(team, 1);
     if (policy != ThreadPolicy::kAll && team > 1) {
-      for (const Index slices : {2, 1}) {
-        if (Plan plan = backprop_.pipeline(slices); plan.is_pipeline()) add({2, std::move(plan)});
+      for (const auto& [slices, may_split] : {std::pair{2, true}, {2, false}, {1, false}}) {
+        Plan plan = backprop_.pipeline(slices, may_split);
+        if (plan.is_pipeline()) add({2, std::move(plan)});
       }
       // An odd team has few divisors.
       if (team % 2 != 0) add_plan(team - 1, 1);

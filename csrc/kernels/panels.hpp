@@ -121,6 +121,12 @@ class PanelLoop {
     const T* a = product_.a.stored.data + panel_.rows.begin * panel_.row_step;
     for (Index which = 0; which < panels; ++which) {
       const Range columns = product_.columns.part(which, panels, kLanes<T>);
+      const Index vectors = vectors_for<T>(columns.size());
+      const bool is_begun = product_.begun.data != nullptr;
+      if (is_begun) {
+        copy_rows<T>(product_.begun.from(panel_.rows.begin, columns.begin), {0, panel_.rows.size()},
+                     columns.size(), {panel_.partial, vectors * kLanes<T>});
+      }
       Range depths;
       do {
         depths = Range{0, product_.depth}.block(depths.end, slice_depth);
@@ -128,9 +134,9 @@ class PanelLoop {
         panel_.b = panel_of_b(depths, columns);
         panel_.depth = depths.size();
         panel_.column = columns.begin;
-        panel_.resume = depths.begin > 0;
+        panel_.resume = depths.begin > 0 || is_begun;
         panel_.finish = depths.end == product_.depth;
-        kernel(vectors_for<T>(columns.size()), depths.begin);
+        kernel(vectors, depths.begin);
       } while (depths.end < product_.depth);
     }
   }

@@ -28,6 +28,8 @@ struct Product {
   Range rows;
   Range columns;
   Index depth;
+  // If this is given, the sums start from it and not from zero.
+  Matrix<T> begun{};
 };
 
 // Finished sums, and their place in the whole product.

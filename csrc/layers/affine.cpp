@@ -16,6 +16,7 @@ class Affine : public Stage<T> {
  public:
   explicit Affine(const StageContext<T>& context)
       : Stage<T>(context),
+        rows_(context.rows),
         weights_{context.tensor(0), spec_.tensors[0].transposed},
         zeros_(out_.width),
         bias_{spec_.tensors.size() > 1 ? context.tensor(1).data : zeros_.data, 0},
@@ -33,14 +34,19 @@ class Affine : public Stage<T> {
 
   // Multiplies the input (rows x fan_in) by the weights (fan_in x units).
   void forward(const Pass& pass, const Slice& slice, Workspace<T>& workspace) override {
-    Range inputs{0, in_.width};
-    if (halved_) {
-      inputs = Slice{{}, {.halves = 2}, slice.half}.half_of<T>(in_.width);
-      sum(pass, slice, inputs, halves_[slice.half].keep.forward(), workspace);
-      if (slice.partition.halves == 2) return;
-      inputs = {inputs.end, in_.width};
+    const auto sum_half = [&](Index half, const Epilogue<T>& epilogue, Matrix<T> begun = {}) {
+      const Range inputs = Slice{{}, {.halves = 2}, half}.half_of<T>(in_.width);
+      sum(pass, slice, inputs, epilogue, workspace, begun);
+    };
+    if (slice.partition.halves == 1) {
+      if (!halved_) return sum(pass, slice, {0, in_.width}, activation_.forward(), workspace, {});
+      sum_half(0, halves_[0].keep.forward());
+      sum_half(1, activation_.forward());
+    } else if (slice.is_pipelined && slice.half == 1) {
+      sum_half(1, activation_.forward(), begun_ ? begun_->sums : Matrix<T>{});
+    } else {
+      sum_half(slice.half, (begun_ ? *begun_ : halves_[slice.half]).keep.forward());
     }
-    sum(pass, slice, inputs, activation_.forward(), workspace);
   }
 
   void join_halves(Range rows) override {
@@ -52,7 +58,27 @@ class Affine : public Stage<T> {
   void backward(const Pass& pass, const Slice& slice, Workspace<T>& workspace) override {
     if (in_.is_sparse) return backward_to_entries(pass, slice.rows, workspace);
     const Range inputs = slice.part_of<T>(slice.half_of<T>(in_.width));
-    multiply_back(pass, weights_, slice.rows, inputs, in_.activation.epilogue(), workspace);
+    const Operand<T> weights = is_prepared(pass, slice)
+                                   ? Operand<T>{transposed(slice).from(0, -inputs.begin), true}
+                                   : weights_;
+    multiply_back(pass, weights, slice.rows, inputs, in_.activation.epilogue(), workspace);
+  }
+
+  // A copy of the weights pays only while it stays in the cache.
+  void reserve_for_pipeline(const Slice& slice) override {
+    if (slice.partition.halves == 2 && !halved_ && !begun_)
+      begun_.emplace(rows_, out_.width, Matrix<T>{zeros_.data, 0});
+    const Index inputs = slice.half_of<T>(in_.width).size();
+    if (transposed(slice).data == nullptr && shape() && has_backward() && !products_.may_round() &&
+        inputs * out_.width * kBytes<T> <= machine::kL2Share)
+      transposed(slice) = Buffer<T>(out_.width, inputs);
+  }
+
+  void prepare_backward(const Pass& pass, const Slice& slice) override {
+    if (!is_prepared(pass, slice)) return;
+    const Range inputs = slice.half_of<T>(in_.width);
+    transpose<T>(weights_.stored.from(inputs.begin, 0), inputs.size(), out_.width,
+                 transposed(slice));
   }
 
   void tangent(const Pass& /*pass*/, Range rows, Workspace<T>& workspace) override {
@@ -146,7 +172,7 @@ class Affine : public Stage<T> {
 
   // Computes the forward product over some of the inputs.
   void sum(const Pass& pass, const Slice& slice, Range inputs, const Epilogue<T>& epilogue,
-           Workspace<T>& workspace) {
+           Workspace<T>& workspace, Matrix<T> begun) {
     const Range units = slice.part_of<T>({0, out_.width});
     if (in_.is_sparse) {
       multiply_sparse<T>(in_.sparse.rows, weights_, slice.rows, inputs, units, epilogue);
@@ -155,19 +181,32 @@ class Affine : public Stage<T> {
     } else {
       const Operand<T> left{in_.values_for(slice).from(0, inputs.begin)};
       const Operand<T> right{weights_.stored.from(inputs.begin, 0)};
-      products_.forward({left, right, slice.rows, units, inputs.size()}, pass.rows,
+      products_.forward({left, right, slice.rows, units, inputs.size(), begun}, pass.rows,
                         inputs.begin > 0 ? 1 : 0, epilogue, workspace);
     }
   }
 
-  // Computes the backward product. A few rows do not pay for transposing the weights, and take dot
-  // products instead.
-  void multiply_back(const Pass& pass, const Operand<T>& weights, Range rows, Range inputs,
-                     const Epilogue<T>& epilogue, Workspace<T>& workspace) const {
+  // A few rows do not pay for transposing the weights, and go backwards by dot products instead.
+  [[nodiscard]] bool takes_dots(const Pass& pass) const {
     const Index vectors = vectors_for<T>(out_.width);
     const bool dots_pay = pass.rows * (vectors + machine::kLaneSum) <
                           (pass.rows + machine::kTransposition) * vectors + 4;
-    if (dots_pay && !weights_.transposed && !pass.rows_are_independent) {
+    return dots_pay && !weights_.transposed && !pass.rows_are_independent;
+  }
+
+  // Returns where prepare_backward() puts the transposed weights of a slice's inputs.
+  Buffer<T>& transposed(const Slice& slice) {
+    return transposed_[slice.partition.halves - 1 + slice.half];
+  }
+
+  bool is_prepared(const Pass& pass, const Slice& slice) {
+    return slice.is_pipelined && transposed(slice).data != nullptr && !takes_dots(pass);
+  }
+
+  // Computes the backward product.
+  void multiply_back(const Pass& pass, const Operand<T>& weights, Range rows, Range inputs,
+                     const Epilogue<T>& epilogue, Workspace<T>& workspace) const {
+    if (takes_dots(pass)) {
       multiply_by_dots<T>(out_.gradient, weights.stored, rows, inputs, out_.width, epilogue);
     } else {
       const Operand<T> transposed{weights.stored, !weights.transposed};
@@ -239,6 +278,7 @@ class Affine : public Stage<T> {
     }
   }
 
+  Index rows_;
   Operand<T> weights_;
   Buffer<T> zeros_;
   Matrix<T> bias_;
@@ -248,6 +288,10 @@ class Affine : public Stage<T> {
   // The sums of the first half include the bias.
   std::array<Half, 2> halves_;
   ActivationEpilogues<T> activation_;
+  // If a pipeline splits a stage that is not halved, these are the sums over its first half.
+  std::optional<Half> begun_;
+  // These are for all the inputs, and for each half of them.
+  std::array<Buffer<T>, 3> transposed_;
 };
 
 }  // namespace

@@ -129,6 +129,7 @@ class Stage {
 
   [[nodiscard]] const StageSpec& spec() const { return spec_; }
   [[nodiscard]] const Node<T>& input() const { return in_; }
+  [[nodiscard]] const Node<T>& output() const { return out_; }
 
   // Computes out.value from in.value.
   virtual void forward(const Pass& pass, const Slice& slice, Workspace<T>& workspace) = 0;
@@ -140,6 +141,13 @@ class Stage {
 
   // Ends a forward pass that was cut into halves, after a barrier.
   virtual void join_halves(Range /*rows*/) {}
+
+  // Allocates what the stage needs to run such slices in a pipeline.
+  virtual void reserve_for_pipeline(const Slice& /*slice*/) {}
+
+  // Does the part of a pipeline's backward() that depends on the weights alone, once for all the
+  // rows.
+  virtual void prepare_backward(const Pass& /*pass*/, const Slice& /*slice*/) {}
 
   // Computes in.gradient from out.gradient. It runs only if has_backward().
   virtual void backward(const Pass& pass, const Slice& slice, Workspace<T>& workspace) = 0;

@@ -15,8 +15,6 @@ struct Partition {
   // separate matrices, or each core's prefetcher would run on into the other half and evict it from
   // the other core.
   bool gathers_halves = false;
-  // In a pipeline, one thread may run a stage for all the rows, and update all its weights.
-  Index owner = kAllThreads;
 
   [[nodiscard]] bool by_rows_alone() const { return halves * parts == 1; }
   bool operator==(const Partition&) const = default;
@@ -30,6 +28,8 @@ struct Slice {
   // The slice has this share, out of `whole`, of the units.
   Range part{0, 1};
   Index whole = 1;
+  // In a pipeline, the second half of the inputs comes after the first, and continues its sums.
+  bool is_pipelined = false;
 
   // Halves and parts end on cache lines, so that no two threads write to one line.
   template <class T>

@@ -33,8 +33,6 @@ struct Rank {
   }
 };
 
-constexpr Index kAllThreads = -1;
-
 // A count on which threads wait for each other. It has a pair of cache lines to itself, since some
 // processors fetch lines in pairs.
 struct alignas(2 * machine::kCacheLine) Counter {

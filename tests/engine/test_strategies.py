@@ -38,7 +38,7 @@ def each_strategy(engine):
 
 
 def owners_of(strategy):
-    return {owner for *_, owner in strategy[1]}
+    return {owner for _, owner in strategy[4]}
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,25 @@ def test_each_strategy_gives_the_same_bits(engine, each_strategy, hidden, settin
         assert trained(threads)[1] == wanted, strategy
         strategies.append(strategy)
     assert {0, 1} in map(owners_of, strategies)
-    assert any(follows_speeds for *_, follows_speeds in strategies)
+    assert any(follows_speeds for *_, follows_speeds, _ in strategies)
+
+
+@pytest.mark.parametrize(
+    "hidden", [[150, 150], [150, fm.Dense(131, "tanh"), 140, 150], [290, fm.Dense(270, "gelu")]]
+)
+@pytest.mark.parametrize("settings", [{}, {"clip_norm": 0.1}, {"optimizer": fm.SGD(0.01)}])
+def test_a_layer_that_is_split_between_two_threads_keeps_its_bits(
+    each_strategy, hidden, settings, dtype
+):
+    def trained(threads):
+        net, X, y = problem(hidden, None, 3 * 45 + 1, 20, dtype=dtype, threads=threads)
+        return net, (net.fit(X, y, epochs=2, batch_size=45, **settings).loss, bits(net))
+
+    wanted, splits = trained(1)[1], 0
+    for *_, parts in each_strategy(trained(2)[0]):
+        splits += len(parts) - len({stage for stage, _ in parts})
+        assert trained(2)[1] == wanted, parts
+    assert splits > 0
 
 
 @pytest.mark.parametrize("hidden", [DEEP, MIXED])
