@@ -15,7 +15,7 @@ from cases import EMBEDDINGS, HEADS, MORE_OUTPUTS, OUTPUTS, assert_close, bits, 
 from fusemlp import reference
 from fusemlp._engine import Curvature, MarquardtState
 from fusemlp._train import MarquardtSolver, terms_of
-from fusemlp._train.marquardt import has_curvature, jacobian
+from fusemlp._train.marquardt import has_curvature, jacobian, solver
 from fusemlp._train.marquardt.cholesky import padded_zeros
 
 LM, BAYESIAN = fm.LevenbergMarquardt(), fm.LevenbergMarquardt(bayesian=True)
@@ -237,6 +237,19 @@ def test_a_converged_fit_goes_on_with_new_data():
     assert net.fit(X, y, optimizer=LM, epochs=200).stopped_by == "converged"
     net.fit(X, -y, optimizer=LM, epochs=200)
     assert net.loss(X, -y) < 1e-20
+
+
+@pytest.mark.usefixtures("storage")
+@pytest.mark.parametrize("rows", [400, 90])
+def test_corrections_lower_the_error_of_as_many_steps(rows, monkeypatch):
+    def error(corrections):
+        monkeypatch.setattr(solver, "_MOST_CORRECTIONS", corrections)
+        X, y = wave(rows)
+        nets = [smooth_net(units=25, seed=seed) for seed in range(3)]
+        return np.mean([np.log(x.fit(X, y, optimizer=LM, epochs=35).loss[-1]) for x in nets])
+
+    monkeypatch.setattr(solver, "_PARAMETERS_FOR_A_CORRECTION", 10)
+    assert error(8) < error(0) - np.log(2)
 
 
 @pytest.mark.parametrize(("rows", "units"), [(60_000, 75), (80, 20_000)])

@@ -168,8 +168,8 @@ class LikelihoodTerm(_CellTerm):
     def slopes(self, at: Measured, constants: Array) -> Slopes:
         return Slopes(self._curvature(at.values))
 
-    def residuals_near(self, at: Measured, slopes: Slopes, constants: Array) -> Array:
-        (roots, shares), change = slopes.by_values, self._values() - at.values
+    def residuals_near(self, at: Measured, slopes: Slopes, near: Measured) -> Array:
+        (roots, shares), change = slopes.by_values, near.values - at.values
         if shares is not None:
             change -= (shares * change).sum(axis=1, keepdims=True)
         return at.residuals + roots * self._used(change)

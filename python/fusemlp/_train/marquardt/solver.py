@@ -27,6 +27,12 @@ _LEAST_DAMPING, _MOST_TRIES = 1e-100, 50
 # The second difference is over this share of a step. A step whose acceleration is longer than
 # that many steps fails, in the first few tries.
 _PROBE, _MOST_ACCELERATION, _CURVED_TRIES = 0.1, 1.4, 3
+# A step that gains less than this share of the prediction is corrected, until a correction adds
+# less than that share to its gain.
+_GOOD_SHARE, _LEAST_CORRECTION = 0.75, 0.03
+# A correction reads J once, and J'J costs as much for about each 20 parameters. The limit ignores
+# the rows, so that a row of weight 2 gives the steps that two rows do.
+_PARAMETERS_FOR_A_CORRECTION, _MOST_CORRECTIONS = 48, 8
 # The evidence sets the penalties from this step on, at this period.
 _FIRST_UPDATE, _UPDATE_PERIOD = 10, 4
 # A Bayesian fit has converged only if no variance or precision moves by this share.
@@ -164,15 +170,41 @@ class MarquardtSolver:
             raise DivergenceError("a derivative of the residuals is NaN or infinite")
         return _FIRST_DAMPING * size or 1.0
 
+    def _residuals_near(self, near: Iterate) -> Array:
+        """Returns the residuals at another point, and leaves the Jacobian ready for use."""
+        if not self._jacobian.is_whole:
+            self._set(self.point.parameters)
+        parts = zip(self._terms, self.point.parts, self._slopes, near.parts, strict=True)
+        return self._scales * np.concatenate([term.residuals_near(*x) for term, *x in parts])
+
     def _acceleration(self, direction: Array, change: Array) -> Array:
         """Returns the second-order correction to a step whose first-order `change` is J d."""
-        point, parts = self.point, zip(self._terms, self.point.parts, self._slopes, strict=True)
-        constants = self._set(point.parameters + _PROBE * direction)
-        near = np.concatenate([term.residuals_near(x, y, constants) for term, x, y in parts])
-        bend = ((near * self._scales - self._residuals) / _PROBE - change) * (2 / _PROBE)
-        if not self._jacobian.is_whole:
-            self._set(point.parameters)
-        return self._system.response(bend)
+        near = self._residuals_near(self._at(self.point.parameters + _PROBE * direction))
+        bend = ((near - self._residuals) / _PROBE - change) * (2 / _PROBE)
+        return self._system.step(np.zeros_like(direction), bend)
+
+    def _corrected(self, found: Iterate, damping: float, value: float, gain: float) -> Iterate:
+        """Improves a step that was to lower the objective's `value` by `gain`, and fell short.
+
+        Each correction solves the damped problem again with the residuals at the step's end, and
+        with the Jacobian and the factorisation from its start. This is the chord method. It does
+        not pay in a Bayesian fit, whose objective changes every few steps.
+        """
+        start, lowest = self.point.parameters, self._value(found)
+        if self._evidence or not -math.inf < value - lowest < _GOOD_SHARE * abs(gain):
+            return found
+        for _ in range(min(len(start) // _PARAMETERS_FOR_A_CORRECTION, _MOST_CORRECTIONS)):
+            pull = self._penalties * found.parameters + damping * (found.parameters - start)
+            correction = self._system.step(pull, self._residuals_near(found))
+            if (
+                not (lower := self._value(moved := self._at(found.parameters + correction)))
+                < lowest
+            ):
+                break
+            found, last, lowest = moved, lowest, lower
+            if last - lower < _LEAST_CORRECTION * abs(value - lower):
+                break
+        return found
 
     def _descend(self, damping: float) -> bool:
         """Raises the damping from that value until a step lowers the objective, and takes it."""
@@ -191,7 +223,8 @@ class MarquardtSolver:
                 steps = [direction + bend / 2] * bool(bend @ bend < _MOST_ACCELERATION**2 * length)
                 # At a kink, or near the limit of precision, the second difference means nothing.
                 for step in steps + [direction] * (failures >= _CURVED_TRIES):
-                    if (lower := self._value(found := self._at(start + step))) < value:
+                    found = self._corrected(self._at(start + step), damping, value, gain)
+                    if (lower := self._value(found)) < value:
                         share = min((value - lower) / abs(gain), 1)
                         damping *= max(1 - (2 * share - 1) ** 3, 1 / 3)  # Nielsen (1999)
                         self.point = found

@@ -51,13 +51,12 @@ class ParameterSystem:
         self._diagonal = diagonal
         return self._cholesky.factorize(diagonal)
 
-    def step(self, pull: Array) -> Array:
-        """Returns d for the loaded residuals, where `pull` is p."""
-        return -self._cholesky.solve(self._gradient + pull)
-
-    def response(self, residuals: Array) -> Array:
-        """Returns d for other residuals, without a penalty."""
-        return -self._cholesky.solve(self._jacobian.transposed_times(residuals))
+    def step(self, pull: Array, residuals: Array | None = None) -> Array:
+        """Returns d, where `pull` is p. The residuals are by default those that were loaded."""
+        gradient = (
+            self._gradient if residuals is None else self._jacobian.transposed_times(residuals)
+        )
+        return -self._cholesky.solve(gradient + pull)
 
     def inverse_factor(self) -> Array:
         return self._cholesky.inverse_factor()
@@ -102,14 +101,12 @@ class RowSystem:
                 for columns, other in jacobian.blocks(rows.stop):
                     add(model, kept, other, True, scales, gram[rows, columns])
 
-    def step(self, pull: Array) -> Array:
-        if not pull.any():
-            return self.response(self._residuals)
-        shrunk = pull * self._shape / self._largest
-        return self.response(self._residuals - self._jacobian.times(shrunk)) - shrunk
-
-    def response(self, residuals: Array) -> Array:
-        return -self._shape * self._jacobian.transposed_times(self._cholesky.solve(residuals))
+    def step(self, pull: Array, residuals: Array | None = None) -> Array:
+        jacobian, shrunk = self._jacobian, pull * self._shape / self._largest
+        residuals = self._residuals if residuals is None else residuals
+        if pull.any():
+            residuals = residuals - jacobian.times(shrunk)
+        return -self._shape * jacobian.transposed_times(self._cholesky.solve(residuals)) - shrunk
 
     def influence(self) -> Influence:
         jacobian, largest = self._jacobian, self._largest

@@ -59,9 +59,9 @@ class Term:
         """Returns the inputs of some residuals, and their scaled gradients by the values."""
         raise NotImplementedError
 
-    def residuals_near(self, at: Measured, slopes: Slopes, constants: Array) -> Array:
-        """Returns the residuals at the model's present weights, which are near those of `at`."""
-        return self.measure(constants).residuals
+    def residuals_near(self, at: Measured, slopes: Slopes, near: Measured) -> Array:
+        """Returns the residuals at a point `near` another, under the curvature `at` that other."""
+        return near.residuals
 
     def _of_squares(self, values: Array, residuals: Array) -> Measured:
         if self.groups == 1:
