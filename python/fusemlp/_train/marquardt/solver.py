@@ -175,7 +175,9 @@ class MarquardtSolver:
         if not self._jacobian.is_whole:
             self._set(self.point.parameters)
         parts = zip(self._terms, self.point.parts, self._slopes, near.parts, strict=True)
-        return self._scales * np.concatenate([term.residuals_near(*x) for term, *x in parts])
+        return self._scales * np.concatenate(
+            [term.residuals_near(x, y, z) for term, x, y, z in parts]
+        )
 
     def _acceleration(self, direction: Array, change: Array) -> Array:
         """Returns the second-order correction to a step whose first-order `change` is J d."""
