@@ -46,6 +46,7 @@ nav:
       - derivatives.md
       - tables.md
       - columns.md
+      - forecasting.md
       - surrogates.md
       - distributed.md
   - Convert and serve:

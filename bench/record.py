@@ -47,6 +47,7 @@ COMMANDS = {
     "estimators": "estimators.py --data DATA",
     "surrogates": "surrogates.py",
     "tabular": "tabular.py --data DATA",
+    "forecasts": "forecasts.py",
     "tabular_sizes": "tabular_sizes.py",
     "tabular_cores": "tabular_cores.py --data DATA",
 }

@@ -466,6 +466,26 @@ def tabular(raw: Frame) -> str:
     return f"{each}\n\n{whole}"
 
 
+def forecasts(raw: Frame) -> str:
+    by = ["series", "contender"]
+    found = (
+        raw.groupby(by, sort=False)[["error", "seconds"]].agg(geometric_mean).unstack(sort=False)
+    )
+    peers = found.error.drop(columns="fusemlp")
+    coverage = raw[raw.contender == "fusemlp"].groupby("series").coverage.mean()
+    return markdown(
+        "Series",
+        (
+            "Error over the better peer's",
+            with_mean((found.error.fusemlp / peers.min(axis=1)).sort_values()),
+            ".2f",
+        ),
+        ("That peer", peers.idxmin(axis=1), str),
+        ("90% intervals cover", with_mean(coverage), ".0%"),
+        ("Time over CatBoost's", with_mean(found.seconds.fusemlp / found.seconds.CatBoost), ".2f"),
+    )
+
+
 def surrogates(raw: Frame) -> str:
     ours, tables = "SurrogateRegressor", []
     for part, rows in raw.groupby("part", sort=False):
@@ -519,7 +539,7 @@ TABLES = {
         *(wide, int16_sweep, precision, instructions, quantized_accuracy, microcontrollers, cores),
         *(derivatives, marquardt_steps, marquardt_accuracy),
         surrogates,
-        *(modern_layers, reinforcement),
+        *(modern_layers, reinforcement, forecasts),
     )
 }
 

@@ -25,6 +25,7 @@ from ._ensemble.tasks import LogLink
 from ._ensemble.training import Training
 from ._reading.features import check_list
 from ._report import Report
+from ._time.trend import Trend
 
 # The attributes that both estimators save.
 SAVED = {
@@ -68,6 +69,7 @@ class TabularEstimator(Saved):
     """Holds a fitted encoder and ensemble, and predicts with, explains, saves and loads them."""
 
     _encoder: Encoder
+    time_column: Any = None  # A pickle from version 0.2 has none.
     members_: list[MLP]
     member_weights_: Array
     _blends: BlendCache  # It is not saved, and follows changes to the members and their weights.
@@ -170,7 +172,7 @@ class TabularEstimator(Saved):
 
     @classmethod
     def _codec(cls, tensors: dict[str, Array]) -> Codec:
-        return Codec(*ENCODER_PARTS, *_format_1.PARTS, tensors=tensors)
+        return Codec(*ENCODER_PARTS, *_format_1.PARTS, Trend, tensors=tensors)
 
     def _has_networks(self) -> bool:
         return all(name in vars(self) for name in self._network_attributes)

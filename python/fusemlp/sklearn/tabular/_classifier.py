@@ -15,6 +15,7 @@ from ..._data import as_codes
 from ...outputs import Bernoulli, Categorical
 from .._types import Array, Path
 from ._base import SAVED, TabularEstimator, as_targets
+from ._ensemble.blend import Blend
 from ._ensemble.calibration import calibrated, fit_calibration
 from ._ensemble.tasks import BLOCK_CELLS, Multiclass, Multilabel, row_blocks
 from ._ensemble.training import Training
@@ -75,12 +76,19 @@ def _decided(probabilities: Array, is_multilabel: bool) -> Array:
     return (probabilities > 0.5).astype(np.int64) if is_multilabel else probabilities.argmax(axis=1)
 
 
-def _calibration_of(run: Training) -> Array:
-    """Fits the model's calibration to a sample of the held-out rows."""
+def _calibrations_of(run: Training) -> tuple[Array, Array]:
+    """Fits the calibrations of the race's networks and of the members to held-out rows.
+
+    Under a `time_column`, the race's biases make up for a drift that the members go on to learn.
+    """
     race, rows = run.race, run.race.folds.held_rows
     if len(rows) > (most := max(_LEAST_SAMPLE, min(BLOCK_CELLS // race.task.width, 50_000))):
         rows = run.rng.choice(rows, most, replace=False)
-    return fit_calibration(race.task, race.held_out(rows), rows)
+    calibration = fit_calibration(race.task, race.held_out(rows), rows)
+    if run.timeline is None:
+        return calibration, calibration
+    found = Blend(*run.ensemble).predict(run.final_inputs[rows])
+    return calibration, fit_calibration(race.task, found, rows, power=calibration[0, 0])
 
 
 def _calibration_without(run: Training, part: int) -> Array:
@@ -109,7 +117,9 @@ def _held_out(
             kept[slots[rows[is_reported[rows]]]] = found[is_reported[rows]]
     is_right = (decided[places] == labels[run.reported]).reshape(len(places), -1).all(axis=1)
     score = np.average(is_right, weights=None if weights is None else weights[run.reported])
-    predictions = {} if kept is None else {"held_out_predictions_": kept[slots[places]]}
+    predictions = (
+        {} if kept is None else {"held_out_predictions_": run.for_every_row(kept[slots[places]])}
+    )
     return {"held_out_score_": float(score)} | predictions
 
 
@@ -131,6 +141,9 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
     column_types : dict, optional
         Overrides how columns are read, by label: "number", "date", "category", "text" or "ignore";
         "1,234.5" or "1.234,5" for numbers; or a layout of dates, such as "%d/%m/%Y".
+    time_column : label, optional
+        The column of dates or numbers that orders the rows, if later rows will be predicted. The
+        latest rows then choose the recipes and calibrate, and the model trains on all rows.
     time_limit : float, optional
         Seconds for the whole fit. Any that the usual fit leaves go to a search for better recipes.
     n_jobs : int, optional
@@ -174,6 +187,7 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
         weight_decay: float | None = None,
         class_weight: Any = None,
         column_types: Mapping[Any, str] | None = None,
+        time_column: Any = None,
         time_limit: float | None = None,
         n_jobs: int | None = None,
         progress: bool | None = None,
@@ -187,6 +201,7 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
         self.weight_decay = weight_decay
         self.class_weight = class_weight
         self.column_types = column_types
+        self.time_column = time_column
         self.time_limit = time_limit
         self.n_jobs = n_jobs
         self.progress = progress
@@ -226,14 +241,18 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
         weights = run.read_weights(sample_weight, sample_weight_val, (classes, labels))
         with run.running():
             rows = run.merge_copies(labels, weights)
-            fitted, calibration = {"classes_": classes}, None
-            if labels.ndim == 2:
-                run.train(Multilabel(labels[rows.used], rows.weights))
-            else:
-                run.train(Multiclass(labels[rows.used], rows.weights, classes=len(classes)))
-                fitted["_calibration"] = calibration = _calibration_of(run)
-            fitted |= _held_out(run, labels, weights, calibration)
-            fitted |= run.fitted(lambda x: x if calibration is None else calibrated(x, calibration))
+            fitted, of_race, final = {"classes_": classes}, None, None
+            data = labels[rows.used], rows.weights
+            task = (
+                Multilabel(*data) if labels.ndim == 2 else Multiclass(*data, classes=len(classes))
+            )
+            run.encode(task)
+            run.train(task)
+            if labels.ndim == 1:
+                of_race, final = _calibrations_of(run)
+                fitted["_calibration"] = final
+            fitted |= _held_out(run, labels, weights, of_race)
+            fitted |= run.fitted(lambda x, _: x if final is None else calibrated(x, final))
             return self._adopt(y, **fitted)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:

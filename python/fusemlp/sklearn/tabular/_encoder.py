@@ -30,6 +30,9 @@ from ._reading.table import Table, column_title, find_columns, read_table
 from ._reading.target_columns import TargetColumns
 from ._reading.target_encoding import TargetEncoding
 from ._reading.text import TextReading
+from ._time.axis import TimeAxis
+from ._time.calendars import Calendar
+from ._time.timeline import Timeline
 
 # `transform` calls such a function with each feature's index, the feature and its unscaled values.
 FeatureCallback = Callable[[int, Feature, Array], None]
@@ -91,7 +94,12 @@ class Encoder:
 
     @classmethod
     def fit_transform(
-        cls, table: Table, column_types: Any, targets: TargetColumns, deadline: float | None = None
+        cls,
+        table: Table,
+        column_types: Any,
+        targets: TargetColumns,
+        deadline: float | None = None,
+        timeline: Timeline | None = None,
     ) -> tuple[Encoder, Array]:
         """Learns to read each column, and returns the table's inputs too.
 
@@ -99,7 +107,10 @@ class Encoder:
         then. Free text is learned from less, and columns that cannot be read in time are left out.
         """
         kinds = declared_kinds(table, column_types)
+        kinds = kinds if timeline is None else timeline.kinds(kinds)
         fitted = fit_columns(table, kinds, targets, partial_deadline(deadline, _FITTING_SHARE))
+        if timeline is not None:
+            timeline.adapt(fitted)
         encoder = cls(table.labels, [fitted[index][0] for index in range(table.width)])
         encoder._warn_of_unread()
         return encoder, encoder._assemble((fitted.pop(x)[1] for x in encoder.used), table.rows)
@@ -112,24 +123,28 @@ class Encoder:
                 warnings.warn(
                     f"{self.title(index)} is left out, because {reason}. Use column_types "
                     "to read it as 'number', 'date' or 'text', or to 'ignore' it.",
-                    stacklevel=6,
+                    stacklevel=5,
                 )
         for index, column in enumerate(self.columns):
             if isinstance(column, QuantityReading) and column.odd_cell:
                 warnings.warn(
                     f"{self.title(index)} has a few cells that are not written like its other "
                     f"{column.kind}s, such as {column.odd_cell}. They count as missing.",
-                    stacklevel=6,
+                    stacklevel=5,
                 )
         if late := [index for index, reason in reasons.items() if reason == LATE]:
             others = f" The same holds for {len(late) - 1:,} more." if len(late) > 1 else ""
             warnings.warn(
                 f"{self.title(late[0])} is left out, because {LATE}.{others} Raise time_limit.",
-                stacklevel=6,
+                stacklevel=5,
             )
 
     def select_columns(self, kept: Collection[int]) -> tuple[Encoder, list[int]]:
-        """Returns an encoder of those columns, without target encodings, and the inputs kept."""
+        """Returns an encoder of those columns, without target encodings, and the inputs kept.
+
+        The time and the keys of a forecast are always kept.
+        """
+        kept = {*kept, *self.hidden_inputs}
         columns = list(self.columns)
         for index in set(self.used).difference(kept):
             holds_text = columns[index].kind in ("category", "text")
@@ -186,6 +201,11 @@ class Encoder:
             stops = list(map(operator.add, starts, (features, features, column.plain_width, codes)))
             spans[index], starts = InputSpans(*map(range, starts, stops)), stops
         return spans
+
+    @cached_property
+    def hidden_inputs(self) -> dict[int, int]:
+        """The position of each input that networks must ignore, by the index of its column."""
+        return {x: span.plain[-1] for x, span in self.spans.items() if self.columns[x].hidden_width}
 
     @cached_property
     def _compiled(self) -> InputEncoder:
@@ -283,4 +303,6 @@ ENCODER_PARTS = (
     CategoryReading,
     TextReading,
     LeftOut,
+    Calendar,
+    TimeAxis,
 )

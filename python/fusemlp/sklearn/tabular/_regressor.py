@@ -18,13 +18,15 @@ from ...outputs import Gaussian, Laplace, Poisson, Quantile, Tweedie
 from .._types import Array, Path
 from ._base import SAVED, TabularEstimator, as_targets
 from ._ensemble.imputation import coupled, find_missing, widen_for_missing
-from ._ensemble.intervals import ErrorModel, fit_intervals, score_for
+from ._ensemble.intervals import ErrorModel, fit_intervals, median_prediction, score_for
 from ._ensemble.targets import TargetTransform, checked_loss, read_targets
 from ._ensemble.tasks import LogLink, RegressionLoss
 from ._ensemble.training import Training
 from ._export import export_regressor
 from ._outliers import outlier_rows, warn_of_outliers
 from ._reading.features import Feature
+from ._time.forecasting import Forecasting
+from ._time.trend import Trend
 
 
 def _score(y: Any, found: Array, levels: tuple[float, ...], weights: Any) -> float:
@@ -48,6 +50,19 @@ def _droppable_outliers(run: Training, values: Array, counted: Array) -> Array:
     is_in_x = used < run.x_rows
     others = np.setdiff1d(counted, outliers)
     return outliers if set(is_in_x[others]) == set(is_in_x[counted]) else outliers[:0]
+
+
+def _restored(
+    transform: TargetTransform, trend: Trend | None, blend: Array, inputs: Array
+) -> Array:
+    """Returns the blended predictions for those inputs in the user's units."""
+    found = transform.inverse(blend)
+    return found if trend is None else trend.restored(found, inputs)
+
+
+def _magnitude(transform: TargetTransform, trend: Trend | None) -> Array:
+    """Returns a number near each target's size, by which it can be divided before squaring."""
+    return transform.magnitude if trend is None else trend.magnitude
 
 
 class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
@@ -85,6 +100,7 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
         "_log_scales": np.ndarray,
         "_marginals": np.ndarray,
         "_new_gaps": np.ndarray,
+        "_trend": Trend,
     }
     target_mean_: Any
     target_scale_: Any
@@ -96,6 +112,7 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
     _log_scales: Array | None = None
     _marginals: Array | None = None
     _new_gaps: Array | None = None  # 1 for each column whose missing values widen an interval
+    _trend: Trend | None = None  # With one, the transform and the networks are of its remainders.
     _network_attributes = ("members_", "_error_members")
 
     def __init__(
@@ -111,6 +128,7 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
         dropout: float | None = None,
         weight_decay: float | None = None,
         column_types: Mapping[Any, str] | None = None,
+        time_column: Any = None,
         time_limit: float | None = None,
         n_jobs: int | None = None,
         progress: bool | None = None,
@@ -126,6 +144,7 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
         self.dropout = dropout
         self.weight_decay = weight_decay
         self.column_types = column_types
+        self.time_column = time_column
         self.time_limit = time_limit
         self.n_jobs = n_jobs
         self.progress = progress
@@ -164,22 +183,31 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
                 weights = np.where(is_kept[rows.place_of], 1.0 if weights is None else weights, 0)
             if own is not None:  # Targets of zero weight must not affect the transform.
                 used = np.where(own[:, None] > 0, used, used[own.argmax()])
+            forecasting = None if run.timeline is None else Forecasting(run, used, own)
+            if forecasting is not None:
+                used, own = forecasting.remainders(*run.encode(forecasting.rough_task), loss)
             transform, task = TargetTransform.of(used, own, loss)
+            if forecasting is None:
+                run.encode(task)
             run.train(task)
+            trend = None if forecasting is None else forecasting.finish(transform)
             blend, kept = np.zeros((len(used), task.width)), run.has_weight
             for block, found, _ in run.held_out_blocks():
                 blend[block] = found
             fitted = fit_intervals(run, transform, used[kept], blend[kept])
-            fitted |= run.fitted(lambda x: transform.inverse(x) / transform.magnitude)
+            size = _magnitude(transform, trend)
+            fitted |= run.fitted(lambda x, inputs: _restored(transform, trend, x, inputs) / size)
         found, wanted = transform.inverse(blend[rows.place_of[run.reported]]), values[run.reported]
+        if forecasting is not None:
+            found, fitted["_trend"] = forecasting.held_out(found), trend
         if weights is not None:
             weights = weights[run.reported]
             wanted = np.where(weights[:, None] > 0, wanted, found)  # An outlier could overflow.
-        scaled = [squeeze(x / transform.magnitude) for x in (wanted, found)]
+        scaled = [squeeze(x / size) for x in (wanted, found)]
         with warnings.catch_warnings(action="ignore"):  # R squared warns if there is one row.
             fitted["held_out_score_"] = _score(scaled[0], scaled[1], loss.levels, weights)
         fitted |= transform.attributes()
-        return self._adopt(y, **fitted, held_out_predictions_=squeeze(found))
+        return self._adopt(y, **fitted, held_out_predictions_=run.for_every_row(squeeze(found)))
 
     @property
     def _transform(self) -> TargetTransform:
@@ -222,6 +250,7 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
             self._transform.is_consistent()
             and all(type(x.output) in kinds and x.output.width == width for x in self.members_)
             and self._error_model.is_consistent()
+            and (self._trend is None or self._trend.fits(encoder.width, count))
             and (marginals is None) == (unlearned is None)
             and (unlearned is None or unlearned.shape == (len(encoder.columns),))
             and scores.dtype.kind == "f"
@@ -231,7 +260,7 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
         )
 
     def _explained(self, inputs: Array) -> Array:
-        return squeeze(self._transform.inverse(self._blend(inputs)))
+        return squeeze(_restored(self._transform, self._trend, self._blend(inputs), inputs))
 
     def predict(self, X: Any) -> Array:
         """Returns (rows,) predictions, with an axis for several quantiles and one for targets.
@@ -242,7 +271,7 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Returns R squared, or for several quantiles the mean share of the pinball loss saved."""
-        found, size = self.predict(X), self._transform.magnitude
+        found, size = self.predict(X), _magnitude(self._transform, self._trend)
         y = as_targets("y", y, len(found), self._target_labels)
         values = read_targets("y", y, RegressionLoss())
         if values.shape[1] != np.size(size):
@@ -272,10 +301,16 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
 
         inputs = self._inputs(X, note_feature)
         excess, drift = (np.broadcast_to(x, (len(inputs), x.shape[1])) for x in (excess, drift))
-        errors = self._error_model
+        errors, trend = self._error_model, self._trend
 
         def ends_of(inputs: Array, rows: Array | slice) -> Array:
-            return errors.ends(inputs, self._blend(inputs), score, excess[rows], drift[rows])
+            ends = errors.ends(
+                inputs, blend := self._blend(inputs), score, excess[rows], drift[rows]
+            )
+            if trend is None:
+                return ends
+            middle = self._transform.inverse(median_prediction(blend, ends.shape[2]))
+            return trend.restored_ends(np.clip(ends, *self._bounds), middle, inputs, coverage)
 
         ends = ends_of(inputs, slice(None))
         if self._marginals is not None and self._new_gaps is not None:
@@ -283,9 +318,10 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
             if missing := find_missing(encoder, inputs, unlearned, are_missing):
                 donors = coupled(encoder, self._marginals, self._reference_rows())
                 widen_for_missing(ends, encoder, inputs, missing, donors, coverage, ends_of)
-        return np.stack([squeeze(np.clip(x, *self._bounds)) for x in ends], axis=-1)
+        bounds = self._bounds if trend is None else trend.bounds
+        return np.stack([squeeze(np.clip(x, *bounds)) for x in ends], axis=-1)
 
     def to_onnx(self, path: Path) -> None:
         """Writes the preprocessing and all members as one graph, with an input for each column."""
         check_is_fitted(self)
-        export_regressor(self._encoder, self._member_blend, self._transform, path)
+        export_regressor(self._encoder, self._member_blend, self._transform, self._trend, path)

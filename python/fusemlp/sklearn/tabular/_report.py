@@ -14,7 +14,11 @@ class ColumnReport(NamedTuple):
     kind: str  # "number", "date", "category", "text" or "left out"
     layout: str
     missing: float  # the share of training's rows, or NaN if that is not known
-    note: str  # why it was left out, or the words among its values
+    note: str  # why it was left out, the words among its values, or its part in a forecast
+
+
+def _first_few(items: list[str]) -> str:
+    return ", ".join(items if len(items) <= 5 else [*items[:5], "..."])
 
 
 def _report_on(column: Reading) -> ColumnReport:
@@ -22,9 +26,12 @@ def _report_on(column: Reading) -> ColumnReport:
         reason = column.reason if isinstance(column, LeftOut) else "it hardly varies"
         return ColumnReport(LeftOut.kind, "", column.missing, reason)
     words = [repr(x) for x in column.words if x] if isinstance(column, QuantityReading) else []
-    shown = words if len(words) <= 5 else [*words[:5], "..."]
-    note = f"also {', '.join(shown)}" if shown else ""
-    return ColumnReport(column.kind, column.layout, column.missing, note)
+    notes = [f"also {_first_few(words)}"] if words else []
+    if column.hidden_width:
+        notes.append("a key of the series" if column.kind == "category" else "the time")
+    if isinstance(column, QuantityReading) and column.calendar is not None:
+        notes.append(f"recurring days: {_first_few(column.calendar.names)}")
+    return ColumnReport(column.kind, column.layout, column.missing, "; ".join(notes))
 
 
 class Report(dict[Any, ColumnReport]):

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import chdtri
 
 from ..._types import Array
-from .._encoder import Encoder, InputSpans
+from .._encoder import Encoder
 from .._reading.deadlines import seconds_left
 from .._reading.target_columns import standardised
 
@@ -23,10 +23,12 @@ _PASSES, _RIDGE = 4, 3.0
 _FALSE_POSITIVES = 0.1
 
 
-def _terms(inputs: Array, span: InputSpans, count: int) -> Array:
+def terms_of(encoder: Encoder, inputs: Array, index: int) -> Array:
     """Returns a column's regressors: polynomials of its ranks, its plain inputs, and indicators."""
+    span, column = encoder.spans[index], encoder.columns[index]
+    count = column.code_count
     parts = [np.polynomial.legendre.legvander(inputs[:, x], _DEGREE)[:, 1:] for x in span.ranks]
-    parts.append(inputs[:, span.plain])
+    parts.append(inputs[:, span.plain[: len(span.plain) - column.hidden_width]])
     parts += [inputs[:, x, None] == np.arange(min(count, _MOST_CODES)) for x in span.codes]
     return np.hstack(parts, dtype=np.float32)
 
@@ -68,7 +70,7 @@ class AdditiveFit(NamedTuple):
         sample, wanted = np.asfortranarray(inputs[rows]), targets[rows] - targets[rows].mean(axis=0)
 
         def centred(index: int) -> Array:
-            terms = _terms(sample, encoder.spans[index], encoder.columns[index].code_count)
+            terms = terms_of(encoder, sample, index)
             return terms - terms.mean(axis=0)
 
         chance = _FALSE_POSITIVES / max(len(encoder.used), 1) / (2 * targets.shape[1])
@@ -100,6 +102,6 @@ class AdditiveFit(NamedTuple):
             residuals = wanted - terms @ weights
         residuals, first = targets.copy(), 0
         for index, own in fitted.items():
-            terms = _terms(inputs, encoder.spans[index], encoder.columns[index].code_count)
+            terms = terms_of(encoder, inputs, index)
             residuals -= terms @ weights[first : (first := first + own.shape[1])]
         return cls(relevant, standardised(residuals), is_complete)

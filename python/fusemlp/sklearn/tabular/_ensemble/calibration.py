@@ -20,11 +20,14 @@ def calibrated(probabilities: Array, calibration: Array) -> Array:
     return odds * ((1 - floors.sum()) / np.einsum("rc->r", odds))[:, None] + floors
 
 
-def fit_calibration(task: Task, probabilities: Array, held_rows: Array) -> Array:
+def fit_calibration(
+    task: Task, probabilities: Array, held_rows: Array, power: float | None = None
+) -> Array:
     """Returns the calibration that gives the held-out rows' probabilities the least log loss.
 
     This is temperature scaling (Guo and others, 2017) of the logits less the prior's, with a bias
-    for each class. A weak L2 penalty keeps the solution finite when every row is right.
+    for each class. A weak L2 penalty keeps the solution finite when every row is right. A given
+    `power` is kept, and only the biases are fitted.
     """
     prior, labels, rows = task.constant[1], task.targets[held_rows], np.arange(len(held_rows))
     if not len(rows):
@@ -45,8 +48,8 @@ def fit_calibration(task: Task, probabilities: Array, held_rows: Array) -> Array
         gradient = np.append(factor * np.einsum("rc,rc->", slopes, evidence), slopes.sum(axis=0))
         return value / len(rows), (gradient + 2 * penalties * point) / len(rows)
 
-    start = np.zeros(len(prior) + 1)
-    bounds = [(-3, 1.5)] + [(-3, 3)] * len(prior)
+    start = np.append(np.log(power or 1), np.zeros(len(prior)))
+    bounds = [(-3, 1.5) if power is None else (start[0], start[0])] + [(-3, 3)] * len(prior)
     point = minimize(cost, start, jac=True, bounds=bounds, options={"maxiter": 30, "gtol": 1e-7}).x
     factor = np.exp(point[0])
     shifts = (1 - factor) * prior + point[1:]

@@ -16,6 +16,9 @@ from .tasks import BLOCK_CELLS, row_blocks
 _PREDICTIONS, _LEAST_ROWS, _MOST_ROWS = 20_000, 100, 2000
 # This many columns are shuffled whatever the time.
 _LEAST_COLUMNS = 16
+# Such a function takes predictions, the inputs that gave them, and the rows' own inputs. It returns
+# the predictions relative to the trend of the rows' own inputs, as the targets are.
+Rebasing = Callable[[Array, Array, Array], Array]
 
 
 def inputs_of(encoder: Encoder, index: int) -> list[int]:
@@ -36,7 +39,11 @@ def input_owners(encoder: Encoder) -> Array:
 
 
 def importances_of(
-    race: Race, relevant: list[int], rng: np.random.RandomState, deadline: float | None
+    race: Race,
+    relevant: list[int],
+    rng: np.random.RandomState,
+    deadline: float | None,
+    rebased: Rebasing | None = None,
 ) -> Array:
     """Returns each column's share of the rise in the held-out cost when it is shuffled.
 
@@ -50,7 +57,10 @@ def importances_of(
     others = np.roll(inputs, 1, axis=0)
 
     def cost() -> float:
-        return task.prediction_cost(race.held_out(rows, inputs), rows)
+        found = race.held_out(rows, inputs)
+        if rebased is not None:
+            found = rebased(found, inputs, race.inputs[rows])
+        return task.prediction_cost(found, rows)
 
     rises, usual = np.zeros(len(encoder.columns)), cost()
     for tried, index in enumerate(dict.fromkeys([*relevant, *encoder.used])):

@@ -31,6 +31,7 @@ class Folds(NamedTuple):
 
     of_row: Array  # -1 for a row that is never held out
     number: int
+    is_in_time: bool = False  # whether one fold has the latest rows, which are then trained on too
 
     @classmethod
     def stratified(
@@ -55,6 +56,10 @@ class Folds(NamedTuple):
     def last(cls, count: int, rows: int) -> Folds:
         """Returns a single fold, which holds the last `count` rows."""
         return cls(np.where(np.arange(rows) < rows - count, -1, 0), 1)
+
+    @classmethod
+    def latest(cls, is_latest: Array) -> Folds:
+        return cls(np.where(is_latest, 0, -1), 1, is_in_time=True)
 
     def is_held(self, split: int) -> Array:
         """Returns a mask of the rows that this split holds out."""

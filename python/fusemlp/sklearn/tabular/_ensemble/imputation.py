@@ -31,11 +31,11 @@ def _missing_rows(encoder: Encoder, index: int, inputs: Array) -> Array:
     """Returns a mask of the rows whose inputs show a missing value in that column."""
     column, span = encoder.columns[index], encoder.spans[index]
     found = np.zeros(len(inputs), bool)
-    if span.ranks and not span.plain:  # Numbers with no flag were never missing in training.
-        return found
+    if span.ranks:  # Numbers with no flag were never missing in training.
+        return inputs[:, span.plain.start] > 0 if getattr(column, "has_flag", False) else found
     for cell in (None, _UNSEEN) if column.kind == "category" else (None,):
         _, plain, codes = column.encode(encoder.title(index), Cells([cell], np.zeros(1, int)))
-        if span.codes and not span.ranks:
+        if span.codes:
             found |= inputs[:, span.codes.start] == codes
         elif plain is not None:
             found |= np.isclose(inputs[:, span.plain], plain, atol=1e-5).all(axis=1)

@@ -82,10 +82,11 @@ class Recipe:
             if self.dropout:
                 layers.append(Dropout(self.dropout))
         net = MLP(encoder.width + extra, layers, output, seed=seed, standardize=False)
+        # With an input's scale and its weights at zero, neither ever has a gradient.
+        unused = [*encoder.hidden_inputs.values()]
         if not self.uses_encodings:
-            # With an input's scale and its weights at zero, neither ever has a gradient.
-            unused = encoder.target_encoding_inputs
-            net.parameters[scale][unused] = net.weights[0][unused] = 0
+            unused += range(encoder.width)[encoder.target_encoding_inputs]
+        net.parameters[scale][unused] = net.weights[0][unused] = 0
         return net
 
     def settings(self, rows: int) -> dict[str, Any]:

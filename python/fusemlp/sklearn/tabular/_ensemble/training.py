@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from sklearn.base import is_regressor
 from sklearn.utils import check_random_state
 from threadpoolctl import ThreadpoolController
 
@@ -21,17 +22,18 @@ from ....network import MLP
 from ..._labels import row_weights
 from ..._types import Array
 from ..._workers import count_jobs
-from .._encoder import Encoder
+from .._encoder import Encoder, declared_kinds
 from .._reading.cells import RawColumn
 from .._reading.table import read_table
 from .._reading.target_columns import TargetColumns
 from .._reading.target_encoding import find_target_encodings
+from .._time.timeline import Timeline, time_index
 from .additive import AdditiveFit
 from .background import background_of
 from .blend import Blend
 from .copies import find_repeats
 from .crossfit import CrossFit, needs_cross_fit
-from .explain import importances_of, inputs_of
+from .explain import Rebasing, importances_of, inputs_of
 from .folds import FOLDS, Folds, group_numbers
 from .jobs.members import Budget
 from .jobs.scheduler import Scheduler
@@ -75,14 +77,16 @@ def _overrides(estimator: Any) -> dict[str, Any]:
 class Training:
     """One fit of a tabular estimator.
 
-    The estimator calls `read_weights`, `merge_copies`, `train` and `fitted`, in that order. The
-    steps work on three sets of rows. The given rows are those of X and then those of X_val. The
-    used rows are what remains when copies are merged. The race has the used rows whose weight is
-    not zero.
+    The estimator calls `read_weights`, `merge_copies`, `encode`, `train` and `fitted`, in that
+    order. The steps work on three sets of rows. The given rows are those of X and then those of
+    X_val. The used rows are what remains when copies are merged. The race has the used rows whose
+    weight is not zero.
     """
 
     rows: MergedRows
     race: Race
+    timeline: Timeline | None = None
+    rebased: Rebasing | None = None  # A forecast sets it, so that importances include the trend.
     _importances: Array | None = None
 
     def __init__(self, estimator: Any, X: Any, X_val: Any, groups: Any) -> None:
@@ -110,9 +114,18 @@ class Training:
         self._validation = None if X_val is None else read_table(X_val, self._table.labels)
         self.x_rows = self._table.rows
         self.val_rows = 0 if self._validation is None else self._validation.rows
-        # These given rows get held-out predictions: those of X_val, or else those of X.
-        self.reported = slice(self.x_rows if self.val_rows else 0, None)
+        # These given rows get held-out predictions: the latest, those of X_val, or those of X.
+        self.reported: slice | Array = slice(self.x_rows if self.val_rows else 0, None)
         self.groups = None if groups is None else group_numbers(groups, self.x_rows)
+        if estimator.time_column is not None:
+            if X_val is not None or groups is not None:
+                raise ValueError(
+                    "With a time_column, the latest rows of X are held out and then trained on, so "
+                    f"{'groups has no use' if X_val is None else 'add the rows of X_val to X'}."
+                )
+            kinds = declared_kinds(self._table, estimator.column_types)
+            index = time_index(self._table, estimator.time_column, kinds)
+            self.timeline = Timeline.of(self._table, index, kinds, is_regressor(estimator))
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -162,6 +175,9 @@ class Training:
             raise ValueError("sample_weight_val or class_weight is zero for every row of X_val.")
         if has_weight.sum() < 2:
             raise ValueError("Training needs at least 2 rows, but there is only 1 sample.")
+        if self.timeline is not None:  # Copies share a time, so none can give another away.
+            self.rows = MergedRows.of(np.arange(len(y)), None, self.x_rows, weights, None)
+            return self.rows
         columns, groups = self.columns(), None if self.val_rows else self.groups
         deadline = self._deadline_for(_COPIES_SHARE)
         copies, replicates = find_repeats(columns, y, has_weight, self.x_rows, groups, deadline)
@@ -177,8 +193,15 @@ class Training:
             return None
         return time.monotonic() + share * (self.deadline - time.time())
 
-    def _encode(self, task: Task) -> TargetColumns:
-        """Fits the encoder, and encodes the used rows. Returns the targets of the raced rows of X.
+    def _target_columns(self, task: Task, rows: int) -> TargetColumns:
+        """Returns the targets of the first used rows, which are those of X."""
+        classes = task.classes if isinstance(task, Multiclass) else None
+        weights = None if task.weights is None else task.weights[:rows]
+        order = None if self.timeline is None else self.timeline.order
+        return TargetColumns.of(task.targets[:rows], classes, weights, self._used_groups, order)
+
+    def encode(self, task: Task) -> tuple[Encoder, Array]:
+        """Fits the encoder, and returns it with the inputs of the used rows.
 
         Rows of zero weight are kept out of the race, since they could fill a whole fold.
         """
@@ -193,18 +216,18 @@ class Training:
             self.groups = None if self.rows.holds_out_val else groups[is_raced]
             if self.groups is not None and self.groups.min() == self.groups.max():
                 raise ValueError("groups has only one group, so none can be held out.")
-        classes = task.classes if isinstance(task, Multiclass) else None
-        x_weights = None if weights is None else weights[: len(of_x)]
-        targets = TargetColumns.of(y[: len(of_x)], classes, x_weights, groups)
-        kinds = self._estimator.column_types
+        self._used_groups, self._is_raced = groups, is_raced
+        kinds, targets = self._estimator.column_types, self._target_columns(task, len(of_x))
         deadline = self._deadline_for(_READING_SHARE * len(of_x) / (len(of_x) + self.val_rows))
         table = self._table if len(of_x) == self.x_rows else rows_of(self._table, of_x)
-        self._encoder, inputs = Encoder.fit_transform(table, kinds, targets, deadline)
+        self._encoder, inputs = Encoder.fit_transform(
+            table, kinds, targets, deadline, self.timeline
+        )
         if self.val_rows:
             inputs = np.vstack([inputs, self._read_validation()[of_val - self.x_rows]])
         self._inputs = inputs if self.has_weight.all() else inputs[self.has_weight]
         self._weightless = inputs[~self.has_weight]
-        return targets.at(is_raced)
+        return self._encoder, inputs
 
     def _read_validation(self) -> Array:
         try:
@@ -250,13 +273,16 @@ class Training:
         return inputs
 
     def train(self, task: Task) -> None:
-        """Encodes the table, chooses its inputs, and runs the race. The task has the used rows.
+        """Chooses the inputs, and runs the race. The task has the used rows.
 
         The refits may still be training when this returns. Only `ensemble` waits for them.
         """
-        targets = self._encode(task)
+        targets = self._target_columns(task, len(self._is_raced)).at(self._is_raced)
         task, values, rows = task.at(self.has_weight), targets.values, len(targets.values)
-        if self.rows.holds_out_val:
+        if self.timeline is not None:
+            is_latest = self.timeline.is_latest(self.has_weight)
+            folds, self.reported = Folds.latest(is_latest[self.has_weight]), is_latest
+        elif self.rows.holds_out_val:
             folds = Folds.last(len(self._inputs) - rows, len(self._inputs))
         else:
             folds = Folds.stratified(task.strata, self.groups, self.rng)
@@ -282,7 +308,7 @@ class Training:
         if self.deadline is not None:
             self.race.search_variants()
         self.race.share_idle_cores()
-        # X_val may differ from X on purpose, so it gives the constant a share only under a limit.
+        # X_val and the latest rows may differ from the rest, and favour a constant for that alone.
         if self.deadline is not None or (self.race.cross_fit is not None and folds.number > 1):
             self.race.weigh_constant()
         self.race.drop_lucky_cross_fit()
@@ -305,7 +331,9 @@ class Training:
         """Returns each column's importance, which is computed once and needs no refit."""
         if self._importances is None:
             deadline = self._deadline_for(0.5)
-            self._importances = importances_of(self.race, self._relevant, self.rng, deadline)
+            self._importances = importances_of(
+                self.race, self._relevant, self.rng, deadline, self.rebased
+            )
         return self._importances
 
     @functools.cached_property
@@ -313,6 +341,14 @@ class Training:
         """The members and their weights."""
         nets, weights = self.race.ensemble(self._members)
         return [simplified(net, self._unused) for net in nets], weights
+
+    def for_every_row(self, reported: Array) -> Array:
+        """Returns the held-out predictions, with NaN for the rows before the latest ones."""
+        if self.timeline is None:
+            return reported
+        padded = np.full((self.x_rows, *reported.shape[1:]), np.nan)
+        padded[self.reported] = reported
+        return padded
 
     def last_budget(self) -> Budget:
         """Returns the budget for the networks that are trained after the race."""
@@ -338,17 +374,17 @@ class Training:
         for block in row_blocks(len(weightless), width):
             yield weightless[block], race.predict(self._weightless[block]), None
 
-    def fitted(self, finish: Callable[[Array], Array]) -> dict[str, Any]:
+    def fitted(self, finish: Callable[[Array, Array], Array]) -> dict[str, Any]:
         """Returns the fitted attributes that both estimators have.
 
-        `finish` turns the blended predictions into what `explain` accounts for.
+        `finish` turns the blended predictions and their inputs into what `explain` accounts for.
         """
         race, encoder, importances = self.race, self.final_encoder, self.measure_importances()
         members, weights = self.ensemble
         blend = Blend(members, weights)
 
         def predict(inputs: Array) -> Array:
-            return finish(blend.predict(inputs, race.task.log_link))
+            return finish(blend.predict(inputs, race.task.log_link), inputs)
 
         background = background_of(
             encoder, self.final_inputs, self.counts, importances, predict, self.rng

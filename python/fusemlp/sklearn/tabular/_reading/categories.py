@@ -62,6 +62,8 @@ class CategoryReading(Reading):
     singles: float = 0.0  # the share of training's rows whose category was too rare to keep
     missing: float = math.nan
     rules: int = 1
+    # Whether a hidden input has the category's index, by which a trend knows its series.
+    is_key: bool = field(default=False, metadata={"saved_unless": False})
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -71,6 +73,7 @@ class CategoryReading(Reading):
         _checks.flag("has_other", self.has_other)
         check_table("means", self.means, len(self.categories) + 1)
         self.singles = float(self.singles)
+        _checks.flag("is_key", self.is_key)
 
     @property
     def layout(self) -> str:
@@ -78,7 +81,18 @@ class CategoryReading(Reading):
 
     @property
     def plain_width(self) -> int:
-        return self.means.shape[1]
+        return self.means.shape[1] + self.is_key
+
+    @property
+    def hidden_width(self) -> int:
+        return int(self.is_key)
+
+    @cached_property
+    def plain_table(self) -> Array:
+        """The plain inputs of each category, and last those of an unknown one."""
+        if not self.is_key:
+            return self.means
+        return np.column_stack([self.means, np.arange(len(self.means), dtype=np.float32)])
 
     @property
     def code_count(self) -> int:
@@ -111,6 +125,8 @@ class CategoryReading(Reading):
         self.means, plain = np.zeros((len(kept) + 1, 0), np.float32), None
         if len(kept) > _MANY or len(kept) > self.vectors > 0:
             self.means, plain = target_encode(indices, len(kept), targets)
+        if self.is_key:
+            plain = indices[:, None] if plain is None else np.column_stack([plain, indices])
         return EncodedColumn(None, plain, self.codes_at(indices))
 
     @cached_property
@@ -153,7 +169,7 @@ class CategoryReading(Reading):
             return None
         index = self.index_of(cell)
         code = index if index < self.vectors else self.vectors if self.has_other else -1
-        return math.nan, self.means[index].tolist() if self.plain_width else (), code
+        return math.nan, self.plain_table[index].tolist() if self.plain_width else (), code
 
     def encode(self, title: str, raw: RawColumn) -> EncodedColumn:
         cells = as_cells(title, raw)
@@ -169,5 +185,5 @@ class CategoryReading(Reading):
                     stacklevel=7,
                 )
         indices = found[cells.indices]
-        means = self.means[indices] if self.plain_width else None
-        return EncodedColumn(None, means, self.codes_at(indices))
+        plain = self.plain_table[indices] if self.plain_width else None
+        return EncodedColumn(None, plain, self.codes_at(indices))

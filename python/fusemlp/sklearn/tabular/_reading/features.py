@@ -234,6 +234,11 @@ class Reading:
         return 0
 
     @property
+    def hidden_width(self) -> int:
+        """The number of plain inputs, at the end, that are for a trend and not for networks."""
+        return 0
+
+    @property
     def code_count(self) -> int:
         """The number of distinct codes. A column gets an embedding only with two or more."""
         return 0

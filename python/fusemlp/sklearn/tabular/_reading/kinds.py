@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..._types import Array
+from .._time.holidays import find_calendar
 from .categories import CategoryReading, count_rows
 from .cells import (
     RULES,
@@ -38,6 +39,8 @@ from .target_columns import TargetColumns
 from .text import TextReading, is_prose
 
 KINDS = ("number", "date", "category", "text", "ignore")
+# `time_column` gives this kind to a category that tells the series of a panel apart.
+KEY = "key"
 # The reasons for leaving a column out, as `columns_` gives them.
 CONSTANT, EMPTY, IGNORED = "it is constant", "it is empty", "column_types ignores it"
 NEARLY_CONSTANT = "it is constant but for a few rows, whose targets are ordinary"
@@ -154,11 +157,11 @@ def _as_dates(
     return _fit_quantity(title, reading, reading.learn(title, cells, parts))
 
 
-def _is_nested(cells: Cells, order: Array) -> bool:
+def _is_nested(cells: Cells, groups: Array) -> bool:
     """Whether rows come in groups and no value is in two, so that it cannot predict a new group."""
-    group_of = np.empty(len(cells.distinct), order.dtype)
-    group_of[cells.indices] = order
-    return bool(order.max() + 1 < len(order) and (group_of[cells.indices] == order).all())
+    group_of = np.empty(len(cells.distinct), groups.dtype)
+    group_of[cells.indices] = groups
+    return bool(groups.max() + 1 < len(groups) and (group_of[cells.indices] == groups).all())
 
 
 def _as_categories_or_text(
@@ -175,9 +178,9 @@ def _as_categories_or_text(
             kind = "text"
     if kind == "text":
         return TextReading(rules=RULES), EncodedColumn()
-    if _is_nested(cells, targets.order):
+    if _is_nested(cells, targets.groups):
         return _left_out(NESTED, True, missing)
-    categories = CategoryReading(rules=RULES)
+    categories = CategoryReading(rules=RULES, is_key=kind == KEY)
     encoded = categories.fit(cells, counts, targets, deadline)
     return (categories, encoded) if categories.is_used else _left_out(UNIQUE, True, missing)
 
@@ -194,7 +197,7 @@ def fit_column(
     The reading of free text is returned unfitted, for `fit_columns` to fit last.
     """
     is_categorical = isinstance(raw, Cells) and raw.is_declared
-    if kind in ("category", "text") or (kind is None and is_categorical):
+    if kind in ("category", "text", KEY) or (kind is None and is_categorical):
         return _as_categories_or_text(as_cells(title, raw), kind, targets, deadline)
     if kind in ("number", *CLOCKS, *DECIMAL_STYLES) or (kind is None and isinstance(raw, Numbers)):
         clock = CLOCKS.get(kind or "")
@@ -240,6 +243,15 @@ def _without_lone_values(fitted: Fitted, targets: TargetColumns, is_declared: bo
     return fitted if reading.is_used else _left_out(NEARLY_CONSTANT, False, reading.missing)
 
 
+def _with_calendar(fitted: Fitted, targets: TargetColumns, deadline: float | None) -> Fitted:
+    """Lets a reading of dates learn the days that recur, if there is time."""
+    reading, encoded = fitted
+    if not isinstance(reading, DateReading) or encoded.values is None or seconds_left(deadline) < 0:
+        return fitted
+    reading.calendar = find_calendar(encoded.values, targets)
+    return reading, encoded._replace(plain=reading.plain(encoded.values))
+
+
 def _quickest_first(
     table: Table, indices: list[int], is_ordered: bool
 ) -> Iterator[tuple[int, RawColumn]]:
@@ -277,7 +289,8 @@ def fit_columns(
             if isinstance(reading, TextReading):
                 texts[index] = reading, as_cells(title, raw)
             else:
-                fitted[index] = _without_lone_values((reading, encoded), targets, index in kinds)
+                own = _with_calendar((reading, encoded), targets, deadline)
+                fitted[index] = _without_lone_values(own, targets, index in kinds)
         if done > untimed and seconds_left(deadline) < 0:
             break
     for done, (index, (text, cells)) in enumerate(texts.items()):

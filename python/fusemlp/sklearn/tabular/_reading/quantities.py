@@ -14,6 +14,8 @@ import numpy as np
 
 from .... import _checks
 from ..._types import Array
+from .._time.axis import TimeAxis
+from .._time.calendars import Calendar
 from .cells import Cells, RawColumn, are_few, folded, is_missing
 from .features import EncodedCell, EncodedColumn, Feature, Reading, check_list, count_values
 
@@ -59,6 +61,8 @@ class QuantityReading(Reading):
     # Such cells then count as words, where they would otherwise be refused.
     odd_cell: str = field(default="", metadata={"name_in_files": "stray"})
     rules: int = 1
+    calendar: Calendar | None = field(default=None, metadata={"saved_unless": None})  # for dates
+    axis: TimeAxis | None = field(default=None, metadata={"saved_unless": None})  # for time_column
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,10 +70,26 @@ class QuantityReading(Reading):
         check_list("words", self.words, str)
         check_list("stray", [self.odd_cell], str)
         _checks.flag("has_flag", self.has_flag)
+        check_list("calendar", [self.calendar], Calendar | None)
+        check_list("axis", [self.axis], TimeAxis | None)
 
     @property
     def plain_width(self) -> int:
-        return int(self.has_flag)
+        effects = 0 if self.calendar is None else self.calendar.effects.shape[1]
+        return self.has_flag + effects + 2 * self.hidden_width
+
+    @property
+    def hidden_width(self) -> int:
+        return int(self.axis is not None)
+
+    def plain(self, values: Array) -> Array | None:
+        """Returns the flag for missing values, the calendar's effects, and the axis' inputs."""
+        parts = [np.isnan(values)[:, None]] if self.has_flag else []
+        if self.calendar is not None:
+            parts.append(self.calendar.at(values))
+        if self.axis is not None:
+            parts.append(self.axis.inputs(values))
+        return np.hstack(parts) if parts else None
 
     @property
     def code_count(self) -> int:
@@ -123,9 +143,16 @@ class QuantityReading(Reading):
 
     def encode_cell(self, cell: Any) -> EncodedCell | None:
         if cell is None or (type(cell) is float and cell != cell):
-            return math.nan, (1,) if self.has_flag else (), self.codes[MISSING]
-        value = self._quick_value(cell)
-        return None if value is None else (value, (0,) if self.has_flag else (), 0)
+            is_simple = self.calendar is None and self.axis is None
+            return (math.nan, [1] * self.has_flag, self.codes[MISSING]) if is_simple else None
+        if (value := self._quick_value(cell)) is None:
+            return None
+        plain = [0.0] if self.has_flag else []
+        if self.calendar is not None:
+            plain += self.calendar.at_one(value)
+        if self.axis is not None:
+            plain += self.axis.inputs_of_one(value)
+        return value, plain, 0
 
     @cached_property
     def codes(self) -> dict[str, int]:
@@ -136,6 +163,10 @@ class QuantityReading(Reading):
     def _encoded(self, title: str, parsed: ParsedColumn) -> EncodedColumn:
         values, cells, words = parsed
         is_nan = np.isnan(values)
+        if self.axis is not None and is_nan.any():
+            raise ValueError(
+                f"{title} is the time_column, but has no time at row {is_nan.argmax()}."
+            )
         codes = np.where(is_nan, self.codes[MISSING], 0) if self.words else None
         if cells is not None and words:
             by_index = np.zeros(len(cells.distinct), np.int64)
@@ -147,7 +178,7 @@ class QuantityReading(Reading):
                 self._report_new_word(title, cells.describe(int(is_new.argmax())))
             if self.words:
                 codes = np.where(is_new, self.codes[MISSING], by_index)[cells.indices]
-        return EncodedColumn(values, is_nan[:, None] if self.has_flag else None, codes)
+        return EncodedColumn(values, self.plain(values), codes)
 
     def _report_new_word(self, title: str, cell: str) -> None:
         """Raises an error for an unknown word, or only warns if training had words too."""

@@ -23,11 +23,17 @@ class TargetColumns(NamedTuple):
 
     values: Array  # (rows, columns), each with mean 0 and variance 1
     weights: Array  # the rows' weights, with a mean of 1
-    order: Array  # each row's position in a random order, which the rows of a group share
+    order: Array  # each row's position in time or in a random order, which a group's rows share
+    groups: Array  # each row's group, which is its own if the rows have none
 
     @classmethod
     def of(
-        cls, y: Array, classes: int | None, weights: Array | None, groups: Array | None = None
+        cls,
+        y: Array,
+        classes: int | None,
+        weights: Array | None,
+        groups: Array | None = None,
+        order: Array | None = None,
     ) -> TargetColumns:
         """Takes numbers of a moderate size, or class codes. A wide target is randomly projected."""
         rng = np.random.RandomState(0)
@@ -41,8 +47,8 @@ class TargetColumns(NamedTuple):
             values = rng.normal(size=(classes, _MOST_COLUMNS))[y]
         weights = np.ones(len(y)) if weights is None else weights / (weights.mean() or 1)
         groups = np.arange(len(y)) if groups is None else groups
-        order = rng.permutation(groups.max() + 1)[groups]
-        return cls(standardised(values, weights), weights, order)
+        order = rng.permutation(groups.max() + 1)[groups] if order is None else order
+        return cls(standardised(values, weights), weights, order, groups)
 
     def at(self, rows: Array) -> TargetColumns:
         return TargetColumns(*(part[rows] for part in self))
@@ -56,7 +62,7 @@ def target_encode(indices: Array, size: int, targets: TargetColumns) -> tuple[Ar
     Means are shrunk towards zero by the ratio of the variance within categories to that between
     them. The index `size` stands for no category.
     """
-    values, weights, order = targets
+    values, weights, order, _ = targets
     by_category = np.argsort(indices * (order.max() + 1) + order, kind="stable")
     indices, order = indices[by_category], order[by_category]
     weights = np.where(indices < size, weights[by_category], 0)

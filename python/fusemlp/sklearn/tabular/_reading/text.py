@@ -138,7 +138,7 @@ def _ridge(X: Any, targets: TargetColumns) -> Array:
 
     One run of conjugate gradients solves for every fold and every target, as columns.
     """
-    values, weights, order = targets
+    values, weights, order, _ = targets
     folds, width = order % _FOLDS, values.shape[1]
     masks = (folds[:, None] != np.arange(_FOLDS + 1)) * weights[:, None]
     masks = masks.repeat(width, axis=1).astype(np.float32)

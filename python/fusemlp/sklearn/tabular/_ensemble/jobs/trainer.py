@@ -25,6 +25,8 @@ from .scheduler import Scheduler
 
 # A fold is scored on at most this many rows, and this many target values.
 _SCORED_ROWS, _SCORED_CELLS = 10_000, 2**18
+# If the latest rows differ from the rest, their best epoch is early, but a refit must learn them.
+_LEAST_LENGTH_IN_TIME = 0.6
 
 
 @dataclass
@@ -45,8 +47,10 @@ class CandidateTrainer:
     def __post_init__(self) -> None:
         self._numbers = itertools.count()
         # This counts the rows that may be trained on, which excludes those of X_val.
-        self.n_training_rows = int(np.count_nonzero(self.folds.of_row < 0) or len(self.inputs))
-        self.can_refit = self.n_training_rows == len(self.inputs)
+        self.n_training_rows = len(self.inputs)
+        self.can_refit = self.folds.is_in_time or bool((self.folds.of_row >= 0).all())
+        if not self.can_refit:
+            self.n_training_rows = int(np.count_nonzero(self.folds.of_row < 0))
         most = min(max(_SCORED_CELLS // self.task.targets[0].size, 100), _SCORED_ROWS)
         held = (np.flatnonzero(self.folds.is_held(fold)) for fold in range(self.folds.number))
         self.scored_rows = [
@@ -64,6 +68,8 @@ class CandidateTrainer:
             is_held, length = self.folds.is_held(slot), 1.0
         else:
             is_held, length = np.zeros(rows, bool), candidate.refit_length
+            if self.folds.is_in_time:
+                length = max(length, _LEAST_LENGTH_IN_TIME)
         output, targets = task.output_and_targets(recipe.uses_log_link)
         build = functools.partial(recipe.network, self.encoder, output, candidate.seed + slot)
         data, work = (self.inputs, targets, task.weights, is_held), recipe.work(self.encoder, rows)

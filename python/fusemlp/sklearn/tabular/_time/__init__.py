@@ -1,0 +1,1 @@
+"""What a model learns about time: the days that recur, and the trend of each series."""

@@ -1,0 +1,167 @@
+"""Fits the trend of a regressor that has a `time_column`."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._types import Array
+from .extrapolation import extrapolate
+from .levels import LEAST_LEVEL, Decomposition, LevelRegression, Panel
+from .trend import Trend, key_strides
+
+# A level multiplies unless one that adds leaves this share of the squared error.
+_ADDING_ERROR = 0.95
+
+
+def _scales(panel: Panel, values: Array) -> Array:
+    """Returns each series' standard deviation around its level, which is never zero."""
+    ones = np.ones(panel.series.max() + 1)
+    level = LevelRegression(panel).adding(values, ones).level
+    scales, counts = np.sqrt(panel.means((values - level) ** 2)), np.bincount(panel.series)
+    sizes = np.sqrt(panel.means(values**2))
+    is_known = (counts > 5) & (scales > 1e-6 * sizes)
+    if not is_known.any():
+        return np.where(sizes > 0, sizes, 1) * 1e-3
+    guesses = np.where(sizes > 0, sizes, sizes[is_known].min())
+    return np.where(is_known, scales, guesses * np.median(scales[is_known] / sizes[is_known]))
+
+
+def rough_remainders(panel: Panel, values: Array) -> Array:
+    """Returns (rows, targets) values without their levels, before other columns are read."""
+
+    def remainder(own: Array) -> Array:
+        scales = _scales(panel, own)
+        return (own - LevelRegression(panel).adding(own, scales).level) / scales[panel.series]
+
+    return np.column_stack([remainder(x) for x in values.T])
+
+
+class _Target(NamedTuple):
+    """One target's decomposition, summed over each series' steps of time."""
+
+    parts: Decomposition
+    scales: Array
+    values: Array  # (series, steps): the target without its seasons and the columns' effects
+    weights: Array
+    smooth: Array  # the level at each step
+
+    @classmethod
+    def of(
+        cls, panel: Panel, regression: LevelRegression, values: Array, must_multiply: bool
+    ) -> _Target:
+        scales = _scales(panel, values)
+        options = [] if must_multiply else [regression.adding(values, scales)]
+        if values.min() >= 0 < values.max():
+            options.append(regression.multiplying(values))
+        errors = [
+            panel.weights @ ((values - x.fitted) / scales[panel.series]) ** 2 for x in options
+        ]
+        parts = options[0 if errors[0] < _ADDING_ERROR * errors[-1] else -1]
+        steps = panel.steps
+        shape = len(scales), int(steps.max()) + 1
+
+        def sums(terms: Array) -> Array:
+            cells = panel.series * shape[1] + steps
+            return np.bincount(cells, panel.weights * terms, math.prod(shape)).reshape(shape)
+
+        weights = sums(parts.rest if parts.multiplies else np.ones(len(values)))
+        means = sums(values if parts.multiplies else values - parts.rest) / np.maximum(
+            weights, 1e-300
+        )
+        positions = np.arange(1 - shape[1], 1) + panel.step_centre
+        smooth = np.array([np.interp(positions, panel.knots, x) for x in parts.levels])
+        return cls(parts, 0 * scales if parts.multiplies else scales, means, weights, smooth)
+
+    def forecast(self, steps: int) -> tuple[Array, Array, Array]:
+        """Returns the horizons after the first `steps`, and the levels and deviations there."""
+        values, weights, smooth = (x[:, :steps] for x in (self.values, self.weights, self.smooth))
+        units = self.scales[:, None] + 0 * smooth
+        if self.parts.multiplies:
+            units = np.maximum(smooth, 0.25 * smooth.mean(axis=1, keepdims=True))
+        horizons, levels, deviations = extrapolate(values, weights, smooth, units)
+        if self.parts.multiplies:
+            levels = np.maximum(levels, LEAST_LEVEL * smooth.min(axis=1, keepdims=True))
+        return horizons, levels, deviations
+
+
+def _with_unknown(levels: Array, deviations: Array, is_known: Array) -> tuple[Array, Array]:
+    """Keeps the series that are known, and adds a typical one, whose error spans them all."""
+    typical = np.median(levels, axis=0, keepdims=True)
+    spread = np.sqrt(((levels - typical) ** 2 + deviations**2).mean(axis=0, keepdims=True))
+    return np.vstack([levels[is_known], typical]), np.vstack([deviations[is_known], spread])
+
+
+class SeriesKeys(NamedTuple):
+    """Where a row of inputs has its time and its series. These are the first fields of `Trend`."""
+
+    time_input: int
+    key_inputs: list[int]
+    key_counts: list[int]
+
+    def numbers(self, inputs: Array) -> tuple[Array, Array]:
+        """Returns the number of each series, and each row's place among those."""
+        numbers = inputs[:, self.key_inputs] @ key_strides(self.key_counts)
+        return np.unique(numbers, return_inverse=True)
+
+
+class Detrending:
+    """The levels of training's rows, from which a `Trend` can start at any time."""
+
+    def __init__(self, panel: Panel, terms: Array, values: Array, must_multiply: bool) -> None:
+        regression = LevelRegression(panel, terms)
+        self._panel, self._sizes = panel, np.maximum(abs(values).max(axis=0), 1e-300)
+        self._targets = [
+            _Target.of(panel, regression, x, must_multiply) for x in (values / self._sizes).T
+        ]
+        low, high = values.min(axis=0), values.max(axis=0)
+        self._bounds = np.array([np.where(low >= 0, 0, -np.inf), np.where(high <= 0, 0, np.inf)])
+
+    def remainders(self, values: Array) -> tuple[Array, Array]:
+        """Returns what the networks learn of training's targets, and a weight for each row.
+
+        An error in a remainder is multiplied by the row's level or scale. The weight is that factor
+        and not its square, which would leave the small series of a panel unlearned.
+        """
+        remainders, weights = [], []
+        for own, (parts, scales, *_) in zip((values / self._sizes).T, self._targets, strict=True):
+            factors = parts.level if parts.multiplies else scales[self._panel.series]
+            remainders.append((own if parts.multiplies else own - parts.level) / factors)
+            weights.append(np.sqrt(factors / factors.mean()))
+        return np.column_stack(remainders), np.mean(weights, axis=0)
+
+    def trend(self, keys: SeriesKeys, numbers: Array, is_later: Array | None = None) -> Trend:
+        """Returns the trend, or the one that was known before the rows that are `is_later`."""
+        panel = self._panel
+        steps = int(panel.steps.max()) + 1
+        known = steps if is_later is None else max(int(panel.steps[is_later].min()), 1)
+        past = np.append(panel.knots[panel.knots < known - steps], known - steps)
+        # A category that was too rare to keep has the index of unknown ones, which is the last.
+        indices = numbers[:, None] // key_strides(keys.key_counts) % keys.key_counts
+        is_known = (indices < np.array(keys.key_counts) - 1).all(axis=1)
+        is_known &= np.bincount(panel.series, panel.weights) > 0
+        tables = []
+        for target in self._targets:
+            horizons, ahead, deviations = target.forecast(known)
+            levels = np.array([np.interp(past, panel.knots, x) for x in target.parts.levels])
+            # A series that had not begun is forecast as an unknown one is.
+            has_begun = target.weights[:, :known].any(axis=1)
+            ahead[~has_begun] = np.median(ahead[has_begun], axis=0)
+            both = np.hstack([levels, ahead]), np.hstack([0 * levels, deviations])
+            tables.append(_with_unknown(*both, is_known))
+        scales = np.array(
+            [np.append(x.scales[is_known], np.median(x.scales)) for x in self._targets]
+        )
+        knots = np.append(past, past[-1] + horizons + panel.step_centre)
+        levels, deviations = np.stack(tables, axis=-1) * self._sizes
+        return Trend(
+            *keys,
+            numbers[is_known],
+            knots,
+            levels,
+            deviations,
+            scales.T * self._sizes,
+            self._bounds,
+        )

@@ -1,0 +1,98 @@
+"""The steps that a `time_column` adds to the fit of a regressor."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..._types import Array
+from .._encoder import Encoder
+from .._ensemble.additive import AdditiveFit, terms_of
+from .._ensemble.targets import TargetTransform
+from .._ensemble.tasks import RegressionLoss, Task
+from .._ensemble.training import Training
+from .._reading.categories import CategoryReading
+from .._reading.target_columns import TargetColumns
+from .detrending import Detrending, SeriesKeys, rough_remainders
+from .panels import drifting_keys
+from .trend import Trend
+
+# The levels are separated from about this many terms of the other columns, at most.
+_MOST_TERMS, _ROWS_PER_TERM = 120, 8
+
+
+def _keys_of(encoder: Encoder, time: int) -> SeriesKeys:
+    hidden = encoder.hidden_inputs
+    keys = {
+        hidden[x]: own for x in hidden if isinstance(own := encoder.columns[x], CategoryReading)
+    }
+    return SeriesKeys(hidden[time], list(keys), [len(x.means) for x in keys.values()])
+
+
+def _terms(encoder: Encoder, inputs: Array, targets: Array, time: int) -> Array:
+    """Returns regressors for the weekday, the time of day, the calendar and relevant columns."""
+    span, reading = encoder.spans[time], encoder.columns[time]
+    cycles = [
+        x for x, own in zip(span.ranks, reading.features, strict=True) if 0 < own.period < 1e6
+    ]
+    parts = [np.polynomial.legendre.legvander(inputs[:, x], 6)[:, 1:] for x in cycles]
+    parts.append(inputs[:, span.plain[:-2]])
+    others = [x for x in encoder.used if x not in encoder.hidden_inputs]
+    rows = np.arange(len(inputs))
+    for index in AdditiveFit.of(encoder, inputs, targets, rows, None, others).relevant:
+        if sum(x.shape[1] for x in parts) < min(_MOST_TERMS, len(inputs) / _ROWS_PER_TERM):
+            parts += [terms_of(encoder, inputs, index), inputs[:, encoder.spans[index].scaled]]
+    return np.hstack(parts)
+
+
+class Forecasting:
+    """Splits the targets into levels and the remainders to train on.
+
+    The table is first encoded for `rough_task`, whose targets are free of rough levels.
+    """
+
+    def __init__(self, run: Training, values: Array, weights: Array | None) -> None:
+        assert run.timeline is not None
+        timeline, self._run = run.timeline, run
+        weights = np.ones(len(values)) if weights is None else weights / weights.mean()
+        scaled = values / np.maximum(abs(values).max(axis=0), 1e-300)
+        rough = rough_remainders(panel := timeline.panel(timeline.series, weights), scaled)
+        if not timeline.keys and (
+            keys := drifting_keys(timeline.possible_keys, panel.positions, rough[:, 0])
+        ):
+            timeline = run.timeline = timeline._replace(keys=keys)
+            rough = rough_remainders(timeline.panel(timeline.series, weights), scaled)
+        self._timeline, self._time, self._values = timeline, timeline.column, values
+        self._rough, self._weights, self.rough_task = rough, weights, Task(rough, weights)
+
+    def remainders(
+        self, encoder: Encoder, inputs: Array, loss: RegressionLoss
+    ) -> tuple[Array, Array]:
+        """Fits the levels. Returns the remainders, and the weights of their rows."""
+        timeline, values, rough, weights = self._timeline, self._values, self._rough, self._weights
+        self._inputs, self._keys = inputs, _keys_of(encoder, self._time)
+        self._numbers, series = self._keys.numbers(inputs)
+        terms = _terms(encoder, inputs, TargetColumns.of(rough, None, weights).values, self._time)
+        self._levels = Detrending(timeline.panel(series, weights), terms, values, loss.power > 0)
+        remainders, factors = self._levels.remainders(values)
+        return remainders, weights * factors
+
+    def finish(self, transform: TargetTransform) -> Trend:
+        """Returns the trend for the inputs that the race has chosen."""
+        trend = self._levels.trend(_keys_of(self._run.final_encoder, self._time), self._numbers)
+
+        def rebased(found: Array, inputs: Array, own_inputs: Array) -> Array:
+            values = trend.restored(transform.inverse(found), inputs).reshape(
+                len(found), -1, np.size(transform.mean)
+            )
+            offsets, factors = (x[:, None] for x in trend.offsets_and_factors(own_inputs))
+            remainders = (values - offsets) / factors - transform.mean
+            return (remainders / np.where(transform.scale, transform.scale, 1)).reshape(found.shape)
+
+        self._run.rebased = rebased
+        return trend
+
+    def held_out(self, remainders: Array) -> Array:
+        """Returns forecasts of the latest rows, with the levels that were known before them."""
+        is_latest = np.asarray(self._run.reported)
+        earlier = self._levels.trend(self._keys, self._numbers, is_latest)
+        return earlier.restored(remainders, self._inputs[is_latest])

@@ -1,0 +1,155 @@
+"""Separates the slowly moving level of each series from its seasons and other columns' effects.
+
+This is a penalised regression. A level is linear between knots, or its logarithm is.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import splu
+
+from ..._types import Array
+
+# These penalties are in units of one row's weight. They are on the first and second differences of
+# a level, on a series' own seasons, and on the effects that all series share.
+_STEP_PENALTY, _BEND_PENALTY, _SEASON_PENALTY, _SHARED_PENALTY = 0.02, 0.3, 0.5, 0.1
+# The seasons have this many harmonics of the year, at most.
+_HARMONICS = 6
+_MOST_KNOTS, _USUAL_KNOTS, _LEAST_SPACING = 40, 12, 12
+_NEWTON_STEPS = 4
+# A level that multiplies is at least this share of its series' mean.
+LEAST_LEVEL = 0.02
+
+
+class Panel(NamedTuple):
+    """The series and the time of each row."""
+
+    series: Array  # numbered from 0
+    positions: Array  # in steps of time, and 0 at the latest row
+    weights: Array  # with a mean of 1
+    year: float  # the steps in a year, or 0 if the times do not show its seasons
+    gap: float  # the usual distance between two times, which is under 1 if a step has several
+
+    @property
+    def steps(self) -> Array:
+        """The step of each row, from 0. The last step ends with the latest row."""
+        before_last = np.floor(self.gap / 2 - self.positions).astype(np.int64)
+        return before_last.max() - before_last
+
+    @property
+    def step_centre(self) -> float:
+        """The mean position of the last step's times."""
+        return (self.gap - 1) / 2
+
+    @property
+    def knots(self) -> Array:
+        """The positions between which a level is linear: too far apart to follow the seasons."""
+        span = max(-self.positions.min(), 1)
+        spacing = max(span / _USUAL_KNOTS, _LEAST_SPACING)
+        if self.year:
+            spacing = self.year * math.ceil(span / self.year / _MOST_KNOTS)
+        return np.append(-span, spacing * np.arange(1 - max(round(span / spacing), 1), 1))
+
+    def means(self, values: Array) -> Array:
+        """Returns each series' weighted mean."""
+        totals = np.bincount(self.series, self.weights)
+        return np.bincount(self.series, self.weights * values) / np.maximum(totals, 1e-300)
+
+
+class Decomposition(NamedTuple):
+    """A target as level * rest, or as level + rest."""
+
+    multiplies: bool
+    levels: Array  # (series, knots)
+    level: Array  # at each row
+    rest: Array  # what the seasons and the columns explain of each row, which is 1 or 0 on average
+
+    @property
+    def fitted(self) -> Array:
+        return self.level * self.rest if self.multiplies else self.level + self.rest
+
+
+def _waves(panel: Panel) -> Array:
+    count = min(_HARMONICS, int(panel.year / 2 + 0.1))
+    angles = np.outer(panel.positions, np.arange(1, count + 1) * math.tau / (panel.year or 1))
+    return np.hstack([np.cos(angles), np.sin(angles)])
+
+
+class LevelRegression:
+    """Fits a level and seasons for each series, together with `terms` that all series share."""
+
+    def __init__(self, panel: Panel, terms: Array | None = None) -> None:
+        """Without `terms` there are no seasons either."""
+        self._panel, knots, rows = panel, panel.knots, len(panel.series)
+        waves = np.zeros((rows, 0)) if terms is None else _waves(panel)
+        shared = waves if terms is None else np.hstack([waves, terms])
+        self._shared = shared - shared.mean(axis=0)
+        self._count, self._knots = int(panel.series.max()) + 1, len(knots)
+        waves = waves if self._count > 1 else waves[:, :0]
+        place = np.interp(panel.positions, knots, np.arange(len(knots)))
+        self._below = np.minimum(place.astype(int), len(knots) - 2)
+        self._share = place - self._below
+        own = np.broadcast_to(len(knots) + np.arange(waves.shape[1]), waves.shape)
+        width = len(knots) + waves.shape[1]
+        columns = (
+            np.column_stack([self._below, self._below + 1, own]) + width * panel.series[:, None]
+        )
+        cells = np.column_stack([1 - self._share, self._share, waves])
+        starts = np.arange(rows + 1) * cells.shape[1]
+        self._own = sparse.csr_array(
+            (cells.ravel(), columns.ravel(), starts), (rows, self._count * width)
+        )
+        steps, bends = (np.diff(np.eye(len(knots), width), x, axis=0) for x in (1, 2))
+        ridge = np.where(np.arange(width) < len(knots), 1e-8, _SEASON_PENALTY)
+        block = _STEP_PENALTY * steps.T @ steps + _BEND_PENALTY * bends.T @ bends + np.diag(ridge)
+        self._penalty = sparse.kron(sparse.identity(self._count), block)
+
+    def _solve(self, targets: Array, weights: Array) -> tuple[Array, Array]:
+        """Returns the levels at the knots, and the whole fit of each row, by least squares."""
+        own, shared = self._own, self._shared
+        weighted = own.multiply(weights[:, None]).T.tocsr()
+        both = np.column_stack([shared, targets])
+        crossed = weighted @ both
+        solved = splu((weighted @ own + self._penalty).tocsc(), "NATURAL").solve(crossed)
+        # This is the Schur complement, which leaves equations for the shared effects alone.
+        gram = (both.T * weights) @ both - crossed.T @ solved
+        effects = np.linalg.solve(
+            gram[:-1, :-1] + _SHARED_PENALTY * np.eye(shared.shape[1]), gram[:-1, -1]
+        )
+        coefficients = solved[:, -1] - solved[:, :-1] @ effects
+        levels = coefficients.reshape(self._count, -1)[:, : self._knots]
+        return levels, own @ coefficients + shared @ effects
+
+    def _at_rows(self, levels: Array) -> Array:
+        low, high = (levels[self._panel.series, self._below + x] for x in (0, 1))
+        return low + self._share * (high - low)
+
+    def adding(self, values: Array, scales: Array) -> Decomposition:
+        """Fits level + rest. The shared effects are in proportion to each series' scale."""
+        panel, means = self._panel, self._panel.means(values)
+        centre, scale = means[panel.series], scales[panel.series]
+        levels, fitted = self._solve((values - centre) / scale, panel.weights)
+        levels = levels + panel.means(fitted - self._at_rows(levels))[:, None]
+        levels = means[:, None] + scales[:, None] * levels
+        level = self._at_rows(levels)
+        return Decomposition(False, levels, level, centre + scale * fitted - level)
+
+    def multiplying(self, values: Array) -> Decomposition:
+        """Fits level * rest to values that are not negative, as a Poisson regression."""
+        panel, means = self._panel, self._panel.means(values)
+        means = np.where(means > 0, means, LEAST_LEVEL * means[means > 0].min())
+        ratios = values / means[panel.series]
+        fitted = np.log((ratios + 1) / 2)
+        for _ in range(_NEWTON_STEPS):
+            rates = np.exp(fitted)
+            levels, fitted = self._solve(fitted + ratios / rates - 1, panel.weights * rates)
+            fitted = np.clip(fitted, math.log(LEAST_LEVEL**2), math.log(ratios.max() + 1))
+        rest = np.exp(np.clip(fitted - self._at_rows(levels), -10, 10))
+        usual = np.maximum(panel.means(rest), 1e-10)
+        levels = np.exp(np.minimum(levels, 20)) * usual[:, None]
+        levels = means[:, None] * np.clip(levels, LEAST_LEVEL, ratios.max() + 1)
+        return Decomposition(True, levels, self._at_rows(levels), rest / usual[panel.series])

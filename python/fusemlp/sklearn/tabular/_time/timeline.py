@@ -1,0 +1,160 @@
+"""Reads `time_column`, and finds the series of the table."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ...._data import ColumnLabels
+from ..._types import Array
+from .._reading.cells import Cells, Numbers, read_column
+from .._reading.date_parsing import DAY, YEAR
+from .._reading.dates import DateReading
+from .._reading.kinds import KEY, Fitted, fit_column
+from .._reading.quantities import QuantityReading
+from .._reading.table import Table
+from .._reading.target_columns import TargetColumns
+from .axis import TimeAxis
+from .levels import Panel
+from .panels import combined, identifying_keys
+
+_HELD_SHARE = 0.2
+# Times within a day are taken together if there are so many days.
+_LEAST_DAYS = 14
+# Steps are made longer until there are at most so many, and so many for all series together.
+_MOST_STEPS, _MOST_CELLS = 8192, 2**21
+# A column can be a key if each of its values has this many rows on average.
+_LEAST_ROWS = 4
+
+
+def time_index(table: Table, label: Any, kinds: Mapping[int, str]) -> int:
+    """Returns the index of the column that `time_column` names."""
+    labels = list(table.labels or range(table.width))
+    if isinstance(label, list | set | dict) or (key := ColumnLabels([label])[0]) not in labels:
+        raise ValueError(f"time_column names {label!r}, which is not a column of X.")
+    if kinds.get(index := labels.index(key)) in ("ignore", "category", "text"):
+        raise ValueError(f"column_types gives the time_column the type {kinds[index]!r}.")
+    return index
+
+
+def _read_times(table: Table, index: int, kind: str | None) -> tuple[QuantityReading, Array]:
+    title, rows = table.title(index), table.rows
+    raw = read_column(title, table.column(index))
+    if isinstance(raw, Cells):
+        raw.is_declared, raw.row_numbers = False, table.row_numbers
+    reading, (times, *_) = fit_column(
+        title, raw, kind, TargetColumns.of(np.zeros(rows), None, None)
+    )
+    if not isinstance(reading, QuantityReading) or times is None or not reading.features:
+        raise ValueError(
+            f"{title} is the time_column, so it must hold at least two different dates or numbers."
+        )
+    for is_bad, what in (
+        (~np.isfinite(times), "no time"),
+        (times > reading.features[0].high, "a time far later than the others"),
+    ):
+        if is_bad.any():
+            row = is_bad.argmax() if table.row_numbers is None else table.row_numbers[is_bad][0]
+            raise ValueError(
+                f"{title} is the time_column, but has {what} at row {row}. Correct or drop it."
+            )
+    return reading, np.maximum(times, reading.features[0].low)
+
+
+def _possible_keys(table: Table, time: int, kinds: Mapping[int, str]) -> dict[int, Array]:
+    """Returns the codes of the columns whose values repeat, with those of text first."""
+    found = []
+    for index in range(table.width):
+        if index != time and kinds.get(index, "category") == "category":
+            raw = read_column(table.title(index), table.column(index))
+            if isinstance(raw, Cells | Numbers):
+                values = raw.indices if isinstance(raw, Cells) else raw.values
+                codes, distinct = pd.factorize(values, use_na_sentinel=False)
+                if 1 < len(distinct) <= table.rows / _LEAST_ROWS:
+                    is_measured = (
+                        distinct.dtype.kind == "f" and (np.floor(distinct) < distinct).any()
+                    )
+                    found.append((isinstance(raw, Numbers), bool(is_measured), index, codes))
+    return {x[2]: x[3] for x in sorted(found, key=lambda x: x[:3])}
+
+
+class Timeline(NamedTuple):
+    """The times and the series of training's rows."""
+
+    column: int
+    times: Array
+    gap: float  # the usual distance between two times
+    is_date: bool
+    has_years: bool  # whether the times show the seasons of more than one year
+    possible_keys: dict[int, Array]
+    keys: list[int]  # the columns that tell the series apart
+
+    @classmethod
+    def of(cls, table: Table, index: int, kinds: Mapping[int, str], has_series: bool) -> Timeline:
+        reading, times = _read_times(table, index, kinds.get(index))
+        distinct, order = np.unique(times, return_inverse=True)
+        gaps = np.diff(distinct)
+        gap = float(gaps[gaps <= 1.5 * np.median(gaps)].mean())
+        has_years = any(x.period == YEAR for x in reading.features)
+        columns = _possible_keys(table, index, kinds) if has_series else {}
+        keys = identifying_keys(columns, order)
+        return cls(index, times, gap, isinstance(reading, DateReading), has_years, columns, keys)
+
+    @property
+    def order(self) -> Array:
+        """Each row's place among the distinct times."""
+        return np.unique(self.times, return_inverse=True)[1]
+
+    @property
+    def series(self) -> Array:
+        return combined((self.possible_keys[x] for x in self.keys), len(self.times))
+
+    @property
+    def axis(self) -> TimeAxis:
+        span, step = float(np.ptp(self.times)), self.gap
+        if self.is_date and step < DAY <= span / _LEAST_DAYS:
+            step = DAY
+        most = np.clip(_MOST_CELLS // (self.series.max() + 1), 16, _MOST_STEPS)
+        factor = math.ceil(span / step / most)
+        step *= 7 * math.ceil(factor / 7) if step == DAY and factor > 1 else factor
+        return TimeAxis(float(self.times.max()), step, span / step)
+
+    def panel(self, series: Array, weights: Array) -> Panel:
+        axis = self.axis
+        year, gap = YEAR / axis.step * self.has_years, self.gap / axis.step
+        return Panel(series, axis.positions(self.times), weights, year, min(gap, 1))
+
+    def is_latest(self, has_weight: Array) -> Array:
+        """Returns a mask of the rows to hold out, which have the latest times."""
+        times = self.times[has_weight]
+        distinct, counts = np.unique(times, return_counts=True)
+        if len(distinct) < 2:
+            raise ValueError("The rows with a weight all have the same time in the time_column.")
+        errors = abs(counts.cumsum()[:-1] - (1 - _HELD_SHARE) * len(times))
+        return self.times > distinct[errors.argmin()]
+
+    def kinds(self, declared: Mapping[int, str]) -> dict[int, str]:
+        """Returns how to read the columns: a key is a category, even if it is a number."""
+        own = {self.column: "date" if self.is_date else "number"}
+        return own | dict(declared) | dict.fromkeys(self.keys, KEY)
+
+    def adapt(self, fitted: dict[int, Fitted]) -> None:
+        """Replaces the inputs that the networks would extrapolate with those of the `axis`."""
+        reading, encoded = fitted[self.column]
+        if not isinstance(reading, QuantityReading):
+            raise ValueError("time_limit left no time to read the time_column. Raise it.")
+        # The features of the time itself give zeros, and still know the range of training.
+        reading.features = [
+            x if x.period else dataclasses.replace(x, spread=1e300, knots=[0.0], ranks=[0.0])
+            for x in reading.features
+        ]
+        reading.axis = self.axis
+        fitted[self.column] = (
+            reading,
+            encoded._replace(values=self.times, plain=reading.plain(self.times)),
+        )

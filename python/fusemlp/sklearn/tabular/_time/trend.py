@@ -1,0 +1,115 @@
+"""The saved trend of a forecast: a level for each series, at every time.
+
+Networks learn what is left of the target once the level is removed. A trend reads the time and the
+series from hidden inputs, so whatever varies a row's inputs by column varies its level too.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.special import ndtri
+
+from .... import _checks
+from ..._types import Array
+from .._reading.features import check_list
+
+
+@dataclass
+class Trend:
+    """Each target is level + scale * remainder, or level * remainder where its scales are zero.
+
+    The arrays have a row for each series, and a last row for any series that training lacked.
+    """
+
+    time_input: int  # the input with the position in time
+    key_inputs: list[int]  # those with the index of each key's category
+    key_counts: list[int]  # the number of indices that each of those can have
+    numbers: Array  # each series' indices as one number, in ascending order
+    knots: Array  # the positions between which levels are linear; they are constant beyond
+    levels: Array  # (series, knots, targets)
+    deviations: Array  # the standard deviation of each level's error, in the same shape
+    scales: Array  # (series, targets)
+    bounds: Array  # (2, targets): zero on one side, if training's targets had one sign
+
+    def __post_init__(self) -> None:
+        check_list("key_counts", self.key_counts, int)
+        for x in (self.time_input, *self.key_inputs):
+            _checks.whole("A trend's input", x, least=0)
+        series, targets = self.scales.shape
+        arrays = self.numbers, self.knots, self.levels, self.deviations, self.scales
+        if not (
+            len(self.key_inputs) == len(self.key_counts)
+            and self.numbers.shape == (series - 1,) != (0,)
+            and self.knots.ndim == 1 < len(self.knots)
+            and self.levels.shape == self.deviations.shape == (series, len(self.knots), targets)
+            and self.bounds.shape == (2, targets)
+            and all(x.dtype == np.float64 and np.isfinite(x).all() for x in arrays)
+            and (np.diff(self.knots) > 0).all()
+            and (self.bounds[0] <= self.bounds[1]).all()
+        ):
+            raise ValueError("a trend's arrays do not fit together")
+
+    def fits(self, inputs: int, targets: int) -> bool:
+        """Returns whether the trend suits a model with so many inputs and targets."""
+        return max([self.time_input, *self.key_inputs]) < inputs and self.scales.shape[1] == targets
+
+    @property
+    def magnitude(self) -> Array:
+        """A number near each target's size."""
+        return np.maximum(abs(self.levels).max(axis=(0, 1)), self.scales.max(axis=0))
+
+    @cached_property
+    def strides(self) -> Array:
+        return key_strides(self.key_counts)
+
+    @cached_property
+    def _places(self) -> Array:
+        return np.arange(len(self.knots), dtype=float)
+
+    def _series_of(self, inputs: Array) -> Array:
+        if not self.key_inputs:
+            return np.zeros(len(inputs), int)
+        numbers = inputs[:, self.key_inputs] @ self.strides
+        series = self.numbers[:-1].searchsorted(numbers)
+        return np.where(self.numbers[series] == numbers, series, len(self.numbers))
+
+    def _interpolated(self, table: Array, inputs: Array, series: Array) -> Array:
+        place = np.interp(inputs[:, self.time_input], self.knots, self._places)
+        below = np.minimum(place.astype(int), len(self.knots) - 2)
+        low = table[series, below]
+        return low + (place - below)[:, None] * (table[series, below + 1] - low)
+
+    def offsets_and_factors(self, inputs: Array) -> tuple[Array, Array]:
+        """Returns two (rows, targets) arrays. A target is its offset + factor * remainder."""
+        series = self._series_of(inputs)
+        levels, scales = self._interpolated(self.levels, inputs, series), self.scales[series]
+        return np.where(scales, levels, 0), np.where(scales, scales, levels)
+
+    def restored(self, remainders: Array, inputs: Array) -> Array:
+        """Returns the targets for (rows, targets) or (rows, levels, targets) remainders."""
+        offsets, factors = self.offsets_and_factors(inputs)
+        if remainders.ndim == 3:
+            offsets, factors = offsets[:, None], factors[:, None]
+        return np.minimum(
+            np.maximum(offsets + factors * remainders, self.bounds[0]), self.bounds[1]
+        )
+
+    def restored_ends(self, ends: Array, middle: Array, inputs: Array, coverage: float) -> Array:
+        """Returns intervals of the targets, from (2, rows, targets) intervals of the remainders.
+
+        The error of the level is taken to be normal, and independent of the remainder's.
+        """
+        offsets, factors = self.offsets_and_factors(inputs)
+        series = self._series_of(inputs)
+        of_level = ndtri(0.5 + coverage / 2) * self._interpolated(self.deviations, inputs, series)
+        of_level *= np.where(self.scales[series], 1, abs(middle))
+        sides = np.hypot(factors * (ends - middle), of_level) * [[[-1]], [[1]]]
+        return np.clip(offsets + factors * middle + sides, *self.bounds)
+
+
+def key_strides(counts: list[int]) -> Array:
+    """Returns the factors that combine the keys' indices into one number."""
+    return np.cumprod([1.0, *counts])[:-1]

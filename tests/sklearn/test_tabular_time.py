@@ -1,0 +1,182 @@
+"""Forecasts with a time_column, and the recurring days of a column of dates."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from dateutil.easter import EASTER_ORTHODOX, easter
+
+import fusemlp as fm
+from cases import onnx_session
+from fusemlp.sklearn import TabularClassifier, TabularRegressor
+from fusemlp.sklearn.tabular._reading.target_columns import TargetColumns, target_encode
+from fusemlp.sklearn.tabular._time.calendars import FIRST_YEAR, LAST_YEAR, year_table
+from fusemlp.sklearn.tabular._time.holidays import find_calendar
+from fusemlp.sklearn.tabular._time.panels import identifying_keys
+
+pytestmark = pytest.mark.filterwarnings("error")
+QUICK = {"n_members": 2, "epochs": 25, "random_state": 0, "n_jobs": 1, "time_column": "day"}
+DAYS = pd.date_range("2015-01-01", "2020-12-31")
+
+
+def seconds(dates):
+    return ((dates - pd.Timestamp(0)) / pd.Timedelta("1s")).to_numpy()
+
+
+def shops(seed=0):
+    """Returns four years of three shops, their mean sales and their sales. Christmas is closed."""
+    rng = np.random.default_rng(seed)
+    X = pd.DataFrame({"day": DAYS[:1461]}).merge(pd.DataFrame({"shop": [3, 10, 7]}), how="cross")
+    X["price"], years = rng.uniform(1, 2, len(X)), (X.day - DAYS[0]).dt.days / 365
+    level = X.shop.map({3: 100, 10: 900, 7: 300}) + years * X.shop.map({3: 90, 10: -120, 7: 0})
+    mean = level * np.where(X.day.dt.day_of_week == 5, 1.4, 1) / X.price**0.5
+    mean *= np.where(X.day.dt.strftime("%m%d") == "1225", 0.2, 1)
+    return X, mean, mean * rng.normal(1, 0.04, len(X))
+
+
+X, MEAN, Y = shops()
+PAST = (X.day < "2018-03-01").to_numpy()
+
+
+@pytest.fixture(scope="module")
+def model():
+    return TabularRegressor(**QUICK).fit(X[PAST], Y[PAST])
+
+
+def test_both_easters_match_dateutil():
+    years = range(FIRST_YEAR, LAST_YEAR + 1)
+    for found, method in zip(year_table()[2], (3, EASTER_ORTHODOX), strict=True):
+        assert found.astype("datetime64[D]").tolist() == [easter(x, method) for x in years]
+
+
+@pytest.mark.parametrize(
+    ("name", "is_special"),
+    [
+        ("14 July", (DAYS.month == 7) & (DAYS.day == 14)),
+        ("the last Monday of May", (DAYS.month == 5) & (DAYS.day > 24) & (DAYS.day_of_week == 0)),
+        (
+            "the second Monday of October",
+            DAYS.isin(pd.date_range(DAYS[0], DAYS[-1], freq="WOM-2MON")) & (DAYS.month == 10),
+        ),
+        ("Easter +39", np.array([(x.date() - easter(x.year)).days == 39 for x in DAYS])),
+        ("the last day of a month", DAYS.is_month_end),
+        ("the first 7 days of a month", DAYS.day <= 7),
+    ],
+)
+def test_a_recurring_day_is_found_and_falls_on_the_right_days_of_a_later_year(name, is_special):
+    y = np.random.default_rng(0).normal(size=len(DAYS)) + DAYS.day_of_week + 9 * is_special
+    is_past = DAYS.year < 2020
+    calendar = find_calendar(
+        seconds(DAYS[is_past]), TargetColumns.of(np.array(y[is_past]), None, None)
+    )
+    assert calendar.names[0] == name
+    effects = calendar.at(seconds(DAYS[~is_past]))[:, 0]
+    np.testing.assert_array_equal(effects > effects.max() / 2, is_special[~is_past])
+
+
+def test_noise_and_random_walks_have_no_recurring_days():
+    rng = np.random.default_rng(0)
+    draws = [rng.normal(size=len(DAYS)).cumsum(), *rng.standard_t(3, (4, len(DAYS)))]
+    assert not any(find_calendar(seconds(DAYS), TargetColumns.of(x, None, None)) for x in draws)
+
+
+def test_each_series_keeps_its_own_trend(model):
+    errors = (model.predict(X) / MEAN - 1)[~PAST].groupby(X.shop)
+    assert errors.mean().abs().max() < 0.05
+    assert errors.std().max() < 0.12
+    assert model.columns_["shop"].note == "a key of the series"
+    assert "25 December" in model.columns_["day"].note
+
+
+def test_intervals_cover_later_rows_and_widen_with_the_horizon(model):
+    assert 0.8 < Y[~PAST].between(*model.predict_interval(X[~PAST]).T).mean() < 0.995
+    days = pd.Timestamp("2018-03-07") + pd.to_timedelta([0, 364, 5 * 364], "D")
+    widths = np.diff(model.predict_interval({"day": days, "shop": [7] * 3, "price": [1.5] * 3}))
+    assert (np.diff(widths[:, 0]) > 0).all()
+
+
+def test_the_latest_rows_are_held_out_and_then_trained_on():
+    X = pd.DataFrame({"day": np.arange(600), "x": np.random.default_rng(0).normal(size=600)})
+    y = np.where(X.day < 480, X.x, -X.x) > 0
+    model = TabularClassifier(**QUICK | {"epochs": 200}).fit(X[::-1], y[::-1])
+    np.testing.assert_array_equal(np.isnan(model.held_out_predictions_[::-1, 0]), X.day < 480)
+    assert model.held_out_score_ < 0.6
+    assert model.score(X.assign(day=700), X.x < 0) > 0.8
+
+
+def test_target_encoding_sees_only_earlier_times():
+    order, indices = np.arange(400) // 4, np.arange(400) % 3
+    targets = TargetColumns.of(indices + np.sin(np.arange(400)), None, None, None, order)
+    values = np.where(order[:, None] >= 50, targets.values[::-1], targets.values)
+    found, changed = (
+        target_encode(indices, 3, x)[1] for x in (targets, targets._replace(values=values))
+    )
+    assert np.corrcoef(found[order <= 50, 0], changed[order <= 50, 0])[0, 1] > 0.98
+    assert not found[order == 0].any()
+
+
+def test_the_keys_are_the_columns_that_identify_a_row_at_a_time():
+    time, shop, product = np.indices((30, 4, 5)).reshape(3, -1)
+    noise = np.random.default_rng(0).integers(6, size=len(time))
+    assert identifying_keys({0: noise, 1: shop // 2, 2: shop, 3: product}, time) == [2, 3]
+    assert identifying_keys({0: noise}, time) == []
+
+
+def test_files_pickles_single_rows_and_onnx_agree(model, tmp_path):
+    new = pd.concat([X[::97], X[-3:].assign(shop=[99, 3, 7], day=pd.Timestamp("2090-12-25"))])
+    wanted = model.predict(new)
+    model.save(tmp_path / "model.safetensors")
+    for other in (fm.load(tmp_path / "model.safetensors"), pickle.loads(pickle.dumps(model))):
+        np.testing.assert_array_equal(other.predict(new), wanted)
+        np.testing.assert_array_equal(other.predict_interval(new), model.predict_interval(new))
+    singles = [model.predict(row)[0] for row in new.to_dict("records")]
+    np.testing.assert_allclose(singles, wanted, 1e-4)
+    model.to_onnx(tmp_path / "model.onnx")
+    feed = {"day": seconds(new.day), "shop": new.shop.astype(str).to_numpy(object)}
+    found = onnx_session(tmp_path / "model.onnx").run(None, feed | {"price": new.price.to_numpy()})
+    np.testing.assert_allclose(found[0], wanted, 1e-4)
+    feed |= {"day": np.nan * feed["day"], "price": new.price.to_numpy()}
+    assert np.isnan(onnx_session(tmp_path / "model.onnx").run(None, feed)[0]).all()
+
+
+def test_explanations_and_importances_include_the_trend(model):
+    parts = model.explain(X[-3:])
+    np.testing.assert_allclose(
+        parts.sum(axis=1) + model.expected_value_, model.predict(X[-3:]), 1e-4
+    )
+    assert model.feature_importances_[1] > model.feature_importances_[2] > 0
+
+
+@pytest.mark.parametrize(
+    "settings", [{"loss": "poisson"}, {"loss": "quantile", "quantile": [0.1, 0.5, 0.9]}, {}]
+)
+def test_other_losses_and_several_targets_carry_the_trend(settings):
+    X = pd.DataFrame({"day": pd.date_range("2000", periods=150, freq="MS")})
+    mean = 50 + 2 * np.arange(150) + 10 * np.sin(X.day.dt.month.to_numpy() * np.pi / 6)
+    mean = np.column_stack([mean, 3 * mean if settings else -1e-6 * mean])
+    y = mean * np.random.default_rng(0).normal(1, 0.01, mean.shape)
+    found = TabularRegressor(**QUICK, **settings).fit(X[:130], y[:130]).predict(X[130:])
+    np.testing.assert_allclose(found[:, 1] if found.ndim == 3 else found, mean[130:], 0.09)
+
+
+@pytest.mark.parametrize(
+    ("change", "more", "message"),
+    [
+        (lambda x: x.rename(columns={"day": "date"}), {}, "'day', which is not a column"),
+        (lambda x: x.assign(day=x.day.where(x.index != 5)), {}, "no time at row 5"),
+        (lambda x: x.assign(day=DAYS[0]), {}, "two different dates"),
+        (lambda x: x.assign(day=x.shop.map({3: "a", 7: "b", 10: "c"})), {}, "dates or numbers"),
+        (lambda x: x, {"groups": np.arange(300)}, "groups has no use"),
+        (lambda x: x, {"X_val": X[:9], "y_val": Y[:9]}, "add the rows of X_val"),
+    ],
+)
+def test_an_unusable_time_column_is_refused(change, more, message):
+    with pytest.raises(ValueError, match=message):
+        TabularRegressor(**QUICK).fit(change(X[:300]), Y[:300], **more)
+
+
+def test_a_missing_time_is_refused_at_prediction(model):
+    for rows in (X[:2].assign(day=[DAYS[0], None]), {"day": None, "shop": 3, "price": 1}):
+        with pytest.raises(ValueError, match="has no time"):
+            model.predict(rows)
