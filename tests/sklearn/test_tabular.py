@@ -72,7 +72,8 @@ def classifier():
 @parametrize_with_checks(
     [TabularClassifier(2, epochs=40), TabularRegressor(2, epochs=40)],
     expected_failed_checks=lambda _: {
-        "check_sample_weight_equivalence_on_dense_data": "repeated rows change folds and batches"
+        f"check_sample_weight_equivalence_on_{x}_data": "repeated rows change folds and batches"
+        for x in ("dense", "sparse")
     },
 )
 def test_scikit_learn_checks(estimator, check):
@@ -167,7 +168,6 @@ def test_unique_ids_take_little_memory():
         (lambda X: X.assign(count="many"), "'count' held numbers.*'many'"),
         (lambda X: X.assign(when=3.5), "'when' held dates"),
         (lambda X: X.rename(columns={"flag": "city"}), "more than one column called 'city'"),
-        (lambda X: X[:0], "needs a row"),
     ],
 )
 def test_bad_tables_are_refused_by_name(change, message, regressor):

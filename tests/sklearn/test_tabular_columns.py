@@ -125,7 +125,6 @@ def test_columns_are_matched_by_labels_of_any_type(labels, rng, tmp_path):
         (pl.DataFrame({"x": [1, 2]}).lazy(), "LazyFrame.*Collect"),
         ({"x": [1, 2], "y": [1]}, "different lengths"),
         ([{"x": 1}, [2]], "mixes dicts"),
-        (pd.Series([1, 2]), "Series"),
     ],
 )
 def test_what_cannot_be_read_is_named(X, message):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -23,10 +23,13 @@ from ._ensemble.blend import Blend, BlendCache
 from ._ensemble.explain import contributions
 from ._ensemble.tasks import LogLink
 from ._ensemble.training import Training
+from ._explanation import Explanation, Labels, shown_rows
 from ._reading.features import check_list
 from ._report import Report
 from ._time.trend import Trend
 
+# `explain` draws this many of a user's background rows, if there are more.
+_MOST_BACKGROUND = 256
 # The attributes that both estimators save.
 SAVED = {
     "_encoder": Encoder,
@@ -80,6 +83,7 @@ class TabularEstimator(Saved):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.categorical = True
+        tags.input_tags.sparse = True
         return tags
 
     def _begin(
@@ -113,8 +117,9 @@ class TabularEstimator(Saved):
         return self
 
     def _name_features(self) -> None:
-        names, self.n_features_in_ = self._encoder.names, len(self._encoder.columns)
-        if names is not None and all(isinstance(name, str) for name in names):
+        names, sparse_width = self._encoder.names, self._encoder.sparse_width
+        self.n_features_in_ = sparse_width or len(self._encoder.columns)
+        if names is not None and not sparse_width and all(isinstance(name, str) for name in names):
             self.feature_names_in_ = np.array(names, object)
 
     @property
@@ -148,14 +153,29 @@ class TabularEstimator(Saved):
             )
         return self.__dict__["_background"]
 
-    def explain(self, X: Any) -> Array:
-        """Returns (rows, columns): each column's contribution to each row's prediction.
-
-        They add up to the prediction less `expected_value_`. With two classes that is the second's
-        probability. More classes, labels, targets or quantiles add their axes at the end.
-        """
-        background = self._reference_rows()
-        return contributions(self._encoder, self._inputs(X), background, self._explained)
+    def _explanation(
+        self, X: Any, background: Any, predict: Callable[[Array], Array], outputs: Sequence[Any]
+    ) -> Explanation:
+        """Explains what `predict` gives for inputs. `outputs` labels its results, if several."""
+        if background is None:
+            starts = self._reference_rows()
+        else:
+            try:
+                starts = self._inputs(background)
+            except (ValueError, TypeError) as error:
+                error.args = (f"In background: {error}",)
+                raise
+            if not len(starts):
+                raise ValueError("background needs at least one row.")
+            if len(starts) > _MOST_BACKGROUND:
+                starts = np.random.RandomState(0).permutation(starts)[:_MOST_BACKGROUND]
+        encoder, inputs = self._encoder, self._inputs(X)
+        values = contributions(encoder, inputs, starts, predict)
+        table, indices = encoder.table_of(X, type(self).__name__)
+        columns = [encoder.label(x) for x in range(len(encoder.columns))]
+        data = shown_rows(X, table, {x: indices[x] for x in encoder.used}, columns)
+        own = list(outputs) if values.ndim > 2 else None
+        return Explanation.of(values, Labels(predict(starts).mean(axis=0), columns, own, data))
 
     @property
     def expected_value_(self) -> Any:
@@ -200,7 +220,11 @@ class TabularEstimator(Saved):
         _format_1.add_missing_attributes(self)
         self._name_features()
         check_list("_target_labels", list(self._target_labels), str | int | float | tuple | None)
-        members, (columns, width) = len(self.members_), (self.n_features_in_, self._encoder.width)
+        members, columns, width = (
+            len(self.members_),
+            len(self._encoder.columns),
+            self._encoder.width,
+        )
         shapes = {
             "member_weights_": (members,),
             "feature_importances_": (columns,),

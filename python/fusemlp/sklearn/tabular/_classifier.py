@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from scipy.special import logit
 from sklearn.base import ClassifierMixin
 from sklearn.metrics import accuracy_score
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
+from ... import _checks
 from ..._data import as_codes
 from ...outputs import Bernoulli, Categorical
 from .._types import Array, Path
@@ -19,6 +21,7 @@ from ._ensemble.blend import Blend
 from ._ensemble.calibration import calibrated, fit_calibration
 from ._ensemble.tasks import BLOCK_CELLS, Multiclass, Multilabel, row_blocks
 from ._ensemble.training import Training
+from ._explanation import Explanation
 from ._export import export_classifier
 from ._reading.cells import cells_of
 
@@ -26,6 +29,8 @@ from ._reading.cells import cells_of
 _LEAST_SAMPLE = 500
 # More held-out probabilities than this would dwarf the model, and are not kept.
 _MOST_HELD_OUT = 2**24
+# Log-odds are cut off where float32 networks cannot tell a probability from 0 or 1.
+_LEAST_PROBABILITY = 1e-7
 
 
 def _checked_labels(name: str, y: Array) -> Array:
@@ -287,8 +292,10 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
     def predict(self, X: Any) -> Array:
         """Returns each row's likeliest class, or with several labels a 0 or 1 for each."""
         inputs, is_multilabel = self._inputs(X), self._is_multilabel
-        blocks = (inputs[x] for x in row_blocks(len(inputs), len(self.classes_)))
-        found = np.concatenate([_decided(self._probabilities(x), is_multilabel) for x in blocks])
+        blocks = [inputs[x] for x in row_blocks(len(inputs), len(self.classes_))]
+        found = np.concatenate(
+            [_decided(self._probabilities(x), is_multilabel) for x in blocks or [inputs]]
+        )
         return found if is_multilabel else self.classes_[found]
 
     def _probabilities(self, inputs: Array) -> Array:
@@ -300,6 +307,23 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
     def _explained(self, inputs: Array) -> Array:
         found = self._probabilities(inputs)
         return found[:, 1] if found.shape[1] == 2 and not self._is_multilabel else found
+
+    def explain(self, X: Any, *, background: Any = None, log_odds: bool = False) -> Explanation:
+        """Returns (rows, columns): each column's contribution to each row's probability.
+
+        With two classes that is the second's. More classes or labels add an axis at the end. The
+        contributions add up to the probability, or to its `log_odds`, less the mean of that for the
+        `background` rows. By default those resemble the rows of training.
+        """
+        check_is_fitted(self)
+
+        def logits(inputs: Array) -> Array:
+            return logit(self._explained(inputs).clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY))
+
+        predict = logits if _checks.flag("log_odds", log_odds) else self._explained
+        return self._explanation(
+            X, background, predict, self._target_labels or self.classes_.tolist()
+        )
 
     def to_onnx(self, path: Path) -> None:
         """Writes the preprocessing and all members as one graph, with an input for each column."""

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ... import _checks
 from ..._data import ColumnLabels
 from ..._engine import InputEncoder, default_threads
 from .._types import Array, Label
@@ -26,10 +27,12 @@ from ._reading.features import EncodedColumn, Feature, LeftOut, Reading, check_l
 from ._reading.kinds import LATE, UNIQUE, USELESS, check_kind, fit_columns
 from ._reading.numbers import NumberReading
 from ._reading.quantities import QuantityReading
-from ._reading.table import Table, column_title, find_columns, read_table
+from ._reading.table import Table, column_title, find_columns
 from ._reading.target_columns import TargetColumns
 from ._reading.target_encoding import TargetEncoding
 from ._reading.text import TextReading
+from ._reading.vectors.reading import VectorReading
+from ._reading.vectors.wide import later_table
 from ._time.axis import TimeAxis
 from ._time.calendars import Calendar
 from ._time.timeline import Timeline
@@ -76,6 +79,8 @@ class Encoder:
     target_encodings: list[TargetEncoding] = field(
         default_factory=list, metadata={"name_in_files": "effects"}
     )
+    # If training had a wide sparse matrix, this counts its columns.
+    sparse_width: int | None = field(default=None, metadata={"saved_unless": None})
 
     def __post_init__(self) -> None:
         check_list("columns", self.columns, Reading)
@@ -84,6 +89,9 @@ class Encoder:
             check_list("names", self.names, str | int | float | tuple | None)
             if self.columns and not len(self.columns) == len(self.names) == len(set(self.names)):
                 raise ValueError("each column needs a name of its own")
+        if self.sparse_width is not None:
+            _checks.whole("sparse_width", self.sparse_width)
+            check_list("names", (self.names or [None])[:-1], int)
         if any(key >= self.width for encoding in self.target_encodings for key in encoding.keys):
             raise ValueError("a target encoding reads an input that does not exist")
 
@@ -91,6 +99,7 @@ class Encoder:
         """Restores the fields alone, so that cached values are computed again."""
         self.names, self.columns = state["names"], state["columns"]
         self.target_encodings = state.get("target_encodings", [])
+        self.sparse_width = state.get("sparse_width")
 
     @classmethod
     def fit_transform(
@@ -111,7 +120,9 @@ class Encoder:
         fitted = fit_columns(table, kinds, targets, partial_deadline(deadline, _FITTING_SHARE))
         if timeline is not None:
             timeline.adapt(fitted)
-        encoder = cls(table.labels, [fitted[index][0] for index in range(table.width)])
+        encoder = cls(
+            table.labels, [fitted[index][0] for index in range(table.width)], [], table.sparse_width
+        )
         encoder._warn_of_unread()
         return encoder, encoder._assemble((fitted.pop(x)[1] for x in encoder.used), table.rows)
 
@@ -150,7 +161,7 @@ class Encoder:
             holds_text = columns[index].kind in ("category", "text")
             columns[index] = LeftOut(USELESS, holds_text, columns[index].missing)
         inputs = sorted(x for index in kept for x in self.spans[index].inputs)
-        return Encoder(self.names, columns), inputs
+        return replace(self, columns=columns, target_encodings=[]), inputs
 
     def with_target_encodings(self, encodings: list[TargetEncoding]) -> Encoder:
         """Returns a copy with those encodings. Keys that are codes move, as the codes do."""
@@ -158,7 +169,7 @@ class Encoder:
         moved = [
             replace(x, keys=[k if k < first else k + added for k in x.keys]) for x in encodings
         ]
-        return Encoder(self.names, self.columns, moved)
+        return replace(self, target_encodings=moved)
 
     def label(self, index: int) -> Label:
         return index if self.names is None else self.names[index]
@@ -232,10 +243,18 @@ class Encoder:
             self._compiled.look_up(inputs, _threads_for(len(inputs)))
         return inputs
 
+    def table_of(self, X: Any, owner: str) -> tuple[Table, Mapping[int, int] | range]:
+        """Returns X as a table, and the index there of each used column."""
+        if isinstance(X, list | tuple) and not X:
+            return Table(self.names, lambda _: [], len(self.columns), 0), range(len(self.columns))
+        table = later_table(X, self.names, self.sparse_width)
+        return table, find_columns(table, self.names, len(self.columns), self.used, owner)
+
     def transform(self, X: Any, owner: str, on_feature: FeatureCallback | None = None) -> Array:
         """Returns the float32 inputs for X. `owner` names the estimator in an error."""
-        table = read_table(X, self.names)
-        indices = find_columns(table, self.names, len(self.columns), self.used, owner)
+        table, indices = self.table_of(X, owner)
+        if not table.rows:
+            return np.zeros((0, self.width), np.float32)
 
         def encode(index: int) -> EncodedColumn:
             title, column = self.title(index), self.columns[index]
@@ -302,6 +321,7 @@ ENCODER_PARTS = (
     DateReading,
     CategoryReading,
     TextReading,
+    VectorReading,
     LeftOut,
     Calendar,
     TimeAxis,

@@ -22,6 +22,7 @@ from ._ensemble.intervals import ErrorModel, fit_intervals, median_prediction, s
 from ._ensemble.targets import TargetTransform, checked_loss, read_targets
 from ._ensemble.tasks import LogLink, RegressionLoss
 from ._ensemble.training import Training
+from ._explanation import Explanation
 from ._export import export_regressor
 from ._outliers import outlier_rows, warn_of_outliers
 from ._reading.features import Feature
@@ -300,6 +301,8 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
                 excess, drift = np.maximum(excess, own), drift + own * effects[number]
 
         inputs = self._inputs(X, note_feature)
+        if not len(inputs):
+            return np.zeros((0, *np.shape(self.target_mean_), 2))
         excess, drift = (np.broadcast_to(x, (len(inputs), x.shape[1])) for x in (excess, drift))
         errors, trend = self._error_model, self._trend
 
@@ -320,6 +323,25 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
                 widen_for_missing(ends, encoder, inputs, missing, donors, coverage, ends_of)
         bounds = self._bounds if trend is None else trend.bounds
         return np.stack([squeeze(np.clip(x, *bounds)) for x in ends], axis=-1)
+
+    def explain(self, X: Any, *, background: Any = None) -> Explanation:
+        """Returns (rows, columns): each column's contribution to each row's prediction.
+
+        Several quantiles or targets add their axes at the end. The contributions add up to the
+        prediction less the mean one for the `background` rows, which by default resemble those of
+        training.
+        """
+        check_is_fitted(self)
+        targets = self._target_labels or range(np.size(self.target_mean_))
+        levels = getattr(self.members_[0].output, "levels", ())
+        outputs: Any = targets
+        if len(levels) > 1:
+            outputs = (
+                [f"{x} at {level:g}" for level in levels for x in targets]
+                if len(targets) > 1
+                else levels
+            )
+        return self._explanation(X, background, self._explained, outputs)
 
     def to_onnx(self, path: Path) -> None:
         """Writes the preprocessing and all members as one graph, with an input for each column."""

@@ -11,7 +11,7 @@ from ._reading.quantities import QuantityReading
 
 
 class ColumnReport(NamedTuple):
-    kind: str  # "number", "date", "category", "text" or "left out"
+    kind: str  # "number", "date", "category", "text", "vector" or "left out"
     layout: str
     missing: float  # the share of training's rows, or NaN if that is not known
     note: str  # why it was left out, the words among its values, or its part in a forecast

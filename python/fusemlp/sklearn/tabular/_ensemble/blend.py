@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 
+import numpy as np
+
 from ....ensemble import Ensemble
 from ....network import MLP
 from ..._types import Array
@@ -32,6 +34,8 @@ class Blend:
 
     def predict(self, inputs: Array, log_link: LogLink | None = None) -> Array:
         """Returns a float64 matrix of probabilities, or of standardised targets."""
+        if not len(inputs):
+            return self.predict(np.zeros((1, inputs.shape[1]), inputs.dtype), log_link)[:0]
         total = None
         for ensemble, share in self.parts:
             output = ensemble.output

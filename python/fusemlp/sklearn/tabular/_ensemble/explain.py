@@ -16,6 +16,8 @@ from .tasks import BLOCK_CELLS, row_blocks
 _PREDICTIONS, _LEAST_ROWS, _MOST_ROWS = 20_000, 100, 2000
 # This many columns are shuffled whatever the time.
 _LEAST_COLUMNS = 16
+# A few background rows are repeated to give at least this many orders of the columns.
+_LEAST_STARTS = 32
 # Such a function takes predictions, the inputs that gave them, and the rows' own inputs. It returns
 # the predictions relative to the trend of the rows' own inputs, as the targets are.
 Rebasing = Callable[[Array, Array, Array], Array]
@@ -86,7 +88,8 @@ def contributions(
     result = np.zeros((len(inputs), len(encoder.columns), *shape))
     owners, rng, steps = input_owners(encoder), np.random.RandomState(0), np.arange(len(used) + 1)
     # A path is a background row, and the step at which each column changes.
-    paths = [(start, rng.permutation(len(used))) for start in background if used]
+    starts = np.tile(background, (-(-_LEAST_STARTS // len(background)), 1))
+    paths = [(start, rng.permutation(len(used))) for start in starts if used]
     paths += [(start, len(used) - 1 - order) for start, order in paths]
     width = len(steps) * max(encoder.width, int(np.prod(shape)))
     for rows in row_blocks(len(inputs), width, least=1):

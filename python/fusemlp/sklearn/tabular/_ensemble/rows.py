@@ -53,7 +53,7 @@ def rows_of(table: Table, rows: Array) -> Table:
             return [whole[row] for row in rows.tolist()]
         return whole.iloc[rows] if isinstance(whole, pd.Series) else whole[rows]
 
-    return Table(table.labels, column, table.width, len(rows), row_numbers=rows)
+    return table._replace(column=column, rows=len(rows), first_row=None, row_numbers=rows)
 
 
 def _can_hold_out(copies: Array, sets: Array, is_val: Array, is_trainable: Array) -> bool:

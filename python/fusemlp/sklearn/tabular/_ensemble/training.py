@@ -27,6 +27,7 @@ from .._reading.cells import RawColumn
 from .._reading.table import read_table
 from .._reading.target_columns import TargetColumns
 from .._reading.target_encoding import find_target_encodings
+from .._reading.vectors.wide import is_wide, later_table, wide_table
 from .._time.timeline import Timeline, time_index
 from .additive import AdditiveFit
 from .background import background_of
@@ -110,8 +111,15 @@ class Training:
         self._budget = Budget(race_ends, self._progress, start)
         self.epochs: int | None = self._overrides.get("epochs")
         self.rng = check_random_state(estimator.random_state)
-        self._table, self._X_val = read_table(X), X_val
-        self._validation = None if X_val is None else read_table(X_val, self._table.labels)
+        self._table, self._X_val = (table := wide_table(X) if is_wide(X) else read_table(X)), X_val
+        if table.sparse_width and (estimator.column_types or estimator.time_column is not None):
+            raise ValueError("A wide sparse matrix cannot have column_types or a time_column.")
+        self._validation = (
+            None if X_val is None else later_table(X_val, table.labels, table.sparse_width)
+        )
+        for name, own in (("X", table), ("X_val", self._validation)):
+            if own is not None and not own.rows:
+                raise ValueError(f"{name} has 0 sample(s), but needs a row.")
         self.x_rows = self._table.rows
         self.val_rows = 0 if self._validation is None else self._validation.rows
         # These given rows get held-out predictions: the latest, those of X_val, or those of X.

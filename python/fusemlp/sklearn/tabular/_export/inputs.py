@@ -17,6 +17,7 @@ from .._reading.quantities import MISSING, QuantityReading
 from .._reading.spellings import usual_spellings
 from .._reading.target_encoding import TargetEncoding
 from .._reading.text import TextReading
+from .._reading.vectors.reading import FURTHEST_INPUT, VectorReading
 from .lookups import cast, look_up, padded, search
 from .times import axis_inputs, calendar_effects, local_date
 
@@ -109,6 +110,15 @@ def _word_codes(g: Graph, x: str, word: str, column: QuantityReading) -> str:
     return g.Where(g.And(g.IsNaN(x), g.Equal(word_codes, 0)), column.codes[MISSING], word_codes)
 
 
+def _vector_inputs(g: Graph, x: str, column: VectorReading) -> list[str]:
+    """Computes `VectorReading.encode`."""
+    is_nan, (means, factors) = g.IsNaN(x), column.scaling.astype(np.float64)
+    items = g.Where(is_nan, np.float64(0), g.Mul(g.Sub(x, column.items[0]), column.items[1]))
+    scaled = g.Mul(g.Sub(g.MatMul(items, column.table.astype(np.float64)), means), factors)
+    is_missing = g.Equal(g.ReduceSum(cast(g, is_nan, np.int64), [1]), len(column.table))
+    return [g.Clip(scaled, np.float64(-FURTHEST_INPUT), np.float64(FURTHEST_INPUT)), is_missing]
+
+
 def _declare_inputs(g: Graph, encoder: Encoder) -> tuple[list[str], dict[int, str]]:
     """Adds the graph's inputs. Returns the columns' names, and those of their inputs for words."""
     names, words = _input_names(encoder), {}
@@ -119,10 +129,13 @@ def _declare_inputs(g: Graph, encoder: Encoder) -> tuple[list[str], dict[int, st
                 f"{encoder.title(index)} is free text, which has no ONNX form. Fit with "
                 f"column_types={{{encoder.label(index)!r}: 'ignore'}}, or use save."
             )
+        if encoder.sparse_width is not None:
+            raise ValueError("A model of a wide sparse matrix has no ONNX form. Use save.")
         is_text = column.holds_text if isinstance(column, LeftOut) else column.kind == "category"
         # If no column is used, the first tells the number of rows.
         is_needed = column.is_used or (index == 0 and not encoder.used)
-        g.input(name, object if is_text else np.float64, [], is_optional=not is_needed)
+        shape = [len(column.table)] if isinstance(column, VectorReading) else []
+        g.input(name, object if is_text else np.float64, shape, is_optional=not is_needed)
         if isinstance(column, QuantityReading) and column.words:
             word = _unique_name(f"{name}_word", taken)
             words[index] = g.input(word, object, [], is_optional=True)
@@ -137,6 +150,8 @@ def encoded(g: Graph, encoder: Encoder) -> str:
         column, x = encoder.columns[index], g.Unsqueeze(inputs[index], [1])
         if lookup := column.code_lookup():
             codes.append(look_up(g, x, *lookup))
+        elif isinstance(column, VectorReading):
+            plain += _vector_inputs(g, inputs[index], column)
         elif isinstance(column, CategoryReading):
             indices = _category_indices(g, x, column)
             if column.plain_width:

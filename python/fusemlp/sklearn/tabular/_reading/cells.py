@@ -1,4 +1,4 @@
-"""Converts a column of any library to `Numbers`, `Times` or `Cells`."""
+"""Converts a column of any library to `Numbers`, `Times`, `Vectors` or `Cells`."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Real
 from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
+from scipy.sparse import issparse
 
 from ..._types import Array
 from .zones import typed_name, zone_named
@@ -75,7 +77,25 @@ class Cells:
         return f"{repr(self.distinct[index])[:80]} at row {number}"
 
 
-RawColumn = Numbers | Times | Cells
+@dataclass
+class Vectors:
+    """A column whose cells are vectors of one length."""
+
+    matrix: Any  # float64, and dense or CSR. A missing vector is a row of NaN.
+
+    @cached_property
+    def is_missing(self) -> Array:
+        matrix = self.matrix
+        return np.zeros(matrix.shape[0], bool) if issparse(matrix) else np.isnan(matrix).all(axis=1)
+
+    @cached_property
+    def values(self) -> Array:
+        """A number for each row, which equal vectors share."""
+        matrix, factors = self.matrix, np.random.RandomState(0).rand(self.matrix.shape[1])
+        return matrix @ factors if issparse(matrix) else np.nansum(matrix * factors, axis=1)
+
+
+RawColumn = Numbers | Times | Vectors | Cells
 
 
 def folded(text: str) -> str:
@@ -119,7 +139,8 @@ def cells_of(title: str, values: Sequence[Any] | Array, is_declared: bool = Fals
         row = next(rows, 0)
         raise TypeError(
             f"{title} has a {type(items[row]).__name__} at row {row}, but a cell must be a number, "
-            "a text or a date. Spread it over columns of its own, or leave the column out."
+            "a text or a date, or every cell a vector of numbers. Spread it over columns of its "
+            "own, or leave the column out."
         )
     if any(issubclass(kind, bytes) for kind in kinds):
         distinct = [x.decode(errors="replace") if isinstance(x, bytes) else x for x in distinct]
@@ -129,7 +150,41 @@ def cells_of(title: str, values: Sequence[Any] | Array, is_declared: bool = Fals
     return Cells(distinct, indices, is_declared)
 
 
+def _finite_vectors(title: str, matrix: Array) -> Vectors:
+    if (is_infinite := np.isinf(matrix).any(axis=1)).any():
+        raise ValueError(f"{title} has a vector with an infinity at row {is_infinite.argmax()}.")
+    return Vectors(matrix)
+
+
+def _from_objects(
+    title: str, values: Sequence[Any] | Array, is_declared: bool = False
+) -> RawColumn:
+    """Reads vectors if the first cell that is not missing is a sequence of numbers."""
+    first = next((x for x in values if not (pd.api.types.is_scalar(x) and pd.isna(x))), None)
+    if not isinstance(first, list | tuple | np.ndarray) or not _is_vector(first):
+        return cells_of(title, values, is_declared)
+    matrix = np.full((len(values), len(first)), np.nan)
+    for row, cell in enumerate(values):
+        if pd.api.types.is_scalar(cell) and (pd.isna(cell) or is_missing(cell)):
+            continue
+        try:
+            matrix[row] = np.asarray(cell, np.float64).reshape(len(first))
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"{title} holds vectors of {len(first):,} numbers, but has {repr(cell)[:60]} at "
+                f"row {row}."
+            ) from None
+    return _finite_vectors(title, matrix)
+
+
+def _is_vector(cell: Any) -> bool:
+    items = list(cell) if np.iterable(cell) else []
+    return bool(items) and all(x is None or isinstance(x, Real) for x in items)
+
+
 def as_cells(title: str, raw: RawColumn) -> Cells:
+    if isinstance(raw, Vectors):
+        raise TypeError(f"{title} has lists, where each cell must be a number, a text or a date.")
     if isinstance(raw, Cells):
         return raw
     if isinstance(raw, Numbers):
@@ -147,6 +202,8 @@ def seconds_of(values: Array) -> Array:
 
 
 def _from_array(title: str, values: Array) -> RawColumn:
+    if values.ndim == 2 and values.dtype.kind in "biuf":
+        return _finite_vectors(title, values.astype(np.float64, copy=False))
     match values.dtype.kind:
         case "M":
             is_coarse = np.datetime_data(values.dtype)[0] in "YM"
@@ -157,7 +214,7 @@ def _from_array(title: str, values: Array) -> RawColumn:
             return Numbers(values.astype(np.float64, copy=False), values)
         case "c":
             raise ValueError(f"Complex data not supported, and {title} is complex.")
-    return cells_of(title, values)
+    return _from_objects(title, values)
 
 
 def _from_pandas(title: str, column: Any, rules: int) -> RawColumn:
@@ -213,14 +270,16 @@ def _from_narwhals(title: str, column: Any, rules: int) -> RawColumn:
         return Times(seconds_of(moments), zone and typed_name(zone))
     if (dtype.is_integer() or dtype.is_float()) and not column.null_count():
         return _from_array(title, column.to_numpy())
+    if dtype in (nw.List, nw.Array) and not column.null_count():
+        return _from_array(title, column.to_numpy())
     if dtype.is_float():
         return _from_array(title, np.asarray(column.fill_null(np.nan).to_numpy()))
-    return cells_of(title, column.to_list(), dtype in (nw.Categorical, nw.Enum))
+    return _from_objects(title, column.to_list(), dtype in (nw.Categorical, nw.Enum))
 
 
 def is_numeric(column: Any) -> bool:
     """Whether a column's type holds numbers or times, which need no parsing."""
-    if isinstance(column, np.ndarray | pd.Series):
+    if isinstance(column, np.ndarray | pd.Series) or issparse(column):
         return column.dtype.kind in "biufmM"
     return not isinstance(column, list) and (
         column.dtype.is_numeric() or column.dtype == nw.Datetime
@@ -234,5 +293,7 @@ def read_column(title: str, column: Any, rules: int = RULES) -> RawColumn:
     if isinstance(column, pd.Series):
         return _from_pandas(title, column, rules)
     if isinstance(column, list):
-        return cells_of(title, column)
+        return _from_objects(title, column)
+    if issparse(column):
+        return Vectors(column)
     return _from_narwhals(title, column, rules)

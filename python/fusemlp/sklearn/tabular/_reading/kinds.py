@@ -19,6 +19,7 @@ from .cells import (
     Numbers,
     RawColumn,
     Times,
+    Vectors,
     are_few,
     as_cells,
     is_missing,
@@ -37,6 +38,7 @@ from .quantities import FEW_VALUES, ParsedColumn, QuantityReading, holds_values
 from .table import Table
 from .target_columns import TargetColumns
 from .text import TextReading, is_prose
+from .vectors.reading import VectorReading
 
 KINDS = ("number", "date", "category", "text", "ignore")
 # `time_column` gives this kind to a category that tells the series of a panel apart.
@@ -196,6 +198,10 @@ def fit_column(
 
     The reading of free text is returned unfitted, for `fit_columns` to fit last.
     """
+    if isinstance(raw, Vectors):
+        if kind is not None:
+            raise ValueError(f"{title} holds vectors, which cannot be read as {kind!r}.")
+        return VectorReading.fit(raw, targets)
     is_categorical = isinstance(raw, Cells) and raw.is_declared
     if kind in ("category", "text", KEY) or (kind is None and is_categorical):
         return _as_categories_or_text(as_cells(title, raw), kind, targets, deadline)

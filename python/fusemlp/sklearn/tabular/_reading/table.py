@@ -15,7 +15,7 @@ from narwhals.stable.v2.dependencies import get_pyarrow
 from sklearn.utils import check_array
 
 from ...._data import ColumnLabels
-from ..._types import Label
+from ..._types import Array, Label
 
 _SPLIT_KEYS = {"columns", "data", "index", "index_names", "column_names"}
 # The orientation of a dict of dicts is judged by this many of its rows and columns.
@@ -36,6 +36,7 @@ class Table(NamedTuple):
     rows: int
     first_row: Callable[[], list[Any]] | None = None  # returns the first row's cells
     row_numbers: Any = None  # the rows' numbers in X, if these are only some of its rows
+    sparse_width: int | None = None  # the columns of the wide sparse matrix that it stands for
 
     def title(self, index: int) -> str:
         return column_title(self.labels, index)
@@ -48,7 +49,7 @@ def _labelled(
     first_row: Callable[[], list[Any]] | None = None,
 ) -> Table:
     labels = list(ColumnLabels(labels).positions())  # This refuses a repeated label.
-    if not (rows and labels):
+    if not labels:
         raise ValueError(f"X has shape {(rows, len(labels))}, but needs a row and a column.")
     return Table(labels, column, len(labels), rows, first_row)
 
@@ -143,6 +144,24 @@ def _from_dict(X: Mapping[Any, Any], known: list[Label] | None) -> Table:
     return _labelled(list(X), columns.__getitem__, lengths.pop())
 
 
+def _is_lone_text(X: Sequence[Any] | Array) -> bool:
+    """Whether X is a flat sequence of texts, some of which may be missing."""
+    if getattr(X, "ndim", 1) != 1 or not any(isinstance(x, str) for x in X):
+        return False
+    return all(isinstance(x, str) or x is None or (isinstance(x, float) and x != x) for x in X)
+
+
+def _from_series(X: Any, series: Any, known: list[Label] | None) -> Table:
+    """Reads a Series as one column, unless it may be a row of training's table."""
+    is_pandas, names = isinstance(X, pd.Series), [x for x in known or () if isinstance(x, str)]
+    if len(known or ()) > 1 or (is_pandas and X.index.isin(names).any()):
+        raise ValueError("X is a Series. Pass columns as a frame, or one row as a dict.")
+    column = X if is_pandas else series
+    if series.name in (None, ""):
+        return Table(None, lambda _: column, 1, len(X))
+    return _labelled([series.name], lambda _: column, len(X))
+
+
 def read_table(X: Any, known: list[Label] | None = None) -> Table:
     """Returns X as a `Table`. Training's labels, if `known`, help to orient a dict of dicts."""
     if isinstance(X, pd.DataFrame):
@@ -155,11 +174,13 @@ def read_table(X: Any, known: list[Label] | None = None) -> Table:
             lambda: X.iloc[0].tolist(),
         )
     if scipy.sparse.issparse(X):
-        raise TypeError("X is sparse, but a table must be dense. MLP takes sparse input as it is.")
+        X = X.toarray()
     if isinstance(X, Mapping):
         return _from_dict(X, known)
     if isinstance(X, list | tuple) and X and isinstance(X[0], Mapping):
         return _from_rows(X)
+    if isinstance(X, list | tuple | np.ndarray) and _is_lone_text(X):
+        return Table(None, lambda _: list(X), 1, len(X))
     if isinstance(X, np.ndarray) and (names := X.dtype.names) is not None and X.ndim == 1:
         return _labelled(names, lambda index: np.asarray(X[names[index]]), len(X))
     if not isinstance(X, np.ndarray | list | tuple):
@@ -176,15 +197,17 @@ def read_table(X: Any, known: list[Label] | None = None) -> Table:
         if isinstance(frame, nw.LazyFrame):
             raise TypeError(f"X is a {type(X).__name__}, which has no rows yet. Collect it first.")
         if isinstance(frame, nw.Series):
-            raise ValueError("X is a Series. Pass one column as a frame, or one row as a dict.")
+            return _from_series(X, frame, known)
     if isinstance(X, list | tuple):
         if len(lengths := {len(row) for row in X if pd.api.types.is_list_like(row)}) > 1:
             raise ValueError(f"X's rows have different lengths: {sorted(lengths)}.")
         X = np.array(X, dtype=object)
     elif np.ma.isMaskedArray(X):
         X = np.array(X.tolist(), dtype=object)
-    array = check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
-    first_row = array[0].tolist if array.dtype.kind in "biufUO" else None
+    array = check_array(
+        X, dtype=None, ensure_all_finite=False, ensure_min_samples=0, input_name="X"
+    )
+    first_row = array[0].tolist if len(array) and array.dtype.kind in "biufUO" else None
     return Table(None, lambda index: array[:, index], array.shape[1], len(array), first_row)
 
 

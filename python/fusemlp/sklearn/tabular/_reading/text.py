@@ -38,7 +38,7 @@ _PIECES, _LEAST_PIECE = 8, 200
 _PROBE_CHARACTERS, _LEAST_SAMPLE, _LEAST_EXCERPT = 2**15, 2**14, 32
 # The costs of learning from a character, and of starting on a text, in characters that are read.
 _LEARNING_COST, _TEXT_COST = 12, 24
-_RIDGE, _RIDGE_STEPS, _FOLDS = 0.5, 20, 5
+_RIDGE, _RIDGE_STEPS, RIDGE_FOLDS = 0.5, 20, 5
 _WORD = re.compile(r"[^\W\d_]{2,}\S*|[\u0e00-\u0e7f\u3040-\u9fff]{2}")
 _UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{2}")
 
@@ -133,16 +133,16 @@ def _sizes_within(texts: list[str], lengths: Array, deadline: float | None) -> t
     return longest, int(np.clip(sample, _LEAST_SAMPLE, _SAMPLE_CHARACTERS))
 
 
-def _ridge(X: Any, targets: TargetColumns) -> Array:
+def ridge_weights(X: Any, targets: TargetColumns) -> Array:
     """Returns ridge weights for the target columns without each fold in turn, then from all rows.
 
     One run of conjugate gradients solves for every fold and every target, as columns.
     """
     values, weights, order, _ = targets
-    folds, width = order % _FOLDS, values.shape[1]
-    masks = (folds[:, None] != np.arange(_FOLDS + 1)) * weights[:, None]
+    folds, width = order % RIDGE_FOLDS, values.shape[1]
+    masks = (folds[:, None] != np.arange(RIDGE_FOLDS + 1)) * weights[:, None]
     masks = masks.repeat(width, axis=1).astype(np.float32)
-    residual = X.T @ (masks * np.tile(values, _FOLDS + 1))
+    residual = X.T @ (masks * np.tile(values, RIDGE_FOLDS + 1))
     solution, direction, size = np.zeros_like(residual), residual.copy(), (residual**2).sum(axis=0)
     for _ in range(_RIDGE_STEPS):
         product = X.T @ (masks * (X @ direction)) + _RIDGE * direction
@@ -154,8 +154,19 @@ def _ridge(X: Any, targets: TargetColumns) -> Array:
     return solution
 
 
+def scaling_of(numbers: Array, components: int, scores: int) -> Array:
+    """Returns a mean and a factor for some components, then ridge scores, then other numbers."""
+    # The components keep their proportions, and together count as much as a few columns.
+    spread = numbers.std(axis=0, dtype=np.float64)
+    spread[:components] = 2 * np.sqrt(np.mean(spread[:components] ** 2))
+    spread[components:][:scores] = np.maximum(spread[components:][:scores], 1)
+    # What did not vary in training has no effect.
+    factors = (spread > 1e-6) / np.maximum(spread, 1e-3)
+    return np.array([numbers.mean(axis=0, dtype=np.float64), factors], np.float32)
+
+
 def _learn(texts: list[str], targets: TargetColumns) -> tuple[Array, Array, Array]:
-    """Returns each hash's IDF, its weights in the components, and its weights from `_ridge`."""
+    """Returns each hash's IDF, its weights in the components, and its `ridge_weights`."""
     counts = _counts(texts)
     present = counts.copy()
     present.sum_duplicates()
@@ -167,7 +178,7 @@ def _learn(texts: list[str], targets: TargetColumns) -> tuple[Array, Array, Arra
     seen = np.union1d(np.flatnonzero(document_counts), range(_COMPONENTS))
     X = X[:, seen]
     components = randomized_svd(X, min(_COMPONENTS, len(texts)), n_iter=3, random_state=0)[2].T
-    found = np.hstack([components, _ridge(X, targets)])
+    found = np.hstack([components, ridge_weights(X, targets)])
     weights = np.zeros((2**_BITS, found.shape[1]), np.float32)
     weights[seen] = found
     return idf, weights[:, : components.shape[1]], weights[:, components.shape[1] :]
@@ -222,16 +233,10 @@ class TextReading(Reading):
         numbers = self._numbers(given, texts)[cells.indices]
         # A row of the sample gets its scores from the other folds, or they would hold its target.
         by_fold = _project(chosen, np.column_stack([idf, ridge[:, :-width]]))
-        folds = targets.order[sample] % _FOLDS
+        folds = targets.order[sample] % RIDGE_FOLDS
         by_fold = by_fold.reshape(len(sample), -1, width)
         numbers[sample, first:-1] = by_fold[range(len(sample)), folds]
-        # The components keep their proportions, and together count as much as a few columns.
-        spread = numbers.std(axis=0, dtype=np.float64)
-        spread[:first] = 2 * np.sqrt(np.mean(spread[:first] ** 2))
-        spread[first:-1] = np.maximum(spread[first:-1], 1)
-        # What did not vary in training has no effect.
-        factors = (spread > 1e-6) / np.maximum(spread, 1e-3)
-        self.scaling = np.array([numbers.mean(axis=0, dtype=np.float64), factors], np.float32)
+        self.scaling = scaling_of(numbers, first, width)
         return EncodedColumn(plain=self._scaled(numbers))
 
     def encode(self, title: str, raw: RawColumn) -> EncodedColumn:

@@ -1,0 +1,1 @@
+"""Columns whose cells are vectors, and sparse matrices that are read as one."""

@@ -1,0 +1,112 @@
+"""Reduces a column of vectors, such as embeddings, to components and a regression of the target."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from scipy import sparse
+from sklearn.utils.extmath import randomized_svd
+
+from ...._types import Array
+from ..cells import Cells, Numbers, RawColumn, Vectors, is_missing
+from ..features import EncodedColumn, Reading, check_table
+from ..target_columns import TargetColumns
+from ..text import RIDGE_FOLDS, ridge_weights, scaling_of
+
+_COMPONENTS = 32
+# The components are learned from at most this many rows.
+_MOST_ROWS = 20_000
+# Inputs are cut off at this many of their deviations.
+FURTHEST_INPUT = 6.0
+
+
+def _item_scaling(matrix: Any) -> Array:
+    """Returns each item's centre and factor, which give the rows a length of about 1.
+
+    A sparse matrix is not centred, and its items are divided by their largest sizes.
+    """
+    if sparse.issparse(matrix):
+        centres, sizes = np.zeros(matrix.shape[1]), abs(matrix).max(axis=0).toarray().ravel()
+        factors = (sizes > 0) / np.maximum(sizes, 1e-300)
+        squares = ((matrix.data * factors[matrix.indices]) ** 2).sum() / matrix.shape[0]
+    else:
+        masked = np.ma.masked_invalid(matrix)
+        centres, sizes = masked.mean(axis=0).filled(0), masked.std(axis=0).filled(0)
+        factors = (sizes > 1e-12 * abs(centres)) / np.maximum(sizes, 1e-300)
+        squares = np.count_nonzero(factors)
+    return np.array([centres, factors / math.sqrt(squares or 1)])
+
+
+@dataclass(kw_only=True)
+class VectorReading(Reading):
+    """The reading of a column of vectors. Its last input is a flag for a missing one."""
+
+    kind: ClassVar[str] = "vector"
+    items: Array  # The two rows have each item's centre and factor.
+    table: Array  # Each item has a row with its weight in each input.
+    scaling: Array  # The two rows have each input's mean and factor.
+    missing: float = math.nan
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.items.ndim != 2 or len(self.items) != 2 or not np.isfinite(self.items).all():
+            raise ValueError("each item of a vector needs a centre and a factor")
+        check_table("table", self.table, self.items.shape[1])
+        check_table("scaling", self.scaling, 2)
+        if self.scaling.shape[1] != self.table.shape[1]:
+            raise ValueError("a vector needs a scaling for each input")
+
+    @property
+    def layout(self) -> str:
+        return f"{len(self.table):,} numbers"
+
+    @property
+    def plain_width(self) -> int:
+        return self.table.shape[1] + 1
+
+    @classmethod
+    def fit(cls, raw: Vectors, targets: TargetColumns) -> tuple[VectorReading, EncodedColumn]:
+        items, rng = _item_scaling(raw.matrix), np.random.RandomState(0)
+        # Items that do not vary get no weights, and most of a hashed matrix's are such.
+        seen, rows = np.flatnonzero(items[1]), raw.matrix.shape[0]
+        X = _standardised(raw.matrix, items)[:, seen if len(seen) else [0]]
+        sample = X[rng.permutation(rows)[:_MOST_ROWS]]
+        count, width = min(_COMPONENTS, *sample.shape), targets.values.shape[1]
+        components = randomized_svd(sample, count, n_iter=3, random_state=rng)[2].T
+        ridge = ridge_weights(X, targets)
+        table = np.zeros((items.shape[1], count + width), np.float32)
+        table[seen] = np.hstack([components, ridge[:, -width:]])[: len(seen)]
+        # A row gets its scores from the other folds, or they would hold its target.
+        by_fold = (X @ ridge[:, :-width]).reshape(rows, -1, width)
+        numbers = np.hstack([X @ components, by_fold[range(rows), targets.order % RIDGE_FOLDS]])
+        scaling = scaling_of(numbers, count, width)
+        reading = cls(items=items, table=table, scaling=scaling, missing=raw.is_missing.mean())
+        return reading, reading._inputs(numbers, raw.is_missing)
+
+    def encode(self, title: str, raw: RawColumn) -> EncodedColumn:
+        size = len(self.table)
+        if isinstance(raw, Cells) and all(map(is_missing, raw.distinct)):
+            raw = Vectors(np.full((len(raw.indices), size), np.nan))
+        elif isinstance(raw, Numbers) and np.isnan(raw.values).all():
+            raw = Vectors(np.full((len(raw.values), size), np.nan))
+        if not isinstance(raw, Vectors) or raw.matrix.shape[1] != size:
+            found = f"{raw.matrix.shape[1]:,}" if isinstance(raw, Vectors) else "single values"
+            raise ValueError(f"{title} held vectors of {size:,} numbers in training, not {found}.")
+        return self._inputs(_standardised(raw.matrix, self.items) @ self.table, raw.is_missing)
+
+    def _inputs(self, numbers: Array, is_absent: Array) -> EncodedColumn:
+        scaled = np.clip(
+            (numbers - self.scaling[0]) * self.scaling[1], -FURTHEST_INPUT, FURTHEST_INPUT
+        )
+        return EncodedColumn(plain=np.column_stack([scaled, is_absent]))
+
+
+def _standardised(matrix: Any, items: Array) -> Any:
+    """Returns the scaled items, with zero for a missing one. A sparse matrix stays sparse."""
+    if sparse.issparse(matrix):
+        values = matrix.data * items[1, matrix.indices]
+        return sparse.csr_array((values, matrix.indices, matrix.indptr), matrix.shape)
+    return np.nan_to_num((matrix - items[0]) * items[1], copy=False)
