@@ -108,7 +108,9 @@ class TargetTransform(NamedTuple):
     def inverse(self, predictions: Array) -> Array:
         """Returns (rows, targets) or (rows, levels, targets) predictions in the user's units."""
         if predictions.shape[1] > (count := np.size(self.mean)):
-            predictions = predictions.reshape(len(predictions), -1, count)
+            predictions = predictions.reshape(
+                len(predictions), predictions.shape[1] // count, count
+            )
         low, high = self.bounds
         return np.minimum(np.maximum(self.mean + self.scale * predictions, low), high)
 
