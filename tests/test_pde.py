@@ -137,6 +137,78 @@ def test_failures_are_not_converged(equation, conditions, constants, message):
     assert not solution.converged and message in solution.message
 
 
+def test_a_flux_on_every_edge_leaves_the_level_open():
+    edges = [Condition(w.diff(s), {s: [0, 1]}) for s in (x, y)]
+    solution = solve(w.diff(x, 2) + w.diff(y, 2) - sp.cos(sp.pi * x), SQUARE, edges, rounds=4)
+    assert not solution.converged and "do not determine w" in solution.message
+
+
+def test_a_layer_too_thin_to_resolve_is_not_converged():
+    solution = solve(1e-7 * u.diff(x, 2) + u.diff(x) - 1, LINE, ends(u, 0, 0), rounds=8)
+    assert not solution.converged and solution.error > 0.1
+
+
+def test_a_source_between_the_training_points_is_noticed():
+    source = sp.Piecewise((1e5, abs(x - 0.37) < 2e-5), (1, True))
+    solution = solve(u.diff(x) - source, LINE, [START], rounds=2, tolerance=1e-2)
+    assert not solution.converged and solution.residual > 1
+
+
+def test_points_gather_in_a_boundary_layer():
+    solution = solve(u.diff(x, 2) / 500 + u.diff(x), LINE, ends(u, 1, 0), rounds=60)
+    assert solution.converged
+    assert abs(solution.net.predict(GRID[:, None] / 100) - np.exp(-5 * GRID)).max() < 1e-3
+
+
+def test_a_stiff_start_is_resolved():
+    solution = solve(u.diff(x) + 5000 * (u - x), LINE, [START], rounds=100)
+    assert solution.converged
+    assert error_of(solution, GRID, GRID - 2e-4 + 1.0002 * np.exp(-5000 * GRID)) < 1e-3
+
+
+def test_slow_growth_from_nearly_zero_is_not_mistaken_for_zero():
+    problem = u.diff(x) - 20 * u * (1 - u), LINE, [Condition(u - 1e-3, {x: 0})]
+    early, solution = solve(*problem, rounds=9), solve(*problem, rounds=100)
+    assert not early.converged and "% of the span" in early.message
+    assert solution.converged
+    assert error_of(solution, GRID, 1 / (1 + 999 * np.exp(-20 * GRID))) < 3e-4
+
+
+def test_a_solution_that_blows_up_is_not_converged():
+    assert not solve(u.diff(x) - 2 * u**2, LINE, [START], rounds=15).converged
+
+
+def test_a_coefficient_that_vanishes_at_an_end_replaces_a_condition():
+    """Bessel's equation has one bounded solution."""
+    equation = x * u.diff(x, 2) + u.diff(x) + 4 * x * u
+    solution = solve(equation, LINE, [START])
+    assert solution.converged
+    assert error_of(solution, GRID, sp.lambdify(x, sp.besselj(0, 2 * x))(GRID)) < 1e-4
+
+
+def test_an_unknown_field_is_found_from_measurements():
+    X = np.random.default_rng(0).random((100, 2))
+    data = Condition(w - seen, {x: X[:, 0], y: X[:, 1], seen: np.cos(X[:, 0]) * X[:, 1]})
+    solution = solve(w.diff(y) - u, SQUARE, [Condition(w, {y: 0}), data], tolerance=1e-3)
+    exact = np.cos(X[:, :1]) * np.c_[np.ones(100), X[:, 1]]
+    assert solution.converged and error_of(solution, X, exact) < 1e-3
+
+
+def test_threads_do_not_change_the_result():
+    from threadpoolctl import threadpool_limits
+
+    found = []
+    for threads in (1, 2):
+        net = fm.MLP(1, [fm.Dense(16, "tanh")] * 2, fm.Gaussian(), seed=0)
+        net.threads = threads
+        with threadpool_limits(threads, "blas"):
+            found.append(
+                solve(u.diff(x) + 9 * u, LINE, [START], net=net, rounds=2, tolerance=1e-12)
+            )
+    np.testing.assert_equal(*(x.net.state_dict() for x in found))
+    assert found[0].error == found[1].error
+
+
 def test_a_given_network_is_copied_and_a_solution_can_be_continued():
     net = fm.MLP(1, [fm.Dense(8, "silu")], fm.Gaussian(), seed=0)
     before, problem = net.state_dict(), (u.diff(x) + 5 * u, LINE, [START])
@@ -170,6 +242,7 @@ def test_names_are_only_text():
     ("change", "message"),
     [
         ({"equations": u.diff(x, 2) - 1}, "condition is missing"),
+        ({"equations": (1 + x) * u.diff(x, 2) / 1000 - u}, "condition is missing"),
         ({"equations": u.diff(x) - a}, "unknown symbol a"),
         ({"equations": u.diff(x) - sp.Symbol("x", real=True)}, "other assumptions"),
         ({"equations": u.diff(x, 5)}, "order 5"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -59,7 +60,6 @@ class Domain:
                 raise ValueError(f"The domain is empty: {symbol} runs from {ends[0]} to {ends[1]}.")
         self.variables = list(ranges)
         self.low, self.high = np.transpose(list(ranges.values()))
-        self.centre, self.radius = (self.low + self.high) / 2, (self.high - self.low) / 2
         self.curved: set[int] = set()  # the variables that `inside` reads
         self._inside = None
         if inside is not None:
@@ -71,12 +71,28 @@ class Domain:
             if not len(self.draw(1, np.random.default_rng(0), {})):
                 raise ValueError(f"The domain is empty: {inside} holds nowhere in the box.")
 
+    @property
+    def centre(self) -> Array:
+        return (self.low + self.high) / 2
+
+    @property
+    def radius(self) -> Array:
+        return (self.high - self.low) / 2
+
+    def shrunk(self, variable: int, end: float, share: float) -> Domain:
+        """Returns the part that has a share of a variable's range, next to one of its ends."""
+        part = copy.copy(self)
+        part.low, part.high = self.low.copy(), self.high.copy()
+        for bound in (part.low, part.high):
+            bound[variable] = end + share * (bound[variable] - end)
+        return part
+
     def contains(self, X: Array) -> Array:
         """Tells which points of the box are in the domain. Its faces count as just within it."""
         if self._inside is None:
             return np.ones(len(X), bool)
         margin = 1e-9 * self.radius
-        return self._inside(*np.clip(X, self.low + margin, self.high - margin).T)[:, 0]
+        return self._inside(*np.clip(X, self.low + margin, self.high - margin).T)[:, 0] > 0
 
     def draw(self, count: int, rng: np.random.Generator, fixed: Mapping[int, float]) -> Array:
         """Returns up to `count` points with some fixed coordinates, denser near the box's faces."""

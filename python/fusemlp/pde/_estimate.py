@@ -1,4 +1,4 @@
-"""Estimates the error of a solution, by solving the linearized problem on fresh points.
+"""Estimates the error of a solution, by solving the linearized problem.
 
 Let r be the residuals, J = QR their derivatives by the parameters, and F those of the solution.
 An undamped Gauss-Newton step would move the solution by F R^-1 Q'r, which is the error as far as
@@ -9,9 +9,12 @@ is not unique, or if the data do not determine a constant.
 
 from __future__ import annotations
 
+import itertools
+import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.polynomial import legendre
 from scipy import linalg
 
 from ._collocation import Collocation
@@ -19,6 +22,8 @@ from ._expressions import Array
 
 # This is added to J as a diagonal. It is a little above the rounding of J, whose norm is about 1.
 _RIDGE = 1e-13
+# Higher degrees could pass between the points of a curved edge. More polynomials take long.
+_MOST_DEGREE, _MOST_POLYNOMIALS = 20, 700
 
 
 class ErrorEstimate(NamedTuple):
@@ -36,6 +41,46 @@ def _triangle(matrix: Array) -> Array:
     return linalg.qr(stacked, mode="raw", overwrite_a=True, check_finite=False)[1]
 
 
+def _norm(matrix: Array) -> float:
+    return float(linalg.eigvalsh(matrix.T @ matrix)[-1]) ** 0.5
+
+
+def _polynomial_amplifications(fit: Collocation) -> Array:
+    """Returns each function's amplification, for changes that are polynomials.
+
+    A network that has learned a simple solution may be unable to express any other solutions.
+    """
+    domain, outputs = fit.problem.domain, len(fit.problem.functions)
+    inputs, degree = len(domain.variables), _MOST_DEGREE * (5 if len(domain.variables) == 1 else 1)
+    while degree > 1 and outputs * math.comb(degree + inputs, inputs) > _MOST_POLYNOMIALS:
+        degree -= 1
+    products = itertools.combinations_with_replacement(range(inputs + 1), degree)
+    powers = np.array([np.bincount(x, minlength=inputs + 1)[1:] for x in products])
+
+    def basis(X: Array, derivative: tuple[int, ...]) -> Array:
+        result = np.ones((len(X), len(powers)))
+        for i, column in enumerate(((X - domain.centre) / domain.radius).T):
+            series = legendre.legder(np.eye(degree + 1), derivative.count(i), 1 / domain.radius[i])
+            result *= (legendre.legvander(column, len(series) - 1) @ series)[:, powers[:, i]]
+        return result
+
+    blocks = []
+    for term, points, unit in zip(fit.terms, fit.points, fit.units, strict=True):
+        if term.dimensions:
+            count = max(2 * len(powers), 600) // (1 if term.dimensions == inputs else 4)
+            points = term.draw(max(count, term.rows), np.random.default_rng(0))
+        slopes = term.expression.slopes(points, term.unknowns(fit.net, points), fit.constants)[0]
+        block, X = np.zeros((len(points), outputs, len(powers))), term.inputs(points)
+        for (point, derivative, output), slope in zip(
+            term.expression.unknowns, slopes.T, strict=True
+        ):
+            block[:, output] += fit.scale[output] * slope[:, None] * basis(X[:, point], derivative)
+        blocks.append(block.reshape(len(points), -1) / (unit * len(points) ** 0.5))
+    factor, values = _triangle(np.vstack(blocks)), basis(fit.problem.probes[:256], ()) / 16
+    moves = (np.kron(x, values) for x in np.eye(outputs))
+    return np.array([_norm(linalg.solve_triangular(factor, x.T, trans="T")) for x in moves])
+
+
 def estimate_error(fit: Collocation) -> ErrorEstimate:
     counts, constants = np.array([len(x) for x in fit.points]), len(fit.constants)
     jacobian, term_of = (
@@ -44,21 +89,28 @@ def estimate_error(fit: Collocation) -> ErrorEstimate:
     )
     pairs = zip(fit.terms, fit.points, strict=True)
     residuals = np.concatenate([x.residuals(fit.net, at, fit.constants) for x, at in pairs])
-    residuals /= (fit.units * counts**0.5)[term_of]
+    residuals *= np.concatenate(fit.factors()) / counts[term_of] ** 0.5
 
     # These are the F of each function and constant.
-    X = fit.points[0][:: -(-counts[0] // 256)]
-    moves = fit.net.parameter_jacobian(X) / (len(X) ** 0.5 * fit.scale[:, None])
+    stride = -(-counts[0] // 256)
+    X = fit.points[0][::stride]
+    volumes = fit.factors()[0][::stride] / fit.emphasis(X)
+    moves = fit.net.parameter_jacobian(X) / fit.scale[:, None]
+    moves *= (volumes / np.linalg.norm(volumes))[:, None, None]
     blocks = [*np.pad(moves, [(0, 0), (0, 0), (0, constants)]).transpose(1, 0, 2)]
     blocks += [np.eye(1, jacobian.shape[1], moves.shape[2] + i) for i in range(constants)]
 
     factor = _triangle(np.column_stack([jacobian, residuals * ~fit.is_noisy[term_of]]))
     responses = [linalg.solve_triangular(factor[:-1, :-1], x.T, trans="T") for x in blocks]
-    amplifications = np.array([linalg.eigvalsh(x.T @ x)[-1] ** 0.5 for x in responses])
+    amplifications = np.array([_norm(x) for x in responses])
     steps = np.array([np.linalg.norm(factor[:-1, -1] @ x) for x in responses])
     # The step is usually within a third of the true error. The rest of r is rough, and moves the
     # solution by far less than its bound.
     errors = 1.5 * steps + 0.03 * amplifications * abs(factor[-1, -1])
+    # Conditions that contradict each other leave a residual that no step lowers.
+    errors = np.maximum(errors, 3 * fit.residual)
+    others = np.append(_polynomial_amplifications(fit), np.zeros(constants))
+    amplifications = np.maximum(amplifications, others)
 
     variances = np.zeros(len(blocks))
     if fit.is_noisy.any():

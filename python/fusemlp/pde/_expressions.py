@@ -59,9 +59,12 @@ def compiled(name: str, arguments: Sequence[Any], results: Sequence[Any]) -> Cal
 
     def evaluate(*columns: Any) -> Array:
         with np.errstate(all="ignore"):
-            found = np.stack(np.broadcast_arrays(columns[0], *function(*columns))[1:], axis=1)
-        # Some of SciPy's special functions have a complex type even where they are real.
-        return np.where(found.imag == 0, found.real, np.nan) if np.iscomplexobj(found) else found
+            parts = function(*columns)
+        found = np.empty((len(columns[0]), len(parts)))
+        for i, x in enumerate(parts):
+            # Some of SciPy's special functions have a complex type even where they are real.
+            found[:, i] = np.where(x.imag == 0, x.real, np.nan) if np.iscomplexobj(x) else x
+        return found
 
     return evaluate
 
@@ -83,17 +86,15 @@ class Expression:
         self.places = (slice(None), *np.transpose(rows))  # of the unknowns among the values
         free = [*(unknowns[x] for x in self.unknowns), *constants]
         slopes = [formula.diff(x).replace(sp.DiracDelta, lambda *_: sp.S.Zero) for x in free]
-        used = set().union(*(x.free_symbols for x in slopes[: len(unknowns)]))
-        self.coefficient_columns = {i for i, x in enumerate(columns) if x in used}
         self._residual = compiled(name, [*columns, *free], [formula])
         self._slopes = compiled(name, [*columns, *free], slopes)
 
     def residuals(self, columns: Array, unknowns: Array, constants: Array) -> Array:
-        return self._residual(*columns.T, *unknowns.T, *constants)[:, 0].astype(float)
+        return self._residual(*columns.T, *unknowns.T, *constants)[:, 0]
 
     def slopes(self, columns: Array, unknowns: Array, constants: Array) -> tuple[Array, Array]:
         """Returns the slopes by the unknowns and by the constants."""
-        slopes = self._slopes(*columns.T, *unknowns.T, *constants).astype(float)
+        slopes = self._slopes(*columns.T, *unknowns.T, *constants)
         slopes[~np.isfinite(slopes)] = 0  # as that of sqrt(u) is at zero
         return slopes[:, : len(self.unknowns)], slopes[:, len(self.unknowns) :]
 

@@ -6,21 +6,24 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..layers import Dense
+from ..layers import Dense, Residual
 from ..network import MLP
 from ..outputs import Gaussian
 from ._expressions import Array
 from ._problem import DifferentialProblem, ResidualTerm
 
-_ACTIVATIONS = "sin", "tanh", "tanh"
+# The width of the layers, and the number of residual layers after the first three.
+Size = tuple[int, int]
 
 
 def rms(values: Array) -> Array:
     return np.sqrt(np.mean(np.square(values), axis=0))
 
 
-def new_network(problem: DifferentialProblem, width: int, rng: np.random.Generator) -> MLP:
-    hidden = [Dense(width, x) for x in _ACTIVATIONS]
+def new_network(problem: DifferentialProblem, size: Size, rng: np.random.Generator) -> MLP:
+    width, added = size
+    hidden: list[Dense | Residual] = [Dense(width, x) for x in ("sin", "tanh", "tanh")]
+    hidden += [Residual([Dense(width, "tanh")])] * added
     inputs, output = len(problem.domain.variables), Gaussian(len(problem.functions))
     net = MLP(inputs, hidden, output, dtype="float64", seed=int(rng.integers(2**31)))
     net.weights[0][...] = rng.normal(0, 2.1 / inputs**0.5, (inputs, width))
@@ -46,24 +49,26 @@ def scaled(net: MLP, problem: DifferentialProblem, shift: Array, scale: Array) -
     return copy_of(net, {f"scaling.{name}": x for name, x in arrays.items()})
 
 
-def rescaled(net: MLP, problem: DifferentialProblem, shift: Array, scale: Array) -> MLP:
+def rescaled(net: MLP, shift: Array, scale: Array) -> MLP:
     """Returns a copy that computes the same function, with another scaling of its outputs."""
     old_shift, old_scale = (net.state_dict()[f"scaling.target_{x}"] for x in ("shift", "scale"))
-    copy = scaled(net, problem, shift, scale)
+    copy = copy_of(net, {"scaling.target_shift": shift, "scaling.target_scale": scale})
     copy.weights[-1][...] *= old_scale / scale
     copy.biases[-1][...] = (copy.biases[-1] * old_scale + old_shift - shift) / scale
     return copy
 
 
-def widened(net: MLP, problem: DifferentialProblem, width: int, rng: np.random.Generator) -> MLP:
-    """Returns a wider network that computes the same function."""
-    wide = new_network(problem, width, rng)
-    for old, new in zip(net.weights, wide.weights, strict=True):
-        new[:, : old.shape[1]] = 0
-        new[: len(old), : old.shape[1]] = old
-    for old, new in zip(net.biases, wide.biases, strict=True):
-        new[: len(old)] = old
-    return copy_of(wide, {k: x for k, x in net.state_dict().items() if k.startswith("scaling.")})
+def grown(net: MLP, problem: DifferentialProblem, size: Size, rng: np.random.Generator) -> MLP:
+    """Returns a wider or deeper network that computes the same function."""
+    large = new_network(problem, size, rng)
+    places = [*range(len(net.weights) - 1), -1]
+    for i in places:
+        (fan_in, units), new = net.weights[i].shape, large.weights[i]
+        new[:, :units] = 0
+        new[:fan_in, :units], large.biases[i][:units] = net.weights[i], net.biases[i]
+    for i in range(len(places) - 1, len(large.weights) - 1):
+        large.weights[i][...], large.biases[i][...] = 0, 0
+    return copy_of(large, {k: x for k, x in net.state_dict().items() if k.startswith("scaling.")})
 
 
 def unit_sizes(term: ResidualTerm) -> Array:

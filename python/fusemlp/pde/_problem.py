@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -92,6 +93,18 @@ class ResidualTerm:
         X = self.inputs(points)
         values = net.derivatives(X.reshape(-1, X.shape[2]), self.expression.derivatives)
         return values.reshape(*X.shape[:2], *values.shape[1:])[self.expression.places]
+
+    def is_singular(self, variable: int, constants: Array) -> bool:
+        """Tells whether an equation's highest derivative by a variable drops out somewhere."""
+        expression, domain, rng = self.expression, self.domain, np.random.default_rng(0)
+        faces = [{variable: x[variable]} for x in (domain.low, domain.high)]
+        points = np.vstack([domain.draw(200, rng, x) for x in ({}, *faces)])
+        unknowns = np.tile(rng.uniform(0.5, 1, len(expression.unknowns)), (len(points), 1))
+        orders = np.array([x.derivative.count(variable) for x in expression.unknowns])
+        slopes = expression.slopes(points, unknowns, constants)[0][:, orders == orders.max()]
+        vanishes = np.ptp(slopes, axis=0) > 0.99 * abs(slopes).max(axis=0)
+        is_finite = np.isfinite(expression.residuals(points, unknowns, constants)).all()
+        return bool(orders.any() and (vanishes.any() or not is_finite))
 
     def residuals(self, net: MLP, points: Array, constants: Array) -> Array:
         return self.expression.residuals(points, self.unknowns(net, points), constants)
@@ -228,7 +241,7 @@ class DifferentialProblem:
             orders = self._orders(equations, i)
             needed = sum(orders) if len(variables) == 1 else max(orders)
             # A coefficient that vanishes, as at the origin of polar axes, can replace a condition.
-            if any(i in x.expression.coefficient_columns for x in equations):
+            if any(x.is_singular(i, 2 * self.guesses + 1) for x in equations):
                 needed = min(needed, int(not self.conditions))
             given = sum(x.rows for x in self.conditions if i in x.fixed or i in x.listed)
             if given < needed:
@@ -248,3 +261,14 @@ class DifferentialProblem:
             if is_free and len(places) == 1 and places <= set(ends):
                 return i, places.pop()
         return None
+
+    def first_part(self, share: float) -> DifferentialProblem:
+        """Returns the problem on that share of its span of time."""
+        if share == 1 or self.time is None:
+            return self
+        part = copy.copy(self)
+        part.domain = domain = self.domain.shrunk(*self.time, share)
+        part.terms = terms = [replace(x, domain=domain) for x in self.terms]
+        part.equations, part.conditions = terms[: len(self.equations)], terms[len(self.equations) :]
+        part.probes = domain.draw(len(self.probes), np.random.default_rng(0), {})
+        return part

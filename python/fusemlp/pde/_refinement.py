@@ -1,7 +1,8 @@
-"""Chooses the network, its scaling and its number of points, from one round to the next."""
+"""Chooses the network, its scaling and its number of points, from round to round."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 
 import numpy as np
@@ -9,13 +10,16 @@ import numpy as np
 from ..network import MLP
 from ._collocation import Collocation
 from ._expressions import Array
-from ._networks import copy_of, guess_scaling, new_network, rescaled, rms, scaled, widened
+from ._networks import copy_of, grown, guess_scaling, new_network, rescaled, rms, scaled
 from ._problem import DifferentialProblem
 
-# A step's time goes with the sixth power of the width, so the network starts small.
-_FIRST_WIDTH, _GROWTH, _MOST_WIDTH = 12, 1.25, 36
-_ROUND_STEPS, _LEAST_ROUNDS = 15, 16
-_MOST_DENSITY, _MOST_RESTARTS = 5.0, 3
+# A step's time goes with the cube of the parameters, so the network starts small.
+_SIZES = (12, 0), (12, 2), (15, 2), (19, 2), (24, 2)
+_ROUND_STEPS = 15
+# It grows after at least this many rounds, if their later half has lowered the residual by less
+# than that factor.
+_LEAST_ROUNDS, _LEAST_GAIN = 16, 2
+_MOST_RESTARTS = 3
 
 
 class Refinement:
@@ -24,65 +28,69 @@ class Refinement:
     def __init__(
         self, problem: DifferentialProblem, net: MLP | None, rng: np.random.Generator
     ) -> None:
-        self._problem, self._given, self._rng = problem, net, rng
-        self._restarts, self.has_stalled = 0, False
+        self._given, self._rng = net, rng
+        self._restarts, self.has_stalled = _MOST_RESTARTS, False
         # A network that has been trained or scaled goes on from where it is.
-        self._keeps_scaling = net is not None and (
-            net.steps_trained > 0 or net.state_dict().keys() != net.parameters.keys()
+        self.keeps_scaling = net is not None and (
+            net.steps_trained > 0 or len(net.state_dict()) > len(net.parameters)
         )
         shift, scale = guess_scaling(problem, rng)
         # An expression such as log(u) needs a start on one side of zero.
         for offset in (0, 3, -3):
             try:
-                return self._start(shift + offset * scale, scale)
+                self._start(problem, shift + offset * scale, scale)
+                return
             except FloatingPointError as error:
                 cause = str(error)
         raise ValueError(f"{cause} Check its coefficients, and the first guesses of any constants.")
 
-    def _start(self, shift: Array, scale: Array) -> None:
-        problem, self._width = self._problem, _FIRST_WIDTH
-        net = self._given or new_network(problem, self._width, self._rng)
-        net = copy_of(net, {}) if self._keeps_scaling else scaled(net, problem, shift, scale)
+    def _start(self, problem: DifferentialProblem, shift: Array, scale: Array) -> None:
+        net = self._given or new_network(problem, _SIZES[0], self._rng)
+        net = copy_of(net, {}) if self.keeps_scaling else scaled(net, problem, shift, scale)
         self.fit = Collocation(problem, net, self._rng)
         self._values = self.fit.values(problem.probes)
-        self._least: list[float] = []  # the least residual so far, after each round at this width
+        self._least: list[float] = []  # the least residual so far, in each round since a change
+
+    def extend(self, fit: Collocation, problem: DifferentialProblem) -> None:
+        """Goes on from a copy of a fit, on a larger domain."""
+        self.fit, self._restarts = fit.copy(), 0
+        self._rescale(most=2)
+        self.fit.move_to(problem)
+        self._values, self._least = self.fit.values(problem.probes), []
 
     def run_round(self, has_time: Callable[[], bool], may_change: bool) -> None:
         if may_change and self._least:
-            self._adapt()
+            # A new network may start where an expression is undefined. The old one then stays.
+            with contextlib.suppress(FloatingPointError):
+                if self.keeps_scaling or not self._rescale(most=10):
+                    self._grow()
         self.fit.run_round(_ROUND_STEPS, has_time)
         self._least.append(min([*self._least[-1:], self.fit.residual]))
 
-    def _adapt(self) -> None:
-        fit, least = self.fit, self._least
-        if not self._keeps_scaling and self._rescale():
-            return
-        if fit.is_overfit:
-            fit.density = min(1.15 * fit.density, _MOST_DENSITY)
-        if len(least) >= _LEAST_ROUNDS and least[len(least) // 2] < 2 * least[-1]:
-            if self._given is None and self._width < _MOST_WIDTH:
-                self._width, self._least = round(_GROWTH * self._width), []
-                fit.net = widened(fit.net, self._problem, self._width, self._rng)
-                fit.resample()
-            else:
-                self.has_stalled = least[len(least) // 2] < 1.1 * least[-1]
-
-    def _rescale(self) -> bool:
-        """Corrects a scaling that has proved to be far off. Returns whether it did."""
+    def _rescale(self, most: float) -> bool:
+        """Corrects scales that are far too large, or over `most` times too small, if any are."""
         fit, before = self.fit, self._values
-        self._values = values = fit.values(self._problem.probes)
+        self._values = values = fit.values(fit.problem.probes)
         middle, spread = values.mean(axis=0), np.ptp(values, axis=0) / 3
         # A function that is constant has a spread too, but one that changes with each round.
         is_small = (spread < 0.05 * fit.scale) & (rms(values - before) < 0.03 * spread)
-        is_large = spread > 10 * fit.scale
+        is_large = spread > most * fit.scale
         scale = np.where(is_small | is_large, spread, fit.scale)
-        if is_small.any() and self._restarts < _MOST_RESTARTS:
-            self._restarts += 1
-            try:
-                self._start(middle, scale)
-            except FloatingPointError:
-                return False
+        if is_small.any() and self._restarts:
+            self._restarts -= 1
+            self._start(fit.problem, middle, scale)
             return True
         if is_large.any():
-            fit.net, self._least = rescaled(fit.net, self._problem, middle, scale), []
+            fit.net, self._least = rescaled(fit.net, middle, np.maximum(scale, fit.scale)), []
         return bool(is_large.any())
+
+    def _grow(self) -> None:
+        fit, least = self.fit, self._least
+        fit.add_points()
+        if len(least) >= _LEAST_ROUNDS and least[len(least) // 2] < _LEAST_GAIN * least[-1]:
+            size = len(fit.net.biases[0]), len(fit.net.biases) - 4
+            if self._given is None and (larger := [x for x in _SIZES if x > size]):
+                fit.net, self._least = grown(fit.net, fit.problem, larger[0], self._rng), []
+                fit.resample()
+            else:
+                self.has_stalled = least[len(least) // 2] < 1.1 * least[-1]

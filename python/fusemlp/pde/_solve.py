@@ -1,4 +1,4 @@
-"""Runs rounds until the estimated error is small or the time is up, and judges the result."""
+"""Runs rounds until the estimated error is small or the time is up."""
 
 from __future__ import annotations
 
@@ -12,23 +12,25 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from ..network import MLP
 from ..outputs import Gaussian
 from ._collocation import Collocation
 from ._estimate import ErrorEstimate, estimate_error
-from ._networks import copy_of
+from ._marching import Marching
 from ._problem import DifferentialProblem
-from ._refinement import Refinement
 from ._solution import ConvergenceWarning, Solution
+from ._verdict import judged, undetermined, unfinished
 
 # Without a tolerance, it works towards the first of these errors, and accepts the second.
 _AIM, _ACCEPTED = 1e-9, 1e-4
-# A function or constant is undetermined if residuals are amplified by more than this, or if noise
-# gives it a relative standard error over that.
-_MOST_AMPLIFICATION, _MOST_DEVIATION = 1e6, 0.3
+# Below this residual, a solution that is undetermined will stay so.
+_TINY_RESIDUAL = 1e-7
+# A larger network or another scaling is tried only if there is time for this many steps.
+_STEPS_AFTER_A_CHANGE = 100
 # The last measurement and the estimate of the error take as long as about this many steps.
-_CLOSING_STEPS = 10
+_CLOSING_STEPS = 20
 
 
 class _Clock:
@@ -89,47 +91,32 @@ def _progress_line(wanted: Any, clock: _Clock) -> Iterator[Callable[[float], Non
         yield show
 
 
-def _undetermined(problem: DifferentialProblem, estimate: ErrorEstimate) -> str:
-    is_free = estimate.amplifications > _MOST_AMPLIFICATION
-    is_free |= estimate.deviations > _MOST_DEVIATION
-    return ", ".join(
-        str([*problem.functions, *problem.constants][i]) for i in np.flatnonzero(is_free)
-    )
-
-
-def _judged(fit: Collocation, estimate: ErrorEstimate, tolerance: float) -> Solution:
-    problem, error = fit.problem, float(estimate.errors.max())
-    message = f"The estimated error is {error:.1e}, and the tolerance is {tolerance:.1e}."
-    free, is_converged = _undetermined(problem, estimate), False
-    if problem.is_homogeneous:
-        message = "Zero solves the problem. Add a condition that rules it out, or fixes the size."
-    elif free and fit.residual < 1e-4:
-        message = (
-            f"The conditions and data do not determine {free}: very different values fit about as "
-            "well. A condition may be missing, or the problem may be too sensitive."
-        )
-    elif free or not error <= tolerance:
-        worst = fit.terms[np.argmax(fit.misfits / fit.units * ~fit.is_noisy)].expression.name
-        message += (
-            f" The largest residual is that of {worst}. It may need more time, or the problem may "
-            "have no smooth solution."
-        )
-    else:
-        is_converged = True
-    deviations = estimate.deviations[len(problem.functions) :] * fit.constant_sizes
-    return _solution(fit, is_converged, message, error, deviations)
-
-
-def _solution(
-    fit: Collocation, converged: bool, message: str, error: float, spread: Any
-) -> Solution:
-    constants, deviations = (
-        dict(zip(fit.problem.constants, x.tolist(), strict=True)) for x in (fit.constants, spread)
-    )
-    net = copy_of(fit.net, {})
-    return Solution(
-        net, converged, message, error, fit.residual, constants, deviations, fit.problem
-    )
+def _best_fit(
+    marching: Marching, clock: _Clock, aim: float, should_stop: Callable[[Collocation], bool]
+) -> tuple[Collocation, ErrorEstimate]:
+    """Runs rounds, and returns the fit with the least residual on fresh points."""
+    best, estimate = marching.whole.fit.copy(), None
+    worthwhile = max(aim, _TINY_RESIDUAL)  # the residual that is worth an estimate
+    while clock.allows(1) and not (marching.has_stalled or best.problem.is_homogeneous):
+        clock.start_round()
+        marching.run_round(clock.tick, may_change=clock.allows(_STEPS_AFTER_A_CHANGE))
+        if not best.is_better_than(fit := marching.whole.fit):
+            best, estimate = fit.copy(), None
+        if should_stop(best):
+            break
+        if estimate or best.residual > worthwhile:
+            continue
+        if not best.verify():
+            fit.sample_densely()
+            continue
+        estimate = estimate_error(best)
+        is_hopeless = best.residual < _TINY_RESIDUAL and undetermined(best.problem, estimate)
+        if (error := estimate.errors.max()) <= aim or is_hopeless:
+            break
+        worthwhile = best.residual * min(max(aim / error, 0.1), 0.7)
+    if estimate is None:
+        best.verify()
+    return best, estimate or estimate_error(best)
 
 
 def solve(
@@ -183,34 +170,17 @@ def solve(
     problem = DifferentialProblem(equations, domain, inside, conditions, guesses)
     if net is not None:
         _check_network(net, problem)
-    refinement = Refinement(problem, net, np.random.default_rng(seed))
-    best, worthwhile = (
-        refinement.fit.copy(),
-        max(aim, 1e-7),
-    )  # the residual that is worth an estimate
-    estimate = None
-    with _progress_line(progress, clock) as show:
-        while clock.allows(1) and not (refinement.has_stalled or problem.is_homogeneous):
-            clock.start_round()
-            refinement.run_round(clock.tick, may_change=clock.allows(100))
-            fit = refinement.fit
-            if not best.is_better_than(fit):
-                best, estimate = fit.copy(), None
-            show(best.residual)
-            if callable(progress):
-                unknown = best.constants * math.nan
-                if (
-                    progress(_solution(best, False, "It is not finished.", math.nan, unknown))
-                    is True
-                ):
-                    break
-            if estimate is None and best.residual <= worthwhile:
-                estimate = estimate_error(best)
-                error = estimate.errors.max()
-                if error <= aim or (_undetermined(problem, estimate) and best.residual < 1e-7):
-                    break
-                worthwhile = best.residual * min(max(aim / error, 0.1), 0.7)
-    solution = _judged(best, estimate or estimate_error(best), accepted)
+    # More threads of BLAS would compete with the engine's, and would change the order of sums.
+    with _progress_line(progress, clock) as show, threadpool_limits(1, "blas"):
+
+        def should_stop(fit: Collocation) -> bool:
+            show(fit.residual)
+            answer = callable(progress) and progress(unfinished(fit))
+            return isinstance(answer, bool | np.bool_) and bool(answer)
+
+        marching = Marching(problem, net, np.random.default_rng(seed))
+        best, estimate = _best_fit(marching, clock, aim, should_stop)
+    solution = judged(best, estimate, accepted, marching.solved_share)
     if not solution.converged:
         warnings.warn(f"The solve has not converged. {solution.message}", ConvergenceWarning, 2)
     return solution
