@@ -44,6 +44,7 @@ nav:
       - optimizers.md
       - own-loop.md
       - derivatives.md
+      - equations.md
       - tables.md
       - columns.md
       - forecasting.md

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +28,7 @@ class Case:
     exact: list[Any] | Callable[[Array], Array]
     options: dict[str, Any] = field(default_factory=dict)
 
+    @functools.cached_property
     def test_points(self) -> tuple[Array, Array]:
         """Uniform random points, and the solution there."""
         variables, ranges = list(self.domain), np.array(list(self.domain.values()), float)

@@ -531,6 +531,45 @@ def tabular_cores(raw: Frame) -> str:
     )
 
 
+def _verdicts(raw: Frame) -> list[tuple[str, pd.Series, Callable[[Any], str] | str]]:
+    return [
+        ("Its own estimate", raw.estimate, ".1e"),
+        ("Converged", raw.converged.map({True: "yes", False: "no"}), str),
+        ("Seconds", raw.seconds, ".1f"),
+    ]
+
+
+def equations_smooth(raw: Frame) -> str:
+    raw = raw.set_index("problem")
+    return markdown("Problem", ("Error", with_mean(raw.error), ".1e"), *_verdicts(raw))
+
+
+def equations_hard(raw: Frame) -> str:
+    raw = raw.set_index("problem")
+    early = ((f"Error at {x}", raw[x], ".1e") for x in raw if x.endswith(" s"))
+    return markdown("Problem", *early, ("At the end", raw.error, ".1e"), *_verdicts(raw))
+
+
+def equations_deepxde(raw: Frame) -> str:
+    raw = raw.set_index("problem").astype({"ours": float})
+    remarks = {
+        "stopped at the cap": raw.is_capped,
+        "no example of its own": ~raw.is_own_example,
+        "fusemlp did not reach that error": raw.ours.isna(),
+    }
+    notes = Frame(remarks).apply(lambda row: "; ".join(row.index[row]), axis=1)
+    return markdown(
+        "Problem",
+        ("DeepXDE's error", raw.error, ".1e"),
+        ("Seconds of its run", raw.whole_run, number),
+        ("Until it first had that error", raw.theirs, number),
+        ("fusemlp's seconds", raw.ours, number),
+        ("Ratio to its run", raw.whole_run / raw.ours, times),
+        ("Ratio to its first time", raw.theirs / raw.ours, times),
+        ("Remarks", notes, str),
+    )
+
+
 TABLES = {
     x.__name__: x
     for x in (
@@ -540,6 +579,7 @@ TABLES = {
         *(derivatives, marquardt_steps, marquardt_accuracy),
         surrogates,
         *(modern_layers, reinforcement, forecasts),
+        *(equations_smooth, equations_hard, equations_deepxde),
     )
 }
 

@@ -108,6 +108,13 @@ def test_c_and_fortran(run):
     assert printed["difference from predict"][0] < 1e-11
 
 
+def test_differential_equations(run):
+    printed = run("differential_equations", "--quick")
+    found, standard_error = printed["heat loss"]
+    assert printed["Burgers, estimated error in millionths"][0] <= 3000
+    assert abs(found - 2e4) < 3 * standard_error < 1000
+
+
 def test_autoencoder(run):
     printed = run("autoencoder", "--quick")
     assert printed["mean error of a rebuilt pixel"][0] < 0.12

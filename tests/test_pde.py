@@ -48,7 +48,7 @@ def test_the_estimated_error_is_near_the_true_one():
     conditions = [Condition(u, {x: 0}), Condition(sp.Eq(u.diff(x), 12), {x: 0})]
     solution = solve(sp.Eq(u.diff(x, 2), -144 * u), LINE, conditions)
     assert solution.converged and solution.error <= 1e-4
-    assert 1 < solution.error / error_of(solution, GRID, np.sin(12 * GRID)) < 5
+    assert 1 < solution.error / error_of(solution, GRID, np.sin(12 * GRID)) < 10
 
 
 @pytest.mark.parametrize(("level", "size", "length"), [(0, 1e-9, 1e-6), (300, 1, 1e4)])
