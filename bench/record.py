@@ -51,6 +51,7 @@ COMMANDS = {
     "surrogates": "surrogates.py",
     "tabular": "tabular.py --data DATA",
     "forecasts": "forecasts.py",
+    "monotone": "monotone.py --data DATA",
     "tabular_sizes": "tabular_sizes.py",
     "tabular_cores": "tabular_cores.py --data DATA",
 }

@@ -486,6 +486,19 @@ def forecasts(raw: Frame) -> str:
     )
 
 
+def monotone(raw: Frame) -> str:
+    free, constrained = (
+        x.groupby("problem", sort=False)[["error", "seconds"]].agg(geometric_mean)
+        for _, x in raw.groupby("is_constrained")
+    )
+    ratios = constrained / free
+    return markdown(
+        "With over without",
+        ("Error", with_mean(ratios.error), ".3f"),
+        ("Time to fit", with_mean(ratios.seconds), ".2f"),
+    )
+
+
 def surrogates(raw: Frame) -> str:
     ours, tables = "SurrogateRegressor", []
     for part, rows in raw.groupby("part", sort=False):
@@ -578,7 +591,7 @@ TABLES = {
         *(wide, int16_sweep, precision, instructions, quantized_accuracy, microcontrollers, cores),
         *(derivatives, marquardt_steps, marquardt_accuracy),
         surrogates,
-        *(modern_layers, reinforcement, forecasts),
+        *(modern_layers, reinforcement, forecasts, monotone),
         *(equations_smooth, equations_hard, equations_deepxde),
     )
 }

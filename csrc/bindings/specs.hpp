@@ -117,6 +117,13 @@ inline Optimizer optimizer_from(const ModelSpec& model, py::handle given) {
   auto* counters = reinterpret_cast<Counters*>(items_of<std::int64_t>(given.attr("counters"), 3));
   auto* missed = items_of<std::int64_t>(given.attr("missed"), model.tensors);
   require(counters != nullptr && missed != nullptr, "An optimizer needs its counters.");
+  std::vector<AscendingRun> ascending;
+  for (const py::handle run : given.attr("ascending")) {
+    const auto [begin, end, step] = run.cast<std::tuple<Index, Index, Index>>();
+    require(0 <= begin && step > 0 && step <= end - begin && end <= model.size,
+            "A run lies outside the parameters.");
+    ascending.push_back({{begin, end}, step});
+  }
   return {rule_from(model, given.attr("rule"), given.attr("bases")),
           numbers_of(model, slots, 0),
           static_cast<Index>(py::len(slots)),
@@ -124,7 +131,9 @@ inline Optimizer optimizer_from(const ModelSpec& model, py::handle given) {
           missed,
           field<std::uint64_t>(given, "dropout_seed"),
           field<double>(given, "clip_norm"),
-          field<double>(given, "max_norm")};
+          field<double>(given, "max_norm"),
+          numbers_of(model, given.attr("bounds"), 2 * model.size),
+          std::move(ascending)};
 }
 
 // Calls Python's cost(outputs, targets, weights, gradient_scale, gradients, costs), which fills the

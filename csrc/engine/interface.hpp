@@ -8,6 +8,7 @@
 #include "engine/model.hpp"
 #include "engine/plan.hpp"
 #include "layers/head.hpp"
+#include "optim/parameter_passes.hpp"
 
 namespace fusemlp {
 
@@ -71,6 +72,10 @@ struct Optimizer {
   // For both limits, 0 means none.
   double clip_norm = 0;
   double max_norm = 0;
+  // Unless this is null, it has each parameter's lower bound, and then each one's upper bound.
+  const void* bounds = nullptr;
+  // These apply after the bounds, and only with them.
+  std::vector<AscendingRun> ascending;
 };
 
 // Returns the factor that brings a gradient's norm within a limit, of which 0 means none.

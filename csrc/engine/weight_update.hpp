@@ -87,14 +87,21 @@ class WeightUpdate {
 
   // Says whether the optimizer takes each gradient as it is summed, and no other pass follows.
   [[nodiscard]] bool is_one_pass() const {
-    return !stored.exists() && optimizer().max_norm == 0 && optimization.average.values == nullptr;
+    return !stored.exists() && optimizer().max_norm == 0 && optimizer().bounds == nullptr &&
+           optimization.average.values == nullptr;
   }
 
-  // Ends an update: applies the max-norm bound, and updates the moving average of the weights.
+  // Ends an update: applies the bounds, and updates the moving average of the weights.
   void finish(const Counters& counters, Worker& worker) {
     if (const double limit = optimizer().max_norm; limit > 0) {
       worker.wait();
       passes.bound_norms(parameters(), limit, worker);
+    }
+    if (const auto* lower = static_cast<const T*>(optimizer().bounds)) {
+      worker.wait();
+      passes.clip(parameters(), lower, lower + model_.size, worker);
+      if (!optimizer().ascending.empty()) worker.wait();
+      passes.make_ascending(parameters(), optimizer().ascending, worker);
     }
     if (const auto [values, decay] = optimization.average; values != nullptr) {
       worker.wait();

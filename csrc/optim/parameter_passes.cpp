@@ -155,6 +155,30 @@ void ParameterPasses<T>::update_average(const T* parameters, T* average, T share
 }
 
 template <class T>
+void ParameterPasses<T>::clip(T* parameters, const T* lower, const T* upper, Rank rank) const {
+  for_own_chunks(chunks_, rank, [&](const Chunk& chunk) {
+    for (Index at = chunk.items.begin; at < chunk.items.end; at += kLanes<T>) {
+      const Vec<T> value = load(parameters + at);
+      const Vec<T> low = load(lower + at);
+      const Vec<T> high = load(upper + at);
+      store(parameters + at, select(value < low, low, select(value > high, high, value)));
+    }
+  });
+}
+
+template <class T>
+void ParameterPasses<T>::make_ascending(T* parameters, std::span<const AscendingRun> runs,
+                                        Rank rank) {
+  const Range own = rank.part_of({0, std::ssize(runs)});
+  for (const auto& [items, step] : runs.subspan(own.begin, own.size())) {
+    for (Index at = items.end - step; at-- > items.begin;)
+      parameters[at] = std::min(parameters[at], (parameters[at] + parameters[at + step]) / 2);
+    for (Index at = items.begin + step; at < items.end; ++at)
+      parameters[at] = std::max(parameters[at], parameters[at - step]);
+  }
+}
+
+template <class T>
 void ParameterPasses<T>::bound_norms(T* parameters, double bound, Rank rank) const {
   using Limits = std::numeric_limits<T>;
   const auto most = static_cast<T>(std::clamp<double>(bound, Limits::min(), Limits::max()));

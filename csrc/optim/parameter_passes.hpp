@@ -6,6 +6,12 @@
 
 namespace fusemlp {
 
+// Some items of the flat array, of which none may be less than the one `step` places before it.
+struct AscendingRun {
+  Range items;
+  Index step;
+};
+
 // Runs passes over arrays that are laid out like the parameters, leaving frozen tensors alone. Each
 // thread of a team calls a method with its own rank, and does its own share.
 template <class T>
@@ -25,6 +31,12 @@ class ParameterPasses {
 
   // Computes average += share * (parameters - average).
   void update_average(const T* parameters, T* average, T share, Rank rank) const;
+
+  // Moves each parameter into its own range. A NaN stays.
+  void clip(T* parameters, const T* lower, const T* upper, Rank rank) const;
+
+  // Makes each run ascend. Two neighbours that are out of order meet about halfway.
+  static void make_ascending(T* parameters, std::span<const AscendingRun> runs, Rank rank);
 
   // Scales each unit's incoming weights down to a norm of at most `bound`.
   void bound_norms(T* parameters, double bound, Rank rank) const;

@@ -8,6 +8,7 @@ from .callbacks import Checkpoint, EarlyStopping
 from .config import __version__, show_config
 from .distributions import Distribution
 from .embeddings import (
+    Ascending,
     CategoryEmbedding,
     GridEmbedding,
     PeriodicEmbedding,
@@ -63,6 +64,7 @@ __all__ = [
     "SOAP",
     "Activation",
     "Adam",
+    "Ascending",
     "BatchNorm",
     "Bernoulli",
     "Bounded",

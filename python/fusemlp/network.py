@@ -198,6 +198,7 @@ class MLP(Predictor):
         weight_decay: Setting | None = None,
         clip_norm: float | None = None,
         max_norm: float | None = None,
+        bounds: Mapping[str, Any] = {},
         freeze: Sequence[str] = (),
         rate_factors: Mapping[str, float] = {},
         dropout_factor: Setting = 1.0,
@@ -243,6 +244,10 @@ class MLP(Predictor):
             Scales the cost's gradient, over all parameters, down to this Euclidean norm.
         max_norm : float, optional
             After each step, scales each unit's incoming weights down to this norm.
+        bounds : dict
+            After each step, clips the layers or parameters that it names to (lower, upper), as in
+            {"output.weight": (0, None)}. A bound is a number, an array or None. `Ascending` in
+            place of the pair keeps a `GridEmbedding` monotone.
         freeze : list of str
             Layers or parameters that do not change, such as "hidden", "hidden.0" or "output.bias".
         rate_factors : dict
@@ -288,7 +293,7 @@ class MLP(Predictor):
                 weight_decay=weight_decay, clip_norm=clip_norm, max_norm=max_norm, freeze=freeze,
                 dropout_factor=dropout_factor, average=average, shuffle=shuffle, metrics=metrics,
                 early_stopping=early_stopping, callbacks=callbacks, time_limit=time_limit,
-                progress=progress, precision=precision, rate_factors=rate_factors,
+                progress=progress, precision=precision, rate_factors=rate_factors, bounds=bounds,
             )  # fmt: skip
 
         ranks = Ranks()

@@ -33,6 +33,12 @@ def _own_names(name: str, place: int, count: int) -> list[str]:
     return [] if int(number) != place else [rest] if rest else ["hidden", "output"]
 
 
+def _own_items(setting: Mapping[str, Any], place: int, count: int) -> dict[str, Any]:
+    """Returns the items that are for one network. Those for it alone prevail over those for all."""
+    items = sorted(setting.items(), key=lambda x: x[0][:1].isdigit())
+    return {own: value for name, value in items for own in _own_names(name, place, count)}
+
+
 class Trainer:
     """Takes the steps that `fit` takes, on batches that you choose.
 
@@ -48,7 +54,7 @@ class Trainer:
     optimizer : SGD, Adam or SOAP, or a list with one for each network
         A setting may be a number, `Cosine(steps=)`, `Exponential` or a function of
         `net.steps_trained`.
-    l1, l2, weight_decay, clip_norm, max_norm, freeze, rate_factors, precision
+    l1, l2, weight_decay, clip_norm, max_norm, bounds, freeze, rate_factors, precision
         As for `MLP.fit`. With every layer frozen, `backward` gives only the gradient by the input.
         A name that starts with a network's place in the list, as "1" or "1.output" does, is for
         that network alone.
@@ -67,6 +73,7 @@ class Trainer:
         weight_decay: Setting = 0.0,
         clip_norm: float | None = None,
         max_norm: float | None = None,
+        bounds: Mapping[str, Any] = {},
         freeze: Sequence[str] = (),
         rate_factors: Mapping[str, float] = {},
         precision: str | None = None,
@@ -83,14 +90,12 @@ class Trainer:
             updates = UpdateSettings(
                 optimizer=rule, l1=l1, l2=l2, weight_decay=weight_decay, clip_norm=clip_norm,
                 max_norm=max_norm, freeze=freeze, rate_factors=rate_factors, precision=precision,
+                bounds=bounds,
             )  # fmt: skip
             if not is_alone:
                 updates.freeze = [x for y in updates.freeze for x in _own_names(y, place, count)]
-                # A network's own names come last, so that they prevail.
-                factors = sorted(updates.rate_factors.items(), key=lambda x: x[0][:1].isdigit())
-                updates.rate_factors = {
-                    x: factor for y, factor in factors for x in _own_names(y, place, count)
-                }
+                updates.rate_factors = _own_items(updates.rate_factors, place, count)
+                updates.bounds = _own_items(updates.bounds, place, count)
             self._learners.append(Learner(own._model, updates, is_alone))
         self._only = self._learners[0] if is_alone else None
 

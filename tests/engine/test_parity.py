@@ -42,6 +42,11 @@ TRAINING = {
     "adamw": {"optimizer": fm.Adam(epsilon=1e-4), "weight_decay": 2.0, "l1": 1e-3, "l2": 1e-3},
     "clip": {"optimizer": fm.SGD(0.1, 0.5), "clip_norm": 0.5, "l2": 0.01},
     "max_norm": {"max_norm": 0.9},
+    "bounds": {
+        "bounds": {"hidden": (-0.1, 0.2), "hidden.1": (None, 1), "output.weight": ([0, -1, 0], 0)},
+        "freeze": ["hidden.2.bias"],
+        "average": 0.5,
+    },
     "frozen_below": {
         "freeze": ["hidden.0", "hidden.1.gain"],
         "clip_norm": 0.1,

@@ -49,6 +49,7 @@ def owners_of(strategy):
         (DEEP, {"precision": "int16", "freeze": ["hidden.0"]}),
         (DEEP, {"optimizer": fm.SOAP(1e-3)}),
         (MIXED, {"clip_norm": 0.1, "average": 0.9, "max_norm": 1.0}),
+        (DEEP, {"bounds": {"hidden": (-0.1, 0.1)}}),
         (MIXED, {"optimizer": fm.Adam(lazy=True)}),
         (MIXED, {"optimizer": fm.Adam(lazy=True), "clip_norm": 0.1}),
     ],

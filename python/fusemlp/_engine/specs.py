@@ -95,6 +95,8 @@ class OptimizerSpec(NamedTuple):
     clip_norm: float
     max_norm: float
     bases: Any = None  # the `Bases` of a rule that has matrices
+    bounds: Array | None = None  # all parameters' lower bounds, and then their upper ones
+    ascending: tuple[tuple[int, int, int], ...] = ()  # the start, stop and step of such runs
 
 
 class Optimization(NamedTuple):

@@ -11,6 +11,7 @@ from .._data import Array
 from .._engine import Bases, Layout, Model, OptimizerSpec, Plateau, State, settings_table
 from ..optimizers import Optimizer
 from ..schedules import OnPlateau, Schedule, Setting, StepPositions, checked_setting, values_of
+from .bounds import Bounds, ascending_runs, checked_bounds, flat_bounds
 from .stepper import optimizer_for
 
 # A model remembers when this many schedules began.
@@ -38,6 +39,7 @@ class UpdateSettings:
     weight_decay: Setting = 0.0
     clip_norm: float | None = None
     max_norm: float | None = None
+    bounds: Bounds = field(default_factory=dict)
     freeze: Sequence[str] = ()
     rate_factors: Mapping[str, float] = field(default_factory=dict)
     dropout_factor: Setting = 1.0
@@ -59,6 +61,7 @@ class UpdateSettings:
             self.clip_norm = _checks.number("clip_norm", self.clip_norm, above=0)
         if self.max_norm is not None:
             self.max_norm = _checks.number("max_norm", self.max_norm, above=0)
+        self.bounds = checked_bounds(self.bounds)
         self.freeze = _checks.as_list("freeze", self.freeze)
         if not all(isinstance(name, str) for name in self.freeze):
             raise TypeError(f"freeze must list names such as 'hidden.0', not {self.freeze!r}.")
@@ -115,7 +118,7 @@ class UpdateSettings:
 
     def updates_sparsely(self, layout: Layout) -> bool:
         """Whether a step updates only the weights of the inputs and codes in its batch."""
-        moves_all = self.l1 or self.l2 or self.weight_decay or self.max_norm
+        moves_all = self.l1 or self.l2 or self.weight_decay or self.max_norm or self.bounds
         is_plain = self.rule.name == "sgd" and not moves_all
         return self.rule.is_lazy or (is_plain and layout.is_large)
 
@@ -132,6 +135,13 @@ class UpdateSettings:
     def engine_optimizer(self, model: Model) -> OptimizerSpec:
         state = model.state
         optimizer = optimizer_for(state, self.rule, self.clip_norm, self.max_norm)
+        if self.bounds:
+            optimizer = optimizer._replace(
+                bounds=flat_bounds(self.bounds, model.layout),
+                ascending=ascending_runs(
+                    self.bounds, model.layout, model.layout.frozen(self.freeze)
+                ),
+            )
         if not self.rule.longest_side:
             return optimizer
         return optimizer._replace(bases=Bases(model.layout, state.slot_kind, optimizer.slots))

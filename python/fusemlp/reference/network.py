@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -213,6 +213,7 @@ class Network:
         weight_decay: Any = 0.0,
         clip_norm: float = np.inf,
         max_norm: float = np.inf,
+        bounds: Mapping[str, Any] = {},
         freeze: Sequence[str] = (),
         average: float = 0.0,
         shuffle: bool = True,
@@ -258,6 +259,11 @@ class Network:
                 for name in set(self.weight_names) & set(trained):
                     norms = np.linalg.norm(self.parameters[name], axis=0)
                     self.parameters[name] /= np.maximum(norms / max_norm, 1)
+                for name in trained:
+                    if named := [x for x in bounds if f"{name}.".startswith(f"{x}.")]:
+                        self.parameters[name] = self.parameters[name].clip(
+                            *bounds[max(named, key=len)]
+                        )
                 self.parameters |= run.statistics
                 self.steps += 1
                 for name, value in self.parameters.items():

@@ -19,7 +19,7 @@ _LEAST_ITEMS = 2**18
 
 def _candidates(layout: Layout, options: Options) -> dict[int, int | None]:
     """Maps each large, sparsely updated parameter's number to its column of codes, or to None."""
-    rewrites = options.average or options.max_norm or options.callbacks
+    rewrites = options.average or options.max_norm or options.bounds or options.callbacks
     if rewrites or isinstance(options.optimizer, FullBatch) or not options.updates_sparsely(layout):
         return {}
     found: dict[int, int | None] = {}

@@ -29,6 +29,10 @@ def _outline(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         fields = (x.name for x in dataclasses.fields(value) if x.compare)
         return type(value).__name__, {name: _outline(getattr(value, name)) for name in fields}
+    if isinstance(value, dict):
+        return {name: _outline(item) for name, item in value.items()}
+    if isinstance(value, np.ndarray):
+        return value.tolist()
     if isinstance(value, list | tuple):
         return [_outline(item) for item in value]
     return getattr(value, "__name__", "function") if callable(value) else value

@@ -72,7 +72,9 @@ class TabularEstimator(Saved):
     """Holds a fitted encoder and ensemble, and predicts with, explains, saves and loads them."""
 
     _encoder: Encoder
-    time_column: Any = None  # A pickle from version 0.2 has none.
+    # A pickle from version 0.2 lacks these two.
+    time_column: Any = None
+    monotonic_cst: Any = None
     members_: list[MLP]
     member_weights_: Array
     _blends: BlendCache  # It is not saved, and follows changes to the members and their weights.

@@ -149,6 +149,9 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
     time_column : label, optional
         The column of dates or numbers that orders the rows, if later rows will be predicted. The
         latest rows then choose the recipes and calibrate, and the model trains on all rows.
+    monotonic_cst : dict or list, optional
+        1 for a column of numbers with which the prediction never falls, and -1 for one with which
+        it never rises. For a classifier, that is the probability of the second of two classes.
     time_limit : float, optional
         Seconds for the whole fit. Any that the usual fit leaves go to a search for better recipes.
     n_jobs : int, optional
@@ -193,6 +196,7 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
         class_weight: Any = None,
         column_types: Mapping[Any, str] | None = None,
         time_column: Any = None,
+        monotonic_cst: Any = None,
         time_limit: float | None = None,
         n_jobs: int | None = None,
         progress: bool | None = None,
@@ -207,6 +211,7 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
         self.class_weight = class_weight
         self.column_types = column_types
         self.time_column = time_column
+        self.monotonic_cst = monotonic_cst
         self.time_limit = time_limit
         self.n_jobs = n_jobs
         self.progress = progress
@@ -244,6 +249,8 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
         run, targets = self._begin(X, y, X_val, y_val, groups)
         classes, labels = _encode_labels(targets)
         weights = run.read_weights(sample_weight, sample_weight_val, (classes, labels))
+        if run.directions and labels.ndim == 1 and len(classes) > 2:
+            raise ValueError(f"monotonic_cst is for two classes, and y has {len(classes)}.")
         with run.running():
             rows = run.merge_copies(labels, weights)
             fitted, of_race, final = {"classes_": classes}, None, None

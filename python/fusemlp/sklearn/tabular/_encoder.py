@@ -109,6 +109,7 @@ class Encoder:
         targets: TargetColumns,
         deadline: float | None = None,
         timeline: Timeline | None = None,
+        directions: Mapping[int, int] = {},
     ) -> tuple[Encoder, Array]:
         """Learns to read each column, and returns the table's inputs too.
 
@@ -123,8 +124,21 @@ class Encoder:
         encoder = cls(
             table.labels, [fitted[index][0] for index in range(table.width)], [], table.sparse_width
         )
+        encoder._constrain(directions)
         encoder._warn_of_unread()
         return encoder, encoder._assemble((fitted.pop(x)[1] for x in encoder.used), table.rows)
+
+    def _constrain(self, directions: Mapping[int, int]) -> None:
+        for index, direction in directions.items():
+            column = self.columns[index]
+            if isinstance(column, NumberReading) and column.axis is None:
+                column.direction = direction
+            elif column.is_used:
+                kind = "the time_column" if getattr(column, "axis", None) else f"a {column.kind}"
+                raise ValueError(
+                    f"monotonic_cst names {self.title(index)}, which is read as {kind}. Only a "
+                    "column of numbers can be constrained, so convert it to numbers in their order."
+                )
 
     def _warn_of_unread(self) -> None:
         """Warns of IDs, of odd cells, and of columns that there was no time to read."""
@@ -217,6 +231,11 @@ class Encoder:
     def hidden_inputs(self) -> dict[int, int]:
         """The position of each input that networks must ignore, by the index of its column."""
         return {x: span.plain[-1] for x, span in self.spans.items() if self.columns[x].hidden_width}
+
+    @cached_property
+    def directions(self) -> dict[int, int]:
+        """1 or -1, by the index of each used column in which predictions are monotone."""
+        return {x: own for x in self.used if (own := getattr(self.columns[x], "direction", 0))}
 
     @cached_property
     def _compiled(self) -> InputEncoder:

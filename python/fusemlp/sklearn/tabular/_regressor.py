@@ -130,6 +130,7 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
         weight_decay: float | None = None,
         column_types: Mapping[Any, str] | None = None,
         time_column: Any = None,
+        monotonic_cst: Any = None,
         time_limit: float | None = None,
         n_jobs: int | None = None,
         progress: bool | None = None,
@@ -146,6 +147,7 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
         self.weight_decay = weight_decay
         self.column_types = column_types
         self.time_column = time_column
+        self.monotonic_cst = monotonic_cst
         self.time_limit = time_limit
         self.n_jobs = n_jobs
         self.progress = progress

@@ -27,6 +27,8 @@ def _report_on(column: Reading) -> ColumnReport:
         return ColumnReport(LeftOut.kind, "", column.missing, reason)
     words = [repr(x) for x in column.words if x] if isinstance(column, QuantityReading) else []
     notes = [f"also {_first_few(words)}"] if words else []
+    if direction := getattr(column, "direction", 0):
+        notes.append("increasing" if direction > 0 else "decreasing")
     if column.hidden_width:
         notes.append("a key of the series" if column.kind == "category" else "the time")
     if isinstance(column, QuantityReading) and column.calendar is not None:

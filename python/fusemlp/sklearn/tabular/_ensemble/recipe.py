@@ -15,6 +15,7 @@ from ....optimizers import Adam
 from ....outputs import Output
 from ....schedules import Cosine
 from .._encoder import Encoder
+from .._monotone import ACTIVATION, bounds_of, start_within
 
 # Beyond this many numbers, embeddings would make the first layer far larger than the rest.
 _MOST_EMBEDDED = 256
@@ -49,6 +50,7 @@ class Recipe:
     batch: float = 1.0  # multiplies the usual batch size
     uses_encodings: bool = False  # whether the network sees the target-encoded inputs
     uses_log_link: bool = False  # whether it learns the logarithm of a target, if none is negative
+    obeys_constraints: bool = True  # whether `monotonic_cst` holds for its networks
 
     def epochs_for(self, rows: int) -> int:
         usual = min(max(32 * (6000 / rows) ** (0.5 if rows < 6000 else 0.6), 6), 200)
@@ -77,8 +79,10 @@ class Recipe:
         scale = f"hidden.{len(layers) - 1}.scale"
         if self.input_dropout:
             layers.append(Dropout(self.input_dropout))
+        is_monotone = self.obeys_constraints and bool(encoder.directions)
+        activation = ACTIVATION if is_monotone else self.activation
         for units in self.units:
-            layers.append(Dense(units, self.activation, init="he", bias=0.0))
+            layers.append(Dense(units, activation, init="he", bias=0.0))
             if self.dropout:
                 layers.append(Dropout(self.dropout))
         net = MLP(encoder.width + extra, layers, output, seed=seed, standardize=False)
@@ -87,6 +91,8 @@ class Recipe:
         if not self.uses_encodings:
             unused += range(encoder.width)[encoder.target_encoding_inputs]
         net.parameters[scale][unused] = net.weights[0][unused] = 0
+        if is_monotone:
+            start_within(net, bounds_of(encoder, net))
         return net
 
     def settings(self, rows: int) -> dict[str, Any]:
@@ -169,5 +175,12 @@ RECIPES = (
 # fmt: on
 # The networks that predict the size of the errors, for intervals, can be small.
 ERROR_RECIPE = Recipe(
-    (32, 32), pieces=(), input_dropout=0, dropout=0.1, rate=0.005, l1=0, length=0.5
+    (32, 32),
+    pieces=(),
+    input_dropout=0,
+    dropout=0.1,
+    rate=0.005,
+    l1=0,
+    length=0.5,
+    obeys_constraints=False,
 )

@@ -23,6 +23,7 @@ from ..._labels import row_weights
 from ..._types import Array
 from ..._workers import count_jobs
 from .._encoder import Encoder, declared_kinds
+from .._monotone import directions_of
 from .._reading.cells import RawColumn
 from .._reading.table import read_table
 from .._reading.target_columns import TargetColumns
@@ -125,6 +126,7 @@ class Training:
         # These given rows get held-out predictions: the latest, those of X_val, or those of X.
         self.reported: slice | Array = slice(self.x_rows if self.val_rows else 0, None)
         self.groups = None if groups is None else group_numbers(groups, self.x_rows)
+        self.directions = directions_of(table, estimator.monotonic_cst)
         if estimator.time_column is not None:
             if X_val is not None or groups is not None:
                 raise ValueError(
@@ -133,6 +135,7 @@ class Training:
                 )
             kinds = declared_kinds(self._table, estimator.column_types)
             index = time_index(self._table, estimator.time_column, kinds)
+            kinds |= {x: "number" for x in self.directions if x != index}  # so that none is a key
             self.timeline = Timeline.of(self._table, index, kinds, is_regressor(estimator))
 
     @contextlib.contextmanager
@@ -229,7 +232,7 @@ class Training:
         deadline = self._deadline_for(_READING_SHARE * len(of_x) / (len(of_x) + self.val_rows))
         table = self._table if len(of_x) == self.x_rows else rows_of(self._table, of_x)
         self._encoder, inputs = Encoder.fit_transform(
-            table, kinds, targets, deadline, self.timeline
+            table, kinds, targets, deadline, self.timeline, self.directions
         )
         if self.val_rows:
             inputs = np.vstack([inputs, self._read_validation()[of_val - self.x_rows]])
@@ -254,7 +257,7 @@ class Training:
         """Adds target encodings of the values, and pairs of values, that explain the residuals."""
         encoder, rows = self._encoder, len(additive.residuals)
         columns = list(dict.fromkeys([*additive.relevant, *encoder.used]))[:_MOST_KEYS]
-        spans = [encoder.spans[index] for index in columns]
+        spans = [encoder.spans[index] for index in columns if index not in self.directions]
         keys = [x for span in spans for x in (*span.scaled, *span.codes)]
         if isinstance(task, Regression):
             # A value's own effect may be small, so it is measured on the residuals.

@@ -63,6 +63,7 @@ class QuantityReading(Reading):
     rules: int = 1
     calendar: Calendar | None = field(default=None, metadata={"saved_unless": None})  # for dates
     axis: TimeAxis | None = field(default=None, metadata={"saved_unless": None})  # for time_column
+    direction: int = field(default=0, metadata={"saved_unless": 0})  # from monotonic_cst
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -70,6 +71,7 @@ class QuantityReading(Reading):
         check_list("words", self.words, str)
         check_list("stray", [self.odd_cell], str)
         _checks.flag("has_flag", self.has_flag)
+        _checks.whole("direction", self.direction, least=-1, most=1)
         check_list("calendar", [self.calendar], Calendar | None)
         check_list("axis", [self.axis], TimeAxis | None)
 

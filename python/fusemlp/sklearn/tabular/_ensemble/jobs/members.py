@@ -37,6 +37,7 @@ class TrainingJob(NamedTuple):
     work: float = 1.0  # proportional to the time that the training takes
     length: float = 1.0  # the largest share of the epochs that may be run
     predict_held_out: Callable[[MLP], Array] | None = None  # called for the trace
+    bounds: Callable[[MLP], Any] | None = None  # returns that argument of `MLP.fit`
 
 
 class TrainedNetwork(NamedTuple):
@@ -106,6 +107,8 @@ def train_network(
     net, settings, budget = job.build(), job.settings | _data_for(job), status.budget
     is_brief = status.is_needed and job.settings["epochs"] * len(job.inputs) < _BRIEF_ROWS
     epochs = settings["epochs"]
+    if job.bounds is not None:
+        settings["bounds"] = job.bounds(net)
     last, trace = math.ceil(job.length * epochs), PredictionTrace()
 
     def after_epoch(*_: object) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 from .....network import MLP
 from ...._types import Array
 from ..._encoder import Encoder
+from ..._monotone import bounds_of
 from ..crossfit import CrossFit
 from ..folds import FOLDS, Folds
 from ..recipe import Recipe
@@ -74,6 +75,8 @@ class CandidateTrainer:
         build = functools.partial(recipe.network, self.encoder, output, candidate.seed + slot)
         data, work = (self.inputs, targets, task.weights, is_held), recipe.work(self.encoder, rows)
         job = TrainingJob(build, recipe.settings(rows), *data, work * (length or 1), length)
+        if self.encoder.directions:
+            job = job._replace(bounds=functools.partial(bounds_of, self.encoder))
         if self.cross_fit is None or not is_held.any():
             return job
         inputs = (self.inputs if self.cross_fit_inputs is None else self.cross_fit_inputs)[is_held]

@@ -1,0 +1,115 @@
+"""Makes networks monotone in some columns, by the signs of their weights (Archer and Wang, 1993).
+
+Each layer has monotone units and free ones. A constrained input reaches only monotone units, with
+its own sign. A monotone unit reaches only monotone units and the output, with a positive sign. Free
+inputs and units reach everything, with any sign. The activation is PReLU with a slope that is not
+negative, and a constrained column's grids ascend. So every path from such a column to the output
+keeps its direction.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..._data import ColumnLabels
+from ...activations import PReLU
+from ...embeddings import Ascending, GridEmbedding, Scale
+from ...layers import Dense
+from ...network import MLP
+from ...outputs import Categorical
+from .._types import Array
+from ._encoder import Encoder
+from ._reading.table import Table
+
+# A unit is convex while its slope below zero is under 1, and concave while that is over 1.
+ACTIVATION, _CONCAVE_SLOPE = PReLU(0.3), 2.0
+# These set the initial weights that have a sign, and the initial biases of monotone units.
+_GAIN, _BIAS_DEVIATION = 2.0, 0.5
+
+
+def directions_of(table: Table, given: Any) -> dict[int, int]:
+    """Checks `monotonic_cst`, and returns 1 or -1 by the index of each constrained column."""
+    labels = list(table.labels or range(table.width))
+    if given is None:
+        return {}
+    if table.sparse_width:
+        raise ValueError("A wide sparse matrix cannot have monotonic_cst.")
+    if not hasattr(given, "items"):
+        if np.shape(given) != (table.width,):
+            raise ValueError(
+                f"monotonic_cst must be a dict by label, or list all {table.width} columns, not be "
+                f"{given!r}."
+            )
+        given = dict(zip(labels, given, strict=True))
+    directions = {}
+    for key, (label, direction) in zip(
+        ColumnLabels(list(given.keys())), given.items(), strict=True
+    ):
+        if key not in labels:
+            raise ValueError(f"monotonic_cst names {label!r}, which is not a column of X.")
+        if np.ndim(direction) or direction not in (-1, 0, 1):
+            raise ValueError(f"monotonic_cst must give {label!r} 1, -1 or 0, not {direction!r}.")
+        if direction:
+            directions[labels.index(key)] = int(direction)
+    return directions
+
+
+def _limits(signs: Array) -> tuple[Array, Array]:
+    """Returns the bounds for signs of 1, -1 and 0, and for NaN, which is any sign."""
+    return np.where(signs >= 0, 0, -np.inf), np.where(signs <= 0, 0, np.inf)
+
+
+def bounds_of(encoder: Encoder, net: MLP) -> dict[str, Any]:
+    """Returns the `bounds` under which a recipe's network is monotone."""
+    bounds: dict[str, Any] = {}
+    signs = np.full(len(net.weights[0]), np.nan)
+    for index, direction in encoder.directions.items():
+        signs[[*encoder.spans[index].ranks, *encoder.spans[index].scaled]] = direction
+    for place, layer in enumerate(net.hidden):
+        name = f"hidden.{place}"
+        if isinstance(layer, GridEmbedding):
+            bounds[name] = Ascending(np.flatnonzero(~np.isnan(signs[: layer.columns])).tolist())
+            signs[-layer.columns * layer.size :] = signs[: layer.columns].repeat(layer.size)
+        elif isinstance(layer, Scale):
+            bounds[f"{name}.scale"] = np.where(np.isnan(signs), -np.inf, 0), None
+        elif isinstance(layer, Dense):
+            share = 0.5 if len(encoder.directions) < len(encoder.used) else 1
+            is_monotone = np.arange(layer.units) < share * layer.units
+            bounds[f"{name}.weight"] = _limits(np.outer(signs, is_monotone))
+            bounds[f"{name}.slope"] = np.where(is_monotone, 0, -np.inf), None
+            signs = np.where(is_monotone, 1, np.nan)
+    outputs = [-1, 1] if isinstance(net.output, Categorical) else np.ones(net.output.width)
+    bounds["output.weight"] = _limits(np.outer(signs, outputs))
+    return bounds
+
+
+def _sort_grids(net: MLP, place: int, columns: list[int]) -> None:
+    layer = net.hidden[place]
+    assert isinstance(layer, GridEmbedding)
+    for level in range(len(layer.pieces)):
+        grid = net.parameters[f"hidden.{place}.grid{level}.weight"]
+        points = grid[:, columns].reshape(-1, layer.size, len(columns))
+        grid[:, columns] = np.sort(points, axis=0).reshape(len(grid), -1)
+
+
+def start_within(net: MLP, bounds: Mapping[str, Any]) -> None:
+    """Moves a new network's parameters within its bounds, and gives it both kinds of bend."""
+    parameters, rng = net.parameters, np.random.default_rng(net.seed)
+    for name, limits in bounds.items():
+        layer, kind = name.rsplit(".", 1)
+        if isinstance(limits, Ascending):
+            _sort_grids(net, int(kind), list(limits.columns))
+        elif kind == "weight":
+            values, is_low, is_high = parameters[name], limits[0] == 0, limits[1] == 0
+            signs = is_low.astype(int) - is_high
+            # Terms of one sign add up, where those of random signs would partly cancel.
+            sizes = np.minimum(_GAIN / np.maximum(abs(signs).sum(axis=0), 1) ** 0.5, 1)
+            values[...] = np.where(is_low | is_high, signs * sizes * abs(values), values)
+        elif kind == "slope":
+            units = np.flatnonzero(limits[0] == 0)
+            parameters[name][units[::2]] = _CONCAVE_SLOPE
+            parameters[f"{layer}.weight"][:, units[::2]] /= _CONCAVE_SLOPE
+            parameters[f"{layer}.bias"][units] = rng.normal(0, _BIAS_DEVIATION, len(units))
