@@ -168,7 +168,7 @@ def test_a_stiff_start_is_resolved():
 
 def test_slow_growth_from_nearly_zero_is_not_mistaken_for_zero():
     problem = u.diff(x) - 20 * u * (1 - u), LINE, [Condition(u - 1e-3, {x: 0})]
-    early, solution = solve(*problem, rounds=9), solve(*problem, rounds=100)
+    early, solution = solve(*problem, rounds=15), solve(*problem, rounds=100)
     assert not early.converged and "% of the span" in early.message
     assert solution.converged
     assert error_of(solution, GRID, 1 / (1 + 999 * np.exp(-20 * GRID))) < 3e-4

@@ -20,7 +20,7 @@ from ._problem import DifferentialProblem
 from ._refinement import Refinement
 
 # A span that is not solved after this many rounds is cut to that share, but not below the least.
-_TRIAL_ROUNDS, _SHORTER, _LEAST_SHARE = 4, 1 / 6, 1e-3
+_TRIAL_ROUNDS, _SHORTER, _LEAST_SHARE = 6, 1 / 6, 1e-3
 # A trial fails above this residual, in one variable and in several. There, a steep front in space
 # also leaves a residual, which a shorter span would not cure.
 _TRIAL_RESIDUALS = 1e-4, 2e-3

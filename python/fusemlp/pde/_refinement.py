@@ -15,7 +15,8 @@ from ._problem import DifferentialProblem
 
 # A step's time goes with the cube of the parameters, so the network starts small.
 _SIZES = (12, 0), (12, 2), (15, 2), (19, 2), (24, 2)
-_ROUND_STEPS = 15
+# The first rounds are short, since the solution then soon outgrows its points and its weights.
+_ROUND_STEPS, _SHORT_STEPS, _SHORT_ROUNDS = 15, 8, 6
 # It grows after at least this many rounds, if their later half has lowered the residual by less
 # than that factor.
 _LEAST_ROUNDS, _LEAST_GAIN = 16, 2
@@ -28,7 +29,7 @@ class Refinement:
     def __init__(
         self, problem: DifferentialProblem, net: MLP | None, rng: np.random.Generator
     ) -> None:
-        self._given, self._rng = net, rng
+        self._given, self._rng, self._rounds = net, rng, 0
         self._restarts, self.has_stalled = _MOST_RESTARTS, False
         # A network that has been trained or scaled goes on from where it is.
         self.keeps_scaling = net is not None and (
@@ -64,7 +65,8 @@ class Refinement:
             with contextlib.suppress(FloatingPointError):
                 if self.keeps_scaling or not self._rescale(most=10):
                     self._grow()
-        self.fit.run_round(_ROUND_STEPS, has_time)
+        self._rounds += 1
+        self.fit.run_round(_ROUND_STEPS if self._rounds > _SHORT_ROUNDS else _SHORT_STEPS, has_time)
         self._least.append(min([*self._least[-1:], self.fit.residual]))
 
     def _rescale(self, most: float) -> bool:
