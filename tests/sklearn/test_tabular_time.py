@@ -180,3 +180,81 @@ def test_a_missing_time_is_refused_at_prediction(model):
     for rows in (X[:2].assign(day=[DAYS[0], None]), {"day": None, "shop": 3, "price": 1}):
         with pytest.raises(ValueError, match="has no time"):
             model.predict(rows)
+
+
+def panel(**means):
+    """Returns 560 days of a shop for each mean, the means and Poisson sales, and the first 500."""
+    X = pd.DataFrame({"day": DAYS[:560]}).merge(pd.DataFrame({"shop": list(means)}), how="cross")
+    mean = np.column_stack([np.broadcast_to(x, 560) for x in means.values()]).ravel()
+    return X, mean, np.random.default_rng(0).poisson(mean), (X.day < DAYS[500]).to_numpy()
+
+
+@pytest.mark.parametrize("odd", [50, 0, 0.1, np.where(np.arange(560) < 450, 0, 60)])
+def test_each_series_gets_intervals_of_its_own_width(odd):
+    X, mean, y, is_past = panel(small=10, large=5000, middle=150, odd=odd)
+    model = TabularRegressor(**QUICK).fit(X[is_past], y[is_past])
+    later = X.assign(mean=mean, y=y)[~is_past]
+    low, high = model.predict_interval(later).T
+    assert later.y.between(low, high).groupby(later.shop).mean().min() > 0.7
+    deviations = ((high - low) / 2 / np.sqrt(later["mean"]))[later.shop != "odd"]
+    assert deviations.groupby(later.shop).mean().between(1.2, 4).all()
+
+
+def test_a_typing_error_in_a_small_series_is_left_out_but_a_promotion_is_learned():
+    X, mean, y, is_past = panel(small=30, middle=300, large=5000)
+    y[1497] = 3000
+    with pytest.warns(UserWarning, match="3000 at row 1497.*of its series"):
+        model = TabularRegressor(**QUICK).fit(X[is_past], y[is_past])
+    np.testing.assert_allclose(model.predict(X[~is_past]), mean[~is_past], 0.15)
+    X, mean, y, is_past = panel(**{f"shop {x}": 1000 * 2**x for x in range(6)})
+    X["offer"] = X.index.isin(np.arange(6) * 301 + 600)
+    TabularRegressor(**QUICK).fit(X[is_past], (y * (1 + 2 * X.offer))[is_past])  # It must not warn.
+
+
+@pytest.mark.parametrize(
+    ("layout", "step"), [("%Y%m%d", "D"), ("%Y%m", "MS"), ("%G%V", "W-MON"), ("%Y%m%d%H", "12h")]
+)
+def test_dates_that_are_written_as_whole_numbers_are_dates(layout, step):
+    dates = pd.date_range("2019-11-04", periods=150, freq=step)
+    y = np.arange(150) + np.random.default_rng(0).normal(size=150)
+    wanted, found = (
+        TabularRegressor(**QUICK).fit({"day": x[:130]}, y[:130]).predict({"day": x[130:]})
+        for x in (dates, dates.strftime(layout).astype(int))
+    )
+    np.testing.assert_array_equal(found, wanted)
+
+
+@pytest.mark.parametrize("first", [0, 200_001, 20_200_101])
+def test_a_counter_stays_a_number_and_a_large_offset_keeps_the_trend(first):
+    X, mean = pd.DataFrame({"day": first + np.arange(300)}), 1e9 + np.arange(300)
+    y = mean + np.random.default_rng(0).normal(size=300)
+    model = TabularRegressor(**QUICK).fit(X[:260], y[:260])
+    assert model.columns_["day"].kind == "number"
+    assert abs(model.predict(X[260:]) - mean[260:]).max() < 5
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x.assign(price=x["item"] * 2.5 + (x.shop == "a") * 0.1),
+        lambda x: x.assign(day=x.day + pd.to_timedelta(x.index * 37 % 3600, "s")),
+        lambda x: pd.concat([x, x[::11]]),
+    ],
+    ids=["a price for each series", "times that differ a little", "repeated rows"],
+)
+def test_two_keys_are_found_in_an_untidy_panel(change):
+    X = panel(a=1, b=1)[0].merge(pd.DataFrame({"item": [1, 2, 3]}), how="cross")
+    X = change(X)
+    slopes = np.where((X.shop == "a") ^ (X["item"] == 2), 0.002, -0.001)
+    y = np.random.default_rng(0).poisson(100 * X["item"] * (1 + slopes * (X.day - DAYS[0]).dt.days))
+    columns = TabularRegressor(**QUICK | {"epochs": 2}).fit(X, y).columns_
+    assert [x for x in X if "key" in columns[x].note] == ["shop", "item"]
+
+
+def test_a_column_that_only_multiplies_the_target_is_no_second_key():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"day": DAYS[rng.integers(500, size=4000)], "item": rng.choice([*"ab"], 4000)})
+    X["count"], days = rng.integers(1, 6, 4000), (X.day - DAYS[0]).dt.days
+    y = X["count"] * np.where(X["item"] == "a", 10 + days / 20, 50 - days / 20)
+    columns = TabularRegressor(**QUICK | {"epochs": 2}).fit(X, y * rng.gamma(50, 1, 4000)).columns_
+    assert [x for x in X if "key" in columns[x].note] == ["item"]

@@ -39,6 +39,8 @@ _HARMFUL_SHARE = 0.03
 _SENTINEL, _SENTINEL_SHARE = re.compile(r"-?9{3,}(\.9+)?"), 0.05
 # A column explains far targets if chance would bring them together in it at most this often.
 _CHANCE = 1e-3
+# A series of a panel needs this many rows, and its outlier is this many times as far as the rest.
+_LEAST_SERIES_ROWS, _RATIO_IN_SERIES = 20, 10.0
 
 # Returns the input columns. Each comes in parts, whose rows together are those of the targets.
 Columns = Callable[[], Iterable[Sequence[RawColumn]]]
@@ -129,8 +131,8 @@ def _explained_by_range(numbers: Array, is_far: Array) -> Array:
     return is_gathered & (values[start] <= numbers) & (numbers <= values[stop - 1])
 
 
-def _unexplained(values: Array, far: Array, rows: Array, columns: Columns) -> Array:
-    """Returns those of the places `far` in `values` that no column explains at `rows`."""
+def _are_real(values: Array, far: Array, rows: Array, columns: Columns) -> Array:
+    """Returns a mask of `values`, without the places `far` that no column explains at `rows`."""
     is_far = np.isin(np.arange(len(values)), far)
     is_real = ~is_far
     for parts in columns():
@@ -141,7 +143,12 @@ def _unexplained(values: Array, far: Array, rows: Array, columns: Columns) -> Ar
         cells[is_sentinel] = numbers[is_sentinel] = np.nan
         is_real |= is_far & _explained_by_value(cells, is_far)
         is_real |= is_far & _explained_by_range(numbers, is_far)
-    real = values[is_real]
+    return is_real
+
+
+def _unexplained(values: Array, far: Array, rows: Array, columns: Columns) -> Array:
+    """Returns those of the places `far` that lie beyond all the ordinary and explained values."""
+    real = values[_are_real(values, far, rows, columns)]
     return far[(values[far] < real.min()) | (values[far] > real.max())]
 
 
@@ -160,14 +167,39 @@ def outlier_rows(targets: Array, rows: Array, columns: Columns = tuple) -> Array
     return np.unique(np.concatenate(found))
 
 
-def warn_of_outliers(targets: Array, rows: Array, y_rows: int) -> None:
+def outliers_by_series(targets: Array, rows: Array, series: Array, columns: Columns) -> Array:
+    """Returns those of `rows` that are outliers in their own series of a panel.
+
+    Some of many series have a far value by chance, and the large orders of an intermittent one are
+    real. So a series is examined only if it is mostly nonzero and has a wide gap. A column, such as
+    a promotion or the date, may explain the far values of several series together.
+    """
+    found, codes = [rows[:0]], series[rows]
+    for values in targets[rows].T:
+        medians = pd.Series(values / 2).groupby(codes).transform("median")
+        distances = abs(values / 2 - medians)
+        ranks = distances.groupby(codes).rank(method="first", ascending=False)
+        usual = distances.where(ranks > _MOST_OUTLIERS).groupby(codes).transform("max")
+        is_far = np.array((distances / _RATIO_IN_SERIES > usual) & (usual > 0) & (medians != 0))
+        is_far &= np.bincount(codes)[codes] >= _LEAST_SERIES_ROWS
+        if is_far.sum() > 1:
+            is_far &= ~_are_real(values, np.flatnonzero(is_far), rows, columns)
+        for code in np.unique(codes[is_far]):
+            own = np.flatnonzero(codes == code)
+            far = own[_beyond_tail(values[own], distances.to_numpy()[own])]
+            found.append(rows[far[is_far[far]]])
+    return np.concatenate(found)
+
+
+def warn_of_outliers(targets: Array, rows: Array, y_rows: int, is_panel: bool) -> None:
     """Warns that `rows` are left out. `targets` has the `y_rows` of y, and then those of y_val."""
     row = int(rows[0])
     name, own = ("y", row) if row < y_rows else ("y_val", row - y_rows)
     values = ", ".join(f"{x:.10g}" for x in targets[row])
     others = f" The same holds for {len(rows) - 1:,} more." if len(rows) > 1 else ""
+    among = " of its series" if is_panel else ""
     warnings.warn(
-        f"{name} has {values} at row {own}, which is far beyond all the other rows. That row is "
-        f"left out of the fit.{others}",
+        f"{name} has {values} at row {own}, which is far beyond all the other rows{among}. That "
+        f"row is left out of the fit.{others}",
         stacklevel=3,
     )

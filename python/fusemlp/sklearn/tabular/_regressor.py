@@ -24,7 +24,7 @@ from ._ensemble.tasks import LogLink, RegressionLoss
 from ._ensemble.training import Training
 from ._explanation import Explanation
 from ._export import export_regressor
-from ._outliers import outlier_rows, warn_of_outliers
+from ._outliers import outlier_rows, outliers_by_series, warn_of_outliers
 from ._reading.features import Feature
 from ._time.forecasting import Forecasting
 from ._time.trend import Trend
@@ -41,6 +41,10 @@ def _score(y: Any, found: Array, levels: tuple[float, ...], weights: Any) -> flo
     return float(np.mean(scores))
 
 
+def _is_panel(run: Training) -> bool:
+    return run.timeline is not None and bool(run.timeline.keys)
+
+
 def _droppable_outliers(run: Training, values: Array, counted: Array) -> Array:
     """Returns the used rows with an outlying target, unless X or X_val would have no row left.
 
@@ -48,6 +52,9 @@ def _droppable_outliers(run: Training, values: Array, counted: Array) -> Array:
     """
     used = run.rows.used
     outliers = used.searchsorted(outlier_rows(values, used[counted], run.columns))
+    if run.timeline is not None and _is_panel(run):
+        series = run.timeline.series
+        outliers = np.union1d(outliers, outliers_by_series(values, counted, series, run.columns))
     is_in_x = used < run.x_rows
     others = np.setdiff1d(counted, outliers)
     return outliers if set(is_in_x[others]) == set(is_in_x[counted]) else outliers[:0]
@@ -180,7 +187,7 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
             used, own = values[rows.used], rows.weights
             counted = np.arange(len(used)) if own is None else np.flatnonzero(own)
             if len(outliers := _droppable_outliers(run, values, counted)):
-                warn_of_outliers(values, rows.used[outliers], run.x_rows)
+                warn_of_outliers(values, rows.used[outliers], run.x_rows, _is_panel(run))
                 is_kept = ~np.isin(np.arange(len(used)), outliers)
                 own = np.where(is_kept, 1.0 if own is None else own, 0)
                 weights = np.where(is_kept[rows.place_of], 1.0 if weights is None else weights, 0)
@@ -193,11 +200,11 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
             if forecasting is None:
                 run.encode(task)
             run.train(task)
-            trend = None if forecasting is None else forecasting.finish(transform)
             blend, kept = np.zeros((len(used), task.width)), run.has_weight
             for block, found, _ in run.held_out_blocks():
                 blend[block] = found
-            fitted = fit_intervals(run, transform, used[kept], blend[kept])
+            trend, scaling = forecasting.finish(transform, blend) if forecasting else (None, None)
+            fitted = fit_intervals(run, transform, used[kept], blend[kept], scaling)
             size = _magnitude(transform, trend)
             fitted |= run.fitted(lambda x, inputs: _restored(transform, trend, x, inputs) / size)
         found, wanted = transform.inverse(blend[rows.place_of[run.reported]]), values[run.reported]
@@ -309,9 +316,8 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
         errors, trend = self._error_model, self._trend
 
         def ends_of(inputs: Array, rows: Array | slice) -> Array:
-            ends = errors.ends(
-                inputs, blend := self._blend(inputs), score, excess[rows], drift[rows]
-            )
+            blend, spreads = self._blend(inputs), 1 if trend is None else trend.spreads_of(inputs)
+            ends = errors.ends(inputs, blend, score, excess[rows], drift[rows], spreads)
             if trend is None:
                 return ends
             middle = self._transform.inverse(median_prediction(blend, ends.shape[2]))

@@ -160,6 +160,13 @@ def _middle_and_sides(quantiles: Array) -> tuple[Array, Array, Array]:
     return middle, np.maximum(middle - low, _LEAST_SIDE), np.maximum(high - middle, _LEAST_SIDE)
 
 
+class ErrorScaling(NamedTuple):
+    """What a forecast knows of the errors of the race's rows before they are learned."""
+
+    spreads: Array  # (rows, targets): each error is learned as a multiple of this
+    weights: Array  # the user's own, since the task's favour large series
+
+
 class ErrorModel(NamedTuple):
     """Networks that predict the size of the errors, or with `log_scales` their quantiles."""
 
@@ -168,16 +175,19 @@ class ErrorModel(NamedTuple):
     encoder: Encoder
     transform: TargetTransform
 
-    def ends(self, inputs: Array, blend: Array, score: Any, excess: Array, drift: Array) -> Array:
+    def ends(
+        self, inputs: Array, blend: Array, score: Any, excess: Array, drift: Array, spreads: Any = 1
+    ) -> Array:
         """Returns (2, rows, targets) intervals around the ensemble's `blend`, in the user's units.
 
         The networks level off beyond the range of training, where the truth may keep its slope. So
-        an interval grows by the share `excess`, and by `drift` standard deviations.
+        an interval grows by the share `excess`, and by `drift` standard deviations. `spreads` are
+        as in `ErrorScaling`.
         """
         transform = self.transform
         centre = transform.inverse(median_prediction(blend, np.size(transform.mean)))
         if self.log_scales is None:
-            below = above = score * self.networks.predict(inputs)
+            below = above = score * self.networks.predict(inputs) * spreads
         else:
             scales = LogScales(*self.log_scales)
             predictions = centre / _unit_of(transform)
@@ -186,7 +196,9 @@ class ErrorModel(NamedTuple):
             found = self.networks.predict(extended)
             middle, lower, upper = _middle_and_sides(found)
             errors = middle - score * lower, middle, middle + score * upper
-            low, middle, high = (scales.backward(origins + scales.error * x) for x in errors)
+            low, middle, high = (
+                scales.backward(origins + scales.error * spreads * x) for x in errors
+            )
             point = np.where(scales.is_above_floor(predictions), predictions, middle)
             with np.errstate(over="ignore"):
                 centre = np.where(point == predictions, centre, middle * transform.scale)
@@ -233,7 +245,11 @@ def _train_pair(
 
 
 def fit_intervals(
-    run: Training, transform: TargetTransform, values: Array, blend: Array
+    run: Training,
+    transform: TargetTransform,
+    values: Array,
+    blend: Array,
+    scaling: ErrorScaling | None,
 ) -> dict[str, Any]:
     """Returns the regressor's fitted attributes for intervals.
 
@@ -247,13 +263,14 @@ def fit_intervals(
         rows = rows.repeat(2)
     # A row is one observation of the errors, however many copies it has.
     weights = None if task.weights is None else task.weights[rows] / run.counts[rows]
+    spreads, weights = (1, weights) if scaling is None else (x[rows] for x in scaling)
     inputs, count = run.final_inputs[rows], task.targets.shape[1]
     blend = median_prediction(blend[rows], count)
     unit = _unit_of(transform)
     values, predictions = values[rows] / unit, transform.inverse(blend) / unit
     output: Output
     if (scales := LogScales.of(values, predictions)) is None:
-        errors = abs(blend - task.targets[rows])
+        errors = abs(blend - task.targets[rows]) / spreads
         # Poisson's cost fits the mean of any positive number. The cap limits outliers' influence.
         sizes = np.clip(errors / np.maximum(errors.mean(axis=0), 1e-30), 0.01, 10)
         output = Poisson(count, init="zeros", bias=0.0)
@@ -261,7 +278,7 @@ def fit_intervals(
         scores = errors / sizes
     else:
         origins = scales.origins(predictions)
-        errors = (scales.forward(values) - origins) / scales.error
+        errors = (scales.forward(values) - origins) / scales.error / spreads
         bias = constant_quantiles(errors, _LEVELS, weights)[1]
         output = Quantile(_LEVELS, count, init="zeros", bias=bias)
         extended = scales.extended_inputs(encoder, inputs, origins)

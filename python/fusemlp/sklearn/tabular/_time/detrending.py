@@ -22,7 +22,7 @@ def _scales(panel: Panel, values: Array) -> Array:
     level = LevelRegression(panel).adding(values, ones).level
     scales, counts = np.sqrt(panel.means((values - level) ** 2)), np.bincount(panel.series)
     sizes = np.sqrt(panel.means(values**2))
-    is_known = (counts > 5) & (scales > 1e-6 * sizes)
+    is_known = (counts > 5) & (scales > 1e-11 * sizes)
     if not is_known.any():
         return np.where(sizes > 0, sizes, 1) * 1e-3
     guesses = np.where(sizes > 0, sizes, sizes[is_known].min())
@@ -132,7 +132,16 @@ class Detrending:
             weights.append(np.sqrt(factors / factors.mean()))
         return np.column_stack(remainders), np.mean(weights, axis=0)
 
-    def trend(self, keys: SeriesKeys, numbers: Array, is_later: Array | None = None) -> Trend:
+    @property
+    def sizes(self) -> Array:
+        """The (series, targets) factors by which the latest remainders are multiplied."""
+        return np.column_stack(
+            [x.smooth[:, -1] if x.parts.multiplies else x.scales for x in self._targets]
+        )
+
+    def trend(
+        self, keys: SeriesKeys, numbers: Array, spreads: Array, is_later: Array | None = None
+    ) -> Trend:
         """Returns the trend, or the one that was known before the rows that are `is_later`."""
         panel = self._panel
         steps = int(panel.steps.max()) + 1
@@ -163,5 +172,6 @@ class Detrending:
             levels,
             deviations,
             scales.T * self._sizes,
+            np.vstack([spreads[is_known], np.median(spreads, axis=0)]),
             self._bounds,
         )

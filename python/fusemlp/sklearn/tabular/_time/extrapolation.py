@@ -36,6 +36,10 @@ _RECENCY = 50.0
 _MOST_POOLED = 3
 # The best forecasters' errors in the backtests are smaller than new errors, by about this factor.
 _OPTIMISM = 1.2
+# An error is measured against the larger of the level at its origin and the later level over this.
+_MOST_GROWTH = 1.5
+# The variance that a series takes from the others is at most its own times this over its backtests.
+_MOST_BORROWED = 128
 
 
 class Forecast(NamedTuple):
@@ -93,11 +97,23 @@ class _Forecasters:
 
 def _scores(errors: Array, is_tested: Array) -> Array:
     """Returns minus the logarithms of weights, from (forecasters, series) mean squared errors."""
-    logarithms = np.log(errors + 1e-12)
+    logarithms = np.log(errors + 1e-24)
     logarithms = np.where(is_tested, logarithms - logarithms.min(axis=0), 0)
     pooled = logarithms.sum(axis=1, keepdims=True) / max(is_tested.sum(), 1)
     others = min(len(is_tested) - 1, _MOST_POOLED)
     return _TESTS / 2 * (logarithms + others * pooled) / np.sqrt(1 + others)
+
+
+def _pooled_variances(own: Array, tests: Array) -> Array:
+    """Mixes each series' mean squared error in so many `tests` with that of a typical series.
+
+    One series that is erratic, as an intermittent one is, must not widen the others' intervals.
+    """
+    if not (is_tested := tests > 0).any():
+        return own
+    pooled = np.minimum(own, np.quantile(own[is_tested], 0.9, method="lower"))[is_tested].mean()
+    borrowed = np.minimum(pooled, own * _MOST_BORROWED / np.maximum(tests, 1))
+    return np.where(is_tested, (3 * own + borrowed) / 4, 2 * pooled)
 
 
 def extrapolate(values: Array, weights: Array, smooth: Array, scales: Array) -> Forecast:
@@ -108,7 +124,7 @@ def extrapolate(values: Array, weights: Array, smooth: Array, scales: Array) -> 
     count, steps = values.shape
     first = int(_FIRST_ORIGIN * steps)
     origins = np.unique(np.linspace(first, steps - 1, _ORIGINS + 1).round().astype(int))
-    scales = scales[:, origins]
+    units, scales = scales, scales[:, origins]
     forecasters = _Forecasters(values, weights, scales, origins)
     totals, sums, smooth_sums = (
         np.pad((weights * x).cumsum(axis=1), [(0, 0), (1, 0)]) for x in (1, values, smooth)
@@ -134,9 +150,10 @@ def extrapolate(values: Array, weights: Array, smooth: Array, scales: Array) -> 
             scores = (scores + _scores(errors, tested > 0)) / 2
             shares = softmax(-scores, axis=0)
             blend = np.einsum("fs,fso->so", shares, found)
-            own = ((blend - later / total) ** 2 * counted).sum(axis=1)
-            pooled = own[tested > 0].mean() if tested.any() else 0
-            variances[:, place] = np.where(tested > 0, (3 * own + pooled) / 4, 2 * pooled)
+            # A series that leapt from near zero will not leap by the same factor again.
+            growth = np.maximum(units[:, high - 1] / scales[:, used] / _MOST_GROWTH, 1)
+            own = (((blend - later / total) / growth) ** 2 * counted).sum(axis=1)
+            variances[:, place] = _pooled_variances(own, np.count_nonzero(counted, axis=1))
         else:  # Errors go on growing faster than a random walk's, and slower than a wrong slope's.
             variances[:, place] = variances[:, place - 1] * (horizon / horizons[place - 1]) ** 1.5
         levels[:, place] = (shares * forecasters.ahead(horizon, slice(-1, None))[..., 0]).sum(

@@ -7,6 +7,7 @@ import numpy as np
 from ..._types import Array
 from .._encoder import Encoder
 from .._ensemble.additive import AdditiveFit, terms_of
+from .._ensemble.intervals import ErrorScaling, median_prediction
 from .._ensemble.targets import TargetTransform
 from .._ensemble.tasks import RegressionLoss, Task
 from .._ensemble.training import Training
@@ -14,6 +15,7 @@ from .._reading.categories import CategoryReading
 from .._reading.target_columns import TargetColumns
 from .detrending import Detrending, SeriesKeys, rough_remainders
 from .panels import drifting_keys
+from .spreads import error_spreads
 from .trend import Trend
 
 # The levels are separated from about this many terms of the other columns, at most.
@@ -57,7 +59,9 @@ class Forecasting:
         scaled = values / np.maximum(abs(values).max(axis=0), 1e-300)
         rough = rough_remainders(panel := timeline.panel(timeline.series, weights), scaled)
         if not timeline.keys and (
-            keys := drifting_keys(timeline.possible_keys, panel.positions, rough[:, 0])
+            keys := drifting_keys(
+                timeline.possible_keys, panel.positions, rough[:, 0], scaled[:, 0]
+            )
         ):
             timeline = run.timeline = timeline._replace(keys=keys)
             rough = rough_remainders(timeline.panel(timeline.series, weights), scaled)
@@ -70,15 +74,32 @@ class Forecasting:
         """Fits the levels. Returns the remainders, and the weights of their rows."""
         timeline, values, rough, weights = self._timeline, self._values, self._rough, self._weights
         self._inputs, self._keys = inputs, _keys_of(encoder, self._time)
-        self._numbers, series = self._keys.numbers(inputs)
+        self._numbers, self._series = self._keys.numbers(inputs)
         terms = _terms(encoder, inputs, TargetColumns.of(rough, None, weights).values, self._time)
-        self._levels = Detrending(timeline.panel(series, weights), terms, values, loss.power > 0)
-        remainders, factors = self._levels.remainders(values)
-        return remainders, weights * factors
+        panel = timeline.panel(self._series, weights)
+        self._levels = Detrending(panel, terms, values, loss.power > 0)
+        self._remainders, factors = self._levels.remainders(values)
+        return self._remainders, weights * factors
 
-    def finish(self, transform: TargetTransform) -> Trend:
-        """Returns the trend for the inputs that the race has chosen."""
-        trend = self._levels.trend(_keys_of(self._run.final_encoder, self._time), self._numbers)
+    def _fit_spreads(self, transform: TargetTransform, blend: Array) -> ErrorScaling:
+        kept, sizes = self._run.has_weight, self._levels.sizes
+        held = np.flatnonzero(kept & np.asarray(self._run.reported))
+        found = transform.inverse(median_prediction(blend[held], sizes.shape[1]))
+        errors = abs(self._remainders[held] - found)
+        self._spreads, of_rows = np.empty(sizes.shape), np.ones(self._remainders.shape)
+        for x in range(sizes.shape[1]):
+            both = error_spreads(self._series[held], errors[:, x], sizes[:, x])
+            self._spreads[:, x], of_rows[held, x] = both
+        return ErrorScaling(of_rows[kept], self._weights[kept])
+
+    def finish(self, transform: TargetTransform, blend: Array) -> tuple[Trend, ErrorScaling]:
+        """Returns the trend for the inputs that the race has chosen, and the errors' scaling.
+
+        `blend` has the race's predictions, at the rows that it held out.
+        """
+        scaling = self._fit_spreads(transform, blend)
+        keys = _keys_of(self._run.final_encoder, self._time)
+        trend = self._levels.trend(keys, self._numbers, self._spreads)
 
         def rebased(found: Array, inputs: Array, own_inputs: Array) -> Array:
             values = trend.restored(transform.inverse(found), inputs).reshape(
@@ -89,10 +110,10 @@ class Forecasting:
             return (remainders / np.where(transform.scale, transform.scale, 1)).reshape(found.shape)
 
         self._run.rebased = rebased
-        return trend
+        return trend, scaling
 
     def held_out(self, remainders: Array) -> Array:
         """Returns forecasts of the latest rows, with the levels that were known before them."""
         is_latest = np.asarray(self._run.reported)
-        earlier = self._levels.trend(self._keys, self._numbers, is_latest)
+        earlier = self._levels.trend(self._keys, self._numbers, self._spreads, is_latest)
         return earlier.restored(remainders, self._inputs[is_latest])

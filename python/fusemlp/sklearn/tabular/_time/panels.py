@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -17,6 +18,8 @@ _MOST_KEYS = 4
 # Without such keys, a column is one if its groups' own slopes explain this share of the variance,
 # and so many times what chance would. A group needs so many rows on average.
 _LEAST_GAIN, _MARGIN, _LEAST_ROWS = 0.03, 4, 20
+# Pairs of so many columns are tried on so many rows, and one must explain this share more.
+_MOST_PAIRED, _MOST_PAIR_ROWS, _LEAST_PAIR_GAIN = 6, 200_000, 0.1
 
 
 def combined(codes: Iterable[Array], rows: int) -> Array:
@@ -61,26 +64,57 @@ def identifying_keys(columns: Mapping[int, Array], times: Array) -> list[int]:
     return sorted(keys) if len(keys) <= _MOST_KEYS else []
 
 
-def _slope_gain(groups: Array, positions: Array, residuals: Array) -> float:
-    """Returns the share of the variance that a slope for each group explains, beyond chance."""
+def _slope_gain(groups: Array, parents: Array, positions: Array, residuals: Array) -> float:
+    """Returns the share of the variance that a slope for each group explains, beyond chance.
+
+    The groups divide the `parents`, which already have a slope each.
+    """
     counts = np.bincount(groups)
+    if len(counts) * _LEAST_ROWS > len(groups):
+        return 0.0
     times, values = (x - (np.bincount(groups, x) / counts)[groups] for x in (positions, residuals))
     spreads = np.bincount(groups, times**2)
     # A group that lasts only a short while, as a month or a batch does, is not a series.
-    if (
-        len(counts) * _LEAST_ROWS > len(groups)
-        or spreads.sum() < 0.5 * len(groups) * positions.var()
-    ):
+    if spreads.sum() < 0.5 * len(groups) * positions.var():
         return 0.0
     spreads = np.maximum(spreads, 1e-9)
-    values -= times * (times @ values / spreads.sum())
+    slopes = np.bincount(parents, times * values) / np.maximum(np.bincount(parents, times**2), 1e-9)
+    values -= times * slopes[parents]
     gain = (np.bincount(groups, times * values) ** 2 / spreads).sum()
     chance = (np.bincount(groups, (times * values) ** 2) / spreads).sum()
     return float((gain - _MARGIN * chance) / (values @ values + 1e-300))
 
 
-def drifting_keys(columns: Mapping[int, Array], positions: Array, residuals: Array) -> list[int]:
-    """Returns the column whose groups drift apart the most over time, if any clearly do."""
-    gains = {x: _slope_gain(codes, positions, residuals) for x, codes in columns.items()}
-    best = max(gains, key=gains.__getitem__, default=None)
-    return [best] if best is not None and gains[best] > _LEAST_GAIN else []
+def _pair_gain(pair: list[Array], positions: Array, residuals: Array, values: Array) -> float:
+    """Returns what the slopes of two columns' combinations add to those of either column.
+
+    The gain must hold for relative slopes too, since a column that merely multiplies the target,
+    as a quantity does, multiplies its slope.
+    """
+    groups = combined(pair, len(values))
+    if (groups.max() + 1) * _LEAST_ROWS > len(groups):
+        return 0.0
+    sizes = np.bincount(groups, abs(values)) / np.bincount(groups)
+    relative = values / np.maximum(sizes, 1e-300)[groups]
+    return min(_slope_gain(groups, x, positions, y) for x in pair for y in (residuals, relative))
+
+
+def drifting_keys(
+    columns: Mapping[int, Array], positions: Array, residuals: Array, values: Array
+) -> list[int]:
+    """Returns the one or two columns whose groups drift apart the most, if any clearly do.
+
+    `residuals` are the `values` without the level that all rows share.
+    """
+    whole = np.zeros(len(values), np.int64)
+    gains = {x: _slope_gain(codes, whole, positions, residuals) for x, codes in columns.items()}
+    ranked = sorted(gains, key=gains.__getitem__, reverse=True)
+    rows = np.random.RandomState(0).permutation(len(values))[:_MOST_PAIR_ROWS]
+    sample = positions[rows], residuals[rows], values[rows]
+    pairs = {
+        pair: _pair_gain([columns[x][rows] for x in pair], *sample)
+        for pair in itertools.combinations(sorted(ranked[:_MOST_PAIRED]), 2)
+    }
+    if pairs and pairs[best := max(pairs, key=pairs.__getitem__)] > _LEAST_PAIR_GAIN:
+        return list(best)
+    return [x for x in ranked[:1] if gains[x] > _LEAST_GAIN]

@@ -30,16 +30,50 @@ _LEAST_DAYS = 14
 _MOST_STEPS, _MOST_CELLS = 8192, 2**21
 # A column can be a key if each of its values has this many rows on average.
 _LEAST_ROWS = 4
+# Dates may be written as whole numbers in these layouts, within these years. Each layout has its
+# number of digits, and the place value of the field that must change.
+_PACKED_LAYOUTS = (
+    ("%Y%m", 6, 100),
+    ("%G%V", 6, 100),
+    ("%Y%m%d", 8, 100),
+    ("%Y%m%d%H", 10, 10**4),
+    ("%Y%m%d%H%M", 12, 10**6),
+    ("%Y%m%d%H%M%S", 14, 10**8),
+)
+_YEARS = 1800, 2200
 
 
 def time_index(table: Table, label: Any, kinds: Mapping[int, str]) -> int:
     """Returns the index of the column that `time_column` names."""
     labels = list(table.labels or range(table.width))
     if isinstance(label, list | set | dict) or (key := ColumnLabels([label])[0]) not in labels:
-        raise ValueError(f"time_column names {label!r}, which is not a column of X.")
+        raise ValueError(
+            f"time_column names {label!r}, which is not a column of X. If it is the index, call "
+            "reset_index() first."
+        )
     if kinds.get(index := labels.index(key)) in ("ignore", "category", "text"):
         raise ValueError(f"column_types gives the time_column the type {kinds[index]!r}.")
     return index
+
+
+def _packed_layout(times: Array) -> str | None:
+    """Returns the layout of times that are dates written as whole numbers, such as 20240131.
+
+    They must cross the end of a month, or without days that of a year, where a counter would not
+    jump as they do.
+    """
+    distinct = np.unique(times)
+    if distinct[0] <= 0 or (distinct % 1).any():
+        return None
+    for layout, digits, unit in _PACKED_LAYOUTS:
+        years, periods = distinct[[0, -1]] // 10 ** (digits - 4), distinct[[0, -1]] // unit
+        if years[0] >= _YEARS[0] and years[1] <= _YEARS[1] and periods[0] < periods[1]:
+            # A week needs a weekday before pandas reads it.
+            end, pattern = ("1", layout + "%u") if "%V" in layout else ("", layout)
+            texts = [f"{x:.0f}{end}" for x in distinct]
+            if pd.to_datetime(texts, format=pattern, errors="coerce").notna().all():
+                return layout
+    return None
 
 
 def _read_times(table: Table, index: int, kind: str | None) -> tuple[QuantityReading, Array]:
@@ -63,11 +97,18 @@ def _read_times(table: Table, index: int, kind: str | None) -> tuple[QuantityRea
             raise ValueError(
                 f"{title} is the time_column, but has {what} at row {row}. Correct or drop it."
             )
+    if kind is None and not isinstance(reading, DateReading) and (layout := _packed_layout(times)):
+        return _read_times(table, index, layout)
     return reading, np.maximum(times, reading.features[0].low)
 
 
-def _possible_keys(table: Table, time: int, kinds: Mapping[int, str]) -> dict[int, Array]:
-    """Returns the codes of the columns whose values repeat, with those of text first."""
+def _possible_keys(
+    table: Table, time: int, kinds: Mapping[int, str]
+) -> tuple[dict[int, Array], dict[int, Array]]:
+    """Returns the codes of the columns whose values repeat, with those of text first.
+
+    The second dict has the columns with fractions, which are more likely to be measurements.
+    """
     found = []
     for index in range(table.width):
         if index != time and kinds.get(index, "category") == "category":
@@ -80,7 +121,8 @@ def _possible_keys(table: Table, time: int, kinds: Mapping[int, str]) -> dict[in
                         distinct.dtype.kind == "f" and (np.floor(distinct) < distinct).any()
                     )
                     found.append((isinstance(raw, Numbers), bool(is_measured), index, codes))
-    return {x[2]: x[3] for x in sorted(found, key=lambda x: x[:3])}
+    found.sort(key=lambda x: x[:3])
+    return {x[2]: x[3] for x in found if not x[1]}, {x[2]: x[3] for x in found if x[1]}
 
 
 class Timeline(NamedTuple):
@@ -89,7 +131,7 @@ class Timeline(NamedTuple):
     column: int
     times: Array
     gap: float  # the usual distance between two times
-    is_date: bool
+    kind: str  # as in `column_types`: "number", "date" or a layout of dates
     has_years: bool  # whether the times show the seasons of more than one year
     possible_keys: dict[int, Array]
     keys: list[int]  # the columns that tell the series apart
@@ -101,9 +143,13 @@ class Timeline(NamedTuple):
         gaps = np.diff(distinct)
         gap = float(gaps[gaps <= 1.5 * np.median(gaps)].mean())
         has_years = any(x.period == YEAR for x in reading.features)
-        columns = _possible_keys(table, index, kinds) if has_series else {}
+        columns, measured = _possible_keys(table, index, kinds) if has_series else ({}, {})
+        # A price may tell the series apart so far, but would make a new one when it changes.
         keys = identifying_keys(columns, order)
-        return cls(index, times, gap, isinstance(reading, DateReading), has_years, columns, keys)
+        if measured and not keys:
+            keys = identifying_keys(columns | measured, order)
+        kind = (reading.declared or "date") if isinstance(reading, DateReading) else "number"
+        return cls(index, times, gap, kind, has_years, columns | measured, keys)
 
     @property
     def order(self) -> Array:
@@ -117,7 +163,7 @@ class Timeline(NamedTuple):
     @property
     def axis(self) -> TimeAxis:
         span, step = float(np.ptp(self.times)), self.gap
-        if self.is_date and step < DAY <= span / _LEAST_DAYS:
+        if self.kind != "number" and step < DAY <= span / _LEAST_DAYS:
             step = DAY
         most = np.clip(_MOST_CELLS // (self.series.max() + 1), 16, _MOST_STEPS)
         factor = math.ceil(span / step / most)
@@ -140,8 +186,7 @@ class Timeline(NamedTuple):
 
     def kinds(self, declared: Mapping[int, str]) -> dict[int, str]:
         """Returns how to read the columns: a key is a category, even if it is a number."""
-        own = {self.column: "date" if self.is_date else "number"}
-        return own | dict(declared) | dict.fromkeys(self.keys, KEY)
+        return {self.column: self.kind} | dict(declared) | dict.fromkeys(self.keys, KEY)
 
     def adapt(self, fitted: dict[int, Fitted]) -> None:
         """Replaces the inputs that the networks would extrapolate with those of the `axis`."""

@@ -32,6 +32,7 @@ class Trend:
     levels: Array  # (series, knots, targets)
     deviations: Array  # the standard deviation of each level's error, in the same shape
     scales: Array  # (series, targets)
+    spreads: Array  # (series, targets): the relative size of each series' errors in the remainder
     bounds: Array  # (2, targets): zero on one side, if training's targets had one sign
 
     def __post_init__(self) -> None:
@@ -39,12 +40,13 @@ class Trend:
         for x in (self.time_input, *self.key_inputs):
             _checks.whole("A trend's input", x, least=0)
         series, targets = self.scales.shape
-        arrays = self.numbers, self.knots, self.levels, self.deviations, self.scales
+        arrays = self.numbers, self.knots, self.levels, self.deviations, self.scales, self.spreads
         if not (
             len(self.key_inputs) == len(self.key_counts)
             and self.numbers.shape == (series - 1,) != (0,)
             and self.knots.ndim == 1 < len(self.knots)
             and self.levels.shape == self.deviations.shape == (series, len(self.knots), targets)
+            and self.spreads.shape == self.scales.shape
             and self.bounds.shape == (2, targets)
             and all(x.dtype == np.float64 and np.isfinite(x).all() for x in arrays)
             and (np.diff(self.knots) > 0).all()
@@ -87,6 +89,10 @@ class Trend:
         series = self._series_of(inputs)
         levels, scales = self._interpolated(self.levels, inputs, series), self.scales[series]
         return np.where(scales, levels, 0), np.where(scales, scales, levels)
+
+    def spreads_of(self, inputs: Array) -> Array:
+        """Returns the (rows, targets) factors by which the rows' series scale their errors."""
+        return self.spreads[self._series_of(inputs)]
 
     def restored(self, remainders: Array, inputs: Array) -> Array:
         """Returns the targets for (rows, targets) or (rows, levels, targets) remainders."""
