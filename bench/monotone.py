@@ -31,6 +31,11 @@ FORMULAS: dict[bool, dict[str, Formula]] = {
             0.3,
         ),
         "product": (lambda x: x.a**2 * np.sqrt(x.b) / (0.3 + x.c), {"a": 1, "b": 1, "c": -1}, 0.15),
+        "bottleneck": (
+            lambda x: np.minimum(x.a, 1 - x.b) + np.maximum(x.c, x.d) + x.e,
+            {"a": 1, "b": -1, "c": 1, "d": 1, "e": 1},
+            0.2,
+        ),
         "score": (
             lambda x: 2 * np.log(x.a + 0.05) + 4 * x.b * x.c + 2 * np.cos(7 * x.d),
             {"a": 1, "b": 1},
@@ -43,9 +48,11 @@ FORMULAS: dict[bool, dict[str, Formula]] = {
             {"a": 1, "b": 1},
             0.25,
         ),
-        "bottleneck": (
-            lambda x: np.minimum(x.a, 1 - x.b) + np.maximum(x.c, x.d) + x.e,
-            {"a": 1, "b": -1, "c": 1, "d": 1, "e": 1},
+        "utility": (
+            lambda x: (
+                (x.a**-2.0 + (0.2 + x.b) ** -2.0) ** -0.5 * np.exp(-x.c * x.d) + np.abs(x.e - 0.4)
+            ),
+            {"a": 1, "b": 1, "c": -1, "d": -1},
             0.2,
         ),
         "thresholds": (

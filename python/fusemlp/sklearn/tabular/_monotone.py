@@ -1,9 +1,9 @@
-"""Makes networks monotone in some columns, by the signs of their weights (Archer and Wang, 1993).
+"""Makes networks monotone in some columns, by the signs of their weights.
 
-Each layer has monotone units and free ones. A constrained input reaches only monotone units, with
-its own sign. A monotone unit reaches only monotone units and the output, with a positive sign. Free
-inputs and units reach everything, with any sign. The activation is PReLU with a slope that is not
-negative, and a constrained column's grids ascend. So every path from such a column to the output
+These are min-max networks (Sill, 1997), made of `Maxout` layers. Each unit rises with the
+prediction, falls with it, or is free. The weight from a constrained input or unit to another has
+the product of their signs, and that to a free unit is zero. Free inputs and units reach all units,
+with any sign. A constrained column's grids ascend. So every path from that column to the output
 keeps its direction.
 """
 
@@ -15,19 +15,16 @@ from typing import Any
 import numpy as np
 
 from ..._data import ColumnLabels
-from ...activations import PReLU
 from ...embeddings import Ascending, GridEmbedding, Scale
-from ...layers import Dense
+from ...layers import Maxout
 from ...network import MLP
 from ...outputs import Categorical
 from .._types import Array
 from ._encoder import Encoder
 from ._reading.table import Table
 
-# A unit is convex while its slope below zero is under 1, and concave while that is over 1.
-ACTIVATION, _CONCAVE_SLOPE = PReLU(0.3), 2.0
-# These set the initial weights that have a sign, and the initial biases of monotone units.
-_GAIN, _BIAS_DEVIATION = 2.0, 0.5
+# The initial weights that have a sign shrink, once a unit has more than the square of this many.
+_GAIN = 2.0
 
 
 def directions_of(table: Table, given: Any) -> dict[int, int]:
@@ -75,12 +72,12 @@ def bounds_of(encoder: Encoder, net: MLP) -> dict[str, Any]:
             signs[-layer.columns * layer.size :] = signs[: layer.columns].repeat(layer.size)
         elif isinstance(layer, Scale):
             bounds[f"{name}.scale"] = np.where(np.isnan(signs), -np.inf, 0), None
-        elif isinstance(layer, Dense):
-            share = 0.5 if len(encoder.directions) < len(encoder.used) else 1
-            is_monotone = np.arange(layer.units) < share * layer.units
-            bounds[f"{name}.weight"] = _limits(np.outer(signs, is_monotone))
-            bounds[f"{name}.slope"] = np.where(is_monotone, 0, -np.inf), None
-            signs = np.where(is_monotone, 1, np.nan)
+        elif isinstance(layer, Maxout):
+            # The negative of a falling maximum is a rising minimum, which gives concave shapes.
+            has_free = len(encoder.directions) < len(encoder.used)
+            own = np.resize([1, -1, 0, 0] if has_free else [1, -1], layer.units)
+            bounds[f"{name}.weight"] = _limits(np.outer(signs, np.tile(own, layer.pieces)))
+            signs = np.where(own, own, np.nan)
     outputs = [-1, 1] if isinstance(net.output, Categorical) else np.ones(net.output.width)
     bounds["output.weight"] = _limits(np.outer(signs, outputs))
     return bounds
@@ -96,20 +93,14 @@ def _sort_grids(net: MLP, place: int, columns: list[int]) -> None:
 
 
 def start_within(net: MLP, bounds: Mapping[str, Any]) -> None:
-    """Moves a new network's parameters within its bounds, and gives it both kinds of bend."""
-    parameters, rng = net.parameters, np.random.default_rng(net.seed)
+    """Moves a new network's parameters within its bounds."""
     for name, limits in bounds.items():
-        layer, kind = name.rsplit(".", 1)
+        kind = name.rsplit(".", 1)[1]
         if isinstance(limits, Ascending):
             _sort_grids(net, int(kind), list(limits.columns))
         elif kind == "weight":
-            values, is_low, is_high = parameters[name], limits[0] == 0, limits[1] == 0
+            values, is_low, is_high = net.parameters[name], limits[0] == 0, limits[1] == 0
             signs = is_low.astype(int) - is_high
             # Terms of one sign add up, where those of random signs would partly cancel.
             sizes = np.minimum(_GAIN / np.maximum(abs(signs).sum(axis=0), 1) ** 0.5, 1)
             values[...] = np.where(is_low | is_high, signs * sizes * abs(values), values)
-        elif kind == "slope":
-            units = np.flatnonzero(limits[0] == 0)
-            parameters[name][units[::2]] = _CONCAVE_SLOPE
-            parameters[f"{layer}.weight"][:, units[::2]] /= _CONCAVE_SLOPE
-            parameters[f"{layer}.bias"][units] = rng.normal(0, _BIAS_DEVIATION, len(units))

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from ....embeddings import CategoryEmbedding, GridEmbedding, Scale
-from ....layers import Dense, Dropout, Layer
+from ....layers import Dense, Dropout, Layer, Maxout
 from ....network import MLP
 from ....optimizers import Adam
 from ....outputs import Output
 from ....schedules import Cosine
 from .._encoder import Encoder
-from .._monotone import ACTIVATION, bounds_of, start_within
+from .._monotone import bounds_of, start_within
 
 # Beyond this many numbers, embeddings would make the first layer far larger than the rest.
 _MOST_EMBEDDED = 256
@@ -80,9 +80,9 @@ class Recipe:
         if self.input_dropout:
             layers.append(Dropout(self.input_dropout))
         is_monotone = self.obeys_constraints and bool(encoder.directions)
-        activation = ACTIVATION if is_monotone else self.activation
         for units in self.units:
-            layers.append(Dense(units, activation, init="he", bias=0.0))
+            dense = Dense(units, self.activation, init="he", bias=0.0)
+            layers.append(Maxout(units, init="lecun") if is_monotone else dense)
             if self.dropout:
                 layers.append(Dropout(self.dropout))
         net = MLP(encoder.width + extra, layers, output, seed=seed, standardize=False)
