@@ -15,6 +15,8 @@ from sklearn.utils.estimator_checks import (
 import fusemlp as fm
 from fusemlp.sklearn import SurrogateRegressor
 from fusemlp.sklearn.surrogate import _components
+from fusemlp.sklearn.surrogate._architectures import ARCHITECTURES, hidden_layers
+from fusemlp.sklearn.surrogate._design import Design, scaled
 from fusemlp.sklearn.surrogate._race import Round
 
 LOW, HIGH = np.array([1e4, 1e-3, -2]), np.array([3e4, 4e-3, 2])
@@ -219,3 +221,20 @@ def test_bad_input_is_refused_and_leaves_the_model(model, given, message):
 @parametrize_with_checks([SurrogateRegressor(n_jobs=1)])
 def test_estimator_checks(estimator, check, brief):
     check(estimator)
+
+
+def test_a_quick_wave_in_one_of_many_inputs_is_not_taken_for_noise():
+    def wave(X):
+        return np.sin(30 * X[:, 0]) + X[:, 1] * X[:, 2]
+
+    X, new = np.split(np.random.default_rng(0).random((620, 8)), [120])
+    assert fit(X, wave(X)).score(new, wave(new)) > 0.95
+
+
+def test_each_shape_of_network_is_exported_and_saved(tmp_path):
+    X, design = rows(20), scaled(Design(rows(20), function(rows(20))[:, None], np.ones(20)))[0]
+    for shape in ARCHITECTURES:
+        net = fm.MLP(3, hidden_layers(shape, design), fm.Gaussian(), seed=0, dtype="float64")
+        fm.Ensemble([net]).to_c(tmp_path / "net.c", "net", jacobian=True)
+        net.save(tmp_path / "net.safetensors")
+        assert np.array_equal(fm.load(tmp_path / "net.safetensors").predict(X), net.predict(X))

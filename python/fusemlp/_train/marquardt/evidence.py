@@ -22,6 +22,8 @@ _FIRST_NOISE = 0.03
 # This is added to a group's well-determined parameters, so that an idle group stays finite.
 _PRIOR_COUNT = 0.1
 _PRECISIONS = 1e-12, 1e12
+# The rates and offsets of a periodic embedding start with this precision, since they are large.
+_WAVE_PRECISION = 0.2
 # Another processor's rounding changes a cost by less than this share.
 _SAME_COST = 1e-4
 
@@ -63,15 +65,18 @@ class Posterior:
 def _parameter_groups(layout: Layout, numbers: Sequence[int]) -> tuple[Array, tuple[float, ...]]:
     """Returns each parameter's group, and each group's first precision.
 
-    Each input's first weights are a group, and so is each other array of parameters. A first unit's
-    sum starts with a prior variance of about 1, however many inputs there are.
+    Each input's first weights are a group, and so are its rates and each of its mixtures in an
+    embedding of numbers. Each other array of parameters is one group. A first unit's sum starts
+    with a prior variance of about 1, however many inputs there are.
     """
     sizes, precisions = [], []
     for parameter in (layout.parameters[x] for x in numbers):
-        is_first = parameter is layout.affines[0][0]
-        shape = parameter.shape if is_first else (1, int(np.prod(parameter.shape)))
+        is_first, role = parameter is layout.affines[0][0], parameter.name.rpartition(".")[2]
+        is_by_row = is_first or role in ("rate", "map")
+        shape = parameter.shape if is_by_row else (1, int(np.prod(parameter.shape)))
         sizes += [shape[1]] * shape[0]
-        precisions += [float(shape[0])] * shape[0]
+        first = _WAVE_PRECISION if role in ("rate", "offset") else shape[0] if is_first else 1
+        precisions += [float(first)] * shape[0]
     return np.repeat(np.arange(len(sizes)), sizes), tuple(precisions)
 
 

@@ -8,7 +8,9 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple
 
+from ...embeddings import PeriodicEmbedding, PiecewiseEmbedding
 from ...layers import Dense, Gated, Layer
+from ._design import Design
 
 
 class LayerShape(NamedTuple):
@@ -17,7 +19,20 @@ class LayerShape(NamedTuple):
     share: float = 1.0  # of the first layer's units
 
 
-Architecture = tuple[LayerShape, ...]
+class Waves(NamedTuple):
+    """A first layer that learns `size` curves of each input alone, as sums of waves."""
+
+    frequency: float
+    size: int = 1
+
+
+class Pieces(NamedTuple):
+    """The same with straight pieces, which have no rates to find, so no quick change is missed."""
+
+    size: int = 1
+
+
+Architecture = tuple[LayerShape | Waves | Pieces, ...]
 
 # Softplus is like an exponential below zero, so a narrow end of it suits effects that multiply.
 _TAPER = LayerShape(Dense, "softplus", 0.5), LayerShape(Dense, "softplus", 0)
@@ -25,37 +40,63 @@ _TAPER = LayerShape(Dense, "softplus", 0.5), LayerShape(Dense, "softplus", 0)
 _PRODUCTS = LayerShape(Gated, "identity")
 # A short race takes the first few.
 ARCHITECTURES: tuple[Architecture, ...] = (
+    (Waves(0.2, 2), LayerShape(Gated, "softplus")),
+    (Waves(0.15), _PRODUCTS, _TAPER[1]),
+    (Waves(0.1), LayerShape(Gated, "silu")),
     (LayerShape(Gated, "tanh"), *_TAPER),
+    (Waves(0.1), LayerShape(Dense, "gelu"), _TAPER[1]),
     (LayerShape(Dense, "sin"), LayerShape(Gated, "softplus", 0.5)),
-    (LayerShape(Dense, "gelu"), *_TAPER),
-    (LayerShape(Gated, "tanh"),),
-    (_PRODUCTS, LayerShape(Dense, "gelu")),
-    (LayerShape(Gated, "sin"), *_TAPER),
-    (LayerShape(Dense, "gelu"), LayerShape(Gated, "softplus", 0.5)),
     (LayerShape(Dense, "abs"), LayerShape(Gated, "silu")),  # for kinks
-    (LayerShape(Dense, "silu"),),
-    (LayerShape(Dense, "sin"), LayerShape(Dense, "softplus")),
-    (LayerShape(Gated, "silu"), LayerShape(Gated, "silu")),
-    (LayerShape(Dense, "gelu"), LayerShape(Dense, "gelu", 0.5), LayerShape(Dense, "gelu", 0.5)),
+    (Pieces(), LayerShape(Dense, "softplus")),
+    (_PRODUCTS, LayerShape(Dense, "gelu")),
+    (Pieces(), _PRODUCTS),
+    (Waves(0.1), LayerShape(Dense, "sin")),
+    (Waves(0.15), LayerShape(Dense, "softplus")),
+    (LayerShape(Gated, "tanh"),),
+    (Waves(0.4), LayerShape(Gated, "tanh")),
+    (Waves(1.2), LayerShape(Dense, "softplus")),
     (_PRODUCTS, LayerShape(Dense, "sin")),
-    (LayerShape(Dense, "softplus"), LayerShape(Dense, "softplus")),
 )
-PILOTS = ARCHITECTURES[3], ARCHITECTURES[2], ARCHITECTURES[8], ARCHITECTURES[6]
 _LEAST_UNITS = 3
 # The time of a step grows with the square of the parameters.
 _MOST_PARAMETERS = 500
+# Slow waves take about this share of the parameters, and each input has from 3 to 10 of them.
+_WAVE_SHARE, _WAVES = 0.5, (3, 10)
+# Waves from this frequency up, and pieces, are for fine detail. An input has a piece for every few
+# residuals, within these limits, and the inputs together have at most the last number.
+_QUICK, _RESIDUALS_A_PIECE, _PIECES, _MOST_PIECES = 1, 2, (4, 100), 500
+_PIECES_A_WAVE = 6
 
 
-def hidden_layers(architecture: Architecture, inputs: int, residuals: int) -> list[Layer]:
-    """Returns layers with enough parameters for a design of that size."""
-    parameters = min(100 + 10 * inputs + residuals // 6, _MOST_PARAMETERS)
+def _embedding(first: Waves | Pieces, design: Design, parameters: int) -> tuple[Layer, int]:
+    """Returns the layer, and how many of its parameters count."""
+    columns, inputs = design.X.shape[1], design.varying_inputs
+    pieces = min(design.residuals // _RESIDUALS_A_PIECE, _MOST_PIECES // inputs)
+    pieces = min(max(pieces, _PIECES[0]), _PIECES[1])
+    if isinstance(first, Pieces):
+        return PiecewiseEmbedding(columns, first.size, pieces), inputs * pieces
+    each = inputs * (2 + first.size)
+    waves = min(max(int(_WAVE_SHARE * parameters / each), _WAVES[0]), _WAVES[1])
+    if first.frequency >= _QUICK:
+        waves = max(pieces // _PIECES_A_WAVE, waves)
+    return PeriodicEmbedding(columns, first.size, waves, frequency=first.frequency), each * waves
+
+
+def hidden_layers(architecture: Architecture, design: Design) -> list[Layer]:
+    """Returns layers with enough parameters for the design."""
+    inputs, first = design.varying_inputs, architecture[0]
+    parameters = min(100 + 10 * inputs + design.residuals // 6, _MOST_PARAMETERS)
+    shapes, layers = [x for x in architecture if isinstance(x, LayerShape)], []
+    if not isinstance(first, LayerShape):
+        embedding, used = _embedding(first, design, parameters)
+        layers, parameters, inputs = [embedding], parameters - used, inputs * (1 + first.size)
 
     def widths(first: int) -> list[int]:
-        return [max(int(x.share * first), _LEAST_UNITS) for x in architecture]
+        return [max(int(x.share * first), _LEAST_UNITS) for x in shapes]
 
     def count(units: list[int]) -> int:
-        layers = zip(architecture, [inputs, *units], units, strict=False)
+        layers = zip(shapes, [inputs, *units], units, strict=False)
         return units[-1] + sum((1 + (x.kind is Gated)) * (m + 1) * n for x, m, n in layers)
 
     units = next(x for x in map(widths, itertools.count(1)) if count(x) >= parameters)
-    return [x.kind(n, x.activation) for x, n in zip(architecture, units, strict=True)]
+    return layers + [x.kind(n, x.activation) for x, n in zip(shapes, units, strict=True)]

@@ -19,7 +19,7 @@ from .._types import Array
 from .._workers import Map
 from ._architectures import ARCHITECTURES
 from ._design import Design
-from ._race import Entrant, race, rounds_for, weights_of
+from ._race import Entrant, members_of, race, rounds_for, typical_square
 
 # With more targets than this, their principal components are fitted.
 _MOST_SEPARATE = 8
@@ -32,10 +32,15 @@ _SOAP_MEMBERS, _SOAP_UNITS, _SOAP_STEPS, _SOAP_BATCH, _SOAP_RATE = 3, 64, 6000, 
 _MOST_HELD = 2000
 # The deviations are scaled so that this central interval holds its share of the held-out errors.
 _LEVEL = 0.9
+# A larger factor comes from leverages that round to 1, and not from the errors.
+_MOST_FACTOR = 6
 # A row that is left out has still helped to choose the penalties and the networks. The variance
-# grows by the first number for each penalty over the rows that the fit leaves to spare, and by the
-# second over all the rows. These were fitted to the coverage on the tuning set.
-_PENALTY_OPTIMISM, _CHOICE_OPTIMISM, _MOST_OPTIMISM = 2, 40, 4
+# grows by the first number for each penalty over the rows that the fit leaves to spare, and by at
+# most the second. These were fitted to the coverage on the tuning set, as was the next.
+_PENALTY_OPTIMISM, _MOST_OPTIMISM = 2, 3
+# The errors of networks of different shapes mostly cancel in their mean. This share of the variance
+# among them is taken to remain.
+_DISAGREEMENT = 0.15
 
 
 @dataclass
@@ -49,6 +54,7 @@ class Component:
     factor: Array  # multiplies each output's variance, to calibrate it
     error: Array  # each output's mean squared error on rows that were left out
     optimism: float = 1.0  # multiplies the part of the variance that is not noise
+    disagreement: float = 1.0  # multiplies the variance among the networks
 
 
 class Fitted(NamedTuple):
@@ -62,27 +68,25 @@ def _calibration(errors: Array, variances: Array) -> Array:
     return np.quantile(errors**2 / variances, level, axis=0) / ndtri(0.5 + _LEVEL / 2) ** 2
 
 
-def _bayesian(
-    design: Design, direction: Array, finalists: Sequence[Entrant], size: float
-) -> Fitted:
+def _bayesian(design: Design, basis: Array, members: Sequence[Entrant], weights: Array) -> Fitted:
     """Makes a component of a race's best networks, and calibrates it by leaving each row out."""
-    weights, rows = weights_of(finalists, design), len(design.X)
-    members = finalists[: len(weights)]
     noises = np.array([x.posterior.noise[0] ** 2 for x in members])
-    unexplained = np.maximum([1 - x.posterior.leverages[:rows] for x in members], 1e-9)
-    each = np.array([design.y[:, 0] - x.net.predict(design.X) for x in members]) / unexplained
+    unexplained = np.array([x.unexplained for x in members])
+    each = np.array([x.left_out_errors() for x in members])
     errors = weights @ each
     spare = max(float(weights @ unexplained.sum(axis=1)), 1e-9)
     optimism = min(_PENALTY_OPTIMISM * (design.varying_inputs + 4) / spare, _MOST_OPTIMISM)
-    variances = weights @ (noises[:, None] / design.weights / unexplained + (each - errors) ** 2)
+    own = noises[:, None] / design.weights / unexplained
+    variances = weights @ (own + _DISAGREEMENT * (each - errors) ** 2)
     component = Component(
-        basis=size * direction[None],
+        basis=basis[None],
         weights=weights,
         roots=[np.array(x.posterior.covariance_root) for x in members],
         noise=np.array([weights @ noises]),
-        factor=np.maximum(_calibration(errors[:, None], variances[:, None]), 1),
-        error=np.array([np.average(errors**2, weights=design.weights)]),
-        optimism=1 + optimism + min(_CHOICE_OPTIMISM / rows, _MOST_OPTIMISM),
+        factor=_calibration(errors[:, None], variances[:, None]).clip(1, _MOST_FACTOR),
+        error=np.array([typical_square(errors * np.sqrt(design.weights))]),
+        optimism=1 + optimism,
+        disagreement=_DISAGREEMENT,
     )
     return Fitted(component, [x.net for x in members])
 
@@ -123,12 +127,13 @@ def _small(design: Design, seed: int, map_: Map) -> Iterator[Fitted]:
             continue
         own = design.along(direction / size)
         entrants = race(own, seed + number, rounds, architectures, map_)
-        yield (fitted := _bayesian(own, direction, entrants[: rounds[-1].networks], size))
+        chosen = members_of(entrants, own, rounds[-1].networks)
+        yield (fitted := _bayesian(own, size * direction, *chosen))
         error += min(fitted.component.error[0], 1) * size**2
         failures = failures + 1 if fitted.component.error[0] > 0.9 else 0
         if len(directions) > _MOST_SEPARATE and number:
             rounds = rounds_for(design, is_brief=True)
-            architectures = tuple(x.architecture for x in entrants)
+            architectures = tuple(dict.fromkeys(x.architecture for x in entrants))
 
 
 def _large(design: Design, seed: int, map_: Map) -> Fitted:

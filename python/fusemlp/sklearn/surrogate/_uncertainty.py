@@ -64,7 +64,7 @@ def _factors(part: Fitted, X: Array) -> Iterator[Array]:
     component, nets = part
     each = np.array([net.predict(X).reshape(len(X), -1) for net in nets], np.float64)
     roots = np.sqrt(component.optimism * component.weights)
-    yield (each - np.tensordot(component.weights, each, 1)).T * roots
+    yield (each - np.tensordot(component.weights, each, 1)).T * roots * component.disagreement**0.5
     for net, root, share in zip(nets, component.roots, roots, strict=False):
         yield share * (net.parameter_jacobian(X)[:, 0] @ root)[None]
 
