@@ -22,6 +22,7 @@ from ....network import MLP
 from ..._types import Array
 from .blend import BlendCache
 from .folds import FOLDS
+from .jobs.bayesian import BayesianRecipe, suits
 from .jobs.candidates import Candidate, ranked
 from .jobs.speculation import speculate
 from .jobs.trainer import CandidateTrainer
@@ -125,10 +126,15 @@ class Race(CandidateTrainer):
         sizes, epoch_share = self._plan(n_finalists)
         more = (RECIPES[x % len(RECIPES)].varied(self.rng) for x in range(len(RECIPES), sizes[0]))
         candidates = [self._enter(recipe) for recipe in (*RECIPES[: sizes[0]], *more)]
+        is_plain = not (self.overrides or self.folds.is_in_time)
         if epoch_share < 1:
             for candidate in candidates:
                 epochs = round(epoch_share * candidate.recipe.epochs_for(self.n_training_rows))
                 candidate.recipe = dataclasses.replace(candidate.recipe, epochs=max(epochs, 1))
+        elif is_plain and suits(self.encoder, self.task, self.n_training_rows):
+            candidates.append(self._enter(BayesianRecipe()))
+            sizes = len(candidates), *sizes[1:]
+            self.budget.done -= 1  # The progress bar's total does not have this network.
         entered = candidates
         for splits in _STAGES:
             for loser in candidates[sizes[splits.start] :]:
@@ -247,6 +253,19 @@ class Race(CandidateTrainer):
         counts = self._member_counts(count - 1 if self.constant_share else count)
         return {x: own for x, own in counts.items() if own}
 
+    def _final_shares(self, finalists: Sequence[Candidate]) -> dict[Candidate, float]:
+        """Returns the shares with their offsets, as parts of 1.
+
+        A Bayesian network may be so exact that even the offset of another would spoil it.
+        """
+        offsets = np.full(len(finalists), _SHARE_OFFSET)
+        if any(isinstance(x.recipe, BayesianRecipe) for x in finalists):
+            each, rows = self.out_of_fold(finalists, FOLDS)
+            costs = np.clip([self.task.cost(x, rows) for x in each], 1e-30, 1e30)
+            offsets *= costs.min() / costs
+        shares = offsets + [x.share for x in finalists]
+        return dict(zip(finalists, (shares / shares.sum()).tolist(), strict=True))
+
     def ensemble(self, count: int) -> tuple[list[MLP], list[float]]:
         """Returns that many networks and their weights, once the refits have finished.
 
@@ -255,13 +274,13 @@ class Race(CandidateTrainer):
         """
         self._collect_refits()
         counts, splits = self.members_by_finalist(count), itertools.cycle(range(FOLDS))
-        total = sum(x.share + _SHARE_OFFSET for x in counts)
+        shares = self._final_shares(list(counts))
         nets: list[MLP] = []
         weights: list[float] = []
         for finalist in counts:
             refitted, own = finalist.refitted[: counts[finalist]], counts[finalist]
             nets += refitted + [finalist.nets[next(splits)] for _ in range(own - len(refitted))]
-            weight = (1 - self.constant_share) * (finalist.share + _SHARE_OFFSET) / total
+            weight = (1 - self.constant_share) * shares[finalist]
             weights += [weight / own] * own
         if self.constant_share:
             output = self.task.output_and_targets()[0]

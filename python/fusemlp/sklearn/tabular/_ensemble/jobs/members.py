@@ -38,6 +38,8 @@ class TrainingJob(NamedTuple):
     length: float = 1.0  # the largest share of the epochs that may be run
     predict_held_out: Callable[[MLP], Array] | None = None  # called for the trace
     bounds: Callable[[MLP], Any] | None = None  # returns that argument of `MLP.fit`
+    # This trains in place of `build` and `settings`, given the examples and when to stop.
+    train: Callable[[Any, Callable[[], bool]], MLP] | None = None
 
 
 class TrainedNetwork(NamedTuple):
@@ -66,7 +68,8 @@ class Budget:
     def advance(self, networks: float) -> None:
         self.done += networks
         if self.progress is not None:
-            self.progress.show(self.done if self.deadline is None else time.time() - self.start)
+            done = max(self.done, 0) if self.deadline is None else time.time() - self.start
+            self.progress.show(done)
 
 
 @dataclass
@@ -100,10 +103,25 @@ def _data_for(job: TrainingJob) -> dict[str, Any]:
     return dict(zip(names, arrays, strict=True), validation=validation, epochs=epochs)
 
 
+def _train_by_own_method(job: TrainingJob, status: JobStatus, time_share: float) -> TrainedNetwork:
+    assert job.train is not None
+    deadline, trace = time.time() + time_share * status.budget.seconds_left, PredictionTrace()
+    examples = [x if x is None else x[~job.is_held] for x in (job.inputs, job.targets, job.weights)]
+    net = job.train(examples, lambda: status.is_cancelled or time.time() > deadline)
+    net.threads = 1
+    if job.predict_held_out is not None:
+        trace.add(1.0, job.predict_held_out(net))
+    status.report(1)
+    was_cut = time.time() > deadline
+    return TrainedNetwork(net, 0.0 if was_cut and not job.is_held.any() else 1.0, was_cut, trace)
+
+
 def train_network(
     job: TrainingJob, status: JobStatus, time_share: float, threads: int
 ) -> TrainedNetwork:
     """Trains one network, for at most `time_share` of the time that is left."""
+    if job.train is not None:
+        return _train_by_own_method(job, status, time_share)
     net, settings, budget = job.build(), job.settings | _data_for(job), status.budget
     is_brief = status.is_needed and job.settings["epochs"] * len(job.inputs) < _BRIEF_ROWS
     epochs = settings["epochs"]

@@ -20,6 +20,7 @@ from ..folds import FOLDS, Folds
 from ..recipe import Recipe
 from ..shrinkage import shrink
 from ..tasks import Task, network_predictions, row_blocks
+from .bayesian import BayesianRecipe, train_bayesian
 from .candidates import Candidate
 from .members import Budget, TrainingJob
 from .scheduler import Scheduler
@@ -77,6 +78,9 @@ class CandidateTrainer:
         job = TrainingJob(build, recipe.settings(rows), *data, work * (length or 1), length)
         if self.encoder.directions:
             job = job._replace(bounds=functools.partial(bounds_of, self.encoder))
+        if isinstance(recipe, BayesianRecipe):
+            train = functools.partial(train_bayesian, self.encoder, candidate.seed + slot)
+            job = job._replace(train=train)
         if self.cross_fit is None or not is_held.any():
             return job
         inputs = (self.inputs if self.cross_fit_inputs is None else self.cross_fit_inputs)[is_held]
