@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ..._data import Dataset
-from ..._engine import Layout, State
+from ..._engine import Curvature, Layout, Model, State
 from ...callbacks import EarlyStopping
-from ...optimizers import Adam, FullBatch
+from ...errors import DivergenceError
+from ...layers import Dense, Gated
+from ...optimizers import Adam, FullBatch, LevenbergMarquardt
+from ..marquardt import MarquardtSolver, terms_of
 from .auto_schedule import AutoSchedule
 from .holdout import Holdout, Keys, with_weight
 from .options import Options
@@ -25,7 +29,19 @@ _PEAK_RATE, _USUAL_WIDTH = 0.01, 128
 _SHRINK, _SHRINK_STEPS = 1e-3, 200
 _EPOCHS, _LEAST_STEPS, _MOST_STEPS = 200, 4000, 200_000
 _PATIENCE, _PATIENCE_STEPS = 6, 100
-_BAYESIAN_STEPS = 300
+_BAYESIAN_STEPS, _BAYESIAN_PATIENCE = 300, 40
+# A fit chooses Levenberg-Marquardt up to these sizes. The last is the multiply-adds of a step.
+_MOST_RESIDUALS, _MOST_PARAMETERS, _MOST_WORK = 2000, 2000, 3e8
+# A trial has this many steps, within that share of a time limit. Nine in ten of its errors must be
+# under the last number times the targets' deviation.
+_TRIAL_STEPS, _TRIAL_SHARE, _MOST_TRIAL_ERROR = 50, 0.25, 0.2
+_LEAST_TRIAL_ROWS = 10
+_SMOOTH = ("tanh", "sigmoid", "softplus", "silu", "gelu", "gelu_tanh", "mish", "sin", "identity")
+# A fit that is given any of these keeps to Adam.
+_FIRST_ORDER_SETTINGS = (
+    "l1", "l2", "weight_decay", "clip_norm", "max_norm", "average", "rate_factors", "freeze",
+    "early_stopping",
+)  # fmt: skip
 
 
 def own_holdout(data: Dataset, state: State, all_rows: int | None) -> Holdout | None:
@@ -39,6 +55,61 @@ def own_holdout(data: Dataset, state: State, all_rows: int | None) -> Holdout | 
         return keys.unstratified(share)
     holdout = keys.stratified(share, _LEAST_OF_CLASS)
     return holdout if holdout.is_held.any() else None
+
+
+def suits_marquardt(options: Options, model: Model, data: Dataset, is_untrained: bool) -> bool:
+    """Whether a fit should choose Bayesian Levenberg-Marquardt.
+
+    Its prior is for scaled data, and would undo weights that were trained in another way.
+    """
+    layout, curvature = model.layout, model.state.curvature
+    is_free = {"optimizer", "epochs", "batch_size"} <= {*options.unset} and not options.precision
+    is_free = is_free and not any(getattr(options, name) for name in _FIRST_ORDER_SETTINGS)
+    goes_on = bool(curvature and curvature.marquardt and curvature.marquardt.variances)
+    if not (is_free and model.scaler.standardize and (is_untrained or goes_on)):
+        return False
+    is_squared_error = not layout.has_heads and layout.output.engine_cost.name == "gaussian"
+    derivatives = 0 if data.with_derivatives is None else layout.inputs
+    residuals = data.rows * layout.width * (1 + derivatives)
+    work = residuals * layout.count * min(residuals, layout.count)
+    is_small = residuals <= _MOST_RESIDUALS and layout.count <= _MOST_PARAMETERS
+    if not (is_squared_error and is_small and work <= _MOST_WORK and _is_smooth(layout.hidden)):
+        return False
+    return goes_on or (data.rows >= _LEAST_TRIAL_ROWS and _has_little_noise(options, model, data))
+
+
+def _has_little_noise(options: Options, model: Model, data: Dataset) -> bool:
+    """Whether a short trial on a copy predicts left-out rows closely. If not, Adam does better."""
+    twin, deadline = model.twin(), options.start + _TRIAL_SHARE * (options.time_limit or math.inf)
+    terms = terms_of(twin, data)
+    try:
+        solver = MarquardtSolver(twin, terms, Curvature(()), 0.0, True, np.zeros(0))
+        if not solver.run(_TRIAL_STEPS, deadline):
+            return False
+        errors = solver.point.parts[0].residuals / (1 - solver.leverages()[0])
+    except (DivergenceError, FloatingPointError):
+        return False
+    return bool(np.quantile(errors**2, 0.9) < _MOST_TRIAL_ERROR**2 * terms[0].typical_square)
+
+
+def _is_smooth(layers: Sequence[Any]) -> bool:
+    """Whether there are hidden layers, and all are dense or gated with smooth activations."""
+    return bool(layers) and all(
+        isinstance(x, Dense | Gated) and x.activation in _SMOOTH for x in layers
+    )
+
+
+def with_marquardt(options: Options, has_validation: bool) -> Options:
+    """Returns the settings of a fit that has chosen Bayesian Levenberg-Marquardt."""
+    # Its training loss may rise as the penalties grow, so that alone never ends the fit.
+    stalls = AutoSchedule(_PEAK_RATE, _BAYESIAN_PATIENCE, True) if has_validation else None
+    return dataclasses.replace(
+        options,
+        optimizer=LevenbergMarquardt(bayesian=True),
+        epochs=_BAYESIAN_STEPS,
+        auto_schedule=stalls,
+        unset=(),
+    )
 
 
 def complete(options: Options, layout: Layout, rows: int | None, has_jacobian: bool) -> Options:

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..._data import Array, Dataset
 from ..._engine import (
+    HeadSlice,
     Model,
     OpenEpoch,
     Optimization,
@@ -67,6 +68,17 @@ class Epochs:
     def averages_weights(self) -> bool:
         """Whether the model's weights are a mean of those that took the steps."""
         return bool(self.options.average)
+
+    def optimism(self, head: HeadSlice) -> Array | float | None:
+        """Returns how many times larger new rows' errors are than training rows', if that is known.
+
+        It is infinite if the fit follows its rows so closely that their errors tell nothing.
+        """
+        return None
+
+    def cross_validation(self) -> list[tuple[Model, Dataset]]:
+        """Returns models that were fitted alike, each with the rows that it left out; or none."""
+        return []
 
     def end_epoch(self, plateau: Plateau) -> None:
         """Counts the epoch as ended, and stores `plateau` for an `OnPlateau` schedule."""

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from ..._data import Dataset, row_hashes
+from collections.abc import Iterable
+
+import numpy as np
+
+from ..._data import Array, Dataset, row_hashes
 from ..._engine import HeadSlice, Model
 from .chunks import NOISE_ROWS
 from .epochs import Epochs
@@ -16,6 +20,8 @@ _LEAST_HELD_ROWS = 9
 # Training errors stand in for those of new rows if a model has trained for at most this many
 # epochs, or has at least this many rows for each parameter.
 _FEW_EPOCHS, _ROWS_A_PARAMETER = 3, 3
+# With this many rows for each parameter, training errors are about those of new rows.
+_AMPLE_ROWS_A_PARAMETER = 60
 # This many rows show whether copies are common.
 _COPY_ROWS = 256
 
@@ -77,8 +83,18 @@ class NoiseEstimator:
         noise, stretch = model.scaler.of_head(head).noise, None
         if head.output.has_fixed_scale:
             recent = [training] if is_whole else (x.of_head(head.number) for x in training.recent)
-            parts = held if has_held else recent
-            factor = 1.0 if has_held else _optimism(model, rows)
+            parts: Iterable[tuple[Model, Dataset]] = (
+                (model, x) for x in (held if has_held else recent)
+            )
+            factor: Array | float = 1.0 if has_held else _optimism(model, rows)
+            if is_final and not has_held and (found := self._measured_optimism(rows)) is not None:
+                if np.isfinite(found).all():
+                    factor, may_memorise = found, False
+                elif folds := self._epochs.cross_validation():
+                    parts = [(own, x.of_head(head.number)) for own, x in folds]
+                    factor, may_memorise = 1.0, False
+                else:
+                    may_memorise = True
             # After a short fit the sample is small, so that it adds little to the time.
             most_rows = min(max(trained_rows // 16, NOISE_ROWS // 8), NOISE_ROWS)
             noise = fixed_scale(model, head, parts, most_rows, factor, self._ranks)
@@ -88,13 +104,21 @@ class NoiseEstimator:
             head, noise=noise, stretch=stretch, is_unvalidated=may_memorise and not has_held
         )
 
+    def _measured_optimism(self, rows: int) -> Array | float | None:
+        """Asks the optimizer, if the answer could matter and can be trusted."""
+        is_ample = rows > _AMPLE_ROWS_A_PARAMETER * self._model.layout.count
+        if is_ample or not self._epochs.has_exact_loss or rows < _LEAST_HELD_ROWS:
+            return None
+        # A row with a copy is not left out while the copy stays.
+        return None if _has_many_copies(self._training) else self._epochs.optimism(self._head)
+
     def _distinct_rows(self, is_long: bool) -> int:
         """The number of training rows less copies, if that could matter.
 
         After a short fit, they are counted only if a sample shows many copies.
         """
         data, model = self._training, self._model
-        is_ample = data.rows > 20 * _ROWS_A_PARAMETER * model.layout.count
+        is_ample = data.rows > _AMPLE_ROWS_A_PARAMETER * model.layout.count
         may_count = self._distinct is None and not (is_ample or self._held)
         if may_count and data.rows and (is_long or _has_many_copies(data)):
             self._distinct = Keys(data, model.state).distinct

@@ -140,6 +140,11 @@ def fit(
             parts, rows = _read_chunks(model, X, validation, options)
         else:
             parts, rows = _read_arrays(ranks, model, arrays, validation, options)
+        if not (has_chunks or ranks.is_shared) and auto_settings.suits_marquardt(
+            options, model, parts.training, before.was_untrained
+        ):
+            options = auto_settings.with_marquardt(options, parts.held is not None)
+            is_full_batch = True
         options = auto_settings.complete(options, model.layout, rows, jacobian is not None)
         if region.rows:
             before.extend(region := region_of_steps(model.layout, options, parts.training))

@@ -44,17 +44,21 @@ def _conformal_quantile(scores: Array, weights: Array, share: float) -> Array:
 def fixed_scale(
     model: Model,
     head: HeadSlice,
-    parts: Iterable[Dataset],
+    parts: Iterable[tuple[Model, Dataset]],
     most_rows: int,
-    factor: float,
+    factor: Array | float,
     ranks: Ranks,
 ) -> Array | None:
-    """Returns the output's scale for its errors on all the ranks' parts, times `factor`."""
+    """Returns the output's scale for the errors on all the ranks' parts, times `factor`.
+
+    Each part is given with the model that predicts it.
+    """
 
     def measure() -> list[tuple[Array, Array]]:
         return [
             (abs(np.subtract(z, y.reshape(z.shape), dtype=np.float64)), weights)
-            for z, y, weights in _sampled_blocks(model, head, parts, most_rows)
+            for own, part in parts
+            for z, y, weights in _sampled_blocks(own, head, [part], most_rows)
         ]
 
     scaler = model.scaler.of_head(head)

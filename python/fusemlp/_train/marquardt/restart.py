@@ -33,12 +33,14 @@ def has_collapsed(
     return is_simple and unexplained > _LEAST_UNEXPLAINED and len(layout.affines) > 1
 
 
-def fresh_parameters(layout: Layout, numbers: Sequence[int], present: Array) -> Array:
-    """Draws the dense layers anew. The first is steep, so that it can follow a quick change."""
+def fresh_parameters(
+    layout: Layout, numbers: Sequence[int], present: Array, steepness: float = 2
+) -> Array:
+    """Draws the dense layers anew. A steep first layer can follow a quick change."""
     rng, parts, end = np.random.default_rng(0), [], 0
     sizes = {x.name: 0.5 for _, x in layout.affines if x}
     sizes |= {x.name: x.shape[0] ** -0.5 for x, _ in layout.affines}
-    for place, factor in ((0, 2.0), (-1, 0.1)):
+    for place, factor in ((0, steepness), (-1, 0.1)):
         sizes |= {x.name: factor * sizes[x.name] for x in layout.affines[place] if x}
     for parameter in (layout.parameters[x] for x in numbers):
         own = present[end : (end := end + int(np.prod(parameter.shape)))]

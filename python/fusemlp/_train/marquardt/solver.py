@@ -37,6 +37,8 @@ _PARAMETERS_FOR_A_CORRECTION, _MOST_CORRECTIONS = 48, 8
 _FIRST_UPDATE, _UPDATE_PERIOD = 10, 4
 # A Bayesian fit has converged only if no variance or precision moves by this share.
 _SETTLED = 1e-3
+# Without a prior, leverages are found with a penalty of this share of the first damping.
+_LEAST_PENALTY = 1e-8
 
 
 class Iterate(NamedTuple):
@@ -317,12 +319,32 @@ class MarquardtSolver:
             self._take(before)
         return has_moved
 
+    def run(self, steps: int, deadline: float) -> bool:
+        """Takes up to that many steps, and leaves the result in the model, unless time runs out."""
+        self.deadline = deadline
+        for _ in range(steps):
+            if time.monotonic() > deadline:
+                return False
+            if not self.step():
+                break
+        self._set(self.point.parameters)
+        return True
+
     def sensitivities(self) -> list[Array]:
         """Returns the length of each residual's gradient by the parameters, term by term."""
         with self._working():
             self._linearize()
             lengths = np.sqrt(self._jacobian.squared_rows()) / self._scales
         return np.split(lengths, self._jacobian.ends[1:-1])
+
+    def leverages(self) -> list[Array]:
+        """Returns the share by which the fit follows each residual's target, term by term."""
+        with self._working():
+            floor = 0 if self._evidence else _LEAST_PENALTY * self._first_damping()
+            self._linearize()
+            factorize_prior(self._system, self._penalties + floor)
+            shares = np.clip(self._system.influence().leverages(), 0, 1 - 1e-12)
+        return np.split(shares, self._jacobian.ends[1:-1])
 
     def jacobian(self) -> Array:
         with self._working():
