@@ -9,140 +9,15 @@ import zlib
 from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy import cos, exp, log, pi, sin, sqrt
+from numpy import exp, log, sqrt
 from scipy import linalg, optimize, stats
 from scipy.spatial import distance
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
-import simulators
-from simulators import Array, Simulator
+from responses import FUNCTIONS
+from simulators import Array
 
 TEST_ROWS = 2000
-
-
-def branin(x: Array) -> Array:
-    valley = x[1] - 5.1 * (x[0] / (2 * pi)) ** 2 + 5 * x[0] / pi - 6
-    return valley**2 + 10 * (1 - 1 / (8 * pi)) * cos(x[0]) + 10
-
-
-def friedman(x: Array) -> Array:
-    return 10 * sin(pi * x[0] * x[1]) + 20 * (x[2] - 0.5) ** 2 + 10 * x[3] + 5 * x[4]
-
-
-def circuit(x: Array) -> Array:
-    """The midpoint voltage of a push-pull circuit without an output transformer."""
-    first, second, feedback, collector, load, gain = x
-    base, scaled = 12 * second / (first + second), gain * (load + 9)
-    total = (base + 0.74) * scaled + 11.35 * feedback + 0.74 * feedback * scaled / collector
-    return total / (scaled + feedback)
-
-
-def franke(x: Array) -> Array:
-    a, b = 9 * x
-    hills = 0.75 * exp(-((a - 2) ** 2 + (b - 2) ** 2) / 4)
-    hills += 0.75 * exp(-((a + 1) ** 2) / 49 - (b + 1) / 10)
-    hills += 0.5 * exp(-((a - 7) ** 2 + (b - 3) ** 2) / 4)
-    return hills - 0.2 * exp(-((a - 4) ** 2) - (b - 7) ** 2)
-
-
-def sobol(x: Array) -> Array:
-    """Sobol's g-function, which has a kink in each input."""
-    damping = np.array([0, 1, 4.5, 9, 99, 99])[:, None]
-    return ((abs(4 * x - 2) + damping) / (1 + damping)).prod(axis=0)
-
-
-def welch(x: Array) -> Array:
-    """The screening function of Welch and others (1992), with 20 inputs."""
-    slopes = [0, 0.05, 0.08, 0, 1, -0.03, 0.03, 0, -0.09, -0.01, -0.07, 0, 0, -0.04, 0.06, 0]
-    curved = 5 * x[11] / (1 + x[0]) + 5 * (x[3] - x[19]) ** 2 + 40 * x[18] ** 3 + x[12] ** 2 / 4
-    return curved + np.array([*slopes, -0.01, -0.03, -5, 0]) @ x
-
-
-def margin(x: Array) -> Array:
-    """The smaller of a shaft's margins against two kinds of failure."""
-    return np.minimum(x[0] * x[1] ** 2 - x[2], 2 * x[1] - x[2] * x[3])
-
-
-def cantilever(x: Array) -> Array:
-    """The displacement of a beam's tip under two loads."""
-    modulus, across, down, width, height = x
-    return 4e6 / (modulus * width * height) * np.hypot(down / height**2, across / width**2)
-
-
-def camel(x: Array) -> Array:
-    a, b = x
-    return (4 - 2.1 * a**2 + a**4 / 3) * a**2 + a * b + 4 * (b**2 - 1) * b**2
-
-
-def hartmann(x: Array) -> Array:
-    sharpness = np.array([[3, 10, 30], [0.1, 10, 35]] * 2)[..., None]
-    centres = [[3689, 1170, 2673], [4699, 4387, 7470], [1091, 8732, 5547], [381, 5743, 8828]]
-    squares = (x - 1e-4 * np.array(centres)[..., None]) ** 2
-    return -np.array([1, 1.2, 3, 3.2]) @ exp(-(sharpness * squares).sum(axis=1))
-
-
-def dette(x: Array) -> Array:
-    """The function of Dette and Pepelyshev (2010), with eight inputs."""
-    curved = 4 * (x[0] - 2 + 8 * x[1] - 8 * x[1] ** 2) ** 2 + (3 - 4 * x[1]) ** 2
-    tail = np.arange(4, 9) @ log(1 + x[2:].cumsum(axis=0)[1:])
-    return curved + 16 * sqrt(x[2] + 1) * (2 * x[2] - 1) ** 2 + tail
-
-
-def gramacy(x: Array) -> Array:
-    """The function of Gramacy and Lee (2009), whose last two inputs are idle."""
-    return exp(sin((0.9 * (x[0] + 0.48)) ** 10)) + x[1] * x[2] + x[3]
-
-
-def option(x: Array) -> Array:
-    """Black and Scholes's price of a call whose strike is 100."""
-    price, years, rate, volatility = x
-    spread, strike = volatility * sqrt(years), 100 * exp(-rate * years)
-    upper = log(price / strike) / spread + spread / 2
-    return price * stats.norm.cdf(upper) - strike * stats.norm.cdf(upper - spread)
-
-
-def turbine(x: Array) -> Array:
-    """A wind turbine's power, which has a kink where it reaches the generator's rating."""
-    wind, density, radius, yaw, rating = x
-    return np.minimum(0.7 * density * radius**2 * (wind * cos(yaw)) ** 3, rating)
-
-
-def ridge(x: Array) -> Array:
-    """Genz's continuous function, which has a kink in each input."""
-    return exp(-np.array([2, 1.5, 1]) @ abs(x - np.array([[0.4], [0.6], [0.3]])))
-
-
-def reactor(x: Array) -> Array:
-    """The yield of the middle product of two reactions in series. Later inputs are idle."""
-    kelvin, time, feed, first, second = x[:5]
-    made, lost = first * exp(10 - 3500 / kelvin), second * exp(14 - 4900 / kelvin)
-    return feed * made / (lost - made) * (exp(-made * time) - exp(-lost * time))
-
-
-_UNIT = [(0.0, 1.0)]
-_SHARED = [*simulators.TUNED, *simulators.UNTUNED, simulators.WING]
-FUNCTIONS: dict[str, Simulator] = {
-    simulator[0].__name__: simulator
-    for simulator in [
-        *_SHARED,
-        (branin, [(-5, 10), (0, 15)]),
-        (friedman, _UNIT * 10),
-        (circuit, [(50, 150), (25, 70), (0.5, 3), (1.2, 2.5), (0.25, 1.2), (50, 300)]),
-        (franke, _UNIT * 2),
-        (sobol, _UNIT * 6),
-        (welch, [(-0.5, 0.5)] * 20),
-        (margin, [(0.5, 2)] * 4),
-        (cantilever, [(2.5e7, 3.3e7), (200, 800), (700, 1300), (2, 4), (2, 4)]),
-        (camel, [(-2, 2), (-1, 1)]),
-        (hartmann, _UNIT * 3),
-        (dette, _UNIT * 8),
-        (gramacy, _UNIT * 6),
-        (option, [(60, 140), (0.1, 2), (0, 0.08), (0.1, 0.6)]),
-        (turbine, [(3, 16), (1.1, 1.3), (35, 45), (-0.4, 0.4), (1.5e6, 2.5e6)]),
-        (ridge, _UNIT * 3),
-        (reactor, [(320, 380), (0.1, 3), (1, 2), (0.8, 1.5), (0.2, 0.5), *_UNIT * 15]),
-    ]
-}
 
 
 class Design(NamedTuple):
@@ -174,7 +49,9 @@ TUNING = [
         ("ishigami", 300), ("borehole", 40), ("borehole", 150), ("circuit", 60, 0.02),
         ("circuit", 300), ("friedman", 100), ("friedman", 300, 0.05), ("sobol", 200),
         ("margin", 120), ("welch", 150), ("welch", 100), ("welch", 250, 0.02), ("friedman", 50),
-        ("franke", 600), ("impedance", 800),
+        ("franke", 600), ("impedance", 800), ("gramacy", 200), ("chirp", 150), ("burst", 150),
+        ("burst", 250), ("doppler", 120), ("doppler", 300, 0.03), ("bumps", 100), ("bumps", 300),
+        ("growth", 100), ("fin", 50), ("fin", 250),
     ]
 ]  # fmt: skip
 REPORTED = [
@@ -183,9 +60,10 @@ REPORTED = [
         ("camel", 30), ("camel", 100), ("projectile", 40), ("projectile", 200, 0.02),
         ("hartmann", 80), ("hartmann", 300), ("ridge", 150), ("option", 60), ("option", 300),
         ("option", 2000), ("cantilever", 50), ("cantilever", 200, 0.05), ("turbine", 100),
-        ("turbine", 500, 0.02), ("gramacy", 200), ("arm", 300), ("arm", 1000), ("piston", 70),
+        ("turbine", 500, 0.02), ("arm", 300), ("arm", 1000), ("piston", 70),
         ("piston", 300), ("dette", 100), ("dette", 400), ("wing", 60), ("wing", 300),
-        ("wing", 150, 0.05), ("reactor", 100), ("reactor", 400),
+        ("wing", 150, 0.05), ("reactor", 100), ("reactor", 400), ("resonance", 200),
+        ("slits", 150), ("plume", 120), ("network", 250),
     ]
 ]  # fmt: skip
 

@@ -510,17 +510,17 @@ def surrogates(raw: Frame) -> str:
             one_row = ("One row, µs", 1e6 * own.one_row, ".1f"), ("Faster by", ratios, times)
             tables.append(markdown("Against scikit-learn's search", *seconds, *one_row))
             continue
-        errors = [(f"`{x}`", with_mean(y.error / theirs.error), ".2f") for x, y in found.items()]
-        covered = [
-            (
-                heading,
-                pd.concat([x.coverage, pd.Series({"**Median**": x.coverage.median()})]),
-                ".0%",
+        errors = [(f"`{x}`", with_mean(y.error / theirs.error), ".2g") for x, y in found.items()]
+        intervals = [
+            (heading, pd.concat([x, pd.Series({"**Median**": x.median()})]), form)
+            for heading, x, form in (
+                ("90% intervals cover", own.coverage, ".0%"),
+                ("The process's", theirs.coverage, ".0%"),
+                ("Wider outside by", own.widening, "{:,.1f}x".format),
             )
-            for heading, x in (("90% intervals cover", own), ("The process's", theirs))
         ]
-        title = "Error over the process's" + ", with gradients" * (part == "gradients")
-        tables.append(markdown(title, *errors, *covered, *seconds))
+        ending = {"gradients": ", with gradients", "large": ", with SOAP"}.get(str(part), "")
+        tables.append(markdown(f"Error over the process's{ending}", *errors, *intervals, *seconds))
     return "\n\n".join(tables)
 
 

@@ -17,9 +17,10 @@ import numpy as np
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 import fusemlp as fm
-from designs import FUNCTIONS, REPORTED, TUNING, Design, Process
+from designs import REPORTED, TUNING, Design, Process
 from fusemlp.sklearn import SurrogateRegressor, TabularRegressor
 from report import publish
+from responses import FUNCTIONS
 from simulators import Array
 from timing import time_calls
 
@@ -28,6 +29,8 @@ Row = dict[str, Any]
 DEVIATIONS = 1.6449
 GRADIENT_ROWS = 60
 TIMED = [Design("piston", rows) for rows in (100, 300, 600)]
+# This design trains with SOAP. The process gets as many of its rows as it can take in seconds.
+LARGE, PROCESS_ROWS = Design("arm", 10_000), 1500
 
 
 def small_network(X: Array, y: Array) -> fm.MLP:
@@ -56,6 +59,10 @@ def measured(name: str, fit: Callable[[Array, Array], Any], design: Design) -> R
     if isinstance(model, Process | SurrogateRegressor):
         mean, std = model.predict(test, return_std=True)
         row["coverage"] = float(np.mean(abs(mean - noisy) <= DEVIATIONS * std))
+        # These rows lie beyond the design's box, by half its width in some input.
+        centre, reach = (X.max(axis=0) + X.min(axis=0)) / 2, np.ptp(X, axis=0)
+        far = centre + (test - centre) / abs((test - centre) / reach).max(axis=1, keepdims=True)
+        row["widening"] = float(np.median(model.predict(far, return_std=True)[1]) / np.median(std))
     else:
         mean = model.predict(test)
     return row | {"error": float(np.sqrt(np.mean((mean - exact) ** 2)) / exact.std())}
@@ -85,6 +92,11 @@ def gradients(designs: list[Design], names: list[str]) -> Iterator[Row]:
         yield measured("SurrogateRegressor", fit, Design(function, GRADIENT_ROWS))
 
 
+def large(designs: list[Design], names: list[str]) -> Iterator[Row]:
+    yield measured("process", lambda X, y: Process(X[:PROCESS_ROWS], y[:PROCESS_ROWS]), LARGE)
+    yield measured("SurrogateRegressor", CONTENDERS["SurrogateRegressor"], LARGE)
+
+
 def stock_process(X: Array, y: Array) -> GaussianProcessRegressor:
     """scikit-learn's own search, from one start for each of the two kernels."""
     lengths = np.full(X.shape[1], X.shape[1] ** 0.5), (1e-2, 1e5)
@@ -110,16 +122,20 @@ def speed(designs: list[Design], names: list[str]) -> Iterator[Row]:
 
 
 def main() -> None:
-    parts = {x.__name__: x for x in (accuracy, gradients, speed)}
+    parts = {x.__name__: x for x in (accuracy, gradients, large, speed)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--tuning", action="store_true")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument(
+        "--most-rows", type=int, default=LARGE.rows, help="leaves out larger designs"
+    )
     args = parser.parse_args()
     warnings.simplefilter("ignore")  # The process warns of each length that reaches its limit.
-    given = TUNING if args.tuning else REPORTED, args.contenders
+    designs = [x for x in (TUNING if args.tuning else REPORTED) if x.rows <= args.most_rows]
+    given = designs, list(dict.fromkeys(["SurrogateRegressor", *args.contenders]))
     publish("surrogates", [row | {"part": x} for x in args.parts for row in parts[x](*given)])
 
 
