@@ -48,6 +48,7 @@ def test_a_small_smooth_problem_gets_marquardt_and_far_less_error():
         ({"standardize": False}, (60,), {}),
         ({}, (60,), {"l2": 1e-4}),
         ({}, (60,), {"epochs": 2}),
+        ({}, (60,), {"bounds": {"output.weight": (0, None)}}),
     ],
 )
 def test_other_fits_keep_to_adam(net, data, settings):

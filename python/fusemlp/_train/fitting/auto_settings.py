@@ -40,7 +40,7 @@ _SMOOTH = ("tanh", "sigmoid", "softplus", "silu", "gelu", "gelu_tanh", "mish", "
 # A fit that is given any of these keeps to Adam.
 _FIRST_ORDER_SETTINGS = (
     "l1", "l2", "weight_decay", "clip_norm", "max_norm", "average", "rate_factors", "freeze",
-    "early_stopping",
+    "bounds", "early_stopping",
 )  # fmt: skip
 
 
