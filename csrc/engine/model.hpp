@@ -21,7 +21,7 @@ struct ModelSpec {
   bool is_double = false;
   Index tensors = 0;
   // Between the first stage and the last, each row of a batch has a row for each of these terms.
-  TaylorTable taylor{};
+  TaylorTable taylor;
 
   [[nodiscard]] Index outputs() const { return stages.back().width; }
   [[nodiscard]] Index item_bytes() const { return is_double ? kBytes<double> : kBytes<float>; }

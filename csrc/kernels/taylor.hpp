@@ -61,7 +61,8 @@ class TaylorFunction {
         all[count].first = first;
         all[count].column = column;
         all[count].value[0] = x(first, column, true);
-        if ((column += kLanes<T>) >= width) first += table_.size(), column = 0;
+        column += kLanes<T>;
+        if (column >= width) first += table_.size(), column = 0;
       }
       const std::span strip(all.data(), count);
       expand_(strip, setting_);
