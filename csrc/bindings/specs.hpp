@@ -61,8 +61,9 @@ inline std::shared_ptr<const QuantizedWeights> quantized_from(py::handle given, 
 }
 
 inline ModelSpec model_from(Index inputs, py::handle stages, const py::array& parameters) {
-  ModelSpec model{inputs, {}, nullptr, parameters.size(), parameters.itemsize() == sizeof(double),
-                  0,      {}};
+  ModelSpec model{
+      inputs, {},           nullptr, parameters.size(), parameters.itemsize() == sizeof(double),
+      0,      TaylorTable()};
   model.parameters = numbers_of(model, parameters, 0);
   for (const py::handle stage : stages) {
     const Index fan_in = model.stages.empty() ? inputs : model.outputs();
