@@ -40,7 +40,9 @@ def test_an_explanation_is_an_array_with_labels(models):
     assert (list(frame), list(frame.index)) == (list(X), list(X.index[:5]))
     np.testing.assert_array_equal(frame, parts)
     assert parts.expected_value == models["number"].expected_value_
-    assert {type(x) for x in (parts[1:], abs(parts), parts.sum(axis=1))} == {np.ndarray}
+    assert {type(x) for x in (parts[:, 1:], abs(parts), parts.sum(axis=1))} == {np.ndarray}
+    for rows in (slice(3, 0, -1), [4, 0], frame.age.to_numpy() > frame.age.median()):
+        assert parts[rows].to_frame().equals(frame.iloc[rows])
     assert pickle.loads(pickle.dumps(parts)).to_frame().equals(frame)
     assert "town" in repr(parts)
 
@@ -142,6 +144,32 @@ def test_a_column_of_vectors_is_learned_in_any_container(tmp_path):
             model.predict({"v": cells, "x": x[:2]})
     with pytest.raises(TypeError, match="'x' has lists"):
         model.predict({"v": matrix, "x": matrix})
+
+
+def test_far_items_and_empty_vectors_count_as_missing():
+    matrix, x, y = embedded(300, 1)
+    spoilt = matrix.copy()
+    spoilt[3, 0], spoilt[7] = 1e9, -9999
+    matrix[3, 0] = matrix[7] = matrix[0] = np.nan
+    wanted, found = (
+        TabularRegressor(**QUICK).fit({"v": cells, "x": x}, y)
+        for cells in (matrix, [[], *spoilt[1:]])
+    )
+    new = {"v": matrix, "x": x}
+    np.testing.assert_allclose(found.predict(new), wanted.predict(new), atol=1e-5)
+    assert found.predict({"v": [[]], "x": x[:1]}) == found.predict({"v": [None], "x": x[:1]})
+
+
+@pytest.mark.parametrize("separator", [", ", " "])
+def test_vectors_that_a_csv_file_made_text_are_vectors(separator):
+    matrix, x, y = embedded(300, 1)
+    texts = [f"[{separator.join(map(str, row))}]" for row in matrix.tolist()]
+    bins = [f"[{k % 30}, {k % 30 + 1}]" for k in range(300)]
+    tables = [pd.DataFrame({"v": v, "x": x, "bin": bins}) for v in (list(matrix), texts)]
+    wanted, found = (TabularRegressor(**QUICK).fit(table, y) for table in tables)
+    assert [found.columns_[x].kind for x in ("v", "bin")] == ["vector", "category"]
+    for table in tables:
+        np.testing.assert_allclose(found.predict(table), wanted.predict(table), atol=1e-5)
 
 
 def test_a_narrow_sparse_matrix_gives_the_model_of_its_dense_form():

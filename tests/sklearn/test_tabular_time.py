@@ -11,6 +11,7 @@ import fusemlp as fm
 from cases import onnx_session
 from fusemlp.sklearn import TabularClassifier, TabularRegressor
 from fusemlp.sklearn.tabular._reading.target_columns import TargetColumns, target_encode
+from fusemlp.sklearn.tabular._time.breaks import find_breaks
 from fusemlp.sklearn.tabular._time.calendars import FIRST_YEAR, LAST_YEAR, year_table
 from fusemlp.sklearn.tabular._time.holidays import find_calendar
 from fusemlp.sklearn.tabular._time.panels import identifying_keys
@@ -258,3 +259,54 @@ def test_a_column_that_only_multiplies_the_target_is_no_second_key():
     y = X["count"] * np.where(X["item"] == "a", 10 + days / 20, 50 - days / 20)
     columns = TabularRegressor(**QUICK | {"epochs": 2}).fit(X, y * rng.gamma(50, 1, 4000)).columns_
     assert [x for x in X if "key" in columns[x].note] == ["item"]
+
+
+@pytest.mark.parametrize(
+    ("step", "count", "age", "before", "after"),
+    [
+        ("D", 1100, 45, 100, 50),
+        ("D", 1100, 250, 100, 200),
+        ("MS", 96, 8, 100, 200),
+        ("D", 800, 30, -100, -200),
+        ("D", 800, 60, 0, 100),
+        ("6h", 1600, 100, 100, 200),
+    ],
+)
+def test_a_jump_of_the_level_is_neither_a_season_nor_a_slope(step, count, age, before, after):
+    dates = pd.date_range("2015", periods=count + count // 15, freq=step)
+    mean = np.where(np.arange(len(dates)) < count - age, before, after)
+    mean = mean * (
+        1 + 0.2 * np.sin(dates.day_of_year.to_numpy() / 58.1) * (step != "6h") * (before != 0)
+    )
+    y = mean * np.random.default_rng(0).normal(1, 0.03, len(dates))
+    model = TabularRegressor(**QUICK).fit({"day": dates[:count]}, y[:count])
+    assert abs(model.predict(dates) - mean).max() < (0.08 if before else 0.15) * abs(mean).max()
+    if age < count / 5:  # The held-out forecast cannot know of the jump.
+        assert abs(model.held_out_predictions_[-age:].mean() - before) < abs(after - before) / 2
+
+
+def test_rows_of_tiny_weight_make_no_break():
+    y = np.random.default_rng(0).normal(100, 5, 500) * (np.arange(500) < 470)
+    model = TabularRegressor(**QUICK).fit({"day": DAYS[:500]}, y, np.where(y, 1, 1e-6))
+    np.testing.assert_allclose(model.predict(DAYS[500:530]), 100, 0.1)
+
+
+def test_a_jump_that_comes_every_year_is_no_break():
+    noise = np.random.default_rng(0).normal(size=(2, 1200))
+    values = noise + 20 * np.array([np.arange(1200) % 365 > 80, np.arange(1200) > 1175])
+    assert find_breaks(values, values, np.ones((2, 1200), bool), 365.25).tolist() == [[0], [1176]]
+
+
+@pytest.mark.parametrize("years", [2, 3])
+def test_many_series_of_a_few_times_each_keep_their_levels(years):
+    day, shop = np.indices((years + 1, 200)).reshape(2, -1)
+    rng, X = np.random.default_rng(0), pd.DataFrame({"day": 2020 + day, "shop": shop})
+    mean = rng.lognormal(5, 1, 200)[shop]
+    y = mean * rng.normal(1, 0.02, len(X))
+    model = TabularRegressor(**QUICK).fit(X[day < years], y[day < years])
+    np.testing.assert_allclose(model.predict(X[day == years]), mean[day == years], 0.15)
+
+
+def test_counts_that_are_all_zero_are_refused_as_without_a_time():
+    with pytest.raises(ValueError, match="zero in every row"):
+        TabularRegressor(**QUICK, loss="poisson").fit({"day": DAYS[:50]}, np.zeros(50))

@@ -45,7 +45,7 @@ def shown_rows(
 class Explanation(np.ndarray[Any, Any]):
     """Shapley values, as a (rows, columns, ...) array that knows its labels.
 
-    Indexing it, or computing with it, gives plain arrays.
+    A selection of rows keeps the labels. Other indexing, and computing, give plain arrays.
     """
 
     _labels: Labels | None = None
@@ -68,7 +68,11 @@ class Explanation(np.ndarray[Any, Any]):
         return self._known.expected_value
 
     def __getitem__(self, key: Any) -> Any:
-        return np.asarray(self)[key]
+        values, labels = np.asarray(self)[key], self._labels
+        is_list = isinstance(key, list | np.ndarray | pd.Series) and np.ndim(key) == 1
+        if labels is None or not (is_list or isinstance(key, slice)):
+            return values
+        return self.of(values, labels._replace(data=labels.data.iloc[np.arange(len(self))[key]]))
 
     def __array_wrap__(self, array: Any, _: Any = None, is_scalar: bool = False, /) -> Any:
         return np.asarray(array)[()] if is_scalar else np.asarray(array)

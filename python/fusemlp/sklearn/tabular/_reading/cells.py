@@ -160,12 +160,14 @@ def _from_objects(
     title: str, values: Sequence[Any] | Array, is_declared: bool = False
 ) -> RawColumn:
     """Reads vectors if the first cell that is not missing is a sequence of numbers."""
-    first = next((x for x in values if not (pd.api.types.is_scalar(x) and pd.isna(x))), None)
+    first = next((x for x in values if not _is_absent(x)), None)
+    if first is None and any(isinstance(x, list | tuple | np.ndarray) for x in values):
+        values = [None] * len(values)
     if not isinstance(first, list | tuple | np.ndarray) or not _is_vector(first):
         return cells_of(title, values, is_declared)
     matrix = np.full((len(values), len(first)), np.nan)
     for row, cell in enumerate(values):
-        if pd.api.types.is_scalar(cell) and (pd.isna(cell) or is_missing(cell)):
+        if _is_absent(cell):
             continue
         try:
             matrix[row] = np.asarray(cell, np.float64).reshape(len(first))
@@ -175,6 +177,13 @@ def _from_objects(
                 f"row {row}."
             ) from None
     return _finite_vectors(title, matrix)
+
+
+def _is_absent(cell: Any) -> bool:
+    """Whether a cell among vectors is missing or empty."""
+    if isinstance(cell, list | tuple | np.ndarray):
+        return not (cell.size if isinstance(cell, np.ndarray) else cell)
+    return pd.api.types.is_scalar(cell) and (pd.isna(cell) or is_missing(cell))
 
 
 def _is_vector(cell: Any) -> bool:

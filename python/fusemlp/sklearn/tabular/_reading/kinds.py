@@ -38,7 +38,7 @@ from .quantities import FEW_VALUES, ParsedColumn, QuantityReading, holds_values
 from .table import Table
 from .target_columns import TargetColumns
 from .text import TextReading, is_prose
-from .vectors.reading import VectorReading
+from .vectors.reading import VectorReading, as_vectors
 
 KINDS = ("number", "date", "category", "text", "ignore")
 # `time_column` gives this kind to a category that tells the series of a panel apart.
@@ -198,7 +198,7 @@ def fit_column(
 
     The reading of free text is returned unfitted, for `fit_columns` to fit last.
     """
-    if isinstance(raw, Vectors):
+    if isinstance(raw := raw if kind else as_vectors(raw), Vectors):
         if kind is not None:
             raise ValueError(f"{title} holds vectors, which cannot be read as {kind!r}.")
         return VectorReading.fit(raw, targets)

@@ -173,6 +173,8 @@ def read_table(X: Any, known: list[Label] | None = None) -> Table:
             len(X),
             lambda: X.iloc[0].tolist(),
         )
+    if isinstance(X, pd.DatetimeIndex | pd.PeriodIndex):
+        X = X.to_series()
     if scipy.sparse.issparse(X):
         X = X.toarray()
     if isinstance(X, Mapping):

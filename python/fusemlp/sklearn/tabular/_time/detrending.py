@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 
 from ..._types import Array
+from .breaks import find_breaks
 from .extrapolation import extrapolate
-from .levels import LEAST_LEVEL, Decomposition, LevelRegression, Panel
+from .levels import LEAST_LEVEL, Decomposition, LevelRegression, Panel, floors_at
 from .trend import Trend, key_strides
 
 # A level multiplies unless one that adds leaves this share of the squared error.
 _ADDING_ERROR = 0.95
+# The knots at breaks, which only predictions of the past need, add at most so many levels.
+_MOST_BREAK_CELLS = 2**19
+# A step with less than these shares of its series' usual weight shows no level, and no break.
+_LEAST_LEVEL_WEIGHT, _LEAST_BREAK_WEIGHT = 1e-3, 0.05
+# Far ahead, the chance that a break is undone adds a deviation of this share of its size.
+_REVERSAL = 0.5
 
 
 def _scales(panel: Panel, values: Array) -> Array:
@@ -39,39 +45,61 @@ def rough_remainders(panel: Panel, values: Array) -> Array:
     return np.column_stack([remainder(x) for x in values.T])
 
 
+def _shares(weights: Array) -> Array:
+    """Returns (series, steps) weights over the mean of each series' positive ones."""
+    totals = np.maximum(weights.sum(axis=1, keepdims=True), 1e-300)
+    return weights / totals * np.count_nonzero(weights, axis=1, keepdims=True)
+
+
 class _Target(NamedTuple):
     """One target's decomposition, summed over each series' steps of time."""
 
     parts: Decomposition
     scales: Array
-    values: Array  # (series, steps): the target without its seasons and the columns' effects
+    values: Array  # (series, steps): the target without seasons, breaks and the columns' effects
     weights: Array
     smooth: Array  # the level at each step
 
     @classmethod
-    def of(
-        cls, panel: Panel, regression: LevelRegression, values: Array, must_multiply: bool
-    ) -> _Target:
+    def of(cls, panel: Panel, terms: Array, values: Array, must_multiply: bool) -> _Target:
         scales = _scales(panel, values)
-        options = [] if must_multiply else [regression.adding(values, scales)]
+        whole = cls._fit(panel, LevelRegression(panel, terms), values, scales, must_multiply)
+        weights = panel.step_sums(np.ones(len(values)))
+        raw = panel.step_sums(values) / np.maximum(weights, 1e-300)
+        both = whole.values, raw
+        if whole.parts.multiplies:  # The root of a count has the same noise at any level.
+            both = np.sqrt(whole.values), np.sqrt(raw)
+        breaks = find_breaks(*both, _shares(weights) > _LEAST_BREAK_WEIGHT, panel.year)
+        if not breaks.size:
+            return whole
+        return cls._fit(panel, LevelRegression(panel, terms, breaks), values, scales, must_multiply)
+
+    @classmethod
+    def _fit(
+        cls,
+        panel: Panel,
+        regression: LevelRegression,
+        values: Array,
+        scales: Array,
+        must_multiply: bool,
+    ) -> _Target:
+        options = [] if must_multiply and values.any() else [regression.adding(values, scales)]
         if values.min() >= 0 < values.max():
             options.append(regression.multiplying(values))
         errors = [
             panel.weights @ ((values - x.fitted) / scales[panel.series]) ** 2 for x in options
         ]
         parts = options[0 if errors[0] < _ADDING_ERROR * errors[-1] else -1]
-        steps = panel.steps
-        shape = len(scales), int(steps.max()) + 1
-
-        def sums(terms: Array) -> Array:
-            cells = panel.series * shape[1] + steps
-            return np.bincount(cells, panel.weights * terms, math.prod(shape)).reshape(shape)
-
-        weights = sums(parts.rest if parts.multiplies else np.ones(len(values)))
-        means = sums(values if parts.multiplies else values - parts.rest) / np.maximum(
-            weights, 1e-300
-        )
-        positions = np.arange(1 - shape[1], 1) + panel.step_centre
+        weights = panel.step_sums(parts.rest if parts.multiplies else np.ones(len(values)))
+        sums = panel.step_sums(values if parts.multiplies else values - parts.rest)
+        steps = np.arange(weights.shape[1])
+        means, offsets = sums / np.maximum(weights, 1e-300), parts.offsets(steps)
+        weights *= _shares(weights) > _LEAST_LEVEL_WEIGHT
+        if parts.multiplies:  # The steps before a rise show the new level less well.
+            means, weights = means / np.exp(offsets), weights * np.exp(np.minimum(offsets, 0))
+        else:
+            means -= offsets
+        positions = steps - steps[-1] + panel.step_centre
         smooth = np.array([np.interp(positions, panel.knots, x) for x in parts.levels])
         return cls(parts, 0 * scales if parts.multiplies else scales, means, weights, smooth)
 
@@ -82,9 +110,18 @@ class _Target(NamedTuple):
         if self.parts.multiplies:
             units = np.maximum(smooth, 0.25 * smooth.mean(axis=1, keepdims=True))
         horizons, levels, deviations = extrapolate(values, weights, smooth, units)
+        last = np.array([steps - 1])  # A later break is not known yet.
         if self.parts.multiplies:
             levels = np.maximum(levels, LEAST_LEVEL * smooth.min(axis=1, keepdims=True))
-        return horizons, levels, deviations
+            deviations = self.parts.with_breaks(deviations, last)
+        ahead = self.parts.with_breaks(levels, last)
+        # The younger a break is, the sooner it may prove to have been a passing one.
+        for starts in self.parts.breaks.T[:, :, None]:
+            size = self.parts.with_breaks(levels, starts - 1) - ahead
+            share = horizons / (horizons + np.maximum(steps - starts, 0))
+            is_known = (starts > 0) & (starts < steps)
+            deviations = np.hypot(deviations, _REVERSAL * share * size * is_known)
+        return horizons, ahead, deviations
 
 
 def _with_unknown(levels: Array, deviations: Array, is_known: Array) -> tuple[Array, Array]:
@@ -111,10 +148,9 @@ class Detrending:
     """The levels of training's rows, from which a `Trend` can start at any time."""
 
     def __init__(self, panel: Panel, terms: Array, values: Array, must_multiply: bool) -> None:
-        regression = LevelRegression(panel, terms)
         self._panel, self._sizes = panel, np.maximum(abs(values).max(axis=0), 1e-300)
         self._targets = [
-            _Target.of(panel, regression, x, must_multiply) for x in (values / self._sizes).T
+            _Target.of(panel, terms, x, must_multiply) for x in (values / self._sizes).T
         ]
         low, high = values.min(axis=0), values.max(axis=0)
         self._bounds = np.array([np.where(low >= 0, 0, -np.inf), np.where(high <= 0, 0, np.inf)])
@@ -128,7 +164,10 @@ class Detrending:
         remainders, weights = [], []
         for own, (parts, scales, *_) in zip((values / self._sizes).T, self._targets, strict=True):
             factors = parts.level if parts.multiplies else scales[self._panel.series]
-            remainders.append((own if parts.multiplies else own - parts.level) / factors)
+            remainder = (own if parts.multiplies else own - parts.level) / factors
+            # The zeros before a launch are all in the level, and must teach the networks nothing.
+            is_idle = parts.level < parts.floors[self._panel.series]
+            remainders.append(np.where(is_idle, parts.rest, remainder))
             weights.append(np.sqrt(factors / factors.mean()))
         return np.column_stack(remainders), np.mean(weights, axis=0)
 
@@ -136,8 +175,19 @@ class Detrending:
     def sizes(self) -> Array:
         """The (series, targets) factors by which the latest remainders are multiplied."""
         return np.column_stack(
-            [x.smooth[:, -1] if x.parts.multiplies else x.scales for x in self._targets]
+            [
+                np.maximum(x.smooth[:, -1], x.parts.floors) if x.parts.multiplies else x.scales
+                for x in self._targets
+            ]
         )
+
+    def _break_knots(self, steps: int) -> Array:
+        """Returns the positions just before and after the breaks that the most series have."""
+        each = np.hstack([x.parts.breaks for x in self._targets])
+        breaks, counts = np.unique(each[each > 0], return_counts=True)
+        kept = breaks[np.argsort(-counts, kind="stable")[: _MOST_BREAK_CELLS // 2 // len(each)]]
+        gap = self._panel.gap
+        return np.add.outer(kept - steps + gap / 2, [-gap / 4, gap / 4]).ravel()
 
     def trend(
         self, keys: SeriesKeys, numbers: Array, spreads: Array, is_later: Array | None = None
@@ -146,7 +196,8 @@ class Detrending:
         panel = self._panel
         steps = int(panel.steps.max()) + 1
         known = steps if is_later is None else max(int(panel.steps[is_later].min()), 1)
-        past = np.append(panel.knots[panel.knots < known - steps], known - steps)
+        knots = np.union1d(panel.knots, self._break_knots(steps))
+        past = np.append(knots[knots < known - steps], known - steps)
         # A category that was too rare to keep has the index of unknown ones, which is the last.
         indices = numbers[:, None] // key_strides(keys.key_counts) % keys.key_counts
         is_known = (indices < np.array(keys.key_counts) - 1).all(axis=1)
@@ -154,7 +205,11 @@ class Detrending:
         tables = []
         for target in self._targets:
             horizons, ahead, deviations = target.forecast(known)
-            levels = np.array([np.interp(past, panel.knots, x) for x in target.parts.levels])
+            parts, at = target.parts, steps - 1 - np.floor(panel.gap / 2 - past)
+            levels = np.array([np.interp(past, panel.knots, x) for x in parts.levels])
+            levels = parts.with_breaks(levels, at)
+            if parts.multiplies:
+                levels = np.maximum(levels, floors_at(parts.floors[:, None], parts.offsets(at)))
             # A series that had not begun is forecast as an unknown one is.
             has_begun = target.weights[:, :known].any(axis=1)
             ahead[~has_begun] = np.median(ahead[has_begun], axis=0)

@@ -1,6 +1,7 @@
 """Separates the slowly moving level of each series from its seasons and other columns' effects.
 
-This is a penalised regression. A level is linear between knots, or its logarithm is.
+This is a penalised regression. A level is linear between knots, or its logarithm is. It may also
+jump at breaks.
 """
 
 from __future__ import annotations
@@ -54,6 +55,13 @@ class Panel(NamedTuple):
             spacing = self.year * math.ceil(span / self.year / _MOST_KNOTS)
         return np.append(-span, spacing * np.arange(1 - max(round(span / spacing), 1), 1))
 
+    def step_sums(self, values: Array) -> Array:
+        """Returns the (series, steps) weighted sums."""
+        steps = self.steps
+        shape = int(self.series.max()) + 1, int(steps.max()) + 1
+        cells = self.series * shape[1] + steps
+        return np.bincount(cells, self.weights * values, math.prod(shape)).reshape(shape)
+
     def means(self, values: Array) -> Array:
         """Returns each series' weighted mean."""
         totals = np.bincount(self.series, self.weights)
@@ -64,13 +72,33 @@ class Decomposition(NamedTuple):
     """A target as level * rest, or as level + rest."""
 
     multiplies: bool
-    levels: Array  # (series, knots)
+    levels: Array  # (series, knots): as they would have been, had all breaks come before
+    breaks: Array  # (series, breaks): the first step after each
+    jumps: Array  # what is added to the level, or to its logarithm, before each break
+    floors: Array  # each series' least level
     level: Array  # at each row
     rest: Array  # what the seasons and the columns explain of each row, which is 1 or 0 on average
 
     @property
     def fitted(self) -> Array:
         return self.level * self.rest if self.multiplies else self.level + self.rest
+
+    def offsets(self, steps: Array) -> Array:
+        """Returns (series, steps): the sum of the jumps of the breaks that come later.
+
+        `steps` may have a row for each series.
+        """
+        return np.einsum("sb,sbt->st", self.jumps, steps[..., None, :] < self.breaks[:, :, None])
+
+    def with_breaks(self, levels: Array, steps: Array) -> Array:
+        """Returns (series, steps) `levels` as they were before the breaks that come later."""
+        offsets = self.offsets(steps)
+        return levels * np.exp(offsets) if self.multiplies else levels + offsets
+
+
+def floors_at(floors: Array, offsets: Array) -> Array:
+    """Returns the least levels that multiply, which are lower before a series rises at a break."""
+    return floors * np.exp(np.minimum(offsets, 0))
 
 
 def _waves(panel: Panel) -> Array:
@@ -82,8 +110,10 @@ def _waves(panel: Panel) -> Array:
 class LevelRegression:
     """Fits a level and seasons for each series, together with `terms` that all series share."""
 
-    def __init__(self, panel: Panel, terms: Array | None = None) -> None:
-        """Without `terms` there are no seasons either."""
+    def __init__(
+        self, panel: Panel, terms: Array | None = None, breaks: Array | None = None
+    ) -> None:
+        """Without `terms` there are no seasons either. `breaks` are as in `Decomposition`."""
         self._panel, knots, rows = panel, panel.knots, len(panel.series)
         waves = np.zeros((rows, 0)) if terms is None else _waves(panel)
         shared = waves if terms is None else np.hstack([waves, terms])
@@ -93,23 +123,27 @@ class LevelRegression:
         place = np.interp(panel.positions, knots, np.arange(len(knots)))
         self._below = np.minimum(place.astype(int), len(knots) - 2)
         self._share = place - self._below
-        own = np.broadcast_to(len(knots) + np.arange(waves.shape[1]), waves.shape)
-        width = len(knots) + waves.shape[1]
+        self._breaks = np.zeros((self._count, 0), np.int64) if breaks is None else breaks
+        self._is_before = panel.steps[:, None] < self._breaks[panel.series]
+        self._level_width = len(knots) + self._breaks.shape[1]
+        others = np.hstack([self._is_before, waves])
+        own = np.broadcast_to(len(knots) + np.arange(others.shape[1]), others.shape)
+        width = len(knots) + others.shape[1]
         columns = (
             np.column_stack([self._below, self._below + 1, own]) + width * panel.series[:, None]
         )
-        cells = np.column_stack([1 - self._share, self._share, waves])
+        cells = np.column_stack([1 - self._share, self._share, others])
         starts = np.arange(rows + 1) * cells.shape[1]
         self._own = sparse.csr_array(
             (cells.ravel(), columns.ravel(), starts), (rows, self._count * width)
         )
         steps, bends = (np.diff(np.eye(len(knots), width), x, axis=0) for x in (1, 2))
-        ridge = np.where(np.arange(width) < len(knots), 1e-8, _SEASON_PENALTY)
+        ridge = np.where(np.arange(width) < self._level_width, 1e-8, _SEASON_PENALTY)
         block = _STEP_PENALTY * steps.T @ steps + _BEND_PENALTY * bends.T @ bends + np.diag(ridge)
         self._penalty = sparse.kron(sparse.identity(self._count), block)
 
-    def _solve(self, targets: Array, weights: Array) -> tuple[Array, Array]:
-        """Returns the levels at the knots, and the whole fit of each row, by least squares."""
+    def _solve(self, targets: Array, weights: Array) -> tuple[Array, Array, Array]:
+        """Returns the levels at the knots, the jumps, and each row's fit, by least squares."""
         own, shared = self._own, self._shared
         weighted = own.multiply(weights[:, None]).T.tocsr()
         both = np.column_stack([shared, targets])
@@ -121,22 +155,29 @@ class LevelRegression:
             gram[:-1, :-1] + _SHARED_PENALTY * np.eye(shared.shape[1]), gram[:-1, -1]
         )
         coefficients = solved[:, -1] - solved[:, :-1] @ effects
-        levels = coefficients.reshape(self._count, -1)[:, : self._knots]
-        return levels, own @ coefficients + shared @ effects
+        each = coefficients.reshape(self._count, -1)
+        levels, jumps, _ = np.split(each, [self._knots, self._level_width], axis=1)
+        return levels, jumps, own @ coefficients + shared @ effects
 
     def _at_rows(self, levels: Array) -> Array:
         low, high = (levels[self._panel.series, self._below + x] for x in (0, 1))
         return low + self._share * (high - low)
 
+    def _offsets(self, jumps: Array) -> Array:
+        return (self._is_before * jumps[self._panel.series]).sum(axis=1)
+
     def adding(self, values: Array, scales: Array) -> Decomposition:
         """Fits level + rest. The shared effects are in proportion to each series' scale."""
         panel, means = self._panel, self._panel.means(values)
         centre, scale = means[panel.series], scales[panel.series]
-        levels, fitted = self._solve((values - centre) / scale, panel.weights)
-        levels = levels + panel.means(fitted - self._at_rows(levels))[:, None]
-        levels = means[:, None] + scales[:, None] * levels
-        level = self._at_rows(levels)
-        return Decomposition(False, levels, level, centre + scale * fitted - level)
+        levels, jumps, fitted = self._solve((values - centre) / scale, panel.weights)
+        levels = (
+            levels + panel.means(fitted - self._at_rows(levels) - self._offsets(jumps))[:, None]
+        )
+        levels, jumps = means[:, None] + scales[:, None] * levels, scales[:, None] * jumps
+        level, floors = self._at_rows(levels) + self._offsets(jumps), np.full(len(means), -np.inf)
+        rest = centre + scale * fitted - level
+        return Decomposition(False, levels, self._breaks, jumps, floors, level, rest)
 
     def multiplying(self, values: Array) -> Decomposition:
         """Fits level * rest to values that are not negative, as a Poisson regression."""
@@ -146,10 +187,20 @@ class LevelRegression:
         fitted = np.log((ratios + 1) / 2)
         for _ in range(_NEWTON_STEPS):
             rates = np.exp(fitted)
-            levels, fitted = self._solve(fitted + ratios / rates - 1, panel.weights * rates)
+            levels, jumps, fitted = self._solve(fitted + ratios / rates - 1, panel.weights * rates)
             fitted = np.clip(fitted, math.log(LEAST_LEVEL**2), math.log(ratios.max() + 1))
-        rest = np.exp(np.clip(fitted - self._at_rows(levels), -10, 10))
+        offsets = self._offsets(jumps := jumps.clip(-20, 20))
+        rest = np.exp(np.clip(fitted - self._at_rows(levels) - offsets, -10, 10))
         usual = np.maximum(panel.means(rest), 1e-10)
         levels = np.exp(np.minimum(levels, 20)) * usual[:, None]
-        levels = means[:, None] * np.clip(levels, LEAST_LEVEL, ratios.max() + 1)
-        return Decomposition(True, levels, self._at_rows(levels), rest / usual[panel.series])
+        # A jump may raise a level that is under the floor, so the floor comes after it.
+        least = LEAST_LEVEL / np.exp(jumps.clip(0).sum(axis=1, keepdims=True))
+        levels, floors = (
+            means[:, None] * np.clip(levels, least, ratios.max() + 1),
+            LEAST_LEVEL * means,
+        )
+        level = np.maximum(
+            self._at_rows(levels) * np.exp(offsets), floors_at(floors[panel.series], offsets)
+        )
+        rest /= usual[panel.series]
+        return Decomposition(True, levels, self._breaks, jumps, floors, level, rest)

@@ -12,6 +12,8 @@ from ..._types import Array
 
 # A series has rows at this many times on average, and at this share of all times.
 _LEAST_TIMES, _LEAST_FILL = 4, 0.1
+# If there are only a few times, this share of them is enough.
+SHORT_FILL = 0.7
 # The keys and the time must identify this share of the rows.
 _UNIQUE_SHARE = 0.98
 _MOST_KEYS = 4
@@ -44,14 +46,14 @@ def identifying_keys(columns: Mapping[int, Array], times: Array) -> list[int]:
 
     keys: list[int] = []
     series, pairs = counts(keys)
-    moments = pairs
+    least = max(min(_LEAST_TIMES, SHORT_FILL * pairs), _LEAST_FILL * pairs)
     while pairs < _UNIQUE_SHARE * rows:
         # A true key multiplies the pairs by as much as it does the series.
         tried = {x: counts([*keys, x]) for x in columns if x not in keys}
         merits = {
             x: np.log(p / pairs) ** 1.1 / np.log(s / series)
             for x, (s, p) in tried.items()
-            if p > pairs and s > series and p >= s * max(_LEAST_TIMES, _LEAST_FILL * moments)
+            if p > pairs and s > series and p >= s * least
         }
         if not merits or len(keys) == 2 * _MOST_KEYS:
             return []

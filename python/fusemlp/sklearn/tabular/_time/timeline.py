@@ -21,14 +21,14 @@ from .._reading.table import Table
 from .._reading.target_columns import TargetColumns
 from .axis import TimeAxis
 from .levels import Panel
-from .panels import combined, identifying_keys
+from .panels import SHORT_FILL, combined, identifying_keys
 
 _HELD_SHARE = 0.2
 # Times within a day are taken together if there are so many days.
 _LEAST_DAYS = 14
 # Steps are made longer until there are at most so many, and so many for all series together.
 _MOST_STEPS, _MOST_CELLS = 8192, 2**21
-# A column can be a key if each of its values has this many rows on average.
+# A column can be a key if each of its values has this many rows on average, or most times.
 _LEAST_ROWS = 4
 # Dates may be written as whole numbers in these layouts, within these years. Each layout has its
 # number of digits, and the place value of the field that must change.
@@ -103,20 +103,20 @@ def _read_times(table: Table, index: int, kind: str | None) -> tuple[QuantityRea
 
 
 def _possible_keys(
-    table: Table, time: int, kinds: Mapping[int, str]
+    table: Table, time: int, kinds: Mapping[int, str], moments: int
 ) -> tuple[dict[int, Array], dict[int, Array]]:
     """Returns the codes of the columns whose values repeat, with those of text first.
 
     The second dict has the columns with fractions, which are more likely to be measurements.
     """
-    found = []
+    found, least = [], min(_LEAST_ROWS, SHORT_FILL * moments)
     for index in range(table.width):
         if index != time and kinds.get(index, "category") == "category":
             raw = read_column(table.title(index), table.column(index))
             if isinstance(raw, Cells | Numbers):
                 values = raw.indices if isinstance(raw, Cells) else raw.values
                 codes, distinct = pd.factorize(values, use_na_sentinel=False)
-                if 1 < len(distinct) <= table.rows / _LEAST_ROWS:
+                if 1 < len(distinct) <= table.rows / least:
                     is_measured = (
                         distinct.dtype.kind == "f" and (np.floor(distinct) < distinct).any()
                     )
@@ -143,7 +143,9 @@ class Timeline(NamedTuple):
         gaps = np.diff(distinct)
         gap = float(gaps[gaps <= 1.5 * np.median(gaps)].mean())
         has_years = any(x.period == YEAR for x in reading.features)
-        columns, measured = _possible_keys(table, index, kinds) if has_series else ({}, {})
+        columns, measured = (
+            _possible_keys(table, index, kinds, len(distinct)) if has_series else ({}, {})
+        )
         # A price may tell the series apart so far, but would make a new one when it changes.
         keys = identifying_keys(columns, order)
         if measured and not keys:

@@ -21,6 +21,57 @@ _COMPONENTS = 32
 _MOST_ROWS = 20_000
 # Inputs are cut off at this many of their deviations.
 FURTHEST_INPUT = 6.0
+# An item is an outlier if it lies this many times the usual range beyond it. That range is of a
+# sample of so many rows, without this share at each end.
+_OUTLIER_GAP, _RANGE_ROWS, _TAIL_SHARE = 20, 2000, 0.02
+# Texts such as "[1, 2]" are categories unless there are more than so many, each of so many items.
+_MOST_CATEGORIES, _LEAST_WRITTEN_ITEMS = 20, 4
+
+
+def written_vectors(cells: Cells) -> Vectors | None:
+    """Reads texts such as "[0.1, 0.2]" or "[0.1 0.2]", which a CSV file makes of vectors.
+
+    Returns None unless every cell is missing or is such a text, with the same number of items.
+    """
+    found: dict[int, Array] = {}
+    for index, cell in enumerate(cells.distinct):
+        if is_missing(cell) or cell == "[]":
+            continue
+        if not (isinstance(cell, str) and cell.startswith("[") and cell.endswith("]")):
+            return None
+        try:
+            found[index] = np.array(cell[1:-1].replace(",", " ").split(), np.float64)
+        except ValueError:
+            return None
+    lengths = set(map(len, found.values()))
+    if len(lengths) != 1:
+        return None
+    matrix = np.full((len(cells.distinct), *lengths), np.nan)
+    matrix[list(found)] = list(found.values())
+    return None if np.isinf(matrix).any() else Vectors(matrix[cells.indices])
+
+
+def as_vectors(raw: RawColumn) -> RawColumn:
+    """Returns a column of training as vectors if it has many that are written as text."""
+    if isinstance(raw, Cells) and not raw.is_declared and len(raw.distinct) > _MOST_CATEGORIES:
+        vectors = written_vectors(raw)
+        if vectors is not None and vectors.matrix.shape[1] >= _LEAST_WRITTEN_ITEMS:
+            return vectors
+    return raw
+
+
+def _without_outliers(matrix: Any) -> Any:
+    """Makes far items missing, since each would shrink the others' share of its deviation."""
+    if sparse.issparse(matrix):
+        return matrix
+    sample = np.sort(matrix[:: math.ceil(len(matrix) / _RANGE_ROWS)], axis=0) / 2
+    counts = np.count_nonzero(~np.isnan(sample), axis=0)
+    tails = np.minimum(np.maximum(_TAIL_SHARE * counts, 3), counts // 10).astype(int)
+    low, high = np.take_along_axis(sample, np.array([tails, counts - 1 - tails]), 0)
+    with np.errstate(over="ignore"):
+        reach = np.where(high > low, _OUTLIER_GAP * (high - low), np.inf)
+        is_far = (matrix < 2 * (low - reach)) | (matrix > 2 * (high + reach))
+    return np.where(is_far, np.nan, matrix) if is_far.any() else matrix
 
 
 def _item_scaling(matrix: Any) -> Array:
@@ -69,6 +120,7 @@ class VectorReading(Reading):
 
     @classmethod
     def fit(cls, raw: Vectors, targets: TargetColumns) -> tuple[VectorReading, EncodedColumn]:
+        raw = Vectors(_without_outliers(raw.matrix))
         items, rng = _item_scaling(raw.matrix), np.random.RandomState(0)
         # Items that do not vary get no weights, and most of a hashed matrix's are such.
         seen, rows = np.flatnonzero(items[1]), raw.matrix.shape[0]
@@ -88,8 +140,10 @@ class VectorReading(Reading):
 
     def encode(self, title: str, raw: RawColumn) -> EncodedColumn:
         size = len(self.table)
-        if isinstance(raw, Cells) and all(map(is_missing, raw.distinct)):
+        if isinstance(raw, Cells) and all(is_missing(x) or x == "[]" for x in raw.distinct):
             raw = Vectors(np.full((len(raw.indices), size), np.nan))
+        elif isinstance(raw, Cells):
+            raw = written_vectors(raw) or raw
         elif isinstance(raw, Numbers) and np.isnan(raw.values).all():
             raw = Vectors(np.full((len(raw.values), size), np.nan))
         if not isinstance(raw, Vectors) or raw.matrix.shape[1] != size:
