@@ -1,18 +1,17 @@
 """Bayesian optimisation, with a SurrogateRegressor where a Gaussian process usually is.
 
-It looks for the least value of Branin's function, which is 0.398 at three places. After a few
-random runs, each next run is the candidate with the most expected improvement.
+It looks for the least value of Branin's function, which is 0.398 at three places. After a Latin
+hypercube of runs, each next run is the candidate with the most expected improvement.
 """
 
 import matplotlib.pyplot as plt
 import numpy as np
-from scipy.stats import norm
+from scipy.stats import norm, qmc
 
 import pictures
 from fusemlp.sklearn import SurrogateRegressor
 
 LOW, HIGH, LEAST = np.array([-5, 0]), np.array([10, 15]), 5 / (4 * np.pi)
-FIRST_RUNS = 6
 
 
 def branin(X: np.ndarray) -> np.ndarray:
@@ -23,13 +22,16 @@ def branin(X: np.ndarray) -> np.ndarray:
 
 def expected_improvement(model: SurrogateRegressor, X: np.ndarray, best: float) -> np.ndarray:
     mean, std = model.predict(X, return_std=True)
+    # Only the uncertainty about the function is worth a run, and not what is taken for noise.
+    std = np.sqrt(np.maximum(std**2 - model.noise_**2, 1e-12))
     z = (best - mean) / std
     return std * (z * norm.cdf(z) + norm.pdf(z))
 
 
 def main() -> None:
     args, rng = pictures.arguments(__doc__, "bayesian_optimization.png"), np.random.default_rng(0)
-    X, runs = rng.uniform(LOW, HIGH, (FIRST_RUNS, 2)), 10 if args.quick else 36
+    first, runs = (6, 16) if args.quick else (12, 40)
+    X = qmc.scale(qmc.LatinHypercube(2, seed=rng).random(first), LOW, HIGH)
     y, model = branin(X), SurrogateRegressor(random_state=0)
     while len(X) < runs:
         candidates = rng.uniform(LOW, HIGH, (10_000, 2))
@@ -39,7 +41,7 @@ def main() -> None:
     gaps = np.minimum.accumulate(y) - LEAST
     searches = branin(rng.uniform(LOW, HIGH, (1000 * runs, 2))).reshape(1000, runs)
     random_gaps = np.median(np.minimum.accumulate(searches, axis=1), axis=0) - LEAST
-    print(f"above the least value, at first and at last: {gaps[FIRST_RUNS - 1]:.4f} {gaps[-1]:.4f}")
+    print(f"above the least value, at first and at last: {gaps[first - 1]:.4f} {gaps[-1]:.4f}")
     print(f"the median random search: {random_gaps[-1]:.4f}")
 
     figure, (*maps, progress) = plt.subplots(1, 3, figsize=(11, 3.6))
@@ -51,8 +53,8 @@ def main() -> None:
         style = {"levels": levels, "norm": "log", "cmap": "Blues", "extend": "min"}
         filled = axes.contourf(grid[..., 0], grid[..., 1], values.reshape(100, 100), **style)
         figure.colorbar(filled, format="%.3g", ticks=levels[::2])
-        axes.plot(*X[:FIRST_RUNS].T, "s", color=pictures.GREY, markersize=4)
-        axes.plot(*X[FIRST_RUNS:].T, "o", color=pictures.ORANGE, markersize=4)
+        axes.plot(*X[:first].T, "s", color=pictures.GREY, markersize=4)
+        axes.plot(*X[first:].T, "o", color=pictures.ORANGE, markersize=4)
         axes.set(title=title)
     progress.semilogy(np.arange(runs) + 1, gaps, color=pictures.ORANGE, label="this search")
     progress.semilogy(np.arange(runs) + 1, random_gaps, color=pictures.GREY, label="random, median")

@@ -39,8 +39,9 @@ _MOST_FACTOR = 6
 # most the second. These were fitted to the coverage on the tuning set, as was the next.
 _PENALTY_OPTIMISM, _MOST_OPTIMISM = 2, 3
 # The errors of networks of different shapes mostly cancel in their mean. This share of the variance
-# among them is taken to remain.
-_DISAGREEMENT = 0.15
+# among them is taken to remain. With few rows they err alike, and the share is that number of rows
+# over theirs, squared, up to all of it.
+_DISAGREEMENT, _ALIKE_ROWS = 0.15, 20
 
 
 @dataclass
@@ -76,8 +77,9 @@ def _bayesian(design: Design, basis: Array, members: Sequence[Entrant], weights:
     errors = weights @ each
     spare = max(float(weights @ unexplained.sum(axis=1)), 1e-9)
     optimism = min(_PENALTY_OPTIMISM * (design.varying_inputs + 4) / spare, _MOST_OPTIMISM)
+    disagreement = float(np.clip((_ALIKE_ROWS / len(design.X)) ** 2, _DISAGREEMENT, 1))
     own = noises[:, None] / design.weights / unexplained
-    variances = weights @ (own + _DISAGREEMENT * (each - errors) ** 2)
+    variances = weights @ (own + disagreement * (each - errors) ** 2)
     component = Component(
         basis=basis[None],
         weights=weights,
@@ -86,7 +88,7 @@ def _bayesian(design: Design, basis: Array, members: Sequence[Entrant], weights:
         factor=_calibration(errors[:, None], variances[:, None]).clip(1, _MOST_FACTOR),
         error=np.array([typical_square(errors * np.sqrt(design.weights))]),
         optimism=1 + optimism,
-        disagreement=_DISAGREEMENT,
+        disagreement=disagreement,
     )
     return Fitted(component, [x.net for x in members])
 

@@ -50,7 +50,7 @@ def rounds_for(design: Design, is_brief: bool = False) -> tuple[Round, ...]:
     if design.residuals > _MANY_RESIDUALS:
         return Round(8, 30, (2,)), Round(4, 40), Round(2, 180)
     if design.residuals > _FEW_RESIDUALS:
-        return Round(16, 30, (4,)), Round(6, 40), Round(4, 130)
+        return Round(16, 26, (4,)), Round(6, 32), Round(4, 92)
     return Round(16, 30, (4, 4)), Round(10, 40), Round(6, 130)
 
 
