@@ -1,11 +1,14 @@
 """Differential equations. Each solve ends by its tolerance or after some rounds, never by time."""
 
 import itertools
+import pickle
 import warnings
 
 import numpy as np
 import pytest
 import sympy as sp
+from sympy.physics.units import meter
+from sympy.utilities.lambdify import implemented_function
 
 import fusemlp as fm
 from fusemlp import pde
@@ -17,6 +20,7 @@ w = sp.Function("w")(x, y)
 LINE, SQUARE = {x: (0, 1)}, {x: (0, 1), y: (0, 1)}
 GRID = np.linspace(0, 1, 41)
 START = Condition(u - 1, {x: 0})
+JUMP, KINK = (sp.Piecewise((1, x < 0.5), (k, True)) for k in (10, 2 * x))
 
 
 def solve(*arguments, rounds=30, **options):
@@ -102,6 +106,69 @@ def test_coefficients_may_have_kinks_and_special_functions():
     equation = u.diff(x) - source + sp.besselj(1, x) + sp.Abs(u) - u
     exact = sp.lambdify(x, x**2 / 4 + x / 4 + sp.erf(x) + sp.besselj(0, x))
     assert error_of(solve(equation, LINE, [START]), GRID, exact(GRID)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "equation",
+    [
+        (JUMP * w.diff(x)).diff(x),
+        sp.Derivative(JUMP * w.diff(x), x) + u,
+        ((1 + sp.Heaviside(x - 0.5)) * w.diff(x)).diff(x),
+        ((2 + abs(x - 0.5) / (x - 0.5)) * w.diff(x)).diff(x),
+        (sp.Piecewise((1, w < 273), (4, True)) * w.diff(x)).diff(x),
+        (sp.Piecewise((1, (x - 0.5) ** 2 + y**2 < 0.05), (1.01, True)) * w.diff(y)).diff(y),
+        (KINK * w.diff(x, 2)).diff(x, 2),
+        w.diff(y) + (JUMP * w).diff(x),
+        w.diff(x, 2) + (JUMP * w).diff(x),
+    ],
+)
+def test_the_derivative_of_a_jump_is_refused(equation):
+    with pytest.raises(ValueError, match="make the flux a function of its own"):
+        pde.solve(equation, SQUARE)
+
+
+@pytest.mark.parametrize(
+    "equation",
+    [
+        (KINK * w.diff(x)).diff(x),
+        ((1 + abs(x - 0.5)) * w.diff(x)).diff(x),
+        (1 + sp.Heaviside(x - 0.5)) * w.diff(x, 2),
+        JUMP * w.diff(y) - w.diff(x, 2) + JUMP * w,
+        w.diff(x, 2) + abs(w) * w.diff(x) / abs(x - 0.3) ** 0.5,
+        sp.Piecewise((1, x <= 0), (2, x < 1), (3, True)) * w.diff(x, 2),
+        w.diff(x, 2) - sp.Heaviside(x - a) * (x - a) - JUMP * abs(a),
+    ],
+)
+def test_kinks_and_jumps_that_lose_nothing_are_accepted(equation):
+    edges, constants = [Condition(w - x, {s: [0, 1]}) for s in (x, y)], equation.atoms() & {a}
+    solution = solve(equation, SQUARE, edges, constants=dict.fromkeys(constants, 0.5), rounds=1)
+    assert np.isfinite(solution.residual)
+
+
+def test_two_materials_are_solved_with_the_flux_as_a_function():
+    equations = [v - JUMP * u.diff(x), v.diff(x)]
+    solution = solve(equations, LINE, ends(u, 0, 0.55), tolerance=1e-2, rounds=10)
+    found = solution.net.predict(GRID[:, None])[:, 0]
+    assert abs(found - np.minimum(GRID, 0.45 + GRID / 10)).max() < 0.01
+
+
+def test_a_hole_needs_a_condition_and_a_thin_notch_is_no_hole():
+    c, s = np.cos(np.arange(100) * np.pi / 50), np.sin(np.arange(100) * np.pi / 50)
+    outer, inner = (Condition(w - x, {x: r * c, y: r * s}) for r in (1, 0.1))
+    problem, square = (w.diff(x, 2) + w.diff(y, 2), {x: (-1, 1), y: (-1, 1)}), x**2 + y**2
+    ring, notched = (square < 1) & (square > 0.01), (square < 1) & (abs(y - x / 3) > x / 100)
+    with pytest.raises(ValueError, match="missing on the edge of the hole"):
+        pde.solve(*problem, [outer], inside=ring)
+    assert solve(*problem, [outer, inner], inside=ring, tolerance=1e-2).converged
+    assert np.isfinite(solve(*problem, [outer], inside=notched, rounds=1).residual)
+
+
+def test_matrices_and_huge_integers_are_read_and_a_solution_can_be_pickled():
+    state, rate = sp.Matrix([u, v]), sp.log(10**25) / 50
+    equation = sp.Eq(state.diff(x), rate * sp.Matrix([v, -u]))
+    solution = solve(equation, LINE, Condition(state - sp.Matrix([0, 1]), {x: 0}))
+    solution, angles = pickle.loads(pickle.dumps(solution)), float(rate) * GRID
+    assert error_of(solution, GRID, np.c_[np.sin(angles), np.cos(angles)]) < 1e-4
 
 
 @pytest.mark.parametrize(("unit", "guess"), [(1e-9, 1e-8), (1e9, 0)])
@@ -253,6 +320,13 @@ def test_names_are_only_text():
         ({"equations": u.diff(x) - sp.log(x - 0.5)}, "not finite at"),
         ({"equations": u.diff(x) - type("exit", (sp.Function,), {})(x)}, "cannot compute"),
         ({"equations": w.diff(x)}, "must be variables of the domain"),
+        ({"equations": u.diff(x) - meter}, "has units"),
+        ({"equations": u.diff(x) - implemented_function("g", np.cos)(x)}, "implemented in Python"),
+        ({"equations": u.diff(x) - a * sp.Heaviside(x - a), "constants": {a: 1}}, "smooth step"),
+        ({"equations": u.diff(x) - JUMP.subs(x, a * x), "constants": {a: 0}}, "smooth step"),
+        ({"domain": {sp.Symbol("x", real=True): (0, 1)}}, "other assumptions"),
+        ({"domain": {sp.Symbol("x", positive=True): (-1, 1)}}, "assumption about its sign"),
+        ({"conditions": [sp.Eq(u.subs(x, 0), 1)]}, "as pde.Condition"),
         ({"domain": {x: (1, 1)}}, "domain is empty"),
         ({"inside": x > 2}, "domain is empty"),
         ({"domain": {x: (0, sp.oo)}}, "infinity"),

@@ -9,13 +9,16 @@ from typing import Any
 
 import numpy as np
 import sympy as sp
+from scipy import ndimage
 from sympy.core.function import AppliedUndef
 from sympy.logic.boolalg import Boolean
 
-from ._expressions import Array, check_symbols, compiled
+from ._expressions import Array, Compiled, check_symbols
 
 # A region that none of this many points falls in counts as empty.
 _MOST_DRAWS = 2**20
+# Holes are looked for on a grid of about this many cells, which is too coarse for more axes.
+_CELLS, _MOST_AXES = 2**18, 3
 
 
 def real_numbers(name: str, given: Any) -> Array:
@@ -58,6 +61,11 @@ class Domain:
                 raise ValueError(f"domain[{symbol}] must be a pair (low, high), not {box[symbol]}.")
             if ends[0] >= ends[1]:
                 raise ValueError(f"The domain is empty: {symbol} runs from {ends[0]} to {ends[1]}.")
+            if (symbol.is_nonnegative and ends[0] < 0) or (symbol.is_nonpositive and ends[1] > 0):
+                raise ValueError(
+                    f"{symbol} runs from {ends[0]} to {ends[1]}, but SymPy has simplified with an "
+                    "assumption about its sign. Make the symbol with real=True alone."
+                )
         self.variables = list(ranges)
         self.low, self.high = np.transpose(list(ranges.values()))
         self.curved: set[int] = set()  # the variables that `inside` reads
@@ -67,7 +75,7 @@ class Domain:
                 raise TypeError(f"inside must be an inequality in the variables, not {inside!r}.")
             check_symbols(inside, self.variables)
             self.curved = {i for i, x in enumerate(self.variables) if inside.has(x)}
-            self._inside = compiled("inside", self.variables, [inside])
+            self._inside = Compiled("inside", self.variables, [inside])
             if not len(self.draw(1, np.random.default_rng(0), {})):
                 raise ValueError(f"The domain is empty: {inside} holds nowhere in the box.")
 
@@ -93,6 +101,27 @@ class Domain:
             return np.ones(len(X), bool)
         margin = 1e-9 * self.radius
         return self._inside(*np.clip(X, self.low + margin, self.high - margin).T)[:, 0] > 0
+
+    def hole_without(self, X: Array, axes: list[int]) -> Array | None:
+        """Returns a place in a hole that is not the nearest edge of any point, if there is one.
+
+        It looks at the section along `axes` through the middle of the box.
+        """
+        if len(axes) > _MOST_AXES:
+            return None
+        count = int(_CELLS ** (1 / len(axes)))
+        widths, shape = 2 * self.radius[axes] / count, (count,) * len(axes)
+        grid = np.tile(self.centre, (*shape, 1))
+        grid[..., axes] = self.low[axes] + widths * (np.moveaxis(np.indices(shape), 0, -1) + 0.5)
+        is_inside = self.contains(grid.reshape(-1, len(self.variables))).reshape(shape)
+        is_outside = np.pad(~is_inside, 1, constant_values=True)
+        labels = ndimage.label(is_outside, np.ones((3,) * len(axes)))[0]
+        nearest = labels[tuple(ndimage.distance_transform_edt(~is_outside, return_indices=True)[1])]
+        cells = ((X - self.low)[:, axes] / widths + 1).astype(int)
+        is_bare = ~np.isin(labels, [labels.flat[0], *nearest[tuple(cells.T)]])
+        # The grid breaks the tip of a thin notch into specks, which erosion removes.
+        found = np.argwhere(ndimage.binary_erosion(is_outside) & is_bare)
+        return grid[tuple(found[len(found) // 2] - 1)] if len(found) else None
 
     def draw(self, count: int, rng: np.random.Generator, fixed: Mapping[int, float]) -> Array:
         """Returns up to `count` points with some fixed coordinates, denser near the box's faces."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,10 @@ from sympy.printing.numpy import SciPyPrinter
 
 Array = np.ndarray[Any, Any]
 MAX_ORDER = 4
+TWO_MATERIALS = (
+    "Across two materials, make the flux a function of its own: write (k u')' = f as the system "
+    "[q - k * u.diff(x), q.diff(x) - f]."
+)
 
 
 class Unknown(NamedTuple):
@@ -29,10 +33,16 @@ def as_expression(given: Any) -> Any:
     if not isinstance(given, sp.Expr) or given.is_Matrix:
         raise TypeError(
             f"An equation or condition must be a SymPy expression or an sp.Eq, not {given!r}. "
-            "Write sp.Eq(a, b) or a - b in place of a == b."
+            "Write a - b, since SymPy may reduce a == b, or even sp.Eq(a, b), to True or False."
         )
     if not given.has(AppliedUndef):
         raise ValueError(f"{given} has no unknown function, such as sp.Function('u')(x).")
+    for function in given.atoms(AppliedUndef):
+        if hasattr(function, "_imp_"):
+            raise ValueError(
+                f"{function} is implemented in Python, and would be taken for an unknown function. "
+                "Write it in SymPy, or make it from a table with sp.interpolating_spline."
+            )
     return given
 
 
@@ -44,29 +54,40 @@ def check_symbols(expression: Any, known: Sequence[Any]) -> None:
         if str(symbol) in map(str, known):
             hint = "Another symbol has the same name, but other assumptions."
         raise ValueError(f"{expression} has the unknown symbol {symbol}. {hint}")
+    if any("physics.units" in str(type(x)) for x in sp.preorder_traversal(expression)):
+        raise ValueError(f"{expression} has units. Write plain numbers, in one system of units.")
 
 
-def compiled(name: str, arguments: Sequence[Any], results: Sequence[Any]) -> Callable[..., Array]:
-    """Returns a function that gives (rows, results). Its first argument must be an array."""
-    names = [sp.Symbol(f"_{i}", real=True) for i in range(len(arguments))]
-    results = [x.xreplace(dict(zip(arguments, names, strict=True))) for x in results]
-    printer = SciPyPrinter({"fully_qualified_modules": False, "inline": True, "strict": True})
-    try:
-        function = sp.lambdify(names, results, "scipy", printer, use_imps=False, docstring_limit=0)
-    except (NotImplementedError, ValueError) as error:
-        cause = str(error).splitlines()[0]
-        raise ValueError(f"{name} has a part that SciPy cannot compute. {cause}") from None
+class Compiled:
+    """A function that gives (rows, results). Its first argument must be an array."""
 
-    def evaluate(*columns: Any) -> Array:
+    def __init__(self, name: str, arguments: Sequence[Any], results: Sequence[Any]) -> None:
+        self._source = name, arguments, results
+        names = [sp.Symbol(f"_{i}", real=True) for i in range(len(arguments))]
+        changes = dict(zip(arguments, names, strict=True))
+        # NumPy's functions take no integer of more than 64 bits.
+        changes |= {n: sp.Float(n) for x in results for n in x.atoms(sp.Integer) if abs(n) > 2**62}
+        results = [x.xreplace(changes) for x in results]
+        printer = SciPyPrinter({"fully_qualified_modules": False, "inline": True, "strict": True})
+        try:
+            self._function = sp.lambdify(
+                names, results, "scipy", printer, use_imps=False, docstring_limit=0
+            )
+        except (NotImplementedError, ValueError) as error:
+            cause = str(error).splitlines()[0]
+            raise ValueError(f"{name} has a part that SciPy cannot compute. {cause}") from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compiled, self._source
+
+    def __call__(self, *columns: Any) -> Array:
         with np.errstate(all="ignore"):
-            parts = function(*columns)
+            parts = self._function(*columns)
         found = np.empty((len(columns[0]), len(parts)))
         for i, x in enumerate(parts):
             # Some of SciPy's special functions have a complex type even where they are real.
             found[:, i] = np.where(x.imag == 0, x.real, np.nan) if np.iscomplexobj(x) else x
         return found
-
-    return evaluate
 
 
 class Expression:
@@ -86,8 +107,9 @@ class Expression:
         self.places = (slice(None), *np.transpose(rows))  # of the unknowns among the values
         free = [*(unknowns[x] for x in self.unknowns), *constants]
         slopes = [formula.diff(x).replace(sp.DiracDelta, lambda *_: sp.S.Zero) for x in free]
-        self._residual = compiled(name, [*columns, *free], [formula])
-        self._slopes = compiled(name, [*columns, *free], slopes)
+        self.arguments, self.formula, self.slope_formulas = [*columns, *free], formula, slopes
+        self._residual = Compiled(name, self.arguments, [formula])
+        self._slopes = Compiled(name, self.arguments, slopes)
 
     def residuals(self, columns: Array, unknowns: Array, constants: Array) -> Array:
         return self._residual(*columns.T, *unknowns.T, *constants)[:, 0]
@@ -117,10 +139,15 @@ def translate(
     outputs = [sp.Function(f"_f{i}", real=True)(*inputs) for i in range(len(functions))]
     formula = given.xreplace(real | dict(zip(functions, outputs, strict=True)))
     formula = formula.replace(lambda x: isinstance(x, sp.Derivative), lambda x: x.doit())
-    if formula.has(sp.Integral, sp.Subs, sp.DiracDelta):
+    if formula.has(sp.DiracDelta):
         raise ValueError(
-            f"{given} has an integral, a substitution or a delta function, which has no value at "
-            "a point. To say where a condition holds, use Condition(..., at={x: 0})."
+            f"{given} has a delta function or the derivative of a jump, which has no value at a "
+            f"point. Write a point source as a narrow Gaussian. {TWO_MATERIALS}"
+        )
+    if formula.has(sp.Integral, sp.Subs):
+        raise ValueError(
+            f"{given} has an integral or a substitution, which has no value at a point. To say "
+            "where a condition holds, use Condition(..., at={x: 0})."
         )
     parts = {x: Unknown(0, (), i) for i, x in enumerate(outputs)}
     for part in formula.atoms(sp.Derivative):

@@ -14,6 +14,7 @@ from sympy.core.function import AppliedUndef
 from ..network import MLP
 from ._domain import Domain, by_symbol
 from ._expressions import Array, Expression, Unknown, as_expression, translate
+from ._jumps import check_coefficients, check_constants
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +112,11 @@ class ResidualTerm:
 
 
 def _as_list(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, list | tuple | sp.MatrixBase) else [given]
+    """Returns the items of nested lists, of matrices and of equations between matrices."""
+    if isinstance(given, sp.Eq) and given.lhs.is_Matrix:
+        given = given.lhs - given.rhs
+    is_nested = isinstance(given, list | tuple | sp.MatrixBase)
+    return [x for part in given for x in _as_list(part)] if is_nested else [given]
 
 
 class DifferentialProblem:
@@ -130,8 +135,12 @@ class DifferentialProblem:
         if not formulas:
             raise ValueError("There is no equation.")
         if not all(isinstance(x, Condition | Periodic) for x in conditions):
-            raise TypeError("conditions must be a list of pde.Condition and pde.Periodic.")
-        stated = [x for x in conditions if isinstance(x, Condition)]
+            raise TypeError(
+                "conditions must be a list of pde.Condition and pde.Periodic. "
+                "Write u(0) = 1 as pde.Condition(u - 1, at={x: 0})."
+            )
+        given = [x for x in conditions if isinstance(x, Condition)]
+        stated = [Condition(part, x.at) for x in given for part in _as_list(x.expression)]
         self.functions = self._functions_in(formulas)
         # The network has every input, so a function of fewer needs equations that say so.
         pairs = [(f, x) for f in self.functions for x in domain.variables if x not in f.args]
@@ -147,6 +156,10 @@ class DifferentialProblem:
         for symbol in self.constants:
             if not any(x.has(symbol) for x in (*formulas, *(c.expression for c in stated))):
                 raise ValueError(f"The constant {symbol} is in no equation or condition.")
+        for term in self.equations:
+            check_coefficients(term.expression, domain, self.guesses)
+        for term in self.terms:
+            check_constants(term.expression, term.draw(200, np.random.default_rng(0)), self.guesses)
         self._check_conditions(self.equations[: len(formulas)])
         # The functions' sizes are measured at these points.
         self.probes = domain.draw(1000, np.random.default_rng(0), {})
@@ -163,9 +176,10 @@ class DifferentialProblem:
         functions = sorted(set().union(*(x.atoms(AppliedUndef) for x in formulas)), key=str)
         for function in functions:
             if not set(function.args) <= set(self.domain.variables):
+                is_alike = set(map(str, function.args)) <= set(map(str, self.domain.variables))
                 raise ValueError(
                     f"The arguments of {function} must be variables of the domain, which has "
-                    f"{self.domain.variables}."
+                    f"{self.domain.variables}{' with other assumptions' * is_alike}."
                 )
             if len(same := [x for x in functions if x.name == function.name]) > 1:
                 raise ValueError(f"The functions {same} have one name, but are not the same.")
@@ -236,19 +250,29 @@ class DifferentialProblem:
 
     def _check_conditions(self, equations: list[ResidualTerm]) -> None:
         """Refuses what surely lacks a condition. Subtler cases show in the error estimate."""
-        variables = self.domain.variables
+        variables, axes = self.domain.variables, []
         for i, symbol in enumerate(variables):
             orders = self._orders(equations, i)
             needed = sum(orders) if len(variables) == 1 else max(orders)
             # A coefficient that vanishes, as at the origin of polar axes, can replace a condition.
             if any(x.is_singular(i, 2 * self.guesses + 1) for x in equations):
                 needed = min(needed, int(not self.conditions))
+            elif max(orders) > 1 and i in self.domain.curved:
+                axes.append(i)
             given = sum(x.rows for x in self.conditions if i in x.fixed or i in x.listed)
             if given < needed:
                 raise ValueError(
                     f"A condition is missing: the derivatives by {symbol} call for {needed} with "
                     f"{symbol} in `at`, or for Periodic({symbol}), and {given} are given."
                 )
+        # The estimate tries polynomials, which cannot show what is free around a hole.
+        placed = [x for x in self.conditions if {*x.fixed, *x.listed}.intersection(axes)]
+        X = [
+            x.draw(max(x.rows, 200), np.random.default_rng(0))[:, : len(variables)] for x in placed
+        ]
+        if X and (hole := self.domain.hole_without(np.vstack(X), axes)) is not None:
+            place = ", ".join(f"{variables[i]}={hole[i]:.3g}" for i in axes)
+            raise ValueError(f"A condition is missing on the edge of the hole around {place}.")
 
     @property
     def time(self) -> tuple[int, float] | None:

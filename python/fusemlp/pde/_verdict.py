@@ -32,12 +32,12 @@ def judged(fit: Collocation, estimate: ErrorEstimate, tolerance: float, share: f
     free, is_converged = undetermined(problem, estimate), False
     if problem.is_homogeneous:
         message = "Zero solves the problem. Add a condition that rules it out, or fixes the size."
-    elif free and fit.residual < 1e-4:
+    elif free and (fit.residual < 1e-4 or error <= tolerance):
         message = (
             f"The conditions and data do not determine {', '.join(free)}: very different values "
             "fit about as well. A condition may be missing, or the problem may be too sensitive."
         )
-    elif free or not error <= tolerance:
+    elif not error <= tolerance:
         worst = fit.terms[np.argmax(fit.misfits / fit.units * ~fit.is_noisy)].expression.name
         message += (
             f" The largest residual is that of {worst}. It may need more time, or the problem may "
