@@ -353,7 +353,7 @@ def test_the_example_finds_the_column_that_matters(tmp_path):
 def test_members_train_on_every_core_unless_joblib_is_told_otherwise(monkeypatch):
     jobs, pool = [], scheduler.ThreadPoolExecutor
     monkeypatch.setattr(scheduler, "ThreadPoolExecutor", lambda n: jobs.append(n) or pool(n))
-    monkeypatch.setattr(scheduler, "default_threads", lambda: 5)
+    monkeypatch.setattr("fusemlp.sklearn._workers.default_threads", lambda: 5)
     X, y = np.arange(20.0)[:, None], np.arange(20) % 2
     TabularClassifier(**QUICK).fit(X, y)
     with joblib.parallel_config(n_jobs=3):
