@@ -68,6 +68,17 @@ def test_units_do_not_matter(level, size, length):
     assert error_of(solution, length * GRID, level + size * (2 - GRID**2)) < 1e-4
 
 
+@pytest.mark.parametrize("air", [0, 300])
+def test_a_weak_robin_condition_fixes_a_level_far_above_the_spread(air):
+    """A heated copper wall in still air has a Biot number of 2.5e-4."""
+    cooled = Condition(400 * u.diff(x) + 10 * (u - air), {x: 0.01})
+    solution = solve(
+        400 * u.diff(x, 2) + 1e6, {x: (0, 0.01)}, [Condition(u.diff(x), {x: 0}), cooled]
+    )
+    assert solution.converged
+    assert error_of(solution, GRID / 100, air + 1000 + (1 - GRID**2) / 8) < 2e-4
+
+
 def test_a_system_has_its_outputs_in_the_order_of_their_names():
     equations = sp.Matrix([v.diff(x) - 1e6 * u, 1e6 * u.diff(x) + v])
     solution = solve(equations, LINE, [Condition(v, {x: 0}), START])

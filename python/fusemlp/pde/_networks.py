@@ -132,3 +132,19 @@ def guess_scaling(problem: DifferentialProblem, rng: np.random.Generator) -> tup
         scale[scale < floor] = 0
     scale[:] = np.where(scale > 0, scale, 1e9 * floor)
     return shift, np.where(scale > 0, scale, np.where(shift, abs(shift), 1))
+
+
+def biot_numbers(
+    problem: DifferentialProblem, shift: Array, scale: Array, rng: np.random.Generator
+) -> Array:
+    """Returns the largest share of each function's value in a condition, beside its slopes."""
+    numbers = np.zeros(len(scale))
+    for term in problem.conditions:
+        unknowns, units, points = term.expression.unknowns, unit_sizes(term), term.draw(32, rng)
+        outputs = np.eye(len(scale))[[x.output for x in unknowns]]
+        is_value = np.array([not x.derivative for x in unknowns])
+        near = np.tile(outputs @ shift * is_value + outputs @ scale * units, (len(points), 1))
+        sizes = rms(term.expression.slopes(points, near, problem.guesses)[0]) * units
+        totals = sizes @ outputs
+        numbers = np.maximum(numbers, (sizes * is_value) @ outputs / np.where(totals, totals, 1))
+    return numbers

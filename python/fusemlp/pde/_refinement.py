@@ -10,7 +10,16 @@ import numpy as np
 from ..network import MLP
 from ._collocation import Collocation
 from ._expressions import Array
-from ._networks import copy_of, grown, guess_scaling, new_network, rescaled, rms, scaled
+from ._networks import (
+    biot_numbers,
+    copy_of,
+    grown,
+    guess_scaling,
+    new_network,
+    rescaled,
+    rms,
+    scaled,
+)
 from ._problem import DifferentialProblem
 
 # A step's time goes with the cube of the parameters, so the network starts small.
@@ -21,6 +30,9 @@ _ROUND_STEPS, _SHORT_STEPS, _SHORT_ROUNDS = 15, 8, 6
 # than that factor.
 _LEAST_ROUNDS, _LEAST_GAIN = 16, 2
 _MOST_RESTARTS = 3
+# Below this Biot number, a function's level is found first, in so many rounds. The scale of that
+# fit grows by no more than the inverse of the least.
+_SMALL_BIOT, _LEVEL_ROUNDS, _LEAST_BIOT = 1e-2, 3, 1e-5
 
 
 class Refinement:
@@ -36,6 +48,12 @@ class Refinement:
             net.steps_trained > 0 or len(net.state_dict()) > len(net.parameters)
         )
         shift, scale = guess_scaling(problem, rng)
+        if not self.keeps_scaling:
+            with contextlib.suppress(ValueError):  # An expression may overflow at a large scale.
+                shift = self._levels(problem, shift, scale)
+        self._start_near(problem, shift, scale)
+
+    def _start_near(self, problem: DifferentialProblem, shift: Array, scale: Array) -> None:
         # An expression such as log(u) needs a start on one side of zero.
         for offset in (0, 3, -3):
             try:
@@ -44,6 +62,19 @@ class Refinement:
             except FloatingPointError as error:
                 cause = str(error)
         raise ValueError(f"{cause} Check its coefficients, and the first guesses of any constants.")
+
+    def _levels(self, problem: DifferentialProblem, shift: Array, scale: Array) -> Array:
+        """Returns the shifts, with those that only a weak Robin condition fixes found by a fit.
+
+        Such a level is about the spread over the Biot number, so that fit has a scale as large.
+        """
+        biot = biot_numbers(problem, shift, scale, np.random.default_rng(0))
+        if not (is_weak := (biot > 0) & (biot < _SMALL_BIOT)).any():
+            return shift
+        self._start_near(problem, shift, scale / np.where(is_weak, biot.clip(_LEAST_BIOT), 1))
+        for _ in range(_LEVEL_ROUNDS):
+            self.fit.run_round(_SHORT_STEPS, lambda: True)
+        return np.where(is_weak, self.fit.values(problem.probes).mean(axis=0), shift)
 
     def _start(self, problem: DifferentialProblem, shift: Array, scale: Array) -> None:
         net = self._given or new_network(problem, _SIZES[0], self._rng)
