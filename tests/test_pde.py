@@ -128,6 +128,10 @@ def test_coefficients_may_have_kinks_and_special_functions():
         ((2 + abs(x - 0.5) / (x - 0.5)) * w.diff(x)).diff(x),
         (sp.Piecewise((1, w < 273), (4, True)) * w.diff(x)).diff(x),
         (sp.Piecewise((1, (x - 0.5) ** 2 + y**2 < 0.05), (1.01, True)) * w.diff(y)).diff(y),
+        (sp.Piecewise((1e-3, abs(x - 0.3123) < 5e-5), (1, True)) * w.diff(x)).diff(x),
+        (sp.Piecewise((a, x < 0.5), (1, True)) * w.diff(x)).diff(x),
+        ((1 + sp.SingularityFunction(x, 0.5, 0)) * w.diff(x)).diff(x),
+        w.diff(x, 4) - sp.SingularityFunction(x, 0.5, -1),
         (KINK * w.diff(x, 2)).diff(x, 2),
         w.diff(y) + (JUMP * w).diff(x),
         w.diff(x, 2) + (JUMP * w).diff(x),
@@ -135,7 +139,7 @@ def test_coefficients_may_have_kinks_and_special_functions():
 )
 def test_the_derivative_of_a_jump_is_refused(equation):
     with pytest.raises(ValueError, match="make the flux a function of its own"):
-        pde.solve(equation, SQUARE)
+        pde.solve(equation, SQUARE, constants=dict.fromkeys(equation.atoms() & {a}, 1))
 
 
 @pytest.mark.parametrize(
@@ -144,7 +148,7 @@ def test_the_derivative_of_a_jump_is_refused(equation):
         (KINK * w.diff(x)).diff(x),
         ((1 + abs(x - 0.5)) * w.diff(x)).diff(x),
         (1 + sp.Heaviside(x - 0.5)) * w.diff(x, 2),
-        JUMP * w.diff(y) - w.diff(x, 2) + JUMP * w,
+        JUMP * w.diff(y) - w.diff(x, 2) + JUMP * w + sp.SingularityFunction(x, 0.5, 0),
         w.diff(x, 2) + abs(w) * w.diff(x) / abs(x - 0.3) ** 0.5,
         sp.Piecewise((1, x <= 0), (2, x < 1), (3, True)) * w.diff(x, 2),
         w.diff(x, 2) - sp.Heaviside(x - a) * (x - a) - JUMP * abs(a),

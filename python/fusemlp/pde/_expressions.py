@@ -139,6 +139,10 @@ def translate(
     outputs = [sp.Function(f"_f{i}", real=True)(*inputs) for i in range(len(functions))]
     formula = given.xreplace(real | dict(zip(functions, outputs, strict=True)))
     formula = formula.replace(lambda x: isinstance(x, sp.Derivative), lambda x: x.doit())
+    # One of a negative order is a delta function, which would otherwise be computed as zero.
+    formula = formula.replace(
+        lambda x: isinstance(x, sp.SingularityFunction), lambda x: x.rewrite(sp.Heaviside)
+    )
     if formula.has(sp.DiracDelta):
         raise ValueError(
             f"{given} has a delta function or the derivative of a jump, which has no value at a "

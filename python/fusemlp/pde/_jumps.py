@@ -16,8 +16,8 @@ from ._domain import Domain
 from ._expressions import TWO_MATERIALS, Array, Compiled, Expression, Unknown
 
 _STEPS = sp.Heaviside, sp.sign  # whose derivatives SymPy keeps
-_BRANCHES = sp.Piecewise, sp.Abs  # as in Abs(x) / x
-_LINES, _INTERVALS, _BISECTIONS = 32, 256, 40
+_BRANCHES = sp.Piecewise, sp.Abs, sp.atan, sp.atan2  # as in Abs(x) / x and atan(1 / x)
+_LINES, _INTERVALS, _BISECTIONS = 32, 1024, 36
 _LEAST_JUMP = 1e-4  # as a share of the values beside it
 # A function or a constant may take values of any size.
 _ANY_VALUE = np.sinh(np.linspace(-70, 71, _INTERVALS + 1)) * 1e-15
@@ -26,13 +26,18 @@ _ANY_VALUE = np.sinh(np.linspace(-70, 71, _INTERVALS + 1)) * 1e-15
 def _jumps(formula: Any, expression: Expression, column: int, ticks: Array, rows: Array) -> bool:
     """Tells whether a formula jumps as one argument moves along `ticks`, from any of the rows."""
     function = Compiled(expression.name, expression.arguments, [formula])
-    X = rows.repeat(len(ticks) - 1, axis=0)
+    X = rows.repeat(len(ticks), axis=0)
 
     def values(at: Array) -> Array:
         X[:, column] = at
         return function(*X.T)[:, 0]
 
-    low, high = np.tile(ticks[:-1], len(rows)), np.tile(ticks[1:], len(rows))
+    # Each row has its own offset, so that a layer between two ticks is found too.
+    inner = ticks[:-1] + np.outer((np.arange(len(rows)) + 0.618) / len(rows), np.diff(ticks))
+    low, high = (
+        np.insert(inner, 0, ticks[0], 1).ravel(),
+        np.c_[inner, [ticks[-1]] * len(rows)].ravel(),
+    )
     left, right, changes = values(low), values(high), []
     least = _LEAST_JUMP * np.maximum(abs(left), abs(right))
     with np.errstate(all="ignore"):
@@ -52,7 +57,7 @@ def _rows(expression: Expression, points: Array, guesses: Array) -> Array:
     """Returns arguments for an expression, at some of the points."""
     rng = np.random.default_rng(0)
     unknowns = rng.uniform(0.5, 1, (_LINES, len(expression.unknowns)))
-    constants = np.tile(np.where(guesses, guesses, 1), (_LINES, 1))
+    constants = np.where(guesses, guesses, 1) * rng.uniform(0.5, 1, (_LINES, len(guesses)))
     return np.hstack([rng.choice(points, _LINES), unknowns, constants])
 
 
@@ -81,8 +86,7 @@ def check_coefficients(expression: Expression, domain: Domain, guesses: Array) -
         return
     slopes = {x: expression.slope_formulas[unknowns.index(x)] for x in derivatives}
     rows = _rows(expression, domain.draw(200, np.random.default_rng(0), {}), guesses)
-    # These avoid the ends, where a jump does no harm, and round numbers, where it may be undefined.
-    shares = np.linspace(-1 + 1e-6, 1 - 3.1e-6, _INTERVALS + 1)
+    shares = np.linspace(-1 + 1e-6, 1 - 1e-6, _INTERVALS + 1)  # A jump at an end does no harm.
     for (_, by, output), slope in slopes.items():
         # A kink in k makes k' jump in k u'' + k' u', and nothing is lost.
         if len(by) == 1 and slopes.get(Unknown(0, by * 2, output), sp.S.One).has(*_BRANCHES):
