@@ -3,12 +3,12 @@
 import os
 
 from ._train import mpi as _mpi
+from ._train.bounds import Ascending
 from .activations import ELU, LeakyReLU, PReLU
 from .callbacks import Checkpoint, EarlyStopping
 from .config import __version__, show_config
 from .distributions import Distribution
 from .embeddings import (
-    Ascending,
     CategoryEmbedding,
     GridEmbedding,
     PeriodicEmbedding,

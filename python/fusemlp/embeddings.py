@@ -204,16 +204,3 @@ class GridEmbedding(Layer):
             for index, (pieces, std, factor) in enumerate(settings)
         )
         layout.add_stage(Stage("grid_embedding", layout.width + self.columns * self.size, grids))
-
-
-@dataclass(frozen=True)
-class Ascending:
-    """In `bounds`, keeps a `GridEmbedding`'s functions of these columns from falling."""
-
-    columns: Sequence[int]
-
-    def __post_init__(self) -> None:
-        given = _checks.as_list("columns", self.columns)
-        _checks.set_fields(
-            self, columns=tuple(sorted({_checks.whole("A column", x, least=0) for x in given}))
-        )

@@ -2,14 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from .. import _checks
 from .._data import Array
 from .._engine import Layout, aligned_zeros
-from ..embeddings import Ascending
+
+
+@dataclass(frozen=True)
+class Ascending:
+    """In `bounds`, keeps a `GridEmbedding`'s functions of these columns from falling."""
+
+    columns: Sequence[int]
+
+    def __post_init__(self) -> None:
+        given = _checks.as_list("columns", self.columns)
+        _checks.set_fields(
+            self, columns=tuple(sorted({_checks.whole("A column", x, least=0) for x in given}))
+        )
+
 
 # Each name of a layer or a parameter has a lower and an upper bound.
 Bounds = Mapping[str, tuple[Any, Any] | Ascending]

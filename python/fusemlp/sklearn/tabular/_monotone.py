@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from ..._data import ColumnLabels
-from ...embeddings import Ascending, GridEmbedding, Scale
+from ..._train.bounds import Ascending
+from ...embeddings import GridEmbedding, Scale
 from ...layers import Maxout
 from ...network import MLP
 from ...outputs import Categorical
