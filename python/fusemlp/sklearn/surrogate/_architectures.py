@@ -66,6 +66,23 @@ _WAVE_SHARE, _WAVES = 0.5, (3, 10)
 # residuals, within these limits, and the inputs together have at most the last number.
 _QUICK, _RESIDUALS_A_PIECE, _PIECES, _MOST_PIECES = 1, 2, (4, 100), 500
 _PIECES_A_WAVE = 6
+# A grid with at most this many levels cannot show fine detail.
+_COARSE_LEVELS = 12
+
+
+def architectures_for(design: Design) -> tuple[Architecture, ...]:
+    """On a coarse grid, shapes without curves of each input replace those for fine detail.
+
+    Those would pass through every level exactly, and so win, whatever they did between the levels.
+    """
+    if not 0 < design.grid_levels <= _COARSE_LEVELS:
+        return ARCHITECTURES
+    plain = (x for x in ARCHITECTURES if isinstance(x[0], LayerShape))
+    return tuple(next(plain) if _is_fine(x[0]) else x for x in ARCHITECTURES)
+
+
+def _is_fine(first: LayerShape | Waves | Pieces) -> bool:
+    return isinstance(first, Pieces) or (isinstance(first, Waves) and first.frequency >= _QUICK)
 
 
 def _embedding(first: Waves | Pieces, design: Design, parameters: int) -> tuple[Layer, int]:

@@ -17,7 +17,7 @@ from ...outputs import Gaussian
 from ...schedules import Cosine
 from .._types import Array
 from .._workers import Map
-from ._architectures import ARCHITECTURES
+from ._architectures import architectures_for
 from ._design import Design
 from ._race import Entrant, members_of, race, rounds_for, typical_square
 
@@ -120,7 +120,8 @@ def _size(design: Design) -> float:
 def _small(design: Design, seed: int, map_: Map) -> Iterator[Fitted]:
     directions, are_principal = _directions(design)
     sizes = np.array([_size(design.along(x)) for x in directions])
-    rounds, architectures, error, failures = rounds_for(design), ARCHITECTURES, 0.0, 0
+    rounds, architectures = rounds_for(design), architectures_for(design)
+    error, failures = 0.0, 0
     for number, (direction, size) in enumerate(zip(directions, sizes, strict=True)):
         is_finished = (sizes[number:] ** 2).sum() <= _NEGLIGIBLE * error
         if are_principal and (is_finished or failures == _MOST_FAILURES):

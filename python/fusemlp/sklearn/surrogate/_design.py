@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,10 @@ from .._types import Array
 _MUTED = 1e30
 # A column whose range is under this share of its size varies only by rounding.
 _ROUNDING = 1e-15
+# On a grid, each value of an input is shared by at least this many rows on average, and
+# the rows are at least this share of all the combinations. Sparser rows suggest whole numbers or
+# codes, which have nothing between their levels.
+_ROWS_A_LEVEL, _FILLED = 2, 0.5
 
 
 class Design(NamedTuple):
@@ -32,6 +37,19 @@ class Design(NamedTuple):
     @property
     def varying_inputs(self) -> int:
         return max(int((np.ptp(self.X, axis=0) > 1e-9).sum()), 1)
+
+    @property
+    def grid_levels(self) -> int:
+        """The most values of any input, if the rows are on a grid that can show a curve, or 0."""
+        rows, levels = len(self.X), [len(np.unique(x)) for x in self.X.T]
+        is_grid = 2 < max(levels) <= rows / _ROWS_A_LEVEL and math.prod(levels) <= rows / _FILLED
+        return max(levels) if is_grid else 0
+
+    def between_levels(self, count: int) -> Array:
+        """Returns points whose inputs are halfway between two levels, where they have over two."""
+        rng, levels = np.random.default_rng(0), map(np.unique, self.X.T)
+        choices = [(x[1:] + x[:-1]) / 2 if len(x) > 2 else x for x in levels]
+        return np.column_stack([rng.choice(x, count) for x in choices])
 
     def along(self, direction: Array) -> Design:
         """Returns the design whose one target is that combination of the targets."""

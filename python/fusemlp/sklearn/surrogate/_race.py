@@ -35,6 +35,8 @@ _TEMPERATURE = 0.3
 _LEAST_WEIGHT = 0.02
 # This many networks are compared at that many points between the rows.
 _COMPARED, _PROBES = 7, 1000
+# On a grid, a network's own uncertainty is measured at this many points between the levels.
+_GRID_PROBES = 64
 # With this many inputs, a network can fit the rows through the wrong ones before the evidence has
 # found the right ones. So the first round has batches of this many networks, and each starts from
 # what the earlier ones found.
@@ -63,6 +65,7 @@ class Entrant:
         """`emphasis` multiplies each input inside the network."""
         inputs = design.X.shape[1]
         hidden = hidden_layers(architecture, design)
+        self._probes = design.between_levels(_GRID_PROBES) if design.grid_levels else None
         self.architecture, self._design = architecture, design
         self.net = MLP(
             inputs, hidden, Gaussian(), seed=seed, dtype="float64", threads=1, standardize=False
@@ -86,7 +89,12 @@ class Entrant:
         expected = np.exp(-2 * self.posterior.log_evidence / design.residuals) / (
             2 * np.pi * np.exp(1)
         )
-        excess = np.mean(design.weights * self.left_out_errors() ** 2) / expected
+        error = np.mean(design.weights * self.left_out_errors() ** 2)
+        if self._probes is not None:
+            # Any curve through an input's levels predicts a row of a grid that is left out.
+            slopes = self.net.parameter_jacobian(self._probes)[:, 0]
+            error += np.sum((slopes @ self.posterior.covariance_root) ** 2) / len(slopes)
+        excess = error / expected
         self.score = self.posterior.log_evidence / design.residuals - np.log1p(excess) / 2
 
     @property
@@ -166,7 +174,9 @@ def members_of(ranked: Sequence[Entrant], design: Design, most: int) -> tuple[li
     """
     rng = np.random.default_rng(0)
     pairs = design.X[rng.integers(len(design.X), size=(2, _PROBES))]
-    probes = np.where(rng.random(pairs[0].shape) < 0.5, *pairs)
+    probes = np.where(rng.random(pairs[0].shape) < 0.5, pairs[0], pairs[1])
+    if design.grid_levels:  # Those points would be rows.
+        probes = design.between_levels(_PROBES)
     each = np.array([x.net.predict(probes) for x in ranked[:_COMPARED]])
     squares = np.mean((each - np.median(each, axis=0)) ** 2, axis=1)
     # The closest network may be the median itself, so the next shows what distance is usual.

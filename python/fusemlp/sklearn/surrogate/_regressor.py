@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
@@ -22,11 +23,16 @@ from ...network import MLP
 from .. import _constraints, _inputs
 from .._saving import Saved
 from .._types import Array, Path
-from .._workers import thread_map
+from .._workers import Map, thread_map
 from ._assembly import assemble
 from ._components import Component, Fitted, fit_components
-from ._design import Units, scaled, without_copies
+from ._design import Design, Units, scaled, without_copies
+from ._failures import suspect_rows
+from ._levels import Levels
 from ._uncertainty import Remainder, covariances, variances
+
+# Suspect runs are left out if that leaves at most this share of the targets' variance unpredicted.
+_PREDICTABLE = 0.25
 
 
 def _read_jacobian(given: Any, X: Any, shape: tuple[int, int, int]) -> Array:
@@ -49,6 +55,32 @@ def _read_jacobian(given: Any, X: Any, shape: tuple[int, int, int]) -> Array:
             f"{array.shape}. An axis of one target may be left out."
         )
     return array.reshape(shape)
+
+
+def _fit(raw: Design, seed: int, map_: Map) -> tuple[list[Fitted], Units, Remainder]:
+    design, units = scaled(raw)
+    parts = fit_components(design, seed, map_)
+    return parts, units, Remainder.of(design, parts, seed)
+
+
+def _fit_without_failures(
+    X: Array, y: Array, weights: Array | None, jacobian: Array | None, seed: int, map_: Map
+) -> tuple[list[Fitted], Units, Remainder]:
+    """Leaves out suspect runs, unless the others are only noise, of which those are the signal."""
+    raw = without_copies(X, y, weights, jacobian)
+    if len(suspects := suspect_rows(raw)):
+        failed = np.hstack([raw.X, raw.y])[suspects, None]
+        is_failed = (np.hstack([X, y]) == failed).all(axis=2).any(axis=0)
+        kept = np.where(is_failed, 0.0, 1.0 if weights is None else weights)
+        parts, units, remainder = _fit(without_copies(X, y, kept, jacobian), seed, map_)
+        if remainder.error.mean() <= _PREDICTABLE:
+            warnings.warn(
+                "fit leaves out these rows as failed runs, since their targets are far beyond all "
+                f"the others: {np.flatnonzero(is_failed).tolist()}.",
+                stacklevel=3,
+            )
+            return parts, units, remainder
+    return _fit(raw, seed, map_)
 
 
 class SurrogateRegressor(MultiOutputMixin, RegressorMixin, Saved):  # type: ignore[misc]
@@ -117,9 +149,7 @@ class SurrogateRegressor(MultiOutputMixin, RegressorMixin, Saved):  # type: igno
             jacobian = _read_jacobian(jacobian, X, (*y.shape, rows.shape[1]))
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         with thread_map(self.n_jobs) as map_:
-            design, units = scaled(without_copies(rows, y, weights, jacobian))
-            parts = fit_components(design, seed, map_)
-            remainder = Remainder.of(design, parts, seed)
+            parts, units, remainder = _fit_without_failures(rows, y, weights, jacobian, seed, map_)
             ensemble = assemble(
                 parts, units, X[:1] if hasattr(fresh, "feature_names_in_") else None
             )
@@ -172,13 +202,11 @@ class SurrogateRegressor(MultiOutputMixin, RegressorMixin, Saved):  # type: igno
             return mean
         centred, scale = X - units.input_shift, units.target_scale
         given = self._parts, centred / units.input_scale, len(scale)
-        rest = self._remainder.variances(
-            centred / np.minimum(units.input_scale, units.distance_scale)
-        )
+        places = (centred / np.minimum(units.input_scale, units.distance_scale)).clip(-1e100, 1e100)
         if return_std:
+            rest = self._remainder.variances(places)
             return mean, squeeze(np.sqrt(variances(*given) + rest) * scale)
-        total = covariances(*given)
-        total[np.diag_indices(len(X))] += rest
+        total = covariances(*given) + self._remainder.covariances(places)
         return mean, (total * scale**2).reshape(len(X), *mean.shape)
 
     def predict_interval(self, X: Any, coverage: float = 0.9) -> Array:
@@ -207,7 +235,7 @@ class SurrogateRegressor(MultiOutputMixin, RegressorMixin, Saved):  # type: igno
 
     @classmethod
     def _codec(cls, tensors: dict[str, Array]) -> Codec:
-        return Codec(Component, Remainder, tensors=tensors)
+        return Codec(Component, Remainder, Levels, tensors=tensors)
 
     def _has_networks(self) -> bool:
         return "ensemble_" in vars(self)

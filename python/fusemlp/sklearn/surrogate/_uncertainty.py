@@ -1,8 +1,8 @@
 """The variance of a prediction's error, in scaled units.
 
 It has the noise, each network's linearised posterior and the networks' disagreement. Networks can
-all be wrong in the same way where there are no rows, so a last part grows with the distance from
-the nearest row.
+all be wrong in the same way where there are no rows, so other parts grow with the distance from
+the nearest row, and from the levels of each input.
 """
 
 from __future__ import annotations
@@ -17,13 +17,26 @@ from scipy.spatial import KDTree
 from .._types import Array
 from ._components import Fitted
 from ._design import Design
+from ._levels import Levels
 
 # Distances are measured to at most this many rows.
 _MOST_ROWS = 2000
 # A few rows cannot show how rough a function is. The variance that is assumed for that, at a unit
 # of distance, falls by a factor of e with this many rows.
 _PRIOR_ROWS = 3
+# A row counts for less if another is within this share of the spacing of an even design.
+_CROWDED = 0.2
 _BLOCK_ROWS = 1024
+
+
+def _separate_rows(rows: Array, nearest: Array) -> float:
+    """Returns what the rows are worth, given each one's distance from the nearest other.
+
+    A search crowds its runs around the best, and those say little about the rest of the range.
+    """
+    ranges = np.ptp(rows, axis=0)
+    even = np.linalg.norm(ranges) / len(rows) ** (1 / max(int(np.count_nonzero(ranges)), 1))
+    return float(np.minimum(nearest / max(_CROWDED * even, 1e-9), 1).sum())
 
 
 @dataclass
@@ -34,6 +47,8 @@ class Remainder:
     spacing: float  # Nearly all of them are within this distance of another.
     error: Array  # each target's mean squared error on rows that were left out
     unfitted: Array  # each target's variance outside the components
+    prior: float  # the variance at a unit of distance that so few rows cannot rule out
+    levels: Levels
 
     @classmethod
     def of(cls, design: Design, parts: Sequence[Fitted], seed: int) -> Remainder:
@@ -43,20 +58,32 @@ class Remainder:
             basis = component.basis
             rest = rest - rest @ basis.T / (basis**2).sum(axis=1) @ basis
             error += component.error @ basis**2
-        spacing = np.quantile(KDTree(rows).query(rows, [2])[0], 0.95) if len(rows) > 1 else 1.0
+        nearest = KDTree(rows).query(rows, [2])[0] if len(rows) > 1 else np.ones(1)
+        spacing = max(float(np.quantile(nearest, 0.95)), 1e-9)
+        prior = float(np.exp(-_separate_rows(rows, nearest) / _PRIOR_ROWS)) / rows.shape[1]
         unfitted = np.average(rest**2, 0, design.weights)
-        return cls(rows, max(float(spacing), 1e-9), error + unfitted, unfitted)
+        return cls(rows, spacing, error + unfitted, unfitted, prior, Levels.of(design))
 
     @functools.cached_property
     def _tree(self) -> KDTree:
         return KDTree(self.rows)
 
+    def _independent(self, places: Array) -> Array:
+        distance = self._tree.query(places)[0][:, None]
+        beyond = np.maximum(distance / self.spacing - 1, 0)
+        return self.unfitted + self.error * beyond**2 + self.prior * distance**2
+
     def variances(self, places: Array) -> Array:
         """Returns (rows, targets) for rows in units of distance."""
-        distance = self._tree.query(places.clip(-1e100, 1e100))[0][:, None]
-        beyond = np.maximum(distance / self.spacing - 1, 0)
-        prior = np.exp(-len(self.rows) / _PRIOR_ROWS) / self.rows.shape[1]
-        return self.unfitted + self.error * beyond**2 + prior * distance**2
+        blocks = np.split(places, range(_BLOCK_ROWS, len(places), _BLOCK_ROWS))
+        between = np.vstack([self.levels.variances(x, self.rows) for x in blocks])
+        return self._independent(places) + between
+
+    def covariances(self, places: Array) -> Array:
+        """Returns (rows, rows, targets)."""
+        total = self.levels.covariances(places, self.rows)
+        total[np.diag_indices(len(places))] += self._independent(places)
+        return total
 
 
 def _factors(part: Fitted, X: Array) -> Iterator[Array]:
