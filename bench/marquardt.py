@@ -141,10 +141,12 @@ def step_rows() -> list[dict[str, Any]]:
     return rows
 
 
-def accuracy_row(job: Job, seed: int) -> dict[str, Any]:
-    """Finds the best test error that BFGS reaches in its time, and when the other method does."""
+def accuracy_rows(job: Job, seed: int) -> list[dict[str, Any]]:
+    """Finds the least errors that BFGS reaches in its time, and when the other method does."""
+    parts = {"training": slice(job.rows), "test": slice(job.rows, None)}
 
-    def curve(optimizer: Any, target: float) -> list[tuple[float, float]]:
+    def curve(optimizer: Any, targets: Array) -> Array:
+        """Returns rows of the seconds so far and the errors on both parts."""
         net, X, y = job.problem("float64", seed)
         points, testing = [], 0.0
 
@@ -152,17 +154,24 @@ def accuracy_row(job: Job, seed: int) -> dict[str, Any]:
             nonlocal testing
             seconds, start = history.seconds[-1] - testing, time.perf_counter()
             if not points or seconds > 1.02 * points[-1][0] or seconds > BFGS_SECONDS:
-                points.append((seconds, (2 * net.loss(X[job.rows :], y[job.rows :])) ** 0.5))
+                points.append(
+                    [seconds, *((2 * net.loss(X[x], y[x])) ** 0.5 for x in parts.values())]
+                )
+            is_done = seconds > BFGS_SECONDS or (np.array(points[-1][1:]) <= targets).all()
             testing += time.perf_counter() - start
-            return seconds > BFGS_SECONDS or points[-1][1] <= target
+            return bool(is_done)
 
         test.needs_noise = False
         net.fit(X[: job.rows], y[: job.rows], optimizer=optimizer, epochs=10**6, callbacks=[test])
-        return points
+        return np.array(points)
 
-    target = min(error for _, error in curve(fm.BFGS(), 0))
-    seconds, error = curve(fm.LevenbergMarquardt(), target)[-1]
-    return {"case": job.name, "target": target, "seconds": seconds, "error": error}
+    targets = curve(fm.BFGS(), np.zeros(2))[:, 1:].min(axis=0)
+    seconds, *errors = curve(fm.LevenbergMarquardt(), targets).T
+    return [
+        {"case": job.name, "part": part, "target": target, "error": own.min()}
+        | {"seconds": seconds[own <= target].min(initial=BFGS_SECONDS)}
+        for part, target, own in zip(parts, targets, errors, strict=True)
+    ]
 
 
 if __name__ == "__main__":
@@ -172,5 +181,5 @@ if __name__ == "__main__":
         publish("marquardt_steps", step_rows())
     else:
         with own_process(CORES) as call:
-            rows = [call(accuracy_row, job, seed) for job in JOBS for seed in range(2)]
+            rows = [x for job in JOBS for seed in range(2) for x in call(accuracy_rows, job, seed)]
         publish("marquardt_accuracy", [x | {"limit": BFGS_SECONDS} for x in rows])

@@ -296,16 +296,16 @@ def marquardt_steps(raw: Frame) -> str:
 
 def marquardt_accuracy(raw: Frame) -> str:
     """A run that never gets there counts with the whole of its time."""
-    seconds = raw.seconds.where(raw.error <= raw.target, raw.limit)
-    own = raw.assign(seconds=seconds, reached=raw.error <= raw.target).groupby("case", sort=False)
-    means = own[["target", "seconds", "limit"]].agg(geometric_mean)
-    return markdown(
-        "Simulator, network, rows",
-        ("Error of BFGS", means.target, ".1e"),
-        ("Seconds to reach it", means.seconds, number),
-        ("Runs that reach it", own.reached.agg(lambda x: f"{x.sum()} of {len(x)}"), ""),
-        ("Sooner", with_mean(means.limit / means.seconds), times),
-    )
+    columns = []
+    for part, rows in raw.assign(reached=raw.error <= raw.target).groupby("part", sort=False):
+        own = rows.groupby("case", sort=False)
+        means = own[["target", "seconds", "limit"]].agg(geometric_mean)
+        columns += [
+            (f"BFGS's {part} error", means.target, ".1e"),
+            ("Runs that reach it", own.reached.agg(lambda x: f"{x.sum()} of {len(x)}"), ""),
+            ("Sooner", with_mean(means.limit / means.seconds), times),
+        ]
+    return markdown("Simulator, network, rows", *columns)
 
 
 def sparse_steps(raw: Frame) -> str:
