@@ -366,3 +366,16 @@ def test_score_matches_several_targets_by_label(kind, rng, tmp_path):
         model.score(X, y.rename(columns={"b": "c"}))
     model.fit(X, swapped.to_numpy())
     assert model.score(X, swapped) == model.score(X, swapped.to_numpy())
+
+
+@pytest.mark.parametrize("shape", [(5, 5), (3, 15), (8, 8)])
+def test_intervals_widen_between_the_levels_of_a_grid(shape):
+    def truth(X):
+        return np.sin(3 * X[:, 0]) + np.exp(X[:, 0] * X[:, 1])
+
+    X = np.stack(np.meshgrid(*(np.linspace(0, 1, x) for x in shape)), axis=-1).reshape(-1, 2)
+    model = TabularRegressor(random_state=0).fit(X, truth(X))
+    new = np.random.default_rng(0).random((300, 2))
+    low, high = model.predict_interval(new).T
+    assert np.mean((low <= truth(new)) & (truth(new) <= high)) > 0.8
+    assert np.diff(model.predict_interval(X)).mean() < np.mean(high - low)

@@ -302,12 +302,13 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
         are_missing: dict[int, Array] = {}
 
         def note_feature(number: int, feature: Feature, values: Array) -> None:
-            """Records which values of a feature are missing, or beyond the range of training."""
+            """Records which values of a feature are missing, or unlike those of training."""
             nonlocal excess, drift
             are_missing[number] = np.isnan(values)
             if effects is not None:
                 own = feature.excess(values)[:, None]
-                excess, drift = np.maximum(excess, own), drift + own * effects[number]
+                moved = own + feature.distance_from_levels(values)[:, None]
+                excess, drift = np.maximum(excess, own), drift + moved * effects[number]
 
         inputs = self._inputs(X, note_feature)
         if not len(inputs):

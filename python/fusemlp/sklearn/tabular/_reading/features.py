@@ -16,6 +16,8 @@ from .distinct import inliers_of, without_rounding
 
 # A number's rank is linear between at most this many knots.
 _KNOTS = 129
+# A number has levels if it has at most so many values, most of which have at least so many rows.
+_MOST_LEVELS, _LEAST_REPEATS = 32, 2
 # Outliers in at most _LONE_ROWS rows are too few to learn from. Their targets are compared with
 # those of the _END_ROWS nearest rows.
 _LONE_ROWS, _END_ROWS = 3, 5
@@ -87,6 +89,8 @@ class Feature:
     high: float = math.inf
     outliers: Sequence[float] = ()  # the least and the greatest outlier on each side that has any
     origin: float = 0.0  # the start of the cycle, which is first subtracted from each value
+    # Whether the knots are a few levels that repeat, so that no held-out row lay between them.
+    has_levels: bool = field(default=False, metadata={"saved_unless": False})
 
     def __post_init__(self) -> None:
         self.period = _checks.number("period", self.period, least=0)
@@ -99,6 +103,7 @@ class Feature:
             raise ValueError("a feature needs a rank for each knot")
         if not float(self.low) < float(self.high):
             raise ValueError("a feature's range is empty")
+        _checks.flag("has_levels", self.has_levels)
         self.outliers = [float(x) for x in self.outliers]
         if len(self.outliers) not in (0, 2, 4):
             raise ValueError("a feature's outliers need both their ends")
@@ -126,6 +131,9 @@ class Feature:
             feature.outliers = [float(x[end]) for x in sides if len(x) for end in (0, -1)]
         # A value's share of the ranks is the root of its count, so a common one cannot take most.
         knots, rows = _merge_equal(np.maximum.accumulate(feature._squashed(values)), rows)
+        feature.has_levels = (
+            not period and len(knots) <= _MOST_LEVELS and bool(np.median(rows) >= _LEAST_REPEATS)
+        )
         roots = np.sqrt(rows)
         positions = roots.cumsum() - roots / 2
         if len(knots) > _KNOTS:
@@ -150,6 +158,14 @@ class Feature:
                 distance = np.minimum(distance, np.fmax(beyond, 0))
             span = max(self.high / 2 - self.low / 2, np.finfo(float).tiny)
             return np.minimum(distance / span, 1e30)
+
+    def distance_from_levels(self, values: Array) -> Array:
+        """Returns each value's distance from the nearest level, as a share of all the ranks."""
+        if not self.has_levels:
+            return np.zeros(len(values))
+        places = np.interp(self._squashed(values), self.knots, np.arange(len(self.knots)))
+        below = np.nan_to_num(places).astype(int).clip(max=len(self.knots) - 2)
+        return np.nan_to_num(abs(places - places.round())) * np.diff(self.ranks)[below] / 2
 
     def is_nearly_constant(self, values: Array, targets: Array) -> bool:
         """Whether training's values are equal but for a few rows, whose targets are ordinary.
