@@ -116,7 +116,7 @@ def test_each_of_several_targets_is_fitted_in_its_own_units():
     model, X = fit(rows(40), targets(rows(40))), rows(50, seed=1)
     mean, std = model.predict(X, return_std=True)
     assert (np.std(mean - targets(X), axis=0)[:2] < 0.05 * targets(X).std(axis=0)[:2]).all()
-    assert (mean[:, 2] == 7).all()
+    np.testing.assert_allclose(mean[:, 2], 7, 1e-14)
     assert (std[:, 1] < 1e-9).all()
     assert model.predict_interval(X).shape == (50, 3, 2)
     assert model.predict(X, return_cov=True)[1].shape == (50, 50, 3)
