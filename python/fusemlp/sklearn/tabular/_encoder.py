@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import _checks
-from ..._data import ColumnLabels
 from ..._engine import InputEncoder, default_threads
 from .._types import Array, Label
 from ._reading.categories import CategoryReading
@@ -47,14 +46,10 @@ def declared_kinds(table: Table, column_types: Any) -> dict[int, str]:
     """Checks `column_types`, and returns its kinds by the index of the column."""
     if not isinstance(column_types, Mapping | None):
         raise TypeError(f"column_types must be a dict from labels to types, not {column_types!r}.")
-    indices = {label: index for index, label in enumerate(table.labels or range(table.width))}
-    kinds, given = {}, column_types or {}
-    for key, (label, kind) in zip(ColumnLabels(given), given.items(), strict=True):
+    given = column_types or {}
+    for label, kind in given.items():
         check_kind(label, kind)
-        if key not in indices:
-            raise ValueError(f"column_types names {label!r}, which is not a column of X.")
-        kinds[indices[key]] = kind
-    return kinds
+    return dict(zip(table.indices_of("column_types", list(given)), given.values(), strict=True))
 
 
 class InputSpans(NamedTuple):

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from ..._data import ColumnLabels
 from ..._train.bounds import Ascending
 from ...embeddings import GridEmbedding, Scale
 from ...layers import Maxout
@@ -30,7 +29,6 @@ _GAIN = 2.0
 
 def directions_of(table: Table, given: Any) -> dict[int, int]:
     """Checks `monotonic_cst`, and returns 1 or -1 by the index of each constrained column."""
-    labels = list(table.labels or range(table.width))
     if given is None:
         return {}
     if table.sparse_width:
@@ -41,17 +39,13 @@ def directions_of(table: Table, given: Any) -> dict[int, int]:
                 f"monotonic_cst must be a dict by label, or list all {table.width} columns, not be "
                 f"{given!r}."
             )
-        given = dict(zip(labels, given, strict=True))
-    directions = {}
-    for key, (label, direction) in zip(
-        ColumnLabels(list(given.keys())), given.items(), strict=True
-    ):
-        if key not in labels:
-            raise ValueError(f"monotonic_cst names {label!r}, which is not a column of X.")
+        given = dict(zip(table.labels or range(table.width), given, strict=True))
+    directions, indices = {}, table.indices_of("monotonic_cst", list(given.keys()))
+    for index, (label, direction) in zip(indices, given.items(), strict=True):
         if np.ndim(direction) or direction not in (-1, 0, 1):
             raise ValueError(f"monotonic_cst must give {label!r} 1, -1 or 0, not {direction!r}.")
         if direction:
-            directions[labels.index(key)] = int(direction)
+            directions[index] = int(direction)
     return directions
 
 

@@ -16,8 +16,8 @@ from .._reading.features import Feature, LeftOut
 from .._reading.quantities import MISSING, QuantityReading
 from .._reading.spellings import usual_spellings
 from .._reading.target_encoding import TargetEncoding
-from .._reading.text import TextReading
-from .._reading.vectors.reading import FURTHEST_INPUT, VectorReading
+from .._reading.text import FURTHEST_INPUT, TextReading
+from .._reading.vectors.reading import VectorReading
 from .lookups import cast, look_up, padded, search
 from .times import axis_inputs, calendar_effects, local_date
 

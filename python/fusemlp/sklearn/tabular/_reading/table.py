@@ -41,6 +41,15 @@ class Table(NamedTuple):
     def title(self, index: int) -> str:
         return column_title(self.labels, index)
 
+    def indices_of(self, setting: str, labels: Sequence[Any]) -> list[int]:
+        """Returns the index of each column that a setting names, and refuses any other label."""
+        indices = {label: index for index, label in enumerate(self.labels or range(self.width))}
+        keys = ColumnLabels(labels)
+        for key, label in zip(keys, labels, strict=True):
+            if key not in indices:
+                raise ValueError(f"{setting} names {label!r}, which is not a column of X.")
+        return [indices[key] for key in keys]
+
 
 def _labelled(
     labels: Sequence[Any],

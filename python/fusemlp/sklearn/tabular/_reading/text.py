@@ -39,6 +39,8 @@ _PROBE_CHARACTERS, _LEAST_SAMPLE, _LEAST_EXCERPT = 2**15, 2**14, 32
 # The costs of learning from a character, and of starting on a text, in characters that are read.
 _LEARNING_COST, _TEXT_COST = 12, 24
 _RIDGE, _RIDGE_STEPS, RIDGE_FOLDS = 0.5, 20, 5
+# Inputs are cut off at this many of their deviations.
+FURTHEST_INPUT = 6.0
 _WORD = re.compile(r"[^\W\d_]{2,}\S*|[\u0e00-\u0e7f\u3040-\u9fff]{2}")
 _UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{2}")
 
@@ -165,6 +167,13 @@ def scaling_of(numbers: Array, components: int, scores: int) -> Array:
     return np.array([numbers.mean(axis=0, dtype=np.float64), factors], np.float32)
 
 
+def scale_in_place(numbers: Array, scaling: Array) -> Array:
+    """Applies a result of `scaling_of` to the numbers, and returns them."""
+    numbers -= scaling[0]
+    numbers *= scaling[1]
+    return np.clip(numbers, -FURTHEST_INPUT, FURTHEST_INPUT, out=numbers)
+
+
 def _learn(texts: list[str], targets: TargetColumns) -> tuple[Array, Array, Array]:
     """Returns each hash's IDF, its weights in the components, and its `ridge_weights`."""
     counts = _counts(texts)
@@ -237,21 +246,16 @@ class TextReading(Reading):
         by_fold = by_fold.reshape(len(sample), -1, width)
         numbers[sample, first:-1] = by_fold[range(len(sample)), folds]
         self.scaling = scaling_of(numbers, first, width)
-        return EncodedColumn(plain=self._scaled(numbers))
+        return EncodedColumn(plain=scale_in_place(numbers, self.scaling))
 
     def encode(self, title: str, raw: RawColumn) -> EncodedColumn:
         cells = as_cells(title, raw)
         given = [cell_text(cell) for cell in cells.distinct]
         numbers = self._numbers(given, [_tidy(text, self.longest) for text in given])
-        return EncodedColumn(plain=self._scaled(numbers)[cells.indices])
+        return EncodedColumn(plain=scale_in_place(numbers, self.scaling)[cells.indices])
 
     def _numbers(self, given: list[str], texts: list[str]) -> Array:
         """Returns the unscaled numbers of texts, from their given and their tidied forms."""
         longest = self.longest or math.inf
         lengths = [len(x if len(x) > longest else y) for x, y in zip(given, texts, strict=True)]
         return np.column_stack([_project(texts, self.table), np.log1p(lengths).astype(np.float32)])
-
-    def _scaled(self, numbers: Array) -> Array:
-        numbers -= self.scaling[0]
-        numbers *= self.scaling[1]
-        return np.clip(numbers, -6, 6, out=numbers)

@@ -14,13 +14,11 @@ from ...._types import Array
 from ..cells import Cells, Numbers, RawColumn, Vectors, is_missing
 from ..features import EncodedColumn, Reading, check_table
 from ..target_columns import TargetColumns
-from ..text import RIDGE_FOLDS, ridge_weights, scaling_of
+from ..text import RIDGE_FOLDS, ridge_weights, scale_in_place, scaling_of
 
 _COMPONENTS = 32
 # The components are learned from at most this many rows.
 _MOST_ROWS = 20_000
-# Inputs are cut off at this many of their deviations.
-FURTHEST_INPUT = 6.0
 # An item is an outlier if it lies this many times the usual range beyond it. That range is of a
 # sample of so many rows, without this share at each end.
 _OUTLIER_GAP, _RANGE_ROWS, _TAIL_SHARE = 20, 2000, 0.02
@@ -152,9 +150,7 @@ class VectorReading(Reading):
         return self._inputs(_standardised(raw.matrix, self.items) @ self.table, raw.is_missing)
 
     def _inputs(self, numbers: Array, is_absent: Array) -> EncodedColumn:
-        scaled = np.clip(
-            (numbers - self.scaling[0]) * self.scaling[1], -FURTHEST_INPUT, FURTHEST_INPUT
-        )
+        scaled = scale_in_place(numbers, self.scaling)
         return EncodedColumn(plain=np.column_stack([scaled, is_absent]))
 
 
