@@ -1,6 +1,7 @@
 // Runs a step of a network as the pipeline of two threads that parallel/pipeline.hpp describes.
 #pragma once
 
+#include "base/platform.hpp"
 #include "engine/network.hpp"
 
 namespace fusemlp {
@@ -44,8 +45,7 @@ class PipelinedPass {
       if (task.thread != worker_.index) continue;
       const Range rows = task.slice == 0 ? Range{0, cut} : Range{cut, pass.rows};
       Counter& made = moves_made[task.slice];
-      // This takes lines back from the other core's cache, so that writing them does not wait.
-      for_each_line_read_by(task.moves.end, rows, platform::prefetch_to_write);
+      prefetch_to_hand_over(task.moves.end, rows);
       if (task.moves.begin == 0) {
         gather(rows);
       } else {
@@ -121,9 +121,9 @@ class PipelinedPass {
     return cycles;
   }
 
-  // Calls body(line) for the cache lines that a move reads of the move before it.
-  template <class Body>
-  void for_each_line_read_by(Index move, Range rows, const Body& body) const {
+  // Takes the rows that a move will read back from the other core's cache, so that this thread can
+  // write them without waiting.
+  void prefetch_to_hand_over(Index move, Range rows) const {
     if (move > 2 * count_) return;
     const bool is_forward = move < count_;
     const Index stage = pipeline_.parts[is_forward ? move : 2 * count_ - move].stage;
@@ -131,7 +131,7 @@ class PipelinedPass {
     if (!is_forward && !node.has_gradient) return;
     const Matrix<T> matrix = is_forward ? node.value : node.gradient;
     for (const T* line = matrix.at(rows.begin); line < matrix.at(rows.end); line += kLineItems<T>)
-      body(line);
+      platform::prefetch_to_write(line);
   }
 
   // Prepares the backward passes of this thread's parts, from the last down to the given one. A

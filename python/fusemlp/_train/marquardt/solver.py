@@ -200,10 +200,8 @@ class MarquardtSolver:
         for _ in range(min(len(start) // _PARAMETERS_FOR_A_CORRECTION, _MOST_CORRECTIONS)):
             pull = self._penalties * found.parameters + damping * (found.parameters - start)
             correction = self._system.step(pull, self._residuals_near(found))
-            if (
-                not (lower := self._value(moved := self._at(found.parameters + correction)))
-                < lowest
-            ):
+            moved = self._at(found.parameters + correction)
+            if not (lower := self._value(moved)) < lowest:
                 break
             found, last, lowest = moved, lowest, lower
             if last - lower < _LEAST_CORRECTION * abs(value - lower):
