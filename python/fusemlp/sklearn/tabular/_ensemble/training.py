@@ -11,36 +11,29 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from sklearn.base import is_regressor
 from sklearn.utils import check_random_state
 from threadpoolctl import ThreadpoolController
 
 from .... import _checks
-from ...._data import as_sample_weight, relative
 from ...._train import Progress
 from ....network import MLP
-from ..._labels import row_weights
 from ..._types import Array
 from ..._workers import count_jobs
-from .._encoder import Encoder, declared_kinds
-from .._monotone import directions_of
-from .._reading.cells import RawColumn
-from .._reading.table import read_table
+from .._arguments import GivenRows, overrides_of
+from .._encoder import Encoder
 from .._reading.target_columns import TargetColumns
 from .._reading.target_encoding import find_target_encodings
-from .._reading.vectors.wide import is_wide, later_table, wide_table
-from .._time.timeline import Timeline, time_index
 from .additive import AdditiveFit
 from .background import background_of
 from .blend import Blend
 from .copies import find_repeats
 from .crossfit import CrossFit, needs_cross_fit
 from .explain import Rebasing, importances_of, inputs_of
-from .folds import FOLDS, Folds, group_numbers
+from .folds import FOLDS, Folds
 from .jobs.members import Budget
 from .jobs.scheduler import Scheduler
 from .race import MEMBERS_PER_FINALIST, Race, candidates_per_split
-from .rows import MergedRows, rows_of, stacked_columns
+from .rows import MergedRows, rows_of
 from .screening import screen
 from .simplify import simplified
 from .tasks import Multiclass, Regression, Task, row_blocks
@@ -54,29 +47,7 @@ _RESERVE = 0.08
 _COPIES_SHARE, _READING_SHARE, _ADDITIVE_SHARE = 0.5, 0.5, 0.3
 
 
-def _layer_sizes(name: str, given: Any) -> tuple[int, ...]:
-    if np.ndim(given) > 1 or np.size(given) == 0:
-        raise ValueError(f"{name} must list the units of each layer, not be {given!r}.")
-    return tuple(_checks.whole(name, x, most=2**24) for x in np.atleast_1d(given).tolist())
-
-
-def _overrides(estimator: Any) -> dict[str, Any]:
-    """Returns the hyperparameters that the user has set, checked, as fields of a `Recipe`."""
-    rules: dict[str, tuple[str, Callable[[str, Any], Any]]] = {
-        "epochs": ("epochs", _checks.whole),
-        "hidden_layer_sizes": ("units", _layer_sizes),
-        "learning_rate": ("rate", functools.partial(_checks.number, above=0)),
-        "dropout": ("dropout", functools.partial(_checks.number, least=0, below=1)),
-        "weight_decay": ("decay", functools.partial(_checks.number, least=0)),
-    }
-    return {
-        field: check(name, given)
-        for name, (field, check) in rules.items()
-        if (given := getattr(estimator, name)) is not None
-    }
-
-
-class Training:
+class Training(GivenRows):
     """One fit of a tabular estimator.
 
     The estimator calls `read_weights`, `merge_copies`, `encode`, `train` and `fitted`, in that
@@ -87,12 +58,11 @@ class Training:
 
     rows: MergedRows
     race: Race
-    timeline: Timeline | None = None
     rebased: Rebasing | None = None  # A forecast sets it, so that importances include the trend.
     _importances: Array | None = None
 
     def __init__(self, estimator: Any, X: Any, X_val: Any, groups: Any) -> None:
-        self._estimator, self._overrides, start = estimator, _overrides(estimator), time.time()
+        self._overrides, start = overrides_of(estimator), time.time()
         members, limit, shows_bar = estimator.n_members, estimator.time_limit, estimator.progress
         self._members = _USUAL_MEMBERS
         if members is not None:
@@ -112,31 +82,7 @@ class Training:
         self._budget = Budget(race_ends, self._progress, start)
         self.epochs: int | None = self._overrides.get("epochs")
         self.rng = check_random_state(estimator.random_state)
-        self._table, self._X_val = (table := wide_table(X) if is_wide(X) else read_table(X)), X_val
-        if table.sparse_width and (estimator.column_types or estimator.time_column is not None):
-            raise ValueError("A wide sparse matrix cannot have column_types or a time_column.")
-        self._validation = (
-            None if X_val is None else later_table(X_val, table.labels, table.sparse_width)
-        )
-        for name, own in (("X", table), ("X_val", self._validation)):
-            if own is not None and not own.rows:
-                raise ValueError(f"{name} has 0 sample(s), but needs a row.")
-        self.x_rows = self._table.rows
-        self.val_rows = 0 if self._validation is None else self._validation.rows
-        # These given rows get held-out predictions: the latest, those of X_val, or those of X.
-        self.reported: slice | Array = slice(self.x_rows if self.val_rows else 0, None)
-        self.groups = None if groups is None else group_numbers(groups, self.x_rows)
-        self.directions = directions_of(table, estimator.monotonic_cst)
-        if estimator.time_column is not None:
-            if X_val is not None or groups is not None:
-                raise ValueError(
-                    "With a time_column, the latest rows of X are held out and then trained on, so "
-                    f"{'groups has no use' if X_val is None else 'add the rows of X_val to X'}."
-                )
-            kinds = declared_kinds(self._table, estimator.column_types)
-            index = time_index(self._table, estimator.time_column, kinds)
-            kinds |= {x: "number" for x in self.directions if x != index}  # so that none is a key
-            self.timeline = Timeline.of(self._table, index, kinds, is_regressor(estimator))
+        super().__init__(estimator, X, X_val, groups)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -148,31 +94,6 @@ class Training:
             blas.limit(limits=1),
         ):
             yield
-
-    def read_weights(
-        self, sample_weight: Any, sample_weight_val: Any, labels: tuple[Array, Array] | None = None
-    ) -> Array | None:
-        """Returns each given row's weight, scaled to at most 1 so that no later sum overflows.
-
-        A classifier passes its classes and each row's class number as `labels`, for `class_weight`.
-        """
-        if sample_weight_val is not None and not self.val_rows:
-            raise ValueError("sample_weight_val needs X_val and y_val.")
-
-        def read(given: Any, rows: int, name: str) -> Array:
-            return np.ones(rows) if given is None else relative(as_sample_weight(given, rows, name))
-
-        weights = None
-        if sample_weight is not None or sample_weight_val is not None:
-            of_x = read(sample_weight, self.x_rows, "sample_weight")
-            weights = np.append(of_x, read(sample_weight_val, self.val_rows, "sample_weight_val"))
-        if labels is None or self._estimator.class_weight is None:
-            return weights
-        return relative(row_weights(self._estimator.class_weight, *labels, weights))
-
-    def columns(self) -> Iterator[list[RawColumn]]:
-        """Yields each column that is not ignored, as its parts in X and in X_val."""
-        return stacked_columns(self._table, self._validation, self._estimator.column_types)
 
     def merge_copies(self, y: Array, weights: Array | None) -> MergedRows:
         """Chooses the rows that the fit uses. `y` holds classes if it is not of floats.
