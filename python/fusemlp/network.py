@@ -246,8 +246,11 @@ class MLP(Predictor):
             After each step, scales each unit's incoming weights down to this norm.
         bounds : dict
             After each step, clips the layers or parameters that it names to (lower, upper), as in
-            {"output.weight": (0, None)}. A bound is a number, an array or None. `Ascending` in
-            place of the pair keeps a `GridEmbedding` monotone.
+            {"output.weight": (0, None)}. A bound is a number or an array, and None is no bound.
+            `Ascending` in place of the pair keeps a `GridEmbedding` monotone. The fit ends within
+            the bounds, and refuses a frozen parameter outside them. They apply to the weights of
+            `parameters`, which act on the scaled inputs and targets. For bounds in your own
+            units, make the network with standardize=False.
         freeze : list of str
             Layers or parameters that do not change, such as "hidden", "hidden.0" or "output.bias".
         rate_factors : dict

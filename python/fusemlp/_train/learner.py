@@ -70,6 +70,7 @@ class Learner:
                 )
         self.model, self.updates = model, updates
         self._frozen = frozen = model.layout.frozen(updates.freeze)
+        updates.bounds_for(model)  # so that bad bounds are refused before the first step
         self.learns = len(frozen) < len(model.layout.parameters)
         self._constants = None if updates.schedules else self._table()
         kind = StepKind.FUSED if is_alone else StepKind.DEFERRED

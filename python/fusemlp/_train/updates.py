@@ -11,7 +11,7 @@ from .._data import Array
 from .._engine import Bases, Layout, Model, OptimizerSpec, Plateau, State, settings_table
 from ..optimizers import Optimizer
 from ..schedules import OnPlateau, Schedule, Setting, StepPositions, checked_setting, values_of
-from .bounds import Bounds, ascending_runs, checked_bounds, flat_bounds
+from .bounds import Bounds, ParameterBounds, checked_bounds
 from .stepper import optimizer_for
 
 # A model remembers when this many schedules began.
@@ -132,16 +132,17 @@ class UpdateSettings:
             )
         return self.precision == "int16"
 
+    def bounds_for(self, model: Model) -> ParameterBounds | None:
+        """Returns the bounds, if there are any. Refuses those that the model cannot meet."""
+        if not self.bounds:
+            return None
+        return ParameterBounds(self.bounds, model, model.layout.frozen(self.freeze))
+
     def engine_optimizer(self, model: Model) -> OptimizerSpec:
         state = model.state
         optimizer = optimizer_for(state, self.rule, self.clip_norm, self.max_norm)
-        if self.bounds:
-            optimizer = optimizer._replace(
-                bounds=flat_bounds(self.bounds, model.layout),
-                ascending=ascending_runs(
-                    self.bounds, model.layout, model.layout.frozen(self.freeze)
-                ),
-            )
+        if bounds := self.bounds_for(model):
+            optimizer = optimizer._replace(bounds=bounds.flat, ascending=bounds.runs)
         if not self.rule.longest_side:
             return optimizer
         return optimizer._replace(bases=Bases(model.layout, state.slot_kind, optimizer.slots))

@@ -18,6 +18,7 @@ from ..._engine import (
     TrainerSpec,
     settings_table,
 )
+from ..bounds import ParameterBounds
 from ..stepper import Stepper, batch_bounds, optimizer_for
 from .epochs import Epochs
 from .ranks import Ranks
@@ -50,8 +51,13 @@ def _constant_outputs(model: Model, data: Dataset, start: Array) -> Array:
     return bias
 
 
-def fall_back_on_a_constant(epochs: Epochs, loss: Callable[[], float], ranks: Ranks) -> bool:
-    """Makes the output layer give the best constant, if that lowers loss(). Returns whether so."""
+def fall_back_on_a_constant(
+    epochs: Epochs, loss: Callable[[], float], ranks: Ranks, bounds: ParameterBounds | None
+) -> bool:
+    """Makes the output layer give the best constant, if that lowers loss(). Returns whether so.
+
+    With `bounds`, the layer comes as near to that constant as they allow.
+    """
     model, data = epochs.model, epochs.latest_chunk
     layout, (weight, bias) = model.layout, model.layout.affines[-1]
     is_frozen = any(
@@ -66,6 +72,8 @@ def fall_back_on_a_constant(epochs: Epochs, loss: Callable[[], float], ranks: Ra
     weight.view(model.parameters)[...], biases[...] = 0, np.average(outputs, 0, rows)
     model.state = model.state.without_average()
     model.note_change()
+    if bounds:
+        bounds.enforce()
     if not (is_better := loss() < trained_loss):
         trained.restore()
     return is_better

@@ -44,15 +44,9 @@ def check_full_batch(model: Model, options: Options, has_arrays: bool) -> None:
     layout, name = model.layout, type(options.optimizer).__name__
     if not has_arrays:
         raise ValueError(f"{name} needs all the rows at once. Pass X and y, and not chunks.")
-    for setting in (
-        "l1",
-        "weight_decay",
-        "clip_norm",
-        "max_norm",
-        "bounds",
-        "average",
-        "rate_factors",
-    ):
+    if options.bounds:
+        raise ValueError(f"{name} cannot take bounds. Use Adam, SGD or SOAP, which can.")
+    for setting in ("l1", "weight_decay", "clip_norm", "max_norm", "average", "rate_factors"):
         if getattr(options, setting):
             raise ValueError(f"{name} cannot take {setting}. To keep the weights small, use l2.")
     if options.dropout_factor != 0 and any(

@@ -39,6 +39,7 @@ class Fit:
         self._model, self._options = model, options = epochs.model, epochs.options
         if options.stopping is not None and parts.held is None and options.auto_schedule is None:
             raise ValueError("early_stopping needs validation: (X, y), or a fraction such as 0.1.")
+        self._bounds = options.bounds_for(model)
         needs_noise = any(getattr(x, "needs_noise", True) for x in options.callbacks)
         shards = ranks.gather(lambda: (parts.held.rows if parts.held else 0, needs_noise))
         held_rows, need_noise = zip(*shards, strict=True)
@@ -73,9 +74,11 @@ class Fit:
                 model.state = model.state.at_rest(model.parameters)
             self._stopper.finish()
             self._progress.close()
+        if self._bounds:  # A mean of weights can round past a bound, and a callback can edit them.
+            self._bounds.enforce()
         loss = self._evaluation.sampled_loss
         is_unfinished = epochs.is_out_of_time and before.was_untrained
-        if is_unfinished and fall_back_on_a_constant(epochs, loss, self._ranks):
+        if is_unfinished and fall_back_on_a_constant(epochs, loss, self._ranks, self._bounds):
             history.best_epoch = None
         for noise in self._noises:
             noise.estimate(history.epochs, is_final=True)
@@ -103,12 +106,17 @@ class Fit:
 
     def _begin(self, is_untrained: bool) -> None:
         options, evaluation, best = self._options, self._evaluation, self._stopper.best
+        # Weights outside the bounds must not be returned to, nor be part of a moving average.
+        is_within_bounds = self._bounds is None or self._bounds.are_met()
+        if not is_within_bounds:
+            self._model.state = self._model.state.without_average()
         # A fit that chooses when to stop never leaves a trained model worse than it found it.
-        if options.auto_schedule and not (options.stopping or is_untrained) and evaluation.held:
+        may_keep = is_within_bounds and not (options.stopping or is_untrained)
+        if options.auto_schedule and may_keep and evaluation.held:
             loss = evaluation.judged_loss()
             # Weights that were only given may be random, so a near tie goes to a trained epoch.
             best.offer(loss if self._model.state.steps else loss + 0.02 * abs(loss))
-        if options.epochs > 1 and not self._epochs.has_exact_loss:
+        if is_within_bounds and options.epochs > 1 and not self._epochs.has_exact_loss:
             best.keep_as_fallback()
         self._epochs.begin_fit()
         if self._model.state.is_epoch_complete and not self._epochs.has_exact_loss:
