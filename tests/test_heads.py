@@ -329,3 +329,11 @@ def test_bad_arguments_are_refused_and_change_nothing(change, message):
 def test_bad_heads_are_refused(heads, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fm.MLP(3, [], heads)
+
+
+def test_a_structured_array_gives_targets_by_its_fields():
+    X = np.sin(np.arange(40.0)).reshape(20, 2)
+    y = np.zeros(20, [("b", float, 2), ("a", float)])
+    y["a"], y["b"] = X[:, 0], -X
+    net = fm.MLP(2, [3], {"a": fm.Gaussian(), "b": fm.Laplace(2)}, seed=0)
+    assert net.loss(X, y) == net.loss(X, {"a": X[:, 0], "b": -X})

@@ -66,6 +66,15 @@ def test_log_odds_add_up_against_the_users_background(models, rows):
         model.explain(X[:1], background=background.drop(columns="age"))
 
 
+def test_an_infinity_in_a_wide_sparse_matrix_is_named():
+    wide = sparse.lil_array(sparse.eye(60, 1100))
+    model = TabularRegressor(**QUICK).fit(wide, np.arange(60))
+    wide[7, 1005] = -np.inf
+    for call in (model.predict, lambda x: model.fit(x, np.arange(60))):
+        with pytest.raises(ValueError, match="infinity at row 7, column 1005"):
+            call(wide)
+
+
 def test_the_plots_of_shap_take_an_explanation(models):
     shap, plt = pytest.importorskip("shap"), pytest.importorskip("matplotlib.pyplot")
     plt.switch_backend("agg")

@@ -105,6 +105,13 @@ class Graph(Builder):
 
         return add
 
+    def sorted(self, x: str, axis: int, size: int) -> str:
+        """Sorts along an axis that has `size` items, in ascending order."""
+        names = [self._name(f"TopK_{len(self._taken)}") for _ in ("values", "indices")]
+        operands = [x, self._operand([size])]
+        self.nodes.append(self.onnx.helper.make_node("TopK", operands, names, axis=axis, largest=0))
+        return names[0]
+
     def quantized_product(self, x: str, name: str, weights: QuantizedWeights) -> str:
         """Rounds each row by its own extremes, with the float32 operations of the engine."""
         if weights.has_factors:

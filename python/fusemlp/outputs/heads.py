@@ -193,10 +193,12 @@ class Heads(Output, Mapping[str, Output]):
         return whole
 
     def items_of(self, name: str, given: Any) -> list[Any]:
-        """Returns each head's item of a dict, or its column of a frame."""
+        """Returns each head's item of a dict, or its column of a frame or a structured array."""
         names = [x for x, _ in self.heads]
         if isinstance(given, Mapping):
             keys = list(given)
+        elif isinstance(given, np.ndarray) and given.dtype.names:
+            keys = list(given.dtype.names)
         elif (labels := ColumnLabels.of(given)) is not None:
             keys = list(labels.positions(name))
         else:

@@ -24,7 +24,7 @@ from ._reading.dates import DateReading
 from ._reading.deadlines import partial_deadline
 from ._reading.features import EncodedColumn, Feature, LeftOut, Reading, check_list
 from ._reading.kinds import LATE, UNIQUE, USELESS, check_kind, fit_columns
-from ._reading.numbers import NumberReading
+from ._reading.numbers import LimitSteps, NumberReading
 from ._reading.quantities import QuantityReading
 from ._reading.table import Table, column_title, find_columns
 from ._reading.target_columns import TargetColumns
@@ -113,26 +113,30 @@ class Encoder:
         """
         kinds = declared_kinds(table, column_types)
         kinds = kinds if timeline is None else timeline.kinds(kinds)
-        fitted = fit_columns(table, kinds, targets, partial_deadline(deadline, _FITTING_SHARE))
+        deadline = partial_deadline(deadline, _FITTING_SHARE)
+        fitted = fit_columns(table, kinds, targets, deadline, directions)
         if timeline is not None:
             timeline.adapt(fitted)
         encoder = cls(
             table.labels, [fitted[index][0] for index in range(table.width)], [], table.sparse_width
         )
-        encoder._constrain(directions)
+        encoder._check_constrained(directions)
         encoder._warn_of_unread()
         return encoder, encoder._assemble((fitted.pop(x)[1] for x in encoder.used), table.rows)
 
-    def _constrain(self, directions: Mapping[int, int]) -> None:
-        for index, direction in directions.items():
-            column = self.columns[index]
-            if isinstance(column, NumberReading) and column.axis is None:
-                column.direction = direction
-            elif column.is_used:
-                kind = "the time_column" if getattr(column, "axis", None) else f"a {column.kind}"
+    def _check_constrained(self, indices: Iterable[int]) -> None:
+        """Refuses `monotonic_cst` for those columns, if it could not hold."""
+        for index in indices:
+            column, start = self.columns[index], f"monotonic_cst names {self.title(index)}"
+            if getattr(column, "axis", None):
                 raise ValueError(
-                    f"monotonic_cst names {self.title(index)}, which is read as {kind}. Only a "
-                    "column of numbers can be constrained, so convert it to numbers in their order."
+                    f"{start}, which is the time_column. A forecast's trend and seasons are free "
+                    "to rise and fall with time. Leave out that constraint, or time_column."
+                )
+            if column.is_used and not isinstance(column, NumberReading):
+                raise ValueError(
+                    f"{start}, which is read as a {column.kind}. Only a column of numbers can be "
+                    "constrained, so convert it to numbers in their order."
                 )
 
     def _warn_of_unread(self) -> None:
@@ -332,6 +336,7 @@ ENCODER_PARTS = (
     TargetEncoding,
     Feature,
     NumberReading,
+    LimitSteps,
     DateReading,
     CategoryReading,
     TextReading,

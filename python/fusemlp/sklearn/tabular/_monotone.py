@@ -32,7 +32,10 @@ def directions_of(table: Table, given: Any) -> dict[int, int]:
     if given is None:
         return {}
     if table.sparse_width:
-        raise ValueError("A wide sparse matrix cannot have monotonic_cst.")
+        raise ValueError(
+            "A wide sparse matrix cannot have monotonic_cst, because its columns are read together "
+            "as one vector. Pass fewer columns, or a dense array."
+        )
     if not hasattr(given, "items"):
         if np.shape(given) != (table.width,):
             raise ValueError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import warnings
 from collections.abc import Mapping
@@ -14,13 +15,13 @@ from sklearn.utils.validation import check_is_fitted
 
 from ... import _checks
 from ..._data import squeeze
-from ...outputs import Gaussian, Laplace, Poisson, Quantile, Tweedie
+from ...outputs import Gaussian, Heads, Laplace, Poisson, Quantile, Tweedie
 from .._types import Array, Path
 from ._base import SAVED, TabularEstimator, as_targets
 from ._ensemble.imputation import coupled, find_missing, widen_for_missing
 from ._ensemble.intervals import ErrorModel, fit_intervals, median_prediction, score_for
 from ._ensemble.targets import TargetTransform, checked_loss, read_targets
-from ._ensemble.tasks import LogLink, RegressionLoss
+from ._ensemble.tasks import LogLink, RegressionLoss, quantile_levels, sorted_by_level
 from ._ensemble.training import Training
 from ._explanation import Explanation
 from ._export import export_regressor
@@ -197,12 +198,16 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
             if forecasting is not None:
                 used, own = forecasting.remainders(*run.encode(forecasting.rough_task), loss)
             transform, task = TargetTransform.of(used, own, loss)
+            if run.directions and len(loss.levels) > 1:
+                task = dataclasses.replace(task, has_level_heads=True)
             if forecasting is None:
                 run.encode(task)
             run.train(task)
             blend, kept = np.zeros((len(used), task.width)), run.has_weight
             for block, found, _ in run.held_out_blocks():
                 blend[block] = found
+            if task.has_level_heads:
+                blend = sorted_by_level(blend, len(loss.levels))
             trend, scaling = forecasting.finish(transform, blend) if forecasting else (None, None)
             fitted = fit_intervals(run, transform, used[kept], blend[kept], scaling)
             size = _magnitude(transform, trend)
@@ -236,11 +241,20 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
 
     @property
     def _levels(self) -> tuple[float, ...]:
-        return tuple(getattr(self.members_[0].output, "levels", ()))
+        return quantile_levels(self.members_[0].output)
 
     def _input_count(self, networks: str) -> int:
         takes_predictions = networks == "_error_members" and self._log_scales is not None
         return self._encoder.width + (np.size(self.target_mean_) if takes_predictions else 0)
+
+    def _has_level_heads(self, targets: int) -> bool:
+        """Returns whether all the members have the same heads, each for one quantile level."""
+        first = self.members_[0].output
+        return (
+            isinstance(first, Heads)
+            and all(type(x) is Quantile and x.width == x.outputs == targets for x in first.values())
+            and all(x.output == first for x in self.members_)
+        )
 
     def _is_consistent(self) -> bool:
         count, scores, effects = np.size(self.target_mean_), self._error_scores, self._range_effects
@@ -248,6 +262,8 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
         kinds: list[type] = [Gaussian, Laplace, Quantile]
         if self._most_logarithm is not None:
             kinds += [Poisson, Tweedie]
+        if self._has_level_heads(count):
+            kinds = [Heads]
         encoder, marginals, unlearned = self._encoder, self._marginals, self._new_gaps
         if marginals is not None and not (
             marginals.shape == np.shape(vars(self).get("_background", ()))
@@ -342,7 +358,7 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
         """
         check_is_fitted(self)
         targets = self._target_labels or range(np.size(self.target_mean_))
-        levels = getattr(self.members_[0].output, "levels", ())
+        levels = self._levels
         outputs: Any = targets
         if len(levels) > 1:
             outputs = (

@@ -26,6 +26,7 @@ def _report_on(column: Reading) -> ColumnReport:
         reason = column.reason if isinstance(column, LeftOut) else "it hardly varies"
         return ColumnReport(LeftOut.kind, "", column.missing, reason)
     words = [repr(x) for x in column.words if x] if isinstance(column, QuantityReading) else []
+    words += ["limits"] if getattr(column, "limits", None) else []
     notes = [f"also {_first_few(words)}"] if words else []
     if direction := getattr(column, "direction", 0):
         notes.append("increasing" if direction > 0 else "decreasing")

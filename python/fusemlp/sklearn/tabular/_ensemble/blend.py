@@ -9,8 +9,9 @@ import numpy as np
 
 from ....ensemble import Ensemble
 from ....network import MLP
+from ....outputs import Heads
 from ..._types import Array
-from .tasks import LogLink, has_log_link
+from .tasks import LogLink, has_log_link, sorted_by_level
 
 
 class Blend:
@@ -43,6 +44,9 @@ class Blend:
                 mean = ensemble.predict_proba(inputs)
             elif log_link is not None and has_log_link(output):
                 mean = ensemble._mean_of(log_link.standardised, inputs)
+            elif isinstance(output, Heads):
+                by_level = np.column_stack([*ensemble.predict(inputs).values()])
+                mean = sorted_by_level(by_level, len(output))
             else:
                 mean = ensemble.predict(inputs)
             mean = mean.reshape(len(inputs), -1)

@@ -20,6 +20,7 @@ from ....outputs import (
     Bernoulli,
     Categorical,
     Gaussian,
+    Heads,
     Laplace,
     Output,
     Poisson,
@@ -46,6 +47,8 @@ def network_predictions(net: MLP, inputs: Array, log_link: LogLink | None = None
     """Returns a matrix of the network's probabilities, or of its standardised targets."""
     if net.output.is_classifier:
         return net.predict_proba(inputs).reshape(len(inputs), -1)
+    if isinstance(net.output, Heads):
+        return np.column_stack([*net.predict(inputs).values()])
     if log_link is None or not has_log_link(net.output):
         return net.predict(inputs).reshape(len(inputs), -1)
     return log_link.standardised(net.linear_outputs(inputs))
@@ -53,6 +56,21 @@ def network_predictions(net: MLP, inputs: Array, log_link: LogLink | None = None
 
 def has_log_link(output: Output) -> bool:
     return isinstance(output, Poisson | Tweedie)
+
+
+def quantile_levels(output: Output) -> tuple[float, ...]:
+    """Returns the levels of a `Quantile`, or of heads that are such, and otherwise none."""
+    parts = output.values() if isinstance(output, Heads) else [output]
+    return tuple(level for part in parts for level in getattr(part, "levels", ()))
+
+
+def sorted_by_level(predictions: Array, levels: int) -> Array:
+    """Sorts each target's quantiles, which lie level after level in a row, so that none cross.
+
+    Sorting functions that all rise with a column gives functions that rise with it too.
+    """
+    by_level = predictions.reshape(len(predictions), levels, predictions.shape[1] // levels)
+    return np.sort(by_level, axis=1).reshape(predictions.shape)
 
 
 class LogLink(NamedTuple):
@@ -213,6 +231,9 @@ class Regression(Task):
 
     loss: RegressionLoss
     ratios: Array | None  # each target over its mean, which networks with a log link learn
+    # Whether each quantile level is a head of its own. One `Quantile` learns the gaps between its
+    # levels, and in a monotone network those could only widen as the prediction rises.
+    has_level_heads: bool = False
 
     def at(self, rows: Array) -> Self:
         return replace(super().at(rows), ratios=None if self.ratios is None else self.ratios[rows])
@@ -222,6 +243,11 @@ class Regression(Task):
         start: dict[str, Any] = {"init": _INIT, "bias": 0.0}
         if levels == (0.5,):
             return Laplace(count, **start), self.targets
+        if self.has_level_heads:
+            heads = Heads(tuple((str(x), Quantile(x, count, **start)) for x in levels))
+            # Unlike a dict, a structured array can be indexed by rows.
+            fields = np.dtype([(name, self.targets.dtype, (count,)) for name in heads])
+            return heads, np.hstack([self.targets] * len(heads)).ravel().view(fields)
         if levels:
             return Quantile(levels, count, **start), self.targets
         if self.ratios is None or not (power or uses_log_link):
@@ -233,7 +259,8 @@ class Regression(Task):
     @cached_property
     def constant(self) -> tuple[Array, Array]:
         if self.loss.levels:
-            return constant_quantiles(self.targets, self.loss.levels, self.weights)
+            found, linear = constant_quantiles(self.targets, self.loss.levels, self.weights)
+            return found, found if self.has_level_heads else linear
         return np.zeros(self.width), np.zeros(self.width)
 
     def _costs(self, reduced: Array, rows: Array) -> Array:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from ...._io import Graph
-from ....outputs import Bernoulli
+from ....outputs import Bernoulli, Heads
 from ..._types import Array, Path
 from .._encoder import Encoder
 from .._ensemble.blend import Blend
@@ -30,9 +30,15 @@ def _blended(g: Graph, x: str, blend: Blend, log_link: LogLink | None = None) ->
         return g.Mul(g.Sub(g.Exp(z), np.float64(1)), log_link.mean)
 
     for ensemble, share in blend.parts:
-        is_linked = log_link is not None and has_log_link(ensemble.output)
-        mean = g.add_ensemble(ensemble._model, x, standardised if is_linked else None)
-        terms.append(g.Mul(g.Reshape(mean, [-1, ensemble.output.width]), np.float64(share)))
+        output = ensemble.output
+        if isinstance(output, Heads):
+            mean = g.add_ensemble(ensemble._model, x, lambda z: cast(g, z, np.float64))
+            levels = len(output)
+            mean = g.sorted(g.Reshape(mean, [-1, levels, output.width // levels]), 1, levels)
+        else:
+            is_linked = log_link is not None and has_log_link(output)
+            mean = g.add_ensemble(ensemble._model, x, standardised if is_linked else None)
+        terms.append(g.Mul(g.Reshape(mean, [-1, output.width]), np.float64(share)))
     return g.Sum(*terms)
 
 

@@ -13,7 +13,8 @@ from .._reading.categories import CategoryReading
 from .._reading.cells import MISSING_MARKERS, folded
 from .._reading.dates import DateReading
 from .._reading.features import Feature, LeftOut
-from .._reading.quantities import MISSING, QuantityReading
+from .._reading.numbers import LimitSteps, NumberReading
+from .._reading.quantities import LIMITS, MISSING, QuantityReading
 from .._reading.spellings import usual_spellings
 from .._reading.target_encoding import TargetEncoding
 from .._reading.text import FURTHEST_INPUT, TextReading
@@ -107,7 +108,20 @@ def _word_codes(g: Graph, x: str, word: str, column: QuantityReading) -> str:
         if folded(spelt) in column.codes
     }
     word_codes = g.Unsqueeze(look_up(g, word, codes | {MISSING: 0}, 0), [1])
+    if column.direction:  # A code beside a number could break the order.
+        word_codes = g.Where(g.IsNaN(x), word_codes, 0)
     return g.Where(g.And(g.IsNaN(x), g.Equal(word_codes, 0)), column.codes[MISSING], word_codes)
+
+
+def _positions(g: Graph, x: str, word: str, limits: LimitSteps) -> str:
+    """Computes `LimitSteps.positions`."""
+    sides, terms = g.Unsqueeze(look_up(g, word, LIMITS, 0), [1]), []
+    for side, numbers, is_past in ((1, limits.above, g.Greater), (-1, limits.below, g.Less)):
+        if numbers:
+            is_limit = g.And(g.Equal(x, np.array(numbers)), g.Equal(sides, side))
+            steps = cast(g, g.Or(is_past(x, np.array(numbers)), is_limit), np.float64)
+            terms.append(g.Mul(g.ReduceSum(steps, [1]), np.float64(side)))
+    return g.Add(x, g.Mul(g.Sum(*terms), np.float64(limits.size))) if terms else x
 
 
 def _vector_inputs(g: Graph, x: str, column: VectorReading) -> list[str]:
@@ -136,7 +150,8 @@ def _declare_inputs(g: Graph, encoder: Encoder) -> tuple[list[str], dict[int, st
         is_needed = column.is_used or (index == 0 and not encoder.used)
         shape = [len(column.table)] if isinstance(column, VectorReading) else []
         g.input(name, object if is_text else np.float64, shape, is_optional=not is_needed)
-        if isinstance(column, QuantityReading) and column.words:
+        has_limits = isinstance(column, NumberReading) and column.limits is not None
+        if has_limits or (isinstance(column, QuantityReading) and column.words):
             word = _unique_name(f"{name}_word", taken)
             words[index] = g.input(word, object, [], is_optional=True)
     return names, words
@@ -161,6 +176,8 @@ def encoded(g: Graph, encoder: Encoder) -> str:
         else:
             if isinstance(column, DateReading):
                 x = local_date(g, x, column)
+            if isinstance(column, NumberReading) and column.limits is not None:
+                x = _positions(g, x, words[index], column.limits)
             numbers += [_scaled(g, x, feature) for feature in column.features]
             if getattr(column, "has_flag", False):
                 plain.append(g.IsNaN(x))

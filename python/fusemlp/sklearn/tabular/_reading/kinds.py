@@ -133,7 +133,12 @@ def _are_codes(cells: Cells, found: list[ParsedCell]) -> bool:
 
 
 def _as_numbers(
-    title: str, cells: Cells, is_given: Array, samples: list[list[Any]], deadline: float | None
+    title: str,
+    cells: Cells,
+    is_given: Array,
+    samples: list[list[Any]],
+    deadline: float | None,
+    direction: int,
 ) -> Fitted | None:
     """Fits a column of text as numbers, or returns None if it holds something else."""
     if all(3 * sum(x is not None for x in parse_numbers(each)) < len(each) for each in samples):
@@ -142,7 +147,7 @@ def _as_numbers(
     is_number = np.array([x is not None for x in found])
     if not holds_values(cells, is_number, is_given) or _are_codes(cells, found):
         return None
-    reading = NumberReading(rules=RULES)
+    reading = NumberReading(rules=RULES, direction=direction)
     return _fit_quantity(title, reading, reading.learn(title, cells, found, deadline))
 
 
@@ -193,10 +198,12 @@ def fit_column(
     kind: str | None,
     targets: TargetColumns,
     deadline: float | None = None,
+    direction: int = 0,
 ) -> Fitted:
     """Fits a column as the given `kind`, or else as the kind that it appears to be.
 
-    The reading of free text is returned unfitted, for `fit_columns` to fit last.
+    The reading of free text is returned unfitted, for `fit_columns` to fit last. `direction` is
+    the column's `monotonic_cst`, which only numbers take.
     """
     if isinstance(raw := raw if kind else as_vectors(raw), Vectors):
         if kind is not None:
@@ -207,7 +214,9 @@ def fit_column(
         return _as_categories_or_text(as_cells(title, raw), kind, targets, deadline)
     if kind in ("number", *CLOCKS, *DECIMAL_STYLES) or (kind is None and isinstance(raw, Numbers)):
         clock = CLOCKS.get(kind or "")
-        numbers = NumberReading(decimal=DECIMAL_STYLES.get(kind or ""), clock=clock, rules=RULES)
+        numbers = NumberReading(
+            decimal=DECIMAL_STYLES.get(kind or ""), clock=clock, rules=RULES, direction=direction
+        )
         if isinstance(raw, Numbers):
             numbers.unit = SECONDS if raw.are_seconds else ""
             return _fit_quantity(title, numbers, ParsedColumn(raw.values))
@@ -230,9 +239,9 @@ def fit_column(
         is_given.any() and not isinstance(cells.distinct[is_given.argmax()], str)
     ):
         samples = _samples(cells, is_given)
-        for attempt in (_as_numbers, _as_dates):
-            if fitted := attempt(title, cells, is_given, samples, deadline):
-                return fitted
+        given = title, cells, is_given, samples, deadline
+        if fitted := _as_numbers(*given, direction) or _as_dates(*given):
+            return fitted
     return _as_categories_or_text(cells, None, targets, deadline)
 
 
@@ -278,7 +287,11 @@ def _quickest_first(
 
 
 def fit_columns(
-    table: Table, kinds: Mapping[int, str], targets: TargetColumns, deadline: float | None
+    table: Table,
+    kinds: Mapping[int, str],
+    targets: TargetColumns,
+    deadline: float | None,
+    directions: Mapping[int, int] = {},
 ) -> dict[int, Fitted]:
     """Returns each column's fit by its position. Free text comes last, in the time that is left."""
     wanted = [index for index in range(table.width) if kinds.get(index) != "ignore"]
@@ -291,7 +304,8 @@ def fit_columns(
             raw.row_numbers = table.row_numbers
         title = table.title(index)
         with contextlib.suppress(OutOfTimeError):
-            reading, encoded = fit_column(title, raw, kinds.get(index), targets, deadline)
+            kind, direction = kinds.get(index), directions.get(index, 0)
+            reading, encoded = fit_column(title, raw, kind, targets, deadline, direction)
             if isinstance(reading, TextReading):
                 texts[index] = reading, as_cells(title, raw)
             else:

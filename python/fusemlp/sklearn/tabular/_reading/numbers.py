@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,9 +14,9 @@ from ..._types import Array
 from .cells import RULES, Cells, Numbers, RawColumn, Times, are_few, as_cells, is_missing
 from .deadlines import in_blocks
 from .durations import HOURS, MINUTES, TIME_UNITS, Duration, are_minutes
-from .features import check_list
+from .features import EncodedColumn, check_list, count_values
 from .number_parsing import DIGIT_PATTERNS, NumberParts, ParsedCell, marks_for, parse_numbers
-from .quantities import ParsedColumn, QuantityReading, word_of
+from .quantities import LIMITS, ParsedColumn, QuantityReading, word_of
 
 # What `column_types` calls each decimal mark.
 DECIMAL_STYLES = {"1,234.5": ".", "1.234,5": ","}
@@ -24,6 +25,8 @@ SECONDS = "seconds"
 
 # These units scale a number, so a column cannot mix them with bare numbers.
 _SCALES = frozenset(("%", "‰", "k", "m", "b", "mn", "bn", "thousand", "million", "billion"))
+# A constrained column has steps for at most this many limits, which are the commonest.
+_MOST_STEPS = 16
 
 
 def text_numbers_in(found: list[ParsedCell]) -> dict[int, NumberParts]:
@@ -33,10 +36,10 @@ def text_numbers_in(found: list[ParsedCell]) -> dict[int, NumberParts]:
 
 def count_units(written: dict[int, NumberParts], counts: list[int], part: str) -> Counter[str]:
     """Counts the rows of each "unit" or "currency". A bare zero fits any, and is not counted."""
-    rows, field = Counter[str](), NumberParts._fields.index(part)
+    rows, place = Counter[str](), NumberParts._fields.index(part)
     for index, x in written.items():
-        if x[field] or x.digits.strip("0.,"):
-            rows[str(x[field])] += counts[index]
+        if x[place] or x.digits.strip("0.,"):
+            rows[str(x[place])] += counts[index]
     return rows
 
 
@@ -106,6 +109,62 @@ def _decimal_mark(
     )
 
 
+@dataclass
+class LimitSteps:
+    """Places limits such as "<21" and "21+" among the numbers of a column with a `direction`.
+
+    A code for the limit would be a free input, so a limit counts as its number. Where training
+    wrote one number in several ways, a step is inserted into the scale to keep them apart.
+    """
+
+    below: list[float]  # the numbers that have a step between "<x" and "x"
+    above: list[float]  # the numbers that have a step between "x" and ">x"
+    size: float
+
+    def __post_init__(self) -> None:
+        self.below = [_checks.number("A limit", x) for x in self.below]
+        self.above = [_checks.number("A limit", x) for x in self.above]
+        self.size = _checks.number("size", self.size, above=0)
+
+    @classmethod
+    def fit(cls, values: Array, sides: Array) -> LimitSteps:
+        """`sides` has -1 for each row with "<", 1 for each with ">", and otherwise 0."""
+        is_finite = np.isfinite(values)
+        values, sides = values[is_finite], sides[is_finite]
+        tied: list[tuple[int, float, int]] = []
+        for side in LIMITS.values():
+            numbers, rows = count_values(values[sides == side])
+            is_tied = np.isin(numbers, values[sides != side])
+            tied += [(-n, x, side) for n, x in zip(rows[is_tied], numbers[is_tied], strict=True)]
+        kept = sorted(tied)[:_MOST_STEPS]
+        below, above = (sorted(x for _, x, own in kept if own == side) for side in (-1, 1))
+        distinct = np.unique(values / 2)  # Halves cannot overflow.
+        gaps = np.diff(distinct) if len(distinct) > 1 else [max(abs(distinct).sum(), 0.5)]
+        return cls(below, above, 2 * min(float(np.median(gaps)), 1e300))
+
+    def positions(self, values: Array, sides: Array) -> Array:
+        """Returns the values with the steps added, which keeps their order."""
+        steps = np.zeros(len(values))
+        for x in self.above:
+            steps += np.where(sides > 0, values >= x, values > x)
+        for x in self.below:
+            steps -= np.where(sides < 0, values <= x, values < x)
+        with np.errstate(over="ignore"):
+            return values + self.size * steps
+
+
+def _split_limits(parsed: ParsedColumn) -> tuple[Array, Mapping[int, str]]:
+    """Returns each row's side, as `LimitSteps` takes it, and the words that are not limits."""
+    values, cells, words = parsed
+    if cells is None:
+        return np.zeros(len(values), int), words
+    sides, has_value = np.zeros(len(cells.distinct), int), np.zeros(len(cells.distinct), bool)
+    has_value[cells.indices] = ~np.isnan(values)
+    for index, word in words.items():
+        sides[index] = LIMITS[word] if has_value[index] else 0
+    return sides[cells.indices], {index: x for index, x in words.items() if not sides[index]}
+
+
 @dataclass(kw_only=True)
 class NumberReading(QuantityReading):
     """The reading of a column of numbers or durations."""
@@ -116,6 +175,8 @@ class NumberReading(QuantityReading):
     unit: str = ""
     clock: str | None = None  # the meaning of two fields, as in 12:30, if training had any
     is_clock_guessed: bool = False  # whether training had no other durations to confirm `clock`
+    # A column with a `direction` has this if training had any limit.
+    limits: LimitSteps | None = field(default=None, metadata={"saved_unless": None})
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -125,6 +186,7 @@ class NumberReading(QuantityReading):
         if self.clock not in (None, HOURS, MINUTES):
             raise ValueError(f"a clock is {HOURS} or {MINUTES}")
         _checks.flag("is_clock_guessed", self.is_clock_guessed)
+        check_list("limits", [self.limits], LimitSteps | None)
 
     @property
     def layout(self) -> str:
@@ -171,7 +233,25 @@ class NumberReading(QuantityReading):
             self.clock = MINUTES if are_minutes(seconds[is_short], seconds[~is_short]) else HOURS
             self.is_clock_guessed = bool(is_short.all())
 
+    def fit(self, title: str, parsed: ParsedColumn) -> EncodedColumn:
+        if self.direction and (sides := _split_limits(parsed)[0]).any():
+            self.limits = LimitSteps.fit(parsed.values, sides)
+        return super().fit(title, self._in_order(parsed))
+
+    def encode(self, title: str, raw: RawColumn) -> EncodedColumn:
+        return self._encoded(title, self._in_order(self.parse(title, raw)))
+
+    def _in_order(self, parsed: ParsedColumn) -> ParsedColumn:
+        """With a `direction`, makes each limit a part of its value, so that it gets no code."""
+        if not self.direction:
+            return parsed
+        sides, words = _split_limits(parsed)
+        values = self.limits.positions(parsed.values, sides) if self.limits else parsed.values
+        return ParsedColumn(values, parsed.cells, words)
+
     def _quick_value(self, cell: Any) -> float | None:
+        if self.limits is not None:
+            return None
         return float(cell) if isinstance(cell, (float, int)) and abs(cell) < 1e308 else None
 
     def parse(self, title: str, raw: RawColumn) -> ParsedColumn:

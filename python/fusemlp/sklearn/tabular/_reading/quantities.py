@@ -22,6 +22,8 @@ from .features import EncodedCell, EncodedColumn, Feature, Reading, check_list, 
 # A column with words in many rows needs more distinct values than this, or it holds categories.
 FEW_VALUES = 20
 MISSING = ""
+# The words that mark a number as a limit, each with the side on which the value lies.
+LIMITS = {"<": -1, ">": 1}
 # A batch may have this many rows of odd cells that training never showed, or a fifth of its rows.
 _MOST_ODD_ROWS = 5
 
@@ -174,7 +176,7 @@ class QuantityReading(Reading):
             by_index = np.zeros(len(cells.distinct), np.int64)
             for index, word in words.items():
                 by_index[index] = self.codes.get(word, -1)
-                if by_index[index] < 0 and (is_missing(word) or word in ("<", ">")):
+                if by_index[index] < 0 and (is_missing(word) or word in LIMITS):
                     by_index[index] = self.codes[MISSING] if is_missing(word) else 0
             if (is_new := by_index < 0).any():
                 self._report_new_word(title, cells.describe(int(is_new.argmax())))
@@ -185,7 +187,7 @@ class QuantityReading(Reading):
     def _report_new_word(self, title: str, cell: str) -> None:
         """Raises an error for an unknown word, or only warns if training had words too."""
         message = f"{title} held {self.kind}s in training, but now has {cell}"
-        if all(is_missing(word) or word in ("<", ">") for word in self.words):
+        if all(is_missing(word) or word in LIMITS for word in self.words):
             raise ValueError(f"{message}.")
         warnings.warn(
             f"{message}, which training never showed. It counts as missing.", stacklevel=9

@@ -25,13 +25,20 @@ def is_wide(X: Any) -> bool:
 
 def wide_table(X: Any, labels: Sequence[Any] | None = None, width: int | None = None) -> Table:
     """Returns the table of a matrix. After training, pass that table's labels and sparse width."""
-    checks = {"ensure_all_finite": "allow-nan", "ensure_min_samples": int(labels is None)}
+    checks = {"ensure_all_finite": False, "ensure_min_samples": int(labels is None)}
     matrix = check_array(X, "csr", dtype=np.float64, copy=True, input_name="X", **checks)
     matrix = sparse.csr_array(matrix)
     matrix.sum_duplicates()
     rows, found = matrix.shape
     if width not in (None, found):
         raise ValueError(f"X has {found:,} columns, but training's sparse matrix had {width:,}.")
+    if (is_infinite := np.isinf(matrix.data)).any():
+        first = int(is_infinite.argmax())
+        row = matrix.indptr.searchsorted(first, "right") - 1
+        raise ValueError(
+            f"X has an infinity at row {row}, column {matrix.indices[first]}. A wide sparse matrix "
+            "is read as vectors, which must be finite. Replace it with a number, or with NaN."
+        )
     if labels is None:
         counts = np.bincount(matrix.indices[matrix.data != 0], minlength=found)
         fullest = np.argsort(-counts, kind="stable")[:_MOST_ALONE]
