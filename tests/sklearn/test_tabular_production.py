@@ -1,5 +1,6 @@
 """Labelled explanations, sparse matrices, vectors, a lone column of text, and empty batches."""
 
+import copy
 import pickle
 
 import numpy as np
@@ -13,6 +14,7 @@ from scipy.special import logit
 import fusemlp as fm
 from cases import onnx_session
 from fusemlp.sklearn import TabularClassifier, TabularRegressor
+from fusemlp.sklearn.tabular import _encoder
 
 QUICK = {"n_members": 2, "epochs": 20, "random_state": 0, "n_jobs": 1}
 RNG = np.random.default_rng(0)
@@ -45,6 +47,63 @@ def test_an_explanation_is_an_array_with_labels(models):
         assert parts[rows].to_frame().equals(frame.iloc[rows])
     assert pickle.loads(pickle.dumps(parts)).to_frame().equals(frame)
     assert "town" in repr(parts)
+
+
+@pytest.mark.parametrize("duplicate", [lambda x: x.copy(), copy.copy, copy.deepcopy])
+def test_a_copy_of_an_explanation_keeps_its_labels(models, duplicate):
+    parts = models["classes"].explain(X[:3])
+    twin = duplicate(parts)
+    assert twin.to_frame().equals(parts.to_frame())
+    np.testing.assert_array_equal(twin.expected_value, parts.expected_value)
+    assert not np.shares_memory(twin, parts)
+    assert not hasattr(np.sort(twin, axis=0), "expected_value")
+    assert not hasattr(np.partition(twin, 1, axis=0), "expected_value")
+
+
+@pytest.mark.parametrize("orient", ["index", "dict", "split", "tight", "series"])
+@pytest.mark.parametrize("keys", [["b", "a"], [7], [("p", 1), ("q", 1)]], ids=str)
+def test_an_explanation_keeps_the_keys_of_a_dicts_rows(models, orient, keys):
+    rows = X[: len(keys)].set_axis(pd.Index(keys))
+    frame = models["number"].explain(rows.to_dict(orient)).to_frame()
+    assert frame.index.tolist() == keys
+    np.testing.assert_array_equal(frame, models["number"].explain(rows))
+
+
+def test_explain_reads_each_column_once(models, monkeypatch):
+    calls = []
+    for name in ("later_table", "read_column"):
+        real = getattr(_encoder, name)
+        monkeypatch.setattr(_encoder, name, lambda *x, f=real: calls.append(f.__name__) or f(*x))
+    models["number"].explain(X[:3])
+    assert calls == ["later_table", "read_column", "read_column"]
+
+
+@pytest.mark.filterwarnings("ignore:All-NaN")
+def test_shap_gets_the_numbers_that_texts_spell():
+    shap, plt = pytest.importorskip("shap"), pytest.importorskip("matplotlib.pyplot")
+    plt.switch_backend("agg")
+    pay, days = (X.age**2).round().to_numpy(), np.arange(len(X))
+    written = X.assign(
+        pay=[f"${x:,.0f}" for x in pay],
+        late=np.resize(["<1", "1", "2", "10+"], len(X)),
+        day=(pd.Timestamp("2020-01-01") + pd.to_timedelta(days, "D")).strftime("%d/%m/%Y"),
+    )
+    model = TabularRegressor(**QUICK, monotonic_cst={"late": 1}).fit(written, Y)
+    rows = written[:24].astype(object)
+    rows.iloc[20:, [1, 3]] = None
+    parts = model.explain(rows)[:22].to_shap()
+    town = 2 * (X.town == "Rye")  # "None" lies between "Ely" and "Rye".
+    wanted = [X.age, town, X.flat * np.nan, pay, np.resize([1, 1, 2, 10], len(X))]
+    np.testing.assert_array_equal(parts.data[:20, :5], np.transpose(wanted)[:20])
+    np.testing.assert_array_equal(parts.data[:, 5], 1577836800 + 86400 * days[:22])
+    assert parts.display_data[:20, 3:].tolist() == rows.iloc[:20, 3:].to_numpy().tolist()
+    for plot in ("violin", "beeswarm", "bar", "heatmap"):
+        getattr(shap.plots, plot)(parts, show=False)
+    for name in ("pay", "town", "late", "day"):
+        shap.plots.scatter(parts[:, name], color=parts[:, "town"], show=False)
+    shap.plots.waterfall(parts[21], show=False)
+    shap.plots.force(parts[0], matplotlib=True, show=False)
+    plt.close("all")
 
 
 def test_several_outputs_are_labelled(models):

@@ -23,7 +23,7 @@ from ._ensemble.blend import Blend, BlendCache
 from ._ensemble.explain import contributions
 from ._ensemble.tasks import LogLink
 from ._ensemble.training import Training
-from ._explanation import Explanation, Labels, shown_rows
+from ._explanation import Explanation, Labels, read_rows
 from ._reading.features import check_list
 from ._report import Report
 from ._time.trend import Trend
@@ -171,13 +171,13 @@ class TabularEstimator(Saved):
                 raise ValueError("background needs at least one row.")
             if len(starts) > _MOST_BACKGROUND:
                 starts = np.random.RandomState(0).permutation(starts)[:_MOST_BACKGROUND]
-        encoder, inputs = self._encoder, self._inputs(X)
+        encoder = self._encoder
+        inputs, cells, numbers = read_rows(encoder, X, type(self).__name__)
         values = contributions(encoder, inputs, starts, predict)
-        table, indices = encoder.table_of(X, type(self).__name__)
         columns = [encoder.label(x) for x in range(len(encoder.columns))]
-        data = shown_rows(X, table, {x: indices[x] for x in encoder.used}, columns)
         own = list(outputs) if values.ndim > 2 else None
-        return Explanation.of(values, Labels(predict(starts).mean(axis=0), columns, own, data))
+        expected = predict(starts).mean(axis=0)
+        return Explanation.of(values, Labels(expected, columns, own, cells, numbers))
 
     @property
     def expected_value_(self) -> Any:

@@ -19,7 +19,7 @@ from ... import _checks
 from ..._engine import InputEncoder, default_threads
 from .._types import Array, Label
 from ._reading.categories import CategoryReading
-from ._reading.cells import read_column
+from ._reading.cells import RawColumn, read_column
 from ._reading.dates import DateReading
 from ._reading.deadlines import partial_deadline
 from ._reading.features import EncodedColumn, Feature, LeftOut, Reading, check_list
@@ -38,6 +38,8 @@ from ._time.timeline import Timeline
 
 # `transform` calls such a function with each feature's index, the feature and its unscaled values.
 FeatureCallback = Callable[[int, Feature, Array], None]
+# `inputs_of` calls such a function with each used column's index, its cells and their encoding.
+ColumnCallback = Callable[[int, RawColumn, EncodedColumn], None]
 # Fitting may take this share of the time until a deadline. The rest is for computing the inputs.
 _FITTING_SHARE = 0.8
 
@@ -270,16 +272,29 @@ class Encoder:
 
     def transform(self, X: Any, owner: str, on_feature: FeatureCallback | None = None) -> Array:
         """Returns the float32 inputs for X. `owner` names the estimator in an error."""
-        table, indices = self.table_of(X, owner)
+        return self.inputs_of(*self.table_of(X, owner), on_feature)
+
+    def inputs_of(
+        self,
+        table: Table,
+        indices: Mapping[int, int] | range,
+        on_feature: FeatureCallback | None = None,
+        on_column: ColumnCallback | None = None,
+    ) -> Array:
+        """Returns the float32 inputs for the result of `table_of`."""
         if not table.rows:
             return np.zeros((0, self.width), np.float32)
 
         def encode(index: int) -> EncodedColumn:
             title, column = self.title(index), self.columns[index]
             raw = read_column(title, table.column(indices[index]), column.rules)
-            return column.encode(title, raw)
+            encoded = column.encode(title, raw)
+            if on_column is not None:
+                on_column(index, raw, encoded)
+            return encoded
 
-        if table.rows == 1 and table.first_row is not None and on_feature is None and self.used:
+        is_watched = on_feature is not None or on_column is not None
+        if table.rows == 1 and table.first_row is not None and self.used and not is_watched:
             return self._one_row(table.first_row(), indices, encode)
         return self._assemble(map(encode, self.used), table.rows, on_feature)
 

@@ -37,6 +37,7 @@ class Table(NamedTuple):
     first_row: Callable[[], list[Any]] | None = None  # returns the first row's cells
     row_numbers: Any = None  # the rows' numbers in X, if these are only some of its rows
     sparse_width: int | None = None  # the columns of the wide sparse matrix that it stands for
+    row_labels: Any = None  # X's index, or the keys of its rows, if it has either
 
     def title(self, index: int) -> str:
         return column_title(self.labels, index)
@@ -56,11 +57,12 @@ def _labelled(
     column: Callable[[int], Any],
     rows: int,
     first_row: Callable[[], list[Any]] | None = None,
+    row_labels: Any = None,
 ) -> Table:
     labels = list(ColumnLabels(labels).positions())  # This refuses a repeated label.
     if not labels:
         raise ValueError(f"X has shape {(rows, len(labels))}, but needs a row and a column.")
-    return Table(labels, column, len(labels), rows, first_row)
+    return Table(labels, column, len(labels), rows, first_row, row_labels=row_labels)
 
 
 def _from_rows(rows: Sequence[Mapping[Any, Any]]) -> Table:
@@ -83,12 +85,17 @@ def _is_split(X: Mapping[Any, Any]) -> bool:
     return is_list(X["columns"]) and is_list(X["data"]) and all(map(is_list, X["data"]))
 
 
-def _from_split(labels: Sequence[Any], rows: Sequence[Sequence[Any]]) -> Table:
+def _with_tuples(labels: Iterable[Any]) -> list[Any]:
+    """Restores the tuples that label rows or columns on several levels, which JSON makes lists."""
+    return [tuple(label) if isinstance(label, list) else label for label in labels]
+
+
+def _from_split(labels: Sequence[Any], rows: Sequence[Sequence[Any]], index: Any) -> Table:
     if lengths := set(map(len, rows)) - {len(labels)}:
         raise ValueError(f"X names {len(labels)} columns, but has a row of {lengths.pop()} cells.")
-    # JSON makes lists of the tuples that label columns on several levels.
-    labels = [tuple(label) if isinstance(label, list) else label for label in labels]
-    return _labelled(labels, lambda index: [row[index] for row in rows], len(rows))
+    has_index = pd.api.types.is_list_like(index) and len(index) == len(rows)
+    keys = _with_tuples(index) if has_index else None
+    return _labelled(_with_tuples(labels), lambda i: [x[i] for x in rows], len(rows), None, keys)
 
 
 def _likeness_to_labels(
@@ -115,8 +122,10 @@ def _from_nested(X: Mapping[Any, Mapping[Any, Any]], known: list[Label] | None) 
     across = (map(methodcaller("get", key), lines) for key in inner)
     along = (line.values() for line in lines)
     if _likeness_to_labels(inner, across, known) > _likeness_to_labels(outer, along, known):
-        return _from_rows(lines)
-    return _labelled(outer, lambda index: list(map(lines[index].get, inner)), len(inner))
+        return _from_rows(lines)._replace(row_labels=outer)
+    return _labelled(
+        outer, lambda index: list(map(lines[index].get, inner)), len(inner), row_labels=inner
+    )
 
 
 def _as_column(values: Any) -> Any:
@@ -140,7 +149,7 @@ def _from_dict(X: Mapping[Any, Any], known: list[Label] | None) -> Table:
     if all(isinstance(x, Mapping) for x in X.values()):
         return _from_nested(X, known)
     if _is_split(X):
-        return _from_split(X["columns"], X["data"])
+        return _from_split(X["columns"], X["data"], X.get("index"))
     if nested := [label for label, x in X.items() if isinstance(x, Mapping)]:
         raise TypeError(
             f"X's column {nested[0]!r} is a dict, but others are not. Give all one way."
@@ -150,7 +159,9 @@ def _from_dict(X: Mapping[Any, Any], known: list[Label] | None) -> Table:
         raise ValueError(
             f"X's columns have different lengths: {dict(zip(X, map(len, columns), strict=True))}."
         )
-    return _labelled(list(X), columns.__getitem__, lengths.pop())
+    indexes = [x.index for x in columns if isinstance(x, pd.Series)]
+    shared = indexes[0] if indexes and all(map(indexes[0].equals, indexes)) else None
+    return _labelled(list(X), columns.__getitem__, lengths.pop(), row_labels=shared)
 
 
 def _is_lone_text(X: Sequence[Any] | Array) -> bool:
@@ -165,10 +176,10 @@ def _from_series(X: Any, series: Any, known: list[Label] | None) -> Table:
     is_pandas, names = isinstance(X, pd.Series), [x for x in known or () if isinstance(x, str)]
     if len(known or ()) > 1 or (is_pandas and X.index.isin(names).any()):
         raise ValueError("X is a Series. Pass columns as a frame, or one row as a dict.")
-    column = X if is_pandas else series
+    column, index = (X, X.index) if is_pandas else (series, None)
     if series.name in (None, ""):
-        return Table(None, lambda _: column, 1, len(X))
-    return _labelled([series.name], lambda _: column, len(X))
+        return Table(None, lambda _: column, 1, len(X), row_labels=index)
+    return _labelled([series.name], lambda _: column, len(X), row_labels=index)
 
 
 def read_table(X: Any, known: list[Label] | None = None) -> Table:
@@ -181,6 +192,7 @@ def read_table(X: Any, known: list[Label] | None = None) -> Table:
             lambda i: X[labels[i]] if is_flat else X.iloc[:, i],
             len(X),
             lambda: X.iloc[0].tolist(),
+            X.index,
         )
     if isinstance(X, pd.DatetimeIndex | pd.PeriodIndex):
         X = X.to_series()
