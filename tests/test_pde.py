@@ -142,6 +142,17 @@ def test_the_derivative_of_a_jump_is_refused(equation):
         pde.solve(equation, SQUARE, constants=dict.fromkeys(equation.atoms() & {a}, 1))
 
 
+@pytest.mark.parametrize("stairs", [lambda z: sp.Mod(z, 0.3), lambda z: sp.Mod(z, 1), sp.floor])
+def test_a_staircase_is_refused_only_where_its_slope_is_needed(stairs):
+    for flux in (((2 + stairs(x)) * u.diff(x)).diff(x), sp.Derivative(stairs(x) * u.diff(x), x)):
+        with pytest.raises(ValueError, match="the derivative of Mod, floor"):
+            pde.solve(flux, LINE, ends(u, 0, 1))
+    for inner in (u, a * x):
+        with pytest.raises(ValueError, match="unknown function or constant inside Mod"):
+            pde.solve(u.diff(x, 2) - a - stairs(inner), LINE, ends(u, 0, 1), constants={a: 1})
+    assert np.isfinite(solve(u.diff(x, 2) - stairs(2 * x), LINE, ends(u, 0, 1), rounds=1).residual)
+
+
 @pytest.mark.parametrize(
     "equation",
     [

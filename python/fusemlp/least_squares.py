@@ -217,6 +217,18 @@ class LeastSquares:
         """
         return self._current().sensitivities()
 
+    def leverages(self, penalty: float | None = None) -> list[Array]:
+        """For each term, how far each residual alone decides the fit at its point, from 0 to 1.
+
+        They are the diagonal of J (J'J + D)^-1 J', where D has the fit's penalties plus `penalty`.
+        By default that is only enough to make the inverse exist. Terms count as in `sensitivities`.
+        """
+        if penalty is not None:
+            penalty = _checks.number("penalty", penalty, least=0)
+        solver = self._current()
+        with _refusing_nan():
+            return solver.leverages(penalty)
+
     def jacobian(self) -> Array:
         """(residuals, parameters + constants): the derivatives of all the terms' residuals.
 

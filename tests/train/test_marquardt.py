@@ -406,3 +406,17 @@ def test_loops_of_your_own_match_frames_by_label():
     fm.Trainer(nets[2]).step(frame, y)
     fm.Trainer(nets[3:]).step(frame, [y])
     assert {x.columns for x in nets} == {("a", "b")}
+
+
+@pytest.mark.parametrize("rows", [6, 40])
+def test_leverages_are_the_diagonal_of_the_penalised_hat_matrix(rows):
+    X = np.sin(np.arange(2.0 * rows)).reshape(rows, 2)
+    net = fm.MLP(2, [fm.Dense(3, "tanh")], fm.Gaussian(), seed=0, dtype="float64")
+    solver = fm.LeastSquares(net, [fm.Observations(x, x[:, 0]) for x in (X[:2], X[2:])])
+    slopes, found = solver.jacobian(), solver.leverages(penalty=0.01)
+    hat = slopes @ np.linalg.solve(slopes.T @ slopes + 0.01 * np.eye(slopes.shape[1]), slopes.T)
+    assert [len(x) for x in found] == [2, rows - 2]
+    np.testing.assert_allclose(np.concatenate(found), np.diag(hat), atol=1e-10)
+    assert solver.step()
+    with pytest.raises(ValueError, match="penalty"):
+        solver.leverages(-1)

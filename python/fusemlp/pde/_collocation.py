@@ -13,7 +13,7 @@ from ..network import MLP
 from ._expressions import Array
 from ._networks import copy_of, rms, unit_sizes
 from ._problem import DifferentialProblem, ResidualTerm
-from ._sampling import is_noise, leverages, measure, places_between, volumes
+from ._sampling import is_noise, measure, places_between, volumes
 
 # Each round picks its points from this many times as many fresh ones.
 _POOL = 5
@@ -180,7 +180,7 @@ class Collocation:
         self._balance(solver)
         self._size_constants()
         before = self.misfits
-        self.resample(np.split(leverages(solver), np.cumsum([len(x) for x in self.points])))
+        self.resample(solver.leverages(penalty=solver.cost))
         self._weigh_data(self.misfits > 0.7 * before)
 
     def _weigh_data(self, has_stalled: Array) -> None:

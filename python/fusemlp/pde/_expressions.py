@@ -16,6 +16,8 @@ TWO_MATERIALS = (
     "Across two materials, make the flux a function of its own: write (k u')' = f as the system "
     "[q - k * u.diff(x), q.diff(x) - f]."
 )
+# These functions jump, and SymPy has no derivative for them.
+_STAIRCASES = sp.Mod, sp.floor, sp.ceiling, sp.frac
 
 
 class Unknown(NamedTuple):
@@ -56,6 +58,21 @@ def check_symbols(expression: Any, known: Sequence[Any]) -> None:
         raise ValueError(f"{expression} has the unknown symbol {symbol}. {hint}")
     if any("physics.units" in str(type(x)) for x in sp.preorder_traversal(expression)):
         raise ValueError(f"{expression} has units. Write plain numbers, in one system of units.")
+
+
+def _with_derivatives_taken(formula: Any) -> Any:
+    return formula.replace(lambda x: isinstance(x, sp.Derivative), lambda x: x.doit())
+
+
+def _differentiates_staircase(formula: Any, symbols: Sequence[Any] = ()) -> bool:
+    """Tells whether a formula, or its slope by a symbol, has a derivative of `_STAIRCASES`."""
+    if not formula.has(*_STAIRCASES):
+        return False
+    # SymPy can recurse without end on the derivative of a Mod, so another function stands in.
+    opaque = sp.Function("_staircase", real=True)
+    formula = formula.replace(lambda x: isinstance(x, _STAIRCASES), lambda x: opaque(*x.args))
+    parts = [_with_derivatives_taken(formula), *(formula.diff(x) for x in symbols)]
+    return any(x.expr.has(opaque) for part in parts for x in part.atoms(sp.Derivative))
 
 
 class Compiled:
@@ -133,12 +150,17 @@ def translate(
     check_symbols(given, symbols)
     if given.has(sp.I):
         raise ValueError(f"{given} is complex. Write its real and imaginary parts as a system.")
+    if _differentiates_staircase(given):
+        raise ValueError(
+            f"{given} has the derivative of Mod, floor, ceiling or frac, which has no value where "
+            f"that jumps. Write out the derivative between the jumps. {TWO_MATERIALS}"
+        )
     # Real stand-ins let SymPy differentiate Abs and its like.
     real = {x: sp.Dummy(real=True) for x in symbols}
     inputs = [real[x] for x in variables]
     outputs = [sp.Function(f"_f{i}", real=True)(*inputs) for i in range(len(functions))]
     formula = given.xreplace(real | dict(zip(functions, outputs, strict=True)))
-    formula = formula.replace(lambda x: isinstance(x, sp.Derivative), lambda x: x.doit())
+    formula = _with_derivatives_taken(formula)
     # One of a negative order is a delta function, which would otherwise be computed as zero.
     formula = formula.replace(
         lambda x: isinstance(x, sp.SingularityFunction), lambda x: x.rewrite(sp.Heaviside)
@@ -165,5 +187,10 @@ def translate(
     unknowns = {x: symbol for x, symbol in stand_ins.items() if formula.has(symbol)}
     if not unknowns:
         raise ValueError(f"{given} does not depend on any unknown function.")
+    if _differentiates_staircase(formula, [*unknowns.values(), *(real[x] for x in constants)]):
+        raise ValueError(
+            f"{given} has an unknown function or constant inside Mod, floor, ceiling or frac, "
+            "whose jumps give no slope to follow. Write it with smooth functions."
+        )
     columns = [real[x] for x in (*variables, *data)]
     return Expression(str(given), formula, columns, unknowns, [real[x] for x in constants])

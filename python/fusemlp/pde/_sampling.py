@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import numpy as np
-from scipy import linalg
 from scipy.spatial import KDTree
 
-from ..least_squares import LeastSquares
 from ..network import MLP
 from ._expressions import Array
 from ._networks import rms
@@ -47,15 +45,6 @@ def places_between(
     costs = term.residuals(net, places, constants) ** 2 * distances[:, -1] ** X.shape[1]
     places = places[np.argsort(-costs)]
     return places[term.domain.contains(places)]
-
-
-def leverages(solver: LeastSquares) -> Array:
-    """Returns how far each residual alone decides the fit at its point, from 0 to 1."""
-    jacobian = solver.jacobian()
-    gram = jacobian.T @ jacobian
-    gram[np.diag_indices_from(gram)] += max(solver.cost, 1e-13 * np.trace(gram), 1e-300)
-    rows = linalg.solve_triangular(linalg.cholesky(gram), jacobian.T, "T", check_finite=False)
-    return np.einsum("ij,ij->j", rows, rows)
 
 
 def is_noise(term: ResidualTerm, net: MLP, points: Array, constants: Array) -> bool:

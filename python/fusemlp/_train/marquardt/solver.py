@@ -39,6 +39,8 @@ _FIRST_UPDATE, _UPDATE_PERIOD = 10, 4
 _SETTLED = 1e-3
 # Without a prior, leverages are found with a penalty of this share of the first damping.
 _LEAST_PENALTY = 1e-8
+# Rounding would swamp a given penalty below this share of the trace of J'J.
+_ROUNDING_SHARE = 1e-13
 
 
 class Iterate(NamedTuple):
@@ -335,12 +337,19 @@ class MarquardtSolver:
             lengths = np.sqrt(self._jacobian.squared_rows()) / self._scales
         return np.split(lengths, self._jacobian.ends[1:-1])
 
-    def leverages(self) -> list[Array]:
-        """Returns the share by which the fit follows each residual's target, term by term."""
+    def leverages(self, penalty: float | None = None) -> list[Array]:
+        """Returns the share by which the fit follows each residual's target, term by term.
+
+        A `penalty` is added to those of the fit, on the diagonal of J'J.
+        """
         with self._working():
-            floor = 0 if self._evidence else _LEAST_PENALTY * self._first_damping()
             self._linearize()
-            factorize_prior(self._system, self._penalties + floor)
+            if penalty is None:
+                added = 0 if self._evidence else _LEAST_PENALTY * self._first_damping()
+            else:
+                trace = float(self._jacobian.squared_rows().sum())
+                added = max(penalty, _ROUNDING_SHARE * trace, 1e-300)
+            factorize_prior(self._system, self._penalties + added)
             shares = np.clip(self._system.influence().leverages(), 0, 1 - 1e-12)
         return np.split(shares, self._jacobian.ends[1:-1])
 
