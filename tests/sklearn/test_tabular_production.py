@@ -106,6 +106,13 @@ def test_shap_gets_the_numbers_that_texts_spell():
     plt.close("all")
 
 
+@pytest.mark.parametrize("y", [Y, np.c_[Y, -Y]], ids=["one target", "two targets"])
+def test_several_quantiles_take_sample_weights(y):
+    weights = np.arange(len(X)) % 3
+    model = TabularRegressor(**QUICK, loss="quantile", quantile=[0.1, 0.5, 0.9]).fit(X, y, weights)
+    assert model.held_out_score_ == pytest.approx(model.score(X, y, weights), abs=0.1)
+
+
 def test_several_outputs_are_labelled(models):
     parts = models["classes"].explain(X[:3])
     np.testing.assert_array_equal(parts.to_frame()["b"], parts[:, :, 1])

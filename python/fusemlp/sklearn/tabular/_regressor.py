@@ -217,7 +217,8 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
             found, fitted["_trend"] = forecasting.held_out(found), trend
         if weights is not None:
             weights = weights[run.reported]
-            wanted = np.where(weights[:, None] > 0, wanted, found)  # An outlier could overflow.
+            stand_ins = found if found.ndim == 2 else found[:, 0]
+            wanted = np.where(weights[:, None] > 0, wanted, stand_ins)  # An outlier could overflow.
         scaled = [squeeze(x / size) for x in (wanted, found)]
         with warnings.catch_warnings(action="ignore"):  # R squared warns if there is one row.
             fitted["held_out_score_"] = _score(scaled[0], scaled[1], loss.levels, weights)
