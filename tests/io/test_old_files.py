@@ -18,8 +18,9 @@ from fusemlp import _io
 FOLDER = Path(__file__).parents[1] / "fixtures"
 
 
-def stored_models(pattern):
-    paths = sorted(x for x in FOLDER.glob(pattern) if x.suffix in (".safetensors", ".pickle"))
+def stored_models(*patterns):
+    found = (path for pattern in patterns for path in FOLDER.glob(pattern))
+    paths = sorted(x for x in found if x.suffix in (".safetensors", ".pickle"))
     return pytest.mark.parametrize("path", paths, ids=lambda path: str(path.relative_to(FOLDER)))
 
 
@@ -44,13 +45,14 @@ def test_an_old_file_predicts_and_resumes_as_it_did(path):
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 @pytest.mark.parametrize("is_saved_again", [False, True])
-@stored_models("format-*/estimators/*")
+@stored_models("format-*/estimators/*", "format-*/features/*")
 def test_an_old_estimator_answers_as_it_did(path, is_saved_again, tmp_path):
     model = opened(path)
     if is_saved_again:
         model.save(tmp_path / "again")
         model = fm.load(tmp_path / "again")
-    found = stored.answers(model)
+    is_feature = path.parent.name == "features"
+    found = (stored.FEATURES[path.stem].answers if is_feature else stored.answers)(model)
     with np.load(path.with_suffix(".npz")) as wanted:
         assert found.keys() == wanted.keys()
         for name, values in wanted.items():
@@ -58,6 +60,17 @@ def test_an_old_estimator_answers_as_it_did(path, is_saved_again, tmp_path):
                 assert found[name].tolist() == values.tolist()
             else:
                 assert_close(found[name], values, "float32")
+
+
+def test_the_fixtures_hold_the_features_that_they_are_named_for():
+    models = {x.stem: fm.load(x) for x in FOLDER.glob("format-*/features/*.safetensors")}
+    assert models.keys() == stored.FEATURES.keys()
+    assert "recurring days" in models["panel_forecast"].columns_["day"].note
+    assert models["panel_forecast"].columns_["shop"].note == "a key of the series"
+    assert models["monotone"].columns_["years"].note == "also 'refused', limits; increasing"
+    assert len(models["monotone_quantiles"].members_[0].output) == 3
+    assert models["vectors"].columns_["embedding"].kind == "vector"
+    assert list(models["wide_sparse"].columns_) == [500, "all columns"]
 
 
 @stored_models("format-*/heads/*")
