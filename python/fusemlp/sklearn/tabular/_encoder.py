@@ -19,12 +19,12 @@ from ... import _checks
 from ..._engine import InputEncoder, default_threads
 from .._types import Array, Label
 from ._reading.categories import CategoryReading
-from ._reading.cells import read_column
+from ._reading.cells import RawColumn, read_column
 from ._reading.dates import DateReading
 from ._reading.deadlines import partial_deadline
 from ._reading.features import EncodedColumn, Feature, LeftOut, Reading, check_list
 from ._reading.kinds import LATE, UNIQUE, USELESS, check_kind, fit_columns
-from ._reading.numbers import NumberReading
+from ._reading.numbers import LimitSteps, NumberReading
 from ._reading.quantities import QuantityReading
 from ._reading.table import Table, column_title, find_columns
 from ._reading.target_columns import TargetColumns
@@ -38,6 +38,8 @@ from ._time.timeline import Timeline
 
 # `transform` calls such a function with each feature's index, the feature and its unscaled values.
 FeatureCallback = Callable[[int, Feature, Array], None]
+# `inputs_of` calls such a function with each used column's index, its cells and their encoding.
+ColumnCallback = Callable[[int, RawColumn, EncodedColumn], None]
 # Fitting may take this share of the time until a deadline. The rest is for computing the inputs.
 _FITTING_SHARE = 0.8
 
@@ -113,26 +115,30 @@ class Encoder:
         """
         kinds = declared_kinds(table, column_types)
         kinds = kinds if timeline is None else timeline.kinds(kinds)
-        fitted = fit_columns(table, kinds, targets, partial_deadline(deadline, _FITTING_SHARE))
+        deadline = partial_deadline(deadline, _FITTING_SHARE)
+        fitted = fit_columns(table, kinds, targets, deadline, directions)
         if timeline is not None:
             timeline.adapt(fitted)
         encoder = cls(
             table.labels, [fitted[index][0] for index in range(table.width)], [], table.sparse_width
         )
-        encoder._constrain(directions)
+        encoder._check_constrained(directions)
         encoder._warn_of_unread()
         return encoder, encoder._assemble((fitted.pop(x)[1] for x in encoder.used), table.rows)
 
-    def _constrain(self, directions: Mapping[int, int]) -> None:
-        for index, direction in directions.items():
-            column = self.columns[index]
-            if isinstance(column, NumberReading) and column.axis is None:
-                column.direction = direction
-            elif column.is_used:
-                kind = "the time_column" if getattr(column, "axis", None) else f"a {column.kind}"
+    def _check_constrained(self, indices: Iterable[int]) -> None:
+        """Refuses `monotonic_cst` for those columns, if it could not hold."""
+        for index in indices:
+            column, start = self.columns[index], f"monotonic_cst names {self.title(index)}"
+            if getattr(column, "axis", None):
                 raise ValueError(
-                    f"monotonic_cst names {self.title(index)}, which is read as {kind}. Only a "
-                    "column of numbers can be constrained, so convert it to numbers in their order."
+                    f"{start}, which is the time_column. A forecast's trend and seasons are free "
+                    "to rise and fall with time. Leave out that constraint, or time_column."
+                )
+            if column.is_used and not isinstance(column, NumberReading):
+                raise ValueError(
+                    f"{start}, which is read as a {column.kind}. Only a column of numbers can be "
+                    "constrained, so convert it to numbers in their order."
                 )
 
     def _warn_of_unread(self) -> None:
@@ -266,16 +272,29 @@ class Encoder:
 
     def transform(self, X: Any, owner: str, on_feature: FeatureCallback | None = None) -> Array:
         """Returns the float32 inputs for X. `owner` names the estimator in an error."""
-        table, indices = self.table_of(X, owner)
+        return self.inputs_of(*self.table_of(X, owner), on_feature)
+
+    def inputs_of(
+        self,
+        table: Table,
+        indices: Mapping[int, int] | range,
+        on_feature: FeatureCallback | None = None,
+        on_column: ColumnCallback | None = None,
+    ) -> Array:
+        """Returns the float32 inputs for the result of `table_of`."""
         if not table.rows:
             return np.zeros((0, self.width), np.float32)
 
         def encode(index: int) -> EncodedColumn:
             title, column = self.title(index), self.columns[index]
             raw = read_column(title, table.column(indices[index]), column.rules)
-            return column.encode(title, raw)
+            encoded = column.encode(title, raw)
+            if on_column is not None:
+                on_column(index, raw, encoded)
+            return encoded
 
-        if table.rows == 1 and table.first_row is not None and on_feature is None and self.used:
+        is_watched = on_feature is not None or on_column is not None
+        if table.rows == 1 and table.first_row is not None and self.used and not is_watched:
             return self._one_row(table.first_row(), indices, encode)
         return self._assemble(map(encode, self.used), table.rows, on_feature)
 
@@ -332,6 +351,7 @@ ENCODER_PARTS = (
     TargetEncoding,
     Feature,
     NumberReading,
+    LimitSteps,
     DateReading,
     CategoryReading,
     TextReading,
