@@ -13,6 +13,7 @@ from fusemlp.sklearn import TabularClassifier, TabularRegressor
 from fusemlp.sklearn.tabular._reading.target_columns import TargetColumns, target_encode
 from fusemlp.sklearn.tabular._time.breaks import find_breaks
 from fusemlp.sklearn.tabular._time.calendars import FIRST_YEAR, LAST_YEAR, year_table
+from fusemlp.sklearn.tabular._time.extrapolation import extrapolate
 from fusemlp.sklearn.tabular._time.holidays import find_calendar
 from fusemlp.sklearn.tabular._time.panels import identifying_keys
 
@@ -310,3 +311,78 @@ def test_many_series_of_a_few_times_each_keep_their_levels(years):
 def test_counts_that_are_all_zero_are_refused_as_without_a_time():
     with pytest.raises(ValueError, match="zero in every row"):
         TabularRegressor(**QUICK, loss="poisson").fit({"day": DAYS[:50]}, np.zeros(50))
+
+
+def test_a_panel_with_few_times_has_intervals():
+    day, shop = np.indices((12, 20)).reshape(2, -1)
+    X, y = pd.DataFrame({"day": day, "shop": shop}), np.random.default_rng(0).poisson(50 + shop)
+    low, high = TabularRegressor(**QUICK).fit(X, y).predict_interval(X.assign(day=12)).T
+    assert np.mean((low < y) & (y < high)) > 0.8
+
+
+@pytest.mark.parametrize("step", ["MS", "ME", "QS"])
+def test_a_month_gets_the_same_season_in_every_later_year(step):
+    dates = pd.date_range("2000", "2023-12-31", freq=step)
+    seasons = np.random.default_rng(0).normal(0, 10, (2, 13))
+    y = seasons[0, dates.month] + np.random.default_rng(1).normal(0, 3, len(dates))
+    model = TabularRegressor(**QUICK | {"epochs": 200}).fit({"day": dates}, y)
+    later = pd.date_range("2400", "2407-12-31", freq=step)  # The level is constant by then.
+    assert pd.Series(model.predict(later)).groupby(later.month).std().max() < 0.25
+    assert "recurring" not in model.columns_["day"].note
+
+
+@pytest.mark.parametrize("step", ["MS", "ME"])
+def test_a_month_with_five_saturdays_sells_more(step, tmp_path):
+    days = pd.date_range("2010", "2021-12-31")
+    mean = pd.Series(np.where(days.day_of_week == 5, 8.0, 1.0), days).resample(step).sum()
+    y = mean + np.random.default_rng(0).normal(0, 0.5, len(mean))
+    model = TabularRegressor(**QUICK | {"epochs": 100}).fit({"day": y.index[:120]}, y[:120])
+    found = model.predict(y.index[120:])
+    assert np.std(found - mean[120:]) < 0.4 * mean.std()
+    model.save(tmp_path / "model.safetensors")
+    assert (fm.load(tmp_path / "model.safetensors").predict(y.index[120:]) == found).all()
+    model.to_onnx(tmp_path / "model.onnx")
+    exported = onnx_session(tmp_path / "model.onnx").run(None, {"day": seconds(y.index[120:])})
+    np.testing.assert_allclose(exported[0], found, 1e-4)
+
+
+@pytest.mark.parametrize(("step", "offset"), [("D", 0), ("W", -200), ("MS", 0)])
+def test_with_one_year_of_training_the_forecast_follows_last_years_course(step, offset):
+    dates = pd.date_range("2021-01-01", "2022-12-31", freq=step)
+    mean = offset + 100 + 50 * np.exp(-(((dates.day_of_year.to_numpy() - 200) / 40) ** 2))
+    y, is_past = mean + np.random.default_rng(0).normal(0, 2, len(dates)), dates < "2022-02-15"
+    model = TabularRegressor(**QUICK).fit({"day": dates[is_past]}, y[is_past])
+    assert np.std((model.predict(dates) - mean)[~is_past]) < 0.55 * mean[~is_past].std()
+
+
+def test_a_series_that_did_not_exist_last_year_keeps_its_level():
+    X, _, y, is_past = panel(old=200 + 100 * np.sin(np.arange(560) / 58.1), new=500)
+    is_past = is_past & ((X.shop == "old") | (X.day > DAYS[400]))
+    model = TabularRegressor(**QUICK).fit(X[is_past], y[is_past])
+    np.testing.assert_allclose(model.predict(X[-120:].query("shop == 'new'")), 500, 0.06)
+
+
+def test_a_holiday_at_the_end_of_training_is_no_change_of_the_level():
+    rng = np.random.default_rng(0)
+    y = 100 + rng.normal(0, 1.5, 200).cumsum()
+    usual, y[-1] = y[-2], y[-1] / 2
+    model = TabularRegressor(**QUICK).fit({"day": DAYS[:200]}, y)
+    np.testing.assert_allclose(model.predict(DAYS[200:214]), usual, 0.06)
+
+
+def test_growth_that_compounds_is_carried_on():
+    steps = np.arange(240)
+    mean = np.exp(steps / 60)
+    values = mean[None, :200] * np.random.default_rng(0).normal(1, 0.05, (1, 200))
+    linear, compounding = (
+        extrapolate(values, np.ones((1, 200)), mean[None, :200], mean[None, :200], x)
+        for x in (False, True)
+    )
+    wanted = np.exp((199 + linear.horizons[5]) / 60)
+    assert abs(compounding.levels[0, 5] - wanted) < 0.9 * abs(linear.levels[0, 5] - wanted)
+
+
+def test_intervals_allow_for_the_end_of_a_slope():
+    y = 100 + np.arange(200) + np.random.default_rng(0).normal(0, 0.5, 200)
+    model = TabularRegressor(**QUICK).fit({"day": np.arange(200)}, y)
+    assert model.predict_interval({"day": [230]})[0, 0] < 310 < model.predict({"day": [230]})[0]

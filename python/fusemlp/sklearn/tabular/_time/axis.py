@@ -17,9 +17,9 @@ FURTHEST_POSITION = 1e9
 class TimeAxis:
     """Measures times in steps from the latest of training.
 
-    It gives two inputs. The first rises from -1 to 1 over training, and is constant outside, so
-    that networks can let effects change but not extrapolate them. The second is the position,
-    which is hidden from the networks.
+    It gives two inputs. The first rises from -1 to 1 over the `span` that ends with training, and
+    is constant outside, so that networks can let effects change but not extrapolate them. The
+    second is the position, which is hidden from the networks.
     """
 
     last: float

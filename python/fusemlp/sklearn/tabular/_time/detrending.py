@@ -8,7 +8,8 @@ import numpy as np
 
 from ..._types import Array
 from .breaks import find_breaks
-from .extrapolation import extrapolate
+from .extrapolation import extrapolate, without_spikes
+from .last_year import with_last_year
 from .levels import LEAST_LEVEL, Decomposition, LevelRegression, Panel, floors_at
 from .trend import Trend, key_strides
 
@@ -20,6 +21,10 @@ _MOST_BREAK_CELLS = 2**19
 _LEAST_LEVEL_WEIGHT, _LEAST_BREAK_WEIGHT = 1e-3, 0.05
 # Far ahead, the chance that a break is undone adds a deviation of this share of its size.
 _REVERSAL = 0.5
+# The chance of a turn adds a deviation of this share of the change that is forecast.
+_TURN = 0.5
+# A year with more steps than this has steps that one holiday can fill.
+_LEAST_DAILY_STEPS = 200
 
 
 def _scales(panel: Panel, values: Array) -> Array:
@@ -69,7 +74,8 @@ class _Target(NamedTuple):
         both = whole.values, raw
         if whole.parts.multiplies:  # The root of a count has the same noise at any level.
             both = np.sqrt(whole.values), np.sqrt(raw)
-        breaks = find_breaks(*both, _shares(weights) > _LEAST_BREAK_WEIGHT, panel.year)
+        is_given = _shares(weights) > _LEAST_BREAK_WEIGHT
+        breaks = find_breaks(*both, is_given, panel.year * panel.has_years)
         if not breaks.size:
             return whole
         return cls._fit(panel, LevelRegression(panel, terms, breaks), values, scales, must_multiply)
@@ -103,15 +109,25 @@ class _Target(NamedTuple):
         smooth = np.array([np.interp(positions, panel.knots, x) for x in parts.levels])
         return cls(parts, 0 * scales if parts.multiplies else scales, means, weights, smooth)
 
-    def forecast(self, steps: int) -> tuple[Array, Array, Array]:
+    def forecast(self, panel: Panel, steps: int) -> tuple[Array, Array, Array]:
         """Returns the horizons after the first `steps`, and the levels and deviations there."""
         values, weights, smooth = (x[:, :steps] for x in (self.values, self.weights, self.smooth))
         units = self.scales[:, None] + 0 * smooth
         if self.parts.multiplies:
             units = np.maximum(smooth, 0.25 * smooth.mean(axis=1, keepdims=True))
-        horizons, levels, deviations = extrapolate(values, weights, smooth, units)
+        multiplies = self.parts.multiplies
+        is_daily = panel.year > _LEAST_DAILY_STEPS
+        usual = without_spikes(values, weights, units) if is_daily else values
+        forecast = extrapolate(usual, weights, smooth, units, multiplies)
+        if not panel.has_years:
+            forecast = with_last_year(forecast, values, weights, panel.year, multiplies)
+        horizons, levels, deviations = forecast
+        if panel.has_years:  # Seasons that are fitted to few years hide errors from the backtests.
+            years = max(self.values.shape[1] / panel.year, 1.5)
+            deviations = deviations * np.sqrt((years + 1) / (years - 1))
+        deviations = np.hypot(deviations, _TURN * (levels - levels[:, :1]))
         last = np.array([steps - 1])  # A later break is not known yet.
-        if self.parts.multiplies:
+        if multiplies:
             levels = np.maximum(levels, LEAST_LEVEL * smooth.min(axis=1, keepdims=True))
             deviations = self.parts.with_breaks(deviations, last)
         ahead = self.parts.with_breaks(levels, last)
@@ -204,7 +220,7 @@ class Detrending:
         is_known &= np.bincount(panel.series, panel.weights) > 0
         tables = []
         for target in self._targets:
-            horizons, ahead, deviations = target.forecast(known)
+            horizons, ahead, deviations = target.forecast(panel, known)
             parts, at = target.parts, steps - 1 - np.floor(panel.gap / 2 - past)
             levels = np.array([np.interp(past, panel.knots, x) for x in parts.levels])
             levels = parts.with_breaks(levels, at)

@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
+from scipy.ndimage import median_filter
 from scipy.signal import lfilter
 from scipy.special import softmax
 
@@ -26,6 +27,8 @@ _SLOPE_HALF_LIVES, _LEAST_SLOPE_STEPS = (0.5, 0.125, 0.03), 4
 _YOUNG_SHARE = 0.01
 # A slope has faded to 1 / e after this many of its half-lives.
 _DAMPING = 10.0
+# Growth that compounds changes a slope by at most this factor.
+_MOST_COMPOUNDING = 3
 # The forecast stays level beyond this many times the steps of training.
 _FURTHEST = 8
 # The errors at a horizon count as this many independent ones.
@@ -35,11 +38,13 @@ _RECENCY = 50.0
 # The errors of all other series together count as much as those of so many.
 _MOST_POOLED = 3
 # The best forecasters' errors in the backtests are smaller than new errors, by about this factor.
-_OPTIMISM = 1.2
+_OPTIMISM = 1.3
 # An error is measured against the larger of the level at its origin and the later level over this.
 _MOST_GROWTH = 1.5
 # The variance that a series takes from the others is at most its own times this over its backtests.
 _MOST_BORROWED = 128
+# A value stays within so many mean distances of the median of so many steps around it.
+_SPIKE_LIMIT, _SPIKE_WINDOW = 1.5, 5
 
 
 class Forecast(NamedTuple):
@@ -51,7 +56,9 @@ class Forecast(NamedTuple):
 class _Forecasters:
     """The levels and slopes of every series, as they were known at each origin."""
 
-    def __init__(self, values: Array, weights: Array, scales: Array, origins: Array) -> None:
+    def __init__(
+        self, values: Array, weights: Array, scales: Array, origins: Array, multiplies: bool
+    ) -> None:
         steps = values.shape[1]
         times = np.arange(steps, dtype=float)
         self._origins = origins
@@ -78,6 +85,9 @@ class _Forecasters:
             trust = variance**2 / (variance**2 + (_YOUNG_SHARE * steps) ** 4)
             slope = trust * (product - time * value) / (variance + 0.01)
             own = [slope, slope / 2]
+            if multiplies:  # A constant rate of growth gives a slope in proportion to the level.
+                growth = 1 + slope * (self._latest - time) / np.maximum(value, 1e-300)
+                own.append(slope * growth.clip(1 / _MOST_COMPOUNDING, _MOST_COMPOUNDING))
             if len(values) > 1:
                 relative = (variance * slope / scales).sum(axis=0) / (variance.sum(axis=0) + 1e-9)
                 own.append(scales * relative)
@@ -116,7 +126,24 @@ def _pooled_variances(own: Array, tests: Array) -> Array:
     return np.where(is_tested, (3 * own + borrowed) / 4, 2 * pooled)
 
 
-def extrapolate(values: Array, weights: Array, smooth: Array, scales: Array) -> Forecast:
+def without_spikes(values: Array, weights: Array, scales: Array) -> Array:
+    """Moves (series, steps) values that are far from their neighbours' median towards it.
+
+    A holiday that has occurred only once would otherwise pass for a change of the level.
+    """
+    values = values.copy()
+    for own, is_given, units in zip(values, weights > 0, scales, strict=True):
+        if is_given.sum() > _SPIKE_WINDOW:
+            medians = median_filter(own[is_given], _SPIKE_WINDOW, mode="mirror")
+            distances = own[is_given] - medians
+            limits = _SPIKE_LIMIT * np.mean(abs(distances) / units[is_given]) * units[is_given]
+            own[is_given] = medians + distances.clip(-limits, limits)
+    return values
+
+
+def extrapolate(
+    values: Array, weights: Array, smooth: Array, scales: Array, multiplies: bool
+) -> Forecast:
     """Forecasts (series, steps) values that are free of seasons. A missing one has no weight.
 
     `smooth` has the level at each step as it is known afterwards, and `scales` the unit of errors.
@@ -125,7 +152,7 @@ def extrapolate(values: Array, weights: Array, smooth: Array, scales: Array) -> 
     first = int(_FIRST_ORIGIN * steps)
     origins = np.unique(np.linspace(first, steps - 1, _ORIGINS + 1).round().astype(int))
     units, scales = scales, scales[:, origins]
-    forecasters = _Forecasters(values, weights, scales, origins)
+    forecasters = _Forecasters(values, weights, scales, origins, multiplies)
     totals, sums, smooth_sums = (
         np.pad((weights * x).cumsum(axis=1), [(0, 0), (1, 0)]) for x in (1, values, smooth)
     )

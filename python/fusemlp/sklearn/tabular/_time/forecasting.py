@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import numpy as np
 
 from ..._types import Array
@@ -14,6 +16,7 @@ from .._ensemble.training import Training
 from .._reading.categories import CategoryReading
 from .._reading.target_columns import TargetColumns
 from .detrending import Detrending, SeriesKeys, rough_remainders
+from .months import trading_days
 from .panels import drifting_keys
 from .spreads import error_spreads
 from .trend import Trend
@@ -63,8 +66,10 @@ class Forecasting:
                 timeline.possible_keys, panel.positions, rough[:, 0], scaled[:, 0]
             )
         ):
-            timeline = run.timeline = timeline._replace(keys=keys)
+            timeline = run.timeline = dataclasses.replace(timeline, keys=keys)
             rough = rough_remainders(timeline.panel(timeline.series, weights), scaled)
+        if timeline.kind != "number" and (days := trading_days(timeline.times, rough, weights)):
+            timeline = run.timeline = dataclasses.replace(timeline, calendar=days)
         self._timeline, self._time, self._values = timeline, timeline.column, values
         self._rough, self._weights, self.rough_task = rough, weights, Task(rough, weights)
 

@@ -32,7 +32,8 @@ class Panel(NamedTuple):
     series: Array  # numbered from 0
     positions: Array  # in steps of time, and 0 at the latest row
     weights: Array  # with a mean of 1
-    year: float  # the steps in a year, or 0 if the times do not show its seasons
+    year: float  # the steps in a year, or 0 if the times are not dates
+    has_years: bool  # whether the times show the seasons of more than one year
     gap: float  # the usual distance between two times, which is under 1 if a step has several
 
     @property
@@ -51,7 +52,7 @@ class Panel(NamedTuple):
         """The positions between which a level is linear: too far apart to follow the seasons."""
         span = max(-self.positions.min(), 1)
         spacing = max(span / _USUAL_KNOTS, _LEAST_SPACING)
-        if self.year:
+        if self.has_years:
             spacing = self.year * math.ceil(span / self.year / _MOST_KNOTS)
         return np.append(-span, spacing * np.arange(1 - max(round(span / spacing), 1), 1))
 
@@ -102,7 +103,7 @@ def floors_at(floors: Array, offsets: Array) -> Array:
 
 
 def _waves(panel: Panel) -> Array:
-    count = min(_HARMONICS, int(panel.year / 2 + 0.1))
+    count = min(_HARMONICS, int(panel.year / 2 + 0.1)) * panel.has_years
     angles = np.outer(panel.positions, np.arange(1, count + 1) * math.tau / (panel.year or 1))
     return np.hstack([np.cos(angles), np.sin(angles)])
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ...._data import ColumnLabels
 from ..._types import Array
 from .._reading.cells import Cells, Numbers, read_column
 from .._reading.date_parsing import DAY, YEAR
@@ -20,7 +20,9 @@ from .._reading.quantities import QuantityReading
 from .._reading.table import Table
 from .._reading.target_columns import TargetColumns
 from .axis import TimeAxis
+from .calendars import Calendar
 from .levels import Panel
+from .months import are_months, monthly_features
 from .panels import SHORT_FILL, combined, identifying_keys
 
 _HELD_SHARE = 0.2
@@ -28,6 +30,9 @@ _HELD_SHARE = 0.2
 _LEAST_DAYS = 14
 # Steps are made longer until there are at most so many, and so many for all series together.
 _MOST_STEPS, _MOST_CELLS = 8192, 2**21
+# Beside a trend, the networks' input for the time spans so many years, but at most so many times
+# the span of training. It then varies too little for them to fit the noise of the latest rows.
+_CHANGE_YEARS, _MOST_STRETCH = 12, 5
 # A column can be a key if each of its values has this many rows on average, or most times.
 _LEAST_ROWS = 4
 # Dates may be written as whole numbers in these layouts, within these years. Each layout has its
@@ -45,13 +50,11 @@ _YEARS = 1800, 2200
 
 def time_index(table: Table, label: Any, kinds: Mapping[int, str]) -> int:
     """Returns the index of the column that `time_column` names."""
-    labels = list(table.labels or range(table.width))
-    if isinstance(label, list | set | dict) or (key := ColumnLabels([label])[0]) not in labels:
-        raise ValueError(
-            f"time_column names {label!r}, which is not a column of X. If it is the index, call "
-            "reset_index() first."
-        )
-    if kinds.get(index := labels.index(key)) in ("ignore", "category", "text"):
+    try:
+        (index,) = table.indices_of("time_column", [label])
+    except ValueError as error:
+        raise ValueError(f"{error} If it is the index, call reset_index() first.") from None
+    if kinds.get(index) in ("ignore", "category", "text"):
         raise ValueError(f"column_types gives the time_column the type {kinds[index]!r}.")
     return index
 
@@ -125,7 +128,8 @@ def _possible_keys(
     return {x[2]: x[3] for x in found if not x[1]}, {x[2]: x[3] for x in found if x[1]}
 
 
-class Timeline(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Timeline:
     """The times and the series of training's rows."""
 
     column: int
@@ -135,34 +139,36 @@ class Timeline(NamedTuple):
     has_years: bool  # whether the times show the seasons of more than one year
     possible_keys: dict[int, Array]
     keys: list[int]  # the columns that tell the series apart
+    has_trend: bool  # whether a trend follows the level, so that the networks need not
+    calendar: Calendar | None = None  # for months, in which the encoder finds no recurring days
 
     @classmethod
-    def of(cls, table: Table, index: int, kinds: Mapping[int, str], has_series: bool) -> Timeline:
+    def of(cls, table: Table, index: int, kinds: Mapping[int, str], has_trend: bool) -> Timeline:
         reading, times = _read_times(table, index, kinds.get(index))
         distinct, order = np.unique(times, return_inverse=True)
         gaps = np.diff(distinct)
         gap = float(gaps[gaps <= 1.5 * np.median(gaps)].mean())
         has_years = any(x.period == YEAR for x in reading.features)
         columns, measured = (
-            _possible_keys(table, index, kinds, len(distinct)) if has_series else ({}, {})
+            _possible_keys(table, index, kinds, len(distinct)) if has_trend else ({}, {})
         )
         # A price may tell the series apart so far, but would make a new one when it changes.
         keys = identifying_keys(columns, order)
         if measured and not keys:
             keys = identifying_keys(columns | measured, order)
         kind = (reading.declared or "date") if isinstance(reading, DateReading) else "number"
-        return cls(index, times, gap, kind, has_years, columns | measured, keys)
+        return cls(index, times, gap, kind, has_years, columns | measured, keys, has_trend)
 
     @property
     def order(self) -> Array:
         """Each row's place among the distinct times."""
         return np.unique(self.times, return_inverse=True)[1]
 
-    @property
+    @cached_property
     def series(self) -> Array:
         return combined((self.possible_keys[x] for x in self.keys), len(self.times))
 
-    @property
+    @cached_property
     def axis(self) -> TimeAxis:
         span, step = float(np.ptp(self.times)), self.gap
         if self.kind != "number" and step < DAY <= span / _LEAST_DAYS:
@@ -170,12 +176,14 @@ class Timeline(NamedTuple):
         most = np.clip(_MOST_CELLS // (self.series.max() + 1), 16, _MOST_STEPS)
         factor = math.ceil(span / step / most)
         step *= 7 * math.ceil(factor / 7) if step == DAY and factor > 1 else factor
+        if self.has_trend and self.kind != "number":
+            span = min(max(span, _CHANGE_YEARS * YEAR), _MOST_STRETCH * span)
         return TimeAxis(float(self.times.max()), step, span / step)
 
     def panel(self, series: Array, weights: Array) -> Panel:
         axis = self.axis
-        year, gap = YEAR / axis.step * self.has_years, self.gap / axis.step
-        return Panel(series, axis.positions(self.times), weights, year, min(gap, 1))
+        year, gap = YEAR / axis.step * (self.kind != "number"), min(self.gap / axis.step, 1)
+        return Panel(series, axis.positions(self.times), weights, year, self.has_years, gap)
 
     def is_latest(self, has_weight: Array) -> Array:
         """Returns a mask of the rows to hold out, which have the latest times."""
@@ -196,11 +204,14 @@ class Timeline(NamedTuple):
         if not isinstance(reading, QuantityReading):
             raise ValueError("time_limit left no time to read the time_column. Raise it.")
         # The features of the time itself give zeros, and still know the range of training.
+        constant: dict[str, Any] = {"spread": 1e300, "knots": [0.0], "ranks": [0.0]}
         reading.features = [
-            x if x.period else dataclasses.replace(x, spread=1e300, knots=[0.0], ranks=[0.0])
+            x if x.period else dataclasses.replace(x, **constant, has_levels=False)
             for x in reading.features
         ]
-        reading.axis = self.axis
+        if self.kind != "number" and are_months(self.times):
+            reading.features = monthly_features(reading.features, self.times)
+        reading.axis, reading.calendar = self.axis, reading.calendar or self.calendar
         fitted[self.column] = (
             reading,
             encoded._replace(values=self.times, plain=reading.plain(self.times)),

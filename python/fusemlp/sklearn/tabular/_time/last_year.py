@@ -1,0 +1,77 @@
+"""Lets a forecast follow last year's course, where training is too short to learn the seasons.
+
+One year cannot tell a season from a passing change, so the course is followed only in part.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from scipy.ndimage import gaussian_filter1d
+
+from ..._types import Array
+from .extrapolation import Forecast
+
+# Training must span this share of a year, which must have at least so many steps.
+_LEAST_SPAN, _LEAST_STEPS = 0.96, 3
+# The course is smoothed by a Gaussian kernel, whose deviation is this share of a year.
+_SMOOTHING = 0.02
+# The forecast takes these shares of the smooth course, and of the spikes around it.
+_COURSE_SHARE, _SPIKE_SHARE = 0.6, 0.7
+# The course keeps this share of the change since last year, and at most this factor.
+_KEPT_CHANGE, _MOST_CHANGE = 0.8, 5.0
+# A spike is what a step differs from the course, beyond so many times the median difference.
+_LEAST_SPIKE = 2.5
+# The horizons of the year ahead add at most so many levels.
+_MOST_CELLS = 2**19
+
+
+def _smoothed(values: Array, weights: Array, width: float) -> tuple[Array, Array]:
+    """Returns (series, steps) local means, and whether each has values near enough."""
+    sums, totals = (
+        gaussian_filter1d(x, width, mode="constant") for x in (values * weights, weights)
+    )
+    return sums / np.maximum(totals, 1e-300), totals > 1e-2 * totals.max(axis=1, keepdims=True)
+
+
+def _spikes(values: Array, course: Array, is_given: Array, multiplies: bool) -> Array:
+    """Returns how far each value stands out from the `course`, relatively if that multiplies."""
+    distances = (values - course) * is_given
+    if multiplies:
+        distances /= np.maximum(course, 0.25 * course.mean(axis=1, keepdims=True) + 1e-300)
+    is_counted = is_given | ~is_given.any(axis=1, keepdims=True)
+    usual = np.nanmedian(np.where(is_counted, abs(distances), np.nan), axis=1, keepdims=True)
+    return distances - distances.clip(-_LEAST_SPIKE * usual, _LEAST_SPIKE * usual)
+
+
+def with_last_year(
+    forecast: Forecast, values: Array, weights: Array, year: float, multiplies: bool
+) -> Forecast:
+    """Blends the forecast's first year with last year's course of the (series, steps) `values`.
+
+    `year` is the number of steps in one. Days are compared 52 weeks apart, to keep their weekdays.
+    """
+    count, steps = values.shape
+    if year < _LEAST_STEPS or steps < _LEAST_SPAN * year:
+        return forecast
+    lag, width = 364 if round(year) == 365 else round(year), _SMOOTHING * year
+    ahead = np.arange(1, lag + 1, math.ceil(count * lag / _MOST_CELLS))
+    horizons = np.append(ahead, forecast.horizons[forecast.horizons > lag])
+    levels, deviations = (
+        np.array([np.interp(horizons, forecast.horizons, x) for x in table])
+        for table in forecast[1:]
+    )
+    course, is_known = _smoothed(values, weights, width)
+    end = max(steps - lag, round(2 * width), 1)
+    then, was_known = (x[:, -1:] for x in _smoothed(values[:, :end], weights[:, :end], width))
+    earlier, now, usual = (steps - 1 + ahead - lag).clip(0), course[:, -1:], levels[:, : len(ahead)]
+    spikes = _spikes(values, course, weights > 0, multiplies)[:, earlier]
+    if multiplies:
+        change = (now / np.maximum(then, 1e-300)).clip(1 / _MOST_CHANGE, _MOST_CHANGE)
+        repeated, spikes = course[:, earlier] * change**_KEPT_CHANGE, spikes * usual
+    else:
+        repeated = course[:, earlier] + _KEPT_CHANGE * (now - then)
+    changes = _COURSE_SHARE * (repeated - usual) + _SPIKE_SHARE * spikes
+    levels[:, : len(ahead)] += changes * (is_known[:, earlier] & is_known[:, -1:] & was_known)
+    return Forecast(horizons, levels, deviations)
