@@ -107,7 +107,7 @@ UNTUNED: Series = {
 
 
 def tuned(data: Path) -> Series:
-    """Returns the series on which the method was developed."""
+    """Returns the series on which the method was developed, whole and in windows of a few years."""
 
     def shared(name: str, *columns: str) -> Callable[[], pd.DataFrame]:
         return lambda: _dated(pd.read_csv(data / f"{name}.csv.gz"), *columns)

@@ -355,6 +355,15 @@ def test_with_one_year_of_training_the_forecast_follows_last_years_course(step, 
     assert np.std((model.predict(dates) - mean)[~is_past]) < 0.55 * mean[~is_past].std()
 
 
+def test_dates_without_any_cycle_can_be_exported(tmp_path):
+    dates = pd.date_range("2021", periods=80, freq="W")
+    y = np.random.default_rng(0).normal(size=60).cumsum()
+    model = TabularRegressor(**QUICK).fit({"day": dates[:60]}, y)
+    model.to_onnx(tmp_path / "model.onnx")
+    found = onnx_session(tmp_path / "model.onnx").run(None, {"day": seconds(dates)})
+    np.testing.assert_allclose(found[0], model.predict(dates), atol=1e-4)
+
+
 def test_a_series_that_did_not_exist_last_year_keeps_its_level():
     X, _, y, is_past = panel(old=200 + 100 * np.sin(np.arange(560) / 58.1), new=500)
     is_past = is_past & ((X.shop == "old") | (X.day > DAYS[400]))

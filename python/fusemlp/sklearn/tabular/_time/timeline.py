@@ -159,7 +159,7 @@ class Timeline:
         kind = (reading.declared or "date") if isinstance(reading, DateReading) else "number"
         return cls(index, times, gap, kind, has_years, columns | measured, keys, has_trend)
 
-    @property
+    @cached_property
     def order(self) -> Array:
         """Each row's place among the distinct times."""
         return np.unique(self.times, return_inverse=True)[1]
@@ -204,7 +204,7 @@ class Timeline:
         if not isinstance(reading, QuantityReading):
             raise ValueError("time_limit left no time to read the time_column. Raise it.")
         # The features of the time itself give zeros, and still know the range of training.
-        constant: dict[str, Any] = {"spread": 1e300, "knots": [0.0], "ranks": [0.0]}
+        constant: dict[str, Any] = {"spread": 1e300, "knots": [0.0, 1.0], "ranks": [0.0, 0.0]}
         reading.features = [
             x if x.period else dataclasses.replace(x, **constant, has_levels=False)
             for x in reading.features
