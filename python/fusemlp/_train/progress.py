@@ -23,7 +23,7 @@ class Progress:
 
     def __init__(self, wanted: bool | None, total: float, unit: str = "epoch") -> None:
         self._wanted = wanted
-        self._total = total
+        self.total = total
         self._unit = unit
         self._start = time.monotonic()
         self._bar: Any = None
@@ -38,7 +38,7 @@ class Progress:
 
             counts = "{n:.1f}/{total:.0f} {unit}s [{elapsed}<{remaining}{postfix}]"
             self._bar = tqdm(
-                total=self._total,
+                total=self.total,
                 initial=done,
                 unit=self._unit,
                 bar_format="{l_bar}{bar}| " + counts,
@@ -46,7 +46,7 @@ class Progress:
             )
         if latest:
             self._bar.set_postfix(latest, refresh=False)
-        self._bar.update(min(done, self._total) - self._bar.n)
+        self._bar.update(min(done, self.total) - self._bar.n)
 
     def close(self) -> None:
         if self._bar is not None:

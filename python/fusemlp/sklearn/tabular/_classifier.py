@@ -137,7 +137,8 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
     Parameters
     ----------
     n_members : int, optional
-        The number of networks that are kept. The default is 6, or more with a `time_limit`.
+        The number of networks that are kept. The default is 9, or 4 from 10,000 rows, or more with
+        a `time_limit`.
     epochs : int, optional
         The most epochs for each network. The default depends on the table's size.
     hidden_layer_sizes, learning_rate, dropout, weight_decay : optional

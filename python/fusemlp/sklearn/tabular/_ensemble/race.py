@@ -1,9 +1,9 @@
 """Races recipes on held-out rows, by successive halving, and makes an ensemble of the best.
 
 A candidate is a recipe in the race. It trains one network on each split of a cross-validation that
-it reaches. For n finalists, 3.5n candidates run the first split, the best 2n run the second, and
-the best n run the other three. Candidates are ranked by their shares of the best blend. The
-finalists then train again on all rows, for the number of epochs that was best on the splits.
+it reaches. All candidates run the first split, the best run the second, and the finalists run the
+other three. Candidates are ranked by their shares of the best blend. The finalists then train again
+on all rows, for a number of epochs that follows from the best on the splits.
 Predictions are kept in the smaller form that `Task.reduce` gives, which is called reduced.
 """
 
@@ -26,7 +26,7 @@ from .jobs.bayesian import BayesianRecipe, suits
 from .jobs.candidates import Candidate, ranked
 from .jobs.speculation import speculate
 from .jobs.trainer import CandidateTrainer
-from .recipe import RECIPES, Recipe
+from .recipe import Portfolio, Recipe, portfolio_for
 from .shrinkage import constant_share, scale_outputs
 
 # An ensemble has about this many networks for each finalist.
@@ -41,13 +41,10 @@ _LEAST_EPOCH_SHARE = 0.7
 _TIMED_ROWS = 2048
 # This is added to each finalist's share of the ensemble, so that none has a share of zero.
 _SHARE_OFFSET = 0.02
+# In each race of a search, this many variants start, and this many may run all the splits.
+_VARIANTS, _FINAL_VARIANTS = 4, 2
 # Each built-in recipe has this weight as a parent of variants, where a finalist has its share.
 _RECIPE_WEIGHT = 0.03
-
-
-def candidates_per_split(n_finalists: int) -> tuple[int, ...]:
-    """Returns how many candidates run each split."""
-    return math.ceil(3.5 * n_finalists), 2 * n_finalists, *[n_finalists] * (FOLDS - 2)
 
 
 @dataclass
@@ -58,6 +55,10 @@ class Race(CandidateTrainer):
     constant_share: float = 0.0  # the constant's weight; the finalists divide the rest
     _refitting: list[Candidate] = field(default_factory=list)  # whose refits are uncollected
     _blends: BlendCache = field(default_factory=BlendCache)  # by the splits that they cover
+
+    @property
+    def _portfolio(self) -> Portfolio:
+        return portfolio_for(self.n_training_rows)
 
     def _train_on_splits(
         self, candidates: Sequence[Candidate], splits: range, sizes: Sequence[int] = ()
@@ -101,7 +102,8 @@ class Race(CandidateTrainer):
         """Estimates how many networks can train in the time that is left, by timing one epoch."""
         if self.budget.seconds_left <= 0:
             return 0
-        recipe, rows = self._enter(RECIPES[0]).recipe, slice(_TIMED_ROWS)
+        # SOAP's first steps are slower than its others, so the time is that of a recipe with Adam.
+        recipe, rows = self._enter(Recipe()).recipe, slice(_TIMED_ROWS)
         (output, targets), inputs = self.task.output_and_targets(), self.inputs[rows]
         net = recipe.network(self.encoder, output, 0)
         settings = recipe.settings(self.n_training_rows)
@@ -112,20 +114,26 @@ class Race(CandidateTrainer):
         except DivergenceError:
             return math.inf
         seconds = (history.seconds[1] - history.seconds[0]) * all_rows / len(inputs)
+        timed, *works = (
+            dataclasses.replace(x, **self.overrides).work(self.encoder, self.n_training_rows)
+            for x in (recipe, *self._portfolio.recipes)
+        )
+        seconds *= float(np.mean(works)) / timed
         return self.budget.seconds_left * self.scheduler.workers / max(seconds, 1e-9)
 
     def _plan(self, n_finalists: int) -> tuple[tuple[int, ...], float]:
         """Returns how many candidates run each split, and the share of their epochs that fits."""
         networks = math.inf if self.budget.deadline is None else self._affordable_networks()
-        plans = map(candidates_per_split, (n_finalists, min(n_finalists, 2), 1))
+        plans = map(self._portfolio.candidates_per_split, (n_finalists, min(n_finalists, 2), 1))
         sizes = next((x for x in plans if networks >= _LEAST_EPOCH_SHARE * sum(x)), (1,) * FOLDS)
         return sizes, min(networks / sum(sizes), 1)
 
     def find_finalists(self, n_finalists: int, members: int) -> None:
         """Finds the finalists, and starts to refit them for an ensemble of that many members."""
         sizes, epoch_share = self._plan(n_finalists)
-        more = (RECIPES[x % len(RECIPES)].varied(self.rng) for x in range(len(RECIPES), sizes[0]))
-        candidates = [self._enter(recipe) for recipe in (*RECIPES[: sizes[0]], *more)]
+        recipes = self._portfolio.recipes
+        more = (recipes[x % len(recipes)].varied(self.rng) for x in range(len(recipes), sizes[0]))
+        candidates = [self._enter(recipe) for recipe in (*recipes[: sizes[0]], *more)]
         is_plain = not (self.overrides or self.folds.is_in_time)
         if epoch_share < 1:
             for candidate in candidates:
@@ -162,7 +170,7 @@ class Race(CandidateTrainer):
         """
         rows = self.scored_rows[0]
         for owner in self._refitting:
-            least_length = owner.refit_length - 1e-9
+            least_length = owner.refit_length(self.task) - 1e-9
             most_cost = self.task.cost(owner.predictions[0], rows)
             for slot in range(FOLDS, len(owner.started)):
                 net, length, *_ = self.scheduler.result(owner.started[slot])
@@ -199,10 +207,10 @@ class Race(CandidateTrainer):
 
     def _race_variants(self, effort: float) -> list[Candidate]:
         """Returns the new variants that ran all splits in time, and always had a share."""
-        sizes = candidates_per_split(2)
-        shares = np.array([x.share for x in self.finalists] + [_RECIPE_WEIGHT] * len(RECIPES))
-        parents = [*(x.recipe for x in self.finalists), *RECIPES]
-        drawn = self.rng.choice(len(parents), sizes[1], p=shares / shares.sum())
+        recipes = self._portfolio.recipes
+        shares = np.array([x.share for x in self.finalists] + [_RECIPE_WEIGHT] * len(recipes))
+        parents = [*(x.recipe for x in self.finalists), *recipes]
+        drawn = self.rng.choice(len(parents), _VARIANTS, p=shares / shares.sum())
         candidates = [self._enter(parents[index].varied(self.rng, effort)) for index in drawn]
         entered = candidates
         for splits in _STAGES:
@@ -211,7 +219,7 @@ class Race(CandidateTrainer):
                 candidates = []
                 break
             order, _ = self._rank([*self.finalists, *candidates], splits.stop)
-            candidates = [x for x in order if x in candidates and x.share > 0][: sizes[-1]]
+            candidates = [x for x in order if x in candidates and x.share > 0][:_FINAL_VARIANTS]
             if not candidates:
                 break
         self._record_traces(entered)

@@ -3,25 +3,36 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....embeddings import CategoryEmbedding, GridEmbedding, Scale
+from ....embeddings import CategoryEmbedding, GridEmbedding, PeriodicEmbedding, Scale
 from ....layers import Dense, Dropout, Layer, Maxout
 from ....network import MLP
-from ....optimizers import Adam
+from ....optimizers import SOAP, Adam
 from ....outputs import Output
 from ....schedules import Cosine
 from .._encoder import Encoder
 from .._monotone import bounds_of, start_within
+from .folds import FOLDS
 
 # Beyond this many numbers, embeddings would make the first layer far larger than the rest.
 _MOST_EMBEDDED = 256
 # The batch size for tables of at least so many rows. Small tables need small batches to get
 # enough steps.
 _BATCH_ROWS = {0: 32, 500: 64, 2000: 128, 4000: 256, 50_000: 512}
+# From this many rows, a table has recipes of its own.
+_LARGE_ROWS = 10_000
+_LEAST_CANDIDATES = 4
+# SOAP rotates the sides of a weight matrix that are no longer than this.
+_LONGEST_ROTATED = 256
+# SOAP takes smaller steps in directions whose gradients are under this, which hold mostly noise.
+_SOAP_EPSILON = 1e-4
+# A periodic embedding gives each number so many values, which take as long as so much `work`.
+_PERIODIC_SIZE, _PERIODIC_WORK = 4, 400
 
 
 @dataclass(frozen=True)
@@ -37,10 +48,12 @@ class Recipe:
     finer_std: float = 0.2
     grid_rate: float = 0.3
     finer_rate: float = 1.0
+    frequency: float = 0.0  # that of a `PeriodicEmbedding` beside the grids, or 0 for none
     scale_rate: float = 30.0  # the rate factor of the `Scale` on the inputs
     input_dropout: float = 0.1
     dropout: float = 0.05
     dropout_fades: bool = True  # whether dropout falls to zero during training
+    uses_soap: bool = False  # whether the optimizer is SOAP, and not Adam
     rate: float = 0.012
     decay: float = 0.1
     l1: float = 3e-5
@@ -58,50 +71,92 @@ class Recipe:
 
     def work(self, encoder: Encoder, rows: int) -> float:
         """Returns a number that is roughly proportional to the time that one network trains for."""
-        inputs = encoder.width + (self.grid_size * encoder.feature_count if self.pieces else 0)
+        gridded, periodic = self._embedded_numbers(encoder)
+        inputs = encoder.width + self.grid_size * gridded + _PERIODIC_SIZE * periodic
         sizes = np.array(
             [inputs + sum(min(count, 8) for count in encoder.code_counts), *self.units]
         )
-        return self.epochs_for(rows) * float(sizes[:-1] @ sizes[1:] + 40 * sizes.sum())
+        products = sizes[:-1] * sizes[1:]
+        if self.uses_soap:  # Rotating a side takes as long as that many more rows in a batch.
+            rotated = np.where(sizes <= _LONGEST_ROTATED, sizes, 0)
+            products = products * (1 + (rotated[:-1] + rotated[1:]) / self._batch_rows(rows))
+        each_row = products.sum() + 40 * sizes.sum() + _PERIODIC_WORK * periodic
+        return self.epochs_for(rows) * float(each_row)
+
+    def _batch_rows(self, rows: int) -> int:
+        return round(self.batch * max(x for least, x in _BATCH_ROWS.items() if rows >= least))
+
+    def _is_monotone(self, encoder: Encoder) -> bool:
+        return self.obeys_constraints and bool(encoder.directions)
+
+    def _embedded_numbers(self, encoder: Encoder) -> tuple[int, int]:
+        """Returns how many numbers are embedded by grids, and how many by periodic functions."""
+        count = encoder.feature_count if encoder.feature_count <= _MOST_EMBEDDED else 0
+        is_periodic = self.frequency and not self._is_monotone(encoder)
+        return count if self.pieces else 0, count if is_periodic else 0
+
+    def _unused_inputs(self, encoder: Encoder) -> list[int]:
+        encodings = range(encoder.width)[encoder.target_encoding_inputs]
+        return [*encoder.hidden_inputs.values(), *(() if self.uses_encodings else encodings)]
 
     def network(self, encoder: Encoder, output: Output, seed: int, extra: int = 0) -> MLP:
         """Returns a new network for the encoder's inputs, with `extra` more before the codes."""
         layers: list[Layer] = []
         if encoder.code_counts:
-            layers.append(CategoryEmbedding(encoder.code_counts, rate_factor=0.3))
-        if self.pieces and 0 < encoder.feature_count <= _MOST_EMBEDDED:
+            layers.append(
+                CategoryEmbedding(
+                    encoder.code_counts,
+                )
+            )
+        gridded, periodic = self._embedded_numbers(encoder)
+        if gridded:
             levels = np.arange(len(self.pieces))
             std = (self.grid_std * self.finer_std**levels).tolist()
             rates = (self.grid_rate * self.finer_rate**levels).tolist()
-            shape = encoder.feature_count, self.grid_size, self.pieces
+            shape = gridded, self.grid_size, self.pieces
             layers.append(GridEmbedding(*shape, std=std, rate_factor=rates))
+        if periodic:
+            layers.append(
+                PeriodicEmbedding(
+                    periodic, _PERIODIC_SIZE, frequency=self.frequency, rate_factor=0.3
+                )
+            )
         layers.append(Scale(self.scale_rate))
-        scale = f"hidden.{len(layers) - 1}.scale"
         if self.input_dropout:
             layers.append(Dropout(self.input_dropout))
-        is_monotone = self.obeys_constraints and bool(encoder.directions)
+        is_monotone = self._is_monotone(encoder)
         for units in self.units:
             dense = Dense(units, self.activation, init="he", bias=0.0)
             layers.append(Maxout(units, init="lecun") if is_monotone else dense)
             if self.dropout:
                 layers.append(Dropout(self.dropout))
         net = MLP(encoder.width + extra, layers, output, seed=seed, standardize=False)
-        # With an input's scale and its weights at zero, neither ever has a gradient.
-        unused = [*encoder.hidden_inputs.values()]
-        if not self.uses_encodings:
-            unused += range(encoder.width)[encoder.target_encoding_inputs]
-        net.parameters[scale][unused] = net.weights[0][unused] = 0
+        # With an input's scale and its weights at zero, neither has a gradient.
+        unused = self._unused_inputs(encoder)
+        net.parameters[_scale_name(net)][unused] = net.weights[0][unused] = 0
         if is_monotone:
             start_within(net, bounds_of(encoder, net))
         return net
 
+    def bounds(self, encoder: Encoder, net: MLP) -> dict[str, Any]:
+        """Returns that argument of `MLP.fit` for a network of this recipe."""
+        bounds = bounds_of(encoder, net) if self._is_monotone(encoder) else {}
+        # Rounding in SOAP's rotations moves weights that have no gradient, and they would grow.
+        if self.uses_soap and (unused := self._unused_inputs(encoder)):
+            name, is_used = _scale_name(net), np.ones(len(net.weights[0]), bool)
+            is_used[unused] = False
+            lows = bounds.get(name, [-np.inf])[0]
+            bounds[name] = np.where(is_used, lows, 0), np.where(is_used, np.inf, 0)
+        return bounds
+
     def settings(self, rows: int) -> dict[str, Any]:
         """Returns the arguments of `MLP.fit` for a table with that many rows."""
-        batch = max(size for least, size in _BATCH_ROWS.items() if rows >= least)
+        rate = Cosine(self.rate, warmup=0.05)
+        soap = SOAP(rate, 0.9, 0.95, _SOAP_EPSILON, _LONGEST_ROTATED)
         return {
             "epochs": self.epochs_for(rows),
-            "batch_size": round(self.batch * batch),
-            "optimizer": Adam(Cosine(self.rate, warmup=0.05), beta2=0.95, lazy=True),
+            "batch_size": self._batch_rows(rows),
+            "optimizer": soap if self.uses_soap else Adam(rate, beta2=0.95, lazy=True),
             "weight_decay": self.decay,
             "l1": self.l1,
             "average": self.average,
@@ -127,12 +182,19 @@ class Recipe:
         )
 
 
+def _scale_name(net: MLP) -> str:
+    place = next(x for x, layer in enumerate(net.hidden) if isinstance(layer, Scale))
+    return f"hidden.{place}.scale"
+
+
 _CHOICES: dict[str, list[Any]] = {
     "units": [(64,), (64, 64), (64, 64, 64), (128, 64), (128, 128), (64, 64, 64, 64)],
     "activation": ["mish", "silu", "relu"],
     "pieces": [(), (8,), (4, 16), (2, 8, 32), (4, 16, 64), (4, 16, 64, 256)],
     "grid_size": [4, 8],
-    "input_dropout": [0.0, 0.05, 0.1, 0.2],
+    "frequency": [0.0, 0.1, 0.3, 1.0],
+    "uses_soap": [False, True],
+    "input_dropout": [0.0, 0.05, 0.1, 0.2, 0.4],
     "dropout": [0.0, 0.05, 0.1, 0.2],
     "l1": [0.0, 1e-5, 3e-5, 1e-4, 3e-4],
     "batch": [0.5, 1.0],
@@ -150,28 +212,75 @@ _RANGES = {
     "finer_rate": (0.3, 2),
 }
 
-# Each recipe is the best on a different kind of table. A small race takes the first few.
+
+class Portfolio(NamedTuple):
+    """The recipes for tables of some size, and how large their race is by default."""
+
+    recipes: tuple[Recipe, ...]  # Each is the best on another kind of table.
+    members: int
+    # The first and the second split have so many candidates for each finalist.
+    candidates: tuple[float, float]
+
+    def candidates_per_split(self, n_finalists: int) -> tuple[int, ...]:
+        """Returns how many candidates run each split. A small race takes the first recipes."""
+        first, second = (math.ceil(x * n_finalists) for x in self.candidates)
+        return max(first, _LEAST_CANDIDATES), second, *[n_finalists] * (FOLDS - 2)
+
+
+def portfolio_for(rows: int) -> Portfolio:
+    return LARGE_TABLES if rows >= _LARGE_ROWS else SMALL_TABLES
+
+
 # fmt: off
-RECIPES = (
-    Recipe(),
-    # This one suits values that repeat, each with an effect of its own.
-    Recipe(activation="relu", grid_size=8, finer_std=0.4, finer_rate=2, input_dropout=0.05,
-           dropout=0, rate=0.02, decay=0.5, length=1.5, uses_encodings=True),
-    # This one suits smooth functions.
-    Recipe((64, 64), pieces=(), input_dropout=0.2, rate=0.006, decay=0.03, l1=0, average=0.99,
-           batch=0.5),
+_SOAP = Recipe((64, 64), "relu", grid_size=8, finer_std=0.4, finer_rate=2, input_dropout=0.05,
+               dropout=0, uses_soap=True, rate=0.02, decay=0.5, length=0.9, uses_encodings=True)
+_PERIODIC = dataclasses.replace(
+    _SOAP, finer_std=0.2, grid_rate=0.9, finer_rate=0.8, frequency=1, scale_rate=8,
+    input_dropout=0.1, decay=0.4, l1=0, length=1)
+_COARSE = dataclasses.replace(
+    _SOAP, units=(64, 64, 64), pieces=(2,), grid_std=2, grid_rate=0.2, l1=0, average=0.9)
+_FINE = dataclasses.replace(
+    _SOAP, pieces=(4, 16, 64, 256), grid_rate=0.4, finer_rate=1, scale_rate=10,
+    dropout_fades=False, uses_log_link=True)
+_LOGARITHMIC = Recipe(
+    activation="silu", pieces=(4, 16, 64, 256), grid_std=0.6, finer_std=0.3, grid_rate=0.6,
+    finer_rate=0.5, scale_rate=40, input_dropout=0, dropout=0.1, rate=0.02, decay=0.2, l1=1e-4,
+    uses_log_link=True)
+
+SMALL_TABLES = Portfolio(members=9, candidates=(3, 1.6), recipes=(
+    # This one suits most tables, and values that repeat, each with an effect of its own.
+    _PERIODIC,
     # This one suits fine detail in few columns, and effects that multiply.
-    Recipe(activation="silu", pieces=(4, 16, 64, 256), grid_std=0.6, finer_std=0.3, grid_rate=0.6,
-           finer_rate=0.5, scale_rate=40, input_dropout=0, dropout=0.1, rate=0.02, decay=0.2,
-           l1=1e-4, uses_log_link=True),
-    # This one suits clusters and sharp borders.
-    Recipe((64, 64), "relu", (8,), scale_rate=20, input_dropout=0, dropout_fades=False, rate=0.009,
-           l1=0, length=1.5),
-    # This one suits tables with little noise.
-    Recipe((128, 128), pieces=(4, 16, 64), finer_rate=0.5, rate=0.008, length=1.5),
+    _LOGARITHMIC,
+    # This one suits smooth functions.
+    Recipe((64, 64), pieces=(), input_dropout=0.2, rate=0.006, decay=0.02, l1=1e-5, length=2,
+           batch=0.5),
     # This one suits noisy tables, since it is nearly an additive model.
     Recipe((32,), finer_std=0.4, input_dropout=0, dropout=0, rate=0.005, decay=2, length=2),
-)
+    # This one suits clusters and sharp borders.
+    dataclasses.replace(_COARSE, input_dropout=0),
+    # This one suits tables with little noise.
+    Recipe((128, 128), pieces=(4, 16, 64), grid_std=2, grid_rate=0.2, finer_rate=0.5, frequency=1,
+           input_dropout=0, dropout=0.1, rate=0.008, decay=0.4, length=1.5, batch=0.5),
+    # This one suits many columns that say the same.
+    dataclasses.replace(_PERIODIC, grid_std=0.5, frequency=0.3, input_dropout=0.4, decay=0.7),
+    # This one suits counts and amounts that depend on exact values.
+    dataclasses.replace(_FINE, batch=0.5),
+    # This one suits noisy amounts.
+    dataclasses.replace(_LOGARITHMIC, units=(64, 64), pieces=(2, 8, 32), input_dropout=0.4,
+                        dropout=0.2, rate=0.012),
+))
+# With many rows, networks need less regularisation, one fold ranks them well, and batches are
+# large enough to hide the cost of SOAP.
+LARGE_TABLES = Portfolio(members=4, candidates=(2, 1), recipes=(
+    dataclasses.replace(_PERIODIC, units=(128, 128), activation="mish", input_dropout=0, decay=0.15,
+                        batch=2),
+    dataclasses.replace(_FINE, activation="mish", rate=0.03, decay=0.2, average=0.9, length=1.2,
+                        batch=2, uses_encodings=False),
+    dataclasses.replace(_COARSE, decay=0.4),
+    dataclasses.replace(_SOAP, finer_std=0.3, grid_rate=0.4, scale_rate=10, dropout_fades=False,
+                        decay=0.2, l1=1e-5, length=1, batch=2),
+))
 # fmt: on
 # The networks that predict the size of the errors, for intervals, can be small.
 ERROR_RECIPE = Recipe(

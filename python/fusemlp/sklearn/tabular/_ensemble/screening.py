@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import math
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ from .._reading.target_columns import standardised
 from .additive import AdditiveFit
 from .crossfit import needs_cross_fit
 from .race import Race
-from .recipe import RECIPES
+from .recipe import Recipe
 from .tasks import network_predictions
 
 # Screening is tried if this many columns seem useless, and they are at least half of all.
@@ -67,9 +66,9 @@ def screen(
     first = AdditiveFit.of(encoder, training, targets, rows, partial_deadline(deadline, 0.3))
     if not (columns := first.relevant):
         return None
-    recipe, narrow = dataclasses.replace(RECIPES[0], input_dropout=0), _narrowed(race, columns)
+    recipe, narrow = Recipe(input_dropout=0), _narrowed(race, columns)
     trial = narrow.start_trial(recipe, later_networks, at_once=2)
-    with_all = race.start_trial(RECIPES[0], later_networks, at_once=2)
+    with_all = race.start_trial(Recipe(), later_networks, at_once=2)
     cost, net = narrow.trial_cost(trial), trial.nets[0]
     # A network leaves less noise than the additive model does, so weaker columns now stand out.
     predictions = np.nan_to_num(network_predictions(net, narrow.inputs[rows], race.task.log_link))

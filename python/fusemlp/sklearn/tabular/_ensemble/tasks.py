@@ -10,11 +10,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from scipy.special import expit, softmax
 
+from ....initializers import Normal
 from ....network import MLP
 from ....outputs import (
     Bernoulli,
@@ -34,7 +35,7 @@ BLOCK_CELLS = 2**19
 
 _TINY = 1e-30
 # The recipes were tuned with these initial weights in the output layer.
-_INIT = "glorot"
+_INIT = Normal(1e-3)
 
 
 def row_blocks(rows: int, width: int, least: int = 64) -> Iterator[slice]:
@@ -90,6 +91,9 @@ class Task:
     targets: Array
     weights: Array | None
     log_link: LogLink | None = None
+    # A mean of networks overfits later than one does, so refits train this many times as long as
+    # was best for one. Probabilities gain little, since they grow too confident.
+    refit_factor: ClassVar[float] = 1.15
 
     def at(self, rows: Array) -> Self:
         """Returns the same task with only those rows."""
@@ -234,6 +238,7 @@ class Regression(Task):
     # Whether each quantile level is a head of its own. One `Quantile` learns the gaps between its
     # levels, and in a monotone network those could only widen as the prediction rises.
     has_level_heads: bool = False
+    refit_factor: ClassVar[float] = 1.5
 
     def at(self, rows: Array) -> Self:
         return replace(super().at(rows), ratios=None if self.ratios is None else self.ratios[rows])

@@ -32,13 +32,14 @@ from .explain import Rebasing, importances_of, inputs_of
 from .folds import FOLDS, Folds
 from .jobs.members import Budget
 from .jobs.scheduler import Scheduler
-from .race import MEMBERS_PER_FINALIST, Race, candidates_per_split
+from .race import MEMBERS_PER_FINALIST, Race
+from .recipe import portfolio_for
 from .rows import MergedRows, rows_of
 from .screening import screen
 from .simplify import simplified
 from .tasks import Multiclass, Regression, Task, row_blocks
 
-_USUAL_MEMBERS, _MOST_SEARCHED_MEMBERS = 6, 60
+_MOST_SEARCHED_MEMBERS = 60
 # This many columns, the most relevant first, may get target encodings.
 _MOST_KEYS = 64
 # This share of a time limit is kept for the steps after the race.
@@ -64,16 +65,13 @@ class Training(GivenRows):
     def __init__(self, estimator: Any, X: Any, X_val: Any, groups: Any) -> None:
         self._overrides, start = overrides_of(estimator), time.time()
         members, limit, shows_bar = estimator.n_members, estimator.time_limit, estimator.progress
-        self._members = _USUAL_MEMBERS
         if members is not None:
-            self._members = _checks.whole("n_members", members, least=2, most=1000)
-        self._n_finalists = math.ceil(self._members / MEMBERS_PER_FINALIST)
-        self._race_networks = sum(candidates_per_split(self._n_finalists))
+            members = _checks.whole("n_members", members, least=2, most=1000)
+        self._members: int = members or 0  # The default is known once the rows are.
         shows_bar = None if shows_bar is None else _checks.flag("progress", shows_bar)
         if limit is None:
             self.deadline = race_ends = None
-            refits = self._members if X_val is None else 0
-            self._progress = Progress(shows_bar, self._race_networks + refits, "member")
+            self._progress = Progress(shows_bar, 1, "member")
         else:
             limit = _checks.number("time_limit", limit, above=0)
             self.deadline, race_ends = start + limit, start + (1 - _RESERVE) * limit
@@ -204,6 +202,16 @@ class Training(GivenRows):
             inputs[cells] = others[cells]
         return inputs
 
+    def _plan_race(self, rows: int) -> tuple[int, int]:
+        """Sets the number of members. Returns those of the finalists and of the race's networks."""
+        portfolio = portfolio_for(rows)
+        self._members = self._members or portfolio.members
+        n_finalists = math.ceil(self._members / MEMBERS_PER_FINALIST)
+        networks = sum(portfolio.candidates_per_split(n_finalists))
+        if self.deadline is None:
+            self._progress.total = networks + (0 if self.rows.holds_out_val else self._members)
+        return n_finalists, networks
+
     def train(self, task: Task) -> None:
         """Chooses the inputs, and runs the race. The task has the used rows.
 
@@ -218,12 +226,11 @@ class Training(GivenRows):
             folds = Folds.last(len(self._inputs) - rows, len(self._inputs))
         else:
             folds = Folds.stratified(task.strata, self.groups, self.rng)
+        n_finalists, networks = self._plan_race(rows)
         every_row, deadline = np.arange(rows), self._deadline_for(_ADDITIVE_SHARE)
         additive = AdditiveFit.of(self._encoder, self._inputs[:rows], values, every_row, deadline)
         deadline = self._deadline_for(1)
-        screening = screen(
-            self._race_on(task, folds), values, additive, self._race_networks, deadline
-        )
+        screening = screen(self._race_on(task, folds), values, additive, networks, deadline)
         if screening is not None:
             self._encoder, places = self._encoder.select_columns(set(screening.kept))
             self._inputs = self._inputs.take(places, 1)
@@ -236,7 +243,7 @@ class Training(GivenRows):
             if screening is not None and any(screening.leaked):
                 self.race.cross_fit_inputs = self._without_columns(folds, screening.leaked)
         self._budget.done = 0
-        self.race.find_finalists(self._n_finalists, self._members)
+        self.race.find_finalists(n_finalists, self._members)
         if self.deadline is not None:
             self.race.search_variants()
         self.race.share_idle_cores()

@@ -38,10 +38,9 @@ class Candidate:
     share: float = 0.0  # its weight in the best blend
     was_shrunk: bool = False  # whether one of its networks was shrunk towards a constant
 
-    @property
-    def refit_length(self) -> float:
-        """The share of the epochs that a refit runs: the mean of the best on the splits."""
-        return float(np.mean(self.epoch_fractions))
+    def refit_length(self, task: Task) -> float:
+        """Returns the share of the epochs that a refit runs, from the best shares on the splits."""
+        return min(task.refit_factor * float(np.mean(self.epoch_fractions)), 1.0)
 
     def has_started(self, slot: int) -> bool:
         """Returns whether the slot has a job that will give, or has given, its whole result."""

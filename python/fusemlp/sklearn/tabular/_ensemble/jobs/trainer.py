@@ -14,7 +14,6 @@ import numpy as np
 from .....network import MLP
 from ...._types import Array
 from ..._encoder import Encoder
-from ..._monotone import bounds_of
 from ..crossfit import CrossFit
 from ..folds import FOLDS, Folds
 from ..recipe import Recipe
@@ -69,15 +68,14 @@ class CandidateTrainer:
         if slot < FOLDS:
             is_held, length = self.folds.is_held(slot), 1.0
         else:
-            is_held, length = np.zeros(rows, bool), candidate.refit_length
+            is_held, length = np.zeros(rows, bool), candidate.refit_length(task)
             if self.folds.is_in_time:
                 length = max(length, _LEAST_LENGTH_IN_TIME)
         output, targets = task.output_and_targets(recipe.uses_log_link)
         build = functools.partial(recipe.network, self.encoder, output, candidate.seed + slot)
         data, work = (self.inputs, targets, task.weights, is_held), recipe.work(self.encoder, rows)
         job = TrainingJob(build, recipe.settings(rows), *data, work * (length or 1), length)
-        if self.encoder.directions:
-            job = job._replace(bounds=functools.partial(bounds_of, self.encoder))
+        job = job._replace(bounds=functools.partial(recipe.bounds, self.encoder))
         if isinstance(recipe, BayesianRecipe):
             train = functools.partial(train_bayesian, self.encoder, candidate.seed + slot)
             job = job._replace(train=train)
