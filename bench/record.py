@@ -2,7 +2,7 @@
 
 python bench/record.py --data FOLDER --processor "an AMD EPYC (Zen 3)" [NAME ...]
 
-All of them take about an hour. Run nothing else meanwhile.
+All of them take more than an hour. Run nothing else meanwhile.
 """
 
 from __future__ import annotations
@@ -50,6 +50,8 @@ COMMANDS = {
     "estimators": "estimators.py --data DATA",
     "surrogates": "surrogates.py",
     "tabular": "tabular.py --data DATA",
+    "tabular_large": "tabular.py --large --splits 1",
+    "tabular_limit": "tabular.py --data DATA --limit 60",
     "forecasts": "forecasts.py",
     "monotone": "monotone.py --data DATA",
     "tabular_sizes": "tabular_sizes.py",

@@ -466,6 +466,23 @@ def tabular(raw: Frame) -> str:
     return f"{each}\n\n{whole}"
 
 
+def tabular_large(raw: Frame) -> str:
+    return tabular(raw)
+
+
+def tabular_limit(raw: Frame) -> str:
+    errors, seconds = (
+        raw.pivot(index="table", columns="contender")[x] for x in ("error", "seconds")
+    )
+    ratios = errors.drop(columns="CatBoost").div(errors.CatBoost, axis=0)
+    return markdown(
+        "Over CatBoost's",
+        ("Error", ratios.clip(FLOOR).agg(geometric_mean), ".3f"),
+        ("The worst", ratios.max(), ".2f"),
+        ("Seconds", seconds[ratios.columns].agg(geometric_mean), ".1f"),
+    )
+
+
 def forecasts(raw: Frame) -> str:
     by = ["series", "contender"]
     found = (
@@ -589,6 +606,7 @@ TABLES = {
         *(race, sweep, builds, features, sparse_steps, accuracy, steps, defaults, serve, c_code),
         *(initial_weights, entry_points, estimators, tabular, tabular_sizes, tabular_cores),
         *(wide, int16_sweep, precision, instructions, quantized_accuracy, microcontrollers, cores),
+        *(tabular_large, tabular_limit),
         *(derivatives, marquardt_steps, marquardt_accuracy),
         surrogates,
         *(modern_layers, reinforcement, forecasts, monotone),

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-# The recipes were chosen on these, so they are not reported.
+# These tables of the folder were among those that chose the recipes, so they are not reported.
 TUNED = (
     "adult", "bank_marketing", "magic", "phoneme", "letter", "california_housing",
     "bike_sharing_hour", "concrete", "power_plant", "kin8nm", "churn", "hotel_rates",
@@ -78,6 +78,16 @@ PACKAGED = {
         "nycflights13/flights", "arr_delay", False, (), ("time_hour",), _AFTER_TAKE_OFF
     ),
     "lectures": Table("lme4/InstEval", "y", False),
+}
+# Each of these has more than 50,000 rows, and none had a part in choosing the recipes.
+LARGE = {
+    "flights": PACKAGED["flights"],
+    "lectures": PACKAGED["lectures"],
+    "diamonds": Table("ggplot2/diamonds", "price", False),
+    "wages": Table("stevedata/gss_wages", "realrinc", False),
+    "votes": Table("stevedata/TV16", "votetrump", True, dropped=("uid",)),
+    "film_ratings": Table("dslabs/movielens", "rating", False, dropped=("title",)),
+    "family_size": Table("AER/Fertility", "morekids", True),
 }
 
 

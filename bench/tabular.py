@@ -2,6 +2,8 @@
 
 python bench/tabular.py                errors and times, with defaults on every side
 python bench/tabular.py --rows 1333    the same on so many rows, of which three quarters train
+python bench/tabular.py --large        the same with up to 50,000 rows to train on
+python bench/tabular.py --limit 60     the errors with that time_limit
 python bench/tabular.py --useless      the score with and without a thousand columns of noise
 python bench/tabular.py --curve        the error as time_limit grows
 
@@ -26,10 +28,11 @@ from sklearn.metrics import log_loss, root_mean_squared_error
 from fusemlp._engine import loader
 from fusemlp.sklearn import TabularClassifier, TabularRegressor
 from report import publish
-from tables import Table, tables_in
+from tables import LARGE, Table, tables_in
 from timing import CORES, own_process, time_calls
 
 MULTIPLES = (0.5, 2, 5, 20)
+LARGE_ROWS = 66_667
 
 
 def prepare(contender: str, table: Table, X: pd.DataFrame, X_test: pd.DataFrame) -> tuple[Any, ...]:
@@ -88,7 +91,7 @@ def measure(contender: str, table: Table, seed: int, rows: int) -> dict[str, flo
     return result
 
 
-def race(tables: dict[str, Table], splits: int, rows: int) -> None:
+def race(tables: dict[str, Table], splits: int, rows: int) -> list[dict[str, Any]]:
     results, held_back = [], ["fusemlp on AVX2"] * (loader.native.vector_bytes > 32)
     for contender in ("fusemlp", *held_back, "LightGBM", "CatBoost"):
         setting = {"FUSEMLP_ISA": "avx2"} if contender in held_back else {}
@@ -99,7 +102,31 @@ def race(tables: dict[str, Table], splits: int, rows: int) -> None:
                 for name, table in tables.items()
                 for seed in range(splits)
             ]
-    publish("tabular", results)
+    return results
+
+
+def with_limit(contender: str, table: Table, limit: float | None) -> dict[str, float]:
+    X, y, X_test, y_test = table.split(0)
+    model, X, X_test = prepare(contender, table, X, X_test)
+    if limit is not None:
+        model.set_params(time_limit=limit)
+    return fit(model, table, X, y, X_test, y_test)
+
+
+def limited(tables: dict[str, Table], limit: float) -> list[dict[str, Any]]:
+    results = []
+    for contender, own in (
+        ("fusemlp", None),
+        ("fusemlp with the limit", limit),
+        ("CatBoost", None),
+    ):
+        with own_process(CORES) as call:
+            results += [
+                {"contender": contender, "table": name}
+                | call(with_limit, contender.split()[0].lower(), table, own)
+                for name, table in tables.items()
+            ]
+    return results
 
 
 def with_noise(contender: str, table: Table, columns: int) -> float:
@@ -160,19 +187,25 @@ def main() -> None:
     parser.add_argument("--splits", type=int, default=3)
     parser.add_argument("--rows", type=int, default=8000)
     task = parser.add_mutually_exclusive_group()
+    task.add_argument("--large", action="store_true")
+    task.add_argument("--limit", type=float, metavar="SECONDS")
     task.add_argument("--useless", action="store_true")
     task.add_argument("--curve", action="store_true")
     args = parser.parse_args()
     if args.tuned and args.data is None:
         parser.error("--tuned needs --data")
-    tables = tables_in(args.data, args.tuned)
+    tables = LARGE if args.large else tables_in(args.data, args.tuned)
     tables = {name: tables[name] for name in args.only or tables}
     if args.useless:
         useless(tables)
     elif args.curve:
         curve(tables)
+    elif args.limit:
+        publish("tabular_limit", limited(tables, args.limit))
+    elif args.large:
+        publish("tabular_large", race(tables, args.splits, LARGE_ROWS))
     else:
-        race(tables, args.splits, args.rows)
+        publish("tabular", race(tables, args.splits, args.rows))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from cases import onnx_session
 from fusemlp.sklearn import TabularClassifier, TabularRegressor
 from fusemlp.sklearn.tabular._encoder import Encoder
 from fusemlp.sklearn.tabular._ensemble.race import Race
-from fusemlp.sklearn.tabular._ensemble.recipe import RECIPES
+from fusemlp.sklearn.tabular._ensemble.recipe import LARGE_TABLES, SMALL_TABLES
 from fusemlp.sklearn.tabular._ensemble.simplify import simplified
 from fusemlp.sklearn.tabular._reading.table import read_table
 from fusemlp.sklearn.tabular._reading.target_columns import TargetColumns
@@ -69,7 +69,7 @@ def test_a_long_column_of_text_is_read_as_a_short_one_is(rng):
     np.testing.assert_array_equal(encoder.transform(X[:100], ""), inputs[:100])
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", SMALL_TABLES.recipes + LARGE_TABLES.recipes)
 def test_a_simplified_member_predicts_as_it_did_in_training(recipe):
     encoder, inputs = encoded(every_kind_of_column())
     net = recipe.network(encoder, fm.Gaussian(), seed=0)

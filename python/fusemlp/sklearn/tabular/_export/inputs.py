@@ -62,9 +62,9 @@ def _ranks(g: Graph, scaled: str, features: Sequence[Feature]) -> str:
     knots, starts, slopes = (
         g.Gather(padded(lists, size, 0), indices)
         for lists in (
-            [[0, *x.knots] for x in features],
+            [[0.0, *x.knots] for x in features],
             [[x.ranks[0], *x.ranks] for x in features],
-            [[0, *np.diff(x.ranks) / np.maximum(np.diff(x.knots), 1e-300)] for x in features],
+            [[0.0, *np.diff(x.ranks) / np.maximum(np.diff(x.knots), 1e-300)] for x in features],
         )
     )
     return g.Add(starts, g.Mul(slopes, g.Sub(scaled, knots)))
