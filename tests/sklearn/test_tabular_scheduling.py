@@ -56,8 +56,8 @@ def test_the_progress_bar_counts_only_the_networks_that_are_needed(monkeypatch, 
     shown = []
     monkeypatch.setattr(Progress, "show", lambda _, done, **__: shown.append(done))
     TabularClassifier(**QUICK, n_jobs=16).fit(X, y > 0)
-    assert sum(status.reported for status, _ in jobs) == pytest.approx(23)
-    assert max(shown) == pytest.approx(23)
+    assert sum(status.reported for status, _ in jobs) == pytest.approx(32)
+    assert max(shown) == pytest.approx(32)
 
 
 def test_a_time_limit_is_not_spent_on_speculation(jobs):

@@ -136,6 +136,8 @@ class Recipe:
         net.parameters[_scale_name(net)][unused] = net.weights[0][unused] = 0
         if is_monotone:
             start_within(net, bounds_of(encoder, net))
+        else:  # It starts as nearly a constant. Bounded weights this small would stick at zero.
+            net.weights[-1][...] *= 0.01
         return net
 
     def bounds(self, encoder: Encoder, net: MLP) -> dict[str, Any]:
@@ -246,6 +248,9 @@ _LOGARITHMIC = Recipe(
     activation="silu", pieces=(4, 16, 64, 256), grid_std=0.6, finer_std=0.3, grid_rate=0.6,
     finer_rate=0.5, scale_rate=40, input_dropout=0, dropout=0.1, rate=0.02, decay=0.2, l1=1e-4,
     uses_log_link=True)
+_SMOOTH = Recipe((64, 64), pieces=(), input_dropout=0.2, rate=0.006, decay=0.02, l1=1e-5, length=2,
+                 batch=0.5)
+_ADDITIVE = Recipe((32,), finer_std=0.4, input_dropout=0, dropout=0, rate=0.005, decay=2, length=2)
 
 SMALL_TABLES = Portfolio(members=9, candidates=(3, 1.6), recipes=(
     # This one suits most tables, and values that repeat, each with an effect of its own.
@@ -253,10 +258,9 @@ SMALL_TABLES = Portfolio(members=9, candidates=(3, 1.6), recipes=(
     # This one suits fine detail in few columns, and effects that multiply.
     _LOGARITHMIC,
     # This one suits smooth functions.
-    Recipe((64, 64), pieces=(), input_dropout=0.2, rate=0.006, decay=0.02, l1=1e-5, length=2,
-           batch=0.5),
+    _SMOOTH,
     # This one suits noisy tables, since it is nearly an additive model.
-    Recipe((32,), finer_std=0.4, input_dropout=0, dropout=0, rate=0.005, decay=2, length=2),
+    _ADDITIVE,
     # This one suits clusters and sharp borders.
     dataclasses.replace(_COARSE, input_dropout=0),
     # This one suits tables with little noise.
@@ -272,11 +276,14 @@ SMALL_TABLES = Portfolio(members=9, candidates=(3, 1.6), recipes=(
 ))
 # With many rows, networks need less regularisation, one fold ranks them well, and batches are
 # large enough to hide the cost of SOAP.
-LARGE_TABLES = Portfolio(members=4, candidates=(2, 1), recipes=(
+LARGE_TABLES = Portfolio(members=4, candidates=(3, 1), recipes=(
     dataclasses.replace(_PERIODIC, units=(128, 128), activation="mish", input_dropout=0, decay=0.15,
                         batch=2),
     dataclasses.replace(_FINE, activation="mish", rate=0.03, decay=0.2, average=0.9, length=1.2,
                         batch=2, uses_encodings=False),
+    dataclasses.replace(_ADDITIVE, length=1),
+    dataclasses.replace(_SMOOTH, uses_soap=True, input_dropout=0.05, rate=0.012, decay=0.1,
+                        length=1, batch=2),
     dataclasses.replace(_COARSE, decay=0.4),
     dataclasses.replace(_SOAP, finer_std=0.3, grid_rate=0.4, scale_rate=10, dropout_fades=False,
                         decay=0.2, l1=1e-5, length=1, batch=2),

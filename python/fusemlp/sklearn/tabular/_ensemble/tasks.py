@@ -15,7 +15,6 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from scipy.special import expit, softmax
 
-from ....initializers import Normal
 from ....network import MLP
 from ....outputs import (
     Bernoulli,
@@ -35,7 +34,7 @@ BLOCK_CELLS = 2**19
 
 _TINY = 1e-30
 # The recipes were tuned with these initial weights in the output layer.
-_INIT = Normal(1e-3)
+_INIT = "glorot"
 
 
 def row_blocks(rows: int, width: int, least: int = 64) -> Iterator[slice]:
