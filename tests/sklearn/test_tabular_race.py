@@ -1,5 +1,7 @@
 """How the tabular estimators choose their inputs, their recipes and their members."""
 
+import dataclasses
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,6 +16,7 @@ from fusemlp.sklearn.tabular._ensemble.recipe import LARGE_TABLES, SMALL_TABLES
 from fusemlp.sklearn.tabular._ensemble.simplify import simplified
 from fusemlp.sklearn.tabular._reading.table import read_table
 from fusemlp.sklearn.tabular._reading.target_columns import TargetColumns
+from fusemlp.sklearn.tabular._reading.target_encoding import find_target_encodings
 from stored import every_kind_of_column
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is left out")
@@ -202,3 +205,29 @@ def test_the_number_of_cores_changes_no_bit(rng):
             model = TabularRegressor(2, epochs=4, n_jobs=cores, random_state=0).fit(X, y)
             found.append(np.append(model.predict_interval(X), model.feature_importances_))
     np.testing.assert_array_equal(*found)
+
+
+def test_soap_leaves_the_inputs_that_a_recipe_does_not_use_without_effect(rng):
+    X = pd.DataFrame({"id": rng.integers(200, size=3000), "x": rng.normal(size=3000)})
+    y = rng.normal(size=200)[X.id]
+    encoder, inputs = encoded(X)
+    targets = TargetColumns.of(y, None, None)
+    [(encoding, own)] = find_target_encodings(inputs, [2], targets.values, targets)
+    encoder, inputs = encoder.with_target_encodings([encoding]), np.hstack([inputs, own])
+    recipe = dataclasses.replace(SMALL_TABLES.recipes[0], uses_encodings=False)
+    assert recipe.uses_soap
+    net = recipe.network(encoder, fm.Gaussian(), seed=0)
+    net.fit(inputs, y, **recipe.settings(len(y)), bounds=recipe.bounds(encoder, net))
+    changed = np.hstack([inputs[:, :-1], 1e6 * own])
+    np.testing.assert_array_equal(net.predict(changed), net.predict(inputs))
+
+
+def test_a_large_table_has_a_smaller_race_that_learns_as_well(rng):
+    X = rng.uniform(-1, 1, (11_000, 3))
+    y = np.sin(4 * X[:, 0] * X[:, 1]) + (X[:, 2] > 0)
+    small, large = (
+        TabularRegressor(epochs=8, random_state=0).fit(X[:rows], y[:rows])
+        for rows in (9_999, 10_000)
+    )
+    assert (len(small.members_), len(large.members_)) == (9, 4)
+    assert min(x.score(X[10_000:], y[10_000:]) for x in (small, large)) > 0.97

@@ -55,7 +55,8 @@ def test_a_group_does_not_learn_a_category_from_its_own_rows(rng):
 def test_validation_rows_are_judged_and_never_trained_on(rng):
     X, y = shop(rng)
     model = TabularRegressor(**QUICK).fit(X[:600], y[:600], X_val=X[600:], y_val=y[600:] + 5)
-    assert abs(np.mean(model.predict(X) - y)) < 1
+    assert abs(np.mean(model.predict(X) - y)) < 0.5
+    assert model.target_mean_ == pytest.approx(y[:600].mean())
     assert model.held_out_predictions_.shape == (300,)
     assert model.held_out_score_ == pytest.approx(
         r2_score(y[600:] + 5, model.held_out_predictions_)

@@ -197,7 +197,8 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
             forecasting = None if run.timeline is None else Forecasting(run, used, own)
             if forecasting is not None:
                 used, own = forecasting.remainders(*run.encode(forecasting.rough_task), loss)
-            transform, task = TargetTransform.of(used, own, loss)
+            training_rows = int((rows.used < run.x_rows).sum()) if rows.holds_out_val else len(used)
+            transform, task = TargetTransform.of(used, own, loss, training_rows)
             if run.directions and len(loss.levels) > 1:
                 task = dataclasses.replace(task, has_level_heads=True)
             if forecasting is None:

@@ -71,20 +71,24 @@ class TargetTransform(NamedTuple):
 
     @classmethod
     def of(
-        cls, values: Array, weights: Array | None, loss: RegressionLoss
+        cls, values: Array, weights: Array | None, loss: RegressionLoss, training_rows: int
     ) -> tuple[TargetTransform, Regression]:
-        """Fits the transform to the targets, and returns it with the task of predicting them."""
+        """Fits the transform to the targets, and returns it with the task of predicting them.
+
+        Networks start at the mean, so it is that of the first `training_rows`, without X_val.
+        """
         low, high = values.min(axis=0), values.max(axis=0)
-        if loss.power and not high.all():
-            raise ValueError("y is zero in every row, so this loss has no best prediction.")
-        bounds = np.where(low >= 0, 0, -math.inf), np.where(high <= 0, 0, math.inf)
+        own_weights = None if weights is None else weights[:training_rows]
         magnitude = _power_of_two(np.maximum(-low, high))
         values = values / magnitude
-        mean = np.average(values, 0, weights)
+        mean = np.average(values[:training_rows], 0, own_weights)
+        if loss.power and not mean.all():
+            raise ValueError("y is zero in every row, so this loss has no best prediction.")
+        bounds = np.where(low >= 0, 0, -math.inf), np.where(high <= 0, 0, math.inf)
         scale = np.where(low < high, np.sqrt(np.average((values - mean) ** 2, 0, weights)), 0)
         mean = np.where(low < high, mean, values[0])
         ratios, most = None, None
-        if loss.power or (not loss.levels and (low >= 0).all() and scale.all()):
+        if loss.power or (not loss.levels and (low >= 0).all() and scale.all() and mean.all()):
             scale = np.where(scale > 0, scale, mean)
             ratios = values / mean if loss.power < 2 else np.maximum(values / mean, 1e-30)
             most = np.log(_HEADROOM * ratios.max(axis=0))
