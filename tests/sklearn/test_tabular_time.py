@@ -22,6 +22,11 @@ QUICK = {"n_members": 2, "epochs": 25, "random_state": 0, "n_jobs": 1, "time_col
 DAYS = pd.date_range("2015-01-01", "2020-12-31")
 
 
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
 def seconds(dates):
     return ((dates - pd.Timestamp(0)) / pd.Timedelta("1s")).to_numpy()
 
@@ -395,3 +400,47 @@ def test_intervals_allow_for_the_end_of_a_slope():
     y = 100 + np.arange(200) + np.random.default_rng(0).normal(0, 0.5, 200)
     model = TabularRegressor(**QUICK).fit({"day": np.arange(200)}, y)
     assert model.predict_interval({"day": [230]})[0, 0] < 310 < model.predict({"day": [230]})[0]
+
+
+def forecast_of(days, y, later):
+    model = TabularRegressor(**QUICK).fit(pd.DataFrame({"day": days}), y)
+    return model, pd.DataFrame({"day": later})
+
+
+@pytest.mark.parametrize(("rate", "size"), [(0.05, 1), (0.15, 1), (0.15, 40)])
+def test_a_slow_item_is_forecast_at_its_usual_rate(rate, size, rng):
+    y = size * rng.poisson(rate, 1095)
+    model, later = forecast_of(DAYS[:1095], y, DAYS[1095:1185])
+    assert model.predict(later).mean() == pytest.approx(y[-365:].mean(), rel=0.4)
+
+
+@pytest.mark.parametrize(("floor", "weeks"), [(0, 35), (5000, 15)], ids=["decline", "launch"])
+def test_a_series_that_has_fallen_far_goes_on_from_its_latest_level(floor, weeks, rng):
+    days, mean = pd.date_range("2020", periods=160, freq="W"), np.exp(-np.arange(160) / weeks)
+    mean = floor + 1e5 * mean
+    model, later = forecast_of(days[:156], rng.poisson(mean[:156]), days[156:])
+    np.testing.assert_allclose(model.predict(later), mean[156:], rtol=0.3)
+
+
+@pytest.mark.parametrize("start", ["2021-12-01", "2021-11-01", "2021-09-01"])
+def test_a_second_december_is_a_season_and_no_break(start, rng):
+    days = pd.date_range(start, "2022-12-31")
+    y = rng.poisson(np.where(days.month == 12, 360, 200))
+    model, later = forecast_of(days, y, pd.date_range("2023-01-15", "2023-04-30"))
+    assert model.predict(later).mean() == pytest.approx(200, rel=0.15)
+
+
+def test_the_only_december_leaves_room_for_the_old_level(rng):
+    days = pd.date_range("2022-01-01", "2022-12-31")
+    y = rng.poisson(np.where(days.month == 12, 360, 200))
+    model, later = forecast_of(days, y, pd.date_range("2023-02-01", "2023-04-30"))
+    assert model.predict_interval(later)[:, 0].max() < 200
+
+
+@pytest.mark.parametrize(("months", "error"), [(12, 0.3), (13, 0.1), (16, 0.1)])
+def test_a_year_of_months_that_ends_on_its_peak_is_not_taken_for_growth(months, error, rng):
+    season = 1000 * np.array([0.8, 0.8, 0.9, 1, 1, 1, 1.1, 1, 0.9, 1, 1.2, 1.8])
+    days = pd.date_range(end="2022-12-01", periods=months, freq="MS")
+    y = season[days.month - 1] * rng.normal(1, 0.02, months)
+    model, later = forecast_of(days, y, pd.date_range("2023", periods=12, freq="MS"))
+    assert model.predict(later).sum() == pytest.approx(season.sum(), rel=error)

@@ -275,3 +275,15 @@ def test_parameters_reach_every_member_and_can_be_searched(rng):
     assert [[x.shape[1] for x in net.weights] for net in search.best_estimator_.members_] == [
         [7, 5, 1]
     ] * 5
+
+
+def test_validation_rows_with_one_target_do_not_draw_the_model_towards_it(rng):
+    X, y = shop(rng)
+    held = {"X_val": X[600:700], "y_val": np.zeros(100, int)}
+    regressor = TabularRegressor(**QUICK).fit(X[:600], y[:600], **held)
+    assert regressor.score(X[700:], y[700:]) > 0.85
+    assert regressor.held_out_predictions_.shape == (100,)
+    labels = (y > 0.5).astype(int)
+    classifier = TabularClassifier(**QUICK).fit(X[:600], labels[:600], **held)
+    assert classifier.score(X[700:], labels[700:]) > 0.85
+    assert classifier.held_out_score_ < 0.8

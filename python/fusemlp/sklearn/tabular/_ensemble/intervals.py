@@ -311,6 +311,7 @@ def score_for(scores: Array, coverage: float, may_refuse: bool) -> Any:
         raise ValueError(
             f"coverage={coverage} needs the errors of {needed:,} held-out rows, and this model has "
             f"{len(scores):,}. Ask for at most "
-            f"{math.floor(1e5 * len(scores) / (len(scores) + 1)) / 1e5}, or fit on more rows."
+            f"{math.floor(1e5 * len(scores) / (len(scores) + 1)) / 1e5}, or fit on more rows. "
+            "Rows with very uneven weights count as fewer."
         )
     return scores[min(max(rank, 1), len(scores)) - 1]

@@ -86,20 +86,23 @@ class MergedRows(NamedTuple):
         x_rows: int,
         weights: Array | None,
         classes: Array | None,
+        is_val_constant: bool = False,
     ) -> MergedRows:
         """Merges the rows that have the same number in `copies`. The first `x_rows` are from X.
 
         Copies and replicates that are in both tables count in only one. That is X_val if it is held
-        out. Otherwise it is X, and the rest of X_val gets no weight.
+        out. Otherwise it is X, and the rest of X_val gets no weight. An X_val whose targets are
+        all the same is not held out, since it would choose the model that is nearest that constant.
         """
         given = np.arange(len(copies))
         is_val = given >= x_rows
         own = np.ones(len(given)) if weights is None else weights
         sets = copies if replicates is None else replicates
         is_trainable = ~is_val & (own > 0)
-        if sets.max() + 1 == len(sets) or np.ptp(sets[is_trainable]) == 0:
+        are_distinct = sets.max() + 1 == len(sets)
+        if (are_distinct and not is_val_constant) or np.ptp(sets[is_trainable]) == 0:
             return cls(given, given, np.ones(len(given)), weights, bool(is_val.any()))
-        holds_out_val = _can_hold_out(copies, sets, is_val, is_trainable)
+        holds_out_val = not is_val_constant and _can_hold_out(copies, sets, is_val, is_trainable)
         is_preferred = is_val == holds_out_val
         is_counted = is_preferred | ~np.isin(sets, sets[is_preferred])
         # A row that does not count is represented by a copy that does, or else by a replicate.

@@ -112,7 +112,9 @@ class Training(GivenRows):
         deadline = self._deadline_for(_COPIES_SHARE)
         copies, replicates = find_repeats(columns, y, has_weight, self.x_rows, groups, deadline)
         classes = y if y.ndim == 1 and y.dtype.kind != "f" else None
-        self.rows = MergedRows.of(copies, replicates, self.x_rows, weights, classes)
+        of_val = y[self.x_rows :][has_weight[self.x_rows :]]
+        is_constant = bool(self.val_rows and (of_val == of_val[0]).all())
+        self.rows = MergedRows.of(copies, replicates, self.x_rows, weights, classes, is_constant)
         if self.groups is None and replicates is not None and not self.rows.holds_out_val:
             self.groups = replicates[: self.x_rows]
         return self.rows

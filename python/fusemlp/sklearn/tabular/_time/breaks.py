@@ -83,3 +83,19 @@ def find_breaks(values: Array, raw: Array, is_given: Array, year: float) -> Arra
     breaks = np.zeros((len(values), ranks.max(initial=-1) + 1), np.int64)
     breaks[own[found], ranks] = steps[places[found]]
     return breaks[:, :_MOST_BREAKS]
+
+
+def repeats_last_year(breaks: Array, raw: Array, is_given: Array, year: float) -> Array:
+    """Returns the series whose level since their latest break is the one of a year before.
+
+    A history may begin too late to show the jump of a season twice, and still show its level twice.
+    """
+    latest, steps = breaks.max(axis=1, initial=0)[:, None], np.arange(raw.shape[1])
+
+    def mean(start: Array, stop: Array | int) -> Array:
+        counted = is_given & (start <= steps) & (steps < stop)
+        return np.ma.masked_array(raw, ~counted).mean(axis=1).filled(np.nan)
+
+    after, before = mean(latest, len(steps)), mean(latest - _MOST_WINDOW, latest)
+    last_year = mean(latest - round(year), len(steps) - round(year))
+    return abs(last_year - after) < _RECURRING_SHARE * abs(before - after)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._types import Array
-from .breaks import find_breaks
+from .breaks import find_breaks, repeats_last_year
 from .extrapolation import extrapolate, without_spikes
 from .last_year import with_last_year
 from .levels import LEAST_LEVEL, Decomposition, LevelRegression, Panel, floors_at
@@ -17,10 +17,13 @@ from .trend import Trend, key_strides
 _ADDING_ERROR = 0.95
 # The knots at breaks, which only predictions of the past need, add at most so many levels.
 _MOST_BREAK_CELLS = 2**19
+# A level that multiplies is curved between two knots, and is saved as so many straight pieces.
+_PIECES = 4
 # A step with less than these shares of its series' usual weight shows no level, and no break.
 _LEAST_LEVEL_WEIGHT, _LEAST_BREAK_WEIGHT = 1e-3, 0.05
-# Far ahead, the chance that a break is undone adds a deviation of this share of its size.
-_REVERSAL = 0.5
+# Far ahead, the chance that a break is undone adds a deviation of this share of its size. The
+# second is for a history too short to tell a break from a season.
+_REVERSAL, _SEASONAL_REVERSAL = 0.5, 1.5
 # The chance of a turn adds a deviation of this share of the change that is forecast.
 _TURN = 0.5
 # A year with more steps than this has steps that one holiday can fill.
@@ -76,7 +79,9 @@ class _Target(NamedTuple):
             both = np.sqrt(whole.values), np.sqrt(raw)
         is_given = _shares(weights) > _LEAST_BREAK_WEIGHT
         breaks = find_breaks(*both, is_given, panel.year * panel.has_years)
-        if not breaks.size:
+        if panel.year and not panel.has_years:
+            breaks[repeats_last_year(breaks, both[1], is_given, panel.year)] = 0
+        if not breaks.any():
             return whole
         return cls._fit(panel, LevelRegression(panel, terms, breaks), values, scales, must_multiply)
 
@@ -92,9 +97,10 @@ class _Target(NamedTuple):
         options = [] if must_multiply and values.any() else [regression.adding(values, scales)]
         if values.min() >= 0 < values.max():
             options.append(regression.multiplying(values))
-        errors = [
-            panel.weights @ ((values - x.fitted) / scales[panel.series]) ** 2 for x in options
-        ]
+        weights = panel.weights / scales[panel.series] ** 2
+        if options[-1].multiplies:  # Seasons that add are far too large where the level is low.
+            weights *= panel.means(options[-1].level)[panel.series] / options[-1].level
+        errors = [weights @ (values - x.fitted) ** 2 for x in options]
         parts = options[0 if errors[0] < _ADDING_ERROR * errors[-1] else -1]
         weights = panel.step_sums(parts.rest if parts.multiplies else np.ones(len(values)))
         sums = panel.step_sums(values if parts.multiplies else values - parts.rest)
@@ -106,7 +112,7 @@ class _Target(NamedTuple):
         else:
             means -= offsets
         positions = steps - steps[-1] + panel.step_centre
-        smooth = np.array([np.interp(positions, panel.knots, x) for x in parts.levels])
+        smooth = parts.levels_at(positions, panel.knots)
         return cls(parts, 0 * scales if parts.multiplies else scales, means, weights, smooth)
 
     def forecast(self, panel: Panel, steps: int) -> tuple[Array, Array, Array]:
@@ -132,11 +138,12 @@ class _Target(NamedTuple):
             deviations = self.parts.with_breaks(deviations, last)
         ahead = self.parts.with_breaks(levels, last)
         # The younger a break is, the sooner it may prove to have been a passing one.
+        reversal = _SEASONAL_REVERSAL if panel.year and not panel.has_years else _REVERSAL
         for starts in self.parts.breaks.T[:, :, None]:
             size = self.parts.with_breaks(levels, starts - 1) - ahead
             share = horizons / (horizons + np.maximum(steps - starts, 0))
             is_known = (starts > 0) & (starts < steps)
-            deviations = np.hypot(deviations, _REVERSAL * share * size * is_known)
+            deviations = np.hypot(deviations, np.minimum(reversal * share, 1) * size * is_known)
         return horizons, ahead, deviations
 
 
@@ -212,7 +219,8 @@ class Detrending:
         panel = self._panel
         steps = int(panel.steps.max()) + 1
         known = steps if is_later is None else max(int(panel.steps[is_later].min()), 1)
-        knots = np.union1d(panel.knots, self._break_knots(steps))
+        pieces = np.linspace(panel.knots[:-1], panel.knots[1:], _PIECES + 1)
+        knots = np.union1d(pieces, self._break_knots(steps))
         past = np.append(knots[knots < known - steps], known - steps)
         # A category that was too rare to keep has the index of unknown ones, which is the last.
         indices = numbers[:, None] // key_strides(keys.key_counts) % keys.key_counts
@@ -222,8 +230,7 @@ class Detrending:
         for target in self._targets:
             horizons, ahead, deviations = target.forecast(panel, known)
             parts, at = target.parts, steps - 1 - np.floor(panel.gap / 2 - past)
-            levels = np.array([np.interp(past, panel.knots, x) for x in parts.levels])
-            levels = parts.with_breaks(levels, at)
+            levels = parts.with_breaks(parts.levels_at(past, panel.knots), at)
             if parts.multiplies:
                 levels = np.maximum(levels, floors_at(parts.floors[:, None], parts.offsets(at)))
             # A series that had not begun is forecast as an unknown one is.

@@ -129,7 +129,8 @@ def _pooled_variances(own: Array, tests: Array) -> Array:
 def without_spikes(values: Array, weights: Array, scales: Array) -> Array:
     """Moves (series, steps) values that are far from their neighbours' median towards it.
 
-    A holiday that has occurred only once would otherwise pass for a change of the level.
+    A holiday that has occurred only once would otherwise pass for a change of the level. What is
+    removed is spread over all the steps, since the sales of a slow item consist of nothing else.
     """
     values = values.copy()
     for own, is_given, units in zip(values, weights > 0, scales, strict=True):
@@ -137,7 +138,9 @@ def without_spikes(values: Array, weights: Array, scales: Array) -> Array:
             medians = median_filter(own[is_given], _SPIKE_WINDOW, mode="mirror")
             distances = own[is_given] - medians
             limits = _SPIKE_LIMIT * np.mean(abs(distances) / units[is_given]) * units[is_given]
-            own[is_given] = medians + distances.clip(-limits, limits)
+            kept = distances.clip(-limits, limits)
+            removed = (distances - kept).sum() / units[is_given].sum()
+            own[is_given] = medians + kept + removed * units[is_given]
     return values
 
 

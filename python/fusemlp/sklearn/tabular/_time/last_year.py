@@ -23,6 +23,10 @@ _COURSE_SHARE, _SPIKE_SHARE = 0.6, 0.7
 _KEPT_CHANGE, _MOST_CHANGE = 0.8, 5.0
 # A spike is what a step differs from the course, beyond so many times the median difference.
 _LEAST_SPIKE = 2.5
+# The latest level is a peak or a trough if it is so many median distances from the year's line.
+_LEAST_PEAK = 4.0
+# This share of it is taken for a season, if training does not reach back to the year before's.
+_PRESUMED_SEASON = 0.8
 # The horizons of the year ahead add at most so many levels.
 _MOST_CELLS = 2**19
 
@@ -43,6 +47,31 @@ def _spikes(values: Array, course: Array, is_given: Array, multiplies: bool) -> 
     is_counted = is_given | ~is_given.any(axis=1, keepdims=True)
     usual = np.nanmedian(np.where(is_counted, abs(distances), np.nan), axis=1, keepdims=True)
     return distances - distances.clip(-_LEAST_SPIKE * usual, _LEAST_SPIKE * usual)
+
+
+def _line(course: Array, is_known: Array) -> Array:
+    """Returns (series, steps) lines through the medians of each course's two halves."""
+    steps = np.arange(course.shape[1])
+    halves = np.array_split(np.ma.masked_array(course, ~is_known), 2, axis=1)
+    first, second = (np.ma.median(x, axis=1, keepdims=True).filled(np.nan) for x in halves)
+    return first + (second - first) * (2 * (steps + 0.5) / len(steps) - 0.5)
+
+
+def _latest_peak(course: Array, is_known: Array, then: Array, lag: int) -> tuple[Array, ...]:
+    """Returns a final peak's height, its share that is a season, and the level a year before.
+
+    `then` is that level as far as training shows it. A trough is a negative peak.
+    """
+    line = _line(course, is_known)
+    distances = np.ma.masked_array(abs(course - line), ~is_known)
+    usual = np.ma.median(distances, axis=1, keepdims=True).filled(np.nan)
+    peak = course[:, -1:] - line[:, -1:]
+    is_peak = abs(peak) > _LEAST_PEAK * usual
+    line_then = line[:, [max(course.shape[1] - 1 - lag, 0)]]
+    if course.shape[1] <= lag + _SMOOTHING * lag:
+        then = np.where(is_peak, line_then + _PRESUMED_SEASON * peak, then)
+    share = np.where(is_peak, then - line_then, 0) / np.where(is_peak, peak, 1)
+    return np.where(is_peak, peak, 0), share.clip(0, 1), then
 
 
 def with_last_year(
@@ -66,6 +95,10 @@ def with_last_year(
     end = max(steps - lag, round(2 * width), 1)
     then, was_known = (x[:, -1:] for x in _smoothed(values[:, :end], weights[:, :end], width))
     earlier, now, usual = (steps - 1 + ahead - lag).clip(0), course[:, -1:], levels[:, : len(ahead)]
+    peak, share, then = _latest_peak(course, is_known, then, lag)
+    # The forecasters took the peak for the level, and its rise for a slope.
+    usual += share * was_known * (now - peak - usual)
+    deviations[:, : len(ahead)] = np.hypot(deviations[:, : len(ahead)], share * (1 - share) * peak)
     spikes = _spikes(values, course, weights > 0, multiplies)[:, earlier]
     if multiplies:
         change = (now / np.maximum(then, 1e-300)).clip(1 / _MOST_CHANGE, _MOST_CHANGE)

@@ -84,6 +84,12 @@ class Decomposition(NamedTuple):
     def fitted(self) -> Array:
         return self.level * self.rest if self.multiplies else self.level + self.rest
 
+    def levels_at(self, positions: Array, knots: Array) -> Array:
+        """Returns the (series, positions) levels between the knots, without the breaks."""
+        levels = np.log(self.levels) if self.multiplies else self.levels
+        found = np.array([np.interp(positions, knots, x) for x in levels])
+        return np.exp(found) if self.multiplies else found
+
     def offsets(self, steps: Array) -> Array:
         """Returns (series, steps): the sum of the jumps of the breaks that come later.
 
@@ -200,8 +206,7 @@ class LevelRegression:
             means[:, None] * np.clip(levels, least, ratios.max() + 1),
             LEAST_LEVEL * means,
         )
-        level = np.maximum(
-            self._at_rows(levels) * np.exp(offsets), floors_at(floors[panel.series], offsets)
-        )
+        level = np.exp(self._at_rows(np.log(levels)) + offsets)
+        level = np.maximum(level, floors_at(floors[panel.series], offsets))
         rest /= usual[panel.series]
         return Decomposition(True, levels, self._breaks, jumps, floors, level, rest)
