@@ -139,8 +139,10 @@ def without_spikes(values: Array, weights: Array, scales: Array) -> Array:
             distances = own[is_given] - medians
             limits = _SPIKE_LIMIT * np.mean(abs(distances) / units[is_given]) * units[is_given]
             kept = distances.clip(-limits, limits)
-            removed = (distances - kept).sum() / units[is_given].sum()
-            own[is_given] = medians + kept + removed * units[is_given]
+            # The more zeros a series has, the noisier its scales, and the more even the spreading.
+            shares = units[is_given] / units[is_given].mean()
+            shares += np.mean(own[is_given] == 0) * (1 - shares)
+            own[is_given] = medians + kept + (distances - kept).mean() * shares
     return values
 
 
