@@ -411,7 +411,7 @@ def forecast_of(days, y, later):
 def test_a_slow_item_is_forecast_at_its_usual_rate(rate, size, rng):
     y = size * rng.poisson(rate, 1095)
     model, later = forecast_of(DAYS[:1095], y, DAYS[1095:1185])
-    assert model.predict(later).mean() == pytest.approx(y[-365:].mean(), rel=0.4)
+    assert model.predict(later).mean() == pytest.approx(size * rate, rel=0.4)
 
 
 @pytest.mark.parametrize(("floor", "weeks"), [(0, 35), (5000, 15)], ids=["decline", "launch"])

@@ -39,21 +39,26 @@ def _smoothed(values: Array, weights: Array, width: float) -> tuple[Array, Array
     return sums / np.maximum(totals, 1e-300), totals > 1e-2 * totals.max(axis=1, keepdims=True)
 
 
+def _medians(values: Array, is_given: Array) -> Array:
+    """Returns a column with each series' median of its given values, or NaN if it has none."""
+    has_any = is_given.any(axis=1, keepdims=True)
+    found = np.nanmedian(np.where(is_given | ~has_any, values, np.nan), axis=1, keepdims=True)
+    return np.where(has_any, found, np.nan)
+
+
 def _spikes(values: Array, course: Array, is_given: Array, multiplies: bool) -> Array:
     """Returns how far each value stands out from the `course`, relatively if that multiplies."""
     distances = (values - course) * is_given
     if multiplies:
         distances /= np.maximum(course, 0.25 * course.mean(axis=1, keepdims=True) + 1e-300)
-    is_counted = is_given | ~is_given.any(axis=1, keepdims=True)
-    usual = np.nanmedian(np.where(is_counted, abs(distances), np.nan), axis=1, keepdims=True)
+    usual = np.nan_to_num(_medians(abs(distances), is_given))
     return distances - distances.clip(-_LEAST_SPIKE * usual, _LEAST_SPIKE * usual)
 
 
 def _line(course: Array, is_known: Array) -> Array:
     """Returns (series, steps) lines through the medians of each course's two halves."""
     steps = np.arange(course.shape[1])
-    halves = np.array_split(np.ma.masked_array(course, ~is_known), 2, axis=1)
-    first, second = (np.ma.median(x, axis=1, keepdims=True).filled(np.nan) for x in halves)
+    first, second = (_medians(course[:, x], is_known[:, x]) for x in np.array_split(steps, 2))
     return first + (second - first) * (2 * (steps + 0.5) / len(steps) - 0.5)
 
 
@@ -63,8 +68,7 @@ def _latest_peak(course: Array, is_known: Array, then: Array, lag: int) -> tuple
     `then` is that level as far as training shows it. A trough is a negative peak.
     """
     line = _line(course, is_known)
-    distances = np.ma.masked_array(abs(course - line), ~is_known)
-    usual = np.ma.median(distances, axis=1, keepdims=True).filled(np.nan)
+    usual = _medians(np.nan_to_num(abs(course - line)), is_known)
     peak = course[:, -1:] - line[:, -1:]
     is_peak = abs(peak) > _LEAST_PEAK * usual
     line_then = line[:, [max(course.shape[1] - 1 - lag, 0)]]
