@@ -103,11 +103,7 @@ class Recipe:
         """Returns a new network for the encoder's inputs, with `extra` more before the codes."""
         layers: list[Layer] = []
         if encoder.code_counts:
-            layers.append(
-                CategoryEmbedding(
-                    encoder.code_counts,
-                )
-            )
+            layers.append(CategoryEmbedding(encoder.code_counts))
         gridded, periodic = self._embedded_numbers(encoder)
         if gridded:
             levels = np.arange(len(self.pieces))
