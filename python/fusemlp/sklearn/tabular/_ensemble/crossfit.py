@@ -52,8 +52,8 @@ def needs_cross_fit(task: Task, folds: Folds) -> bool:
 class CrossFit:
     """Collects the candidates' traces during a race, and makes unbiased predictions from them."""
 
-    def __init__(self, task: Task, folds: Folds, groups: Array | None) -> None:
-        self._task = task
+    def __init__(self, task: Task, folds: Folds, groups: Array | None, columns: int) -> None:
+        self._task, self._columns = task, columns
         self.rows = [np.flatnonzero(folds.is_held(fold)) for fold in range(folds.number)]
         self.part_of = np.full(len(folds.of_row), -1)
         rng = np.random.RandomState(0)
@@ -131,6 +131,6 @@ class CrossFit:
         reduced, found = task.reduce(self.blends, held), self.blends.copy()
         for part in range(PARTS):
             is_own = self.part_of[held] == part
-            share = constant_share(task, reduced[~is_own], held[~is_own])
+            share = constant_share(task, reduced[~is_own], held[~is_own], self._columns)
             found[is_own] += share * (task.constant[0] - found[is_own])
         return found

@@ -14,6 +14,7 @@ from scipy.special import ndtr, ndtri
 
 from ..._types import Array
 from .._encoder import Encoder
+from .._reading.categories import CategoryReading
 from .._reading.cells import Cells
 from .tasks import row_blocks
 
@@ -33,6 +34,8 @@ def _missing_rows(encoder: Encoder, index: int, inputs: Array) -> Array:
     found = np.zeros(len(inputs), bool)
     if span.ranks:  # Numbers with no flag were never missing in training.
         return inputs[:, span.plain.start] > 0 if getattr(column, "has_flag", False) else found
+    if isinstance(column, CategoryReading) and column.is_key:  # A series needs no embedding.
+        return inputs[:, encoder.hidden_inputs[index]] == len(column.categories)
     for cell in (None, _UNSEEN) if column.kind == "category" else (None,):
         _, plain, codes = column.encode(encoder.title(index), Cells([cell], np.zeros(1, int)))
         if span.codes:

@@ -235,7 +235,7 @@ class Race(CandidateTrainer):
         else:
             each, rows = self.out_of_fold(self.finalists, FOLDS)
             reduced = np.tensordot([x.share for x in self.finalists], each, 1)
-        self.constant_share = constant_share(self.task, reduced, rows)
+        self.constant_share = constant_share(self.task, reduced, rows, len(self.encoder.used))
 
     def drop_lucky_cross_fit(self) -> None:
         """Drops a cross-fit that scores better than the finalists.

@@ -13,11 +13,14 @@ from .tasks import Task
 
 # A model is clearly better if its mean cost is lower by this many standard errors.
 _MARGIN = 2.0
+# With more columns than rows, a pattern that holds in all the folds may still be chance. Such a
+# model needs this margin, or it loses this part of the share that is best on the held-out rows.
+_WIDE_MARGIN, _WIDE_SHRINKAGE = 3.0, 0.4
 
 
-def _is_clearly_better(task: Task, reduced: Array, rows: Array) -> bool:
+def _is_clearly_better(task: Task, reduced: Array, rows: Array, margin: float) -> bool:
     gains = task.row_costs(task.reduced_constant(rows), rows) - task.row_costs(reduced, rows)
-    return bool(gains.mean() > _MARGIN * gains.std() / math.sqrt(len(rows)))
+    return bool(gains.mean() > margin * gains.std() / math.sqrt(len(rows)))
 
 
 def scale_outputs(net: MLP, task: Task, share: float) -> None:
@@ -33,16 +36,19 @@ def shrink(net: MLP, task: Task, rows: Array, predict: Callable[[], Array]) -> b
     `predict()` gives the network's current reduced predictions for the held-out `rows`.
     """
     for tried, share in enumerate((0.5, 0.5, 0.0)):
-        if _is_clearly_better(task, predict(), rows):
+        if _is_clearly_better(task, predict(), rows, _MARGIN):
             return tried > 0
         scale_outputs(net, task, share)
     return True
 
 
-def constant_share(task: Task, reduced: Array, rows: Array) -> float:
-    """Returns the best share for the constant in a blend with those held-out predictions."""
-    if not len(rows) or _is_clearly_better(task, reduced, rows):
+def constant_share(task: Task, reduced: Array, rows: Array, columns: int) -> float:
+    """Returns the share for the constant in a blend with those held-out predictions."""
+    is_wide = columns > len(rows)
+    margin = _WIDE_MARGIN if is_wide else _MARGIN
+    if not len(rows) or _is_clearly_better(task, reduced, rows, margin):
         return 0.0
     constant, shares = task.reduced_constant(rows), np.linspace(0, 1, 11)
     costs = [task.cost(reduced + share * (constant - reduced), rows) for share in shares]
-    return float(shares[np.argmin(costs)])
+    best = float(shares[np.argmin(costs)])
+    return best + is_wide * _WIDE_SHRINKAGE * (1 - best)

@@ -241,7 +241,7 @@ class Training(GivenRows):
             self._add_target_encodings(additive, targets, task)
         self.race, self._relevant = self._race_on(task, folds), additive.relevant
         if needs_cross_fit(task, folds):
-            self.race.cross_fit = CrossFit(task, folds, self.groups)
+            self.race.cross_fit = CrossFit(task, folds, self.groups, len(self._encoder.used))
             if screening is not None and any(screening.leaked):
                 self.race.cross_fit_inputs = self._without_columns(folds, screening.leaked)
         self._budget.done = 0

@@ -23,7 +23,7 @@ from .target_columns import TargetColumns, target_encode
 _MOST_EMBEDDED = 1000
 # A category needs this many rows for an embedding, unless there are few categories.
 _LEAST_ROWS = 3
-# With no more categories than this, even one of a single row is kept. With more, it takes two rows.
+# With no more categories than this, or in a key, even one of a single row is kept.
 _FEW = 16
 # More categories than this are also target encoded, which needs fewer rows than an embedding does.
 _MANY = 64
@@ -110,7 +110,7 @@ class CategoryReading(Reading):
         total = np.count_nonzero(rows)
         is_few = total <= _FEW
         kept = sorted(
-            np.flatnonzero(rows >= (1 if is_few else 2)).tolist(),
+            np.flatnonzero(rows >= (1 if is_few or self.is_key else 2)).tolist(),
             key=lambda x: (-rows[x], texts[x] == "", texts[x].casefold()),
         )
         self.categories = [texts[x] for x in kept]

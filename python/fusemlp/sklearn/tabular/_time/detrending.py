@@ -79,7 +79,7 @@ class _Target(NamedTuple):
             both = np.sqrt(whole.values), np.sqrt(raw)
         is_given = _shares(weights) > _LEAST_BREAK_WEIGHT
         breaks = find_breaks(*both, is_given, panel.year * panel.has_years)
-        if panel.year and not panel.has_years:
+        if panel.lacks_years:
             breaks[repeats_last_year(breaks, both[1], is_given, panel.year)] = 0
         if not breaks.any():
             return whole
@@ -138,7 +138,7 @@ class _Target(NamedTuple):
             deviations = self.parts.with_breaks(deviations, last)
         ahead = self.parts.with_breaks(levels, last)
         # The younger a break is, the sooner it may prove to have been a passing one.
-        reversal = _SEASONAL_REVERSAL if panel.year and not panel.has_years else _REVERSAL
+        reversal = _SEASONAL_REVERSAL if panel.lacks_years else _REVERSAL
         for starts in self.parts.breaks.T[:, :, None]:
             size = self.parts.with_breaks(levels, starts - 1) - ahead
             share = horizons / (horizons + np.maximum(steps - starts, 0))

@@ -101,7 +101,7 @@ def with_last_year(
     earlier, now, usual = (steps - 1 + ahead - lag).clip(0), course[:, -1:], levels[:, : len(ahead)]
     peak, share, then = _latest_peak(course, is_known, then, lag)
     # The forecasters took the peak for the level, and its rise for a slope.
-    usual += share * was_known * (now - peak - usual)
+    usual = usual + share * was_known * (now - peak - usual)
     deviations[:, : len(ahead)] = np.hypot(deviations[:, : len(ahead)], share * (1 - share) * peak)
     spikes = _spikes(values, course, weights > 0, multiplies)[:, earlier]
     if multiplies:
@@ -110,5 +110,6 @@ def with_last_year(
     else:
         repeated = course[:, earlier] + _KEPT_CHANGE * (now - then)
     changes = _COURSE_SHARE * (repeated - usual) + _SPIKE_SHARE * spikes
-    levels[:, : len(ahead)] += changes * (is_known[:, earlier] & is_known[:, -1:] & was_known)
+    is_known = is_known[:, earlier] & is_known[:, -1:] & was_known
+    levels[:, : len(ahead)] = usual + changes * is_known
     return Forecast(horizons, levels, deviations)

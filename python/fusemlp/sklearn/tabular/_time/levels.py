@@ -21,7 +21,7 @@ _STEP_PENALTY, _BEND_PENALTY, _SEASON_PENALTY, _SHARED_PENALTY = 0.02, 0.3, 0.5,
 # The seasons have this many harmonics of the year, at most.
 _HARMONICS = 6
 _MOST_KNOTS, _USUAL_KNOTS, _LEAST_SPACING = 40, 12, 12
-_NEWTON_STEPS = 4
+_NEWTON_STEPS, _ALTERNATIONS = 4, 10
 # A level that multiplies is at least this share of its series' mean.
 LEAST_LEVEL = 0.02
 
@@ -35,6 +35,11 @@ class Panel(NamedTuple):
     year: float  # the steps in a year, or 0 if the times are not dates
     has_years: bool  # whether the times show the seasons of more than one year
     gap: float  # the usual distance between two times, which is under 1 if a step has several
+
+    @property
+    def lacks_years(self) -> bool:
+        """Whether the times are dates, but too few to show their seasons."""
+        return bool(self.year) and not self.has_years
 
     @property
     def steps(self) -> Array:
@@ -67,6 +72,24 @@ class Panel(NamedTuple):
         """Returns each series' weighted mean."""
         totals = np.bincount(self.series, self.weights)
         return np.bincount(self.series, self.weights * values) / np.maximum(totals, 1e-300)
+
+    def own_means(self, values: Array, multiplies: bool) -> Array:
+        """Returns each series' mean without what all series share at its steps.
+
+        The mean of a series that began in December would otherwise hold December's season.
+        """
+        means, weights = self.means(values), self.step_sums(np.ones(len(values)))
+        if len(means) == 1 or weights.all():
+            return means
+        sums, remove = self.step_sums(values), np.divide if multiplies else np.subtract
+        of_series, of_steps = (np.maximum(weights.sum(axis=x), 1e-300) for x in (1, 0))
+        own, least = means, 1e-10 if multiplies else -np.inf
+        for _ in range(_ALTERNATIONS):
+            own = np.maximum(own, least)
+            shared = ((1 / own) @ sums if multiplies else sums.sum(axis=0) - own @ weights) / of_steps
+            shared = remove(shared, np.average(shared, weights=of_steps))
+            own = remove(means, np.maximum(weights @ shared / of_series, least))
+        return own
 
 
 class Decomposition(NamedTuple):
@@ -178,9 +201,8 @@ class LevelRegression:
         panel, means = self._panel, self._panel.means(values)
         centre, scale = means[panel.series], scales[panel.series]
         levels, jumps, fitted = self._solve((values - centre) / scale, panel.weights)
-        levels = (
-            levels + panel.means(fitted - self._at_rows(levels) - self._offsets(jumps))[:, None]
-        )
+        rest = fitted - self._at_rows(levels) - self._offsets(jumps)
+        levels = levels + panel.own_means(rest, multiplies=False)[:, None]
         levels, jumps = means[:, None] + scales[:, None] * levels, scales[:, None] * jumps
         level, floors = self._at_rows(levels) + self._offsets(jumps), np.full(len(means), -np.inf)
         rest = centre + scale * fitted - level
@@ -198,7 +220,7 @@ class LevelRegression:
             fitted = np.clip(fitted, math.log(LEAST_LEVEL**2), math.log(ratios.max() + 1))
         offsets = self._offsets(jumps := jumps.clip(-20, 20))
         rest = np.exp(np.clip(fitted - self._at_rows(levels) - offsets, -10, 10))
-        usual = np.maximum(panel.means(rest), 1e-10)
+        usual = np.maximum(panel.own_means(rest, multiplies=True), 1e-10)
         levels = np.exp(np.minimum(levels, 20)) * usual[:, None]
         # A jump may raise a level that is under the floor, so the floor comes after it.
         least = LEAST_LEVEL / np.exp(jumps.clip(0).sum(axis=1, keepdims=True))

@@ -113,7 +113,7 @@ class Trend:
         of_level = ndtri(0.5 + coverage / 2) * self._interpolated(self.deviations, inputs, series)
         of_level *= np.where(self.scales[series], 1, abs(middle))
         sides = np.hypot(factors * (ends - middle), of_level) * [[[-1]], [[1]]]
-        return np.clip(offsets + factors * middle + sides, *self.bounds)
+        return np.clip(np.clip(offsets + factors * middle, *self.bounds) + sides, *self.bounds)
 
 
 def key_strides(counts: list[int]) -> Array:
