@@ -10,6 +10,8 @@ from sklearn.metrics import r2_score
 
 import fusemlp as fm
 from fusemlp.sklearn import TabularClassifier, TabularRegressor
+from fusemlp.sklearn.tabular._ensemble.shrinkage import constant_share
+from fusemlp.sklearn.tabular._ensemble.tasks import Regression, RegressionLoss
 from fusemlp.sklearn.tabular._ensemble.training import Training
 from fusemlp.sklearn.tabular._outliers import outlier_rows
 
@@ -145,6 +147,19 @@ def test_replicates_do_not_flatter_the_score_or_the_intervals(rng):
     model = TabularRegressor(**QUICK).fit(X[taken], y[taken] + rng.normal(0, 0.1, 600))
     assert model.held_out_score_ < 0.15
     assert covered(model, X[150:], y[150:]) > 0.8
+
+
+@pytest.mark.parametrize(
+    ("signal", "columns", "share"), [(0.8, 10, 0), (0.8, 200, 0.4), (2, 200, 0)]
+)
+def test_a_weak_fit_is_doubted_if_there_are_more_columns_than_rows(signal, columns, share):
+    explained, noise = np.tile([1.0, -1], 50), np.tile([1.0, 1, -1, -1], 25)
+    task = Regression(
+        (signal * explained + noise)[:, None], None, loss=RegressionLoss(), ratios=None
+    )
+    rows = np.arange(40)
+    found = constant_share(task, signal * explained[rows, None], rows, columns)
+    assert found == pytest.approx(share)
 
 
 def test_an_oversampled_class_keeps_its_share_and_is_not_memorised(rng):

@@ -12,7 +12,7 @@ from cases import onnx_session
 from fusemlp.sklearn import TabularClassifier, TabularRegressor
 from fusemlp.sklearn.tabular._encoder import Encoder
 from fusemlp.sklearn.tabular._ensemble.race import Race
-from fusemlp.sklearn.tabular._ensemble.recipe import LARGE_TABLES, SMALL_TABLES
+from fusemlp.sklearn.tabular._ensemble.recipes.portfolios import LARGE_TABLES, SMALL_TABLES
 from fusemlp.sklearn.tabular._ensemble.simplify import simplified
 from fusemlp.sklearn.tabular._reading.table import read_table
 from fusemlp.sklearn.tabular._reading.target_columns import TargetColumns

@@ -409,9 +409,11 @@ def forecast_of(days, y, later):
 
 @pytest.mark.parametrize(("rate", "size"), [(0.05, 1), (0.15, 1), (0.15, 40)])
 def test_a_slow_item_is_forecast_at_its_usual_rate(rate, size, rng):
-    y = size * rng.poisson(rate, 1095)
-    model, later = forecast_of(DAYS[:1095], y, DAYS[1095:1185])
-    assert model.predict(later).mean() == pytest.approx(size * rate, rel=0.4)
+    found = []
+    for y in size * rng.poisson(rate, (4, 1095)):
+        model, later = forecast_of(DAYS[:1095], y, DAYS[1095:1185])
+        found.append(model.predict(later).mean())
+    assert np.mean(found) == pytest.approx(size * rate, rel=0.3)
 
 
 @pytest.mark.parametrize(("floor", "weeks"), [(0, 35), (5000, 15)], ids=["decline", "launch"])

@@ -32,6 +32,7 @@ class Folds(NamedTuple):
     of_row: Array  # -1 for a row that is never held out
     number: int
     is_in_time: bool = False  # whether one fold has the latest rows, which are then trained on too
+    least_length: float = 0.0  # the least share of the epochs that a refit runs
 
     @classmethod
     def stratified(
@@ -58,8 +59,8 @@ class Folds(NamedTuple):
         return cls(np.where(np.arange(rows) < rows - count, -1, 0), 1)
 
     @classmethod
-    def latest(cls, is_latest: Array) -> Folds:
-        return cls(np.where(is_latest, 0, -1), 1, is_in_time=True)
+    def latest(cls, is_latest: Array, least_length: float) -> Folds:
+        return cls(np.where(is_latest, 0, -1), 1, is_in_time=True, least_length=least_length)
 
     def is_held(self, split: int) -> Array:
         """Returns a mask of the rows that this split holds out."""

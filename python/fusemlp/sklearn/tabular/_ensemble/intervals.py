@@ -23,7 +23,7 @@ from .blend import Blend
 from .folds import Folds
 from .imputation import unlearned_columns
 from .jobs.members import TrainingJob
-from .recipe import ERROR_RECIPE
+from .recipes.portfolios import ERROR_RECIPE
 from .simplify import simplified
 from .targets import TargetTransform
 from .tasks import constant_quantiles, network_predictions

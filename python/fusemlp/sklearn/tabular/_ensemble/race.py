@@ -22,11 +22,12 @@ from ....network import MLP
 from ..._types import Array
 from .blend import BlendCache
 from .folds import FOLDS
-from .jobs.bayesian import BayesianRecipe, suits
 from .jobs.candidates import Candidate, ranked
 from .jobs.speculation import speculate
 from .jobs.trainer import CandidateTrainer
-from .recipe import Portfolio, Recipe, portfolio_for
+from .recipes.bayesian import BayesianRecipe, suits
+from .recipes.portfolios import Portfolio, portfolio_for
+from .recipes.recipe import Recipe
 from .shrinkage import constant_share, scale_outputs
 
 # An ensemble has about this many networks for each finalist.
@@ -57,7 +58,7 @@ class Race(CandidateTrainer):
     _blends: BlendCache = field(default_factory=BlendCache)  # by the splits that they cover
 
     @property
-    def _portfolio(self) -> Portfolio:
+    def portfolio(self) -> Portfolio:
         return portfolio_for(self.n_training_rows)
 
     def _train_on_splits(
@@ -103,7 +104,7 @@ class Race(CandidateTrainer):
         if self.budget.seconds_left <= 0:
             return 0
         # SOAP's first steps are slower than its others, so the time is that of a recipe with Adam.
-        recipe, rows = self._enter(Recipe()).recipe, slice(_TIMED_ROWS)
+        recipe, rows = dataclasses.replace(Recipe(), **self.overrides), slice(_TIMED_ROWS)
         (output, targets), inputs = self.task.output_and_targets(), self.inputs[rows]
         net = recipe.network(self.encoder, output, 0)
         settings = recipe.settings(self.n_training_rows)
@@ -114,24 +115,24 @@ class Race(CandidateTrainer):
         except DivergenceError:
             return math.inf
         seconds = (history.seconds[1] - history.seconds[0]) * all_rows / len(inputs)
-        timed, *works = (
+        works = [
             dataclasses.replace(x, **self.overrides).work(self.encoder, self.n_training_rows)
-            for x in (recipe, *self._portfolio.recipes)
-        )
-        seconds *= float(np.mean(works)) / timed
+            for x in self.portfolio.recipes
+        ]
+        seconds *= float(np.mean(works)) / recipe.work(self.encoder, self.n_training_rows)
         return self.budget.seconds_left * self.scheduler.workers / max(seconds, 1e-9)
 
     def _plan(self, n_finalists: int) -> tuple[tuple[int, ...], float]:
         """Returns how many candidates run each split, and the share of their epochs that fits."""
         networks = math.inf if self.budget.deadline is None else self._affordable_networks()
-        plans = map(self._portfolio.candidates_per_split, (n_finalists, min(n_finalists, 2), 1))
+        plans = map(self.portfolio.candidates_per_split, (n_finalists, min(n_finalists, 2), 1))
         sizes = next((x for x in plans if networks >= _LEAST_EPOCH_SHARE * sum(x)), (1,) * FOLDS)
         return sizes, min(networks / sum(sizes), 1)
 
     def find_finalists(self, n_finalists: int, members: int) -> None:
         """Finds the finalists, and starts to refit them for an ensemble of that many members."""
         sizes, epoch_share = self._plan(n_finalists)
-        recipes = self._portfolio.recipes
+        recipes = self.portfolio.recipes
         more = (recipes[x % len(recipes)].varied(self.rng) for x in range(len(recipes), sizes[0]))
         candidates = [self._enter(recipe) for recipe in (*recipes[: sizes[0]], *more)]
         is_plain = not (self.overrides or self.folds.is_in_time)
@@ -207,7 +208,7 @@ class Race(CandidateTrainer):
 
     def _race_variants(self, effort: float) -> list[Candidate]:
         """Returns the new variants that ran all splits in time, and always had a share."""
-        recipes = self._portfolio.recipes
+        recipes = self.portfolio.recipes
         shares = np.array([x.share for x in self.finalists] + [_RECIPE_WEIGHT] * len(recipes))
         parents = [*(x.recipe for x in self.finalists), *recipes]
         drawn = self.rng.choice(len(parents), _VARIANTS, p=shares / shares.sum())

@@ -14,7 +14,7 @@ from .._reading.target_columns import standardised
 from .additive import AdditiveFit
 from .crossfit import needs_cross_fit
 from .race import Race
-from .recipe import Recipe
+from .recipes.recipe import Recipe
 from .tasks import network_predictions
 
 # Screening is tried if this many columns seem useless, and they are at least half of all.

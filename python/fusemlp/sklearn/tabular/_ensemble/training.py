@@ -33,7 +33,7 @@ from .folds import FOLDS, Folds
 from .jobs.members import Budget
 from .jobs.scheduler import Scheduler
 from .race import MEMBERS_PER_FINALIST, Race
-from .recipe import portfolio_for
+from .recipes.portfolios import Portfolio
 from .rows import MergedRows, rows_of
 from .screening import screen
 from .simplify import simplified
@@ -60,6 +60,9 @@ class Training(GivenRows):
     rows: MergedRows
     race: Race
     rebased: Rebasing | None = None  # A forecast sets it, so that importances include the trend.
+    # If the latest rows differ from the rest, their best epoch is early, but a refit must learn
+    # them. So with a `time_column`, it runs at least this share of the epochs.
+    least_length = 0.6
     _importances: Array | None = None
 
     def __init__(self, estimator: Any, X: Any, X_val: Any, groups: Any) -> None:
@@ -67,7 +70,7 @@ class Training(GivenRows):
         members, limit, shows_bar = estimator.n_members, estimator.time_limit, estimator.progress
         if members is not None:
             members = _checks.whole("n_members", members, least=2, most=1000)
-        self._members: int = members or 0  # The default is known once the rows are.
+        self._given_members: int | None = members
         shows_bar = None if shows_bar is None else _checks.flag("progress", shows_bar)
         if limit is None:
             self.deadline = race_ends = None
@@ -204,10 +207,9 @@ class Training(GivenRows):
             inputs[cells] = others[cells]
         return inputs
 
-    def _plan_race(self, rows: int) -> tuple[int, int]:
+    def _plan_race(self, portfolio: Portfolio) -> tuple[int, int]:
         """Sets the number of members. Returns those of the finalists and of the race's networks."""
-        portfolio = portfolio_for(rows)
-        self._members = self._members or portfolio.members
+        self._members = self._given_members or portfolio.members
         n_finalists = math.ceil(self._members / MEMBERS_PER_FINALIST)
         networks = sum(portfolio.candidates_per_split(n_finalists))
         if self.deadline is None:
@@ -222,17 +224,18 @@ class Training(GivenRows):
         targets = self._target_columns(task, len(self._is_raced)).at(self._is_raced)
         task, values, rows = task.at(self.has_weight), targets.values, len(targets.values)
         if self.timeline is not None:
-            is_latest = self.timeline.is_latest(self.has_weight)
-            folds, self.reported = Folds.latest(is_latest[self.has_weight]), is_latest
+            self.reported = is_latest = self.timeline.is_latest(self.has_weight)
+            folds = Folds.latest(is_latest[self.has_weight], self.least_length)
         elif self.rows.holds_out_val:
             folds = Folds.last(len(self._inputs) - rows, len(self._inputs))
         else:
             folds = Folds.stratified(task.strata, self.groups, self.rng)
-        n_finalists, networks = self._plan_race(rows)
+        trials = self._race_on(task, folds)
+        n_finalists, networks = self._plan_race(trials.portfolio)
         every_row, deadline = np.arange(rows), self._deadline_for(_ADDITIVE_SHARE)
         additive = AdditiveFit.of(self._encoder, self._inputs[:rows], values, every_row, deadline)
         deadline = self._deadline_for(1)
-        screening = screen(self._race_on(task, folds), values, additive, networks, deadline)
+        screening = screen(trials, values, additive, networks, deadline)
         if screening is not None:
             self._encoder, places = self._encoder.select_columns(set(screening.kept))
             self._inputs = self._inputs.take(places, 1)
@@ -258,7 +261,7 @@ class Training(GivenRows):
     def _plan_ensemble(self) -> None:
         """Sets the number of members, and drops the target encodings if no member uses them."""
         race = self.race
-        if self._estimator.n_members is None and self.deadline is not None:
+        if self._given_members is None and self.deadline is not None:
             blended = sum(x.share > 0 for x in race.finalists)
             self._members = min(max(FOLDS * blended, self._members), _MOST_SEARCHED_MEMBERS)
         encoder, unused = race.encoder, slice(0, 0)

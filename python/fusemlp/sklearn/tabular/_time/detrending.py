@@ -28,6 +28,9 @@ _REVERSAL, _SEASONAL_REVERSAL = 0.5, 1.5
 _TURN = 0.5
 # A year with more steps than this has steps that one holiday can fill.
 _LEAST_DAILY_STEPS = 200
+# The forecasters follow the noise of a slow item. If a series' mean has this relative variance,
+# its forecast is halfway between theirs and the regression's latest level.
+_NOISY_MEAN = 1e-3
 
 
 def _scales(panel: Panel, values: Array) -> Array:
@@ -94,9 +97,9 @@ class _Target(NamedTuple):
         scales: Array,
         must_multiply: bool,
     ) -> _Target:
-        options = [] if must_multiply and values.any() else [regression.adding(values, scales)]
-        if values.min() >= 0 < values.max():
-            options.append(regression.multiplying(values))
+        options = [regression.multiplying(values)] if values.min() >= 0 < values.max() else []
+        if not (must_multiply and options):
+            options.insert(0, regression.adding(values, scales, *(x.noises for x in options)))
         weights = panel.weights / scales[panel.series] ** 2
         if options[-1].multiplies:  # Seasons that add are far too large where the level is low.
             weights *= panel.means(options[-1].level)[panel.series] / options[-1].level
@@ -125,6 +128,9 @@ class _Target(NamedTuple):
         is_daily = panel.year > _LEAST_DAILY_STEPS
         usual = without_spikes(values, weights, units) if is_daily else values
         forecast = extrapolate(usual, weights, smooth, units, multiplies)
+        variances = (self.parts.noises / np.bincount(panel.series))[:, None]
+        share = variances / (variances + _NOISY_MEAN)
+        forecast.levels[...] += share * (smooth[:, -1:] - forecast.levels)
         if not panel.has_years:
             forecast = with_last_year(forecast, values, weights, panel.year, multiplies)
         horizons, levels, deviations = forecast
@@ -193,6 +199,11 @@ class Detrending:
             remainders.append(np.where(is_idle, parts.rest, remainder))
             weights.append(np.sqrt(factors / factors.mean()))
         return np.column_stack(remainders), np.mean(weights, axis=0)
+
+    @property
+    def noise(self) -> float:
+        """The variance of a typical series' noise over its squared mean, in the clearest target."""
+        return min(float(np.median(x.parts.noises)) for x in self._targets)
 
     @property
     def sizes(self) -> Array:

@@ -23,6 +23,8 @@ from .trend import Trend
 
 # The levels are separated from about this many terms of the other columns, at most.
 _MOST_TERMS, _ROWS_PER_TERM = 120, 8
+# At this relative variance of the noise, the refits' least length is halved, lest they fit it.
+_MUCH_NOISE = 0.5
 
 
 def _keys_of(encoder: Encoder, time: int) -> SeriesKeys:
@@ -83,6 +85,7 @@ class Forecasting:
         terms = _terms(encoder, inputs, TargetColumns.of(rough, None, weights).values, self._time)
         panel = timeline.panel(self._series, weights)
         self._levels = Detrending(panel, terms, values, loss.power > 0)
+        self._run.least_length /= 1 + (self._levels.noise / _MUCH_NOISE) ** 2
         self._remainders, factors = self._levels.remainders(values)
         return self._remainders, weights * factors
 

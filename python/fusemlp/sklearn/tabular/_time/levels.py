@@ -18,6 +18,9 @@ from ..._types import Array
 # These penalties are in units of one row's weight. They are on the first and second differences of
 # a level, on a series' own seasons, and on the effects that all series share.
 _STEP_PENALTY, _BEND_PENALTY, _SEASON_PENALTY, _SHARED_PENALTY = 0.02, 0.3, 0.5, 0.1
+# Noise adds to those penalties, as for normal priors with these variances. They are of the change
+# in a level's logarithm between knots, of a series' own season, and of a shared effect.
+_STEP_VARIANCE, _SEASON_VARIANCE, _SHARED_VARIANCE = 0.12, 0.007, 0.015
 # The seasons have this many harmonics of the year, at most.
 _HARMONICS = 6
 _MOST_KNOTS, _USUAL_KNOTS, _LEAST_SPACING = 40, 12, 12
@@ -86,7 +89,9 @@ class Panel(NamedTuple):
         own, least = means, 1e-10 if multiplies else -np.inf
         for _ in range(_ALTERNATIONS):
             own = np.maximum(own, least)
-            shared = ((1 / own) @ sums if multiplies else sums.sum(axis=0) - own @ weights) / of_steps
+            shared = (
+                (1 / own) @ sums if multiplies else sums.sum(axis=0) - own @ weights
+            ) / of_steps
             shared = remove(shared, np.average(shared, weights=of_steps))
             own = remove(means, np.maximum(weights @ shared / of_series, least))
         return own
@@ -100,6 +105,7 @@ class Decomposition(NamedTuple):
     breaks: Array  # (series, breaks): the first step after each
     jumps: Array  # what is added to the level, or to its logarithm, before each break
     floors: Array  # each series' least level
+    noises: Array  # the variance of each series' noise over its squared mean, or 0 if unknown
     level: Array  # at each row
     rest: Array  # what the seasons and the columns explain of each row, which is 1 or 0 on average
 
@@ -171,19 +177,24 @@ class LevelRegression:
         ridge = np.where(np.arange(width) < self._level_width, 1e-8, _SEASON_PENALTY)
         block = _STEP_PENALTY * steps.T @ steps + _BEND_PENALTY * bends.T @ bends + np.diag(ridge)
         self._penalty = sparse.kron(sparse.identity(self._count), block)
+        self._prior = steps.T @ steps / _STEP_VARIANCE
+        self._prior += np.diag(np.arange(width) >= self._level_width) / _SEASON_VARIANCE
 
-    def _solve(self, targets: Array, weights: Array) -> tuple[Array, Array, Array]:
-        """Returns the levels at the knots, the jumps, and each row's fit, by least squares."""
+    def _solve(self, targets: Array, weights: Array, noises: Array) -> tuple[Array, Array, Array]:
+        """Returns the levels at the knots, the jumps, and each row's fit, by least squares.
+
+        Each series' penalties grow with its variance among the `noises`.
+        """
         own, shared = self._own, self._shared
+        penalty = self._penalty + sparse.kron(sparse.diags_array(noises), self._prior)
         weighted = own.multiply(weights[:, None]).T.tocsr()
         both = np.column_stack([shared, targets])
         crossed = weighted @ both
-        solved = splu((weighted @ own + self._penalty).tocsc(), "NATURAL").solve(crossed)
+        solved = splu((weighted @ own + penalty).tocsc(), "NATURAL").solve(crossed)
         # This is the Schur complement, which leaves equations for the shared effects alone.
         gram = (both.T * weights) @ both - crossed.T @ solved
-        effects = np.linalg.solve(
-            gram[:-1, :-1] + _SHARED_PENALTY * np.eye(shared.shape[1]), gram[:-1, -1]
-        )
+        ridge = _SHARED_PENALTY + np.median(noises) / _SHARED_VARIANCE
+        effects = np.linalg.solve(gram[:-1, :-1] + ridge * np.eye(shared.shape[1]), gram[:-1, -1])
         coefficients = solved[:, -1] - solved[:, :-1] @ effects
         each = coefficients.reshape(self._count, -1)
         levels, jumps, _ = np.split(each, [self._knots, self._level_width], axis=1)
@@ -196,17 +207,21 @@ class LevelRegression:
     def _offsets(self, jumps: Array) -> Array:
         return (self._is_before * jumps[self._panel.series]).sum(axis=1)
 
-    def adding(self, values: Array, scales: Array) -> Decomposition:
-        """Fits level + rest. The shared effects are in proportion to each series' scale."""
+    def adding(self, values: Array, scales: Array, noises: Array | None = None) -> Decomposition:
+        """Fits level + rest. The shared effects are in proportion to each series' scale.
+
+        With the `noises` of a fit that multiplies, it has the same penalties as that fit.
+        """
         panel, means = self._panel, self._panel.means(values)
         centre, scale = means[panel.series], scales[panel.series]
-        levels, jumps, fitted = self._solve((values - centre) / scale, panel.weights)
+        noises = np.zeros(len(means)) if noises is None else noises
+        levels, jumps, fitted = self._solve((values - centre) / scale, panel.weights, noises)
         rest = fitted - self._at_rows(levels) - self._offsets(jumps)
         levels = levels + panel.own_means(rest, multiplies=False)[:, None]
         levels, jumps = means[:, None] + scales[:, None] * levels, scales[:, None] * jumps
         level, floors = self._at_rows(levels) + self._offsets(jumps), np.full(len(means), -np.inf)
         rest = centre + scale * fitted - level
-        return Decomposition(False, levels, self._breaks, jumps, floors, level, rest)
+        return Decomposition(False, levels, self._breaks, jumps, floors, noises, level, rest)
 
     def multiplying(self, values: Array) -> Decomposition:
         """Fits level * rest to values that are not negative, as a Poisson regression."""
@@ -216,7 +231,9 @@ class LevelRegression:
         fitted = np.log((ratios + 1) / 2)
         for _ in range(_NEWTON_STEPS):
             rates = np.exp(fitted)
-            levels, jumps, fitted = self._solve(fitted + ratios / rates - 1, panel.weights * rates)
+            noises = panel.means((ratios - rates) ** 2) / panel.means(rates**2).clip(1)
+            targets = fitted + ratios / rates - 1
+            levels, jumps, fitted = self._solve(targets, panel.weights * rates, noises)
             fitted = np.clip(fitted, math.log(LEAST_LEVEL**2), math.log(ratios.max() + 1))
         offsets = self._offsets(jumps := jumps.clip(-20, 20))
         rest = np.exp(np.clip(fitted - self._at_rows(levels) - offsets, -10, 10))
@@ -231,4 +248,4 @@ class LevelRegression:
         level = np.exp(self._at_rows(np.log(levels)) + offsets)
         level = np.maximum(level, floors_at(floors[panel.series], offsets))
         rest /= usual[panel.series]
-        return Decomposition(True, levels, self._breaks, jumps, floors, level, rest)
+        return Decomposition(True, levels, self._breaks, jumps, floors, noises, level, rest)

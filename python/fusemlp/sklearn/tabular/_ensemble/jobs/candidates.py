@@ -11,7 +11,7 @@ import numpy as np
 from .....network import MLP
 from ...._types import Array
 from ..crossfit import PredictionTrace
-from ..recipe import Recipe
+from ..recipes.recipe import Recipe
 from ..tasks import Task, best_blend
 from .scheduler import StartedJob
 

@@ -16,18 +16,16 @@ from ...._types import Array
 from ..._encoder import Encoder
 from ..crossfit import CrossFit
 from ..folds import FOLDS, Folds
-from ..recipe import Recipe
+from ..recipes.bayesian import BayesianRecipe, train_bayesian
+from ..recipes.recipe import Recipe
 from ..shrinkage import shrink
 from ..tasks import Task, network_predictions, row_blocks
-from .bayesian import BayesianRecipe, train_bayesian
 from .candidates import Candidate
 from .members import Budget, TrainingJob
 from .scheduler import Scheduler
 
 # A fold is scored on at most this many rows, and this many target values.
 _SCORED_ROWS, _SCORED_CELLS = 10_000, 2**18
-# If the latest rows differ from the rest, their best epoch is early, but a refit must learn them.
-_LEAST_LENGTH_IN_TIME = 0.6
 
 
 @dataclass
@@ -68,9 +66,8 @@ class CandidateTrainer:
         if slot < FOLDS:
             is_held, length = self.folds.is_held(slot), 1.0
         else:
-            is_held, length = np.zeros(rows, bool), candidate.refit_length(task)
-            if self.folds.is_in_time:
-                length = max(length, _LEAST_LENGTH_IN_TIME)
+            is_held = np.zeros(rows, bool)
+            length = max(candidate.refit_length(task), self.folds.least_length)
         output, targets = task.output_and_targets(recipe.uses_log_link)
         build = functools.partial(recipe.network, self.encoder, output, candidate.seed + slot)
         data, work = (self.inputs, targets, task.weights, is_held), recipe.work(self.encoder, rows)

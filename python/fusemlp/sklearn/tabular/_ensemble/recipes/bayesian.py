@@ -15,8 +15,8 @@ from ...._types import Array
 from ....surrogate._design import scaled, without_copies
 from ....surrogate._race import Round, race
 from ..._encoder import Encoder
-from ..recipe import Recipe
 from ..tasks import Regression, RegressionLoss, Task
+from .recipe import Recipe
 
 _LEAST_ROWS, _MOST_ROWS, _MOST_INPUTS = 20, 2000, 24
 # The race runs once for each split and each refit, so it is shorter than a surrogate's.

@@ -1,0 +1,1 @@
+"""The kinds of network that race on a table, and how each is trained."""
