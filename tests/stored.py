@@ -107,6 +107,20 @@ def shops(first=0, days=430):
     return X, sales * (1 + is_large) + scattered(len(n), first=5000)
 
 
+def listings(first=0, weeks=30):
+    """Returns weekly rows and sales of priced items in two shops. One pair begins in week 30."""
+    n = np.arange(6 * first, 6 * (first + weeks))
+    item, is_large, ratio = n % 3, n // 3 % 2, 1 + scattered(len(n), first=first) / 5
+    X = pd.DataFrame({"day": pd.Timestamp("2021-01-01") + pd.to_timedelta(n // 6, "W")})
+    X = X.assign(
+        shop=np.array(["Ely", "Rye"])[is_large], item=np.array(["nib", "pen", "ink"])[item]
+    )
+    X["price"] = 3.0**item * ratio
+    sales = 90 * (1 + is_large) / (1 + item) / ratio**2 + scattered(len(n), first=5000)
+    is_listed = (n % 6 < 5) | (n >= 180)
+    return X[is_listed], sales[is_listed]
+
+
 def loans(first=0, rows=120):
     """Returns rows with limits and a word, and a target that narrows as it rises."""
     n, debt = np.arange(first, first + rows), scattered(rows, first=first)
@@ -194,6 +208,11 @@ _DIRECTIONS = {"years": 1, "debt": -1}
 FEATURES = {
     "panel_forecast": StoredModel(
         shops, TabularRegressor(**_SMALL, time_column="day").fit, asked=(450, 12)
+    ),
+    "priced_quantiles": StoredModel(
+        listings,
+        TabularRegressor(**_SMALL, loss="quantile", quantile=[0.2, 0.9], time_column="day").fit,
+        asked=(33, 2),
     ),
     "monotone": StoredModel(loans, TabularRegressor(**_SMALL, monotonic_cst=_DIRECTIONS).fit),
     "monotone_quantiles": StoredModel(

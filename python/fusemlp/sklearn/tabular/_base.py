@@ -26,6 +26,7 @@ from ._ensemble.training import Training
 from ._explanation import Explanation, Labels, read_rows
 from ._reading.features import check_list
 from ._report import Report
+from ._time.elasticities import Elasticities
 from ._time.trend import Trend
 
 # `explain` draws this many of a user's background rows, if there are more.
@@ -194,7 +195,7 @@ class TabularEstimator(Saved):
 
     @classmethod
     def _codec(cls, tensors: dict[str, Array]) -> Codec:
-        return Codec(*ENCODER_PARTS, *_format_1.PARTS, Trend, tensors=tensors)
+        return Codec(*ENCODER_PARTS, *_format_1.PARTS, Trend, Elasticities, tensors=tensors)
 
     def _has_networks(self) -> bool:
         return all(name in vars(self) for name in self._network_attributes)

@@ -278,7 +278,7 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
             self._transform.is_consistent()
             and all(type(x.output) in kinds and x.output.width == width for x in self.members_)
             and self._error_model.is_consistent()
-            and (self._trend is None or self._trend.fits(encoder.width, count))
+            and (self._trend is None or self._trend.fits(encoder.width, count, len(self._levels)))
             and (marginals is None) == (unlearned is None)
             and (unlearned is None or unlearned.shape == (len(encoder.columns),))
             and scores.dtype.kind == "f"

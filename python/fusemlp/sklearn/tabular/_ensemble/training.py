@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,7 @@ class Training(GivenRows):
     # If the latest rows differ from the rest, their best epoch is early, but a refit must learn
     # them. So with a `time_column`, it runs at least this share of the epochs.
     least_length = 0.6
+    kept_columns: Sequence[int] = ()  # those that a trend reads, which screening must not drop
     _importances: Array | None = None
 
     def __init__(self, estimator: Any, X: Any, X_val: Any, groups: Any) -> None:
@@ -237,7 +238,9 @@ class Training(GivenRows):
         deadline = self._deadline_for(1)
         screening = screen(trials, values, additive, networks, deadline)
         if screening is not None:
-            self._encoder, places = self._encoder.select_columns(set(screening.kept))
+            self._encoder, places = self._encoder.select_columns(
+                {*screening.kept, *self.kept_columns}
+            )
             self._inputs = self._inputs.take(places, 1)
             self._weightless = self._weightless.take(places, 1)
         if self._budget.seconds_left > 0:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from ...._io import Graph
+from ..._types import Array
 from .._reading.date_parsing import DAY
 from .._reading.dates import DateReading
 from .._reading.zones import changes_of
 from .._time.axis import FURTHEST_POSITION, TimeAxis
 from .._time.calendars import EASTER_CELLS, EASTER_REACH, YEAR_CELLS, Calendar, year_table
-from .._time.trend import Trend
+from .._time.elasticities import LEAST_VALUE, REACH, Elasticities
+from .._time.trend import Trend, key_starts
 from .lookups import cast, search
 
 
@@ -64,6 +66,22 @@ def axis_inputs(g: Graph, x: str, axis: TimeAxis) -> list[str]:
     ]
 
 
+def _exponents(g: Graph, inputs: str, own: Elasticities, series: str) -> str:
+    """Computes `Elasticities.exponents` for known series."""
+    zero = np.float64(0)
+    ranks, scaled = (
+        cast(g, g.Gather(inputs, own.places[x::2], axis=1), np.float64) for x in (0, 1)
+    )
+    room = g.Sub(np.float64(1), g.Div(g.Mul(scaled, scaled), np.float64(9)))
+    unsquashed = g.Div(scaled, g.Sqrt(g.Max(room, np.float64(1e-12))))
+    values = g.Add(g.Mul(unsquashed, own.curves[1]), own.curves[0])
+    is_missing = g.And(g.Equal(ranks, zero), g.Equal(scaled, zero))
+    is_missing = g.Or(is_missing, g.LessOrEqual(values, LEAST_VALUE * own.curves[1]))
+    ratios = g.Sub(g.Log(values), g.Flatten(g.Gather(own.usual, series)))
+    ratios = g.Where(is_missing, zero, ratios)
+    return g.MatMul(g.Min(g.Max(ratios, own.ranges[0] - REACH), own.ranges[1] + REACH), own.powers)
+
+
 def with_trend(g: Graph, remainders: str, inputs: str, trend: Trend, levels: int) -> str:
     """Computes `Trend.restored`, for that many quantiles of each target."""
 
@@ -81,12 +99,30 @@ def with_trend(g: Graph, remainders: str, inputs: str, trend: Trend, levels: int
     below = g.Min(g.Sub(search(g, position, [knots])[0], 1), len(knots) - 2)
     below = g.Max(below, 0)
     share = g.Div(g.Sub(position, g.Gather(knots, below)), g.Gather(np.diff(knots), below))
-    table = g.Identity(trend.levels.reshape(-1, trend.scales.shape[1]))
     first = g.Add(g.Mul(series, len(knots)), below)
-    low, high = (g.Flatten(g.Gather(table, x)) for x in (first, g.Add(first, 1)))
-    level = g.Add(low, g.Mul(share, g.Sub(high, low)))
+
+    def interpolated(cells: Array) -> str:
+        table = g.Identity(cells.reshape(-1, trend.scales.shape[1]))
+        low, high = (g.Flatten(g.Gather(table, x)) for x in (first, g.Add(first, 1)))
+        return g.Add(low, g.Mul(share, g.Sub(high, low)))
+
+    def by_level(x: str) -> str:
+        return g.Unsqueeze(x, [1]) if levels > 1 else x
+
+    level = interpolated(trend.levels)
     scale, multiplies = g.Flatten(g.Gather(trend.scales, series)), trend.scales[0] == 0
     offset, factor = g.Where(multiplies, np.float64(0), level), g.Where(multiplies, level, scale)
-    if levels > 1:
-        offset, factor = g.Unsqueeze(offset, [1]), g.Unsqueeze(factor, [1])
-    return g.Min(g.Max(g.Add(offset, g.Mul(factor, remainders)), trend.bounds[0]), trend.bounds[1])
+    found = g.Add(by_level(offset), g.Mul(by_level(factor), remainders))
+    if trend.normal_values is not None:
+        widening = by_level(interpolated(trend.widenings))
+        found = g.Add(found, g.Mul(widening, trend.normal_values[:, None]))
+    is_known = g.Less(series, count)
+    if trend.elasticities is not None:
+        exponents = _exponents(g, inputs, trend.elasticities, g.Min(series, count - 1))
+        found = g.Mul(found, by_level(g.Where(is_known, g.Exp(exponents), np.float64(1))))
+    if trend.key_effects is not None:
+        indices = cast(g, g.Gather(inputs, trend.key_inputs, axis=1), np.int64)
+        effects = g.Gather(trend.key_effects, g.Add(indices, key_starts(trend.key_counts)))
+        factors = g.Exp(g.ReduceSum(effects, [1], keepdims=0))
+        found = g.Mul(found, by_level(g.Where(is_known, np.float64(1), factors)))
+    return g.Min(g.Max(found, trend.bounds[0]), trend.bounds[1])

@@ -23,6 +23,9 @@ _LEAST_RARITY = 6.0
 _LASTING = 3
 # A jump is a season if the series jumped by this share of it a year before or after.
 _RECURRING_SHARE = 0.4
+# The zeros before a launch last this many times as long as any later gap between two sales, and so
+# many steps with sales have followed.
+_LAUNCH_GAPS, _LEAST_SALES = 3, 3
 
 
 def _medians(series: Array, values: Array) -> Array:
@@ -40,6 +43,16 @@ def _recur(jumps: Array, series: Array, steps: Array, year: float, reach: int) -
         is_inside = (near >= 0) & (near < jumps.shape[1])
         recurs |= ((others > _RECURRING_SHARE) & is_inside).any(axis=1)
     return recurs
+
+
+def find_launches(values: Array, is_given: Array) -> Array:
+    """Returns a column with the step at which each series ends a long first run of zeros, or 0."""
+    is_sold, places = (values != 0) & is_given, is_given.cumsum(axis=1)
+    latest = np.maximum.accumulate(places * is_sold, axis=1)
+    gaps = ((places - latest) * (latest > 0)).max(axis=1) + 1
+    zeros = np.count_nonzero(is_given & (latest == 0), axis=1)
+    is_launched = (zeros > _LAUNCH_GAPS * gaps) & (is_sold.sum(axis=1) >= _LEAST_SALES)
+    return (is_sold.argmax(axis=1) * is_launched)[:, None]
 
 
 def find_breaks(values: Array, raw: Array, is_given: Array, year: float) -> Array:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._types import Array
-from .breaks import find_breaks, repeats_last_year
+from .breaks import find_breaks, find_launches, repeats_last_year
 from .extrapolation import extrapolate, without_spikes
-from .last_year import with_last_year
-from .levels import LEAST_LEVEL, Decomposition, LevelRegression, Panel, floors_at
+from .last_year import with_last_year, without_recurring
+from .levels import LEAST_LEVEL, Decomposition, LevelRegression, Panel, Terms, floors_at
 from .trend import Trend, key_strides
 
 # A level multiplies unless one that adds leaves this share of the squared error.
@@ -31,6 +31,8 @@ _LEAST_DAILY_STEPS = 200
 # The forecasters follow the noise of a slow item. If a series' mean has this relative variance,
 # its forecast is halfway between theirs and the regression's latest level.
 _NOISY_MEAN = 1e-3
+# The keys' effects are fitted in so many passes, with this ridge penalty in units of one series.
+_BACKFITS, _KEY_PENALTY = 10, 0.1
 
 
 def _scales(panel: Panel, values: Array) -> Array:
@@ -70,9 +72,10 @@ class _Target(NamedTuple):
     values: Array  # (series, steps): the target without seasons, breaks and the columns' effects
     weights: Array
     smooth: Array  # the level at each step
+    launches: Array | int = 0  # as `find_launches` gives them
 
     @classmethod
-    def of(cls, panel: Panel, terms: Array, values: Array, must_multiply: bool) -> _Target:
+    def of(cls, panel: Panel, terms: Terms, values: Array, must_multiply: bool) -> _Target:
         scales = _scales(panel, values)
         whole = cls._fit(panel, LevelRegression(panel, terms), values, scales, must_multiply)
         weights = panel.step_sums(np.ones(len(values)))
@@ -81,12 +84,21 @@ class _Target(NamedTuple):
         if whole.parts.multiplies:  # The root of a count has the same noise at any level.
             both = np.sqrt(whole.values), np.sqrt(raw)
         is_given = _shares(weights) > _LEAST_BREAK_WEIGHT
+        launches = find_launches(raw, is_given)
+        is_launched = np.arange(raw.shape[1]) >= launches
+        # Zeros that a column explains, as a flag for no stock does, have little weight in `whole`.
+        is_given &= is_launched & (_shares(whole.weights) > _LEAST_BREAK_WEIGHT)
         breaks = find_breaks(*both, is_given, panel.year * panel.has_years)
         if panel.lacks_years:
             breaks[repeats_last_year(breaks, both[1], is_given, panel.year)] = 0
+        if launches.any():
+            breaks = np.hstack([launches, breaks])
         if not breaks.any():
             return whole
-        return cls._fit(panel, LevelRegression(panel, terms, breaks), values, scales, must_multiply)
+        found = cls._fit(
+            panel, LevelRegression(panel, terms, breaks), values, scales, must_multiply
+        )
+        return found._replace(launches=launches)
 
     @classmethod
     def _fit(
@@ -121,10 +133,14 @@ class _Target(NamedTuple):
     def forecast(self, panel: Panel, steps: int) -> tuple[Array, Array, Array]:
         """Returns the horizons after the first `steps`, and the levels and deviations there."""
         values, weights, smooth = (x[:, :steps] for x in (self.values, self.weights, self.smooth))
+        # The zeros before a launch would pass for a steep rise.
+        weights = weights * ((np.arange(steps) >= self.launches) | (self.launches >= steps))
         units = self.scales[:, None] + 0 * smooth
         if self.parts.multiplies:
             units = np.maximum(smooth, 0.25 * smooth.mean(axis=1, keepdims=True))
         multiplies = self.parts.multiplies
+        if panel.has_years:
+            values = without_recurring(values, weights, smooth, units, panel.year)
         is_daily = panel.year > _LEAST_DAILY_STEPS
         usual = without_spikes(values, weights, units) if is_daily else values
         forecast = extrapolate(usual, weights, smooth, units, multiplies)
@@ -160,6 +176,27 @@ def _with_unknown(levels: Array, deviations: Array, is_known: Array) -> tuple[Ar
     return np.vstack([levels[is_known], typical]), np.vstack([deviations[is_known], spread])
 
 
+def _key_effects(indices: Array, counts: list[int], levels: Array) -> Array | None:
+    """Fits an effect of each key's categories to the logarithms of (series, targets) `levels`.
+
+    The last level is that of an unknown series. A new pair of a shop and a product, say, then gets
+    both their effects.
+    """
+    if len(counts) < 2:
+        return None
+    is_positive = (levels > 0).all(axis=0)
+    logarithms = np.log(np.where(is_positive, levels, 1))
+    residuals = logarithms[:-1] - logarithms[-1]
+    effects = [np.zeros((x, levels.shape[1])) for x in counts]
+    for _ in range(_BACKFITS):
+        for effect, own in zip(effects, indices.T, strict=True):
+            residuals += effect[own]
+            sums = np.column_stack([np.bincount(own, x, len(effect)) for x in residuals.T])
+            effect[:] = sums / (np.bincount(own, None, len(effect))[:, None] + _KEY_PENALTY)
+            residuals -= effect[own]
+    return np.vstack(effects)
+
+
 class SeriesKeys(NamedTuple):
     """Where a row of inputs has its time and its series. These are the first fields of `Trend`."""
 
@@ -176,7 +213,7 @@ class SeriesKeys(NamedTuple):
 class Detrending:
     """The levels of training's rows, from which a `Trend` can start at any time."""
 
-    def __init__(self, panel: Panel, terms: Array, values: Array, must_multiply: bool) -> None:
+    def __init__(self, panel: Panel, terms: Terms, values: Array, must_multiply: bool) -> None:
         self._panel, self._sizes = panel, np.maximum(abs(values).max(axis=0), 1e-300)
         self._targets = [
             _Target.of(panel, terms, x, must_multiply) for x in (values / self._sizes).T
@@ -263,4 +300,7 @@ class Detrending:
             scales.T * self._sizes,
             np.vstack([spreads[is_known], np.median(spreads, axis=0)]),
             self._bounds,
+            key_effects=_key_effects(
+                indices[is_known].astype(int), keys.key_counts, levels[:, len(past)]
+            ),
         )

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Collection
 
 import numpy as np
+from scipy.special import ndtri
 
 from ..._types import Array
 from .._encoder import Encoder
@@ -16,6 +18,8 @@ from .._ensemble.training import Training
 from .._reading.categories import CategoryReading
 from .._reading.target_columns import TargetColumns
 from .detrending import Detrending, SeriesKeys, rough_remainders
+from .elasticities import Elasticities, fit_elasticities, price_columns
+from .levels import Panel, Terms
 from .months import trading_days
 from .panels import drifting_keys
 from .spreads import error_spreads
@@ -35,7 +39,9 @@ def _keys_of(encoder: Encoder, time: int) -> SeriesKeys:
     return SeriesKeys(hidden[time], list(keys), [len(x.means) for x in keys.values()])
 
 
-def _terms(encoder: Encoder, inputs: Array, targets: Array, time: int) -> Array:
+def _terms(
+    encoder: Encoder, inputs: Array, targets: Array, time: int, omitted: Collection[int] = ()
+) -> Terms:
     """Returns regressors for the weekday, the time of day, the calendar and relevant columns."""
     span, reading = encoder.spans[time], encoder.columns[time]
     cycles = [
@@ -43,12 +49,18 @@ def _terms(encoder: Encoder, inputs: Array, targets: Array, time: int) -> Array:
     ]
     parts = [np.polynomial.legendre.legvander(inputs[:, x], 6)[:, 1:] for x in cycles]
     parts.append(inputs[:, span.plain[:-2]])
-    others = [x for x in encoder.used if x not in encoder.hidden_inputs]
+    timed = sum(x.shape[1] for x in parts)
+    others = [x for x in encoder.used if x not in encoder.hidden_inputs and x not in omitted]
     rows = np.arange(len(inputs))
     for index in AdditiveFit.of(encoder, inputs, targets, rows, None, others).relevant:
         if sum(x.shape[1] for x in parts) < min(_MOST_TERMS, len(inputs) / _ROWS_PER_TERM):
             parts += [terms_of(encoder, inputs, index), inputs[:, encoder.spans[index].scaled]]
-    return np.hstack(parts)
+    return Terms(*np.hsplit(np.hstack(parts), [timed]))
+
+
+def _scaled(values: Array) -> Array:
+    """Returns targets of at most 1 in size, whose squares cannot overflow."""
+    return values / np.maximum(abs(values).max(axis=0), 1e-300)
 
 
 class Forecasting:
@@ -57,11 +69,13 @@ class Forecasting:
     The table is first encoded for `rough_task`, whose targets are free of rough levels.
     """
 
+    _elasticities: Elasticities | None = None
+
     def __init__(self, run: Training, values: Array, weights: Array | None) -> None:
         assert run.timeline is not None
         timeline, self._run = run.timeline, run
         weights = np.ones(len(values)) if weights is None else weights / weights.mean()
-        scaled = values / np.maximum(abs(values).max(axis=0), 1e-300)
+        scaled = _scaled(values)
         rough = rough_remainders(panel := timeline.panel(timeline.series, weights), scaled)
         if not timeline.keys and (
             keys := drifting_keys(
@@ -75,15 +89,27 @@ class Forecasting:
         self._timeline, self._time, self._values = timeline, timeline.column, values
         self._rough, self._weights, self.rough_task = rough, weights, Task(rough, weights)
 
+    def _fit_elasticities(self, encoder: Encoder, panel: Panel) -> None:
+        if columns := price_columns(encoder, self._inputs, panel):
+            targets = TargetColumns.of(self._rough, None, self._weights).values
+            terms = _terms(encoder, self._inputs, targets, self._time, columns)
+            self._run.kept_columns, self._elasticities = fit_elasticities(
+                encoder, self._inputs, panel, columns, terms, _scaled(self._values)
+            )
+
     def remainders(
         self, encoder: Encoder, inputs: Array, loss: RegressionLoss
     ) -> tuple[Array, Array]:
         """Fits the levels. Returns the remainders, and the weights of their rows."""
         timeline, values, rough, weights = self._timeline, self._values, self._rough, self._weights
-        self._inputs, self._keys = inputs, _keys_of(encoder, self._time)
-        self._numbers, self._series = self._keys.numbers(inputs)
+        self._encoder, self._inputs = encoder, inputs
+        self._numbers, self._series = _keys_of(encoder, self._time).numbers(inputs)
+        panel, self._loss = timeline.panel(self._series, weights), loss
+        self._fit_elasticities(encoder, panel)
+        if self._elasticities is not None:
+            values = values / np.exp(self._elasticities.exponents(inputs, self._series))
+            rough = rough_remainders(panel, _scaled(values))
         terms = _terms(encoder, inputs, TargetColumns.of(rough, None, weights).values, self._time)
-        panel = timeline.panel(self._series, weights)
         self._levels = Detrending(panel, terms, values, loss.power > 0)
         self._run.least_length /= 1 + (self._levels.noise / _MUCH_NOISE) ** 2
         self._remainders, factors = self._levels.remainders(values)
@@ -93,12 +119,26 @@ class Forecasting:
         kept, sizes = self._run.has_weight, self._levels.sizes
         held = np.flatnonzero(kept & np.asarray(self._run.reported))
         found = transform.inverse(median_prediction(blend[held], sizes.shape[1]))
-        errors = abs(self._remainders[held] - found)
+        errors = self._remainders[held] - found
         self._spreads, of_rows = np.empty(sizes.shape), np.ones(self._remainders.shape)
         for x in range(sizes.shape[1]):
-            both = error_spreads(self._series[held], errors[:, x], sizes[:, x])
+            both = error_spreads(self._series[held], abs(errors[:, x]), sizes[:, x])
             self._spreads[:, x], of_rows[held, x] = both
+        self._noise = (errors / of_rows[held]).std(axis=0)
         return ErrorScaling(of_rows[kept], self._weights[kept])
+
+    def _trend(self, encoder: Encoder, is_later: Array | None = None) -> Trend:
+        """Returns the whole trend for that encoder's inputs. `is_later` is as in `Detrending`."""
+        keys = _keys_of(encoder, self._time)
+        trend = self._levels.trend(keys, self._numbers, self._spreads, is_later)
+        if self._elasticities is not None:
+            is_kept = np.isin(self._numbers, trend.numbers)
+            moved = self._elasticities.moved(encoder, self._run.kept_columns, is_kept)
+            trend = dataclasses.replace(trend, elasticities=moved)
+        if (normal_values := ndtri(self._loss.levels)).any():
+            noises = trend.spreads * self._noise
+            trend = dataclasses.replace(trend, normal_values=normal_values, noises=noises)
+        return trend
 
     def finish(self, transform: TargetTransform, blend: Array) -> tuple[Trend, ErrorScaling]:
         """Returns the trend for the inputs that the race has chosen, and the errors' scaling.
@@ -106,8 +146,7 @@ class Forecasting:
         `blend` has the race's predictions, at the rows that it held out.
         """
         scaling = self._fit_spreads(transform, blend)
-        keys = _keys_of(self._run.final_encoder, self._time)
-        trend = self._levels.trend(keys, self._numbers, self._spreads)
+        trend = self._trend(self._run.final_encoder)
 
         def rebased(found: Array, inputs: Array, own_inputs: Array) -> Array:
             values = trend.restored(transform.inverse(found), inputs).reshape(
@@ -123,5 +162,4 @@ class Forecasting:
     def held_out(self, remainders: Array) -> Array:
         """Returns forecasts of the latest rows, with the levels that were known before them."""
         is_latest = np.asarray(self._run.reported)
-        earlier = self._levels.trend(self._keys, self._numbers, self._spreads, is_latest)
-        return earlier.restored(remainders, self._inputs[is_latest])
+        return self._trend(self._encoder, is_latest).restored(remainders, self._inputs[is_latest])

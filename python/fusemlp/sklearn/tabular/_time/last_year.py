@@ -9,6 +9,7 @@ import math
 
 import numpy as np
 from scipy.ndimage import gaussian_filter1d
+from scipy.optimize import nnls
 
 from ..._types import Array
 from .extrapolation import Forecast
@@ -29,6 +30,8 @@ _LEAST_PEAK = 4.0
 _PRESUMED_SEASON = 0.8
 # The horizons of the year ahead add at most so many levels.
 _MOST_CELLS = 2**19
+# A step is compared with those of so many years before and after it.
+_MOST_YEARS = 4
 
 
 def _smoothed(values: Array, weights: Array, width: float) -> tuple[Array, Array]:
@@ -113,3 +116,24 @@ def with_last_year(
     is_known = is_known[:, earlier] & is_known[:, -1:] & was_known
     levels[:, : len(ahead)] = usual + changes * is_known
     return Forecast(horizons, levels, deviations)
+
+
+def without_recurring(
+    values: Array, weights: Array, smooth: Array, units: Array, year: float
+) -> Array:
+    """Removes from (series, steps) `values` what stood out from `smooth` in the other years too.
+
+    The regression's seasons are too smooth for a peak with sharp edges. The networks learn the
+    rest of it, so it must not pass for a change of the level as well.
+    """
+    is_given, steps = weights > 0, values.shape[1]
+    residuals = (values - smooth) / units * is_given
+    sums, counts = np.zeros(values.shape), np.zeros(values.shape)
+    for lag in np.arange(year, min(steps - 1, _MOST_YEARS * year + 1), year).round().astype(int):
+        for total, own in ((sums, residuals), (counts, is_given)):
+            total[:, lag:] += own[:, :-lag]
+            total[:, :-lag] += own[:, lag:]
+    shared = sums.sum(axis=0) / np.maximum(counts.sum(axis=0), 1)
+    terms = np.stack([sums / np.maximum(counts, 1), shared * np.ones(values.shape)], axis=-1)
+    shares = nnls(terms[is_given], residuals[is_given])[0]
+    return values - terms @ (shares / max(shares.sum(), 1)) * units

@@ -10,6 +10,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
@@ -18,13 +19,17 @@ from ..._types import Array
 # These penalties are in units of one row's weight. They are on the first and second differences of
 # a level, on a series' own seasons, and on the effects that all series share.
 _STEP_PENALTY, _BEND_PENALTY, _SEASON_PENALTY, _SHARED_PENALTY = 0.02, 0.3, 0.5, 0.1
-# Noise adds to those penalties, as for normal priors with these variances. They are of the change
+# Those penalties allow for noise of this variance, over a series' squared mean.
+_USUAL_NOISE = 0.05
+# More noise adds to them, as for normal priors with these variances. They are of the change
 # in a level's logarithm between knots, of a series' own season, and of a shared effect.
 _STEP_VARIANCE, _SEASON_VARIANCE, _SHARED_VARIANCE = 0.12, 0.007, 0.015
 # The seasons have this many harmonics of the year, at most.
 _HARMONICS = 6
 _MOST_KNOTS, _USUAL_KNOTS, _LEAST_SPACING = 40, 12, 12
-_NEWTON_STEPS, _ALTERNATIONS = 4, 10
+_NEWTON_STEPS = 4
+# A series has seasons of its own if it spans so many years. In fewer, they would take its slope.
+_LEAST_OWN_YEARS = 1.4
 # A level that multiplies is at least this share of its series' mean.
 LEAST_LEVEL = 0.02
 
@@ -49,6 +54,12 @@ class Panel(NamedTuple):
         """The step of each row, from 0. The last step ends with the latest row."""
         before_last = np.floor(self.gap / 2 - self.positions).astype(np.int64)
         return before_last.max() - before_last
+
+    @property
+    def spans(self) -> Array:
+        """The distance from each series' first position to its last."""
+        by_series = pd.Series(self.positions).groupby(self.series)
+        return (by_series.max() - by_series.min()).to_numpy()
 
     @property
     def step_centre(self) -> float:
@@ -76,25 +87,19 @@ class Panel(NamedTuple):
         totals = np.bincount(self.series, self.weights)
         return np.bincount(self.series, self.weights * values) / np.maximum(totals, 1e-300)
 
-    def own_means(self, values: Array, multiplies: bool) -> Array:
-        """Returns each series' mean without what all series share at its steps.
+    def noises(self, residuals: Array) -> Array:
+        """Returns each series' variance of `residuals`, without what neighbouring steps share."""
+        weights, sums = self.step_sums(np.ones(len(residuals))), self.step_sums(residuals)
+        pairs = (weights[:, 1:] * weights[:, :-1]).sum(axis=1)
+        shared = (sums[:, 1:] * sums[:, :-1]).sum(axis=1) / np.maximum(pairs, 1e-300)
+        return self.means(residuals**2) - np.maximum(shared, 0)
 
-        The mean of a series that began in December would otherwise hold December's season.
-        """
-        means, weights = self.means(values), self.step_sums(np.ones(len(values)))
-        if len(means) == 1 or weights.all():
-            return means
-        sums, remove = self.step_sums(values), np.divide if multiplies else np.subtract
-        of_series, of_steps = (np.maximum(weights.sum(axis=x), 1e-300) for x in (1, 0))
-        own, least = means, 1e-10 if multiplies else -np.inf
-        for _ in range(_ALTERNATIONS):
-            own = np.maximum(own, least)
-            shared = (
-                (1 / own) @ sums if multiplies else sums.sum(axis=0) - own @ weights
-            ) / of_steps
-            shared = remove(shared, np.average(shared, weights=of_steps))
-            own = remove(means, np.maximum(weights @ shared / of_series, least))
-        return own
+
+class Terms(NamedTuple):
+    """The regressors that all series share, each in the shape (rows, terms)."""
+
+    of_time: Array  # the weekday, the time of day and the calendar
+    of_columns: Array
 
 
 class Decomposition(NamedTuple):
@@ -105,7 +110,10 @@ class Decomposition(NamedTuple):
     breaks: Array  # (series, breaks): the first step after each
     jumps: Array  # what is added to the level, or to its logarithm, before each break
     floors: Array  # each series' least level
-    noises: Array  # the variance of each series' noise over its squared mean, or 0 if unknown
+    # (2, series): the range of `levels_at`. A knot may lie outside it, and far from a series' rows.
+    limits: Array
+    noises: Array  # each series' relative variance beyond `_USUAL_NOISE`, or 0 if unknown
+    effects: Array  # of the shared waves and terms
     level: Array  # at each row
     rest: Array  # what the seasons and the columns explain of each row, which is 1 or 0 on average
 
@@ -117,7 +125,7 @@ class Decomposition(NamedTuple):
         """Returns the (series, positions) levels between the knots, without the breaks."""
         levels = np.log(self.levels) if self.multiplies else self.levels
         found = np.array([np.interp(positions, knots, x) for x in levels])
-        return np.exp(found) if self.multiplies else found
+        return np.exp(found).clip(*self.limits[:, :, None]) if self.multiplies else found
 
     def offsets(self, steps: Array) -> Array:
         """Returns (series, steps): the sum of the jumps of the breaks that come later.
@@ -147,15 +155,17 @@ class LevelRegression:
     """Fits a level and seasons for each series, together with `terms` that all series share."""
 
     def __init__(
-        self, panel: Panel, terms: Array | None = None, breaks: Array | None = None
+        self, panel: Panel, terms: Terms | None = None, breaks: Array | None = None
     ) -> None:
         """Without `terms` there are no seasons either. `breaks` are as in `Decomposition`."""
         self._panel, knots, rows = panel, panel.knots, len(panel.series)
         waves = np.zeros((rows, 0)) if terms is None else _waves(panel)
-        shared = waves if terms is None else np.hstack([waves, terms])
+        shared = waves if terms is None else np.hstack([waves, *terms])
+        self._timed = 0 if terms is None else waves.shape[1] + terms.of_time.shape[1]
         self._shared = shared - shared.mean(axis=0)
         self._count, self._knots = int(panel.series.max()) + 1, len(knots)
-        waves = waves if self._count > 1 else waves[:, :0]
+        is_long = panel.spans >= _LEAST_OWN_YEARS * panel.year
+        waves = waves * is_long[panel.series, None] if self._count > 1 else waves[:, :0]
         place = np.interp(panel.positions, knots, np.arange(len(knots)))
         self._below = np.minimum(place.astype(int), len(knots) - 2)
         self._share = place - self._below
@@ -180,8 +190,8 @@ class LevelRegression:
         self._prior = steps.T @ steps / _STEP_VARIANCE
         self._prior += np.diag(np.arange(width) >= self._level_width) / _SEASON_VARIANCE
 
-    def _solve(self, targets: Array, weights: Array, noises: Array) -> tuple[Array, Array, Array]:
-        """Returns the levels at the knots, the jumps, and each row's fit, by least squares.
+    def _solve(self, targets: Array, weights: Array, noises: Array) -> tuple[Array, ...]:
+        """Returns the levels at the knots, the jumps, each row's fit, and the shared effects.
 
         Each series' penalties grow with its variance among the `noises`.
         """
@@ -198,7 +208,11 @@ class LevelRegression:
         coefficients = solved[:, -1] - solved[:, :-1] @ effects
         each = coefficients.reshape(self._count, -1)
         levels, jumps, _ = np.split(each, [self._knots, self._level_width], axis=1)
-        return levels, jumps, own @ coefficients + shared @ effects
+        return levels, jumps, own @ coefficients + shared @ effects, effects
+
+    def _seasons(self, effects: Array) -> Array:
+        """Returns the part of each row's fit that all series share at its time."""
+        return self._shared[:, : self._timed] @ effects[: self._timed]
 
     def _at_rows(self, levels: Array) -> Array:
         low, high = (levels[self._panel.series, self._below + x] for x in (0, 1))
@@ -215,13 +229,16 @@ class LevelRegression:
         panel, means = self._panel, self._panel.means(values)
         centre, scale = means[panel.series], scales[panel.series]
         noises = np.zeros(len(means)) if noises is None else noises
-        levels, jumps, fitted = self._solve((values - centre) / scale, panel.weights, noises)
+        targets = (values - centre) / scale
+        levels, jumps, fitted, effects = self._solve(targets, panel.weights, noises)
         rest = fitted - self._at_rows(levels) - self._offsets(jumps)
-        levels = levels + panel.own_means(rest, multiplies=False)[:, None]
+        levels = levels + panel.means(rest - self._seasons(effects))[:, None]
         levels, jumps = means[:, None] + scales[:, None] * levels, scales[:, None] * jumps
         level, floors = self._at_rows(levels) + self._offsets(jumps), np.full(len(means), -np.inf)
-        rest = centre + scale * fitted - level
-        return Decomposition(False, levels, self._breaks, jumps, floors, noises, level, rest)
+        rest, limits = centre + scale * fitted - level, np.array([floors, -floors])
+        return Decomposition(
+            False, levels, self._breaks, jumps, floors, limits, noises, effects, level, rest
+        )
 
     def multiplying(self, values: Array) -> Decomposition:
         """Fits level * rest to values that are not negative, as a Poisson regression."""
@@ -231,21 +248,26 @@ class LevelRegression:
         fitted = np.log((ratios + 1) / 2)
         for _ in range(_NEWTON_STEPS):
             rates = np.exp(fitted)
-            noises = panel.means((ratios - rates) ** 2) / panel.means(rates**2).clip(1)
+            noises = panel.noises(ratios - rates) / panel.means(rates**2).clip(1)
+            noises = np.maximum(noises - _USUAL_NOISE, 0)
             targets = fitted + ratios / rates - 1
-            levels, jumps, fitted = self._solve(targets, panel.weights * rates, noises)
+            levels, jumps, fitted, effects = self._solve(targets, panel.weights * rates, noises)
             fitted = np.clip(fitted, math.log(LEAST_LEVEL**2), math.log(ratios.max() + 1))
         offsets = self._offsets(jumps := jumps.clip(-20, 20))
         rest = np.exp(np.clip(fitted - self._at_rows(levels) - offsets, -10, 10))
-        usual = np.maximum(panel.own_means(rest, multiplies=True), 1e-10)
-        levels = np.exp(np.minimum(levels, 20)) * usual[:, None]
+        # The level of a series that began in December must not hold December's season.
+        seasons = np.exp(self._seasons(effects).clip(-10, 10))
+        seasons = panel.means(seasons / np.average(seasons, weights=panel.weights))
+        usual = np.maximum(panel.means(rest) / np.maximum(seasons, 1e-10), 1e-10)
+        levels = np.exp(levels.clip(-40, 40)) * (usual * means)[:, None]
         # A jump may raise a level that is under the floor, so the floor comes after it.
-        least = LEAST_LEVEL / np.exp(jumps.clip(0).sum(axis=1, keepdims=True))
-        levels, floors = (
-            means[:, None] * np.clip(levels, least, ratios.max() + 1),
-            LEAST_LEVEL * means,
+        floors = LEAST_LEVEL * means
+        limits = np.array([floors / np.exp(jumps.clip(0).sum(axis=1)), means * (ratios.max() + 1)])
+        level = np.exp(self._at_rows(np.log(levels))).clip(*limits[:, panel.series]) * np.exp(
+            offsets
         )
-        level = np.exp(self._at_rows(np.log(levels)) + offsets)
         level = np.maximum(level, floors_at(floors[panel.series], offsets))
         rest /= usual[panel.series]
-        return Decomposition(True, levels, self._breaks, jumps, floors, noises, level, rest)
+        return Decomposition(
+            True, levels, self._breaks, jumps, floors, limits, noises, effects, level, rest
+        )

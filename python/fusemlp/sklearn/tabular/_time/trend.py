@@ -15,6 +15,7 @@ from scipy.special import ndtri
 from .... import _checks
 from ..._types import Array
 from .._reading.features import check_list
+from .elasticities import Elasticities
 
 
 @dataclass
@@ -34,19 +35,35 @@ class Trend:
     scales: Array  # (series, targets)
     spreads: Array  # (series, targets): the relative size of each series' errors in the remainder
     bounds: Array  # (2, targets): zero on one side, if training's targets had one sign
+    elasticities: Elasticities | None = None
+    # (indices of all keys, targets): what each adds to the logarithm of an unknown series' level
+    key_effects: Array | None = None
+    # The next two are for quantiles: their levels as standard normal values, and the (series,
+    # targets) standard deviations of the remainders' errors.
+    normal_values: Array | None = None
+    noises: Array | None = None
 
     def __post_init__(self) -> None:
         check_list("key_counts", self.key_counts, int)
         for x in (self.time_input, *self.key_inputs):
             _checks.whole("A trend's input", x, least=0)
         series, targets = self.scales.shape
-        arrays = self.numbers, self.knots, self.levels, self.deviations, self.scales, self.spreads
+        arrays = [self.numbers, self.knots, self.levels, self.deviations, self.scales, self.spreads]
+        arrays += [x for x in (self.key_effects, self.normal_values, self.noises) if x is not None]
+        own = self.elasticities
         if not (
             len(self.key_inputs) == len(self.key_counts)
             and self.numbers.shape == (series - 1,) != (0,)
             and self.knots.ndim == 1 < len(self.knots)
             and self.levels.shape == self.deviations.shape == (series, len(self.knots), targets)
             and self.spreads.shape == self.scales.shape
+            and (own is None or (len(own.usual) + 1, own.powers.shape[1]) == (series, targets))
+            and (
+                self.key_effects is None
+                or self.key_effects.shape == (sum(self.key_counts), targets)
+            )
+            and (self.noises is None) == (self.normal_values is None)
+            and (self.noises is None or self.noises.shape == self.scales.shape)
             and self.bounds.shape == (2, targets)
             and all(x.dtype == np.float64 and np.isfinite(x).all() for x in arrays)
             and (np.diff(self.knots) > 0).all()
@@ -54,9 +71,14 @@ class Trend:
         ):
             raise ValueError("a trend's arrays do not fit together")
 
-    def fits(self, inputs: int, targets: int) -> bool:
-        """Returns whether the trend suits a model with so many inputs and targets."""
-        return max([self.time_input, *self.key_inputs]) < inputs and self.scales.shape[1] == targets
+    def fits(self, inputs: int, targets: int, quantiles: int) -> bool:
+        """Returns whether the trend suits a model with so many inputs, targets and quantiles."""
+        places = [] if self.elasticities is None else self.elasticities.places
+        return (
+            max([self.time_input, *self.key_inputs, *places]) < inputs
+            and self.scales.shape[1] == targets
+            and (self.normal_values is None or self.normal_values.shape == (quantiles,))
+        )
 
     @property
     def magnitude(self) -> Array:
@@ -71,6 +93,14 @@ class Trend:
     def _places(self) -> Array:
         return np.arange(len(self.knots), dtype=float)
 
+    @cached_property
+    def widenings(self) -> Array:
+        """What the level's error adds to a target's standard deviation, at each of `levels`."""
+        assert self.noises is not None
+        scales = self.scales[:, None]
+        noises = self.noises[:, None] * np.where(scales, scales, self.levels)
+        return np.hypot(noises, self.deviations) - noises
+
     def _series_of(self, inputs: Array) -> Array:
         if not self.key_inputs:
             return np.zeros(len(inputs), int)
@@ -84,11 +114,24 @@ class Trend:
         low = table[series, below]
         return low + (place - below)[:, None] * (table[series, below + 1] - low)
 
+    def _multipliers(self, inputs: Array, series: Array) -> Array | float:
+        """Returns the (rows, targets) factors that the elasticities and the keys' effects give."""
+        exponents: Array | float = 0.0
+        if self.elasticities is not None:
+            exponents = self.elasticities.exponents(inputs, series)
+        if self.key_effects is not None and (is_unknown := series == len(self.numbers)).any():
+            indices = inputs[:, self.key_inputs].astype(int) + key_starts(self.key_counts)
+            exponents = exponents + self.key_effects[indices].sum(axis=1) * is_unknown[:, None]
+        return np.exp(exponents)
+
     def offsets_and_factors(self, inputs: Array) -> tuple[Array, Array]:
         """Returns two (rows, targets) arrays. A target is its offset + factor * remainder."""
         series = self._series_of(inputs)
         levels, scales = self._interpolated(self.levels, inputs, series), self.scales[series]
-        return np.where(scales, levels, 0), np.where(scales, scales, levels)
+        multipliers = self._multipliers(inputs, series)
+        return multipliers * np.where(scales, levels, 0), multipliers * np.where(
+            scales, scales, levels
+        )
 
     def spreads_of(self, inputs: Array) -> Array:
         """Returns the (rows, targets) factors by which the rows' series scale their errors."""
@@ -99,9 +142,13 @@ class Trend:
         offsets, factors = self.offsets_and_factors(inputs)
         if remainders.ndim == 3:
             offsets, factors = offsets[:, None], factors[:, None]
-        return np.minimum(
-            np.maximum(offsets + factors * remainders, self.bounds[0]), self.bounds[1]
-        )
+        found = offsets + factors * remainders
+        if self.normal_values is not None:
+            series = self._series_of(inputs)
+            widenings = self._interpolated(self.widenings, inputs, series)
+            widenings *= self._multipliers(inputs, series)
+            found += (widenings[:, None] * self.normal_values[:, None]).reshape(found.shape)
+        return np.minimum(np.maximum(found, self.bounds[0]), self.bounds[1])
 
     def restored_ends(self, ends: Array, middle: Array, inputs: Array, coverage: float) -> Array:
         """Returns intervals of the targets, from (2, rows, targets) intervals of the remainders.
@@ -110,8 +157,14 @@ class Trend:
         """
         offsets, factors = self.offsets_and_factors(inputs)
         series = self._series_of(inputs)
-        of_level = ndtri(0.5 + coverage / 2) * self._interpolated(self.deviations, inputs, series)
-        of_level *= np.where(self.scales[series], 1, abs(middle))
+        of_level = self._interpolated(self.deviations, inputs, series)
+        of_level *= self._multipliers(inputs, series) * np.where(
+            self.scales[series], 1, abs(middle)
+        )
+        if self.elasticities is not None:
+            doubts = self.elasticities.doubts(inputs, series)
+            of_level = np.hypot(of_level, doubts * (offsets + factors * middle))
+        of_level *= ndtri(0.5 + coverage / 2)
         sides = np.hypot(factors * (ends - middle), of_level) * [[[-1]], [[1]]]
         return np.clip(np.clip(offsets + factors * middle, *self.bounds) + sides, *self.bounds)
 
@@ -119,3 +172,8 @@ class Trend:
 def key_strides(counts: list[int]) -> Array:
     """Returns the factors that combine the keys' indices into one number."""
     return np.cumprod([1.0, *counts])[:-1]
+
+
+def key_starts(counts: list[int]) -> Array:
+    """Returns where each key's indices begin, in a list of those of all keys."""
+    return np.cumsum([0, *counts])[:-1]
