@@ -121,16 +121,16 @@ def jacobian(case: Case, who: str) -> Call:
 
 def metric(name: str, output: Any, case: Case, who: str) -> Call:
     """The peer is scikit-learn's function, on predictions that are as quick as ours."""
-    from fusemlp._train.scoring import Scores
+    from fusemlp._train import scoring
     from sklearn import metrics
 
     net, y = case.network(output)
     if who == "fusemlp" and name in ("accuracy", "r2"):
         return lambda: net.score(case.X, y)
     if who == "fusemlp":  # as fit does after each epoch
-        model, wanted = net._model, {name: name}
+        model = net._model
         data = model.runtime.dataset(case.X, y)
-        return lambda: Scores.of(model, data, wanted).values(net.output, wanted)
+        return lambda: scoring.measure(model, data, name)
     function = {
         "accuracy": metrics.accuracy_score,
         "r2": metrics.r2_score,
