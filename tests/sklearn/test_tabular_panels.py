@@ -120,6 +120,7 @@ def test_a_new_price_and_a_new_pair_of_keys_have_their_effects():
     is_later = X.day >= "2023"
     model, _ = forecast(X, mean, is_listed & ~is_later)
     later, usual = X[is_listed & is_later], mean[is_listed & is_later]
+    assert model.columns_["price"].note in ("elasticity -2", "elasticity -1.9", "elasticity -2.1")
     widths = []
     for ratio in (1, 0.6, 1.3):
         repriced = later.assign(price=ratio * later.price)
@@ -129,6 +130,25 @@ def test_a_new_price_and_a_new_pair_of_keys_have_their_effects():
     assert widths[0] < 0.8 * min(widths[1:])
     is_new = ~is_listed & is_later
     np.testing.assert_allclose(model.predict(X[is_new]), mean[is_new], rtol=0.5)
+
+
+def test_a_missing_or_absurd_price_counts_as_the_usual_one():
+    X, mean, _ = priced()
+    is_later = X.day >= "2023"
+    X.loc[[5, 99, 700, 1500, 2001], "price"] = 9999, 9999, 0.01, 9999, 9999
+    model, _ = forecast(X, mean, ~is_later)
+    later, usual = X[is_later], X.price.groupby(X.item).transform("median")[is_later]
+    wanted = model.predict(later.assign(price=usual))
+    for price, factor in ((np.nan, 1), (0, 1), (1.3 * usual, 1.3**-2)):
+        errors = np.log(model.predict(later.assign(price=price)) / wanted / factor)
+        assert np.median(abs(errors)) < 0.1
+
+
+def test_the_newest_launches_neither_fail_nor_disturb_the_others():
+    X, week = panel(117, "W", 12), np.arange(117).repeat(12)
+    mean = 100.0 * (week >= np.array([60, 90, 98, 101, 102, 103, *[0] * 6])[X.item])
+    found = forecast(X, mean, week < 104)[1].reshape(13, 12).mean(axis=0)
+    np.testing.assert_allclose(found, 100, rtol=0.35)
 
 
 @pytest.mark.parametrize("levels", [None, 0.9, [0.1, 0.9]])

@@ -129,7 +129,7 @@ class TabularEstimator(Saved):
     def columns_(self) -> Report:
         """How each column of X was read: a dict by label, which prints as a table."""
         check_is_fitted(self)
-        return Report.of(self._encoder)
+        return Report.of(self._encoder, getattr(self, "_trend", None))
 
     def _inputs(self, X: Any, see: FeatureCallback | None = None) -> Array:
         if "_encoder" not in self.__dict__:

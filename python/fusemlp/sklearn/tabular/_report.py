@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ._encoder import Encoder
 from ._reading.features import LeftOut, Reading
 from ._reading.quantities import QuantityReading
+from ._time.trend import Trend
 
 
 class ColumnReport(NamedTuple):
@@ -21,7 +23,7 @@ def _first_few(items: list[str]) -> str:
     return ", ".join(items if len(items) <= 5 else [*items[:5], "..."])
 
 
-def _report_on(column: Reading) -> ColumnReport:
+def _report_on(column: Reading, powers: Sequence[float]) -> ColumnReport:
     if not column.is_used:
         reason = column.reason if isinstance(column, LeftOut) else "it hardly varies"
         return ColumnReport(LeftOut.kind, "", column.missing, reason)
@@ -30,6 +32,8 @@ def _report_on(column: Reading) -> ColumnReport:
     notes = [f"also {_first_few(words)}"] if words else []
     if direction := getattr(column, "direction", 0):
         notes.append("increasing" if direction > 0 else "decreasing")
+    if len(powers):
+        notes.append("elasticity " + _first_few([f"{x:.2g}" for x in powers]))
     if column.hidden_width:
         notes.append("a key of the series" if column.kind == "category" else "the time")
     if isinstance(column, QuantityReading) and column.calendar is not None:
@@ -41,8 +45,16 @@ class Report(dict[Any, ColumnReport]):
     """A dict from each column's label to its `ColumnReport`, which prints as a table."""
 
     @classmethod
-    def of(cls, encoder: Encoder) -> Report:
-        return cls((encoder.label(index), _report_on(x)) for index, x in enumerate(encoder.columns))
+    def of(cls, encoder: Encoder, trend: Trend | None) -> Report:
+        powers = (
+            {}
+            if trend is None or trend.elasticities is None
+            else trend.elasticities.by_column(encoder)
+        )
+        return cls(
+            (encoder.label(index), _report_on(x, powers.get(index, ())))
+            for index, x in enumerate(encoder.columns)
+        )
 
     def __repr__(self) -> str:
         lines = [("column", *ColumnReport._fields)]

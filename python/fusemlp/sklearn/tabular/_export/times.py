@@ -11,7 +11,7 @@ from .._reading.dates import DateReading
 from .._reading.zones import changes_of
 from .._time.axis import FURTHEST_POSITION, TimeAxis
 from .._time.calendars import EASTER_CELLS, EASTER_REACH, YEAR_CELLS, Calendar, year_table
-from .._time.elasticities import LEAST_VALUE, REACH, Elasticities
+from .._time.elasticities import FARTHEST, LEAST_VALUE, REACH, Elasticities
 from .._time.trend import Trend, key_starts
 from .lookups import cast, search
 
@@ -69,15 +69,13 @@ def axis_inputs(g: Graph, x: str, axis: TimeAxis) -> list[str]:
 def _exponents(g: Graph, inputs: str, own: Elasticities, series: str) -> str:
     """Computes `Elasticities.exponents` for known series."""
     zero = np.float64(0)
-    ranks, scaled = (
-        cast(g, g.Gather(inputs, own.places[x::2], axis=1), np.float64) for x in (0, 1)
-    )
+    scaled = cast(g, g.Gather(inputs, own.places, axis=1), np.float64)
     room = g.Sub(np.float64(1), g.Div(g.Mul(scaled, scaled), np.float64(9)))
     unsquashed = g.Div(scaled, g.Sqrt(g.Max(room, np.float64(1e-12))))
     values = g.Add(g.Mul(unsquashed, own.curves[1]), own.curves[0])
-    is_missing = g.And(g.Equal(ranks, zero), g.Equal(scaled, zero))
-    is_missing = g.Or(is_missing, g.LessOrEqual(values, LEAST_VALUE * own.curves[1]))
+    is_missing = g.Or(g.Equal(scaled, zero), g.LessOrEqual(values, LEAST_VALUE * own.curves[1]))
     ratios = g.Sub(g.Log(values), g.Flatten(g.Gather(own.usual, series)))
+    is_missing = g.Or(is_missing, g.Greater(g.Abs(ratios), FARTHEST))
     ratios = g.Where(is_missing, zero, ratios)
     return g.MatMul(g.Min(g.Max(ratios, own.ranges[0] - REACH), own.ranges[1] + REACH), own.powers)
 

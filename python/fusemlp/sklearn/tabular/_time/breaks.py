@@ -26,6 +26,8 @@ _RECURRING_SHARE = 0.4
 # The zeros before a launch last this many times as long as any later gap between two sales, and so
 # many steps with sales have followed.
 _LAUNCH_GAPS, _LEAST_SALES = 3, 3
+# Fewer steps do, if they have no gap, and if at least this share of the series sell at every step.
+_STEADY_SHARE = 0.5
 
 
 def _medians(series: Array, values: Array) -> Array:
@@ -46,13 +48,15 @@ def _recur(jumps: Array, series: Array, steps: Array, year: float, reach: int) -
 
 
 def find_launches(values: Array, is_given: Array) -> Array:
-    """Returns a column with the step at which each series ends a long first run of zeros, or 0."""
+    """Returns the step at which each series ends a long first run of zeros, or 0."""
     is_sold, places = (values != 0) & is_given, is_given.cumsum(axis=1)
     latest = np.maximum.accumulate(places * is_sold, axis=1)
     gaps = ((places - latest) * (latest > 0)).max(axis=1) + 1
     zeros = np.count_nonzero(is_given & (latest == 0), axis=1)
-    is_launched = (zeros > _LAUNCH_GAPS * gaps) & (is_sold.sum(axis=1) >= _LEAST_SALES)
-    return (is_sold.argmax(axis=1) * is_launched)[:, None]
+    has_lasted = is_sold.sum(axis=1) >= _LEAST_SALES
+    are_steady = np.sum(has_lasted & (gaps == 1)) >= max(_STEADY_SHARE * has_lasted.sum(), 1)
+    is_known = has_lasted | (are_steady & (gaps == 1))
+    return is_sold.argmax(axis=1) * (is_known & (zeros > _LAUNCH_GAPS * gaps))
 
 
 def find_breaks(values: Array, raw: Array, is_given: Array, year: float) -> Array:

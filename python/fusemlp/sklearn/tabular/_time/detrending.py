@@ -31,6 +31,8 @@ _LEAST_DAILY_STEPS = 200
 # The forecasters follow the noise of a slow item. If a series' mean has this relative variance,
 # its forecast is halfway between theirs and the regression's latest level.
 _NOISY_MEAN = 1e-3
+# Before its launch, the logarithm of a level is lower by this.
+_LAUNCH_JUMP = -12.0
 # The keys' effects are fitted in so many passes, with this ridge penalty in units of one series.
 _BACKFITS, _KEY_PENALTY = 10, 0.1
 
@@ -72,33 +74,44 @@ class _Target(NamedTuple):
     values: Array  # (series, steps): the target without seasons, breaks and the columns' effects
     weights: Array
     smooth: Array  # the level at each step
-    launches: Array | int = 0  # as `find_launches` gives them
 
     @classmethod
     def of(cls, panel: Panel, terms: Terms, values: Array, must_multiply: bool) -> _Target:
-        scales = _scales(panel, values)
-        whole = cls._fit(panel, LevelRegression(panel, terms), values, scales, must_multiply)
+        """Fits the rows from each series' launch, since earlier zeros would pass for a rise."""
         weights = panel.step_sums(np.ones(len(values)))
         raw = panel.step_sums(values) / np.maximum(weights, 1e-300)
+        launches = find_launches(raw, _shares(weights) > _LEAST_BREAK_WEIGHT)
+        if values.min() < 0 or not launches.any():
+            return cls._with_breaks(panel, terms, values, raw, must_multiply)
+        is_launched = panel.steps >= launches[panel.series]
+        panel = panel._replace(weights=panel.weights * is_launched)
+        found = cls._with_breaks(panel, terms, values, raw, must_multiply=True)
+        parts = found.parts._replace(
+            breaks=np.column_stack([launches, found.parts.breaks]),
+            jumps=np.column_stack([_LAUNCH_JUMP * (launches > 0), found.parts.jumps]),
+            level=np.where(is_launched, 1, np.exp(_LAUNCH_JUMP)) * found.parts.level,
+        )
+        return found._replace(parts=parts)
+
+    @classmethod
+    def _with_breaks(
+        cls, panel: Panel, terms: Terms, values: Array, raw: Array, must_multiply: bool
+    ) -> _Target:
+        """`raw` has the (series, steps) means of the values."""
+        scales = _scales(panel, values)
+        whole = cls._fit(panel, LevelRegression(panel, terms), values, scales, must_multiply)
         both = whole.values, raw
         if whole.parts.multiplies:  # The root of a count has the same noise at any level.
             both = np.sqrt(whole.values), np.sqrt(raw)
-        is_given = _shares(weights) > _LEAST_BREAK_WEIGHT
-        launches = find_launches(raw, is_given)
-        is_launched = np.arange(raw.shape[1]) >= launches
         # Zeros that a column explains, as a flag for no stock does, have little weight in `whole`.
-        is_given &= is_launched & (_shares(whole.weights) > _LEAST_BREAK_WEIGHT)
+        weights = panel.step_sums(np.ones(len(values)))
+        is_given = np.minimum(_shares(weights), _shares(whole.weights)) > _LEAST_BREAK_WEIGHT
         breaks = find_breaks(*both, is_given, panel.year * panel.has_years)
         if panel.lacks_years:
             breaks[repeats_last_year(breaks, both[1], is_given, panel.year)] = 0
-        if launches.any():
-            breaks = np.hstack([launches, breaks])
         if not breaks.any():
             return whole
-        found = cls._fit(
-            panel, LevelRegression(panel, terms, breaks), values, scales, must_multiply
-        )
-        return found._replace(launches=launches)
+        return cls._fit(panel, LevelRegression(panel, terms, breaks), values, scales, must_multiply)
 
     @classmethod
     def _fit(
@@ -133,8 +146,6 @@ class _Target(NamedTuple):
     def forecast(self, panel: Panel, steps: int) -> tuple[Array, Array, Array]:
         """Returns the horizons after the first `steps`, and the levels and deviations there."""
         values, weights, smooth = (x[:, :steps] for x in (self.values, self.weights, self.smooth))
-        # The zeros before a launch would pass for a steep rise.
-        weights = weights * ((np.arange(steps) >= self.launches) | (self.launches >= steps))
         units = self.scales[:, None] + 0 * smooth
         if self.parts.multiplies:
             units = np.maximum(smooth, 0.25 * smooth.mean(axis=1, keepdims=True))
@@ -274,15 +285,14 @@ class Detrending:
         indices = numbers[:, None] // key_strides(keys.key_counts) % keys.key_counts
         is_known = (indices < np.array(keys.key_counts) - 1).all(axis=1)
         is_known &= np.bincount(panel.series, panel.weights) > 0
-        tables = []
+        tables, has_begun = [], panel.step_sums(np.ones(len(panel.series)))[:, :known].any(axis=1)
         for target in self._targets:
             horizons, ahead, deviations = target.forecast(panel, known)
             parts, at = target.parts, steps - 1 - np.floor(panel.gap / 2 - past)
             levels = parts.with_breaks(parts.levels_at(past, panel.knots), at)
             if parts.multiplies:
                 levels = np.maximum(levels, floors_at(parts.floors[:, None], parts.offsets(at)))
-            # A series that had not begun is forecast as an unknown one is.
-            has_begun = target.weights[:, :known].any(axis=1)
+            # A series that had no rows yet is forecast as an unknown one is.
             ahead[~has_begun] = np.median(ahead[has_begun], axis=0)
             both = np.hstack([levels, ahead]), np.hstack([0 * levels, deviations])
             tables.append(_with_unknown(*both, is_known))

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+import pandas as pd
 
 from .... import _checks
 from ..._types import Array
@@ -31,33 +32,36 @@ REACH = np.log(2.0)
 _DOUBT = 0.3
 # Under this share of its spread, a value cannot be told from zero once it is scaled to float32.
 LEAST_VALUE = 1e-4
+# A value that is further than this factor from its series' usual one counts as missing.
+FARTHEST = np.log(10.0)
 
 
 def _logarithms(inputs: Array, places: list[int], curves: Array) -> Array:
-    """Undoes the scaling of the features whose (rank, scaled) inputs are at `places`.
+    """Undoes the scaling of the features whose scaled inputs are at `places`.
 
     Returns (rows, features) logarithms, which are NaN where a value is missing or not positive.
     """
-    ranks, scaled = (inputs[:, places[x::2]].astype(np.float64) for x in range(2))
+    scaled = inputs[:, places].astype(np.float64)
     values = curves[0] + curves[1] * scaled / np.sqrt(np.maximum(1 - scaled**2 / 9, 1e-12))
-    return np.log(
-        np.where(
-            (values > LEAST_VALUE * curves[1]) & ((ranks != 0) | (scaled != 0)), values, np.nan
-        )
-    )
+    return np.log(np.where((values > LEAST_VALUE * curves[1]) & (scaled != 0), values, np.nan))
+
+
+def _plausible(ratios: Array) -> Array:
+    """Returns 0 for the logarithms of ratios that are missing, or so far out as to be errors."""
+    return np.where(abs(ratios) <= FARTHEST, ratios, 0)
 
 
 def _places(encoder: Encoder, columns: Sequence[int]) -> list[int]:
-    return [part[0] for x in columns for part in encoder.spans[x][:2]]
+    return [encoder.spans[x].scaled[0] for x in columns]
 
 
 @dataclass
 class Elasticities:
     """Multiplies the targets by powers of some columns' ratios to their series' usual values."""
 
-    places: list[int]  # each column's rank input, and then its scaled input
+    places: list[int]  # of the columns' scaled inputs
     curves: Array  # (2, columns): the centre and the spread of each column's `Feature`
-    usual: Array  # (series, columns): the mean logarithms
+    usual: Array  # (series, columns): the median logarithms
     ranges: Array  # (2, columns): the least and the greatest logarithm of a ratio in training
     powers: Array  # (columns, targets)
 
@@ -68,14 +72,14 @@ class Elasticities:
         if not (
             all(x.dtype == np.float64 and x.ndim == 2 and np.isfinite(x).all() for x in arrays)
             and self.curves.shape == self.ranges.shape == (2, count)
-            and len(self.places) == 2 * count == 2 * self.usual.shape[1]
+            and len(self.places) == count == self.usual.shape[1]
         ):
             raise ValueError("a trend's elasticities do not fit together")
 
     def _ratios(self, inputs: Array, series: Array) -> Array:
         """Returns the logarithms of the ratios. They are 0 for a series beyond those of `usual`."""
         usual = self.usual.take(series, axis=0, mode="clip")
-        ratios = np.nan_to_num(_logarithms(inputs, self.places, self.curves) - usual)
+        ratios = _plausible(_logarithms(inputs, self.places, self.curves) - usual)
         return ratios * (series < len(self.usual))[:, None]
 
     def exponents(self, inputs: Array, series: Array) -> Array:
@@ -86,8 +90,13 @@ class Elasticities:
     def doubts(self, inputs: Array, series: Array) -> Array:
         """Returns the (rows, targets) relative deviations that unfamiliar ratios add."""
         ratios = self._ratios(inputs, series)
-        excess = np.minimum(abs(ratios - ratios.clip(*self.ranges)), 4 * REACH)
+        excess = abs(ratios - ratios.clip(*self.ranges))
         return _DOUBT * excess @ abs(self.powers)
+
+    def by_column(self, encoder: Encoder) -> dict[int, list[float]]:
+        """Returns the elasticity of each target, by the index of the column."""
+        columns = {x: index for index, span in encoder.spans.items() for x in span.scaled}
+        return {columns[x]: own for x, own in zip(self.places, self.powers.tolist(), strict=True)}
 
     def moved(self, encoder: Encoder, columns: Sequence[int], is_kept: Array) -> Self:
         """Returns a copy for another encoder of the same columns, and for some of the series."""
@@ -102,12 +111,11 @@ def _curves(encoder: Encoder, columns: Sequence[int]) -> Array:
 def _ratios_to_usual(
     encoder: Encoder, inputs: Array, panel: Panel, column: int
 ) -> tuple[Array, ...]:
-    """Returns the logarithms of a column, their mean in each series, and what those leave."""
+    """Returns each series' median of a column's logarithms, and what that leaves of each."""
     found = _logarithms(inputs, _places(encoder, [column]), _curves(encoder, [column]))[:, 0]
-    shares = panel.means(~np.isnan(found))
-    usual = panel.means(np.nan_to_num(found)) / np.maximum(shares, 1e-300)
-    usual[shares == 0] = np.median(usual[shares > 0]) if shares.any() else 0
-    return found, usual, np.nan_to_num(found - usual[panel.series])
+    medians = pd.Series(found).where(panel.weights > 0).groupby(panel.series).median()
+    usual = medians.fillna(medians.mean()).fillna(0).to_numpy()
+    return usual, _plausible(found - usual[panel.series])
 
 
 def price_columns(encoder: Encoder, inputs: Array, panel: Panel) -> list[int]:
@@ -119,7 +127,7 @@ def price_columns(encoder: Encoder, inputs: Array, panel: Panel) -> list[int]:
             return False
         if not column.features[0].low > 0:
             return False
-        _, usual, ratios = _ratios_to_usual(encoder, inputs, panel, index)
+        usual, ratios = _ratios_to_usual(encoder, inputs, panel, index)
         between = usual[panel.series].var()
         return bool(1e-8 < ratios.var() < _MOST_WITHIN * (between + ratios.var()))
 
@@ -140,7 +148,7 @@ def fit_elasticities(
 
     `terms` are of the other columns. `values` are the targets, of which none is above 1 in size.
     """
-    _, usual, ratios = map(
+    usual, ratios = map(
         np.column_stack,
         zip(*(_ratios_to_usual(encoder, inputs, panel, x) for x in columns), strict=True),
     )

@@ -57,8 +57,8 @@ class Panel(NamedTuple):
 
     @property
     def spans(self) -> Array:
-        """The distance from each series' first position to its last."""
-        by_series = pd.Series(self.positions).groupby(self.series)
+        """The distance from each series' first row with a weight to its last, or NaN."""
+        by_series = pd.Series(self.positions).where(self.weights > 0).groupby(self.series)
         return (by_series.max() - by_series.min()).to_numpy()
 
     @property
@@ -146,7 +146,8 @@ def floors_at(floors: Array, offsets: Array) -> Array:
 
 
 def _waves(panel: Panel) -> Array:
-    count = min(_HARMONICS, int(panel.year / 2 + 0.1)) * panel.has_years
+    has_year = np.ptp(panel.positions[panel.weights > 0]) >= panel.year
+    count = min(_HARMONICS, int(panel.year / 2 + 0.1)) * (panel.has_years and has_year)
     angles = np.outer(panel.positions, np.arange(1, count + 1) * math.tau / (panel.year or 1))
     return np.hstack([np.cos(angles), np.sin(angles)])
 

@@ -46,6 +46,8 @@ _PACKED_LAYOUTS = (
     ("%Y%m%d%H%M%S", 14, 10**8),
 )
 _YEARS = 1800, 2200
+# In a panel, a number's centre lies this share of its spread from the median.
+_NUDGE = 1e-7
 
 
 def time_index(table: Table, label: Any, kinds: Mapping[int, str]) -> int:
@@ -200,6 +202,10 @@ class Timeline:
 
     def adapt(self, fitted: dict[int, Fitted]) -> None:
         """Replaces the inputs that the networks would extrapolate with those of the `axis`."""
+        for own, _ in fitted.values() if self.keys else ():
+            if own.kind == "number":  # Then only a missing value is scaled to 0, as a trend needs.
+                for feature in own.features:
+                    feature.centre += _NUDGE * feature.spread
         reading, encoded = fitted[self.column]
         if not isinstance(reading, QuantityReading):
             raise ValueError("time_limit left no time to read the time_column. Raise it.")
