@@ -485,9 +485,7 @@ def tabular_limit(raw: Frame) -> str:
 
 def forecasts(raw: Frame) -> str:
     by = ["series", "contender"]
-    found = (
-        raw.groupby(by, sort=False)[["error", "seconds"]].agg(geometric_mean).unstack(sort=False)
-    )
+    found = raw.groupby(by)[["error", "seconds"]].agg(geometric_mean).unstack()
     peers = found.error.drop(columns="fusemlp")
     coverage = raw[raw.contender == "fusemlp"].groupby("series").coverage.mean()
     return markdown(

@@ -124,6 +124,8 @@ def opsets_of(operator):
 @pytest.mark.parametrize("text", NODES)
 def test_a_node_means_what_it_does_to_onnx_runtime(text):
     node, compared = parsed(text), 0
+    if not onnx.defs.has(node.op_type):
+        pytest.skip("This version of onnx lacks the operator.")
     given = {x: np.asarray(VALUES[x]) for x in node.input if x}
     for opset in opsets_of(node.op_type):
         if (wanted := run_by_runtime(node, given, opset)) is not None:

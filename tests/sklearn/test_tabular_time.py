@@ -331,7 +331,7 @@ def test_a_month_gets_the_same_season_in_every_later_year(step):
     seasons = np.random.default_rng(0).normal(0, 10, (2, 13))
     y = seasons[0, dates.month] + np.random.default_rng(1).normal(0, 3, len(dates))
     model = TabularRegressor(**QUICK | {"epochs": 200}).fit({"day": dates}, y)
-    later = pd.date_range("2400", "2407-12-31", freq=step)  # The level is constant by then.
+    later = pd.date_range("2250", "2257-12-31", freq=step)  # The level is constant by then.
     assert pd.Series(model.predict(later)).groupby(later.month).std().max() < 0.25
     assert "recurring" not in model.columns_["day"].note
 

@@ -79,7 +79,7 @@ class Solution:
                 axes.set_yscale(scale)
             else:
                 least = np.nanmax(values) / 1e4 if scale == "log" else None
-                image = values.reshape(count, count).clip(least)
+                image = values.reshape(count, count).clip(least, np.inf)
                 figure.colorbar(axes.pcolormesh(*ticks, image, norm=scale, rasterized=True))
                 axes.set_ylabel(str(domain.variables[1]), parse_math=False)
             axes.set_xlabel(str(domain.variables[0]), parse_math=False)
