@@ -129,7 +129,28 @@ def test_a_new_price_and_a_new_pair_of_keys_have_their_effects():
         widths.append(np.mean(np.ptp(model.predict_interval(repriced), axis=1) * ratio**2 / usual))
     assert widths[0] < 0.8 * min(widths[1:])
     is_new = ~is_listed & is_later
-    np.testing.assert_allclose(model.predict(X[is_new]), mean[is_new], rtol=0.5)
+    for ratio in (1, 0.6):
+        found = model.predict(X[is_new].assign(price=ratio * X.price))
+        np.testing.assert_allclose(found, mean[is_new] / ratio**2, rtol=0.3)
+
+
+def test_a_new_item_has_no_usual_price_to_compare_its_own_with():
+    X, mean, _ = priced()
+    model, _ = forecast(X, mean, X.day < "2023")
+    new = X[-1:].assign(item=99)
+    cheap, dear = (model.predict(new.assign(price=x))[0] for x in (4.0, 16.0))
+    assert 0.3 < cheap / dear < 3
+
+
+@pytest.mark.parametrize("no_price", [0, np.nan])
+def test_weeks_without_a_price_or_sales_do_not_lower_the_forecast(no_price):
+    X, mean, _ = priced()
+    is_past = X.day < "2023"
+    is_out = (X.item < 4) & X.day.between("2022-11-10", "2022-12-20")
+    is_out |= is_past & (np.random.default_rng(1).random(len(X)) < 0.05)
+    model, found = forecast(X.assign(price=X.price.mask(is_out, no_price)), mean * ~is_out, is_past)
+    assert model.columns_["price"].note.startswith("elasticity")
+    assert np.mean((found / mean[~is_past])[X.item[~is_past] < 4]) == pytest.approx(1, abs=0.07)
 
 
 def test_a_missing_or_absurd_price_counts_as_the_usual_one():
@@ -157,6 +178,7 @@ def test_prices_pairs_and_quantiles_are_saved_and_exported(levels, tmp_path):
     settings = {} if levels is None else {"loss": "quantile", "quantile": levels}
     model, _ = forecast(X, mean, is_listed & (X.day < "2023"), epochs=5, **settings)
     later = X[X.day >= "2023"].copy()
+    later.loc[later.index[::5], "shop"], later.loc[later.index[::11], "item"] = "Wye", 99
     later["price"] *= np.resize([1, 0.5, 1.3, np.nan, 0, 1e6, -1], len(later))
     wanted = model.predict(later)
     model.save(tmp_path / "model")

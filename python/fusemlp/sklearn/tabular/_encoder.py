@@ -168,7 +168,7 @@ class Encoder:
     def select_columns(self, kept: Collection[int]) -> tuple[Encoder, list[int]]:
         """Returns an encoder of those columns, without target encodings, and the inputs kept.
 
-        The time and the keys of a forecast are always kept.
+        The columns that a forecast's trend reads are always kept.
         """
         kept = {*kept, *self.hidden_inputs}
         columns = list(self.columns)

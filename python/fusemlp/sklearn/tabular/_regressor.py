@@ -203,7 +203,9 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
                 task = dataclasses.replace(task, has_level_heads=True)
             if forecasting is None:
                 run.encode(task)
-            run.train(task)
+                run.train(task)
+            else:
+                run.train(task, forecasting.least_length)
             blend, kept = np.zeros((len(used), task.width)), run.has_weight
             for block, found, _ in run.held_out_blocks():
                 blend[block] = found

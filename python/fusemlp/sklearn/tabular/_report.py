@@ -34,7 +34,7 @@ def _report_on(column: Reading, powers: Sequence[float]) -> ColumnReport:
         notes.append("increasing" if direction > 0 else "decreasing")
     if len(powers):
         notes.append("elasticity " + _first_few([f"{x:.2g}" for x in powers]))
-    if column.hidden_width:
+    if column.hidden_width and not column.has_logarithm:
         notes.append("a key of the series" if column.kind == "category" else "the time")
     if isinstance(column, QuantityReading) and column.calendar is not None:
         notes.append(f"recurring days: {_first_few(column.calendar.names)}")
@@ -46,13 +46,11 @@ class Report(dict[Any, ColumnReport]):
 
     @classmethod
     def of(cls, encoder: Encoder, trend: Trend | None) -> Report:
-        powers = (
-            {}
-            if trend is None or trend.elasticities is None
-            else trend.elasticities.by_column(encoder)
-        )
+        powers: dict[int | None, list[float]] = {}
+        if trend is not None and (own := trend.elasticities) is not None:
+            powers = dict(zip(own.places, own.powers.tolist(), strict=True))
         return cls(
-            (encoder.label(index), _report_on(x, powers.get(index, ())))
+            (encoder.label(index), _report_on(x, powers.get(encoder.hidden_inputs.get(index), ())))
             for index, x in enumerate(encoder.columns)
         )
 

@@ -31,8 +31,7 @@ class Folds(NamedTuple):
 
     of_row: Array  # -1 for a row that is never held out
     number: int
-    is_in_time: bool = False  # whether one fold has the latest rows, which are then trained on too
-    least_length: float = 0.0  # the least share of the epochs that a refit runs
+    least_length: float = 0.0  # for a fold in time, the least share of the epochs that a refit runs
 
     @classmethod
     def stratified(
@@ -60,7 +59,12 @@ class Folds(NamedTuple):
 
     @classmethod
     def latest(cls, is_latest: Array, least_length: float) -> Folds:
-        return cls(np.where(is_latest, 0, -1), 1, is_in_time=True, least_length=least_length)
+        return cls(np.where(is_latest, 0, -1), 1, least_length)
+
+    @property
+    def is_in_time(self) -> bool:
+        """Whether one fold has the latest rows, which are then trained on too."""
+        return self.least_length > 0
 
     def is_held(self, split: int) -> Array:
         """Returns a mask of the rows that this split holds out."""

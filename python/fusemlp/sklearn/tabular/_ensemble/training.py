@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,9 @@ _MOST_KEYS = 64
 _RESERVE = 0.08
 # Each of these steps may take this share of the time that is left when it begins.
 _COPIES_SHARE, _READING_SHARE, _ADDITIVE_SHARE = 0.5, 0.5, 0.3
+# If the latest rows differ from the rest, their best epoch is early, but a refit must learn them.
+# So with a `time_column`, it runs at least this share of the epochs.
+LEAST_LENGTH = 0.6
 
 
 class Training(GivenRows):
@@ -59,11 +62,6 @@ class Training(GivenRows):
 
     rows: MergedRows
     race: Race
-    rebased: Rebasing | None = None  # A forecast sets it, so that importances include the trend.
-    # If the latest rows differ from the rest, their best epoch is early, but a refit must learn
-    # them. So with a `time_column`, it runs at least this share of the epochs.
-    least_length = 0.6
-    kept_columns: Sequence[int] = ()  # those that a trend reads, which screening must not drop
     _importances: Array | None = None
 
     def __init__(self, estimator: Any, X: Any, X_val: Any, groups: Any) -> None:
@@ -217,7 +215,7 @@ class Training(GivenRows):
             self._progress.total = networks + (0 if self.rows.holds_out_val else self._members)
         return n_finalists, networks
 
-    def train(self, task: Task) -> None:
+    def train(self, task: Task, least_length: float = LEAST_LENGTH) -> None:
         """Chooses the inputs, and runs the race. The task has the used rows.
 
         The refits may still be training when this returns. Only `ensemble` waits for them.
@@ -226,7 +224,7 @@ class Training(GivenRows):
         task, values, rows = task.at(self.has_weight), targets.values, len(targets.values)
         if self.timeline is not None:
             self.reported = is_latest = self.timeline.is_latest(self.has_weight)
-            folds = Folds.latest(is_latest[self.has_weight], self.least_length)
+            folds = Folds.latest(is_latest[self.has_weight], least_length)
         elif self.rows.holds_out_val:
             folds = Folds.last(len(self._inputs) - rows, len(self._inputs))
         else:
@@ -238,9 +236,7 @@ class Training(GivenRows):
         deadline = self._deadline_for(1)
         screening = screen(trials, values, additive, networks, deadline)
         if screening is not None:
-            self._encoder, places = self._encoder.select_columns(
-                {*screening.kept, *self.kept_columns}
-            )
+            self._encoder, places = self._encoder.select_columns(screening.kept)
             self._inputs = self._inputs.take(places, 1)
             self._weightless = self._weightless.take(places, 1)
         if self._budget.seconds_left > 0:
@@ -274,12 +270,12 @@ class Training(GivenRows):
         if unused.stop > unused.start:
             self.final_inputs = np.delete(race.inputs, unused, 1)
 
-    def measure_importances(self) -> Array:
+    def measure_importances(self, rebased: Rebasing | None = None) -> Array:
         """Returns each column's importance, which is computed once and needs no refit."""
         if self._importances is None:
             deadline = self._deadline_for(0.5)
             self._importances = importances_of(
-                self.race, self._relevant, self.rng, deadline, self.rebased
+                self.race, self._relevant, self.rng, deadline, rebased
             )
         return self._importances
 

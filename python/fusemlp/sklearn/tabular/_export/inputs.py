@@ -20,7 +20,7 @@ from .._reading.target_encoding import TargetEncoding
 from .._reading.text import FURTHEST_INPUT, TextReading
 from .._reading.vectors.reading import VectorReading
 from .lookups import cast, look_up, padded, search
-from .times import axis_inputs, calendar_effects, local_date
+from .times import axis_inputs, calendar_effects, local_date, logarithm
 
 _OUTPUTS = ("probabilities", "prediction")
 # This many of the commonest categories of a column are also matched with spaces around them.
@@ -185,6 +185,8 @@ def encoded(g: Graph, encoder: Encoder) -> str:
                 plain.append(calendar_effects(g, x, column.calendar))
             if isinstance(column, QuantityReading) and column.axis is not None:
                 plain += axis_inputs(g, x, column.axis)
+            if column.has_logarithm:
+                plain.append(logarithm(g, x))
             if isinstance(column, QuantityReading) and column.words:
                 codes.append(_word_codes(g, x, words[index], column))
     if numbers:

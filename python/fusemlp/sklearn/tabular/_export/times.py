@@ -11,8 +11,9 @@ from .._reading.dates import DateReading
 from .._reading.zones import changes_of
 from .._time.axis import FURTHEST_POSITION, TimeAxis
 from .._time.calendars import EASTER_CELLS, EASTER_REACH, YEAR_CELLS, Calendar, year_table
-from .._time.elasticities import FARTHEST, LEAST_VALUE, REACH, Elasticities
-from .._time.trend import Trend, key_starts
+from .._time.elasticities import FARTHEST, LEAST_PRICE, MOST_PRICE, NO_USUAL, REACH, Elasticities
+from .._time.keys import key_starts
+from .._time.trend import Trend
 from .lookups import cast, search
 
 
@@ -66,17 +67,16 @@ def axis_inputs(g: Graph, x: str, axis: TimeAxis) -> list[str]:
     ]
 
 
-def _exponents(g: Graph, inputs: str, own: Elasticities, series: str) -> str:
-    """Computes `Elasticities.exponents` for known series."""
-    zero = np.float64(0)
-    scaled = cast(g, g.Gather(inputs, own.places, axis=1), np.float64)
-    room = g.Sub(np.float64(1), g.Div(g.Mul(scaled, scaled), np.float64(9)))
-    unsquashed = g.Div(scaled, g.Sqrt(g.Max(room, np.float64(1e-12))))
-    values = g.Add(g.Mul(unsquashed, own.curves[1]), own.curves[0])
-    is_missing = g.Or(g.Equal(scaled, zero), g.LessOrEqual(values, LEAST_VALUE * own.curves[1]))
-    ratios = g.Sub(g.Log(values), g.Flatten(g.Gather(own.usual, series)))
-    is_missing = g.Or(is_missing, g.Greater(g.Abs(ratios), FARTHEST))
-    ratios = g.Where(is_missing, zero, ratios)
+def logarithm(g: Graph, x: str) -> str:
+    """Computes `logarithms_of`."""
+    least = np.float64(LEAST_PRICE)
+    return g.Log(g.Clip(g.Where(g.IsNaN(x), least, x), least, np.float64(MOST_PRICE)))
+
+
+def _exponents(g: Graph, inputs: str, own: Elasticities, usual: str) -> str:
+    """Computes `Elasticities.exponents`, given the rows' usual logarithms."""
+    ratios = g.Sub(cast(g, g.Gather(inputs, own.places, axis=1), np.float64), usual)
+    ratios = g.Where(g.Greater(g.Abs(ratios), FARTHEST), np.float64(0), ratios)
     return g.MatMul(g.Min(g.Max(ratios, own.ranges[0] - REACH), own.ranges[1] + REACH), own.powers)
 
 
@@ -107,6 +107,11 @@ def with_trend(g: Graph, remainders: str, inputs: str, trend: Trend, levels: int
     def by_level(x: str) -> str:
         return g.Unsqueeze(x, [1]) if levels > 1 else x
 
+    def key_sums(table: Array) -> str:
+        indices = cast(g, g.Gather(inputs, trend.key_inputs, axis=1), np.int64)
+        terms = g.Gather(table, g.Add(indices, key_starts(trend.key_counts)))
+        return g.ReduceSum(terms, [1], keepdims=0)
+
     level = interpolated(trend.levels)
     scale, multiplies = g.Flatten(g.Gather(trend.scales, series)), trend.scales[0] == 0
     offset, factor = g.Where(multiplies, np.float64(0), level), g.Where(multiplies, level, scale)
@@ -115,12 +120,12 @@ def with_trend(g: Graph, remainders: str, inputs: str, trend: Trend, levels: int
         widening = by_level(interpolated(trend.widenings))
         found = g.Add(found, g.Mul(widening, trend.normal_values[:, None]))
     is_known = g.Less(series, count)
-    if trend.elasticities is not None:
-        exponents = _exponents(g, inputs, trend.elasticities, g.Min(series, count - 1))
-        found = g.Mul(found, by_level(g.Where(is_known, g.Exp(exponents), np.float64(1))))
+    if (own := trend.elasticities) is not None:
+        known = g.Flatten(g.Gather(own.usual, g.Min(series, count - 1)))
+        unknown = np.float64(NO_USUAL) if own.key_terms is None else key_sums(own.key_terms)
+        exponents = _exponents(g, inputs, own, g.Where(is_known, known, unknown))
+        found = g.Mul(found, by_level(g.Exp(exponents)))
     if trend.key_effects is not None:
-        indices = cast(g, g.Gather(inputs, trend.key_inputs, axis=1), np.int64)
-        effects = g.Gather(trend.key_effects, g.Add(indices, key_starts(trend.key_counts)))
-        factors = g.Exp(g.ReduceSum(effects, [1], keepdims=0))
+        factors = g.Exp(key_sums(trend.key_effects))
         found = g.Mul(found, by_level(g.Where(is_known, np.float64(1), factors)))
     return g.Min(g.Max(found, trend.bounds[0]), trend.bounds[1])

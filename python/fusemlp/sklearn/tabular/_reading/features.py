@@ -233,6 +233,7 @@ class Reading:
     kind: ClassVar[str]
     features: Sequence[Feature] = ()
     missing: float = math.nan  # the share of training's rows that had no value
+    has_logarithm: bool = False  # whether a hidden input has it, for a forecast's elasticity
     rules: int = 1  # the value of `RULES` when it was fitted
 
     def __post_init__(self) -> None:

@@ -16,6 +16,7 @@ from .... import _checks
 from ..._types import Array
 from .._time.axis import TimeAxis
 from .._time.calendars import Calendar
+from .._time.elasticities import logarithms_of
 from .cells import Cells, RawColumn, are_few, folded, is_missing
 from .features import EncodedCell, EncodedColumn, Feature, Reading, check_list, count_values
 
@@ -66,6 +67,7 @@ class QuantityReading(Reading):
     calendar: Calendar | None = field(default=None, metadata={"saved_unless": None})  # for dates
     axis: TimeAxis | None = field(default=None, metadata={"saved_unless": None})  # for time_column
     direction: int = field(default=0, metadata={"saved_unless": 0})  # from monotonic_cst
+    has_logarithm: bool = field(default=False, metadata={"saved_unless": False})
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -76,23 +78,26 @@ class QuantityReading(Reading):
         _checks.whole("direction", self.direction, least=-1, most=1)
         check_list("calendar", [self.calendar], Calendar | None)
         check_list("axis", [self.axis], TimeAxis | None)
+        _checks.flag("has_logarithm", self.has_logarithm)
 
     @property
     def plain_width(self) -> int:
         effects = 0 if self.calendar is None else self.calendar.effects.shape[1]
-        return self.has_flag + effects + 2 * self.hidden_width
+        return self.has_flag + effects + (self.axis is not None) + self.hidden_width
 
     @property
     def hidden_width(self) -> int:
-        return int(self.axis is not None)
+        return (self.axis is not None) + self.has_logarithm
 
     def plain(self, values: Array) -> Array | None:
-        """Returns the flag for missing values, the calendar's effects, and the axis' inputs."""
+        """Returns the flag for missing values, the calendar's effects, and a trend's inputs."""
         parts = [np.isnan(values)[:, None]] if self.has_flag else []
         if self.calendar is not None:
             parts.append(self.calendar.at(values))
         if self.axis is not None:
             parts.append(self.axis.inputs(values))
+        if self.has_logarithm:
+            parts.append(logarithms_of(values)[:, None])
         return np.hstack(parts) if parts else None
 
     @property
@@ -147,7 +152,7 @@ class QuantityReading(Reading):
 
     def encode_cell(self, cell: Any) -> EncodedCell | None:
         if cell is None or (type(cell) is float and cell != cell):
-            is_simple = self.calendar is None and self.axis is None
+            is_simple = self.plain_width == self.has_flag
             return (math.nan, [1] * self.has_flag, self.codes[MISSING]) if is_simple else None
         if (value := self._quick_value(cell)) is None:
             return None
@@ -156,6 +161,8 @@ class QuantityReading(Reading):
             plain += self.calendar.at_one(value)
         if self.axis is not None:
             plain += self.axis.inputs_of_one(value)
+        if self.has_logarithm:
+            plain.append(float(logarithms_of(value)))
         return value, plain, 0
 
     @cached_property

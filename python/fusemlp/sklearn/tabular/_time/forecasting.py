@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection
 
 import numpy as np
 from scipy.special import ndtri
@@ -14,15 +13,17 @@ from .._ensemble.additive import AdditiveFit, terms_of
 from .._ensemble.intervals import ErrorScaling, median_prediction
 from .._ensemble.targets import TargetTransform
 from .._ensemble.tasks import RegressionLoss, Task
-from .._ensemble.training import Training
+from .._ensemble.training import LEAST_LENGTH, Training
 from .._reading.categories import CategoryReading
 from .._reading.target_columns import TargetColumns
-from .detrending import Detrending, SeriesKeys, rough_remainders
-from .elasticities import Elasticities, fit_elasticities, price_columns
-from .levels import Panel, Terms
+from .detrending import Detrending, sizes_of
+from .elasticities import Elasticities, fit_elasticities, has_price
+from .keys import SeriesKeys
+from .levels import Terms
 from .months import trading_days
 from .panels import drifting_keys
 from .spreads import error_spreads
+from .target_level import rough_remainders
 from .trend import Trend
 
 # The levels are separated from about this many terms of the other columns, at most.
@@ -39,9 +40,12 @@ def _keys_of(encoder: Encoder, time: int) -> SeriesKeys:
     return SeriesKeys(hidden[time], list(keys), [len(x.means) for x in keys.values()])
 
 
-def _terms(
-    encoder: Encoder, inputs: Array, targets: Array, time: int, omitted: Collection[int] = ()
-) -> Terms:
+def _prices_of(encoder: Encoder) -> dict[int, int]:
+    """Returns the hidden input of each column that may have an elasticity, by its index."""
+    return {x: at for x, at in encoder.hidden_inputs.items() if encoder.columns[x].has_logarithm}
+
+
+def _terms(encoder: Encoder, inputs: Array, targets: Array, time: int, with_prices: bool) -> Terms:
     """Returns regressors for the weekday, the time of day, the calendar and relevant columns."""
     span, reading = encoder.spans[time], encoder.columns[time]
     cycles = [
@@ -50,17 +54,16 @@ def _terms(
     parts = [np.polynomial.legendre.legvander(inputs[:, x], 6)[:, 1:] for x in cycles]
     parts.append(inputs[:, span.plain[:-2]])
     timed = sum(x.shape[1] for x in parts)
-    others = [x for x in encoder.used if x not in encoder.hidden_inputs and x not in omitted]
+    prices = _prices_of(encoder)
+    # A row without a price often stands for an item that could not be bought.
+    parts += [x[:, None] for x in ~has_price(inputs[:, list(prices.values())].T) if x.any()]
+    omitted = encoder.hidden_inputs.keys() - (prices if with_prices else ())
+    others = [x for x in encoder.used if x not in omitted]
     rows = np.arange(len(inputs))
     for index in AdditiveFit.of(encoder, inputs, targets, rows, None, others).relevant:
         if sum(x.shape[1] for x in parts) < min(_MOST_TERMS, len(inputs) / _ROWS_PER_TERM):
             parts += [terms_of(encoder, inputs, index), inputs[:, encoder.spans[index].scaled]]
     return Terms(*np.hsplit(np.hstack(parts), [timed]))
-
-
-def _scaled(values: Array) -> Array:
-    """Returns targets of at most 1 in size, whose squares cannot overflow."""
-    return values / np.maximum(abs(values).max(axis=0), 1e-300)
 
 
 class Forecasting:
@@ -75,7 +78,7 @@ class Forecasting:
         assert run.timeline is not None
         timeline, self._run = run.timeline, run
         weights = np.ones(len(values)) if weights is None else weights / weights.mean()
-        scaled = _scaled(values)
+        scaled = values / sizes_of(values)
         rough = rough_remainders(panel := timeline.panel(timeline.series, weights), scaled)
         if not timeline.keys and (
             keys := drifting_keys(
@@ -89,13 +92,9 @@ class Forecasting:
         self._timeline, self._time, self._values = timeline, timeline.column, values
         self._rough, self._weights, self.rough_task = rough, weights, Task(rough, weights)
 
-    def _fit_elasticities(self, encoder: Encoder, panel: Panel) -> None:
-        if columns := price_columns(encoder, self._inputs, panel):
-            targets = TargetColumns.of(self._rough, None, self._weights).values
-            terms = _terms(encoder, self._inputs, targets, self._time, columns)
-            self._run.kept_columns, self._elasticities = fit_elasticities(
-                encoder, self._inputs, panel, columns, terms, _scaled(self._values)
-            )
+    def _terms(self, rough: Array, with_prices: bool) -> Terms:
+        targets = TargetColumns.of(rough, None, self._weights).values
+        return _terms(self._encoder, self._inputs, targets, self._time, with_prices)
 
     def remainders(
         self, encoder: Encoder, inputs: Array, loss: RegressionLoss
@@ -105,15 +104,21 @@ class Forecasting:
         self._encoder, self._inputs = encoder, inputs
         self._numbers, self._series = _keys_of(encoder, self._time).numbers(inputs)
         panel, self._loss = timeline.panel(self._series, weights), loss
-        self._fit_elasticities(encoder, panel)
-        if self._elasticities is not None:
-            values = values / np.exp(self._elasticities.exponents(inputs, self._series))
-            rough = rough_remainders(panel, _scaled(values))
-        terms = _terms(encoder, inputs, TargetColumns.of(rough, None, weights).values, self._time)
+        if places := list(_prices_of(encoder).values()):
+            terms, scaled = self._terms(rough, with_prices=False), values / sizes_of(values)
+            self._elasticities = fit_elasticities(inputs, places, panel, terms, scaled)
+        if (own := self._elasticities) is not None:
+            values = values / np.exp(own.exponents(own.ratios(inputs, own.usual[self._series])))
+            rough = rough_remainders(panel, values / sizes_of(values))
+        terms = self._terms(rough, with_prices=True)
         self._levels = Detrending(panel, terms, values, loss.power > 0)
-        self._run.least_length /= 1 + (self._levels.noise / _MUCH_NOISE) ** 2
         self._remainders, factors = self._levels.remainders(values)
         return self._remainders, weights * factors
+
+    @property
+    def least_length(self) -> float:
+        """The least share of the epochs that a refit runs."""
+        return LEAST_LENGTH / (1 + (self._levels.noise / _MUCH_NOISE) ** 2)
 
     def _fit_spreads(self, transform: TargetTransform, blend: Array) -> ErrorScaling:
         kept, sizes = self._run.has_weight, self._levels.sizes
@@ -124,26 +129,32 @@ class Forecasting:
         for x in range(sizes.shape[1]):
             both = error_spreads(self._series[held], abs(errors[:, x]), sizes[:, x])
             self._spreads[:, x], of_rows[held, x] = both
-        self._noise = (errors / of_rows[held]).std(axis=0)
+        self._error = (errors / of_rows[held]).std(axis=0)
         return ErrorScaling(of_rows[kept], self._weights[kept])
 
     def _trend(self, encoder: Encoder, is_later: Array | None = None) -> Trend:
         """Returns the whole trend for that encoder's inputs. `is_later` is as in `Detrending`."""
         keys = _keys_of(encoder, self._time)
         trend = self._levels.trend(keys, self._numbers, self._spreads, is_later)
-        if self._elasticities is not None:
-            is_kept = np.isin(self._numbers, trend.numbers)
-            moved = self._elasticities.moved(encoder, self._run.kept_columns, is_kept)
-            trend = dataclasses.replace(trend, elasticities=moved)
+        if (own := self._elasticities) is not None:
+            before, usual = (
+                _prices_of(self._encoder),
+                own.usual[np.isin(self._numbers, trend.numbers)],
+            )
+            places = [encoder.hidden_inputs[x] for x in before if before[x] in own.places]
+            terms = keys.price_terms(trend.numbers, usual)
+            own = dataclasses.replace(own, places=places, usual=usual, key_terms=terms)
+            trend = dataclasses.replace(trend, elasticities=own)
         if (normal_values := ndtri(self._loss.levels)).any():
-            noises = trend.spreads * self._noise
-            trend = dataclasses.replace(trend, normal_values=normal_values, noises=noises)
+            errors = trend.spreads * self._error
+            trend = dataclasses.replace(trend, normal_values=normal_values, errors=errors)
         return trend
 
     def finish(self, transform: TargetTransform, blend: Array) -> tuple[Trend, ErrorScaling]:
         """Returns the trend for the inputs that the race has chosen, and the errors' scaling.
 
-        `blend` has the race's predictions, at the rows that it held out.
+        `blend` has the race's predictions, at the rows that it held out. The importances are
+        measured here, so that they include the trend.
         """
         scaling = self._fit_spreads(transform, blend)
         trend = self._trend(self._run.final_encoder)
@@ -156,7 +167,7 @@ class Forecasting:
             remainders = (values - offsets) / factors - transform.mean
             return (remainders / np.where(transform.scale, transform.scale, 1)).reshape(found.shape)
 
-        self._run.rebased = rebased
+        self._run.measure_importances(rebased)
         return trend, scaling
 
     def held_out(self, remainders: Array) -> Array:

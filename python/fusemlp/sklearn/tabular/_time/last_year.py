@@ -1,6 +1,7 @@
 """Lets a forecast follow last year's course, where training is too short to learn the seasons.
 
 One year cannot tell a season from a passing change, so the course is followed only in part.
+With more years, what stood out in each at the same time is kept from passing for the level.
 """
 
 from __future__ import annotations

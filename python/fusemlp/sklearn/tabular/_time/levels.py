@@ -75,7 +75,12 @@ class Panel(NamedTuple):
             spacing = self.year * math.ceil(span / self.year / _MOST_KNOTS)
         return np.append(-span, spacing * np.arange(1 - max(round(span / spacing), 1), 1))
 
-    def step_sums(self, values: Array) -> Array:
+    @property
+    def step_weights(self) -> Array:
+        """The (series, steps) sums of the weights."""
+        return self.step_sums(1.0)
+
+    def step_sums(self, values: Array | float) -> Array:
         """Returns the (series, steps) weighted sums."""
         steps = self.steps
         shape = int(self.series.max()) + 1, int(steps.max()) + 1
@@ -87,9 +92,9 @@ class Panel(NamedTuple):
         totals = np.bincount(self.series, self.weights)
         return np.bincount(self.series, self.weights * values) / np.maximum(totals, 1e-300)
 
-    def noises(self, residuals: Array) -> Array:
+    def variances(self, residuals: Array) -> Array:
         """Returns each series' variance of `residuals`, without what neighbouring steps share."""
-        weights, sums = self.step_sums(np.ones(len(residuals))), self.step_sums(residuals)
+        weights, sums = self.step_weights, self.step_sums(residuals)
         pairs = (weights[:, 1:] * weights[:, :-1]).sum(axis=1)
         shared = (sums[:, 1:] * sums[:, :-1]).sum(axis=1) / np.maximum(pairs, 1e-300)
         return self.means(residuals**2) - np.maximum(shared, 0)
@@ -249,7 +254,7 @@ class LevelRegression:
         fitted = np.log((ratios + 1) / 2)
         for _ in range(_NEWTON_STEPS):
             rates = np.exp(fitted)
-            noises = panel.noises(ratios - rates) / panel.means(rates**2).clip(1)
+            noises = panel.variances(ratios - rates) / panel.means(rates**2).clip(1)
             noises = np.maximum(noises - _USUAL_NOISE, 0)
             targets = fitted + ratios / rates - 1
             levels, jumps, fitted, effects = self._solve(targets, panel.weights * rates, noises)

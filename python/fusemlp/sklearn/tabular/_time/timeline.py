@@ -16,11 +16,13 @@ from .._reading.cells import Cells, Numbers, read_column
 from .._reading.date_parsing import DAY, YEAR
 from .._reading.dates import DateReading
 from .._reading.kinds import KEY, Fitted, fit_column
+from .._reading.numbers import NumberReading
 from .._reading.quantities import QuantityReading
 from .._reading.table import Table
 from .._reading.target_columns import TargetColumns
 from .axis import TimeAxis
 from .calendars import Calendar
+from .elasticities import MOST_PRICES, is_price
 from .levels import Panel
 from .months import are_months, monthly_features
 from .panels import SHORT_FILL, combined, identifying_keys
@@ -46,8 +48,6 @@ _PACKED_LAYOUTS = (
     ("%Y%m%d%H%M%S", 14, 10**8),
 )
 _YEARS = 1800, 2200
-# In a panel, a number's centre lies this share of its spread from the median.
-_NUDGE = 1e-7
 
 
 def time_index(table: Table, label: Any, kinds: Mapping[int, str]) -> int:
@@ -200,12 +200,21 @@ class Timeline:
         """Returns how to read the columns: a key is a category, even if it is a number."""
         return {self.column: self.kind} | dict(declared) | dict.fromkeys(self.keys, KEY)
 
+    def _add_logarithms(self, fitted: dict[int, Fitted]) -> None:
+        """Gives the columns that look like prices a hidden input, for their elasticities."""
+        count = 0
+        for index, (own, encoded) in sorted(fitted.items()):
+            if not isinstance(own, NumberReading) or (values := encoded.values) is None:
+                continue
+            is_free = index != self.column and own.features and not own.direction
+            if count < MOST_PRICES and is_free and is_price(values, self.series):
+                own.has_logarithm, count = True, count + 1
+                fitted[index] = own, encoded._replace(plain=own.plain(values))
+
     def adapt(self, fitted: dict[int, Fitted]) -> None:
         """Replaces the inputs that the networks would extrapolate with those of the `axis`."""
-        for own, _ in fitted.values() if self.keys else ():
-            if own.kind == "number":  # Then only a missing value is scaled to 0, as a trend needs.
-                for feature in own.features:
-                    feature.centre += _NUDGE * feature.spread
+        if self.keys:
+            self._add_logarithms(fitted)
         reading, encoded = fitted[self.column]
         if not isinstance(reading, QuantityReading):
             raise ValueError("time_limit left no time to read the time_column. Raise it.")

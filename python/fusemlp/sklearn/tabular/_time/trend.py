@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
@@ -15,13 +16,25 @@ from scipy.special import ndtri
 from .... import _checks
 from ..._types import Array
 from .._reading.features import check_list
-from .elasticities import Elasticities
+from .elasticities import NO_USUAL, Elasticities
+from .keys import key_starts, key_strides
+
+
+class _Rows(NamedTuple):
+    """What a trend gives for some rows. The last three have a column for each target."""
+
+    series: Array
+    ratios: Array | None  # as `Elasticities.ratios` returns them
+    multipliers: Array | float  # from the elasticities and the keys' effects
+    offsets: Array
+    factors: Array
 
 
 @dataclass
 class Trend:
     """Each target is level + scale * remainder, or level * remainder where its scales are zero.
 
+    That is multiplied by the effects of prices, and for an unknown series by those of its keys.
     The arrays have a row for each series, and a last row for any series that training lacked.
     """
 
@@ -41,7 +54,7 @@ class Trend:
     # The next two are for quantiles: their levels as standard normal values, and the (series,
     # targets) standard deviations of the remainders' errors.
     normal_values: Array | None = None
-    noises: Array | None = None
+    errors: Array | None = None
 
     def __post_init__(self) -> None:
         check_list("key_counts", self.key_counts, int)
@@ -49,8 +62,9 @@ class Trend:
             _checks.whole("A trend's input", x, least=0)
         series, targets = self.scales.shape
         arrays = [self.numbers, self.knots, self.levels, self.deviations, self.scales, self.spreads]
-        arrays += [x for x in (self.key_effects, self.normal_values, self.noises) if x is not None]
-        own = self.elasticities
+        optional = self.key_effects, self.normal_values, self.errors
+        arrays += [x for x in optional if x is not None]
+        own, indices = self.elasticities, sum(self.key_counts)
         if not (
             len(self.key_inputs) == len(self.key_counts)
             and self.numbers.shape == (series - 1,) != (0,)
@@ -58,12 +72,10 @@ class Trend:
             and self.levels.shape == self.deviations.shape == (series, len(self.knots), targets)
             and self.spreads.shape == self.scales.shape
             and (own is None or (len(own.usual) + 1, own.powers.shape[1]) == (series, targets))
-            and (
-                self.key_effects is None
-                or self.key_effects.shape == (sum(self.key_counts), targets)
-            )
-            and (self.noises is None) == (self.normal_values is None)
-            and (self.noises is None or self.noises.shape == self.scales.shape)
+            and (own is None or own.key_terms is None or len(own.key_terms) == indices)
+            and (self.key_effects is None or self.key_effects.shape == (indices, targets))
+            and (self.errors is None) == (self.normal_values is None)
+            and (self.errors is None or self.errors.shape == self.scales.shape)
             and self.bounds.shape == (2, targets)
             and all(x.dtype == np.float64 and np.isfinite(x).all() for x in arrays)
             and (np.diff(self.knots) > 0).all()
@@ -96,10 +108,10 @@ class Trend:
     @cached_property
     def widenings(self) -> Array:
         """What the level's error adds to a target's standard deviation, at each of `levels`."""
-        assert self.noises is not None
+        assert self.errors is not None
         scales = self.scales[:, None]
-        noises = self.noises[:, None] * np.where(scales, scales, self.levels)
-        return np.hypot(noises, self.deviations) - noises
+        errors = self.errors[:, None] * np.where(scales, scales, self.levels)
+        return np.hypot(errors, self.deviations) - errors
 
     def _series_of(self, inputs: Array) -> Array:
         if not self.key_inputs:
@@ -114,24 +126,35 @@ class Trend:
         low = table[series, below]
         return low + (place - below)[:, None] * (table[series, below + 1] - low)
 
-    def _multipliers(self, inputs: Array, series: Array) -> Array | float:
-        """Returns the (rows, targets) factors that the elasticities and the keys' effects give."""
+    def _key_sums(self, table: Array, inputs: Array) -> Array:
+        """Adds up the rows of `table` that belong to each row's keys."""
+        indices = inputs[:, self.key_inputs].astype(int) + key_starts(self.key_counts)
+        return table[indices].sum(axis=1)
+
+    def _ratios(self, own: Elasticities, inputs: Array, series: Array) -> Array:
+        usual = own.usual.take(series, axis=0, mode="clip")
+        if (is_unknown := series == len(self.numbers)).any():
+            terms, rows = own.key_terms, inputs[is_unknown]
+            usual[is_unknown] = NO_USUAL if terms is None else self._key_sums(terms, rows)
+        return own.ratios(inputs, usual)
+
+    def _at(self, inputs: Array) -> _Rows:
+        series, ratios = self._series_of(inputs), None
         exponents: Array | float = 0.0
         if self.elasticities is not None:
-            exponents = self.elasticities.exponents(inputs, series)
+            ratios = self._ratios(self.elasticities, inputs, series)
+            exponents = self.elasticities.exponents(ratios)
         if self.key_effects is not None and (is_unknown := series == len(self.numbers)).any():
-            indices = inputs[:, self.key_inputs].astype(int) + key_starts(self.key_counts)
-            exponents = exponents + self.key_effects[indices].sum(axis=1) * is_unknown[:, None]
-        return np.exp(exponents)
+            exponents = exponents + self._key_sums(self.key_effects, inputs) * is_unknown[:, None]
+        levels, scales = self._interpolated(self.levels, inputs, series), self.scales[series]
+        multipliers = np.exp(exponents)
+        offsets, factors = np.where(scales, levels, 0), np.where(scales, scales, levels)
+        return _Rows(series, ratios, multipliers, multipliers * offsets, multipliers * factors)
 
     def offsets_and_factors(self, inputs: Array) -> tuple[Array, Array]:
         """Returns two (rows, targets) arrays. A target is its offset + factor * remainder."""
-        series = self._series_of(inputs)
-        levels, scales = self._interpolated(self.levels, inputs, series), self.scales[series]
-        multipliers = self._multipliers(inputs, series)
-        return multipliers * np.where(scales, levels, 0), multipliers * np.where(
-            scales, scales, levels
-        )
+        rows = self._at(inputs)
+        return rows.offsets, rows.factors
 
     def spreads_of(self, inputs: Array) -> Array:
         """Returns the (rows, targets) factors by which the rows' series scale their errors."""
@@ -139,14 +162,12 @@ class Trend:
 
     def restored(self, remainders: Array, inputs: Array) -> Array:
         """Returns the targets for (rows, targets) or (rows, levels, targets) remainders."""
-        offsets, factors = self.offsets_and_factors(inputs)
+        series, _, multipliers, offsets, factors = self._at(inputs)
         if remainders.ndim == 3:
             offsets, factors = offsets[:, None], factors[:, None]
         found = offsets + factors * remainders
         if self.normal_values is not None:
-            series = self._series_of(inputs)
-            widenings = self._interpolated(self.widenings, inputs, series)
-            widenings *= self._multipliers(inputs, series)
+            widenings = multipliers * self._interpolated(self.widenings, inputs, series)
             found += (widenings[:, None] * self.normal_values[:, None]).reshape(found.shape)
         return np.minimum(np.maximum(found, self.bounds[0]), self.bounds[1])
 
@@ -155,25 +176,12 @@ class Trend:
 
         The error of the level is taken to be normal, and independent of the remainder's.
         """
-        offsets, factors = self.offsets_and_factors(inputs)
-        series = self._series_of(inputs)
+        series, ratios, multipliers, offsets, factors = self._at(inputs)
         of_level = self._interpolated(self.deviations, inputs, series)
-        of_level *= self._multipliers(inputs, series) * np.where(
-            self.scales[series], 1, abs(middle)
-        )
-        if self.elasticities is not None:
-            doubts = self.elasticities.doubts(inputs, series)
+        of_level *= multipliers * np.where(self.scales[series], 1, abs(middle))
+        if self.elasticities is not None and ratios is not None:
+            doubts = self.elasticities.doubts(ratios)
             of_level = np.hypot(of_level, doubts * (offsets + factors * middle))
         of_level *= ndtri(0.5 + coverage / 2)
         sides = np.hypot(factors * (ends - middle), of_level) * [[[-1]], [[1]]]
         return np.clip(np.clip(offsets + factors * middle, *self.bounds) + sides, *self.bounds)
-
-
-def key_strides(counts: list[int]) -> Array:
-    """Returns the factors that combine the keys' indices into one number."""
-    return np.cumprod([1.0, *counts])[:-1]
-
-
-def key_starts(counts: list[int]) -> Array:
-    """Returns where each key's indices begin, in a list of those of all keys."""
-    return np.cumsum([0, *counts])[:-1]
