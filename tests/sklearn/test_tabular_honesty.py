@@ -215,6 +215,18 @@ def test_a_classifier_scores_replicates_in_x_val_by_their_own_labels(rng):
     assert model.held_out_score_ < 0.68
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_balanced_x_val_is_named_as_the_cause_of_other_probabilities(rng):
+    X = rng.normal(size=(6000, 2))
+    y = np.where(rng.random(6000) < 0.05 + 0.1 * (X[:, 0] > 0), "ill", "well")
+    held = np.r_[tuple(2000 + np.flatnonzero(y[2000:] == x)[:300] for x in ("ill", "well"))]
+    model, given = TabularClassifier(**QUICK), {"X_val": X[held], "y_val": y[held]}
+    with pytest.warns(UserWarning, match="'ill' is 50.0% of y_val but"):
+        model.fit(X[:2000], y[:2000], **given)
+    model.fit(X[:2000], y[:2000], **given, sample_weight_val=np.where(y[held] == "ill", 1, 9))
+    assert model.predict_proba(X)[:, 0].mean() == pytest.approx(0.1, abs=0.02)
+
+
 @pytest.mark.parametrize(("seen", "holds_out_val", "used"), [(30, False, 2000), (10, True, 2020)])
 def test_a_few_replicates_that_fill_x_val_count_in_one_table(seen, holds_out_val, used, rng):
     held = np.r_[:seen, 2000 : 2030 - seen]

@@ -18,7 +18,7 @@ from ...outputs import Bernoulli, Categorical
 from .._types import Array, Path
 from ._base import SAVED, TabularEstimator, as_targets
 from ._ensemble.blend import Blend
-from ._ensemble.calibration import calibrated, fit_calibration
+from ._ensemble.calibration import calibrated, fit_calibration, warn_of_other_shares
 from ._ensemble.tasks import BLOCK_CELLS, Multiclass, Multilabel, row_blocks
 from ._ensemble.training import Training
 from ._explanation import Explanation
@@ -262,6 +262,8 @@ class TabularClassifier(ClassifierMixin, TabularEstimator):  # type: ignore[misc
             run.encode(task)
             run.train(task)
             if labels.ndim == 1:
+                if rows.holds_out_val:
+                    warn_of_other_shares(run.race.task, run.race.folds.is_held(0), classes)
                 of_race, final = _calibrations_of(run)
                 fitted["_calibration"] = final
             fitted |= _held_out(run, labels, weights, of_race)

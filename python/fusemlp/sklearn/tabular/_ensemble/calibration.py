@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import warnings
+
 import numpy as np
 from scipy.optimize import minimize
-from scipy.special import log_softmax, softmax
+from scipy.special import log_softmax, logit, softmax
 
 from ..._types import Array
 from .tasks import Task
 
 # No class gets a probability of zero: this many extra rows are divided by the classes' shares.
 _SMOOTHING_ROWS = 0.5
+# A class's share of X_val is unlike that of X if its odds differ by this factor, and by so many
+# standard errors.
+_ODDS_FACTOR, _STANDARD_ERRORS = 2, 4
 
 
 def calibrated(probabilities: Array, calibration: Array) -> Array:
@@ -55,3 +60,31 @@ def fit_calibration(
     shifts = (1 - factor) * prior + point[1:]
     floors = softmax(prior) * _SMOOTHING_ROWS / (len(task.targets) + 1)
     return np.stack([np.full(len(prior), factor), np.exp(shifts - shifts.max()), floors])
+
+
+def warn_of_other_shares(task: Task, is_val: Array, classes: Array) -> None:
+    """Warns if X_val has a class far more often than X, since the calibration will follow it."""
+    weights = np.ones(len(is_val)) if task.weights is None else task.weights
+    shares, variances = [], []
+    for rows in (~is_val, is_val):
+        sums, squares = (
+            np.bincount(task.targets[rows], x[rows], len(classes)) for x in (weights, weights**2)
+        )
+        shares.append(sums / sums.sum())
+        with np.errstate(divide="ignore", invalid="ignore"):
+            variances.append(
+                squares / sums**2 + (squares.sum() - squares) / (sums.sum() - sums) ** 2
+            )
+    with np.errstate(invalid="ignore"):
+        rises = logit(shares[1]) - logit(shares[0])
+        is_unlike = rises > np.maximum(
+            np.log(_ODDS_FACTOR), _STANDARD_ERRORS * sum(variances) ** 0.5
+        )
+    if is_unlike.any():
+        worst = np.where(is_unlike, rises, 0).argmax()
+        warnings.warn(
+            f"The class {classes.tolist()[worst]!r} is {shares[1][worst]:.1%} of y_val but "
+            f"{shares[0][worst]:.1%} of y, and probabilities are calibrated to y_val. If X_val was "
+            "resampled, undo that with sample_weight_val.",
+            stacklevel=3,
+        )
