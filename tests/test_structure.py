@@ -25,7 +25,7 @@ MODULES = {
 
 
 def tree_of(module):
-    return ast.parse(MODULES[module].read_text())
+    return ast.parse(MODULES[module].read_text("utf-8"))
 
 
 def imported_names(module):
@@ -112,7 +112,7 @@ def test_only_the_loader_imports_compiled_code():
 
 def test_includes_point_downwards():
     for path in (ROOT / "csrc").glob("*/*.?pp"):
-        text = path.read_text()
+        text = path.read_text("utf-8")
         for folder in re.findall(r'#include "(\w+)/', text):
             assert CPP_LAYERS.index(folder) <= CPP_LAYERS.index(path.parent.name), path
         assert path.parent.name == "bindings" or not re.search("#include <(pybind11|Python)", text)

@@ -33,8 +33,7 @@ def find_missing(name: str, y: Any) -> tuple[Array, Array | None]:
     if values.dtype.kind in "fMm":
         gaps = values != values
     elif values.dtype.kind in "OT":
-        gaps = np.frompyfunc(_is_missing, 1, 1)(values.astype(object, copy=False))
-        gaps = np.asarray(gaps, bool)
+        gaps = np.fromiter(map(_is_missing, values.flat), bool, values.size).reshape(values.shape)
     if values is not y and isinstance(y, np.ma.MaskedArray):
         gaps = np.ma.getmaskarray(y) | (False if gaps is None else gaps)
     if gaps is None or not values.ndim or not gaps.any():

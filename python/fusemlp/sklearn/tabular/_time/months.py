@@ -26,7 +26,7 @@ def are_months(times: Array) -> bool:
     """Returns whether all times, in seconds, are on one day of their months, or on the last."""
     days = np.unique(times // DAY).astype(np.int64).astype("datetime64[D]")
     months = days.astype("datetime64[M]")
-    is_last = (days + 1).astype("datetime64[M]") > months
+    is_last = (days + np.timedelta64(1, "D")).astype("datetime64[M]") > months
     places = (days - months)[~is_last]
     return len(days) > 1 and len(np.unique(places)) < 2 and len(np.unique(months)) == len(days)
 
@@ -54,9 +54,10 @@ def _months_of_cells() -> tuple[Array, Array]:
     The counts are (cells, 7), and less their mean for the cell.
     """
     is_leap, day, weekday = np.unravel_index(np.arange(YEAR_CELLS), (2, 366, 7))
-    dates = np.where(is_leap, np.datetime64("2000-01-01"), np.datetime64("2001-01-01")) + day
+    dates = np.where(is_leap, np.datetime64("2000-01-01"), np.datetime64("2001-01-01"))
+    dates += day.astype("timedelta64[D]")
     months = dates.astype("datetime64[M]")
-    lengths = ((months + 1).astype("datetime64[D]") - months).astype(int)
+    lengths = ((months + np.timedelta64(1, "M")).astype("datetime64[D]") - months).astype(int)
     firsts = weekday - (dates - months).astype(int)
     is_fifth = (np.arange(7) - firsts[:, None]) % 7 < lengths[:, None] - 28
     return months.astype(int) % 12, is_fifth - is_fifth.mean(axis=1, keepdims=True)
