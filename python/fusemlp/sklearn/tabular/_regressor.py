@@ -30,6 +30,9 @@ from ._reading.features import Feature
 from ._time.forecasting import Forecasting
 from ._time.trend import Trend
 
+# From this many rows, `predict` checks that prices have the unit of training.
+_LEAST_CHECKED_ROWS = 8
+
 
 def _score(y: Any, found: Array, levels: tuple[float, ...], weights: Any) -> float:
     """Returns R squared, or for several quantile `levels` the mean pinball D squared."""
@@ -297,7 +300,17 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
 
         If the targets of training had one sign, the predictions have it too.
         """
-        return self._explained(self._inputs(X))
+        inputs = self._inputs(X)
+        if self._trend is not None and len(inputs) >= _LEAST_CHECKED_ROWS:
+            places = self._trend.misread_prices(inputs)
+            for index in (x for x, own in self._encoder.hidden_inputs.items() if own in places):
+                warnings.warn(
+                    f"{self._encoder.title(index)} is mostly over ten times or under a tenth of "
+                    "its series' usual value, and its elasticity is not applied there. Check that "
+                    "its unit is that of training.",
+                    stacklevel=2,
+                )
+        return self._explained(inputs)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Returns R squared, or for several quantiles the mean share of the pinball loss saved."""

@@ -48,7 +48,7 @@ class Report(dict[Any, ColumnReport]):
     def of(cls, encoder: Encoder, trend: Trend | None) -> Report:
         powers: dict[int | None, list[float]] = {}
         if trend is not None and (own := trend.elasticities) is not None:
-            powers = dict(zip(own.places, own.powers.tolist(), strict=True))
+            powers = dict(zip(own.places, own.powers[-1].tolist(), strict=True))
         return cls(
             (encoder.label(index), _report_on(x, powers.get(encoder.hidden_inputs.get(index), ())))
             for index, x in enumerate(encoder.columns)

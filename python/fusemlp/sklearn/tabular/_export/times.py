@@ -11,7 +11,7 @@ from .._reading.dates import DateReading
 from .._reading.zones import changes_of
 from .._time.axis import FURTHEST_POSITION, TimeAxis
 from .._time.calendars import EASTER_CELLS, EASTER_REACH, YEAR_CELLS, Calendar, year_table
-from .._time.elasticities import FARTHEST, LEAST_PRICE, MOST_PRICE, NO_USUAL, REACH, Elasticities
+from .._time.elasticities import LEAST_PRICE, MOST_PRICE, NO_LOGARITHM, REACH, Elasticities
 from .._time.keys import key_starts
 from .._time.trend import Trend
 from .lookups import cast, search
@@ -69,15 +69,18 @@ def axis_inputs(g: Graph, x: str, axis: TimeAxis) -> list[str]:
 
 def logarithm(g: Graph, x: str) -> str:
     """Computes `logarithms_of`."""
-    least = np.float64(LEAST_PRICE)
-    return g.Log(g.Clip(g.Where(g.IsNaN(x), least, x), least, np.float64(MOST_PRICE)))
+    found = g.Log(g.Clip(x, np.float64(LEAST_PRICE), np.float64(MOST_PRICE)))
+    return g.Where(g.IsNaN(x), np.float64(NO_LOGARITHM), found)
 
 
-def _exponents(g: Graph, inputs: str, own: Elasticities, usual: str) -> str:
+def _exponents(g: Graph, inputs: str, own: Elasticities, usual: str, series: str) -> str:
     """Computes `Elasticities.exponents`, given the rows' usual logarithms."""
     ratios = g.Sub(cast(g, g.Gather(inputs, own.places, axis=1), np.float64), usual)
-    ratios = g.Where(g.Greater(g.Abs(ratios), FARTHEST), np.float64(0), ratios)
-    return g.MatMul(g.Min(g.Max(ratios, own.ranges[0] - REACH), own.ranges[1] + REACH), own.powers)
+    ratios = g.Where(g.Greater(g.Abs(ratios), own.farthest), np.float64(0), ratios)
+    ratios = g.Min(g.Max(ratios, own.ranges[0] - REACH), own.ranges[1] + REACH)
+    return g.Flatten(
+        g.MatMul(g.Unsqueeze(ratios, [1]), g.Squeeze(g.Gather(own.powers, series), [1]))
+    )
 
 
 def with_trend(g: Graph, remainders: str, inputs: str, trend: Trend, levels: int) -> str:
@@ -121,10 +124,10 @@ def with_trend(g: Graph, remainders: str, inputs: str, trend: Trend, levels: int
         found = g.Add(found, g.Mul(widening, trend.normal_values[:, None]))
     is_known = g.Less(series, count)
     if (own := trend.elasticities) is not None:
-        known = g.Flatten(g.Gather(own.usual, g.Min(series, count - 1)))
-        unknown = np.float64(NO_USUAL) if own.key_terms is None else key_sums(own.key_terms)
-        exponents = _exponents(g, inputs, own, g.Where(is_known, known, unknown))
-        found = g.Mul(found, by_level(g.Exp(exponents)))
+        usual = g.Flatten(g.Gather(own.usual, series))
+        if own.key_terms is not None:
+            usual = g.Where(is_known, usual, key_sums(own.key_terms))
+        found = g.Mul(found, by_level(g.Exp(_exponents(g, inputs, own, usual, series))))
     if trend.key_effects is not None:
         factors = g.Exp(key_sums(trend.key_effects))
         found = g.Mul(found, by_level(g.Where(is_known, np.float64(1), factors)))

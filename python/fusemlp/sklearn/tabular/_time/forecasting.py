@@ -17,11 +17,12 @@ from .._ensemble.training import LEAST_LENGTH, Training
 from .._reading.categories import CategoryReading
 from .._reading.target_columns import TargetColumns
 from .detrending import Detrending, sizes_of
-from .elasticities import Elasticities, fit_elasticities, has_price
+from .elasticities import Elasticities, has_price
 from .keys import SeriesKeys
 from .levels import Terms
 from .months import trading_days
 from .panels import drifting_keys
+from .price_fitting import curves_of, fit_elasticities, without_prices
 from .spreads import error_spreads
 from .target_level import rough_remainders
 from .trend import Trend
@@ -45,8 +46,11 @@ def _prices_of(encoder: Encoder) -> dict[int, int]:
     return {x: at for x, at in encoder.hidden_inputs.items() if encoder.columns[x].has_logarithm}
 
 
-def _terms(encoder: Encoder, inputs: Array, targets: Array, time: int, with_prices: bool) -> Terms:
-    """Returns regressors for the weekday, the time of day, the calendar and relevant columns."""
+def _terms(encoder: Encoder, inputs: Array, targets: Array, time: int, omitted: list[int]) -> Terms:
+    """Returns regressors for the weekday, the time of day, the calendar and relevant columns.
+
+    The prices whose hidden inputs are `omitted` get none.
+    """
     span, reading = encoder.spans[time], encoder.columns[time]
     cycles = [
         x for x, own in zip(span.ranks, reading.features, strict=True) if 0 < own.period < 1e6
@@ -57,8 +61,8 @@ def _terms(encoder: Encoder, inputs: Array, targets: Array, time: int, with_pric
     prices = _prices_of(encoder)
     # A row without a price often stands for an item that could not be bought.
     parts += [x[:, None] for x in ~has_price(inputs[:, list(prices.values())].T) if x.any()]
-    omitted = encoder.hidden_inputs.keys() - (prices if with_prices else ())
-    others = [x for x in encoder.used if x not in omitted]
+    skipped = encoder.hidden_inputs.keys() - {x for x in prices if prices[x] not in omitted}
+    others = [x for x in encoder.used if x not in skipped]
     rows = np.arange(len(inputs))
     for index in AdditiveFit.of(encoder, inputs, targets, rows, None, others).relevant:
         if sum(x.shape[1] for x in parts) < min(_MOST_TERMS, len(inputs) / _ROWS_PER_TERM):
@@ -92,9 +96,9 @@ class Forecasting:
         self._timeline, self._time, self._values = timeline, timeline.column, values
         self._rough, self._weights, self.rough_task = rough, weights, Task(rough, weights)
 
-    def _terms(self, rough: Array, with_prices: bool) -> Terms:
+    def _terms(self, rough: Array, omitted: list[int]) -> Terms:
         targets = TargetColumns.of(rough, None, self._weights).values
-        return _terms(self._encoder, self._inputs, targets, self._time, with_prices)
+        return _terms(self._encoder, self._inputs, targets, self._time, omitted)
 
     def remainders(
         self, encoder: Encoder, inputs: Array, loss: RegressionLoss
@@ -104,13 +108,15 @@ class Forecasting:
         self._encoder, self._inputs = encoder, inputs
         self._numbers, self._series = _keys_of(encoder, self._time).numbers(inputs)
         panel, self._loss = timeline.panel(self._series, weights), loss
-        if places := list(_prices_of(encoder).values()):
-            terms, scaled = self._terms(rough, with_prices=False), values / sizes_of(values)
-            self._elasticities = fit_elasticities(inputs, places, panel, terms, scaled)
-        if (own := self._elasticities) is not None:
-            values = values / np.exp(own.exponents(own.ratios(inputs, own.usual[self._series])))
-            rough = rough_remainders(panel, values / sizes_of(values))
-        terms = self._terms(rough, with_prices=True)
+        if prices := {at: encoder.directions.get(x, 0) for x, at in _prices_of(encoder).items()}:
+            terms, scaled = self._terms(rough, list(prices)), values / sizes_of(values)
+            self._elasticities = fit_elasticities(inputs, prices, panel, terms, scaled)
+        if (own := self._elasticities) is None:
+            terms = self._terms(rough, [])
+        else:
+            values = without_prices(own, inputs, panel, values)
+            terms = self._terms(rough_remainders(panel, values / sizes_of(values)), own.places)
+            terms = terms.with_columns(curves_of(own, inputs, panel))
         self._levels = Detrending(panel, terms, values, loss.power > 0)
         self._remainders, factors = self._levels.remainders(values)
         return self._remainders, weights * factors
@@ -137,13 +143,12 @@ class Forecasting:
         keys = _keys_of(encoder, self._time)
         trend = self._levels.trend(keys, self._numbers, self._spreads, is_later)
         if (own := self._elasticities) is not None:
-            before, usual = (
-                _prices_of(self._encoder),
-                own.usual[np.isin(self._numbers, trend.numbers)],
-            )
+            before = _prices_of(self._encoder)
             places = [encoder.hidden_inputs[x] for x in before if before[x] in own.places]
-            terms = keys.price_terms(trend.numbers, usual)
-            own = dataclasses.replace(own, places=places, usual=usual, key_terms=terms)
+            is_kept = np.append(np.isin(self._numbers, trend.numbers), True)
+            usual, powers = own.usual[is_kept], own.powers[is_kept]
+            terms = keys.price_terms(trend.numbers, usual[:-1])
+            own = Elasticities(places, usual, own.farthest, own.ranges, powers, terms)
             trend = dataclasses.replace(trend, elasticities=own)
         if (normal_values := ndtri(self._loss.levels)).any():
             errors = trend.spreads * self._error

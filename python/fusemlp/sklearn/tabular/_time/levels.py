@@ -32,6 +32,8 @@ _NEWTON_STEPS = 4
 _LEAST_OWN_YEARS = 1.4
 # A level that multiplies is at least this share of its series' mean.
 LEAST_LEVEL = 0.02
+# Negative targets are taken for returns if their sum is at most this share of the others'.
+_MOST_RETURNS = 0.01
 
 
 class Panel(NamedTuple):
@@ -106,6 +108,9 @@ class Terms(NamedTuple):
     of_time: Array  # the weekday, the time of day and the calendar
     of_columns: Array
 
+    def with_columns(self, added: Array) -> Terms:
+        return Terms(self.of_time, np.hstack([self.of_columns, added]))
+
 
 class Decomposition(NamedTuple):
     """A target as level * rest, or as level + rest."""
@@ -143,6 +148,12 @@ class Decomposition(NamedTuple):
         """Returns (series, steps) `levels` as they were before the breaks that come later."""
         offsets = self.offsets(steps)
         return levels * np.exp(offsets) if self.multiplies else levels + offsets
+
+
+def without_returns(values: Array) -> Array:
+    """Returns 0 for the negative values if they hardly count, so that a level can multiply."""
+    positive = np.maximum(values, 0)
+    return positive if (positive - values).sum() <= _MOST_RETURNS * positive.sum() else values
 
 
 def floors_at(floors: Array, offsets: Array) -> Array:

@@ -10,12 +10,12 @@ from ..._types import Array
 from .breaks import find_breaks, find_launches, repeats_last_year
 from .extrapolation import extrapolate, without_spikes
 from .last_year import with_last_year, without_recurring
-from .levels import LEAST_LEVEL, Decomposition, LevelRegression, Panel, Terms
+from .levels import LEAST_LEVEL, Decomposition, LevelRegression, Panel, Terms, without_returns
 
 # A level multiplies unless one that adds leaves this share of the squared error.
 _ADDING_ERROR = 0.95
-# A step with less than these shares of its series' usual weight shows no level, and no break.
-_LEAST_LEVEL_WEIGHT, _LEAST_BREAK_WEIGHT = 1e-3, 0.05
+# A step with less than this share of its series' usual weight shows no level, and no break.
+_LEAST_WEIGHT = 0.05
 # Far ahead, the chance that a break is undone adds a deviation of this share of its size. The
 # second is for a history too short to tell a break from a season.
 _REVERSAL, _SEASONAL_REVERSAL = 0.5, 1.5
@@ -71,9 +71,9 @@ class TargetLevel(NamedTuple):
     @classmethod
     def of(cls, panel: Panel, terms: Terms, values: Array, must_multiply: bool) -> TargetLevel:
         """Fits the rows from each series' launch, since earlier zeros would pass for a rise."""
-        weights = panel.step_weights
+        values, weights = without_returns(values), panel.step_weights
         raw = panel.step_sums(values) / np.maximum(weights, 1e-300)
-        launches = find_launches(raw, _shares(weights) > _LEAST_BREAK_WEIGHT)
+        launches = find_launches(raw, _shares(weights) > _LEAST_WEIGHT)
         if values.min() < 0 or not launches.any():
             return cls._with_breaks(panel, terms, values, raw, must_multiply)
         is_launched = panel.steps >= launches[panel.series]
@@ -98,7 +98,7 @@ class TargetLevel(NamedTuple):
             both = np.sqrt(whole.values), np.sqrt(raw)
         # Zeros that a column explains, as a flag for no stock does, have little weight in `whole`.
         shares = np.minimum(_shares(panel.step_weights), _shares(whole.weights))
-        is_given = shares > _LEAST_BREAK_WEIGHT
+        is_given = shares > _LEAST_WEIGHT
         breaks = find_breaks(*both, is_given, panel.year * panel.has_years)
         if panel.lacks_years:
             breaks[repeats_last_year(breaks, both[1], is_given, panel.year)] = 0
@@ -127,7 +127,7 @@ class TargetLevel(NamedTuple):
         sums = panel.step_sums(values if parts.multiplies else values - parts.rest)
         steps = np.arange(weights.shape[1])
         means, offsets = sums / np.maximum(weights, 1e-300), parts.offsets(steps)
-        weights *= _shares(weights) > _LEAST_LEVEL_WEIGHT
+        weights *= _shares(weights) > _LEAST_WEIGHT
         if parts.multiplies:  # The steps before a rise show the new level less well.
             means, weights = means / np.exp(offsets), weights * np.exp(np.minimum(offsets, 0))
         else:

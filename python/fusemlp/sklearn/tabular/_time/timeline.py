@@ -22,10 +22,10 @@ from .._reading.table import Table
 from .._reading.target_columns import TargetColumns
 from .axis import TimeAxis
 from .calendars import Calendar
-from .elasticities import MOST_PRICES, is_price
 from .levels import Panel
 from .months import are_months, monthly_features
 from .panels import SHORT_FILL, combined, identifying_keys
+from .price_fitting import price_columns
 
 _HELD_SHARE = 0.2
 # Times within a day are taken together if there are so many days.
@@ -37,6 +37,8 @@ _MOST_STEPS, _MOST_CELLS = 8192, 2**21
 _CHANGE_YEARS, _MOST_STRETCH = 12, 5
 # A column can be a key if each of its values has this many rows on average, or most times.
 _LEAST_ROWS = 4
+# Rows that were loaded twice do not hide the keys, if they are under this share of all rows.
+_MOST_REPEATS = 0.3
 # Dates may be written as whole numbers in these layouts, within these years. Each layout has its
 # number of digits, and the place value of the field that must change.
 _PACKED_LAYOUTS = (
@@ -108,26 +110,43 @@ def _read_times(table: Table, index: int, kind: str | None) -> tuple[QuantityRea
 
 
 def _possible_keys(
-    table: Table, time: int, kinds: Mapping[int, str], moments: int
-) -> tuple[dict[int, Array], dict[int, Array]]:
+    table: Table, time: int, kinds: Mapping[int, str], order: Array
+) -> tuple[dict[int, Array], dict[int, Array], Array]:
     """Returns the codes of the columns whose values repeat, with those of text first.
 
     The second dict has the columns with fractions, which are more likely to be measurements.
+    Last comes a mask of the rows that repeat an earlier one. `order` numbers the rows' times.
     """
-    found, least = [], min(_LEAST_ROWS, SHORT_FILL * moments)
+    found, least, rows = [], min(_LEAST_ROWS, SHORT_FILL * (order.max() + 1)), order
     for index in range(table.width):
         if index != time and kinds.get(index, "category") == "category":
             raw = read_column(table.title(index), table.column(index))
             if isinstance(raw, Cells | Numbers):
                 values = raw.indices if isinstance(raw, Cells) else raw.values
                 codes, distinct = pd.factorize(values, use_na_sentinel=False)
+                rows = combined([rows, codes], table.rows)
                 if 1 < len(distinct) <= table.rows / least:
                     is_measured = (
                         distinct.dtype.kind == "f" and (np.floor(distinct) < distinct).any()
                     )
                     found.append((isinstance(raw, Numbers), bool(is_measured), index, codes))
     found.sort(key=lambda x: x[:3])
-    return {x[2]: x[3] for x in found if not x[1]}, {x[2]: x[3] for x in found if x[1]}
+    columns, measured = ({x[2]: x[3] for x in found if x[1] == kind} for kind in (False, True))
+    return columns, measured, pd.Index(rows).duplicated()
+
+
+def _find_keys(
+    table: Table, time: int, kinds: Mapping[int, str], order: Array
+) -> tuple[dict[int, Array], list[int]]:
+    """Returns the codes of the columns that may be keys, and those that identify the rows."""
+    columns, measured, is_repeat = _possible_keys(table, time, kinds, order)
+    kept = ~is_repeat if is_repeat.mean() < _MOST_REPEATS else slice(None)
+
+    def among(tried: Mapping[int, Array]) -> list[int]:
+        return identifying_keys({x: own[kept] for x, own in tried.items()}, order[kept])
+
+    # A price may tell the series apart so far, but would make a new one when it changes.
+    return columns | measured, among(columns) or (among(columns | measured) if measured else [])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,15 +170,9 @@ class Timeline:
         gaps = np.diff(distinct)
         gap = float(gaps[gaps <= 1.5 * np.median(gaps)].mean())
         has_years = any(x.period == YEAR for x in reading.features)
-        columns, measured = (
-            _possible_keys(table, index, kinds, len(distinct)) if has_trend else ({}, {})
-        )
-        # A price may tell the series apart so far, but would make a new one when it changes.
-        keys = identifying_keys(columns, order)
-        if measured and not keys:
-            keys = identifying_keys(columns | measured, order)
+        columns, keys = _find_keys(table, index, kinds, order) if has_trend else ({}, [])
         kind = (reading.declared or "date") if isinstance(reading, DateReading) else "number"
-        return cls(index, times, gap, kind, has_years, columns | measured, keys, has_trend)
+        return cls(index, times, gap, kind, has_years, columns, keys, has_trend)
 
     @cached_property
     def order(self) -> Array:
@@ -202,18 +215,21 @@ class Timeline:
 
     def _add_logarithms(self, fitted: dict[int, Fitted]) -> None:
         """Gives the columns that look like prices a hidden input, for their elasticities."""
-        count = 0
-        for index, (own, encoded) in sorted(fitted.items()):
-            if not isinstance(own, NumberReading) or (values := encoded.values) is None:
-                continue
-            is_free = index != self.column and own.features and not own.direction
-            if count < MOST_PRICES and is_free and is_price(values, self.series):
-                own.has_logarithm, count = True, count + 1
-                fitted[index] = own, encoded._replace(plain=own.plain(values))
+        columns = {
+            index: (own, encoded.values)
+            for index, (own, encoded) in sorted(fitted.items())
+            if isinstance(own, NumberReading) and encoded.values is not None
+            if index != self.column and own.features
+        }
+        values = {x: own[1] for x, own in columns.items()}
+        for index in price_columns(values, self.series, self.order):
+            own = columns[index][0]
+            own.has_logarithm = True
+            fitted[index] = own, fitted[index][1]._replace(plain=own.plain(values[index]))
 
     def adapt(self, fitted: dict[int, Fitted]) -> None:
         """Replaces the inputs that the networks would extrapolate with those of the `axis`."""
-        if self.keys:
+        if self.has_trend:
             self._add_logarithms(fitted)
         reading, encoded = fitted[self.column]
         if not isinstance(reading, QuantityReading):

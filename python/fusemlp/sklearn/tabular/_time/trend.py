@@ -16,7 +16,7 @@ from scipy.special import ndtri
 from .... import _checks
 from ..._types import Array
 from .._reading.features import check_list
-from .elasticities import NO_USUAL, Elasticities
+from .elasticities import NO_USUAL, Elasticities, has_price
 from .keys import key_starts, key_strides
 
 
@@ -71,7 +71,7 @@ class Trend:
             and self.knots.ndim == 1 < len(self.knots)
             and self.levels.shape == self.deviations.shape == (series, len(self.knots), targets)
             and self.spreads.shape == self.scales.shape
-            and (own is None or (len(own.usual) + 1, own.powers.shape[1]) == (series, targets))
+            and (own is None or own.powers.shape[::2] == (series, targets))
             and (own is None or own.key_terms is None or len(own.key_terms) == indices)
             and (self.key_effects is None or self.key_effects.shape == (indices, targets))
             and (self.errors is None) == (self.normal_values is None)
@@ -132,10 +132,9 @@ class Trend:
         return table[indices].sum(axis=1)
 
     def _ratios(self, own: Elasticities, inputs: Array, series: Array) -> Array:
-        usual = own.usual.take(series, axis=0, mode="clip")
-        if (is_unknown := series == len(self.numbers)).any():
-            terms, rows = own.key_terms, inputs[is_unknown]
-            usual[is_unknown] = NO_USUAL if terms is None else self._key_sums(terms, rows)
+        usual = own.usual[series]
+        if own.key_terms is not None and (is_unknown := series == len(self.numbers)).any():
+            usual[is_unknown] = self._key_sums(own.key_terms, inputs[is_unknown])
         return own.ratios(inputs, usual)
 
     def _at(self, inputs: Array) -> _Rows:
@@ -143,7 +142,7 @@ class Trend:
         exponents: Array | float = 0.0
         if self.elasticities is not None:
             ratios = self._ratios(self.elasticities, inputs, series)
-            exponents = self.elasticities.exponents(ratios)
+            exponents = self.elasticities.exponents(ratios, series)
         if self.key_effects is not None and (is_unknown := series == len(self.numbers)).any():
             exponents = exponents + self._key_sums(self.key_effects, inputs) * is_unknown[:, None]
         levels, scales = self._interpolated(self.levels, inputs, series), self.scales[series]
@@ -155,6 +154,15 @@ class Trend:
         """Returns two (rows, targets) arrays. A target is its offset + factor * remainder."""
         rows = self._at(inputs)
         return rows.offsets, rows.factors
+
+    def misread_prices(self, inputs: Array) -> list[int]:
+        """Returns the hidden inputs in which most rows' prices are too far out to count."""
+        if (own := self.elasticities) is None:
+            return []
+        logarithms, usual = inputs[:, own.places], own.usual[self._series_of(inputs)]
+        is_given = has_price(logarithms) & (usual < NO_USUAL)
+        is_far = is_given & (abs(logarithms - usual) > own.farthest)
+        return np.compress(2 * is_far.sum(axis=0) > is_given.sum(axis=0), own.places).tolist()
 
     def spreads_of(self, inputs: Array) -> Array:
         """Returns the (rows, targets) factors by which the rows' series scale their errors."""
@@ -180,7 +188,7 @@ class Trend:
         of_level = self._interpolated(self.deviations, inputs, series)
         of_level *= multipliers * np.where(self.scales[series], 1, abs(middle))
         if self.elasticities is not None and ratios is not None:
-            doubts = self.elasticities.doubts(ratios)
+            doubts = self.elasticities.doubts(ratios, series)
             of_level = np.hypot(of_level, doubts * (offsets + factors * middle))
         of_level *= ndtri(0.5 + coverage / 2)
         sides = np.hypot(factors * (ends - middle), of_level) * [[[-1]], [[1]]]

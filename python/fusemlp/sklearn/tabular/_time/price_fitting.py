@@ -1,0 +1,198 @@
+"""Finds the columns that look like prices, and fits their elasticities."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from ..._types import Array
+from .elasticities import (
+    FARTHEST,
+    FARTHEST_MONOTONE,
+    NO_USUAL,
+    Elasticities,
+    has_price,
+    logarithms_of,
+)
+from .levels import LevelRegression, Panel, Terms, without_returns
+
+# In a candidate, at most this share of the values is zero.
+_MOST_ZEROS = 0.2
+# At most this share of its logarithm's variance lies within the series. Or else, as in a list of
+# prices, this share of its values is the same as the one before, and not all are small codes.
+_MOST_WITHIN, _LEAST_UNCHANGED, _LARGEST_CODE = 0.3, 0.4, 12
+_MOST_COLUMNS = 8
+# A column is left out if its ratios have this correlation with those of an earlier one.
+_MOST_CORRELATION = 0.98
+# A ratio's logarithm is left out of the fit if it is this many times that quantile of the others
+# that are not near zero. Otherwise a few typing errors would decide the elasticity.
+_OUTLYING, _BULK, _LEAST_CHANGE = 2.5, 0.9, 1e-3
+_NEVER_OUTLYING = np.log(2.2)
+# Logarithms are multiplied by this, so that the regression's ridge suits elasticities near 1.
+_SCALE = 20.0
+# An elasticity is kept if it is this many standard errors from zero, and at least this in size.
+_LEAST_SIGNIFICANCE, _LEAST_POWER = 5.0, 0.2
+# A series' own elasticity takes so many steps, each of at most this size.
+_NEWTON_STEPS, _LONGEST_STEP = 4, 2.0
+# Its variance is taken to be this many times the estimate, since neighbouring errors are alike.
+_CAUTION = 2.0
+_DEGREE = 6  # of the polynomials in `curves_of`
+
+
+def _usual(logarithms: Array, series: Array, is_counted: Array) -> Array:
+    """Returns (series, columns) medians of the (rows, columns) `logarithms` that are counted."""
+    medians = pd.DataFrame(logarithms).where(is_counted).groupby(series).median()
+    return medians.fillna(NO_USUAL).to_numpy(np.float64)
+
+
+def _share_within(values: Array, series: Array) -> float | None:
+    """Returns the share of a price's variance that lies within the series, or None for no price.
+
+    The rows are in the order of their series and their times.
+    """
+    logarithms = logarithms_of(values)[:, None]
+    is_given = has_price(logarithms)
+    if not is_given.any() or np.mean(values <= 0) > _MOST_ZEROS:
+        return None
+    usual = _usual(logarithms, series, is_given)[series][is_given]
+    ratios = logarithms[is_given] - usual
+    if (within := (ratios * (abs(ratios) <= FARTHEST)).var()) < 1e-8:
+        return None
+    share = float(within / (within + usual.var()))
+    given = values[is_given[:, 0]]
+    is_listed = np.mean(given[1:] == given[:-1]) > _LEAST_UNCHANGED
+    are_codes = given.max() <= _LARGEST_CODE and not (given % 1).any()
+    return share if share < _MOST_WITHIN or (is_listed and not are_codes) else None
+
+
+def price_columns(columns: Mapping[int, Array], series: Array, times: Array) -> list[int]:
+    """Returns the columns of positive numbers that behave as prices do."""
+    order = np.lexsort([times, series])
+    found = {x: _share_within(own[order], series[order]) for x, own in columns.items()}
+    shares = {x: own for x, own in found.items() if own is not None}
+    return sorted(shares, key=shares.__getitem__)[:_MOST_COLUMNS]
+
+
+def _is_ordinary(ratios: Array) -> Array:
+    """Returns a mask of the logarithms of one column's ratios that are not missing or outlying."""
+    sizes = abs(ratios)
+    changes = sizes[(sizes > _LEAST_CHANGE) & (sizes <= FARTHEST)]
+    bulk = np.quantile(changes, _BULK) if len(changes) else 0
+    return sizes <= np.clip(_OUTLYING * bulk, _NEVER_OUTLYING, FARTHEST)
+
+
+def _distinct(ratios: Array) -> Array:
+    """Returns a mask of the columns that vary, and do not merely follow an earlier one."""
+    units = ratios / np.maximum(np.linalg.norm(ratios, axis=0), 1e-300)
+    return ratios.any(axis=0) & ~(abs(np.tril(units.T @ units, -1)) > _MOST_CORRELATION).any(axis=1)
+
+
+def _precisions(panel: Panel, relative: Array) -> Array:
+    """Returns a weight for each row, which is under 1 in a series that is noisier than most."""
+    variances, has_sales = panel.means((relative - 1) ** 2) + 1e-12, panel.means(relative) > 0
+    return (np.minimum(np.median(variances[has_sales]) / variances, 1) * has_sales)[panel.series]
+
+
+def _departures(panel: Panel, ratios: Array, values: Array, fitted: Array) -> Array:
+    """Returns what each series adds to the shared elasticity that `fitted` has.
+
+    A Poisson regression in each series gives an estimate. It is shrunk by the share that its own
+    variance has in the estimates' scatter (DerSimonian and Laird, 1986).
+    """
+
+    def sums(x: Array) -> Array:
+        return np.bincount(panel.series, panel.weights * x)
+
+    found = np.zeros(panel.series.max() + 1)
+    for _ in range(_NEWTON_STEPS):
+        rates = fitted * np.exp(found[panel.series] * ratios)
+        rates = rates * (sums(values) / (sums(rates) + 1e-9))[panel.series] + 1e-9
+        centred = ratios - (sums(rates * ratios) / (sums(rates) + 1e-9))[panel.series]
+        scores, information = centred * (values - rates), sums(rates * centred**2) + 1e-9
+        found += (sums(scores) / information).clip(-_LONGEST_STEP, _LONGEST_STEP)
+    usual = panel.means((values - rates) ** 2 / rates) * information
+    variances = _CAUTION * np.maximum(usual, sums(panel.weights * scores**2)) / information**2
+    is_known = information > _LEAST_CHANGE
+    precisions = is_known / (variances + _LEAST_CHANGE)
+    between = max(precisions @ found**2 - is_known.sum(), 0) / (precisions.sum() + 1e-9)
+    return found * between * precisions / (between * precisions + 1)
+
+
+def _powers(panel: Panel, terms: Terms, ratios: Array, values: Array) -> Array:
+    """Returns one target's elasticities, in the shape (series + 1, columns), or 0 if not clear."""
+    means = panel.means(values)
+    powers = np.zeros((len(means) + 1, ratios.shape[1]))
+    if values.min() < 0 or not means.any():
+        return powers
+    values = values * (panel.weights > 0) / np.where(means > 0, means, 1)[panel.series]
+    even = panel._replace(weights=panel.weights * _precisions(panel, values))
+    terms = terms.with_columns(_SCALE * ratios)
+    parts, levels = LevelRegression(even, terms).multiplying(values), LevelRegression(even)
+    for column, shared in enumerate(_SCALE * parts.effects[-ratios.shape[1] :]):
+        # A slow change in a column cannot be told from one in the level.
+        quick = ratios[:, column] - levels.adding(ratios[:, column], np.ones(len(means))).level
+        deviation = np.linalg.norm(even.weights * (values - parts.fitted) * quick)
+        is_clear = abs(shared) * (even.weights @ quick**2) > _LEAST_SIGNIFICANCE * deviation
+        if is_clear and abs(shared) >= _LEAST_POWER:
+            own = shared + np.append(_departures(panel, quick, values, parts.fitted), 0)
+            powers[:, column] = own * (own * shared > 0)
+    return powers
+
+
+def fit_elasticities(
+    inputs: Array, directions: Mapping[int, int], panel: Panel, terms: Terms, values: Array
+) -> Elasticities | None:
+    """Returns the elasticities of those hidden inputs whose effect is clear.
+
+    `directions` has each input's `monotonic_cst`, by its place. `terms` are of the other columns.
+    `values` are the targets, of which none is above 1 in size.
+    """
+    places, signs = list(directions), np.array(list(directions.values()))[:, None]
+    logarithms = inputs[:, places].astype(np.float64)
+    usual = _usual(logarithms, panel.series, has_price(logarithms) & (panel.weights > 0)[:, None])
+    ratios = logarithms - usual[panel.series]
+    is_used = np.column_stack([_is_ordinary(x) & (panel.weights > 0) for x in ratios.T])
+    ratios, powers = ratios * is_used, np.zeros((len(usual) + 1, len(places), values.shape[1]))
+    tried = np.flatnonzero(_distinct(ratios))
+    # Each column is fitted to the rows that have it, or a promotion's flag would take its effect.
+    for mask in {x.tobytes(): x for x in is_used.T[tried]}.values():
+        own = panel._replace(weights=panel.weights * mask)
+        found = [_powers(own, terms, ratios[:, tried], without_returns(x)) for x in values.T]
+        has_mask = (is_used.T[tried] == mask).all(axis=1)
+        powers[:, tried[has_mask]] = np.stack(found, axis=-1)[:, has_mask]
+    # A product of two monotone factors is monotone if neither can be negative.
+    powers *= (signs == 0) | ((signs * powers > 0) & (values.min(axis=0) >= 0))
+    if not (kept := powers[-1].any(axis=1)).any():
+        return None
+    ranges = np.quantile(ratios[:, kept], [0.001, 0.999], axis=0)
+    usual = np.vstack([usual, np.full(len(places), NO_USUAL)])
+    farthest = np.array([FARTHEST_MONOTONE if x else FARTHEST for x in signs[kept, 0]])
+    places = np.compress(kept, places).tolist()
+    return Elasticities(places, usual[:, kept], farthest, ranges, powers[:, kept])
+
+
+def without_prices(own: Elasticities, inputs: Array, panel: Panel, values: Array) -> Array:
+    """Returns training's targets as they would have been at the usual prices.
+
+    An outlying price may be a typing error, so it accounts for no more than its row shows.
+    """
+    ratios = own.ratios(inputs, own.usual[panel.series])
+    exponents = own.exponents(ratios, panel.series)
+    means = np.column_stack([panel.means(x) for x in values.T])[panel.series]
+    shown = np.log(np.maximum(values, 1e-300)) - np.log(np.maximum(means, 1e-300))
+    shown = shown.clip(np.minimum(exponents, 0), np.maximum(exponents, 0))
+    is_outlying = ~np.all([_is_ordinary(x) for x in ratios.T], axis=0)
+    return values / np.exp(np.where(is_outlying[:, None], shown, exponents))
+
+
+def curves_of(own: Elasticities, inputs: Array, panel: Panel) -> Array:
+    """Returns regressors for what the elasticities leave of their columns' effects.
+
+    They are of the ratios, since those of the prices would confuse one series with another.
+    """
+    low, high = own.ranges
+    ratios = own.ratios(inputs, own.usual[panel.series]).clip(low, high)
+    scaled = (2 * ratios - low - high) / np.maximum(high - low, _LEAST_CHANGE)
+    return np.polynomial.legendre.legvander(scaled, _DEGREE)[..., 1:].reshape(len(inputs), -1)
