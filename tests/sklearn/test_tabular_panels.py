@@ -102,3 +102,10 @@ def test_flagged_weeks_without_stock_are_no_season(weeks):
     X["sold_out"] = (week < weeks) & (np.random.default_rng(1).random(len(X)) < 0.18)
     found = forecast(X, 100 * ~X.sold_out, week < weeks)[1]
     assert np.sqrt(np.mean((found - 100) ** 2)) < 8
+
+
+def test_one_large_week_at_the_end_is_no_new_level():
+    X, week = panel(130, "W", 4), np.arange(130).repeat(4)
+    mean = 100 * np.exp(np.random.default_rng(2).normal(0, 0.04, 130).cumsum())[week]
+    usual, found = (forecast(X, mean * x, week < 117)[1] for x in (1, 1 + 2 * (week == 116)))
+    assert found.mean() < 1.15 * usual.mean()

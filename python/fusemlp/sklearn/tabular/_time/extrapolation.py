@@ -43,8 +43,8 @@ _OPTIMISM = 1.3
 _MOST_GROWTH = 1.5
 # The variance that a series takes from the others is at most its own times this over its backtests.
 _MOST_BORROWED = 128
-# A value stays within so many mean distances of the median of so many steps around it.
-_SPIKE_LIMIT, _SPIKE_WINDOW = 1.5, 5
+# A spike is measured from the median of so many steps around it.
+_SPIKE_WINDOW = 5
 
 
 class Forecast(NamedTuple):
@@ -126,8 +126,8 @@ def _pooled_variances(own: Array, tests: Array) -> Array:
     return np.where(is_tested, (3 * own + borrowed) / 4, 2 * pooled)
 
 
-def without_spikes(values: Array, weights: Array, scales: Array) -> Array:
-    """Moves (series, steps) values that are far from their neighbours' median towards it.
+def without_spikes(values: Array, weights: Array, scales: Array, limit: float) -> Array:
+    """Moves (series, steps) values to within `limit` mean distances of their neighbours' median.
 
     A holiday that has occurred only once would otherwise pass for a change of the level. What is
     removed is spread over all the steps, since the sales of a slow item consist of nothing else.
@@ -137,7 +137,7 @@ def without_spikes(values: Array, weights: Array, scales: Array) -> Array:
         if is_given.sum() > _SPIKE_WINDOW:
             medians = median_filter(own[is_given], _SPIKE_WINDOW, mode="mirror")
             distances = own[is_given] - medians
-            limits = _SPIKE_LIMIT * np.mean(abs(distances) / units[is_given]) * units[is_given]
+            limits = limit * np.mean(abs(distances) / units[is_given]) * units[is_given]
             kept = distances.clip(-limits, limits)
             # The more zeros a series has, the noisier its scales, and the more even the spreading.
             shares = units[is_given] / units[is_given].mean()

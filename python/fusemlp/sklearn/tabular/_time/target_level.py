@@ -21,8 +21,9 @@ _LEAST_WEIGHT = 0.05
 _REVERSAL, _SEASONAL_REVERSAL = 0.5, 1.5
 # The chance of a turn adds a deviation of this share of the change that is forecast.
 _TURN = 0.5
-# A year with more steps than this has steps that one holiday can fill.
-_LEAST_DAILY_STEPS = 200
+# One holiday can fill a day or a week. These are the limits of `without_spikes`, by the least
+# number of steps in a year.
+_SPIKE_LIMITS = {40: 4.0, 200: 1.5}
 # The forecasters follow the noise of a slow item. If a series' mean has this relative variance,
 # its forecast is halfway between theirs and the regression's latest level.
 _NOISY_MEAN = 1e-3
@@ -145,8 +146,8 @@ class TargetLevel(NamedTuple):
         multiplies = self.parts.multiplies
         if panel.has_years:
             values = without_recurring(values, weights, smooth, units, panel.year)
-        is_daily = panel.year > _LEAST_DAILY_STEPS
-        usual = without_spikes(values, weights, units) if is_daily else values
+        limits = [x for least, x in _SPIKE_LIMITS.items() if panel.year > least]
+        usual = without_spikes(values, weights, units, min(limits)) if limits else values
         forecast = extrapolate(usual, weights, smooth, units, multiplies)
         variances = (self.parts.noises / np.bincount(panel.series))[:, None]
         share = variances / (variances + _NOISY_MEAN)
