@@ -109,3 +109,38 @@ def test_one_large_week_at_the_end_is_no_new_level():
     mean = 100 * np.exp(np.random.default_rng(2).normal(0, 0.04, 130).cumsum())[week]
     usual, found = (forecast(X, mean * x, week < 117)[1] for x in (1, 1 + 2 * (week == 116)))
     assert found.mean() < 1.15 * usual.mean()
+
+
+@pytest.mark.parametrize("column", ["year", "last year's sales", "list price"])
+def test_a_column_that_drifts_does_not_take_the_trend(column):
+    X, month = panel(78, "MS", 8), np.arange(78).repeat(8)
+    mean = np.linspace(500, 3000, 8)[X.item] * (1 + 0.03 * month)
+    X[column] = {
+        "year": X.day.dt.year,
+        "last year's sales": pd.Series(np.random.default_rng(1).poisson(mean)).shift(12 * 8),
+        "list price": (2 + X.item) * 1.04 ** (month // 12),
+    }[column]
+    model, found = forecast(X, mean, month < 60)
+    assert np.mean((found / mean[month >= 60])[-48:]) == pytest.approx(1, abs=0.05)
+    assert column != "list price" or not model.columns_[column].note
+
+
+@pytest.mark.parametrize("settings", [{}, {"monotonic_cst": {"count": 1}}])
+@pytest.mark.parametrize("dtype", [int, str])
+def test_a_quantity_in_a_list_of_orders_keeps_its_order(dtype, settings):
+    rng = np.random.default_rng(0)
+    days = pd.Timestamp("2021") + pd.to_timedelta(rng.integers(700, size=4000), "D")
+    counts = rng.choice([1, 2, 3, 5, 8, 10, 20], 4000, p=[0.7, 0.1, *[0.04] * 5])
+    X = pd.DataFrame({"day": days, "till": rng.choice(list("abcd"), 4000), "count": counts})
+    model = TabularRegressor(**QUICK, **settings)
+    model.fit(X.astype({"count": dtype}), counts * rng.lognormal(3, 0.1, 4000))
+    asked = pd.DataFrame({"day": days.max(), "till": "a", "count": [1, 4, 10, 15]})
+    found = model.predict(asked.astype({"count": dtype}))
+    np.testing.assert_allclose(found, 20 * asked["count"], rtol=0.15)
+
+
+def test_many_series_of_two_times_can_be_fitted():
+    X = panel(3, "YS", 30).astype({"item": str})
+    mean = np.geomspace(100, 5000, 30)[X.item.astype(int)]
+    found = forecast(X, mean, X.day < "2023")[1]
+    assert np.median(abs(np.log(found / mean[-30:]))) < 0.2

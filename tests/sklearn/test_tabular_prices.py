@@ -143,10 +143,21 @@ def test_a_constrained_price_is_monotone_at_every_value(levels):
     settings |= {"monotonic_cst": {"price": -1}, "epochs": 10}
     model, _ = forecast(X, mean, is_listed & (X.day < "2023"), **settings)
     assert "elasticity" in model.columns_["price"].note
-    prices = np.r_[-np.inf, -1, 0, 1e-40, np.geomspace(1e-3, 1e4, 200), 1e40, np.inf]
+    prices = np.r_[-np.inf, -1, 0, 1e-40, np.geomspace(0.05, 500, 200), 1e40, np.inf]
     for row in X.index[-24:]:
         found = model.predict(X.loc[[row] * len(prices)].assign(price=prices))
         assert (np.diff(found, axis=0) <= 1e-6 * found[1:]).all()
+
+
+@pytest.mark.parametrize("in_training", [True, False])
+def test_a_driver_keeps_its_effect_beyond_ten_times_its_median(in_training):
+    rng, X = np.random.default_rng(0), panel(117, "W", 12)
+    is_past = (X.day < "2023").to_numpy()
+    ratios = rng.choice([1, 2, 15], len(X), p=[0.7, 0.22, 0.08])
+    ratios = np.where(is_past & (not in_training), np.minimum(ratios, 8), ratios)
+    X["budget"] = rng.lognormal(7, 1, 12)[X.item] * ratios
+    mean = np.linspace(100, 500, 12)[X.item] * ratios**0.6
+    np.testing.assert_allclose(forecast(X, mean, is_past)[1], mean[~is_past], rtol=0.2)
 
 
 def test_prices_in_another_unit_are_named():

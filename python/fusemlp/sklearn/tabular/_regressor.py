@@ -306,8 +306,7 @@ class TabularRegressor(RegressorMixin, TabularEstimator):  # type: ignore[misc]
             for index in (x for x, own in self._encoder.hidden_inputs.items() if own in places):
                 warnings.warn(
                     f"{self._encoder.title(index)} is mostly over ten times or under a tenth of "
-                    "its series' usual value, and its elasticity is not applied there. Check that "
-                    "its unit is that of training.",
+                    "its series' usual value. Check that its unit is that of training.",
                     stacklevel=2,
                 )
         return self._explained(inputs)

@@ -39,6 +39,8 @@ def _significance(terms: Array, residuals: Array, thresholds: Array) -> float:
     The first term, the best term and the sum of all terms are each tested against each residual.
     `thresholds[0]` applies to the best term, and `thresholds[n]` to a sum of n terms.
     """
+    if not terms.shape[1]:  # A key whose categories are all rare has only a hidden input.
+        return 0.0
     squares = (terms.T @ residuals) ** 2 / ((terms**2).T @ residuals**2 + 1e-3)
     together = squares.sum(axis=0).max() / thresholds[min(len(squares), len(thresholds) - 1)]
     return float(max(squares[0].max() / thresholds[1], squares.max() / thresholds[0], together))

@@ -22,9 +22,8 @@ _DOUBT = 0.3
 # A price lies between these, and any other value is read as one of them.
 LEAST_PRICE, MOST_PRICE = 1e-30, 1e30
 NO_LOGARITHM = -1000.0  # for a missing value
-# A value that is further than this factor from its series' usual one counts as missing. In a
-# monotone column, no value may.
-FARTHEST, FARTHEST_MONOTONE = np.log(10.0), np.log(MOST_PRICE / LEAST_PRICE)
+# A value that is further than this factor from its series' usual one is often an error.
+FAR = np.log(10.0)
 # As a usual logarithm, or a term of one, this makes every value count as missing.
 NO_USUAL = 1e4
 
@@ -37,7 +36,7 @@ def logarithms_of(values: Array | float) -> Array:
 
 def has_price(logarithms: Array) -> Array:
     """Returns a mask of the hidden inputs that stand for a positive number."""
-    return abs(logarithms) < np.log(MOST_PRICE) - FARTHEST
+    return abs(logarithms) < np.log(MOST_PRICE) - FAR
 
 
 @dataclass
@@ -80,5 +79,5 @@ class Elasticities:
 
     def doubts(self, ratios: Array, series: Array) -> Array:
         """Returns the (rows, targets) relative deviations that unfamiliar ratios add."""
-        excess = np.minimum(abs(ratios - ratios.clip(*self.ranges)), FARTHEST)
+        excess = np.minimum(abs(ratios - ratios.clip(*self.ranges)), FAR)
         return _DOUBT * np.einsum("rc,rct->rt", excess, abs(self.powers[series]))

@@ -19,7 +19,7 @@ from .._reading.target_columns import TargetColumns
 from .detrending import Detrending, sizes_of
 from .elasticities import Elasticities, has_price
 from .keys import SeriesKeys
-from .levels import Terms
+from .levels import Panel, Terms
 from .months import trading_days
 from .panels import drifting_keys
 from .price_fitting import curves_of, fit_elasticities, without_prices
@@ -46,10 +46,21 @@ def _prices_of(encoder: Encoder) -> dict[int, int]:
     return {x: at for x, at in encoder.hidden_inputs.items() if encoder.columns[x].has_logarithm}
 
 
-def _terms(encoder: Encoder, inputs: Array, targets: Array, time: int, omitted: list[int]) -> Terms:
+def _drifting(encoder: Encoder, inputs: Array, panel: Panel) -> set[int]:
+    """Returns the columns that go up or down with time, as a year or an earlier target may."""
+
+    def drifts(index: int) -> bool:
+        span, has_flag = encoder.spans[index], getattr(encoder.columns[index], "has_flag", False)
+        weights = panel.weights * (1 - inputs[:, span.plain.start] if has_flag else 1)
+        return panel._replace(weights=weights).drifts(inputs[:, span.ranks[0]])
+
+    return {x for x in encoder.used if encoder.spans[x].ranks and drifts(x)}
+
+
+def _terms(encoder: Encoder, inputs: Array, targets: Array, time: int, omitted: set[int]) -> Terms:
     """Returns regressors for the weekday, the time of day, the calendar and relevant columns.
 
-    The prices whose hidden inputs are `omitted` get none.
+    The `omitted` columns get none.
     """
     span, reading = encoder.spans[time], encoder.columns[time]
     cycles = [
@@ -61,7 +72,7 @@ def _terms(encoder: Encoder, inputs: Array, targets: Array, time: int, omitted: 
     prices = _prices_of(encoder)
     # A row without a price often stands for an item that could not be bought.
     parts += [x[:, None] for x in ~has_price(inputs[:, list(prices.values())].T) if x.any()]
-    skipped = encoder.hidden_inputs.keys() - {x for x in prices if prices[x] not in omitted}
+    skipped = omitted | (encoder.hidden_inputs.keys() - prices.keys())
     others = [x for x in encoder.used if x not in skipped]
     rows = np.arange(len(inputs))
     for index in AdditiveFit.of(encoder, inputs, targets, rows, None, others).relevant:
@@ -86,7 +97,7 @@ class Forecasting:
         rough = rough_remainders(panel := timeline.panel(timeline.series, weights), scaled)
         if not timeline.keys and (
             keys := drifting_keys(
-                timeline.possible_keys, panel.positions, rough[:, 0], scaled[:, 0]
+                timeline.keys_for(scaled[:, 0]), panel.positions, rough[:, 0], scaled[:, 0]
             )
         ):
             timeline = run.timeline = dataclasses.replace(timeline, keys=keys)
@@ -96,27 +107,37 @@ class Forecasting:
         self._timeline, self._time, self._values = timeline, timeline.column, values
         self._rough, self._weights, self.rough_task = rough, weights, Task(rough, weights)
 
-    def _terms(self, rough: Array, omitted: list[int]) -> Terms:
+    def _terms(self, rough: Array, omitted: set[int]) -> Terms:
         targets = TargetColumns.of(rough, None, self._weights).values
         return _terms(self._encoder, self._inputs, targets, self._time, omitted)
+
+    def _without_prices(self, panel: Panel) -> tuple[Array, Terms]:
+        """Fits the elasticities. Returns the targets without them, and the levels' terms."""
+        encoder, inputs, values = self._encoder, self._inputs, self._values
+        # Such a column would take the trend from the level, and networks would not carry it on.
+        drifting, prices = _drifting(encoder, inputs, panel), _prices_of(encoder)
+        if prices:
+            signs = {at: encoder.directions.get(x, 0) for x, at in prices.items()}
+            terms, scaled = (
+                self._terms(self._rough, {*drifting, *prices}),
+                values / sizes_of(values),
+            )
+            self._elasticities = fit_elasticities(inputs, signs, panel, terms, scaled)
+        if (own := self._elasticities) is None:
+            return values, self._terms(self._rough, drifting)
+        values = without_prices(own, inputs, panel, values)
+        priced = {x for x, at in prices.items() if at in own.places}
+        terms = self._terms(rough_remainders(panel, values / sizes_of(values)), drifting | priced)
+        return values, terms.with_columns(curves_of(own, inputs, panel))
 
     def remainders(
         self, encoder: Encoder, inputs: Array, loss: RegressionLoss
     ) -> tuple[Array, Array]:
         """Fits the levels. Returns the remainders, and the weights of their rows."""
-        timeline, values, rough, weights = self._timeline, self._values, self._rough, self._weights
-        self._encoder, self._inputs = encoder, inputs
+        self._encoder, self._inputs, weights = encoder, inputs, self._weights
         self._numbers, self._series = _keys_of(encoder, self._time).numbers(inputs)
-        panel, self._loss = timeline.panel(self._series, weights), loss
-        if prices := {at: encoder.directions.get(x, 0) for x, at in _prices_of(encoder).items()}:
-            terms, scaled = self._terms(rough, list(prices)), values / sizes_of(values)
-            self._elasticities = fit_elasticities(inputs, prices, panel, terms, scaled)
-        if (own := self._elasticities) is None:
-            terms = self._terms(rough, [])
-        else:
-            values = without_prices(own, inputs, panel, values)
-            terms = self._terms(rough_remainders(panel, values / sizes_of(values)), own.places)
-            terms = terms.with_columns(curves_of(own, inputs, panel))
+        panel, self._loss = self._timeline.panel(self._series, weights), loss
+        values, terms = self._without_prices(panel)
         self._levels = Detrending(panel, terms, values, loss.power > 0)
         self._remainders, factors = self._levels.remainders(values)
         return self._remainders, weights * factors

@@ -34,6 +34,8 @@ _LEAST_OWN_YEARS = 1.4
 LEAST_LEVEL = 0.02
 # Negative targets are taken for returns if their sum is at most this share of the others'.
 _MOST_RETURNS = 0.01
+# Values drift if lines explain this share of their variance. A single step has at most 0.75.
+_DRIFTING_SHARE = 0.77
 
 
 class Panel(NamedTuple):
@@ -93,6 +95,18 @@ class Panel(NamedTuple):
         """Returns each series' weighted mean."""
         totals = np.bincount(self.series, self.weights)
         return np.bincount(self.series, self.weights * values) / np.maximum(totals, 1e-300)
+
+    def without_lines(self, values: Array) -> Array:
+        """Returns what a straight line in time for each series leaves of the values."""
+        times, values = (x - self.means(x)[self.series] for x in (self.positions, values))
+        slopes = self.means(times * values) / np.maximum(self.means(times**2), 1e-9)
+        return values - times * slopes[self.series]
+
+    def drifts(self, values: Array) -> bool:
+        """Returns whether the values mostly follow a straight line in time, in each series."""
+        centred = values - self.means(values)[self.series]
+        rest = self.weights @ self.without_lines(values) ** 2
+        return bool(rest < (1 - _DRIFTING_SHARE) * (self.weights @ centred**2))
 
     def variances(self, residuals: Array) -> Array:
         """Returns each series' variance of `residuals`, without what neighbouring steps share."""

@@ -22,6 +22,9 @@ _MOST_KEYS = 4
 _LEAST_GAIN, _MARGIN, _LEAST_ROWS = 0.03, 4, 20
 # Pairs of so many columns are tried on so many rows, and one must explain this share more.
 _MOST_PAIRED, _MOST_PAIR_ROWS, _LEAST_PAIR_GAIN = 6, 200_000, 0.1
+# Numbers are quantities if their rank correlation with the target's means is above this, and this
+# many standard errors.
+_LEAST_CORRELATION, _ORDER_ERRORS = 0.4, 1.96
 
 
 def combined(codes: Iterable[Array], rows: int) -> Array:
@@ -64,6 +67,25 @@ def identifying_keys(columns: Mapping[int, Array], times: Array) -> list[int]:
                 keys.remove(key)
                 series = without[0]
     return sorted(keys) if len(keys) <= _MOST_KEYS else []
+
+
+def is_full(keys: Iterable[Array], times: Array) -> bool:
+    """Returns whether the keys' combinations each have a row at most times."""
+    series = combined(keys, len(times))
+    return bool(len(times) >= SHORT_FILL * (series.max() + 1) * len(np.unique(times)))
+
+
+def is_quantity(codes: Array, numbers: Array, values: Array) -> bool:
+    """Returns whether the mean of the `values` follows the order of the codes' `numbers`.
+
+    As a key, a size or a count would lose that order, and a new one would get the median level.
+    """
+    means = np.bincount(codes, values) / np.bincount(codes)
+    ranks = pd.DataFrame({"numbers": numbers, "means": means}).dropna().rank()
+    correlation = abs(ranks.corr().iloc[0, 1])
+    return bool(
+        correlation > max(_LEAST_CORRELATION, _ORDER_ERRORS / max(len(ranks) - 1, 1) ** 0.5)
+    )
 
 
 def _slope_gain(groups: Array, parents: Array, positions: Array, residuals: Array) -> float:

@@ -9,9 +9,11 @@ import pandas as pd
 
 from ..._types import Array
 from .elasticities import (
-    FARTHEST,
-    FARTHEST_MONOTONE,
+    FAR,
+    LEAST_PRICE,
+    MOST_PRICE,
     NO_USUAL,
+    REACH,
     Elasticities,
     has_price,
     logarithms_of,
@@ -34,6 +36,10 @@ _NEVER_OUTLYING = np.log(2.2)
 _SCALE = 20.0
 # An elasticity is kept if it is this many standard errors from zero, and at least this in size.
 _LEAST_SIGNIFICANCE, _LEAST_POWER = 5.0, 0.2
+# Seasons must leave this share of a column's quick changes, or its effect could be theirs.
+_LEAST_UNSEASONAL = 0.25
+# These values of `Elasticities.farthest` take in every positive number, and every number.
+_POSITIVE, _EVERY = np.log(MOST_PRICE) / 2, np.log(MOST_PRICE / LEAST_PRICE)
 # A series' own elasticity takes so many steps, each of at most this size.
 _NEWTON_STEPS, _LONGEST_STEP = 4, 2.0
 # Its variance is taken to be this many times the estimate, since neighbouring errors are alike.
@@ -58,7 +64,7 @@ def _share_within(values: Array, series: Array) -> float | None:
         return None
     usual = _usual(logarithms, series, is_given)[series][is_given]
     ratios = logarithms[is_given] - usual
-    if (within := (ratios * (abs(ratios) <= FARTHEST)).var()) < 1e-8:
+    if (within := (ratios * (abs(ratios) <= FAR)).var()) < 1e-8:
         return None
     share = float(within / (within + usual.var()))
     given = values[is_given[:, 0]]
@@ -78,9 +84,9 @@ def price_columns(columns: Mapping[int, Array], series: Array, times: Array) -> 
 def _is_ordinary(ratios: Array) -> Array:
     """Returns a mask of the logarithms of one column's ratios that are not missing or outlying."""
     sizes = abs(ratios)
-    changes = sizes[(sizes > _LEAST_CHANGE) & (sizes <= FARTHEST)]
+    changes = sizes[(sizes > _LEAST_CHANGE) & (sizes <= FAR)]
     bulk = np.quantile(changes, _BULK) if len(changes) else 0
-    return sizes <= np.clip(_OUTLYING * bulk, _NEVER_OUTLYING, FARTHEST)
+    return sizes <= np.clip(_OUTLYING * bulk, _NEVER_OUTLYING, FAR)
 
 
 def _distinct(ratios: Array) -> Array:
@@ -128,17 +134,47 @@ def _powers(panel: Panel, terms: Terms, ratios: Array, values: Array) -> Array:
         return powers
     values = values * (panel.weights > 0) / np.where(means > 0, means, 1)[panel.series]
     even = panel._replace(weights=panel.weights * _precisions(panel, values))
-    terms = terms.with_columns(_SCALE * ratios)
-    parts, levels = LevelRegression(even, terms).multiplying(values), LevelRegression(even)
-    for column, shared in enumerate(_SCALE * parts.effects[-ratios.shape[1] :]):
-        # A slow change in a column cannot be told from one in the level.
-        quick = ratios[:, column] - levels.adding(ratios[:, column], np.ones(len(means))).level
-        deviation = np.linalg.norm(even.weights * (values - parts.fitted) * quick)
-        is_clear = abs(shared) * (even.weights @ quick**2) > _LEAST_SIGNIFICANCE * deviation
-        if is_clear and abs(shared) >= _LEAST_POWER:
-            own = shared + np.append(_departures(panel, quick, values, parts.fitted), 0)
-            powers[:, column] = own * (own * shared > 0)
+    # A slow change in a column cannot be told from one in the level.
+    levels, ones = LevelRegression(even), np.ones(len(means))
+    quick = np.array([x - levels.adding(x, ones).level for x in map(even.without_lines, ratios.T)])
+    parts = LevelRegression(even, terms.with_columns(_SCALE * quick.T)).multiplying(values)
+    seasons = LevelRegression(even, Terms(terms.of_time, terms.of_columns[:, :0]))
+    for column, shared in enumerate(_SCALE * parts.effects[-len(quick) :]):
+        own = quick[column]
+        variance = even.weights @ own**2
+        deviation = np.linalg.norm(even.weights * (values - parts.fitted) * own)
+        if abs(shared) < _LEAST_POWER or abs(shared) * variance <= _LEAST_SIGNIFICANCE * deviation:
+            continue
+        if (
+            even.weights @ (own - seasons.adding(own, ones).fitted) ** 2
+            > _LEAST_UNSEASONAL * variance
+        ):
+            found = shared + np.append(_departures(panel, own, values, parts.fitted), 0)
+            powers[:, column] = found * (found * shared > 0)
     return powers
+
+
+def _shown(exponents: Array, panel: Panel, values: Array, is_ordinary: Array) -> Array:
+    """Returns the part of each row's exponent that its target shows, beside the ordinary rows'."""
+    ordinary = panel._replace(weights=panel.weights * is_ordinary)
+    usual = values / np.exp(exponents * is_ordinary[:, None])
+    means = np.column_stack([ordinary.means(x) for x in usual.T])[panel.series]
+    shown = np.log(np.maximum(values, 1e-300)) - np.log(np.maximum(means, 1e-300))
+    return shown.clip(np.minimum(exponents, 0), np.maximum(exponents, 0))
+
+
+def _limits(ratios: Array, powers: Array, panel: Panel, values: Array) -> tuple[float, Array]:
+    """Returns one column's `farthest` and `ranges`, given the (rows, targets) powers.
+
+    Its outlying values count if the targets follow them. If not, the farthest are placeholders.
+    """
+    is_ordinary, is_given = _is_ordinary(ratios), (abs(ratios) < _POSITIVE) & (panel.weights > 0)
+    exponents, is_outlying = (ratios * is_given)[:, None] * powers, is_given & ~is_ordinary
+    shown = _shown(exponents, panel, values, is_ordinary)
+    are_followed = 2 * abs(shown[is_outlying]).sum() > abs(exponents[is_outlying]).sum()
+    ranges = np.quantile(ratios[is_given & (is_ordinary | are_followed)], [0.001, 0.999])
+    has_placeholders = not are_followed and (abs(ratios[is_given]) > FAR).any()
+    return FAR if has_placeholders else _POSITIVE, ranges
 
 
 def fit_elasticities(
@@ -154,37 +190,38 @@ def fit_elasticities(
     usual = _usual(logarithms, panel.series, has_price(logarithms) & (panel.weights > 0)[:, None])
     ratios = logarithms - usual[panel.series]
     is_used = np.column_stack([_is_ordinary(x) & (panel.weights > 0) for x in ratios.T])
-    ratios, powers = ratios * is_used, np.zeros((len(usual) + 1, len(places), values.shape[1]))
-    tried = np.flatnonzero(_distinct(ratios))
+    used, powers = ratios * is_used, np.zeros((len(usual) + 1, len(places), values.shape[1]))
+    tried = np.flatnonzero(_distinct(used))
     # Each column is fitted to the rows that have it, or a promotion's flag would take its effect.
     for mask in {x.tobytes(): x for x in is_used.T[tried]}.values():
         own = panel._replace(weights=panel.weights * mask)
-        found = [_powers(own, terms, ratios[:, tried], without_returns(x)) for x in values.T]
+        found = [_powers(own, terms, used[:, tried], without_returns(x)) for x in values.T]
         has_mask = (is_used.T[tried] == mask).all(axis=1)
         powers[:, tried[has_mask]] = np.stack(found, axis=-1)[:, has_mask]
     # A product of two monotone factors is monotone if neither can be negative.
     powers *= (signs == 0) | ((signs * powers > 0) & (values.min(axis=0) >= 0))
     if not (kept := powers[-1].any(axis=1)).any():
         return None
-    ranges = np.quantile(ratios[:, kept], [0.001, 0.999], axis=0)
+    limits = (
+        _limits(ratios[:, x], powers[panel.series, x], panel, values) for x in np.flatnonzero(kept)
+    )
+    farthest, ranges = map(np.array, zip(*limits, strict=True))
+    farthest[signs[kept, 0] != 0] = _EVERY
     usual = np.vstack([usual, np.full(len(places), NO_USUAL)])
-    farthest = np.array([FARTHEST_MONOTONE if x else FARTHEST for x in signs[kept, 0]])
     places = np.compress(kept, places).tolist()
-    return Elasticities(places, usual[:, kept], farthest, ranges, powers[:, kept])
+    return Elasticities(places, usual[:, kept], farthest, ranges.T.copy(), powers[:, kept])
 
 
 def without_prices(own: Elasticities, inputs: Array, panel: Panel, values: Array) -> Array:
     """Returns training's targets as they would have been at the usual prices.
 
-    An outlying price may be a typing error, so it accounts for no more than its row shows.
+    A price beyond the `ranges` may be mistyped, so it accounts for no more than its row shows.
     """
     ratios = own.ratios(inputs, own.usual[panel.series])
     exponents = own.exponents(ratios, panel.series)
-    means = np.column_stack([panel.means(x) for x in values.T])[panel.series]
-    shown = np.log(np.maximum(values, 1e-300)) - np.log(np.maximum(means, 1e-300))
-    shown = shown.clip(np.minimum(exponents, 0), np.maximum(exponents, 0))
-    is_outlying = ~np.all([_is_ordinary(x) for x in ratios.T], axis=0)
-    return values / np.exp(np.where(is_outlying[:, None], shown, exponents))
+    is_ordinary = (abs(ratios - ratios.clip(*own.ranges)) < REACH / 4).all(axis=1)
+    shown = _shown(exponents, panel, values, is_ordinary)
+    return values / np.exp(np.where(is_ordinary[:, None], exponents, shown))
 
 
 def curves_of(own: Elasticities, inputs: Array, panel: Panel) -> Array:
@@ -195,4 +232,5 @@ def curves_of(own: Elasticities, inputs: Array, panel: Panel) -> Array:
     low, high = own.ranges
     ratios = own.ratios(inputs, own.usual[panel.series]).clip(low, high)
     scaled = (2 * ratios - low - high) / np.maximum(high - low, _LEAST_CHANGE)
+    scaled = scaled[:, [not panel.drifts(x) for x in scaled.T]]
     return np.polynomial.legendre.legvander(scaled, _DEGREE)[..., 1:].reshape(len(inputs), -1)

@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -24,7 +24,7 @@ from .axis import TimeAxis
 from .calendars import Calendar
 from .levels import Panel
 from .months import are_months, monthly_features
-from .panels import SHORT_FILL, combined, identifying_keys
+from .panels import SHORT_FILL, combined, identifying_keys, is_full, is_quantity
 from .price_fitting import price_columns
 
 _HELD_SHARE = 0.2
@@ -37,7 +37,7 @@ _MOST_STEPS, _MOST_CELLS = 8192, 2**21
 _CHANGE_YEARS, _MOST_STRETCH = 12, 5
 # A column can be a key if each of its values has this many rows on average, or most times.
 _LEAST_ROWS = 4
-# Rows that were loaded twice do not hide the keys, if they are under this share of all rows.
+# Rows that were loaded twice do not hide a full panel's keys, if they are under this share of all.
 _MOST_REPEATS = 0.3
 # Dates may be written as whole numbers in these layouts, within these years. Each layout has its
 # number of digits, and the place value of the field that must change.
@@ -109,10 +109,22 @@ def _read_times(table: Table, index: int, kind: str | None) -> tuple[QuantityRea
     return reading, np.maximum(times, reading.features[0].low)
 
 
+class _Key(NamedTuple):
+    codes: Array
+    numbers: Array | None  # what each code stands for, if the column could be one of quantities
+
+
+def _numbers_of(raw: Cells | Numbers, distinct: Array) -> Array | None:
+    """Returns the numbers of the `distinct` values or indices of cells, if most are numbers."""
+    if isinstance(raw, Cells):
+        distinct = pd.to_numeric([str(raw.distinct[x]) for x in distinct], errors="coerce")
+    return distinct if np.isnan(distinct).mean() < 0.5 else None
+
+
 def _possible_keys(
     table: Table, time: int, kinds: Mapping[int, str], order: Array
-) -> tuple[dict[int, Array], dict[int, Array], Array]:
-    """Returns the codes of the columns whose values repeat, with those of text first.
+) -> tuple[dict[int, _Key], dict[int, _Key], Array]:
+    """Returns the columns whose values repeat, with those of text first.
 
     The second dict has the columns with fractions, which are more likely to be measurements.
     Last comes a mask of the rows that repeat an earlier one. `order` numbers the rows' times.
@@ -129,7 +141,8 @@ def _possible_keys(
                     is_measured = (
                         distinct.dtype.kind == "f" and (np.floor(distinct) < distinct).any()
                     )
-                    found.append((isinstance(raw, Numbers), bool(is_measured), index, codes))
+                    key = _Key(codes, None if index in kinds else _numbers_of(raw, distinct))
+                    found.append((isinstance(raw, Numbers), bool(is_measured), index, key))
     found.sort(key=lambda x: x[:3])
     columns, measured = ({x[2]: x[3] for x in found if x[1] == kind} for kind in (False, True))
     return columns, measured, pd.Index(rows).duplicated()
@@ -137,16 +150,23 @@ def _possible_keys(
 
 def _find_keys(
     table: Table, time: int, kinds: Mapping[int, str], order: Array
-) -> tuple[dict[int, Array], list[int]]:
-    """Returns the codes of the columns that may be keys, and those that identify the rows."""
+) -> tuple[dict[int, _Key], list[int]]:
+    """Returns the columns that may be keys, and those that identify the rows."""
     columns, measured, is_repeat = _possible_keys(table, time, kinds, order)
-    kept = ~is_repeat if is_repeat.mean() < _MOST_REPEATS else slice(None)
+    possible, kept = columns | measured, ~is_repeat
 
-    def among(tried: Mapping[int, Array]) -> list[int]:
-        return identifying_keys({x: own[kept] for x, own in tried.items()}, order[kept])
+    def among(rows: Array | slice) -> list[int]:
+        # A price may tell the series apart so far, but would make a new one when it changes.
+        for tried in (columns, possible)[: 1 + bool(measured)]:
+            if keys := identifying_keys({x: tried[x].codes[rows] for x in tried}, order[rows]):
+                break
+        return keys
 
-    # A price may tell the series apart so far, but would make a new one when it changes.
-    return columns | measured, among(columns) or (among(columns | measured) if measured else [])
+    if 0 < is_repeat.mean() < _MOST_REPEATS:
+        keys = among(kept)
+        if keys and is_full((possible[x].codes[kept] for x in keys), order[kept]):
+            return possible, keys
+    return possible, among(slice(None))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,7 +178,7 @@ class Timeline:
     gap: float  # the usual distance between two times
     kind: str  # as in `column_types`: "number", "date" or a layout of dates
     has_years: bool  # whether the times show the seasons of more than one year
-    possible_keys: dict[int, Array]
+    possible_keys: dict[int, _Key]
     keys: list[int]  # the columns that tell the series apart
     has_trend: bool  # whether a trend follows the level, so that the networks need not
     calendar: Calendar | None = None  # for months, in which the encoder finds no recurring days
@@ -174,6 +194,14 @@ class Timeline:
         kind = (reading.declared or "date") if isinstance(reading, DateReading) else "number"
         return cls(index, times, gap, kind, has_years, columns, keys, has_trend)
 
+    def keys_for(self, values: Array) -> dict[int, Array]:
+        """Returns the possible keys, less the quantities with which the target rises or falls."""
+        return {
+            x: own.codes
+            for x, own in self.possible_keys.items()
+            if own.numbers is None or not is_quantity(own.codes, own.numbers, values)
+        }
+
     @cached_property
     def order(self) -> Array:
         """Each row's place among the distinct times."""
@@ -181,7 +209,7 @@ class Timeline:
 
     @cached_property
     def series(self) -> Array:
-        return combined((self.possible_keys[x] for x in self.keys), len(self.times))
+        return combined((self.possible_keys[x].codes for x in self.keys), len(self.times))
 
     @cached_property
     def axis(self) -> TimeAxis:

@@ -16,7 +16,7 @@ from scipy.special import ndtri
 from .... import _checks
 from ..._types import Array
 from .._reading.features import check_list
-from .elasticities import NO_USUAL, Elasticities, has_price
+from .elasticities import FAR, NO_USUAL, REACH, Elasticities, has_price
 from .keys import key_starts, key_strides
 
 
@@ -156,12 +156,14 @@ class Trend:
         return rows.offsets, rows.factors
 
     def misread_prices(self, inputs: Array) -> list[int]:
-        """Returns the hidden inputs in which most rows' prices are too far out to count."""
+        """Returns the hidden inputs in which most rows' prices lie far beyond training's."""
         if (own := self.elasticities) is None:
             return []
         logarithms, usual = inputs[:, own.places], own.usual[self._series_of(inputs)]
         is_given = has_price(logarithms) & (usual < NO_USUAL)
-        is_far = is_given & (abs(logarithms - usual) > own.farthest)
+        is_far = is_given & (
+            abs(logarithms - usual) > np.maximum(abs(own.ranges).max(axis=0) + REACH, FAR)
+        )
         return np.compress(2 * is_far.sum(axis=0) > is_given.sum(axis=0), own.places).tolist()
 
     def spreads_of(self, inputs: Array) -> Array:
