@@ -143,9 +143,9 @@ def test_a_constrained_price_is_monotone_at_every_value(levels):
     settings |= {"monotonic_cst": {"price": -1}, "epochs": 10}
     model, _ = forecast(X, mean, is_listed & (X.day < "2023"), **settings)
     assert "elasticity" in model.columns_["price"].note
-    prices = np.r_[-np.inf, -1, 0, 1e-40, np.geomspace(0.05, 500, 200), 1e40, np.inf]
+    prices = np.r_[-np.inf, -1, 0, 1e-40, np.geomspace(0.05, 20, 200), 1e40, np.inf]
     for row in X.index[-24:]:
-        found = model.predict(X.loc[[row] * len(prices)].assign(price=prices))
+        found = model.predict(X.loc[[row] * len(prices)].assign(price=X.price[row] * prices))
         assert (np.diff(found, axis=0) <= 1e-6 * found[1:]).all()
 
 

@@ -119,7 +119,7 @@ class Forecasting:
         if prices:
             signs = {at: encoder.directions.get(x, 0) for x, at in prices.items()}
             terms, scaled = (
-                self._terms(self._rough, {*drifting, *prices}),
+                self._terms(self._rough, set(prices)),
                 values / sizes_of(values),
             )
             self._elasticities = fit_elasticities(inputs, signs, panel, terms, scaled)

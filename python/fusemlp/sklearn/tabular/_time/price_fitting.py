@@ -35,7 +35,9 @@ _NEVER_OUTLYING = np.log(2.2)
 # Logarithms are multiplied by this, so that the regression's ridge suits elasticities near 1.
 _SCALE = 20.0
 # An elasticity is kept if it is this many standard errors from zero, and at least this in size.
-_LEAST_SIGNIFICANCE, _LEAST_POWER = 5.0, 0.2
+_LEAST_SIGNIFICANCE, _LEAST_POWER = 5.0, 0.1
+# Up to this variance over its squared mean, a series has its full weight.
+_USUAL_VARIANCE = 0.5
 # Seasons must leave this share of a column's quick changes, or its effect could be theirs.
 _LEAST_UNSEASONAL = 0.25
 # These values of `Elasticities.farthest` take in every positive number, and every number.
@@ -96,9 +98,11 @@ def _distinct(ratios: Array) -> Array:
 
 
 def _precisions(panel: Panel, relative: Array) -> Array:
-    """Returns a weight for each row, which is under 1 in a series that is noisier than most."""
+    """Returns a weight for each row, which is under 1 in an unusually erratic series."""
     variances, has_sales = panel.means((relative - 1) ** 2) + 1e-12, panel.means(relative) > 0
-    return (np.minimum(np.median(variances[has_sales]) / variances, 1) * has_sales)[panel.series]
+    return (
+        np.minimum(max(np.median(variances[has_sales]), _USUAL_VARIANCE) / variances, 1) * has_sales
+    )[panel.series]
 
 
 def _departures(panel: Panel, ratios: Array, values: Array, fitted: Array) -> Array:
@@ -134,10 +138,11 @@ def _powers(panel: Panel, terms: Terms, ratios: Array, values: Array) -> Array:
         return powers
     values = values * (panel.weights > 0) / np.where(means > 0, means, 1)[panel.series]
     even = panel._replace(weights=panel.weights * _precisions(panel, values))
-    # A slow change in a column cannot be told from one in the level.
+    # A slow change in a column cannot be told from one in the level, least of all a shared one.
+    changes = np.array([even._replace(series=0 * even.series).without_lines(x) for x in ratios.T])
     levels, ones = LevelRegression(even), np.ones(len(means))
-    quick = np.array([x - levels.adding(x, ones).level for x in map(even.without_lines, ratios.T)])
-    parts = LevelRegression(even, terms.with_columns(_SCALE * quick.T)).multiplying(values)
+    quick = np.array([x - levels.adding(x, ones).level for x in changes])
+    parts = LevelRegression(even, terms.with_columns(_SCALE * changes.T)).multiplying(values)
     seasons = LevelRegression(even, Terms(terms.of_time, terms.of_columns[:, :0]))
     for column, shared in enumerate(_SCALE * parts.effects[-len(quick) :]):
         own = quick[column]
