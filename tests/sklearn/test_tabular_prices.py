@@ -160,6 +160,13 @@ def test_a_driver_keeps_its_effect_beyond_ten_times_its_median(in_training):
     np.testing.assert_allclose(forecast(X, mean, is_past)[1], mean[~is_past], rtol=0.2)
 
 
+def test_a_driver_that_drifts_carries_the_forecast_beyond_its_range():
+    rng, X, month = np.random.default_rng(0), panel(72, "MS", 1), np.arange(72)
+    X["staff"] = 50 * np.exp(rng.normal(np.where(month < 60, 0.02, 0.05), 0.04).cumsum())
+    mean = 100 * X.staff.to_numpy()
+    np.testing.assert_allclose(forecast(X, mean, month < 60)[1], mean[60:], rtol=0.1)
+
+
 def test_prices_in_another_unit_are_named():
     X, mean, _ = priced()
     model, _ = forecast(X, mean, X.day < "2023", epochs=5)

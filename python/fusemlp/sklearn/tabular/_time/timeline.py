@@ -250,7 +250,7 @@ class Timeline:
             if index != self.column and own.features
         }
         values = {x: own[1] for x, own in columns.items()}
-        for index in price_columns(values, self.series, self.order):
+        for index in price_columns(values, self.panel(self.series, np.ones(len(self.times)))):
             own = columns[index][0]
             own.has_logarithm = True
             fitted[index] = own, fitted[index][1]._replace(plain=own.plain(values[index]))
