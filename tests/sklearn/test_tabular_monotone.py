@@ -199,3 +199,11 @@ def test_monotone_quantiles_never_cross_in_python_a_file_or_onnx(tmp_path):
     np.testing.assert_allclose(totals, model.predict(new[:2]), atol=1e-4)
     assert ends.shape == (30, 2, 2)
     assert parts.to_frame().columns[0] == ("0 at 0.49", "free")
+
+
+def test_a_constrained_column_may_have_one_value_and_gaps():
+    X = np.random.default_rng(0).normal(size=(200, 2))
+    X[:, 0] = np.where(X[:, 0] > 0, 1, np.nan)
+    y = np.isnan(X[:, 0]) + X[:, 1]
+    model = TabularRegressor(2, monotonic_cst=[1, 0], random_state=0).fit(X, y)
+    assert model.score(X, y) > 0.9

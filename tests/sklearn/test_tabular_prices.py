@@ -196,3 +196,12 @@ def test_prices_pairs_and_quantiles_are_saved_and_exported(levels, direction, tm
     }
     found = onnx_session(tmp_path / "model.onnx").run(None, feeds)[0]
     np.testing.assert_allclose(found, wanted, rtol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_weights_far_apart_do_not_break_a_short_panel(seed):
+    rng, X = np.random.default_rng(seed), panel(3, "W", 14)
+    X["price"] = 3.0**X.item * rng.choice([1, 0.9, 0.5], len(X))
+    y, weights = rng.poisson(0.5, len(X)), rng.choice([0, 1e-8, 1, 5], len(X))
+    model = TabularRegressor(**QUICK, epochs=2).fit(X, y, sample_weight=weights)
+    assert np.isfinite(model.predict(X)).all()

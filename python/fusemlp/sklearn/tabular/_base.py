@@ -26,7 +26,7 @@ from ._ensemble.training import Training
 from ._explanation import Explanation, Labels, read_rows
 from ._reading.features import check_list
 from ._report import Report
-from ._time.elasticities import Elasticities
+from ._time.prices.elasticities import Elasticities
 from ._time.trend import Trend
 
 # `explain` draws this many of a user's background rows, if there are more.

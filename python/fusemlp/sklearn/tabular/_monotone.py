@@ -86,8 +86,8 @@ def _sort_grids(net: MLP, place: int, columns: list[int]) -> None:
     assert isinstance(layer, GridEmbedding)
     for level in range(len(layer.pieces)):
         grid = net.parameters[f"hidden.{place}.grid{level}.weight"]
-        points = grid[:, columns].reshape(-1, layer.size, len(columns))
-        grid[:, columns] = np.sort(points, axis=0).reshape(len(grid), -1)
+        points = grid[:, columns].reshape(len(grid) // layer.size, layer.size, len(columns))
+        grid[:, columns] = np.sort(points, axis=0).reshape(len(grid), len(columns))
 
 
 def start_within(net: MLP, bounds: Mapping[str, Any]) -> None:

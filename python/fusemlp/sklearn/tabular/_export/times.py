@@ -11,8 +11,8 @@ from .._reading.dates import DateReading
 from .._reading.zones import changes_of
 from .._time.axis import FURTHEST_POSITION, TimeAxis
 from .._time.calendars import EASTER_CELLS, EASTER_REACH, YEAR_CELLS, Calendar, year_table
-from .._time.elasticities import LEAST_PRICE, MOST_PRICE, NO_LOGARITHM, REACH, Elasticities
 from .._time.keys import key_starts
+from .._time.prices.elasticities import LEAST_PRICE, MOST_PRICE, NO_LOGARITHM, REACH, Elasticities
 from .._time.trend import Trend
 from .lookups import cast, search
 

@@ -16,7 +16,7 @@ from .... import _checks
 from ..._types import Array
 from .._time.axis import TimeAxis
 from .._time.calendars import Calendar
-from .._time.elasticities import logarithms_of
+from .._time.prices.elasticities import logarithms_of
 from .cells import Cells, RawColumn, are_few, folded, is_missing
 from .features import EncodedCell, EncodedColumn, Feature, Reading, check_list, count_values
 

@@ -175,7 +175,7 @@ def extrapolate(
             counted = np.where(has_begun[:, used] & (total > 1e-9), total, 0)
             counted *= _RECENCY ** (origins[used] / steps)
             tested = counted.sum(axis=1)
-            counted /= np.maximum(tested, 1e-300)[:, None] * scales[:, used] ** 2
+            counted = counted / np.maximum(tested, 1e-300)[:, None] / scales[:, used] ** 2
             found, total = forecasters.ahead(horizon, used), np.maximum(total, 1e-9)
             errors = np.einsum("fso,so->fs", (found - actual / total) ** 2, counted)
             # Long horizons have few backtests, so each also counts those of the shorter ones.

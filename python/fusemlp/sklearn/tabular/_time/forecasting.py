@@ -17,12 +17,12 @@ from .._ensemble.training import LEAST_LENGTH, Training
 from .._reading.categories import CategoryReading
 from .._reading.target_columns import TargetColumns
 from .detrending import Detrending, sizes_of
-from .elasticities import Elasticities, has_price
 from .keys import SeriesKeys
 from .levels import Panel, Terms
 from .months import trading_days
 from .panels import drifting_keys
-from .price_fitting import curves_of, fit_elasticities, without_prices
+from .prices.elasticities import Elasticities, has_price
+from .prices.fitting import curves_of, fit_elasticities, without_prices
 from .spreads import error_spreads
 from .target_level import rough_remainders
 from .trend import Trend
@@ -114,14 +114,11 @@ class Forecasting:
     def _without_prices(self, panel: Panel) -> tuple[Array, Terms]:
         """Fits the elasticities. Returns the targets without them, and the levels' terms."""
         encoder, inputs, values = self._encoder, self._inputs, self._values
-        # Such a column would take the trend from the level, and networks would not carry it on.
+        # A drifting column would take the trend from the level, and networks do not carry it on.
         drifting, prices = _drifting(encoder, inputs, panel), _prices_of(encoder)
         if prices:
             signs = {at: encoder.directions.get(x, 0) for x, at in prices.items()}
-            terms, scaled = (
-                self._terms(self._rough, set(prices)),
-                values / sizes_of(values),
-            )
+            terms, scaled = self._terms(self._rough, set(prices)), values / sizes_of(values)
             self._elasticities = fit_elasticities(inputs, signs, panel, terms, scaled)
         if (own := self._elasticities) is None:
             return values, self._terms(self._rough, drifting)

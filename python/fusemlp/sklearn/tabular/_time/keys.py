@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._types import Array
-from .elasticities import NO_USUAL
+from .prices.elasticities import NO_USUAL
 
 # The keys' effects are fitted in so many passes, with this ridge penalty in units of one series.
 _BACKFITS, _LEVEL_PENALTY, _PRICE_PENALTY = 10, 0.1, 1e-6

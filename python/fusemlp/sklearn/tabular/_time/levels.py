@@ -21,6 +21,7 @@ from ..._types import Array
 _STEP_PENALTY, _BEND_PENALTY, _SEASON_PENALTY, _SHARED_PENALTY = 0.02, 0.3, 0.5, 0.1
 # Those penalties allow for noise of this variance, over a series' squared mean.
 _USUAL_NOISE = 0.05
+_MOST_NOISE = 1e4  # More would make the equations singular.
 # More noise adds to them, as for normal priors with these variances. They are of the change
 # in a level's logarithm between knots, of a series' own season, and of a shared effect.
 _STEP_VARIANCE, _SEASON_VARIANCE, _SHARED_VARIANCE = 0.12, 0.007, 0.015
@@ -280,7 +281,7 @@ class LevelRegression:
         for _ in range(_NEWTON_STEPS):
             rates = np.exp(fitted)
             noises = panel.variances(ratios - rates) / panel.means(rates**2).clip(1)
-            noises = np.maximum(noises - _USUAL_NOISE, 0)
+            noises = np.clip(noises - _USUAL_NOISE, 0, _MOST_NOISE)
             targets = fitted + ratios / rates - 1
             levels, jumps, fitted, effects = self._solve(targets, panel.weights * rates, noises)
             fitted = np.clip(fitted, math.log(LEAST_LEVEL**2), math.log(ratios.max() + 1))

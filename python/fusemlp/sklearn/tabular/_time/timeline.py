@@ -6,13 +6,13 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ..._types import Array
-from .._reading.cells import Cells, Numbers, read_column
+from .._reading.cells import Cells, read_column
 from .._reading.date_parsing import DAY, YEAR
 from .._reading.dates import DateReading
 from .._reading.kinds import KEY, Fitted, fit_column
@@ -22,10 +22,11 @@ from .._reading.table import Table
 from .._reading.target_columns import TargetColumns
 from .axis import TimeAxis
 from .calendars import Calendar
+from .key_columns import KeyColumn, find_keys
 from .levels import Panel
 from .months import are_months, monthly_features
-from .panels import SHORT_FILL, combined, identifying_keys, is_full, is_quantity
-from .price_fitting import price_columns
+from .panels import combined, is_quantity
+from .prices.candidates import price_columns
 
 _HELD_SHARE = 0.2
 # Times within a day are taken together if there are so many days.
@@ -35,10 +36,6 @@ _MOST_STEPS, _MOST_CELLS = 8192, 2**21
 # Beside a trend, the networks' input for the time spans so many years, but at most so many times
 # the span of training. It then varies too little for them to fit the noise of the latest rows.
 _CHANGE_YEARS, _MOST_STRETCH = 12, 5
-# A column can be a key if each of its values has this many rows on average, or most times.
-_LEAST_ROWS = 4
-# Rows that were loaded twice do not hide a full panel's keys, if they are under this share of all.
-_MOST_REPEATS = 0.3
 # Dates may be written as whole numbers in these layouts, within these years. Each layout has its
 # number of digits, and the place value of the field that must change.
 _PACKED_LAYOUTS = (
@@ -109,66 +106,6 @@ def _read_times(table: Table, index: int, kind: str | None) -> tuple[QuantityRea
     return reading, np.maximum(times, reading.features[0].low)
 
 
-class _Key(NamedTuple):
-    codes: Array
-    numbers: Array | None  # what each code stands for, if the column could be one of quantities
-
-
-def _numbers_of(raw: Cells | Numbers, distinct: Array) -> Array | None:
-    """Returns the numbers of the `distinct` values or indices of cells, if most are numbers."""
-    if isinstance(raw, Cells):
-        distinct = pd.to_numeric([str(raw.distinct[x]) for x in distinct], errors="coerce")
-    return distinct if np.isnan(distinct).mean() < 0.5 else None
-
-
-def _possible_keys(
-    table: Table, time: int, kinds: Mapping[int, str], order: Array
-) -> tuple[dict[int, _Key], dict[int, _Key], Array]:
-    """Returns the columns whose values repeat, with those of text first.
-
-    The second dict has the columns with fractions, which are more likely to be measurements.
-    Last comes a mask of the rows that repeat an earlier one. `order` numbers the rows' times.
-    """
-    found, least, rows = [], min(_LEAST_ROWS, SHORT_FILL * (order.max() + 1)), order
-    for index in range(table.width):
-        if index != time and kinds.get(index, "category") == "category":
-            raw = read_column(table.title(index), table.column(index))
-            if isinstance(raw, Cells | Numbers):
-                values = raw.indices if isinstance(raw, Cells) else raw.values
-                codes, distinct = pd.factorize(values, use_na_sentinel=False)
-                rows = combined([rows, codes], table.rows)
-                if 1 < len(distinct) <= table.rows / least:
-                    is_measured = (
-                        distinct.dtype.kind == "f" and (np.floor(distinct) < distinct).any()
-                    )
-                    key = _Key(codes, None if index in kinds else _numbers_of(raw, distinct))
-                    found.append((isinstance(raw, Numbers), bool(is_measured), index, key))
-    found.sort(key=lambda x: x[:3])
-    columns, measured = ({x[2]: x[3] for x in found if x[1] == kind} for kind in (False, True))
-    return columns, measured, pd.Index(rows).duplicated()
-
-
-def _find_keys(
-    table: Table, time: int, kinds: Mapping[int, str], order: Array
-) -> tuple[dict[int, _Key], list[int]]:
-    """Returns the columns that may be keys, and those that identify the rows."""
-    columns, measured, is_repeat = _possible_keys(table, time, kinds, order)
-    possible, kept = columns | measured, ~is_repeat
-
-    def among(rows: Array | slice) -> list[int]:
-        # A price may tell the series apart so far, but would make a new one when it changes.
-        for tried in (columns, possible)[: 1 + bool(measured)]:
-            if keys := identifying_keys({x: tried[x].codes[rows] for x in tried}, order[rows]):
-                break
-        return keys
-
-    if 0 < is_repeat.mean() < _MOST_REPEATS:
-        keys = among(kept)
-        if keys and is_full((possible[x].codes[kept] for x in keys), order[kept]):
-            return possible, keys
-    return possible, among(slice(None))
-
-
 @dataclasses.dataclass(frozen=True)
 class Timeline:
     """The times and the series of training's rows."""
@@ -178,7 +115,7 @@ class Timeline:
     gap: float  # the usual distance between two times
     kind: str  # as in `column_types`: "number", "date" or a layout of dates
     has_years: bool  # whether the times show the seasons of more than one year
-    possible_keys: dict[int, _Key]
+    possible_keys: dict[int, KeyColumn]
     keys: list[int]  # the columns that tell the series apart
     has_trend: bool  # whether a trend follows the level, so that the networks need not
     calendar: Calendar | None = None  # for months, in which the encoder finds no recurring days
@@ -190,7 +127,7 @@ class Timeline:
         gaps = np.diff(distinct)
         gap = float(gaps[gaps <= 1.5 * np.median(gaps)].mean())
         has_years = any(x.period == YEAR for x in reading.features)
-        columns, keys = _find_keys(table, index, kinds, order) if has_trend else ({}, [])
+        columns, keys = find_keys(table, index, kinds, order) if has_trend else ({}, [])
         kind = (reading.declared or "date") if isinstance(reading, DateReading) else "number"
         return cls(index, times, gap, kind, has_years, columns, keys, has_trend)
 

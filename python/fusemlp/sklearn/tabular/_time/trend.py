@@ -16,8 +16,8 @@ from scipy.special import ndtri
 from .... import _checks
 from ..._types import Array
 from .._reading.features import check_list
-from .elasticities import FAR, NO_USUAL, REACH, Elasticities, has_price
 from .keys import key_starts, key_strides
+from .prices.elasticities import FAR, NO_USUAL, REACH, Elasticities, has_price
 
 
 class _Rows(NamedTuple):

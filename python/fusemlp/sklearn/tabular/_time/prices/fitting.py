@@ -1,32 +1,16 @@
-"""Finds the columns that look like prices, and fits their elasticities."""
+"""Fits the elasticities of prices, and removes their effects from training's targets."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
 import numpy as np
-import pandas as pd
 
-from ..._types import Array
-from .elasticities import (
-    FAR,
-    LEAST_PRICE,
-    MOST_PRICE,
-    NO_USUAL,
-    REACH,
-    Elasticities,
-    has_price,
-    logarithms_of,
-)
-from .levels import LevelRegression, Panel, Terms, without_returns
+from ...._types import Array
+from ..levels import LevelRegression, Panel, Terms, without_returns
+from .candidates import usual_logarithms
+from .elasticities import FAR, LEAST_PRICE, MOST_PRICE, NO_USUAL, REACH, Elasticities, has_price
 
-# In a candidate, at most this share of the values is zero.
-_MOST_ZEROS = 0.2
-# At most this share of its logarithm's variance lies within the series, or it drifts. Or else, as
-# in a list of prices, this share of its values is the same as the one before, and they are not all
-# small codes.
-_MOST_WITHIN, _LEAST_UNCHANGED, _LARGEST_CODE = 0.3, 0.4, 12
-_MOST_COLUMNS = 8
 # A column is left out if its ratios have this correlation with those of an earlier one.
 _MOST_CORRELATION = 0.98
 # A ratio's logarithm is left out of the fit if it is this many times that quantile of the others
@@ -50,44 +34,6 @@ _CAUTION = 2.0
 _DEGREE = 6  # of the polynomials in `curves_of`
 
 
-def _usual(logarithms: Array, series: Array, is_counted: Array) -> Array:
-    """Returns (series, columns) medians of the (rows, columns) `logarithms` that are counted."""
-    medians = pd.DataFrame(logarithms).where(is_counted).groupby(series).median()
-    return medians.fillna(NO_USUAL).to_numpy(np.float64)
-
-
-def _share_within(values: Array, panel: Panel) -> float | None:
-    """Returns the share of a candidate's variance that lies within the series, or None.
-
-    The rows are in the order of their series and their times.
-    """
-    logarithms = logarithms_of(values)
-    is_given = has_price(logarithms)
-    if not is_given.any() or np.mean(values <= 0) > _MOST_ZEROS:
-        return None
-    usual = _usual(logarithms[:, None], panel.series, is_given[:, None])[panel.series, 0]
-    ratios, given = (
-        np.where(abs(logarithms - usual) <= FAR, logarithms - usual, 0),
-        values[is_given],
-    )
-    if (within := ratios[is_given].var()) < 1e-8:
-        return None
-    share = float(within / (within + usual[is_given].var()))
-    if share < _MOST_WITHIN or panel._replace(weights=1.0 * is_given).drifts(ratios):
-        return share
-    are_codes = given.max() <= _LARGEST_CODE and not (given % 1).any()
-    return share if np.mean(given[1:] == given[:-1]) > _LEAST_UNCHANGED and not are_codes else None
-
-
-def price_columns(columns: Mapping[int, Array], panel: Panel) -> list[int]:
-    """Returns the columns of positive numbers that behave as prices do, or that drift."""
-    order = np.lexsort([panel.positions, panel.series])
-    panel = panel._replace(series=panel.series[order], positions=panel.positions[order])
-    found = {x: _share_within(own[order], panel) for x, own in columns.items()}
-    shares = {x: own for x, own in found.items() if own is not None}
-    return sorted(shares, key=shares.__getitem__)[:_MOST_COLUMNS]
-
-
 def _is_ordinary(ratios: Array) -> Array:
     """Returns a mask of the logarithms of one column's ratios that are not missing or outlying."""
     sizes = abs(ratios)
@@ -105,9 +51,8 @@ def _distinct(ratios: Array) -> Array:
 def _precisions(panel: Panel, relative: Array) -> Array:
     """Returns a weight for each row, which is under 1 in an unusually erratic series."""
     variances, has_sales = panel.means((relative - 1) ** 2) + 1e-12, panel.means(relative) > 0
-    return (
-        np.minimum(max(np.median(variances[has_sales]), _USUAL_VARIANCE) / variances, 1) * has_sales
-    )[panel.series]
+    usual = max(np.median(variances[has_sales]), _USUAL_VARIANCE)
+    return (np.minimum(usual / variances, 1) * has_sales)[panel.series]
 
 
 def _departures(panel: Panel, ratios: Array, values: Array, fitted: Array) -> Array:
@@ -155,10 +100,8 @@ def _powers(panel: Panel, terms: Terms, ratios: Array, values: Array) -> Array:
         deviation = np.linalg.norm(even.weights * (values - parts.fitted) * own)
         if abs(shared) < _LEAST_POWER or abs(shared) * variance <= _LEAST_SIGNIFICANCE * deviation:
             continue
-        if (
-            even.weights @ (own - seasons.adding(own, ones).fitted) ** 2
-            > _LEAST_UNSEASONAL * variance
-        ):
+        unseasonal = own - seasons.adding(own, ones).fitted
+        if even.weights @ unseasonal**2 > _LEAST_UNSEASONAL * variance:
             found = shared + np.append(_departures(panel, own, values, parts.fitted), 0)
             powers[:, column] = found * (found * shared > 0)
     return powers
@@ -197,7 +140,9 @@ def fit_elasticities(
     """
     places, signs = list(directions), np.array(list(directions.values()))[:, None]
     logarithms = inputs[:, places].astype(np.float64)
-    usual = _usual(logarithms, panel.series, has_price(logarithms) & (panel.weights > 0)[:, None])
+    usual = usual_logarithms(
+        logarithms, panel.series, has_price(logarithms) & (panel.weights > 0)[:, None]
+    )
     ratios = logarithms - usual[panel.series]
     is_used = np.column_stack([_is_ordinary(x) & (panel.weights > 0) for x in ratios.T])
     used, powers = ratios * is_used, np.zeros((len(usual) + 1, len(places), values.shape[1]))

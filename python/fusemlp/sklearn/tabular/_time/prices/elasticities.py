@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .... import _checks
-from ..._types import Array
-from .._reading.features import check_list
+from ..... import _checks
+from ...._types import Array
+from ..._reading.features import check_list
 
 # The effect goes on for this factor beyond the ratios of training, and is level from there.
 REACH = np.log(2.0)

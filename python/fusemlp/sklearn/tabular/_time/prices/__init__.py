@@ -1,0 +1,1 @@
+"""The elasticities of prices, and of like columns."""
