@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ._engine import default_threads, loader
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def show_config() -> None:

@@ -17,6 +17,8 @@ _MOST_CORRELATION = 0.98
 # that are not near zero. Otherwise a few typing errors would decide the elasticity.
 _OUTLYING, _BULK, _LEAST_CHANGE = 2.5, 0.9, 1e-3
 _NEVER_OUTLYING = np.log(2.2)
+# The columns share one fit if this share of the rows has them all.
+_ENOUGH_ROWS = 0.8
 # Logarithms are multiplied by this, so that the regression's ridge suits elasticities near 1.
 _SCALE = 20.0
 # An elasticity is kept if it is this many standard errors from zero, and at least this in size.
@@ -148,10 +150,13 @@ def fit_elasticities(
     used, powers = ratios * is_used, np.zeros((len(usual) + 1, len(places), values.shape[1]))
     tried = np.flatnonzero(_distinct(used))
     # Each column is fitted to the rows that have it, or a promotion's flag would take its effect.
-    for mask in {x.tobytes(): x for x in is_used.T[tried]}.values():
+    masks = is_used.T[tried]
+    if masks.all(axis=0).sum() >= _ENOUGH_ROWS * masks.any(axis=0).sum():
+        masks[:] = masks.all(axis=0)
+    for mask in {x.tobytes(): x for x in masks}.values():
         own = panel._replace(weights=panel.weights * mask)
         found = [_powers(own, terms, used[:, tried], without_returns(x)) for x in values.T]
-        has_mask = (is_used.T[tried] == mask).all(axis=1)
+        has_mask = (masks == mask).all(axis=1)
         powers[:, tried[has_mask]] = np.stack(found, axis=-1)[:, has_mask]
     # A product of two monotone factors is monotone if neither can be negative.
     powers *= (signs == 0) | ((signs * powers > 0) & (values.min(axis=0) >= 0))
