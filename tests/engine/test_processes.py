@@ -352,6 +352,24 @@ def test_pinning_by_openmp_leaves_an_ensemble_all_the_cores(first):
     run("cores = os.sched_getaffinity(0)", first, script, bare=True, OMP_PROC_BIND="true")
 
 
+def test_a_worker_that_openmp_has_pinned_gets_all_the_cores_back():
+    script = """
+        import numpy as np
+        import fusemlp as fm
+        from fusemlp.sklearn.tabular._ensemble.jobs import scheduler
+
+        def train(*_):
+            mask, net = os.sched_getaffinity(0), fm.MLP(256, [256], fm.Gaussian(), threads=2)
+            net.fit(np.ones((512, 256)), np.arange(512), epochs=1, batch_size=512)
+            return mask
+
+        scheduler.train_network, workers = train, scheduler.Scheduler(2)
+        masks = [workers._submit(None, None, 1, 2).future.result() for _ in range(6)]
+        assert all(mask == cores for mask in masks), masks
+    """
+    run("cores = os.sched_getaffinity(0)", script, bare=True, OMP_PROC_BIND="true")
+
+
 def test_the_best_engine_that_was_built_is_imported():
     script = """
         import importlib.util

@@ -48,8 +48,9 @@ class Scheduler:
         self, job: TrainingJob, status: JobStatus, share: float, threads: int
     ) -> StartedJob:
         assert self._pool is not None
+        # OpenMP may pin the caller, and also a worker once that has trained on several threads.
         with unpinned():
-            future = self._pool.submit(train_network, job, status, share, threads)
+            future = self._pool.submit(unpinned()(train_network), job, status, share, threads)
         self._started.append(started := StartedJob(future, status))
         return started
 
