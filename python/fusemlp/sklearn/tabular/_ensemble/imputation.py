@@ -28,7 +28,7 @@ _ALLOWANCE = 1.1
 _BISECTIONS = 20
 
 
-def _missing_rows(encoder: Encoder, index: int, inputs: Array) -> Array:
+def missing_rows(encoder: Encoder, index: int, inputs: Array) -> Array:
     """Returns a mask of the rows whose inputs show a missing value in that column."""
     column, span = encoder.columns[index], encoder.spans[index]
     found = np.zeros(len(inputs), bool)
@@ -53,7 +53,7 @@ def unlearned_columns(encoder: Encoder, inputs: Array, scores: Array) -> tuple[A
     is_covered = scores <= np.quantile(scores, 0.9, axis=0)
     found, rows = np.zeros(len(encoder.columns)), np.zeros(len(inputs), bool)
     for index in encoder.used:
-        own = is_covered[is_missing := _missing_rows(encoder, index, inputs)]
+        own = is_covered[is_missing := missing_rows(encoder, index, inputs)]
         if len(own) < _LEAST_MISSING or own.mean(axis=0).min() < _LEAST_COVERAGE:
             found[index], rows = 1, rows | is_missing
     return found, rows
@@ -67,7 +67,7 @@ def find_missing(
     `are_missing` maps the number of each numeric feature to a mask of its missing values.
     """
     missing = {
-        index: are_missing[span.ranks[0]] if span.ranks else _missing_rows(encoder, index, inputs)
+        index: are_missing[span.ranks[0]] if span.ranks else missing_rows(encoder, index, inputs)
         for index in columns
         if (span := encoder.spans.get(index)) is not None
     }

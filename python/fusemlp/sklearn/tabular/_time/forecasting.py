@@ -10,6 +10,7 @@ from scipy.special import ndtri
 from ..._types import Array
 from .._encoder import Encoder
 from .._ensemble.additive import AdditiveFit, terms_of
+from .._ensemble.imputation import missing_rows
 from .._ensemble.intervals import ErrorScaling, median_prediction
 from .._ensemble.targets import TargetTransform
 from .._ensemble.tasks import RegressionLoss, Task
@@ -50,9 +51,8 @@ def _drifting(encoder: Encoder, inputs: Array, panel: Panel) -> set[int]:
     """Returns the columns that go up or down with time, as a year or an earlier target may."""
 
     def drifts(index: int) -> bool:
-        span, has_flag = encoder.spans[index], getattr(encoder.columns[index], "has_flag", False)
-        weights = panel.weights * (1 - inputs[:, span.plain.start] if has_flag else 1)
-        return panel._replace(weights=weights).drifts(inputs[:, span.ranks[0]])
+        ranks = inputs[:, encoder.spans[index].ranks[0]]
+        return panel.among(~missing_rows(encoder, index, inputs)).drifts(ranks)
 
     return {x for x in encoder.used if encoder.spans[x].ranks and drifts(x)}
 
@@ -97,7 +97,7 @@ class Forecasting:
         rough = rough_remainders(panel := timeline.panel(timeline.series, weights), scaled)
         if not timeline.keys and (
             keys := drifting_keys(
-                timeline.keys_for(scaled[:, 0]), panel.positions, rough[:, 0], scaled[:, 0]
+                timeline.unordered_keys(scaled[:, 0]), panel.positions, rough[:, 0], scaled[:, 0]
             )
         ):
             timeline = run.timeline = dataclasses.replace(timeline, keys=keys)

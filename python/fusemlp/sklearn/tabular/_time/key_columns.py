@@ -46,7 +46,8 @@ def _possible_keys(
             if isinstance(raw, Cells | Numbers):
                 values = raw.indices if isinstance(raw, Cells) else raw.values
                 codes, distinct = pd.factorize(values, use_na_sentinel=False)
-                rows = combined([rows, codes], table.rows)
+                if rows.max() + 1 < table.rows:  # Otherwise all rows already differ.
+                    rows = combined([rows, codes], table.rows)
                 if 1 < len(distinct) <= table.rows / least:
                     is_measured = (
                         distinct.dtype.kind == "f" and (np.floor(distinct) < distinct).any()

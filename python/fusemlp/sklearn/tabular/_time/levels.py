@@ -92,10 +92,18 @@ class Panel(NamedTuple):
         cells = self.series * shape[1] + steps
         return np.bincount(cells, self.weights * values, math.prod(shape)).reshape(shape)
 
+    def among(self, rows: Array) -> Panel:
+        """Returns the panel with no weight outside that mask of rows."""
+        return self._replace(weights=self.weights * rows)
+
+    def sums(self, values: Array) -> Array:
+        """Returns each series' weighted sum."""
+        return np.bincount(self.series, self.weights * values)
+
     def means(self, values: Array) -> Array:
         """Returns each series' weighted mean."""
         totals = np.bincount(self.series, self.weights)
-        return np.bincount(self.series, self.weights * values) / np.maximum(totals, 1e-300)
+        return self.sums(values) / np.maximum(totals, 1e-300)
 
     def without_lines(self, values: Array) -> Array:
         """Returns what a straight line in time for each series leaves of the values."""

@@ -78,7 +78,7 @@ class TargetLevel(NamedTuple):
         if values.min() < 0 or not launches.any():
             return cls._with_breaks(panel, terms, values, raw, must_multiply)
         is_launched = panel.steps >= launches[panel.series]
-        panel = panel._replace(weights=panel.weights * is_launched)
+        panel = panel.among(is_launched)
         found = cls._with_breaks(panel, terms, values, raw, must_multiply=True)
         parts = found.parts._replace(
             breaks=np.column_stack([launches, found.parts.breaks]),

@@ -131,7 +131,7 @@ class Timeline:
         kind = (reading.declared or "date") if isinstance(reading, DateReading) else "number"
         return cls(index, times, gap, kind, has_years, columns, keys, has_trend)
 
-    def keys_for(self, values: Array) -> dict[int, Array]:
+    def unordered_keys(self, values: Array) -> dict[int, Array]:
         """Returns the possible keys, less the quantities with which the target rises or falls."""
         return {
             x: own.codes

@@ -40,7 +40,7 @@ def _share_within(values: Array, panel: Panel) -> float | None:
     if (within := ratios[is_given].var()) < 1e-8:
         return None
     share = float(within / (within + usual[is_given].var()))
-    if share < _MOST_WITHIN or panel._replace(weights=1.0 * is_given).drifts(ratios):
+    if share < _MOST_WITHIN or panel.among(is_given).drifts(ratios):
         return share
     given = values[is_given]
     are_codes = given.max() <= _LARGEST_CODE and not (given % 1).any()
@@ -48,7 +48,10 @@ def _share_within(values: Array, panel: Panel) -> float | None:
 
 
 def price_columns(columns: Mapping[int, Array], panel: Panel) -> list[int]:
-    """Returns the columns of positive numbers that behave as prices do, or that drift."""
+    """Returns the columns of positive numbers that behave as prices do, or that drift.
+
+    The `panel` must have equal weights.
+    """
     order = np.lexsort([panel.positions, panel.series])
     panel = panel._replace(series=panel.series[order], positions=panel.positions[order])
     found = {x: _share_within(own[order], panel) for x, own in columns.items()}

@@ -63,11 +63,7 @@ def _departures(panel: Panel, ratios: Array, values: Array, fitted: Array) -> Ar
     A Poisson regression in each series gives an estimate. It is shrunk by the share that its own
     variance has in the estimates' scatter (DerSimonian and Laird, 1986).
     """
-
-    def sums(x: Array) -> Array:
-        return np.bincount(panel.series, panel.weights * x)
-
-    found = np.zeros(panel.series.max() + 1)
+    found, sums = np.zeros(panel.series.max() + 1), panel.sums
     for _ in range(_NEWTON_STEPS):
         rates = fitted * np.exp(found[panel.series] * ratios)
         rates = rates * (sums(values) / (sums(rates) + 1e-9))[panel.series] + 1e-9
@@ -111,7 +107,7 @@ def _powers(panel: Panel, terms: Terms, ratios: Array, values: Array) -> Array:
 
 def _shown(exponents: Array, panel: Panel, values: Array, is_ordinary: Array) -> Array:
     """Returns the part of each row's exponent that its target shows, beside the ordinary rows'."""
-    ordinary = panel._replace(weights=panel.weights * is_ordinary)
+    ordinary = panel.among(is_ordinary)
     usual = values / np.exp(exponents * is_ordinary[:, None])
     means = np.column_stack([ordinary.means(x) for x in usual.T])[panel.series]
     shown = np.log(np.maximum(values, 1e-300)) - np.log(np.maximum(means, 1e-300))
@@ -154,7 +150,7 @@ def fit_elasticities(
     if masks.all(axis=0).sum() >= _ENOUGH_ROWS * masks.any(axis=0).sum():
         masks[:] = masks.all(axis=0)
     for mask in {x.tobytes(): x for x in masks}.values():
-        own = panel._replace(weights=panel.weights * mask)
+        own = panel.among(mask)
         found = [_powers(own, terms, used[:, tried], without_returns(x)) for x in values.T]
         has_mask = (masks == mask).all(axis=1)
         powers[:, tried[has_mask]] = np.stack(found, axis=-1)[:, has_mask]
